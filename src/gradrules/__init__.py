@@ -1,0 +1,49 @@
+"""Automatic differentiation for NumPy, built around rules that you write once."""
+
+from gradrules import rules as _rules  # noqa: F401
+from gradrules.custom.foreign import stop_gradient
+from gradrules.decorators import grad, grad_from_rule, nondifferentiable, primitive, scalar_rule
+from gradrules.errors import (
+    AmbiguousRuleError,
+    EscapeError,
+    GradRulesError,
+    NoRuleError,
+    SignatureError,
+    TangentError,
+)
+from gradrules.library import RuleLibrary, default_library
+from gradrules.operators.reverse import gradient, value_and_gradient, vjp
+from gradrules.program.prepare import prepare
+from gradrules.scratch import Scratch
+from gradrules.tangents import NoTangent, NotImplementedTangent, Thunk, ZeroTangent, unbroadcast
+from gradrules.tracked import Tracked, TrackedArray, TrackedScalar
+
+__all__ = [
+    "AmbiguousRuleError",
+    "EscapeError",
+    "GradRulesError",
+    "NoRuleError",
+    "NoTangent",
+    "NotImplementedTangent",
+    "RuleLibrary",
+    "Scratch",
+    "SignatureError",
+    "TangentError",
+    "Thunk",
+    "Tracked",
+    "TrackedArray",
+    "TrackedScalar",
+    "ZeroTangent",
+    "default_library",
+    "grad",
+    "grad_from_rule",
+    "gradient",
+    "nondifferentiable",
+    "prepare",
+    "primitive",
+    "scalar_rule",
+    "stop_gradient",
+    "unbroadcast",
+    "value_and_gradient",
+    "vjp",
+]

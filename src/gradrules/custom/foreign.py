@@ -1,0 +1,81 @@
+"""Calling code that gradrules may not be able to follow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gradrules.containers import flatten
+from gradrules.levels import Box, Fence, Trace, decide, is_tracked, recording_trace
+from gradrules.operands import unbox_objects
+
+T = TypeVar("T")
+FAILED: Any = object()
+
+
+def stop_gradient(value: T, /) -> T:
+    """`value` as a constant, at every level of nesting. It may be a container."""
+    leaves, structure = flatten(value)
+    if not any(map(is_tracked, leaves)):
+        return value
+    return structure.build(map(_constant, leaves))  # type: ignore[no-any-return]
+
+
+def _constant(leaf: Any) -> Any:
+    if not is_tracked(leaf):
+        return leaf
+    leaf = unbox_objects(leaf)
+    while isinstance(leaf, Box) and leaf._trace.differentiates:
+        leaf = leaf._trace.release(leaf)
+    return own_copy(leaf)
+
+
+def own_copy(leaf: Any) -> Any:
+    """A copy of an array, boxed or not; anything else as it is."""
+    return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
+
+
+def call_plain(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    above: Trace | None = None,
+) -> Any:
+    """Call a primitive's body, out of reach of the traces `above` its arguments."""
+    with Fence(function, above):
+        return settled(function(*args, **kwargs))
+
+
+def settled(result: Any) -> Any:
+    """Inside a fence: a result with no box that came straight from a closure."""
+    leaves, structure = flatten(result)
+    leaves = [unbox_objects(leaf) if is_tracked(leaf) else leaf for leaf in leaves]
+    if not any(map(_is_closed, leaves)):
+        return result
+    return structure.build(decide(leaf) if _is_closed(leaf) else leaf for leaf in leaves)
+
+
+def _is_closed(leaf: Any) -> bool:
+    return isinstance(leaf, Box) and leaf._trace.closed is not None
+
+
+def attempt(
+    action: Callable[[], T], allow_guards: bool = False, causes: list[Exception] | None = None
+) -> T:
+    """Run users' code on boxes. FAILED if it raises, or makes `prepare` guard on a value.
+
+    The caller then runs it on plain values, where an error of its own will come up again.
+    """
+    recorder = recording_trace()
+    mark = None if recorder is None else recorder.mark()
+    try:
+        result = action()
+    except Exception as error:
+        result = FAILED
+        if causes is not None:
+            causes.append(error)
+    if recorder is not None:
+        if result is FAILED or (not allow_guards and recorder.guarded_since(mark)):
+            recorder.discard_since(mark)
+            return FAILED  # type: ignore[no-any-return]
+    return result

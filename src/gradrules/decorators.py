@@ -1,0 +1,246 @@
+"""Declaring rules."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, ParamSpec, TypeVar, overload
+
+from gradrules import builtin
+from gradrules.custom.checks import value_and_map
+from gradrules.dispatch import RuleSet
+from gradrules.errors import SignatureError, describe, name_of
+from gradrules.library import RuleLibrary, as_library
+from gradrules.operation import Operation, operation, underlying
+from gradrules.rule import Kind, Rule, check_synchronous
+from gradrules.signature import Signature
+from gradrules.wrappers import Construction, Nondifferentiable, Primitive
+
+F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
+Mode = Literal["reverse", "forward"]
+Library = RuleLibrary | Mapping[Any, Callable[..., Any]]
+
+
+def primitive(function: F, /) -> F:
+    """Make a function one that is never traced into, so that it may call C, Fortran or a solver.
+
+    Calls that carry a tracked value go to its rules; all others go straight to `function`.
+    """
+    return _keeping_method_kind(_primitive, function)  # type: ignore[no-any-return]
+
+
+def _primitive(function: Any) -> Any:
+    if type(function) is Primitive:
+        return function
+    _check_function(function, "primitive")
+    if isinstance(function, type):
+        try:
+            Construction.hook(function)
+        except TypeError:  # a class written in C
+            return Primitive(function, _calling_module())
+        RuleSet.of(operation(function))
+        return function
+    return Primitive(function, _calling_module())
+
+
+def nondifferentiable(function: F, /) -> F:
+    """Make a function that gets plain values, and through which no derivative passes."""
+
+    def wrap(inner: Any) -> Any:
+        _check_function(inner, "nondifferentiable", needs_arguments=False)
+        return Nondifferentiable(inner, _calling_module())
+
+    return _keeping_method_kind(wrap, function)  # type: ignore[no-any-return]
+
+
+@overload
+def grad(function: Callable[P, tuple[R, Any]], /) -> Callable[P, R]: ...
+@overload
+def grad(
+    *, of: None = None, mode: Mode = "reverse", opaque: bool = False
+) -> Callable[[Callable[P, tuple[R, Any]]], Callable[P, R]]: ...
+@overload
+def grad(
+    *, of: Callable[..., Any], mode: Mode = "reverse", opaque: bool = False
+) -> Callable[[F], F]: ...
+def grad(
+    *function: Any, of: Any = None, mode: Mode = "reverse", opaque: bool = False, **others: Any
+) -> Any:
+    """Declare a rule: a def that returns `(value, pullback)`.
+
+    Alone, it makes the def a primitive whose plain calls return the value. With `of=f` it adds the
+    def to the rules of `f`. With `mode="forward"` the def returns `(value, pushforward)`. Say
+    `opaque=True` if the rule has state or randomness, so that `prepare` calls it every time.
+    """
+    if others or len(function) > 1:
+        raise SignatureError(
+            "gr.grad declares a rule, and its options are of=, mode= and opaque=. To "
+            "differentiate a function, use gr.gradient(f, argnums)."
+        )
+    if mode not in ("reverse", "forward"):
+        raise SignatureError(f'mode must be "reverse" or "forward", not {mode!r}.')
+    if of is not None:
+        _check_reachable(of, "grad")
+
+    def decorate(definition: Any) -> Any:
+        if of is not None:
+            return _add_rule(of, definition, mode, "@gr.grad", opaque)
+        rule = Rule.declared(definition, mode, "@gr.grad", opaque=opaque)
+
+        @functools.wraps(definition)
+        def value_only(*args: Any, **kwargs: Any) -> Any:
+            return value_and_map(definition(*args, **kwargs), rule)[0]
+
+        wrapper = Primitive(value_only, _calling_module())
+        wrapper._self_rules.is_own_rule = True
+        wrapper._self_rules.add(rule)
+        return wrapper
+
+    return _decorator(decorate, function)
+
+
+def scalar_rule(*function: Any, of: Any = None, opaque: bool = False) -> Callable[[F], F]:
+    """Declare the rule of an elementwise function: `partials(result, *args)`.
+
+    The def returns a tuple with the derivative in each argument, or a bare one if there is one.
+    """
+    if of is None or function:
+        raise SignatureError(
+            "scalar_rule needs the function that the partials belong to: @gr.scalar_rule(of=f)."
+        )
+    _check_reachable(of, "scalar_rule")
+    return _decorator(  # type: ignore[no-any-return]
+        lambda definition: _add_rule(of, definition, "scalar", "@gr.scalar_rule", opaque), ()
+    )
+
+
+@overload
+def grad_from_rule(function: F, /) -> F: ...
+@overload
+def grad_from_rule(
+    *,
+    of: None = None,
+    library: Library | None = None,
+    rule: Callable[..., Any] | None = None,
+    opaque: bool = False,
+) -> Callable[[F], F]: ...
+@overload
+def grad_from_rule(
+    *,
+    of: F,
+    library: Library | None = None,
+    rule: Callable[..., Any] | None = None,
+    opaque: bool = False,
+) -> Callable[[Callable[..., Any]], F]: ...
+def grad_from_rule(
+    *function: Any, of: Any = None, library: Any = None, rule: Any = None, opaque: bool = False
+) -> Any:
+    """Import a library's rule for the calls that the def's signature accepts.
+
+    Alone, the def is the function. With `of=f` it is only a signature, and the result is
+    `primitive(f)`. The rule comes from `rule`, else `library`, else `default_library`.
+    """
+    if library is not None and rule is not None:
+        raise SignatureError("grad_from_rule takes library= or rule=, not both.")
+    source: Any = None if library is None else as_library(library)
+    if rule is not None:
+        source = Rule.declared(rule, "reverse", "rule=", takes_function=True)
+
+    def decorate(definition: Any) -> Any:
+        stub = Rule.declared(
+            definition, "import", "@gr.grad_from_rule", opaque=opaque, source=source
+        )
+        if (of is None) == _is_empty(definition):
+            raise SignatureError(
+                f"{describe(definition)} has no body, so it is only a signature. Name its "
+                "function with @gr.grad_from_rule(of=f)."
+                if of is None
+                else f"{describe(definition)} has a body, which would never run: with of=, the def "
+                "is only a signature. Write ... as its body, or drop of=."
+            )
+        target = definition if of is None else of
+        _declare(target, stub)
+        return target if underlying(target) is not target else _primitive(target)
+
+    if of is not None:
+        _check_function(of, "grad_from_rule(of=)")
+    return _decorator(decorate, function)
+
+
+def _decorator(decorate: Callable[[Any], Any], given: tuple[Any, ...]) -> Any:
+    """Serve both `@decorator` and `@decorator(...)`."""
+    apply = functools.partial(_keeping_method_kind, decorate)
+    return apply(*given) if given else apply
+
+
+def _keeping_method_kind(decorate: Callable[[Any], Any], function: Any) -> Any:
+    if type(function) in (staticmethod, classmethod):
+        return type(function)(decorate(function.__func__))
+    return decorate(function)
+
+
+def _add_rule(function: Any, definition: Any, kind: Kind, decorator: str, opaque: bool) -> Any:
+    if builtin.is_builtin(definition):
+        builtin.add_rule(function, definition, elementwise=kind == "scalar")
+    else:
+        _declare(function, Rule.declared(definition, kind, decorator, opaque=opaque))
+    return definition
+
+
+def _declare(function: Any, rule: Rule) -> None:
+    function = underlying(function)
+    if (original := Signature.of_function(function)) is not None:
+        rule.signature.check_defaults(original)
+    RuleSet.of(operation(function)).add(rule)
+
+
+def _check_function(function: Any, decorator: str, needs_arguments: bool = True) -> None:
+    if not callable(underlying(function)):
+        raise SignatureError(f"{decorator} takes a function or a class, not {function!r}.")
+    check_synchronous(function, decorator)
+    if needs_arguments and inspect.isfunction(function):
+        signature = Signature(function)
+        if not signature.positional and signature.variadic is None:
+            raise SignatureError(
+                f"{describe(function)} has no positional parameter to differentiate. Tracked "
+                "values must be passed by position."
+            )
+
+
+def _check_reachable(function: Any, decorator: str) -> None:
+    """A rule for a function that never asks for one would be ignored without a word."""
+    plain = underlying(function)
+    if isinstance(plain, Operation):
+        return
+    if not callable(plain):
+        raise SignatureError(f"of= takes the function that the rule is for, not {function!r}.")
+    hooked = isinstance(plain, type) and isinstance(plain.__new__, Construction)
+    if plain is function and not (hooked and plain.__new__._cls is plain):
+        if not operation(plain).is_numpy:
+            name = name_of(function)
+            raise SignatureError(
+                f"calls of {name} can never reach a rule: it is not a primitive, a ufunc or a "
+                f"NumPy function that dispatches. Write `wrapped = gr.primitive({name})`, declare "
+                f"the rule with @gr.{decorator}(of=wrapped), and call `wrapped`."
+            )
+
+
+def _is_empty(definition: Any) -> bool:
+    """Whether a def's body is `...`, `pass` or a docstring."""
+    body = [i for i in dis.get_instructions(definition) if i.opname not in ("RESUME", "NOP")]
+    return all(
+        i.opname == "RETURN_VALUE" or (i.opname.endswith("_CONST") and i.argval in (None, ...))
+        for i in body
+    )
+
+
+def _calling_module() -> str | None:
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_globals is globals():
+        frame = frame.f_back
+    return None if frame is None else frame.f_globals.get("__name__")

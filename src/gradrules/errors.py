@@ -1,0 +1,80 @@
+"""The errors, and how they find the user's line."""
+
+import os
+import sys
+from types import FrameType
+from typing import Any
+
+_NOT_THE_USERS = {"gradrules", "numpy", "scipy", "pandas", "wrapt", "copy", "contextlib"}
+
+
+def user_line() -> str:
+    """The innermost line on the stack that the user wrote, as `model.py:41`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS:
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "an unknown line"
+
+
+def name_of(function: Any) -> str:
+    """A function's name as its user would write it."""
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    if not isinstance(name, str):
+        return type(function).__name__
+    module = str(getattr(function, "__module__", ""))
+    if module in ("numpy", "numpy.linalg", "numpy.fft"):
+        return f"np{module.removeprefix('numpy')}.{name}"
+    return name.rpartition("<locals>.")[2]
+
+
+def describe(function: Any) -> str:
+    """A function's name and the line that defines it, as `blend (model.py:41)`."""
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return name_of(function)
+    return f"{name_of(function)} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+class GradRulesError(Exception):
+    """The base of every error that gradrules raises. The message ends with the user's line."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self._line = user_line()
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\n  at {self._line}"
+
+
+class SignatureError(GradRulesError, TypeError):
+    """A declaration that cannot work."""
+
+
+class NoRuleError(GradRulesError, NotImplementedError, TypeError):
+    """A call that no rule differentiates, at least to the order asked for."""
+
+
+class AmbiguousRuleError(GradRulesError, TypeError):
+    """A call that two rules fit equally well."""
+
+
+class TangentError(GradRulesError, ValueError, TypeError):
+    """A rule's result, a tangent or a cotangent of the wrong form."""
+
+
+class EscapeError(GradRulesError, TypeError):
+    """A use of a tracked value that would drop its derivative."""
+
+
+class ArgumentError(GradRulesError, TypeError, ValueError):
+    """An argument or a result that an operator or a prepared function cannot take."""
+
+
+class CompileError(GradRulesError, RuntimeError):
+    """No C compiler could build a prepared function."""

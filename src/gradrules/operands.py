@@ -1,0 +1,94 @@
+"""Turning what users pass for an array into a box, a plain array or a number."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradrules.errors import NoRuleError
+from gradrules.levels import Box, concrete
+
+NUMBERS = (float, int, complex, np.number, np.bool_)
+# Called with any other object. One that knows its type returns an operand, else None.
+converters: list[Callable[[Any], Any]] = []
+
+
+def as_operand(value: Any) -> Any:
+    """Python's numbers stay as they are, since NumPy promotes them differently."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value if value.dtype.kind != "O" else _from_objects(value)
+    if isinstance(value, Box) or isinstance(value, NUMBERS):
+        return value
+    if isinstance(value, (list, tuple)):
+        if not _holds_box(value):
+            return np.asarray(value)
+        return np.stack([as_operand(item) for item in value])
+    for convert in converters:
+        if (operand := convert(value)) is not None:
+            return operand
+    if not isinstance(value, (np.matrix, np.ma.MaskedArray)):
+        array = np.asarray(value)
+        if array.ndim or array.dtype.kind in "biufc":
+            return as_operand(array)
+    raise NoRuleError(
+        f"a {kind.__name__} cannot be combined with a tracked value: it does not compute as a "
+        "NumPy array does. Convert it to a plain array first."
+    )
+
+
+def as_array(value: Any) -> Any:
+    """An operand that has `shape` and `dtype`: `np.asarray`, for values that may be tracked."""
+    operand = as_operand(value)
+    return operand if hasattr(operand, "shape") else np.asarray(operand)[()]
+
+
+def _holds_box(items: Any) -> bool:
+    for item in items:
+        if type(item) is float or type(item) is int:
+            continue
+        if isinstance(item, Box) or (isinstance(item, (list, tuple)) and _holds_box(item)):
+            return True
+        if type(item) is np.ndarray and item.dtype.kind == "O" and _holds_box(item.flat):
+            return True
+    return False
+
+
+def _from_objects(array: Any) -> Any:
+    flat = as_operand(array.ravel().tolist())
+    return np.reshape(flat, array.shape)
+
+
+def unbox_objects(value: Any) -> Any:
+    """An object array of tracked scalars as a tracked array; anything else unchanged."""
+    if type(value) is np.ndarray and value.dtype.kind == "O" and _holds_box(value.flat):
+        return _from_objects(value)
+    return value
+
+
+def is_number(value: Any) -> bool:
+    """Whether a leaf is a number or a numeric array, boxed or not."""
+    value = concrete(value)
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biufc"
+    return isinstance(value, NUMBERS)
+
+
+def is_inexact(value: Any) -> bool:
+    """Whether a leaf is float or complex, and so can have a derivative."""
+    value = concrete(value)
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "fc"
+    return isinstance(value, (float, complex, np.inexact))
+
+
+def dtype_of(value: Any) -> np.dtype[Any]:
+    value = concrete(value)
+    try:
+        return value.dtype  # type: ignore[no-any-return]
+    except AttributeError:
+        return np.asarray(value).dtype
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return getattr(value, "shape", ())

@@ -1,0 +1,156 @@
+"""The registry: one `Operation` for each function whose calls gradrules handles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gradrules.containers import flatten
+from gradrules.errors import NoRuleError, name_of
+from gradrules.levels import holds_tracked, this_thread, top_trace
+
+NO_KEYWORDS: dict[str, Any] = {}
+NO_MATCH = object()
+_DISPATCHING = (np.ufunc, type(np.sum))
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a core operation promises beyond its rule. See docs/internals.md."""
+
+    linear: bool = False  # in all its arrays together; its pullback reads no values
+    multilinear: bool = False  # in each array alone
+    linear_in: tuple[int, ...] = ()  # in each of these arguments alone
+    rearranges: bool = False  # each result is a sum of some of the elements, unscaled
+    selects: bool = False  # it may drop elements; an elementwise one where a partial is 0
+    view: bool = False  # the result may be a view of the first argument
+    varies: bool = False  # the result's shape or dtype depends on the values
+    reach: Callable[..., tuple[Any, ...]] | None = None  # see `Derivative.pull_live`
+
+
+class Operation:
+    """A function, with the ways to differentiate it.
+
+    A call goes to the user's `rules` if one fits, else to the `composite`, which spells it in other
+    operations, else to the traces as a core operation with a `builtin` rule.
+    """
+
+    __slots__ = ("builtin", "composite", "evaluate", "function", "rules", "traits", "version")
+    declarations: ClassVar[int] = 0  # counts changes to the rules of all operations
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.evaluate = function  # the same, but faster on scalars for Python's operators
+        self.rules: Any = None  # a dispatch.RuleSet
+        self.composite: Callable[..., Any] | None = None
+        self.builtin: Any = None  # one of the kinds in builtin.py
+        self.traits = Traits()
+        self.version = 0
+
+    def __reduce__(self) -> Any:
+        return operation, (self.function,)
+
+    @property
+    def is_numpy(self) -> bool:
+        """Whether NumPy's protocols bring calls with tracked values here."""
+        return type(self.function) in _DISPATCHING
+
+    def rules_changed(self) -> None:
+        self.version += 1
+        Operation.declarations += 1
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The whole call, as the user wrote it."""
+        for trace in this_thread.traces:
+            trace.note(self)
+        if self.rules is not None:
+            result = self.rules.apply(args, kwargs)
+            if result is not NO_MATCH:
+                return result
+        try:
+            if self.composite is None:
+                raise self.no_rule()
+            return self.composite(*args, **kwargs)
+        except NoRuleError:
+            if holds_tracked((args, kwargs)):
+                raise
+        # Nothing is differentiated, so no rule is needed: `prepare` can replay any function.
+        return self.run_whole(args, kwargs)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The call in its core form: arrays by position, options by keyword."""
+        trace = top_trace(args)
+        if trace is None:
+            return self.evaluate(*args, **kwargs)
+        return trace.process(self, args, kwargs)
+
+    def run_whole(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A call through which no derivative passes, with boxes anywhere in its arguments."""
+        trace = top_trace(flatten((args, kwargs))[0])
+        if trace is None:
+            return self.function(*args, **kwargs)
+        return trace.process_whole(self, args, kwargs)
+
+    def no_rule(self, detail: str = "") -> NoRuleError:
+        name = name_of(self.function)
+        return NoRuleError(
+            f"{name} has no derivative rule{detail}. Declare one with @gr.grad(of={name}), or pass "
+            "it gr.stop_gradient(x) if no derivative should flow through it."
+        )
+
+
+class _Unpickled(list[Operation]):
+    """Left behind when its function is pickled: primitives carry their rules themselves."""
+
+    def __reduce__(self) -> Any:
+        return list, ()
+
+
+_registry: dict[Any, Operation] = {}
+_ATTRIBUTE = "_gradrules_operation"
+# Called with a function that has no operation yet, to load the built-in rules that cover it.
+loaders: list[Callable[[Any], None]] = []
+
+
+def operation(function: Any) -> Operation:
+    """The one operation of a function, made on first need."""
+    if type(function) is FunctionType:
+        # Kept on the function, so that a local function and its rules are freed together.
+        kept: list[Operation] = function.__dict__.get(_ATTRIBUTE, [])
+        if not kept or kept[0].function is not function:  # functools.wraps copies __dict__
+            kept = function.__dict__[_ATTRIBUTE] = _Unpickled([Operation(function)])
+        return kept[0]
+    # Equal instances, of a dataclass say, are still different functions.
+    key = function if hasattr(function, "__self__") and _is_hashable(function) else id(function)
+    found = _registry.get(key)
+    if found is None:
+        found = _registry.setdefault(key, Operation(function))
+        for load in loaders:
+            load(function)
+    return found
+
+
+def underlying(function: Any) -> Any:
+    """The function inside a primitive, which may be a class's static or class method."""
+    inner = function
+    if type(inner) in (staticmethod, classmethod) or (
+        type(inner) is MethodType and isinstance(inner.__self__, type)
+    ):
+        inner = inner.__func__
+    return inner._self_function if hasattr(type(inner), "_attach") else function
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def registered() -> list[Operation]:
+    return list(_registry.values())

@@ -1,0 +1,218 @@
+"""What goes into an operator and what comes out: checks, copies and containers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import COMMON_LEAVES, LEAF, Structure, flatten
+from gradrules.errors import ArgumentError, EscapeError, TangentError, count, name_of
+from gradrules.levels import Box, Trace, concrete, this_thread
+from gradrules.operands import as_array, dtype_of, is_inexact, is_number, unbox_objects
+from gradrules.scratch import is_scratch, scratch_copy
+from gradrules.tangents import NoTangent, Spec, ZeroTangent, project
+
+Argnums = int | Sequence[int]
+
+
+class Leaves:
+    """A container of values. `values` are the float and complex ones, which have derivatives."""
+
+    def __init__(self, leaves: list[Any], structure: Structure) -> None:
+        self.leaves, self.structure = leaves, structure
+        self.positions = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
+        self.values = [as_array(leaves[i]) for i in self.positions]
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [Spec.of(value) for value in self.values]
+
+    def replaced(self, values: Sequence[Any]) -> Any:
+        """The container, with other `values`."""
+        return self._build(list(self.leaves), values)
+
+    def like(self, parts: Sequence[Any]) -> Any:
+        """The container with `parts` for the values, and None for the other leaves."""
+        return self._build([None] * len(self.leaves), parts)
+
+    def _build(self, leaves: list[Any], parts: Sequence[Any]) -> Any:
+        for position, part in zip(self.positions, parts, strict=True):
+            leaves[position] = part
+        return leaves[0] if self.structure is LEAF else self.structure.build(leaves)
+
+    def tangent(self, parts: Sequence[Any]) -> Any:
+        """A result for the user, from tangents that may be None or share memory."""
+        return self.like([_fresh(*pair) for pair in zip(parts, self.values, strict=True)])
+
+    def read_tangent(self, tangent: Any, what: str) -> list[Any]:
+        """The parts of a user's tangent or cotangent for this container. None is zero."""
+        leaves: list[Any] = []
+        _match(tangent, self.structure, leaves, what)
+        parts = []
+        for position, value in zip(self.positions, self.values, strict=True):
+            part = leaves[position]
+            if part is not None:
+                part = as_array(part) if isinstance(part, (list, tuple)) else unbox_objects(part)
+                if not is_number(part) or np.shape(part) != value.shape:
+                    found = f"shape {np.shape(part)}" if is_number(part) else type(part).__name__
+                    raise TangentError(
+                        f"{self.structure.paths(what)[position]} must be a number or array of shape "
+                        f"{value.shape}, like the value that it belongs to, but has {found}."
+                    )
+                part = project(as_array(part), dtype_of(value))
+            parts.append(part)
+        return parts
+
+
+def _match(tangent: Any, structure: Structure, leaves: list[Any], path: str) -> None:
+    if tangent is None or type(tangent) in (ZeroTangent, NoTangent):
+        leaves += [None] * structure.count()
+    elif structure.kind is None:
+        leaves.append(tangent)
+    else:
+        parts = structure.parts_of(tangent)
+        if parts is None:
+            raise TangentError(
+                f"{path} must be a {structure.kind.__name__} with the parts "
+                f"{structure.labels()}, like the value that it belongs to."
+            )
+        for part, child, label in zip(parts, structure.children, structure.labels(), strict=True):
+            _match(part, child, leaves, path + label)
+
+
+def _fresh(part: Any, value: Any) -> Any:
+    if part is None:
+        part = Spec.of(value).zeros()
+    if isinstance(value, np.ndarray):
+        return np.copy(part, order="C")
+    return part[()] if isinstance(part, np.ndarray) else part
+
+
+def as_input(argument: Any, name: str) -> Any:
+    """An argument to differentiate, with integers as floats and anything unfit refused."""
+    if type(argument) is np.ndarray and argument.dtype.kind == "f" and argument.dtype.isnative:
+        return argument
+    leaves, structure = flatten(argument)
+    for i, leaf in enumerate(leaves):
+        leaf = leaves[i] = unbox_objects(leaf)
+        if isinstance(leaf, Box):
+            if leaf._trace.closed is not None:
+                leaf = leaves[i] = leaf._trace.release(leaf)
+        elif hasattr(leaf, "__array__") and not isinstance(leaf, np.generic):
+            if type(leaf) not in (np.ndarray, np.memmap):
+                raise ArgumentError(
+                    f"{structure.paths(name)[i]} is a {type(leaf).__name__}, which does not compute "
+                    "as a NumPy array does. Pass np.asarray of it."
+                )
+            leaves[i] = np.asarray(leaf, leaf.dtype.newbyteorder("="))
+    if structure is not LEAF:
+        return structure.build(leaves)
+    (leaf,) = leaves
+    if not is_number(leaf) or dtype_of(leaf).kind == "b":
+        kind = f"an array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else f"{leaf!r}"
+        raise ArgumentError(
+            f"{name} cannot be differentiated: it is {kind}, a {concrete(leaf).__class__.__name__}. "
+            "Pass a float, an array of floats or a container of them, or choose another argument "
+            "with argnums=."
+        )
+    return leaf if is_inexact(leaf) else as_array(leaf).astype(float)
+
+
+def as_output(result: Any, function: Any, trace: Trace | None) -> Leaves:
+    """A function's result, taken apart. What could hide a tracked value is refused."""
+    leaves, structure = flatten(result)
+    for i, leaf in enumerate(leaves):
+        if type(leaf) is np.ndarray and leaf.dtype.kind == "O":
+            leaf = leaves[i] = as_array(leaf)
+        if isinstance(leaf, Box):
+            if leaf._trace.closed is not None:
+                raise EscapeError(str(leaf._trace.closed))
+        elif not is_number(leaf) and leaf is not None and not isinstance(leaf, (str, bytes)):
+            raise ArgumentError(
+                f"{structure.paths(f'the result of {name_of(function)}')[i]} is a "
+                f"{type(leaf).__name__}, which has no derivative. Return numbers and arrays, in "
+                "tuples, lists, dicts or dataclasses."
+            )
+    return Leaves(leaves, structure)
+
+
+def untracked(value: Any, trace: Trace) -> Any:
+    """A copy of a container with the trace's boxes opened."""
+    leaves, structure = flatten(value)
+    opened = [trace.open(unbox_objects(leaf)) for leaf in leaves]
+    return structure.build(x.copy("K") if isinstance(x, np.ndarray) else x for x in opened)
+
+
+class Partial:
+    """`f` as a function of the arguments being differentiated, with any `aux` set aside.
+
+    It takes `x`: one argument if `argnums` is an int, else a tuple of them.
+    """
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        argnums: Argnums,
+        has_aux: bool,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.f, self.has_aux, self.args, self.kwargs = f, has_aux, args, kwargs
+        self.__name__ = name_of(f)
+        self.single = not isinstance(argnums, tuple)
+        numbers: Any = (argnums,) if self.single else argnums
+        if not all(-len(args) <= n < len(args) for n in numbers):
+            raise ArgumentError(
+                f"argnums={argnums} is out of range: {self.__name__} was called with "
+                f"{count(len(args), 'positional argument')}. Pass what is differentiated by position."
+            )
+        self.positions = [n % len(args) for n in numbers]
+        if len(set(self.positions)) < len(self.positions):
+            raise ArgumentError(f"argnums={argnums} names an argument twice. Name each once.")
+        inputs = [as_input(args[n], f"argument {n} of {self.__name__}") for n in self.positions]
+        self.x = inputs[0] if self.single else tuple(inputs)
+        self.aux: Any = None
+
+    def __call__(self, x: Any) -> Any:
+        trace = this_thread.traces[-1] if this_thread.traces else None
+        args = [_with_scratch(arg, trace) for arg in self.args]
+        kwargs = {name: _with_scratch(value, trace) for name, value in self.kwargs.items()}
+        for position, value in zip(self.positions, (x,) if self.single else x, strict=True):
+            args[position] = value
+        result = self.f(*args, **kwargs)
+        if not self.has_aux:
+            return result
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise ArgumentError(
+                f"with has_aux=True, {self.__name__} must return a pair (value, aux), not a "
+                f"{result.__class__.__name__}."
+            )
+        self.aux = untracked(result[1], trace)
+        return result[0]
+
+
+def _with_scratch(value: Any, trace: Any) -> Any:
+    if type(value) in COMMON_LEAVES or is_scratch(value):
+        return scratch_copy(value, trace) if is_scratch(value) else value
+    if type(value) not in (tuple, list, dict):
+        return value
+    parts = value.values() if type(value) is dict else value
+    if not any(map(is_scratch, parts)):
+        return value
+    copies = [_with_scratch(part, trace) for part in parts]
+    return dict(zip(value, copies, strict=True)) if type(value) is dict else type(value)(copies)
+
+
+def checked_argnums(argnums: Argnums) -> int | tuple[int, ...]:
+    try:
+        if isinstance(argnums, Sequence):
+            return tuple(map(operator.index, argnums))
+        return operator.index(argnums)
+    except TypeError:
+        raise ArgumentError(
+            f"argnums must be an int or a tuple of ints, not {argnums!r}. An operator returns a "
+            "function: write gr.gradient(f)(x)."
+        ) from None

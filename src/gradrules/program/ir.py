@@ -1,0 +1,195 @@
+"""A program: a straight list of calls, each result named once.
+
+An argument of a step is a `Var`, a constant, or a container of both. No step changes its
+arguments; an engine may do so where nothing can tell.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import COMMON_LEAVES, Structure, flatten
+from gradrules.errors import name_of
+from gradrules.operands import dtype_of
+from gradrules.snapshots import identical
+
+
+class Var:
+    """A value that is known only at replay."""
+
+    __slots__ = ("dtype", "is_array", "shape", "weak")
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], is_array: bool, weak: bool = False
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.is_array = is_array  # as opposed to a NumPy scalar
+        self.weak = weak  # it stands for a Python number, which does not widen an array's dtype
+
+    @staticmethod
+    def of(value: Any) -> Var:
+        if type(value) in (float, complex, int, bool):
+            return Var((), dtype_of(value), False, True)
+        return Var(value.shape, value.dtype, type(value) is np.ndarray)
+
+
+COMMON_LEAVES.add(Var)
+
+
+class GuardMiss(Exception):
+    """These inputs take another path than the traced ones did."""
+
+
+def guard(value: Any, expected: Any) -> None:
+    if not identical(np.asarray(value), np.asarray(expected)):
+        raise GuardMiss
+
+
+def identity(value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """The form of a result that is a container, or whose form may depend on values."""
+
+    structure: Structure
+    leaves: tuple[Any, ...]  # Vars, and what must be the same at each replay
+    checked: bool
+
+    def __call__(self, result: Any) -> list[Any]:
+        """The values of the Vars."""
+        leaves, structure = flatten(result)
+        if not self.checked:
+            return [leaf for leaf, ref in zip(leaves, self.leaves, strict=True) if type(ref) is Var]
+        if structure != self.structure:
+            raise GuardMiss
+        values = []
+        for leaf, ref in zip(leaves, self.leaves, strict=True):
+            if type(ref) is not Var:
+                if leaf is not ref and not (type(leaf) is type(ref) is str and leaf == ref):
+                    raise GuardMiss
+            elif not is_traceable(leaf) or Var.of(leaf).shape != ref.shape:
+                raise GuardMiss
+            elif dtype_of(leaf) != ref.dtype:
+                raise GuardMiss
+            elif type(leaf) is np.ndarray:
+                values.append(leaf.copy())  # the callee may reuse it
+            else:
+                values.append(leaf if ref.dtype.hasobject else ref.dtype.type(leaf))
+        return values
+
+
+def is_traceable(value: Any) -> bool:
+    """Whether a plain value can be a Var."""
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return bool(value.dtype.kind in "biufc")
+    if type(value) is int:
+        return abs(value) < 2**63
+    return type(value) in (float, complex, bool) or hasattr(type(value), "is_handle")
+
+
+class Step:
+    """`outputs = op(*args, **kwargs)`."""
+
+    __slots__ = ("afresh", "args", "keep", "kwargs", "line", "op", "outputs", "result", "view")
+
+    def __init__(
+        self,
+        op: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        outputs: Sequence[Var],
+    ) -> None:
+        self.op, self.args, self.kwargs, self.outputs = op, args, kwargs, outputs
+        self.result: Result | None = None  # None if the result is the only output, or ignored
+        self.view = False  # the output may share memory with the first argument
+        self.afresh = False  # users' code: never merged with a like call
+        self.keep = False  # it runs even if no one uses its outputs
+        self.line = ""  # the user's, for a guard or users' code
+
+    def replaced(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
+        step = Step(self.op, args, kwargs, self.outputs)
+        step.result, step.view, step.afresh = self.result, self.view, self.afresh
+        step.keep, step.line = self.keep, self.line
+        return step
+
+    def inputs(self) -> list[Var]:
+        found = []
+        for arg in (*self.args, *self.kwargs.values()) if self.kwargs else self.args:
+            if type(arg) is Var:
+                found.append(arg)
+            elif type(arg) not in COMMON_LEAVES:
+                found += [leaf for leaf in flatten(arg)[0] if type(leaf) is Var]
+        return found
+
+    @property
+    def name(self) -> str:
+        owner = getattr(self.op, "__self__", None)
+        return repr(owner) if self.afresh and hasattr(owner, "rule") else name_of(self.op)
+
+
+@dataclass
+class Program:
+    inputs: list[Var]
+    steps: list[Step]
+    outputs: list[Any]  # Vars and constants: the leaves of the result
+    structure: Structure
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self.steps)
+
+    def last_uses(self) -> dict[Var, int]:
+        """For each Var, the last step that reads it; one past the end for an output."""
+        last = {var: i for i, step in enumerate(self.steps) for var in step.inputs()}
+        return last | {ref: len(self.steps) for ref in self.outputs if type(ref) is Var}
+
+    def check(self) -> None:
+        """Raise ValueError unless each Var is defined once, and before it is used."""
+        defined: set[Var] = set()
+        everything = Step(identity, self.outputs, {}, ())
+        for i, step in enumerate([Step(identity, (), {}, self.inputs), *self.steps, everything]):
+            where = "the result" if step is everything else f"step {i - 1} ({step.name})"
+            if not defined.issuperset(step.inputs()):
+                raise ValueError(f"{where} uses a value that no earlier step defines")
+            for var in step.outputs:
+                if var in defined:
+                    raise ValueError(f"{where} defines a value for the second time")
+                defined.add(var)
+
+    def __str__(self) -> str:
+        names: dict[Var, _Name] = {}
+
+        def define(var: Var) -> str:
+            names[var] = _Name(f"v{len(names)}")
+            return f"{names[var]}: {_type_text(var)}"
+
+        def show(value: Any) -> str:
+            leaves, structure = flatten(value)
+            return repr(structure.build(map(shown, leaves)))
+
+        def shown(leaf: Any) -> Any:
+            if type(leaf) is Var:
+                return names.get(leaf, _Name("?"))
+            if type(leaf) is np.ndarray:
+                return _Name(f"<{_type_text(leaf)}>")
+            return leaf.item() if isinstance(leaf, np.generic) else leaf
+
+        lines = [f"program({', '.join(map(define, self.inputs))}):"]
+        for step in self.steps:
+            args = [*map(show, step.args), *[f"{k}={show(v)}" for k, v in step.kwargs.items()]]
+            outputs = ", ".join(map(define, step.outputs))
+            lines.append(f"  {outputs}{' = ' if outputs else ''}{step.name}({', '.join(args)})")
+        return "\n".join([*lines, f"  return {show(self.structure.build(self.outputs))}"])
+
+
+class _Name(str):
+    __repr__ = str.__str__
+
+
+def _type_text(value: Any) -> str:
+    return f"{value.dtype}{list(value.shape) if value.shape else ''}"

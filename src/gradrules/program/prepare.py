@@ -1,0 +1,311 @@
+"""`prepare`: trace once for each kind of arguments, compile, and replay while the guards hold."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, ParamSpec, TypeVar
+
+import numpy as np
+
+from gradrules.containers import COMMON_LEAVES, flatten, map_leaves
+from gradrules.errors import ArgumentError, CompileError, name_of
+from gradrules.levels import Box, Trace, concrete, decide, live_traces, this_thread, top_trace
+from gradrules.operands import is_number, unbox_objects
+from gradrules.operation import Operation
+from gradrules.program.ir import GuardMiss, Program, guard
+from gradrules.program.numpy_engine import compile_python, describe_calls
+from gradrules.program.passes import optimise
+from gradrules.program.tracer import Tracer
+from gradrules.scratch import Scratch, is_scratch, scratch_copy
+from gradrules.views import read_only
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Engine = Literal["auto", "native", "numpy"]
+
+MAX_TRACES = 16  # for one kind of arguments
+MAX_KINDS = 128
+_ARRAY = np.ndarray
+_warned_of_compiler = False
+
+
+class Variant:
+    """One path through the function, compiled."""
+
+    def __init__(self, program: Program, tracer: Tracer, inputs: list[Any], engine: Engine) -> None:
+        self.program = optimise(program)
+        self.run, self.summary = _compile(self.program, engine)
+        self.versions = {op: op.version for op in tracer.consulted}
+        self.strides = _layout(inputs) if tracer.layout_matters else None
+
+    def is_current(self) -> bool:
+        return all(op.version == version for op, version in self.versions.items())
+
+    def decisions(self) -> Counter[str]:
+        """The user's lines where replay may miss."""
+        return Counter(step.line for step in self.program.steps if step.op is guard)
+
+
+def _layout(inputs: list[Any]) -> list[Any]:
+    return [x.strides if x.ndim > 1 else None for x in inputs]
+
+
+def _compile(program: Program, engine: Engine) -> tuple[Callable[..., Any], list[str]]:
+    global _warned_of_compiler
+    if engine != "numpy":
+        from gradrules.program.native.engine import compile_native
+
+        try:
+            return compile_native(program)
+        except CompileError as error:
+            if engine == "native":
+                raise
+            if not _warned_of_compiler:
+                _warned_of_compiler = True
+                message = f"gradrules is using its slower NumPy engine: {error.args[0]}"
+                warnings.warn(message, RuntimeWarning, stacklevel=5)
+    return compile_python(program), ["engine: numpy", describe_calls(program.steps)]
+
+
+class Prepared(Generic[P, R]):
+    """The result of `prepare`. It may be called from several threads at once."""
+
+    def __init__(self, function: Callable[P, R], engine: Engine) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._engine = function, engine
+        self._variants: dict[Any, list[Variant]] = {}
+        self._declarations = Operation.declarations
+        self._tracing = threading.RLock()
+        self._gave_up = False
+
+    def __repr__(self) -> str:
+        return f"<prepared {name_of(self._function)}>"
+
+    def __reduce__(self) -> Any:
+        return Prepared, (self._function, self._engine)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def reset(self) -> None:
+        """Forget every trace, and with them what was read from globals, closures and attributes."""
+        self._variants = {}
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if live_traces and (trace := _enclosing_trace(args, kwargs)) is not None:
+            return self._inside(trace, args, kwargs)  # type: ignore[no-any-return]
+        key, inputs = _read_arguments(args, kwargs)
+        if self._declarations != Operation.declarations:
+            self._forget_outdated()
+        variants = self._variants.get(key, ())
+        for variant in variants:
+            if variant.strides is not None and variant.strides != _layout(inputs):
+                continue
+            try:
+                result: R = variant.run(*inputs)
+            except (GuardMiss, IndexError):  # tracing again raises the latter at the user's line
+                continue
+            if variant is not variants[0]:
+                self._variants[key] = [variant, *[v for v in variants if v is not variant]]
+            return result
+        return self._miss(key, inputs, args, kwargs, variants)  # type: ignore[no-any-return]
+
+    def _inside(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+        """Within another trace, the function is part of what is being traced."""
+        if any(map(is_scratch, flatten((args, kwargs))[0])):
+            args, kwargs = map_leaves(
+                lambda leaf: scratch_copy(leaf, trace) if type(leaf) is Scratch else leaf,
+                (args, kwargs),
+            )
+        return self._function(*args, **kwargs)
+
+    def _forget_outdated(self) -> None:
+        self._declarations = Operation.declarations
+        for key, variants in list(self._variants.items()):
+            self._variants[key] = [variant for variant in variants if variant.is_current()]
+
+    def _miss(self, key: Any, inputs: list[Any], args: Any, kwargs: Any, tried: Any) -> Any:
+        if len(tried) >= MAX_TRACES:
+            return self._eagerly(tried, args, kwargs)
+        with self._tracing:
+            # Another thread may have traced this path in the meantime.
+            if any(variant not in tried for variant in self._variants.get(key, ())):
+                return self(*args, **kwargs)
+            program, tracer, traced_result = self._trace(args, kwargs)
+            variant = Variant(program, tracer, inputs, self._engine)
+            if key not in self._variants and len(self._variants) >= MAX_KINDS:
+                del self._variants[next(iter(self._variants))]
+            self._variants[key] = [variant, *self._variants.get(key, ())]
+        try:
+            return variant.run(*inputs)  # so that the first call rounds as the later ones do
+        except GuardMiss:
+            return traced_result
+
+    def _trace(self, args: Any, kwargs: Any) -> tuple[Program, Tracer, Any]:
+        with Tracer() as tracer:
+            args = [_as_traced(arg, tracer) for arg in args]
+            kwargs = {name: _as_traced(value, tracer) for name, value in kwargs.items()}
+            result = map_leaves(unbox_objects, self._function(*args, **kwargs))
+            program = tracer.finish(result)
+        return program, tracer, map_leaves(_plain_copy, result)
+
+    def _eagerly(self, tried: Sequence[Variant], args: Any, kwargs: Any) -> Any:
+        if not self._gave_up:
+            self._gave_up = True
+            warnings.warn(
+                f"{name_of(self._function)} has been traced {MAX_TRACES} times and its guards "
+                f"still miss, so such calls now run eagerly. The cause is {_culprit(tried)}: "
+                "use np.where for a branch, and NumPy's functions in place of float() and math.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        if any(map(is_scratch, flatten((args, kwargs))[0])):
+            return self._trace(args, kwargs)[2]
+        args, kwargs = map_leaves(read_only, (args, kwargs))
+        return map_leaves(_plain_copy, self._function(*args, **kwargs))
+
+    def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        """What was fused for these arguments, what stayed a Python call, and where the guards are."""
+        key, inputs = _read_arguments(args, kwargs)
+        self(*args, **kwargs)
+        variants = self._variants.get(key)
+        variant = variants[0] if variants else None
+        if variant is None:
+            variant = Variant(*self._trace(args, kwargs)[:2], inputs, self._engine)
+        guards = ", ".join(f"{line} ({n}x)" for line, n in variant.decisions().items())
+        heading = f"{name_of(self._function)}: {len(variant.program.steps)} steps"
+        return "\n".join([heading, *variant.summary, f"guards: {guards or 'none'}"])
+
+    def into(self, out: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Fill `out`, a container of arrays shaped like the result, and return it.
+
+        Where `out` has None or a number, the returned container has that part of the result.
+        """
+        results, structure = flatten(self(*args, **kwargs))
+        buffers, given = flatten(out)
+        if given != structure:
+            raise ArgumentError(
+                f"`out` must be a container like the result, with the parts {structure.paths('out')}."
+            )
+        targets = list(zip(buffers, results, structure.paths("out"), strict=True))
+        for buffer, result, path in targets:
+            if isinstance(buffer, np.ndarray) and not (
+                is_number(result)
+                and buffer.shape == np.shape(result)
+                and np.can_cast(np.result_type(result), buffer.dtype, "same_kind")
+                and buffer.flags.writeable
+            ):
+                raise ArgumentError(
+                    f"{path} must be a writable array of shape {np.shape(result)} that can hold "
+                    f"{np.asarray(result).dtype}, but it is {buffer.dtype} of shape {buffer.shape}."
+                )
+        for buffer, result, _ in targets:
+            if isinstance(buffer, np.ndarray):
+                buffer[...] = result
+        if all(isinstance(buffer, np.ndarray) for buffer in buffers):
+            return out
+        return structure.build(b if isinstance(b, np.ndarray) else r for b, r, _ in targets)
+
+
+def _culprit(variants: Sequence[Variant]) -> str:
+    """The first line at which two traces part."""
+    steps = [[s for s in v.program.steps if s.keep and s.line] for v in variants[:2]]
+    for a, b in zip(*steps, strict=False):
+        if a.op is guard and b.op is guard and not np.array_equal(a.args[1], b.args[1]):
+            return f"the decision at {a.line}"
+    varying = [step for step in steps[0] if step.op is not guard] or steps[0]
+    return f"the result of the call at {varying[0].line}" if varying else "the arguments' layout"
+
+
+def _enclosing_trace(args: Any, kwargs: Any) -> Trace | None:
+    for trace in reversed(this_thread.traces):
+        if trace.closed is None:
+            return trace
+    found = top_trace(flatten((args, kwargs))[0])
+    return found if found is not None and found.closed is None else None
+
+
+def _read_arguments(args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+    """What a trace depends on, and the inputs of its replay."""
+    key: list[Any] = []
+    inputs: list[Any] = []
+    for arg in args:
+        if type(arg) is _ARRAY and arg.dtype.kind == "f" and arg.dtype.isnative:
+            key += arg.shape, arg.dtype
+            inputs.append(arg)
+        else:
+            _read_argument(arg, key, inputs)
+    for name, value in kwargs.items():
+        key.append(name)
+        _read_argument(value, key, inputs)
+    return tuple(key), inputs
+
+
+def _read_argument(argument: Any, key: list[Any], inputs: list[Any]) -> None:
+    leaves, structure = flatten(argument)
+    if type(argument) not in COMMON_LEAVES:
+        key.append(structure)
+    for leaf in leaves:
+        value = _input_of(leaf)
+        if value is None:
+            try:
+                hash(leaf)
+            except TypeError:
+                raise ArgumentError(
+                    f"a prepared function cannot take a {type(leaf).__name__}: an argument is a "
+                    "float, a NumPy array of numbers, something hashable, or a container of these. "
+                    "Convert it with np.asarray, or close over it."
+                ) from None
+            key.append((type(leaf), leaf))
+        else:
+            value = np.asarray(value)[()] if type(value) in (float, complex) else value
+            key += type(leaf), value.shape, value.dtype
+            inputs.append(value)
+
+
+def _input_of(leaf: Any) -> Any:
+    """A leaf's value if it is an input, and None if it is static."""
+    value = decide(leaf.buffer if type(leaf) is Scratch else leaf)
+    if type(value) in (_ARRAY, np.memmap) and value.dtype.kind in "biufc":
+        return np.asarray(value, value.dtype.newbyteorder("="))
+    return value if type(value) in (float, complex) or isinstance(value, np.inexact) else None
+
+
+def _as_traced(argument: Any, tracer: Tracer) -> Any:
+    leaves, structure = flatten(argument)
+    traced = list(leaves)
+    for i, leaf in enumerate(leaves):
+        value = _input_of(leaf)
+        if value is None:
+            continue
+        if type(value) is _ARRAY:
+            value = value.copy("K")
+            value.setflags(type(leaf) is Scratch)
+        traced[i] = tracer.input(value)
+        if type(leaf) is Scratch:
+            traced[i]._scratch = True
+    unchanged = all(new is old for new, old in zip(traced, leaves, strict=True))
+    return argument if unchanged else structure.build(traced)
+
+
+def _plain_copy(leaf: Any) -> Any:
+    leaf = concrete(leaf) if isinstance(leaf, Box) else leaf
+    return leaf.copy() if type(leaf) is _ARRAY else leaf
+
+
+def prepare(function: Callable[P, R], /, *, engine: Engine = "auto") -> Prepared[P, R]:
+    """Compile a NumPy function, usually a gradient, on its first call.
+
+    Floats and arrays are inputs. Other arguments are static, and each new value traces again.
+    What the function reads from elsewhere is fixed at tracing, until `.reset()`.
+    """
+    if not callable(function):
+        raise ArgumentError(f"prepare takes a function, not {function!r}.")
+    if engine not in ("auto", "native", "numpy"):
+        raise ArgumentError(f'engine must be "auto", "native" or "numpy", not {engine!r}.')
+    return Prepared(function, engine)

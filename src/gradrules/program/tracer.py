@@ -1,0 +1,209 @@
+"""Making a program by running a function on real values and writing down each operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import flatten, map_leaves
+from gradrules.custom.foreign import call_plain
+from gradrules.errors import ArgumentError, EscapeError, user_line
+from gradrules.levels import ENDED, Box, Trace, concrete, decide
+from gradrules.operands import unbox_objects
+from gradrules.operation import Operation
+from gradrules.program.ir import Program, Result, Step, Var, guard, identity, is_traceable
+from gradrules.snapshots import identical, snapshot
+from gradrules.tracked import TrackedArray, TrackedScalar, box
+from gradrules.views import read_only, write_plain
+from gradrules.writes import with_added, with_set
+
+MAX_STEPS = 2_000_000
+_PYTHON_NUMBERS = {float, complex, int, bool}
+_NUMBERS = {np.float64, *_PYTHON_NUMBERS}
+
+
+class Tracer(Trace):
+    differentiates = False
+    records = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[Var] = []
+        self.steps: list[Step] = []
+        self.consulted: set[Operation] = set()
+        self.layout_matters = False
+        self._guards: dict[Var, Step] = {}
+
+    def input(self, value: Any) -> Any:
+        self.inputs.append(Var.of(value))
+        return box(value, self, self.inputs[-1])
+
+    def finish(self, result: Any) -> Program:
+        leaves, structure = flatten(result)
+        outputs = [self._reference(unbox_objects(leaf)) for leaf in leaves]
+        steps = [step for step in self.steps if step.op is not guard or step.keep]
+        return Program(self.inputs, steps, outputs, structure)
+
+    def note(self, dependency: Any) -> None:
+        self.consulted.add(dependency)
+
+    def note_layout(self) -> None:
+        self.layout_matters = True
+
+    def _reference(self, leaf: Any) -> Any:
+        """A leaf as a step's argument."""
+        if isinstance(leaf, Box):
+            if leaf._trace is self:
+                return leaf._node
+            leaf = decide(leaf)
+        return _constant(leaf) if type(leaf) is np.ndarray else leaf
+
+    def _add(self, step: Step) -> Step:
+        self.steps.append(step)
+        if len(self.steps) > MAX_STEPS:
+            raise ArgumentError(
+                f"the trace is longer than {MAX_STEPS:,} operations. Work on arrays in place of "
+                "their elements, or prepare the body of the loop."
+            )
+        return step
+
+    def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.closed is not None:
+            return op.function(*map_leaves(decide, tuple(args)), **map_leaves(decide, kwargs))
+        self.consulted.add(op)
+        values, references = [], []
+        evaluate = op.function  # Python's operators are only used on NumPy's values
+        for arg in args:
+            kind = type(arg)
+            if (kind is TrackedScalar or kind is TrackedArray) and arg._trace is self:
+                references.append(arg._node)
+                values.append(arg._value)
+                if not references[-1].weak:
+                    evaluate = op.evaluate
+            elif kind in _NUMBERS:
+                references.append(arg)
+                values.append(arg)
+            else:
+                references.append(map_leaves(self._reference, arg))
+                values.append(map_leaves(concrete, arg))
+        if not kwargs:
+            step = Step(op.function, references, kwargs, ())
+            result = evaluate(*values)
+            checked = op.traits.varies
+        else:
+            step = Step(op.function, references, map_leaves(self._reference, kwargs), ())
+            result = evaluate(*values, **map_leaves(concrete, kwargs))
+            checked = op.traits.varies or bool(Step(identity, (), step.kwargs, ()).inputs())
+        step.view = op.traits.view
+        return self._record(step, result, checked)
+
+    def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:
+        for arg in args:
+            if type(arg._value if isinstance(arg, Box) else arg) not in _PYTHON_NUMBERS:
+                return self.process(op, args, {})
+        # Python's numbers give Python's numbers, whose bools and ints are not NumPy's.
+        if self.closed is not None or all(isinstance(concrete(arg), int) for arg in args):
+            return python(*map(decide, args))
+        result = self.process(op, args, {})
+        result._value, result._node.weak = result._value.item(), True
+        return result
+
+    def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.closed is not None:
+            args, kwargs = map_leaves(decide, (tuple(args), kwargs))
+            return op.function(*args, **kwargs)
+        return self._call(op.function, args, kwargs, afresh=False)
+
+    def process_primitive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.closed is not None:
+            return call_plain(function, *map_leaves(decide, (tuple(args), kwargs)))
+        return self._call(function, args, kwargs, afresh=True)
+
+    def _call(self, function: Any, args: Sequence[Any], kwargs: Any, afresh: bool) -> Any:
+        """Record any function. Its arguments are read-only, since a write would go unrecorded."""
+        everything = [*args, *kwargs.values()]
+        references = [_map_data(self._reference, value) for value in everything]
+        values = [_map_data(lambda x: read_only(concrete(x)), value) for value in everything]
+        n = len(args)
+        step = Step(function, references[:n], dict(zip(kwargs, references[n:], strict=True)), ())
+        step.afresh = step.keep = afresh
+        step.line = user_line()
+        result = call_plain(function, values[:n], dict(zip(kwargs, values[n:], strict=True)))
+        return self._record(step, map_leaves(_own, result), checked=True)
+
+    def _record(self, step: Step, result: Any, checked: bool) -> Any:
+        kind = type(result)
+        if not checked and (kind is np.ndarray or isinstance(result, np.generic)):
+            var = Var(result.shape, result.dtype, kind is np.ndarray)
+            step.outputs = (var,)
+            self._add(step)
+            return (TrackedArray if kind is np.ndarray else TrackedScalar)(result, self, var)
+        leaves, structure = flatten(result)
+        refs = tuple(Var.of(leaf) if is_traceable(leaf) else leaf for leaf in leaves)
+        step.outputs = [ref for ref in refs if type(ref) is Var]
+        step.result = Result(structure, refs, checked)
+        # Whoever reads only the result's shape, or a part that is not traced, relies on the check.
+        step.keep |= checked
+        self._add(step)
+        pairs = zip(leaves, refs, strict=True)
+        return structure.build(box(x, self, ref) if type(ref) is Var else x for x, ref in pairs)
+
+    def lift(self, value: Any) -> Any:
+        return self._record(Step(identity, (self._reference(value),), {}, ()), value, False)
+
+    def write(self, root: Any, index: Any, value: Any, add: bool) -> None:
+        if self.closed is not None:
+            raise EscapeError(str(self.closed))
+        args = (root._node, map_leaves(self._reference, index), self._reference(value))
+        write_plain(root._value, map_leaves(concrete, index), concrete(value), add)
+        root._node = Var.of(root._value)
+        self._add(Step(with_added if add else with_set, args, {}, (root._node,)))
+
+    def release(self, box: Box) -> Any:
+        var = box._node
+        if var not in self._guards:
+            if self.closed is ENDED:
+                raise EscapeError(
+                    "a value was kept from the call in which `prepare` traced it, and is out of "
+                    "date. Return it from the function, or pass it as an argument."
+                )
+            step = self._guards[var] = Step(guard, (var, snapshot(box._value)), {}, ())
+            step.keep, step.line = True, user_line()
+            self._add(step)
+        return box._value
+
+    def mark(self) -> int:
+        return len(self.steps)
+
+    def guarded_since(self, mark: int) -> bool:
+        return any(step.op is guard and step.keep for step in self.steps[mark:])
+
+    def discard_since(self, mark: int) -> None:
+        """Let the steps since `mark` be dead code, unless something later does use them."""
+        for step in self.steps[mark:]:
+            if step.op is guard and step.keep:
+                del self._guards[step.args[0]]
+            step.keep = False
+
+
+def _map_data(function: Callable[[Any], Any], value: Any) -> Any:
+    """`map_leaves`, but a container with no arrays or boxes keeps its identity."""
+    leaves, structure = flatten(value)
+    if not any(isinstance(leaf, (Box, np.ndarray, float)) for leaf in leaves):
+        return value
+    return structure.build(map(function, leaves))
+
+
+def _own(leaf: Any) -> Any:
+    return leaf.copy("K") if type(leaf) is np.ndarray else leaf
+
+
+def _constant(array: Any) -> Any:
+    """An array as it is now. One that repeats a single value takes no memory."""
+    if array.size > 1 and array.dtype.kind in "biufc" and array.flat[0] == array.flat[-1]:
+        uniform = np.broadcast_to(array.flat[0], array.shape)
+        if not any(array.strides) or identical(uniform, array):
+            return uniform
+    return snapshot(array)

@@ -1,0 +1,353 @@
+"""The values that users' code computes with while it is differentiated or traced.
+
+They forward nothing to the value inside: each way out is listed here, and either keeps the
+derivative, has none to keep, or raises.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+
+from gradrules import views
+from gradrules.containers import COMMON_LEAVES
+from gradrules.errors import EscapeError
+from gradrules.levels import Box, Trace, concrete, decide, is_tracked
+from gradrules.methods import NumPyMethods
+from gradrules.operands import NUMBERS, as_operand
+from gradrules.operation import operation
+from gradrules.ufuncs import call_ufunc, store
+
+T = TypeVar("T")
+_SIMPLE = {float, int, np.float64}
+_ARRAY_LIKE = (*NUMBERS, list, tuple, range)
+_KEEP = "or gr.stop_gradient(x) if no derivative should pass"
+
+
+def _binary(ufunc: np.ufunc, python: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
+    op = operation(ufunc)
+
+    def method(self: Tracked, other: Any) -> Any:
+        kind, trace = type(other), self._trace
+        args = (other, self) if reflected else (self, other)
+        if kind in _SIMPLE or (
+            (kind is TrackedScalar or kind is TrackedArray) and other._trace is trace
+        ):
+            if op.rules is None and op.builtin is not None:
+                return trace.process_operator(op, python, args)
+        elif not isinstance(other, Box) and kind is not np.ndarray:
+            if not _computes_as_an_array(other):
+                return NotImplemented if is_tracked(self) else python(*map(decide, args))
+        return op(as_operand(args[0]), as_operand(args[1]))
+
+    return method
+
+
+def _computes_as_an_array(value: Any) -> bool:
+    if isinstance(value, (np.matrix, np.ma.MaskedArray)):
+        return False
+    return isinstance(value, _ARRAY_LIKE) or (
+        hasattr(value, "__array__") and getattr(value, "__array_ufunc__", True) is not None
+    )
+
+
+def _unary(ufunc: np.ufunc, python: Callable[[Any], Any]) -> Any:
+    op = operation(ufunc)
+
+    def method(self: Tracked) -> Any:
+        if op.rules is None and op.builtin is not None:
+            return self._trace.process_operator(op, python, (self,))
+        return op(self)
+
+    return method
+
+
+def _in_place(python: Callable[[Any, Any], Any]) -> Any:
+    return lambda self, other: store(self, python(self, other))
+
+
+class Tracked(Box, NumPyMethods):
+    """A number or array that is being differentiated. As an annotation, it demands one."""
+
+    __slots__ = ()
+    __array_priority__ = 1000.0
+    __pandas_priority__ = 5000
+
+    if not TYPE_CHECKING:
+
+        @property
+        def __class__(self):
+            # Code that asks isinstance(x, np.ndarray) must take the path that the plain call takes.
+            return type(concrete(self))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+        return call_ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return operation(function)(*args, **kwargs)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if not is_tracked(self):
+            return self._as_plain(lambda box: np.array(decide(box), dtype), copy, dtype)
+        if dtype is not None and np.dtype(dtype).kind in "biu":
+            return np.array(decide(self), dtype)
+        if dtype is not None and np.dtype(dtype).kind != "O":
+            raise EscapeError(
+                f"a tracked value was converted to a plain {np.dtype(dtype)} array, or written "
+                "into one, so its derivative would be lost. Make arrays to fill with "
+                "np.zeros_like(x), join values with np.stack, and give a function that is not "
+                "NumPy's a rule with @gr.grad."
+            )
+        if concrete(self).dtype.kind == "c":
+            raise EscapeError(
+                "a complex tracked value cannot go into np.array or np.asarray, where NumPy would "
+                "take its .real and .imag wrongly. Use np.stack, or the value itself."
+            )
+        self._trace.made_object_arrays = True
+        return self._as_plain(_objects, copy, None)
+
+    def _as_plain(self, contents: Callable[[Any], Any], copy: bool | None, dtype: Any) -> Any:
+        return contents(self)
+
+    def _plain(self, how: str, fix: str) -> Any:
+        """The value, if it has no derivative to lose."""
+        if is_tracked(self):
+            raise EscapeError(str(self._trace.closed or f"{how} would drop a derivative. {fix}"))
+        return decide(self)
+
+    def __float__(self) -> float:
+        return float(
+            self._plain(
+                "converting a tracked value to a float, as float(x), math.sin(x) and "
+                "plain_array[i] = x do,",
+                "Use NumPy's function in place of math's, np.zeros_like(x) for an array to fill, "
+                f"{_KEEP}.",
+            )
+        )
+
+    def __complex__(self) -> complex:
+        return complex(self._plain("complex(x) of a tracked value", f"Use x + 0j, {_KEEP}."))
+
+    def __bool__(self) -> bool:
+        return bool(decide(self if concrete(self).__class__ is np.bool_ else self != 0))
+
+    def __int__(self) -> int:
+        return int(decide(np.trunc(self)))
+
+    def __index__(self) -> int:
+        operator.index(concrete(self))  # a float is refused before it can become a guard
+        return operator.index(decide(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain("pickling a tracked value", f"Keep it here, {_KEEP}.").__reduce_ex__(2)
+
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.copy("K")
+
+    def __repr__(self) -> str:
+        return f"{'Tracked' if is_tracked(self) else 'Traced'}({concrete(self)!r})"
+
+    def __str__(self) -> str:
+        return str(concrete(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(concrete(self), spec)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    __neg__ = _unary(np.negative, operator.neg)
+    __pos__ = _unary(np.positive, operator.pos)
+    __abs__ = _unary(np.absolute, operator.abs)
+    __invert__ = _unary(np.invert, operator.invert)
+    __lt__ = _binary(np.less, operator.lt)
+    __le__ = _binary(np.less_equal, operator.le)
+    __gt__ = _binary(np.greater, operator.gt)
+    __ge__ = _binary(np.greater_equal, operator.ge)
+    __eq__ = _binary(np.equal, operator.eq)
+    __ne__ = _binary(np.not_equal, operator.ne)
+
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Any) -> Any: ...
+        __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = __add__
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __add__
+        __rpow__ = __rmatmul__ = __add__
+
+
+class TrackedScalar(Tracked, Generic[T]):
+    """A tracked number. `TrackedScalar[np.float32]` also demands a dtype.
+
+    It has no `__len__` or `__getitem__`: with either, NumPy takes it for a sequence and hides our
+    errors behind its own.
+    """
+
+    __slots__ = ("_node",)
+    shape = ()
+    ndim = 0
+    size = 1
+
+    def __init__(self, value: Any, trace: Trace, node: Any) -> None:
+        self._value, self._trace, self._node = value, trace, node
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        # The mean of an object array ends in `result.dtype.type(result)`, which must not be float.
+        if sys._getframe(1).f_globals.get("__name__") in _RETYPING_MODULES:
+            return np.dtype(object)
+        return np.result_type(concrete(self))
+
+    def __hash__(self) -> int:
+        return hash(self._plain("using a tracked value as a key", f"Do not cache on it, {_KEEP}."))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return int(np.rint(self)) if ndigits is None else np.round(self, ndigits)
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+    def __floor__(self) -> int:
+        return int(np.floor(self))
+
+    def __ceil__(self) -> int:
+        return int(np.ceil(self))
+
+    def is_integer(self) -> bool:
+        return bool(np.isfinite(self) & (np.floor(self) == self))
+
+    def copy(self, order: str = "C") -> Any:
+        return self
+
+
+class TrackedArray(Tracked, Generic[T]):
+    """A tracked array. `TrackedArray[np.float32]` also demands a dtype."""
+
+    __slots__ = (
+        *("_exposed", "_frozen", "_positions", "_scratch", "_slot", "_version", "_view"),
+        *("dtype", "shape"),
+    )
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, value: Any, trace: Trace, node: Any) -> None:
+        self._value, self._trace, self._slot = value, trace, node
+        self.shape, self.dtype = value.shape, value.dtype
+        self._version = 0
+        self._view: Any = None
+        self._positions = self._exposed = None
+        self._frozen: Any = None
+        self._scratch = False
+
+    @property
+    def _node(self) -> Any:
+        if self._view is not None and self._version != self._view.root._version:
+            views.refresh(self)
+        return self._slot
+
+    @_node.setter
+    def _node(self, node: Any) -> None:
+        self._slot = node
+
+    def _open(self) -> Any:
+        if self._view is not None and self._version != self._view.root._version:
+            views.refresh(self)
+        return self._value
+
+    def _snapshot(self) -> Any:
+        root = self if self._view is None else self._view.root
+        if not concrete(root).flags.writeable:
+            return self
+        if self._frozen is None or self._frozen[0] != root._version:
+            copy = np.copy(self)  # type: ignore[call-overload]
+            concrete(copy).setflags(False)
+            self._frozen = (root._version, copy)
+        return self._frozen[1]
+
+    def _as_plain(self, contents: Callable[[Any], Any], copy: bool | None, dtype: Any) -> Any:
+        if copy or (dtype is not None and dtype != self.dtype):
+            return contents(self)
+        return views.expose(self, contents)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return len(concrete(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        iter(concrete(self))
+        return (views.getitem(self, i) for i in range(self.shape[0]))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
+    def __getitem__(self, index: Any) -> Any:
+        return views.getitem(self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        views.write(self, index, value)
+
+
+def _objects(value: Any) -> Any:
+    """An object array of the tracked scalars in a tracked value."""
+    array = np.empty(value.shape, object)
+    for index in np.ndindex(value.shape):
+        array[index] = value[index] if isinstance(value, TrackedArray) else value
+    return array
+
+
+def box(value: Any, trace: Trace, node: Any) -> Any:
+    kind = type(value)
+    if kind is np.ndarray or kind is TrackedArray:
+        return TrackedArray(value, trace, node)
+    return TrackedScalar(value, trace, node)
+
+
+_RETYPING_MODULES = {
+    "numpy._core._methods",
+    "numpy.lib._function_base_impl",
+    "numpy.lib._nanfunctions_impl",
+}
+
+for _name, _ufunc in {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "matmul": np.matmul,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+}.items():
+    _python = getattr(operator, f"__{_name}__")
+    setattr(Tracked, f"__{_name}__", _binary(_ufunc, _python))
+    setattr(Tracked, f"__r{_name}__", _binary(_ufunc, _python, reflected=True))
+    setattr(TrackedArray, f"__i{_name}__", _in_place(_python))
+
+# NumPy computes np.sin of an object array by calling each element's `sin` method.
+for _ufunc in vars(np).values():
+    if isinstance(_ufunc, np.ufunc) and _ufunc.signature is None:
+        if not hasattr(TrackedScalar, _ufunc.__name__):
+            setattr(TrackedScalar, _ufunc.__name__, lambda *args, _call=_ufunc: _call(*args))
+
+COMMON_LEAVES.update((TrackedArray, TrackedScalar))
