@@ -19,7 +19,7 @@ from gradrules.containers import COMMON_LEAVES
 from gradrules.errors import EscapeError
 from gradrules.levels import Box, Trace, concrete, decide, is_tracked
 from gradrules.methods import NumPyMethods
-from gradrules.operands import NUMBERS, as_operand
+from gradrules.operands import NUMBERS, as_operand, dtype_of
 from gradrules.operation import operation
 from gradrules.ufuncs import call_ufunc, store
 
@@ -206,7 +206,7 @@ class TrackedScalar(Tracked, Generic[T]):
         # The mean of an object array ends in `result.dtype.type(result)`, which must not be float.
         if sys._getframe(1).f_globals.get("__name__") in _RETYPING_MODULES:
             return np.dtype(object)
-        return np.result_type(concrete(self))
+        return dtype_of(self)
 
     def __hash__(self) -> int:
         return hash(self._plain("using a tracked value as a key", f"Do not cache on it, {_KEEP}."))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import threading
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 import numpy as np
@@ -132,7 +134,7 @@ class Prepared(Generic[P, R]):
     def _miss(self, key: Any, inputs: list[Any], args: Any, kwargs: Any, tried: Any) -> Any:
         if len(tried) >= MAX_TRACES:
             return self._eagerly(tried, args, kwargs)
-        with self._tracing:
+        with self._tracing, _collector_paused():
             # Another thread may have traced this path in the meantime.
             if any(variant not in tried for variant in self._variants.get(key, ())):
                 return self(*args, **kwargs)
@@ -210,6 +212,18 @@ class Prepared(Generic[P, R]):
         if all(isinstance(buffer, np.ndarray) for buffer in buffers):
             return out
         return structure.build(b if isinstance(b, np.ndarray) else r for b, r, _ in targets)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A long trace makes millions of lasting objects, and scanning them would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _culprit(variants: Sequence[Variant]) -> str:

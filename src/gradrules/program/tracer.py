@@ -101,7 +101,7 @@ class Tracer(Trace):
 
     def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:
         for arg in args:
-            if type(arg._value if isinstance(arg, Box) else arg) not in _PYTHON_NUMBERS:
+            if type(getattr(arg, "_value", arg)) not in _PYTHON_NUMBERS:
                 return self.process(op, args, {})
         # Python's numbers give Python's numbers, whose bools and ints are not NumPy's.
         if self.closed is not None or all(isinstance(concrete(arg), int) for arg in args):

@@ -1,0 +1,68 @@
+"""Race the workloads against JAX and autograd: `python benchmarks/race.py [workload ...]`."""
+
+import functools
+import os
+import statistics
+import sys
+import tempfile
+
+import autograd
+import autograd.numpy
+import jax_workloads
+import numpy as np
+from timing import figure, once, peak_bytes, print_table, race
+from workloads import WORKLOADS
+
+import gradrules as gr
+
+KALMAN_OPERATIONS = 13_000  # scalar operations that the workload records
+
+
+def measure(name):
+    f, x = WORKLOADS[name](np)
+    eager = gr.value_and_gradient(f)
+    functions = {
+        "autograd": autograd.value_and_grad(WORKLOADS[name](autograd.numpy)[0]),
+        "eager": eager,
+        "numpy": gr.prepare(eager, engine="numpy"),
+        "jax": jax_workloads.value_and_gradient(name),
+        "native": gr.prepare(eager, engine="native"),
+    }
+    calls = {key: functools.partial(function, x) for key, function in functions.items()}
+    preparing = once(calls["native"])
+    expected = calls["jax"]()[1]
+    for key, call in calls.items():
+        value, gradient = call()
+        np.testing.assert_allclose(value, f(x), rtol=1e-10, err_msg=f"{name}, {key}")
+        error = np.max(abs(gradient - expected)) / np.max(abs(expected))
+        assert error < 1e-9, f"{name}: the gradient from {key} is off by {error:.1e}"
+    return race(calls), preparing
+
+
+def main(names):
+    results = {name: measure(name) for name in names}
+    header = ["Workload", "autograd", "eager", "NumPy engine", "JAX", "native"]
+    header += ["autograd / eager", "JAX / native", "Preparing (s)"]
+    rows = [
+        [
+            name,
+            *(figure(seconds * 1e6) for seconds in t.values()),
+            *map(figure, (t["autograd"] / t["eager"], t["jax"] / t["native"], preparing)),
+        ]
+        for name, (t, preparing) in results.items()
+    ]
+    print("One value with its gradient, in microseconds\n")
+    print_table(header, rows)
+    print()
+    for ours, peer in (("eager", "autograd"), ("native", "jax")):
+        mean = statistics.geometric_mean(t[peer] / t[ours] for t, _ in results.values())
+        print(f"{peer} / {ours}, geometric mean: {mean:.2f}")
+    f, x = WORKLOADS["kalman"](np)
+    size = peak_bytes(lambda: gr.gradient(f)(x)) / KALMAN_OPERATIONS
+    print(f"bytes for each recorded scalar operation: {size:.0f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as cold_cache:
+        os.environ["GRADRULES_CACHE_DIR"] = cold_cache
+        main(sys.argv[1:] or list(WORKLOADS))

@@ -1,0 +1,132 @@
+"""Building C into a loaded library, through a cache on disk that belongs to one user."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from gradrules.errors import CompileError
+
+# No -ffast-math, and no fused multiply-add: NaN, infinity and rounding must be NumPy's.
+_ALWAYS = "-shared -fPIC -O2 -ffp-contract=off -fwrapv -fno-math-errno -fno-strict-aliasing".split()
+_TUNED = "-march=native -fopenmp-simd -fno-trapping-math".split()
+# GCC merges a sine and a cosine into a call that has no vector version.
+_VECTOR = ["-DVECTOR_MATH", *(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf"))]
+# (flags, libraries), best first.
+_ATTEMPTS = [([*_TUNED, *_VECTOR], ["-lmvec", "-lm"]), (_TUNED, ["-lm"]), ([], ["-lm"])]
+_MAX_CACHE_BYTES = 256 << 20
+_DIGEST_BYTES = 32
+
+_loaded: dict[str, ctypes.PyDLL] = {}
+
+
+def load(source: str) -> ctypes.PyDLL:
+    compiler = _find_compiler()
+    recipe = (source, compiler, os.stat(compiler[0]).st_mtime_ns, _ALWAYS, _ATTEMPTS, _processor())
+    key = hashlib.sha256(repr(recipe).encode()).hexdigest()
+    if key not in _loaded:
+        folder = _cache_folder()
+        cached = None if folder is None else _open(folder / f"{key}.so")
+        _loaded[key] = cached or _build(source, compiler, folder, f"{key}.so")
+    return _loaded[key]
+
+
+def _find_compiler() -> list[str]:
+    name, *options = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    path = shutil.which(name)
+    if path is None:
+        raise CompileError(
+            f"the C compiler {name!r} was not found. Install one or name it in $CC, or pass "
+            'engine="numpy" to prepare.'
+        )
+    return [path, *options]
+
+
+@functools.cache
+def _processor() -> str:
+    """Code built with -march=native must not run on a machine that only shares the home folder."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith(("flags", "Features")):
+                return f"{platform.machine()} {os.confstr('CS_GNU_LIBC_VERSION')} {line}"
+    return f"{platform.machine()} {platform.node()}"
+
+
+def _cache_folder() -> Path | None:
+    """None unless the folder can be had, and no other user can put code into it."""
+    try:
+        chosen = os.environ.get("GRADRULES_CACHE_DIR")
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradrules")
+        folder = Path(chosen or default).expanduser().absolute()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder if _is_private(folder) else None
+    except (OSError, RuntimeError, AttributeError):  # no home folder; no user ids on Windows
+        return None
+
+
+def _is_private(path: Path) -> bool:
+    status = path.stat()
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
+def _open(path: Path) -> ctypes.PyDLL | None:
+    """A cached library ends with its own hash, since loading a damaged one would crash."""
+    with contextlib.suppress(OSError):
+        contents = path.read_bytes()
+        code, digest = contents[:-_DIGEST_BYTES], contents[-_DIGEST_BYTES:]
+        if _is_private(path) and hashlib.sha256(code).digest() == digest:
+            with contextlib.suppress(OSError):
+                path.touch()
+            return ctypes.PyDLL(str(path))
+    return None
+
+
+def _build(source: str, compiler: list[str], folder: Path | None, name: str) -> ctypes.PyDLL:
+    problem = ""
+    try:
+        with tempfile.TemporaryDirectory(prefix="gradrules-") as work:
+            c_file, library = Path(work, "kernels.c"), Path(work, name)
+            c_file.write_text(source)
+            for flags, libraries in _ATTEMPTS:
+                command = [*compiler, *_ALWAYS, *flags, str(c_file), "-o", str(library), *libraries]
+                done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+                problem = done.stderr.strip()[-600:] or f"exit status {done.returncode}"
+                if done.returncode == 0:
+                    # The cache comes first, since a temporary folder may forbid running code.
+                    cached = None if folder is None else _keep(library, folder / name)
+                    try:
+                        return cached or ctypes.PyDLL(str(library))
+                    except OSError as error:
+                        problem = str(error)
+    except OSError as error:
+        problem = str(error)
+    raise CompileError(
+        f'{compiler[0]} could not build the kernels ({problem}). Set $CC to a working C compiler, or pass engine="numpy" to prepare.'
+    )
+
+
+def _keep(library: Path, path: Path) -> ctypes.PyDLL | None:
+    """Put a library into the cache in one step, and drop the least recently used ones."""
+    code = library.read_bytes()
+    with contextlib.suppress(OSError):
+        with tempfile.TemporaryDirectory(dir=path.parent) as work:
+            draft = Path(work, path.name)
+            draft.write_bytes(code + hashlib.sha256(code).digest())
+            draft.chmod(0o600)
+            draft.replace(path)
+        files = [(file.stat(), file) for file in path.parent.glob("?" * 64 + ".so")]
+        total = 0
+        for status, file in sorted(files, key=lambda pair: -pair[0].st_mtime):
+            total += status.st_size
+            if total > _MAX_CACHE_BYTES and file != path:
+                file.unlink()
+    return _open(path)
