@@ -61,7 +61,9 @@ class Elementwise(Derivative):
         for arg in args:
             if type(arg) in _PYTHON_NUMBERS:
                 # Python's own numbers would raise where NumPy's give inf or NaN.
-                args = [np.result_type(value.dtype, a).type(a) if _is_python(a) else a for a in args]
+                args = [
+                    np.result_type(value.dtype, a).type(a) if _is_python(a) else a for a in args
+                ]
                 break
         partials = self.partials(value, *args)
         if type(partials) is not tuple:

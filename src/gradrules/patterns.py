@@ -140,7 +140,9 @@ def _bounds(pattern: Pattern) -> list[Instance | Delegated]:
     return [
         bound
         for x in pattern
-        for bound in ([b for o in x.options for b in _bounds(o)] if isinstance(x, Variable) else [x])
+        for bound in (
+            [b for o in x.options for b in _bounds(o)] if isinstance(x, Variable) else [x]
+        )
     ]
 
 
@@ -199,7 +201,9 @@ class Parser:
     def __init__(self) -> None:
         self._numbers: dict[Any, int] = {}
 
-    def parse(self, hint: Any, aliased: dict[Any, Pattern] | None = None, depth: int = 0) -> Pattern:
+    def parse(
+        self, hint: Any, aliased: dict[Any, Pattern] | None = None, depth: int = 0
+    ) -> Pattern:
         """`aliased` holds the arguments of the `type` alias that is being expanded."""
 
         def inner(part: Any) -> Pattern:

@@ -128,7 +128,9 @@ class Candidate(NamedTuple):
         """The first position whose annotation rejects its argument."""
         bindings: dict[Any, Any] = {}
         for position, pattern in self.checks:
-            if not accepts(pattern, self.binding.positional[position].value(args, kwargs), bindings):
+            if not accepts(
+                pattern, self.binding.positional[position].value(args, kwargs), bindings
+            ):
                 return position
         return None
 
@@ -153,7 +155,9 @@ class Candidate(NamedTuple):
     def rank(self, mode: Mode) -> tuple[Any, ...]:
         """What decides between signatures that accept the same values."""
         signature = self.rule.signature
-        given = sum(a.source is not None for a in self.binding.positional[: len(signature.positional)])
+        given = sum(
+            a.source is not None for a in self.binding.positional[: len(signature.positional)]
+        )
         return (
             given,
             signature.variadic is None,
@@ -186,7 +190,9 @@ def settling_signature(tied: Sequence[Candidate], args: Sequence[Any], kwargs: A
         if narrowest:
             parameters.append(name + "".join(narrowest[0].text(i).partition(":")[1:]))
         else:
-            parameters.append(f"{name}: {type_text(tied[0].binding.positional[i].value(args, kwargs))}")
+            parameters.append(
+                f"{name}: {type_text(tied[0].binding.positional[i].value(args, kwargs))}"
+            )
     return f"({', '.join(parameters)})"
 
 

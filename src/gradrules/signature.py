@@ -6,6 +6,8 @@ each way of spelling a call.
 
 from __future__ import annotations
 
+import builtins
+import importlib
 import inspect
 import re
 import sys
@@ -125,7 +127,9 @@ class Signature:
         local |= {p.__name__: p for p in getattr(function, "__type_params__", ())}
         holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
         try:
-            return typing.get_type_hints(holder, getattr(function, "__globals__", {}), local)["hint"]
+            return typing.get_type_hints(holder, getattr(function, "__globals__", {}), local)[
+                "hint"
+            ]
         except (NameError, AttributeError, SyntaxError, TypeError) as error:
             raise SignatureError(
                 f"the annotation of {parameter.name} in {describe(self.function)} cannot be read: "
@@ -141,7 +145,9 @@ class Signature:
         positional = []
         for parameter in self.positional:
             by_name = parameter.kind is not parameter.POSITIONAL_ONLY or not self.takes_keywords
-            given = queue.pop(0) if queue else keywords.pop(parameter.name, None) if by_name else None
+            given = (
+                queue.pop(0) if queue else keywords.pop(parameter.name, None) if by_name else None
+            )
             if (argument := _or_default(given, parameter)) is None:
                 return f"it needs an argument for {parameter.name}"
             positional.append(argument)
@@ -195,13 +201,14 @@ def _or_default(given: Argument | None, parameter: Parameter) -> Argument | None
 
 
 class Scope:
-    """The local names that a def's string annotations mention."""
+    """The names that a def's string annotations mention, which may be local."""
 
     def __init__(self, function: Any) -> None:
         function = inspect.unwrap(function)
         hints = getattr(function, "__annotations__", {}).values()
         quoted = [str(hint) for hint in hints if isinstance(hint, str) or "'" in repr(hint)]
-        self._wanted = set(re.findall(r"[^\W\d]\w*", " ".join(quoted)))
+        self._wanted = set(re.findall(r"(?<![\w.])[^\W\d]\w*", " ".join(quoted)))
+        self._globals = getattr(function, "__globals__", {})
         self._found: dict[str, Any] = {}
         self._frames: list[types.FrameType] = []
         frame: types.FrameType | None = sys._getframe(1)
@@ -209,21 +216,24 @@ class Scope:
             if getattr(function, "__qualname__", "").startswith(frame.f_code.co_qualname + "."):
                 self._frames.append(frame)
             frame = frame.f_back
-        self._look()
         # Frames are kept only for a name that does not exist yet, such as a method's own class.
-        known = {*self._found, *getattr(function, "__globals__", ()), *sys.modules["builtins"].__dict__}
-        if known >= set(re.findall(r"(?<![\w.])[^\W\d]\w*", " ".join(quoted))):
+        if all(hasattr(builtins, name) for name in self._wanted - set(self.names())):
             self._frames = []
 
-    def _look(self) -> None:
+    def names(self) -> dict[str, Any]:
         for frame in self._frames:
             local = frame.f_locals
             for name in self._wanted.intersection(local):
                 self._found.setdefault(name, local[name])
-
-    def names(self) -> dict[str, Any]:
-        self._look()
-        return dict(self._found)
+        return {n: self._globals[n] for n in self._wanted if n in self._globals} | self._found
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_wanted": self._wanted, "_found": self.names(), "_frames": []}
+        # cloudpickle keeps only the globals that a function's code uses. Modules go by name.
+        names = self.names()
+        modules = {n: m.__name__ for n, m in names.items() if isinstance(m, types.ModuleType)}
+        return {"modules": modules, "others": {n: names[n] for n in names if n not in modules}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        modules = {name: importlib.import_module(path) for name, path in state["modules"].items()}
+        self._found = modules | state["others"]
+        self._wanted, self._globals, self._frames = set(), {}, []

@@ -242,7 +242,11 @@ class Tape(Trace):
 
     def _record(self, value: Any, derivative: Derivative, parents: list[Any]) -> Any:
         kind = type(value)
-        if kind is np.float64 or (kind is np.ndarray and value.dtype is _FLOAT) or is_inexact(value):
+        if (
+            kind is np.float64
+            or (kind is np.ndarray and value.dtype is _FLOAT)
+            or is_inexact(value)
+        ):
             node = Node(value, derivative, parents)
             self.entries.append(node)
             return (TrackedScalar if kind is np.float64 else box)(value, self, node)

@@ -181,6 +181,7 @@ class Tracked(Box, NumPyMethods):
     if TYPE_CHECKING:
 
         def __add__(self, other: Any) -> Any: ...
+
         __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = __add__
         __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __add__
         __rpow__ = __rmatmul__ = __add__

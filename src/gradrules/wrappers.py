@@ -47,9 +47,9 @@ class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
         """By name where an import finds it; else by value, as far as the pickler is able."""
         module, name = self._self_module, self._name_in_module()
         if name is not None and module != "__main__":
-            return _by_name, (module, name), _constant(self._state(beyond=module))
+            return _by_name, (module, name), _Constant(self._state(beyond=module))
         if name is None:
-            return _blank, (type(self),), _constant(self._state(beyond=None))
+            return _blank, (type(self),), _Constant(self._state(beyond=None))
         # pickle finds `carrier` by name in the other process's __main__, as it does any function
         # there. cloudpickle instead copies it, with the state in its closure.
         state = self._state(beyond=None)
@@ -63,7 +63,7 @@ class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
 
     @property
     def _self_carrier(self) -> Any:
-        return getattr(self, "_self_latest_carrier", None) or _constant(self._state(beyond=None))
+        return getattr(self, "_self_latest_carrier", None) or _Constant(self._state(beyond=None))
 
     def _name_in_module(self) -> str | None:
         module = sys.modules.get(self._self_module or "")
@@ -81,7 +81,7 @@ class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
             Wrapper.__init__(self, *state)
 
 
-class _constant:
+class _Constant:
     def __init__(self, value: Any) -> None:
         self.value = value
 
@@ -135,7 +135,7 @@ class Primitive(Wrapper):
 
     def __setstate__(self, carrier: Any) -> None:
         base, own, defaults, is_own_rule = carrier()
-        super().__setstate__(_constant(base))
+        super().__setstate__(_Constant(base))
         self._attach()
         rules = self._self_rules
         rules.is_own_rule = is_own_rule
@@ -171,6 +171,14 @@ class Construction:
     def hook(cls: Any) -> None:
         if not isinstance(cls.__new__, Construction) or cls.__new__._cls is not cls:
             cls.__new__ = staticmethod(Construction(cls))
+
+    def __getstate__(self) -> Any:
+        return self._cls, self._new, self._built, RuleSet.of(operation(self._cls)).rules
+
+    def __setstate__(self, state: Any) -> None:
+        self._cls, self._new, self._built, rules = state
+        for rule in rules:
+            RuleSet.of(operation(self._cls)).add(rule)
 
     @property
     def __signature__(self) -> inspect.Signature:

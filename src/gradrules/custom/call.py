@@ -62,7 +62,8 @@ class RuleCall:
             for leaf, flag in zip(self.leaves, wanted, strict=True)
         ]
         body.specs = [
-            None if flag is None else Spec.of(leaf) for leaf, flag in zip(leaves, wanted, strict=True)
+            None if flag is None else Spec.of(leaf)
+            for leaf, flag in zip(leaves, wanted, strict=True)
         ]
         if body.rule.kind == "scalar":
             return self._linearize_elementwise(leaves)
@@ -144,7 +145,9 @@ class Body:
         return [self.name(position) for position in range(self.count)]
 
     def blame(self, error: Exception, part: str) -> None:
-        error.add_note(f"gradrules: in {part} {describe(self.rule.function)}, called at {self.line}")
+        error.add_note(
+            f"gradrules: in {part} {describe(self.rule.function)}, called at {self.line}"
+        )
         if isinstance(error, ValueError) and "read-only" in str(error):
             if not isinstance(error, GradRulesError):
                 error.add_note("A rule's arguments and cotangents are read-only: work on a copy.")

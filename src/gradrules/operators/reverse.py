@@ -79,7 +79,9 @@ def _real_scalar(value: Any, f: Any) -> Any:
         found, fix = f"an array of shape {value.shape}", "Sum it, or use gr.jacobian or gr.vjp"
     else:
         found, fix = f"a {dtype_of(value)}", "Return a real number, such as its np.abs"
-    raise ArgumentError(f"a gradient needs a real scalar, but {name_of(f)} returned {found}. {fix}.")
+    raise ArgumentError(
+        f"a gradient needs a real scalar, but {name_of(f)} returned {found}. {fix}."
+    )
 
 
 class Derived:

@@ -83,7 +83,11 @@ def _reduce_strength(step: Step) -> Var | None:
     elif op in _COPIES:
         source = args[0]
     # Multiplying an infinite complex number by 1 gives NaN.
-    if type(source) is Var and _alike(source, out) and not (out.dtype.kind == "c" and op.__class__ is np.ufunc):
+    if (
+        type(source) is Var
+        and _alike(source, out)
+        and not (out.dtype.kind == "c" and op.__class__ is np.ufunc)
+    ):
         return source
     return None
 

@@ -114,6 +114,8 @@ class Tracer(Trace):
         if self.closed is not None:
             args, kwargs = map_leaves(decide, (tuple(args), kwargs))
             return op.function(*args, **kwargs)
+        if type(op.function) is np.ufunc and not kwargs:
+            return self.process(op, args, kwargs)  # its result's form needs no check
         return self._call(op.function, args, kwargs, afresh=False)
 
     def process_primitive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -17,7 +17,9 @@ Axes = tuple[int, ...]
 
 
 def axes_of(a: Any, axis: Any) -> Axes:
-    return tuple(range(a.ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
+    return (
+        tuple(range(a.ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
+    )
 
 
 def with_axes(g: Any, shape: tuple[int, ...], axis: Axes) -> Any:

@@ -111,7 +111,9 @@ def _stack(arrays: Any, axis: int = 0) -> Any:
     result = STACKED.bind(*arrays)
     if (axis := normalize_axis_index(axis, result.ndim)) == 0:
         return result
-    return np.copy(np.transpose(result, [*range(1, axis + 1), 0, *range(axis + 1, result.ndim)]), "C")
+    return np.copy(
+        np.transpose(result, [*range(1, axis + 1), 0, *range(axis + 1, result.ndim)]), "C"
+    )
 
 
 @grad(of=JOINED)

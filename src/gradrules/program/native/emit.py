@@ -74,14 +74,18 @@ class Kernel:
         ]
         for region in itertools.product(*map(itertools.pairwise, edges)):
             self._region(region)
-        self.text = "\n".join([*self._declarations, *self._lines, f"return p + {len(self.operands)};"])
+        self.text = "\n".join(
+            [*self._declarations, *self._lines, f"return p + {len(self.operands)};"]
+        )
 
     def _pointer(self, buffer: Buffer, key: Any, offset: int) -> tuple[str, int]:
         """The name of a pointer into a buffer, and the offset that it points at."""
         found = self._pointers.get((buffer, key))
         if found is None:
             found = self._pointers[buffer, key] = f"a{len(self.operands)}", offset
-            self._declarations.append(f"{C_TYPES[buffer.dtype]} *{found[0]} = p[{len(self.operands)}];")
+            self._declarations.append(
+                f"{C_TYPES[buffer.dtype]} *{found[0]} = p[{len(self.operands)}];"
+            )
             self.operands.append((buffer, offset))
         return found
 
@@ -99,7 +103,9 @@ class Kernel:
 
     def _clear(self, node: Node) -> None:
         name, start = self._pointer(node.buffer, "whole", 0)[0], _START[node.detail[0]]
-        self._lines.append(f"for (int64_t i = 0; i < {math.prod(node.shape)}; i++) {name}[i] = {start};")
+        self._lines.append(
+            f"for (int64_t i = 0; i < {math.prod(node.shape)}; i++) {name}[i] = {start};"
+        )
 
     def _region(self, region: tuple[tuple[int, int], ...]) -> None:
         """The loops over a box in which no formula changes."""
@@ -110,7 +116,9 @@ class Kernel:
         self._serial = False
         for node in self.group.nodes:
             self._store(node)
-        extents = {axis: stop - start for axis, (start, stop) in enumerate(region) if stop > start + 1}
+        extents = {
+            axis: stop - start for axis, (start, stop) in enumerate(region) if stop > start + 1
+        }
         self._lines += ["{", *self._nest(self._loops(extents), 0), "}"]
 
     def _store(self, node: Node) -> None:
@@ -121,7 +129,9 @@ class Kernel:
         elif kind is g.REDUCE:
             name, axes = node.detail
             kept = tuple(1 if axis in axes else n for axis, n in enumerate(self.group.shape))
-            strides = [0 if n == 1 else s for n, s in zip(kept, g.contiguous_strides(kept), strict=True)]
+            strides = [
+                0 if n == 1 else s for n, s in zip(kept, g.contiguous_strides(kept), strict=True)
+            ]
             total = "double" if node.dtype.kind == "f" else "int64_t"
             value = self._value(node.inputs[0], index)
             access = self._access(node.buffer, 0, tuple(strides))
@@ -144,7 +154,11 @@ class Kernel:
         """The variable that holds an element of a node."""
         name = self._values.get((node, index))
         if name is None:
-            name = self._load(self._at(node, index), node) if node.stored else self._compute(node, index)
+            name = (
+                self._load(self._at(node, index), node)
+                if node.stored
+                else self._compute(node, index)
+            )
             self._values[node, index] = name
         return name
 
@@ -170,10 +184,14 @@ class Kernel:
             pointer = self._pointer(inputs[0].buffer, ("from", node.detail), node.detail)[0]
             return self._define(node, f"{pointer}[{self._value(inputs[1], index)}]")
         starts, stops, add = node.detail
-        first = [start + (step * self._starts[axis] if axis >= 0 else 0) for axis, step, start in index]
+        first = [
+            start + (step * self._starts[axis] if axis >= 0 else 0) for axis, step, start in index
+        ]
         if not all(a <= i < b for a, i, b in zip(starts, first, stops, strict=True)):
             return self._value(inputs[0], index)
-        moved = tuple([(axis, step, at - a) for (axis, step, at), a in zip(index, starts, strict=True)])
+        moved = tuple(
+            [(axis, step, at - a) for (axis, step, at), a in zip(index, starts, strict=True)]
+        )
         value = self._value(inputs[1], moved)
         return self._define(node, f"{self._value(inputs[0], index)} + {value}") if add else value
 
@@ -181,7 +199,9 @@ class Kernel:
         """The loops, outermost first. The innermost is the one that walks memory best."""
         if not extents:
             return []
-        walks = {part.access.strides for part in (*self._statements, *self._reductions) if part.access}
+        walks = {
+            part.access.strides for part in (*self._statements, *self._reductions) if part.access
+        }
 
         def penalty(axis: int) -> tuple[int, int]:
             jumps = sum(abs(strides[axis]) > 1 for strides in walks)
@@ -194,7 +214,10 @@ class Kernel:
                 order.remove(outer)
         if not self._serial:
             order.append(order.pop(order.index(min(order, key=penalty))))
-        loops = [Loop(a, extents[a], f"for (int64_t i{a} = 0; i{a} < {extents[a]}; i{a}++)") for a in order]
+        loops = [
+            Loop(a, extents[a], f"for (int64_t i{a} = 0; i{a} < {extents[a]}; i{a}++)")
+            for a in order
+        ]
         axis, n = order[-1], extents[order[-1]]
         if n > 2 * _SUM_BLOCK and any(not r.access.strides[axis] for r in self._reductions):
             further = f"e = e + {_SUM_BLOCK} < {n} ? e + {_SUM_BLOCK} : {n}"
@@ -207,7 +230,11 @@ class Kernel:
         """The statements inside the first `depth` loops."""
 
         def element(access: Access) -> str:
-            terms = [f"{access.strides[x.axis]} * i{x.axis}" for x in loops if x.moves and access.strides[x.axis]]
+            terms = [
+                f"{access.strides[x.axis]} * i{x.axis}"
+                for x in loops
+                if x.moves and access.strides[x.axis]
+            ]
             return f"{access.pointer}[{' + '.join([str(access.offset), *terms])}]"
 
         def moved_by(access: Access) -> int:
@@ -218,7 +245,9 @@ class Kernel:
         lines = [
             text if access is None else text.replace("@", element(access))
             for text, access, is_load in self._statements
-            if (moved_by(access) == depth if access is not None and is_load and loops else innermost)
+            if (
+                moved_by(access) == depth if access is not None and is_load and loops else innermost
+            )
         ]
         # A reduction has a running total for each loop that does not move its result.
         totals = [(k, r) for k, r in enumerate(self._reductions) if moved_by(r.access) <= depth]
@@ -244,7 +273,9 @@ class Kernel:
             if is_extreme and innermost and moved_by(r.access) < depth:
                 # OpenMP's max may lose a NaN, so they are gathered apart.
                 lines.append(f"nan{k} += {value} != {value} ? {value} : 0;")
-                lines.append(f"{total} = {value} {'>' if r.name == 'max' else '<'} {total} ? {value} : {total};")
+                lines.append(
+                    f"{total} = {value} {'>' if r.name == 'max' else '<'} {total} ? {value} : {total};"
+                )
             else:
                 lines.append(f"{total} = {_COMBINE[r.name].format(total, value)};")
         return lines

@@ -137,7 +137,11 @@ class _Workspaces:
 
 class _Linker:
     def __init__(
-        self, program: Program, lowering: Lowering, groups: list[Group], kernels: dict[Group, Kernel]
+        self,
+        program: Program,
+        lowering: Lowering,
+        groups: list[Group],
+        kernels: dict[Group, Kernel],
     ) -> None:
         self.program, self.node_of = program, lowering.node_of
         self.groups, self.kernels = groups, kernels

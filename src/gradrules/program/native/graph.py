@@ -61,7 +61,13 @@ class Node:
     )
 
     def __init__(
-        self, kind: Kind, shape: Shape, dtype: Any, inputs: Sequence[Node], detail: Any, position: int
+        self,
+        kind: Kind,
+        shape: Shape,
+        dtype: Any,
+        inputs: Sequence[Node],
+        detail: Any,
+        position: int,
     ) -> None:
         self.kind, self.shape, self.dtype = kind, shape, dtype
         self.inputs, self.detail, self.position = inputs, detail, position

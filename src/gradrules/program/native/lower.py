@@ -79,7 +79,12 @@ class Lowering:
             node.buffer.var = var
 
     def add(
-        self, kind: g.Kind, shape: Shape, dtype: Any, inputs: Sequence[Node] = (), detail: Any = None
+        self,
+        kind: g.Kind,
+        shape: Shape,
+        dtype: Any,
+        inputs: Sequence[Node] = (),
+        detail: Any = None,
     ) -> Node:
         self.nodes.append(Node(kind, shape, dtype, inputs, detail, len(self.nodes)))
         return self.nodes[-1]
@@ -153,7 +158,9 @@ class Lowering:
         """A stored node that holds this one's elements in order, from an offset."""
         base, offset, strides = g.as_window(node)
         wanted = g.contiguous_strides(node.shape)
-        in_order = all(n == 1 or a == b for n, a, b in zip(node.shape, strides, wanted, strict=True))
+        in_order = all(
+            n == 1 or a == b for n, a, b in zip(node.shape, strides, wanted, strict=True)
+        )
         if not in_order or base in self._updated:
             base, offset = self.map("{0}", node.dtype, node), 0
         base.stored = True
@@ -200,7 +207,9 @@ class Lowering:
             i = self.operand(part, _INT)
             template = f"{{0}} + ({{1}} < 0 ? {{1}} + {n} : {{1}}) * {stride}"
             total = self.map(template, _INT, total, i, shape=picked)
-            inside = self.map(f"{{0}} & ({{1}} >= -{n}) & ({{1}} < {n})", _BOOL, inside, i, shape=picked)
+            inside = self.map(
+                f"{{0}} & ({{1}} >= -{n}) & ({{1}} < {n})", _BOOL, inside, i, shape=picked
+            )
         inside = self.reduce("all", inside, tuple(range(len(picked))), ())
         checked = self.add(g.GUARD, (), _BOOL, (inside,), "!{0}")
         if rest:
@@ -376,7 +385,10 @@ def _matmul(low: Lowering, step: Step, a: Any, b: Any) -> Node:
     batch = out.shape[: len(out.shape) - len(rows) - len(columns)]
     each = math.prod(rows) * inner * math.prod(columns)
     is_vector = math.prod(rows) == 1 or math.prod(columns) == 1 or inner == 1
-    if each > (_SMALL_MATRIX_VECTOR if is_vector else _SMALL_MATRIX_MATRIX) or out.dtype.kind != "f":
+    if (
+        each > (_SMALL_MATRIX_VECTOR if is_vector else _SMALL_MATRIX_MATRIX)
+        or out.dtype.kind != "f"
+    ):
         raise Unsupported
     loops, axis = (*batch, *rows, inner, *columns), len(batch) + len(rows)
     left = low.reshape(low.operand(a, out.dtype), a.shape + (1,) * len(columns))

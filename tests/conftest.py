@@ -1,0 +1,31 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from gradrules.operation import registered
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_compile_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRADRULES_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def numpy_rules_restored():
+    """Rules for NumPy's own functions are global, so a test must take its own away again."""
+    yield
+    for op in registered():
+        if op.is_numpy and op.rules is not None:
+            op.rules = None
+            op.rules_changed()
+
+
+@pytest.fixture(params=["native", "numpy"])
+def engine(request):
+    return request.param

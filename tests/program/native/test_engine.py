@@ -1,0 +1,95 @@
+"""Kernels against NumPy itself."""
+
+import numpy as np
+import pytest
+
+import gradrules as gr
+from gradrules.program.native.templates import TEMPLATES
+
+SPECIAL = [0.0, -0.0, 0.5, -1.0, 1.0, 2.5, 30.0, -745.0, 1e-30, 1e30, np.inf, -np.inf, np.nan]
+
+
+def assert_replays(f, *args, native=True, tol=1e-13):
+    prepared = gr.prepare(f, engine="native")
+    with np.errstate(all="ignore"):
+        prepared(*[np.flip(arg).copy() if np.ndim(arg) else arg for arg in args])
+        expected = f(*args)
+        found = prepared(*args)
+    for a, b in zip(*[x if type(x) is tuple else (x,) for x in (found, expected)], strict=True):
+        assert np.asarray(a).dtype == np.asarray(b).dtype
+        np.testing.assert_allclose(a, b, rtol=tol, atol=tol * 1e-20, strict=True)
+    assert ("Python calls: none" in prepared.explain(*args)) == native
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-14), (np.float32, 1e-6)])
+def test_every_template_at_special_values(dtype, tol):
+    def f(a, b):
+        powers = [a**k for k in (3, -2, 0.5, 1.5)]
+        return *[ufunc(*(a, b)[: ufunc.nin]) for ufunc in TEMPLATES["f"]], *powers
+
+    assert_replays(f, *np.meshgrid(*[np.array(SPECIAL, dtype)] * 2), tol=tol)
+
+
+@pytest.mark.parametrize("size", [3, 40, 5000])
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+def test_reductions_at_special_values(size, special):
+    x = np.random.default_rng(0).uniform(size=(3, size))
+    x[1, size // 2] = special
+
+    def f(x):
+        numbers = [r(x, axis) for r in (np.sum, np.max, np.min) for axis in (None, 0, 1)]
+        return *numbers, np.any(x > 0.9, 1), np.all(x < 2, 0), np.sum(x > 0.5)
+
+    assert_replays(f, x)
+
+
+def test_a_long_sum_stays_accurate():
+    assert_replays(lambda x: np.sum(x), np.full(3_000_000, 0.1), tol=2e-13)
+    assert_replays(lambda x: np.sum(x), np.full(3_000_000, 0.1, "f"), tol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x[::-1, 1::2].T[None] + x[2, 3],
+        lambda x: np.exp(x).T.reshape(5, 6)[1:] * np.reshape(x[1:], (4, 6)),
+        lambda x: np.roll(np.roll(x * 2, 2, 0) - x, -1, 1)[::-2],
+        lambda x: np.concatenate([x[:, :2], np.ones((5, 1)), -x], axis=1)[:, 1:-1] ** 2,
+        lambda x: np.stack([*x, x[0] + x[1]], axis=1),
+        lambda x: (x @ x.T, x[0] @ x.T, x @ x[0], x[0] @ x[1], x.reshape(5, 2, 3) @ x[:3, :2]),
+        lambda x: (x[[0, 4, 0], 1:], x[:, [-1]], x[np.eye(5, 6, dtype=bool)]),
+        gr.gradient(
+            lambda x: np.sum((x[1:-1, 2:] + x[2:, 1:-1] - x[:-2, :-2]) ** 2 * x[1:-1, 1:-1])
+        ),
+        gr.gradient(lambda x: np.sum(x[[0, 0, 3]] ** 2) + x[1, 1] * x[::2, ::3].sum()),
+    ],
+)
+def test_views_joins_and_products(f):
+    assert_replays(f, np.random.default_rng(0).uniform(1, 2, size=(5, 6)))
+
+
+def test_what_has_no_kernel_stays_a_python_call():
+    def f(x):
+        return np.abs(np.exp(1j * x[1:]) + x[:-1]) * np.packbits(x > 1)[0] + np.sum(x[:0])
+
+    assert_replays(f, np.arange(4.0), native=False)
+
+
+def test_awkward_memory():
+    prepared = gr.prepare(lambda x: x * 2, engine="native")
+    x = np.arange(6.0).reshape(2, 3)
+    unaligned = np.frombuffer(b"_" + x.tobytes(), offset=1).reshape(2, 3)
+    for given in (x, np.asfortranarray(x), x.astype(">f8"), unaligned, x[::-1][::-1]):
+        np.testing.assert_array_equal(prepared(given), 2 * x, strict=True)
+
+
+def test_a_long_loop_compiles_few_kernels():
+    def f(x):
+        total = 0.0
+        for k in np.linspace(2, 3, 2000):
+            total = np.sin(total) / k + x
+        return total
+
+    prepared = gr.prepare(gr.gradient(f), engine="native")
+    np.testing.assert_allclose(prepared(0.3), gr.gradient(f)(0.3), rtol=1e-13)
+    assert int(prepared.explain(0.3).partition("calls of ")[2].split()[0]) < 10
