@@ -47,9 +47,9 @@ class Structure(NamedTuple):
             object.__setattr__(instance, name, part)
         return instance
 
-    def count(self) -> int:
+    def size(self) -> int:
         """The number of leaves."""
-        return 1 if self.kind is None else sum(child.count() for child in self.children)
+        return 1 if self.kind is None else sum(child.size() for child in self.children)
 
     def labels(self) -> list[str]:
         """How each part is reached, as `[0]`, `['w']` or `.w`."""

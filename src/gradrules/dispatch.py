@@ -138,8 +138,9 @@ class RuleSet:
             positional.insert(0, function if _has_fields(function) else self.public)
         elif _has_fields(function) and not rule.takes_function and holds_tracked(function):
             raise EscapeError(
-                f"the fields of this {name_of(function)} are tracked, but {describe(rule.function)} "
-                "returns no tangent for them. Declare the rule on its __call__ method."
+                f"the fields of this {name_of(function)} are tracked, but "
+                f"{describe(rule.function)} returns no tangent for them. Declare the rule on its "
+                "__call__ method."
             )
 
         def one_level_down() -> Any:

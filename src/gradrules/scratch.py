@@ -33,7 +33,7 @@ def is_scratch(value: Any) -> bool:
 
 
 def scratch_copy(value: Any, trace: Trace) -> Any:
-    copy = np.copy(value.buffer if type(value) is Scratch else value)
+    copy: Any = np.copy(value.buffer if type(value) is Scratch else value)
     if is_inexact(copy):
         copy = trace.lift(copy)
     if type(copy) is TrackedArray:

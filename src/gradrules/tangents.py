@@ -40,7 +40,7 @@ class Thunk:
 class Scatter(NamedTuple):
     """The tangent of an indexed read: zero but for `values` at `index`. It costs what it holds."""
 
-    index: Any  # type: ignore[assignment]
+    index: Any
     values: Any
 
 

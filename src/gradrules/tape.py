@@ -238,7 +238,8 @@ class Tape(Trace):
             leaf._node if isinstance(leaf, Box) and leaf._trace is self else None
             for leaf in call.leaves
         ]
-        return self._record(*call.linearize(self, parents), parents)
+        value, derivative = call.linearize(parents)
+        return self._record(value, derivative, parents)
 
     def _record(self, value: Any, derivative: Derivative, parents: list[Any]) -> Any:
         kind = type(value)

@@ -269,7 +269,7 @@ class TrackedArray(Tracked, Generic[T]):
         if not concrete(root).flags.writeable:
             return self
         if self._frozen is None or self._frozen[0] != root._version:
-            copy = np.copy(self)  # type: ignore[call-overload]
+            copy = np.copy(self)
             concrete(copy).setflags(False)
             self._frozen = (root._version, copy)
         return self._frozen[1]

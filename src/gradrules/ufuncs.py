@@ -6,7 +6,7 @@ import numpy as np
 
 from gradrules.containers import map_leaves
 from gradrules.errors import EscapeError, NoRuleError, name_of
-from gradrules.levels import Box, concrete, decide, is_object_array, is_tracked
+from gradrules.levels import concrete, decide, is_object_array, is_tracked, top_trace
 from gradrules.operands import as_array, as_operand, dtype_of, shape_of
 from gradrules.operation import operation
 from gradrules.views import write
@@ -82,7 +82,7 @@ def store(out: Any, result: Any, where: Any = True, casting: Any = "same_kind") 
             f"Cannot cast output from {dtype_of(result)!r} to {dtype_of(out)!r} with casting rule "
             f"{casting!r}"
         )
-    if isinstance(out, Box):
+    if top_trace((out,)) is not None:
         write(out, ..., result if where is True else np.where(where, result, out))
     elif is_tracked(result):
         raise EscapeError(INTO_PLAIN)

@@ -147,7 +147,7 @@ def _canonical_parts(item: Any) -> tuple[Any, ...]:
     array = as_operand(item)
     if is_tracked(array):
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
-    if isinstance(array, Box) and dtype_of(array).kind == "b":
+    if top_trace((array,)) is not None and dtype_of(array).kind == "b":
         # What a traced mask selects must have a fixed size; np.nonzero's result is checked for it.
         return tuple(np.nonzero(array)) if array.shape else (bool(decide(array)),)
     if type(array) is np.ndarray and array.size == 0 and not isinstance(item, np.ndarray):

@@ -39,8 +39,8 @@ def checked_value(value: Any, rule: Any) -> tuple[list[Any], Structure]:
         elif leaf is not None and not isinstance(leaf, (str, bytes)):
             raise TangentError(
                 f"{describe(rule.function)} returned a {type(leaf).__name__} as "
-                f"{structure.paths('its value')[i]}, where a derivative could hide. Return numbers, "
-                "arrays, strings and None, in tuples, lists, dicts or dataclasses."
+                f"{structure.paths('its value')[i]}, where a derivative could hide. Return "
+                "numbers, arrays, strings and None, in tuples, lists, dicts or dataclasses."
             )
     return leaves, structure
 
@@ -74,7 +74,7 @@ class TangentReader:
 
     def read(self, tangent: Any, structure: Structure, path: Callable[[], str]) -> None:
         start = len(self.leaves)
-        size = 1 if structure is LEAF else structure.count()
+        size = 1 if structure is LEAF else structure.size()
         if not any(self.specs[start : start + size]):
             self.leaves += [None] * size
         elif (tangent := self.forced(tangent, path)) is None:
@@ -121,7 +121,7 @@ class TangentReader:
         if parts is None:
             raise TangentError(
                 f"{self.culprit()} returned {_form(tangent)} for {path()}, which is "
-                f"{_form(structure.build([0] * structure.count()))}. Return the same container, "
+                f"{_form(structure.build([0] * structure.size()))}. Return the same container, "
                 "with None for any part that has no derivative."
             )
         for i, (part, child) in enumerate(zip(parts, structure.children, strict=True)):

@@ -59,8 +59,8 @@ class Leaves:
                 if not is_number(part) or np.shape(part) != value.shape:
                     found = f"shape {np.shape(part)}" if is_number(part) else type(part).__name__
                     raise TangentError(
-                        f"{self.structure.paths(what)[position]} must be a number or array of shape "
-                        f"{value.shape}, like the value that it belongs to, but has {found}."
+                        f"{self.structure.paths(what)[position]} must be a number or array of "
+                        f"shape {value.shape}, like the value that it belongs to, but has {found}."
                     )
                 part = project(as_array(part), dtype_of(value))
             parts.append(part)
@@ -69,7 +69,7 @@ class Leaves:
 
 def _match(tangent: Any, structure: Structure, leaves: list[Any], path: str) -> None:
     if tangent is None or type(tangent) in (ZeroTangent, NoTangent):
-        leaves += [None] * structure.count()
+        leaves += [None] * structure.size()
     elif structure.kind is None:
         leaves.append(tangent)
     else:
@@ -104,8 +104,8 @@ def as_input(argument: Any, name: str) -> Any:
         elif hasattr(leaf, "__array__") and not isinstance(leaf, np.generic):
             if type(leaf) not in (np.ndarray, np.memmap):
                 raise ArgumentError(
-                    f"{structure.paths(name)[i]} is a {type(leaf).__name__}, which does not compute "
-                    "as a NumPy array does. Pass np.asarray of it."
+                    f"{structure.paths(name)[i]} is a {type(leaf).__name__}, which does not "
+                    "compute as a NumPy array does. Pass np.asarray of it."
                 )
             leaves[i] = np.asarray(leaf, leaf.dtype.newbyteorder("="))
     if structure is not LEAF:
@@ -114,9 +114,9 @@ def as_input(argument: Any, name: str) -> Any:
     if not is_number(leaf) or dtype_of(leaf).kind == "b":
         kind = f"an array of {leaf.dtype}" if isinstance(leaf, np.ndarray) else f"{leaf!r}"
         raise ArgumentError(
-            f"{name} cannot be differentiated: it is {kind}, a {concrete(leaf).__class__.__name__}. "
-            "Pass a float, an array of floats or a container of them, or choose another argument "
-            "with argnums=."
+            f"{name} cannot be differentiated: it is {kind}, a "
+            f"{concrete(leaf).__class__.__name__}. Pass a float, an array of floats or a container "
+            "of them, or choose another argument with argnums=."
         )
     return leaf if is_inexact(leaf) else as_array(leaf).astype(float)
 
@@ -167,7 +167,8 @@ class Partial:
         if not all(-len(args) <= n < len(args) for n in numbers):
             raise ArgumentError(
                 f"argnums={argnums} is out of range: {self.__name__} was called with "
-                f"{count(len(args), 'positional argument')}. Pass what is differentiated by position."
+                f"{count(len(args), 'positional argument')}. Pass what is differentiated by "
+                "position."
             )
         self.positions = [n % len(args) for n in numbers]
         if len(set(self.positions)) < len(self.positions):
@@ -177,7 +178,7 @@ class Partial:
         self.aux: Any = None
 
     def __call__(self, x: Any) -> Any:
-        trace = this_thread.traces[-1] if this_thread.traces else None
+        trace: Any = this_thread.traces[-1] if this_thread.traces else None
         args = [_with_scratch(arg, trace) for arg in self.args]
         kwargs = {name: _with_scratch(value, trace) for name, value in self.kwargs.items()}
         for position, value in zip(self.positions, (x,) if self.single else x, strict=True):

@@ -104,7 +104,7 @@ class Prepared(Generic[P, R]):
         key, inputs = _read_arguments(args, kwargs)
         if self._declarations != Operation.declarations:
             self._forget_outdated()
-        variants = self._variants.get(key, ())
+        variants = self._variants.get(key) or []
         for variant in variants:
             if variant.strides is not None and variant.strides != _layout(inputs):
                 continue
@@ -172,7 +172,7 @@ class Prepared(Generic[P, R]):
         return map_leaves(_plain_copy, self._function(*args, **kwargs))
 
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
-        """What was fused for these arguments, what stayed a Python call, and where the guards are."""
+        """What was fused for these arguments, what stayed in Python, and where the guards are."""
         key, inputs = _read_arguments(args, kwargs)
         self(*args, **kwargs)
         variants = self._variants.get(key)
@@ -192,7 +192,8 @@ class Prepared(Generic[P, R]):
         buffers, given = flatten(out)
         if given != structure:
             raise ArgumentError(
-                f"`out` must be a container like the result, with the parts {structure.paths('out')}."
+                "`out` must be a container like the result, with the parts "
+                f"{structure.paths('out')}."
             )
         targets = list(zip(buffers, results, structure.paths("out"), strict=True))
         for buffer, result, path in targets:
@@ -299,7 +300,7 @@ def _as_traced(argument: Any, tracer: Tracer) -> Any:
             continue
         if type(value) is _ARRAY:
             value = value.copy("K")
-            value.setflags(type(leaf) is Scratch)
+            value.setflags(write=type(leaf) is Scratch)
         traced[i] = tracer.input(value)
         if type(leaf) is Scratch:
             traced[i]._scratch = True

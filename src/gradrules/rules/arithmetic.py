@@ -125,12 +125,13 @@ def _imag_form(val: Any) -> Any:
     return np.imag(np.zeros(val.shape, val.dtype)[()])
 
 
-for _ufunc, _operator in {
+_OPERATORS: dict[np.ufunc, Any] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,
     np.divide: operator.truediv,
     np.power: operator.pow,
     np.negative: operator.neg,
-}.items():
+}
+for _ufunc, _operator in _OPERATORS.items():
     operation(_ufunc).evaluate = _operator

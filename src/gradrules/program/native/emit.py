@@ -199,9 +199,8 @@ class Kernel:
         """The loops, outermost first. The innermost is the one that walks memory best."""
         if not extents:
             return []
-        walks = {
-            part.access.strides for part in (*self._statements, *self._reductions) if part.access
-        }
+        accesses = [s.access for s in self._statements] + [r.access for r in self._reductions]
+        walks = {access.strides for access in accesses if access is not None}
 
         def penalty(axis: int) -> tuple[int, int]:
             jumps = sum(abs(strides[axis]) > 1 for strides in walks)
@@ -273,9 +272,8 @@ class Kernel:
             if is_extreme and innermost and moved_by(r.access) < depth:
                 # OpenMP's max may lose a NaN, so they are gathered apart.
                 lines.append(f"nan{k} += {value} != {value} ? {value} : 0;")
-                lines.append(
-                    f"{total} = {value} {'>' if r.name == 'max' else '<'} {total} ? {value} : {total};"
-                )
+                beats = ">" if r.name == "max" else "<"
+                lines.append(f"{total} = {value} {beats} {total} ? {value} : {total};")
             else:
                 lines.append(f"{total} = {_COMBINE[r.name].format(total, value)};")
         return lines

@@ -175,8 +175,8 @@ class _Linker:
         )
         summary = [
             "engine: native",
-            f"fused: {len(self.program.steps) - len(calls)} steps into {len(self.kernels)} calls of "
-            f"{len(self.texts)} distinct kernels, with {size:,} bytes of workspace",
+            f"fused: {len(self.program.steps) - len(calls)} steps into {len(self.kernels)} calls "
+            f"of {len(self.texts)} distinct kernels, with {size:,} bytes of workspace",
             describe_calls(calls),
         ]
         return _Workspaces(self.table, self.in_arena, size, self.keep).around(replay), summary

@@ -137,5 +137,5 @@ def as_window(node: Node) -> tuple[Node, int, Shape]:
     while node.kind is VIEW and not node.stored:
         index, node = compose(node.detail, index), node.inputs[0]
     if node.kind is WINDOW and not node.stored:
-        return node.inputs[0], *address(index, *node.detail, ndim)
+        return node.inputs[0], *address(index, node.detail[0], node.detail[1], ndim)
     return node, *address(index, 0, contiguous_strides(node.shape), ndim)

@@ -110,7 +110,8 @@ def _build(source: str, compiler: list[str], folder: Path | None, name: str) -> 
     except OSError as error:
         problem = str(error)
     raise CompileError(
-        f'{compiler[0]} could not build the kernels ({problem}). Set $CC to a working C compiler, or pass engine="numpy" to prepare.'
+        f"{compiler[0]} could not build the kernels ({problem}). Set $CC to a working C compiler, "
+        'or pass engine="numpy" to prepare.'
     )
 
 
