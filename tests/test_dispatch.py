@@ -61,6 +61,8 @@ def overloaded(request):
         (Any, float, "a", 1.0),
         (float, int, np.float32(1), np.int64(1)),
         (complex, float, 1j, 1),
+        (int, bool, 1, True),
+        (type, type[int], str, int),
         (int | str, str, 1, "a"),
         (str, Literal["fast"], "slow", "fast"),
         (np.ndarray, NDArray[np.float32], X, X.astype(np.float32)),

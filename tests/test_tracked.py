@@ -87,3 +87,8 @@ def test_ordinary_python_takes_the_plain_path(f):
     value, gradient = gr.value_and_gradient(f)(X)
     assert value == f(X)
     assert_close(gradient, central_differences(f, X), 1e-9)
+
+
+def test_the_shape_cannot_be_assigned():
+    with pytest.raises(gr.NoRuleError, match="reshape"):
+        gr.gradient(lambda x: setattr(x, "shape", (3, 1)))(X)

@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gradrules.containers import map_leaves
 from gradrules.derivative import ElementwiseRule, NoDerivative, PullbackRule
 from gradrules.errors import NoRuleError, name_of
-from gradrules.operands import as_array, as_operand
+from gradrules.operands import as_array, as_operand, unbox_objects
 from gradrules.operation import Operation, Traits, operation
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -73,13 +74,28 @@ def no_derivative(*functions: Any) -> None:
             op.composite = functools.partial(_on_values, op)
 
 
+def refuse(reason: str, *functions: Any) -> None:
+    """Declare functions that must not be given tracked values. `reason` ends with the fix."""
+
+    def refusal(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise NoRuleError(f"{name_of(function)} cannot take a tracked value: {reason}")
+
+    for function in functions:
+        op = operation(function)
+        op.builtin, op.composite = Refused, functools.partial(refusal, function)
+
+
+class Refused:
+    """Marks a function that raises when it is given a tracked value."""
+
+
 def unsupported(function: Any, what: str) -> NoRuleError:
     """The error for an argument that a built-in rule does not handle."""
     return operation(function).no_rule(f" for {what}")
 
 
 def _on_values(op: Operation, /, *args: Any, **kwargs: Any) -> Any:
-    return op.run_whole(args, kwargs)
+    return op.run_whole(*map_leaves(unbox_objects, (args, kwargs)))
 
 
 def _ufunc_form(op: Operation) -> Callable[..., Any]:
@@ -121,7 +137,7 @@ def _refusing_unknown(op: Operation, definition: Callable[..., Any]) -> Callable
         except TypeError as error:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise
-            detail = str(error).replace(definition.__name__, name_of(op.function))
-        raise op.no_rule(f" for these arguments ({detail})")
+            detail = str(error).partition("() ")[2]
+        raise op.no_rule(f" for these arguments (it {detail})")
 
     return call

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
 import threading
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from gradrules.containers import COMMON_LEAVES, flatten, map_leaves
 from gradrules.custom.call import RuleCall
-from gradrules.custom.foreign import FAILED, attempt, call_plain
+from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, call_plain
 from gradrules.errors import AmbiguousRuleError, EscapeError, NoRuleError, describe, name_of
 from gradrules.levels import Trace, holds_tracked, recording_trace, this_thread, top_trace
 from gradrules.library import rules_for
@@ -90,12 +91,10 @@ class RuleSet:
         args, top = _gather(function, args, kwargs)
         if top is not None and top.differentiates:
             return self._differentiate(top, function, args, kwargs, required=True)
-        opaque = any(rule.opaque for rule in self.rules)
-        if top is None and not (opaque and (top := recording_trace())):
+        if (top := top or recording_trace()) is None:
             return call_plain(function, args, kwargs)
-        assert top is not None
-        if self.is_own_rule and not opaque:
-            result = attempt(lambda: call_plain(function, args, kwargs, above=top))
+        if self.is_own_rule and top.records and not any(rule.opaque for rule in self.rules):
+            result = attempt(lambda: _inlined(function, args, kwargs, top))
             if result is not FAILED:
                 return result
         if _has_fields(function):
@@ -238,6 +237,12 @@ class RuleSet:
             f"no rule of {name} fits this call:{choices.objections(args, kwargs)}\n"
             "Declare a rule for these arguments, or widen an annotation."
         )
+
+
+def _inlined(function: Any, args: Sequence[Any], kwargs: dict[str, Any], top: Trace) -> Any:
+    result = call_plain(function, args, kwargs, above=top)
+    agrees = agrees_with_plain(result, functools.partial(call_plain, function), (args, kwargs))
+    return result if agrees else FAILED
 
 
 def _has_fields(function: Any) -> bool:

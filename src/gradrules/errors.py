@@ -8,6 +8,10 @@ from typing import Any
 _NOT_THE_USERS = {"gradrules", "numpy", "scipy", "pandas", "wrapt", "copy", "contextlib"}
 
 
+def is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "gradrules"
+
+
 def user_line() -> str:
     """The innermost line on the stack that the user wrote, as `model.py:41`."""
     frame: FrameType | None = sys._getframe(1)
@@ -23,6 +27,8 @@ def name_of(function: Any) -> str:
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
     if not isinstance(name, str):
         return type(function).__name__
+    if type(owner := getattr(function, "__self__", None)).__name__ == "ufunc":
+        return f"{name_of(owner)}.{function.__name__}"
     module = str(getattr(function, "__module__", ""))
     if module in ("numpy", "numpy.linalg", "numpy.fft"):
         return f"np{module.removeprefix('numpy')}.{name}"

@@ -29,7 +29,8 @@ ENDED = (
 )
 OBJECT_ARRAYS = (
     "gradrules: np.array and np.asarray make object arrays of tracked values, which some functions "
-    "refuse. Join tracked values with np.stack, and give a function that is not NumPy's a rule."
+    "refuse, and np.asarray's is read-only. Join tracked values with np.stack, and give a function "
+    "that is not NumPy's a rule."
 )
 
 

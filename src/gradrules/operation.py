@@ -57,7 +57,8 @@ class Operation:
     @property
     def is_numpy(self) -> bool:
         """Whether NumPy's protocols bring calls with tracked values here."""
-        return type(self.function) in _DISPATCHING
+        owner = getattr(self.function, "__self__", None)  # of np.add.reduce
+        return type(self.function) in _DISPATCHING or type(owner) is np.ufunc
 
     def rules_changed(self) -> None:
         self.version += 1
@@ -128,9 +129,9 @@ def operation(function: Any) -> Operation:
     key = function if hasattr(function, "__self__") and _is_hashable(function) else id(function)
     found = _registry.get(key)
     if found is None:
-        found = _registry.setdefault(key, Operation(function))
         for load in loaders:
             load(function)
+        found = _registry.setdefault(key, Operation(function))
     return found
 
 

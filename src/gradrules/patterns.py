@@ -18,7 +18,7 @@ from gradrules.containers import map_leaves
 from gradrules.levels import concrete, is_tracked
 from gradrules.tracked import Tracked, TrackedArray, TrackedScalar
 
-_INTEGERS = (int, np.integer)
+_INTEGERS = (int, np.integer, np.bool_)
 _REALS = (float, np.floating, *_INTEGERS)
 _NUMBER_TOWER: dict[type, tuple[type, ...]] = {
     bool: (bool, np.bool_),
@@ -150,6 +150,8 @@ def _option_within(a: Instance | Delegated, b: Instance | Delegated) -> bool:
     if a == b or b == ANYTHING[0]:
         return True
     if isinstance(a, Delegated):
+        if get_origin(a.annotation) is type:
+            return b == Instance(type)
         is_literal = get_origin(a.annotation) is typing.Literal
         return is_literal and all(b.accepts(value, {}) for value in get_args(a.annotation))
     if isinstance(b, Delegated):

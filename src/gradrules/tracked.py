@@ -16,12 +16,12 @@ import numpy as np
 
 from gradrules import views
 from gradrules.containers import COMMON_LEAVES
-from gradrules.errors import EscapeError
+from gradrules.errors import EscapeError, NoRuleError
 from gradrules.levels import Box, Trace, concrete, decide, is_tracked
 from gradrules.methods import NumPyMethods
 from gradrules.operands import NUMBERS, as_operand, dtype_of
 from gradrules.operation import operation
-from gradrules.ufuncs import call_ufunc, store
+from gradrules.protocols import call_function, call_ufunc, store
 
 T = TypeVar("T")
 _SIMPLE = {float, int, np.float64}
@@ -89,7 +89,7 @@ class Tracked(Box, NumPyMethods):
         return call_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return operation(function)(*args, **kwargs)
+        return call_function(function, self, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if not is_tracked(self):
@@ -156,10 +156,14 @@ class Tracked(Box, NumPyMethods):
         return f"{'Tracked' if is_tracked(self) else 'Traced'}({concrete(self)!r})"
 
     def __str__(self) -> str:
-        return str(concrete(self))
+        return str(self._shown())
 
     def __format__(self, spec: str) -> str:
-        return format(concrete(self), spec)
+        return format(self._shown(), spec)
+
+    def _shown(self) -> Any:
+        # Text can be returned or parsed again, so under `prepare` making it is a decision.
+        return decide(self) if self._trace.closed is None else concrete(self)
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
@@ -236,18 +240,27 @@ class TrackedArray(Tracked, Generic[T]):
 
     __slots__ = (
         *("_exposed", "_frozen", "_positions", "_scratch", "_slot", "_version", "_view"),
-        *("dtype", "shape"),
+        *("_dtype", "_shape"),
     )
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, value: Any, trace: Trace, node: Any) -> None:
         self._value, self._trace, self._slot = value, trace, node
-        self.shape, self.dtype = value.shape, value.dtype
+        self._shape, self._dtype = value.shape, value.dtype
         self._version = 0
         self._view: Any = None
         self._positions = self._exposed = None
         self._frozen: Any = None
         self._scratch = False
+
+    def _relabel(self, value: Any) -> None:
+        raise NoRuleError(
+            "the shape or dtype of a tracked array cannot be assigned. Write x = x.reshape(shape) "
+            "or x = x.astype(dtype)."
+        )
+
+    shape: Any = property(operator.attrgetter("_shape"), _relabel)
+    dtype: Any = property(operator.attrgetter("_dtype"), _relabel)
 
     @property
     def _node(self) -> Any:

@@ -13,7 +13,7 @@ import wrapt
 from gradrules.containers import flatten
 from gradrules.custom.foreign import call_plain, stop_gradient
 from gradrules.dispatch import RuleSet
-from gradrules.levels import holds_tracked, live_traces, top_trace
+from gradrules.levels import holds_tracked, live_traces, recording_trace, top_trace
 from gradrules.library import add_rule, default_library, rules_for
 from gradrules.operands import unbox_objects
 from gradrules.operation import operation
@@ -151,7 +151,7 @@ class Nondifferentiable(Wrapper):
             return self._self_function(*args, **kwargs)
         args = tuple(map(stop_gradient, args))
         kwargs = {name: stop_gradient(value) for name, value in kwargs.items()}
-        top = top_trace(flatten((args, kwargs))[0])
+        top = top_trace(flatten((args, kwargs))[0]) or recording_trace()
         if top is None:
             return call_plain(self._self_function, args, kwargs)
         return top.process_primitive(self, args, kwargs)

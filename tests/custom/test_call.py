@@ -1,4 +1,6 @@
+import itertools
 import math
+import types
 
 import numpy as np
 import pytest
@@ -144,3 +146,51 @@ def test_an_exception_names_the_rule_and_leaves_no_trace(run, part):
     assert "called at test_call.py" in caught.value.__notes__[0]
     broken.clear()
     assert run(gr.gradient(f), 1.0) == 3
+
+
+class Solver:
+    __slots__ = ("rebound", "reused")
+
+    def __init__(self):
+        self.reused = np.zeros(2)
+
+    def adjoint(self, g):
+        return foreign(g) * (self.reused + self.rebound)
+
+
+def test_a_solver_object_is_seen_as_it_was(run):
+    solver = Solver()
+
+    @gr.grad
+    def square(x):
+        solver.reused[:] = solver.rebound = foreign(x)
+        return x * x, lambda g: (solver.adjoint(g),)
+
+    assert_close(run(gr.gradient(lambda x: np.sum(square(x) + square(3 * x))), X), 20 * X)
+
+
+def test_an_untracked_object_is_seen_as_it_was(run):
+    scale = gr.grad(lambda x, c: (x * c.k, lambda g: (g * c.k, None)))
+
+    def f(x):
+        config, total = types.SimpleNamespace(), 0.0
+        for config.k in (1.0, 2.0, 3.0):
+            total = total + scale(x, config)
+        return total
+
+    assert run(gr.gradient(f), 1.0) == 6
+
+
+def test_an_opaque_rule_runs_once_for_all_levels(run):
+    factors = itertools.count(2)
+
+    @gr.grad(opaque=True)
+    def noisy(x):
+        k = next(factors)
+        return k * x, lambda g: (k * g,)
+
+    def outer(a):
+        return gr.value_and_gradient(lambda x: noisy(x * a))(1.0)
+
+    (value, inner_slope), outer_slope = run(gr.value_and_gradient(outer, has_aux=True), 1.0)
+    assert value == inner_slope == outer_slope

@@ -214,3 +214,43 @@ def test_a_prepared_gradient_pickles():
 def test_an_unhashable_static_argument():
     with pytest.raises(gr.GradRulesError, match="cannot take a set"):
         gr.prepare(len)({1})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_caught_error_is_a_decision(engine, order):
+    def f(a):
+        try:
+            np.linalg.solve(a, np.ones(2))
+        except np.linalg.LinAlgError:
+            return 1e9
+        return np.sum(a)
+
+    prepared = gr.prepare(f, engine=engine)
+    for a in [np.eye(2), np.zeros((2, 2)), 2 * np.eye(2)][::order] * 2:
+        assert prepared(a) == f(a)
+
+
+def test_text_made_from_an_input_is_never_stale(engine):
+    prepared = gr.prepare(lambda x: f"{x:.1f}", engine=engine)
+    assert [prepared(1.0), prepared(2.0)] == ["1.0", "2.0"]
+
+
+def test_a_result_that_could_hide_a_stale_value(engine):
+    with pytest.raises(gr.GradRulesError, match=r"result\[1\] .* is a function"):
+        gr.prepare(lambda x: gr.vjp(np.sin, x), engine=engine)(1.0)
+
+
+def test_a_nondifferentiable_function_of_constants_is_called_afresh(engine):
+    draw = gr.nondifferentiable(np.random.default_rng(0).random)
+    prepared = gr.prepare(lambda x: x * draw(), engine=engine)
+    assert prepared(1.0) != prepared(1.0)
+
+
+def test_a_rule_that_tells_boxes_from_arrays_is_not_inlined(engine):
+    @gr.grad
+    def f(x):
+        k = 2 if type(x) is np.ndarray else 3
+        return k * x, lambda g: (k * g,)
+
+    assert_close(gr.prepare(f, engine=engine)(X), 2 * X)
+    assert_close(gr.prepare(gr.gradient(lambda x: np.sum(f(x))), engine=engine)(X), 0 * X + 2)

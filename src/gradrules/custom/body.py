@@ -122,7 +122,7 @@ class RuleMap(LinearMap):
         top: Trace | None,
     ) -> None:
         self.body, self.function, self.structure, self.top = body, function, structure, top
-        self.watch = Watch(function, list(leaves))
+        self.watch = Watch(function, leaves)
         results = [Spec.of(leaf) if is_inexact(leaf) else None for leaf in outputs]
         if body.rule.kind == "forward":
             self.sources, self.targets = body.specs, results

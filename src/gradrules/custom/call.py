@@ -14,11 +14,11 @@ import numpy as np
 
 from gradrules.containers import COMMON_LEAVES, LEAF, Structure, flatten
 from gradrules.custom.body import Body, RuleMap
-from gradrules.custom.foreign import FAILED, attempt, stop_gradient
-from gradrules.custom.linear import apply_sealed
+from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, stop_gradient
+from gradrules.custom.linear import apply_sealed, scattered
 from gradrules.derivative import Derivative, Elementwise, PullbackRule, Wanted
 from gradrules.errors import NoRuleError
-from gradrules.levels import Box, is_tracked, recording_trace, top_trace
+from gradrules.levels import Box, concrete, is_tracked, recording_trace, top_trace
 from gradrules.operands import is_inexact, is_number
 from gradrules.operation import Operation, operation
 from gradrules.rule import Rule
@@ -70,12 +70,19 @@ class RuleCall:
         if top_trace(leaves) is None and recording_trace() is None:
             value, derivative.followed = body.run(*leaves)
             derivative.sealed = derivative.followed
+        elif any(map(is_tracked, leaves)) and self.opaque:
+            # It may run only once, so that one run serves the outer levels too.
+            body.specs = [
+                Spec.of(leaf) if is_tracked(leaf) else spec
+                for leaf, spec in zip(leaves, body.specs, strict=True)
+            ]
+            value, derivative.sealed = _sealed(body.run, leaves)
+            value = _tracked_through(derivative.sealed, value, leaves, body)
         elif any(map(is_tracked, leaves)):
             # An outer level must differentiate the value by the rule too, not through its body.
             value = body.owned(self.one_level_down())
-            if not self.opaque:
-                result = attempt(lambda: body.run(*leaves), True, derivative.causes)
-                derivative.followed = None if result is FAILED else result[1]
+            result = attempt(lambda: body.run(*leaves), True, derivative.causes)
+            derivative.followed = None if result is FAILED else result[1]
         else:
             result = FAILED if self.opaque else attempt(lambda: _run_with_trial(body, leaves))
             if result is FAILED:
@@ -111,6 +118,8 @@ def _run_with_trial(body: Body, leaves: list[Any]) -> tuple[Any, RuleMap]:
         linear([None if s is None else recorder.lift(s.zeros() + 1) for s in linear.sources])
     if not recorder.guarded_since(mark):
         recorder.discard_since(mark)
+    if not agrees_with_plain(value, lambda *plain: body.run(*plain)[0], leaves):
+        return FAILED  # type: ignore[no-any-return]
     return value, linear
 
 
@@ -160,6 +169,30 @@ def _unknown_beyond(values: Any, leaves: list[Any], body: Body, causes: list[Exc
     return [None if v is None else _UNKNOWN.bind(v, *tracked, reason=reason) for v in values]
 
 
+def _tracked_through(linear: Any, value: Any, leaves: list[Any], body: Body) -> Any:
+    """A plain value as a function of tracked leaves, whose derivative is the sealed map."""
+    parts, structure = flatten(value)
+    floats = [part for part in parts if is_inexact(part)]
+    results = iter(_THROUGH.bind(linear, *floats, *leaves, about=(body, len(floats))))
+    return structure.build(next(results) if is_inexact(part) else part for part in parts)
+
+
+def _through_map(linear: Any, *values: Any, about: Any) -> tuple[Any, ...]:
+    return tuple(value.copy() for value in values[: about[1]])
+
+
+def _through_map_rule(linear: Any, *values: Any, about: Any) -> tuple[Any, Any]:
+    body, count = about
+    forward = body.rule.kind == "forward"
+
+    def pullback(g: Sequence[Any]) -> tuple[Any, ...]:
+        outputs = concrete(linear).targets if forward else concrete(linear).sources
+        tangents = apply_sealed(linear, scattered(g, outputs), forward)
+        return *[None] * (1 + count), *_unknown_beyond(tangents, list(values[count:]), body, [])
+
+    return _THROUGH.bind(linear, *values, about=about), pullback
+
+
 def _first_order_only(value: Any, *leaves: Any, reason: Any) -> Any:
     return value.copy()
 
@@ -184,4 +217,6 @@ def _brief(error: Exception) -> str:
 
 _UNKNOWN = operation(_first_order_only)
 _UNKNOWN.builtin = PullbackRule(_first_order_only_rule)
+_THROUGH = operation(_through_map)
+_THROUGH.builtin = PullbackRule(_through_map_rule)
 _USERS = Operation(Body.partials)

@@ -130,7 +130,7 @@ class TangentReader:
 
 def _form(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        return f"an array of shape {value.shape}"
+        return f"an array of shape {value.shape} and dtype {value.dtype}"
     if isinstance(value, dict):
         return f"a dict with the keys {list(value)}"
     if isinstance(value, (tuple, list)):

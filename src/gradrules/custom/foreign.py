@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradrules.containers import flatten
-from gradrules.levels import Box, Fence, Trace, decide, is_tracked, recording_trace
-from gradrules.operands import unbox_objects
+from gradrules.containers import flatten, map_leaves
+from gradrules.levels import Box, Fence, Trace, concrete, decide, is_tracked, recording_trace
+from gradrules.operands import dtype_of, is_number, unbox_objects
+from gradrules.views import read_only
 
 T = TypeVar("T")
 FAILED: Any = object()
@@ -57,6 +58,29 @@ def settled(result: Any) -> Any:
 
 def _is_closed(leaf: Any) -> bool:
     return isinstance(leaf, Box) and leaf._trace.closed is not None
+
+
+def agrees_with_plain(result: Any, function: Callable[..., Any], args: Sequence[Any]) -> bool:
+    """Whether code that `prepare` followed gives the same on plain values.
+
+    It does not if it has state or randomness, or tells boxes from arrays by `type(x)`.
+    """
+    recorder = recording_trace()
+    mark = recorder.mark()
+    plain = function(*map_leaves(lambda leaf: read_only(concrete(leaf)), tuple(args)))
+    recorder.discard_since(mark)
+    (found, structure), (expected, plain_structure) = flatten(result), flatten(plain)
+    return structure == plain_structure and all(map(_close, map(concrete, found), expected))
+
+
+def _close(a: Any, b: Any) -> bool:
+    if not is_number(a) or not is_number(b):
+        return a is b or (type(a) is type(b) is str and a == b)
+    if np.shape(a) != np.shape(b):
+        return False
+    tolerance = 1e-9 if dtype_of(b) in (float, complex) else 1e-4
+    scale = np.max(np.abs(b * 1.0), initial=0, where=np.isfinite(b))
+    return bool(np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True))
 
 
 def attempt(

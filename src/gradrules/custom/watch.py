@@ -1,91 +1,150 @@
 """Showing a pullback its arrays as they were when its rule returned.
 
-Foreign code reuses its buffers, so a later call can overwrite an array that an earlier pullback
-still refers to. The arrays that a pullback names are remembered, and put back while it runs.
+Foreign code reuses its buffers, so a later call can overwrite an array, or rebind an attribute,
+that an earlier pullback still refers to. What a pullback names is remembered, and put back while
+it runs.
 """
 
+import dis
 import functools
 import types
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gradrules.levels import Box
 from gradrules.snapshots import identical, snapshot
 
-_MAX_DEPTH = 3
+_MAX_DEPTH = 4
 _MAX_ITEMS = 64
-_IGNORED = {float, int, str, bool, np.float64, type(None), type, types.ModuleType, np.ufunc}
+_IGNORED = {float, int, str, bool, np.float64, type(None), np.ufunc, types.BuiltinFunctionType}
+_LIBRARIES = ("numpy", "scipy", "math", "gradrules", "jax", "torch", "autograd", "builtins")
+_DATA = (float, int, complex, np.number, np.ndarray, tuple)
+_MISSING = object()
+Names = tuple[frozenset[str], frozenset[str]]  # that code reads, and that it assigns
 
 
 class Watch:
-    __slots__ = ("_arrays", "_seen")
+    __slots__ = ("_arrays", "_attributes", "_seen")
 
-    def __init__(self, pullback: Any, safe: list[Any]) -> None:
+    def __init__(self, pullback: Any, arguments: Sequence[Any]) -> None:
         self._arrays: list[tuple[Any, Any]] = []
-        self._seen = set(map(id, safe))
-        self._visit(pullback, (), 0)
+        self._attributes: list[tuple[Any, str, Any]] = []
+        self._seen = {id(leaf) for leaf in arguments if type(leaf) is np.ndarray}  # snapshots
+        self._visit(pullback, (frozenset(["__call__"]), frozenset()), 0)
+        for leaf in arguments:  # such as a sparse matrix, whose arrays no pullback names
+            if type(leaf) not in _IGNORED and type(getattr(leaf, "__dict__", None)) is dict:
+                self._visit_all([v for v in vars(leaf).values() if type(v) is np.ndarray], None, 0)
         self._seen.clear()
 
-    def _visit(self, value: Any, names: tuple[str, ...], depth: int) -> None:
-        kind = type(value)
-        if kind in _IGNORED or id(value) in self._seen:
+    def _visit_all(self, values: Iterable[Any], names: Any, depth: int) -> None:
+        for value in values:
+            if type(value) not in _IGNORED and value is not np:
+                self._visit(value, names, depth + 1)
+
+    def _visit(self, value: Any, names: Names, depth: int) -> None:
+        if id(value) in self._seen or depth > _MAX_DEPTH:
             return
         self._seen.add(id(value))
+        kind = type(value)
         if kind is np.ndarray:
             if value.flags.writeable and not value.dtype.hasobject:
                 self._arrays.append((value, snapshot(value)))
-        elif depth < _MAX_DEPTH:
-            if kind is types.FunctionType or kind is types.MethodType:
-                names = _names_in(getattr(value, "__code__", None))
-            for part in _parts(value, names, depth):
-                self._visit(part, names, depth + 1)
+            elif type(value.base) is np.ndarray:
+                self._visit(value.base, names, depth)
+        elif kind is types.FunctionType:
+            if depth == 0 or not _is_library(value.__module__):
+                self._visit_function(value, depth)
+        elif kind is types.MethodType:
+            self._visit(value.__self__, _names_in(getattr(value, "__code__", None)), depth)
+        elif kind is functools.partial:
+            names = _names_in(getattr(value.func, "__code__", None))
+            self._visit_all([value.func, *value.args, *value.keywords.values()], names, depth)
+        elif issubclass(kind, (tuple, list, dict)):
+            if len(value) <= _MAX_ITEMS:
+                self._visit_all(value.values() if issubclass(kind, dict) else value, names, depth)
+        elif not issubclass(kind, Box):
+            if kind is not types.ModuleType or not _is_library(value.__name__):
+                self._visit_object(value, names, depth)
 
-    def rewind(self) -> list[tuple[Any, Any]]:
-        """Put the old contents back. Returns the present ones, for `restore`."""
-        present = []
-        for array, old in self._arrays:
-            if array.shape == old.shape and array.flags.writeable and not identical(array, old):
-                present.append((array, array.copy()))
-                array[...] = old
-        return present
-
-    @staticmethod
-    def restore(present: list[tuple[Any, Any]]) -> None:
-        for array, contents in reversed(present):
-            array[...] = contents
-
-
-def _parts(value: Any, names: tuple[str, ...], depth: int) -> list[Any]:
-    kind = type(value)
-    if kind is types.FunctionType:
-        parts = list(value.__defaults__ or ())
-        for cell in value.__closure__ or ():
+    def _visit_function(self, function: Any, depth: int) -> None:
+        names = _names_in(function.__code__)
+        parts = list(function.__defaults__ or ())
+        for cell in function.__closure__ or ():
             try:
                 parts.append(cell.cell_contents)
             except ValueError:  # a variable that was never assigned
                 continue
-        if depth < 2:
-            parts += [value.__globals__[name] for name in names if name in value.__globals__]
-        return parts
-    if kind is types.MethodType:
-        return [value.__self__, value.__func__]
-    if kind is functools.partial:
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, (tuple, list, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return list(items) if len(value) <= _MAX_ITEMS else []
-    attributes = getattr(value, "__dict__", None)
-    if type(attributes) is not dict:
-        return []
-    if depth == 0:  # the pullback is a callable object
-        return list(attributes.values())
-    return [attributes[name] for name in names if name in attributes]
+        parts += [function.__globals__.get(name) for name in names[0]]
+        self._visit_all(parts, names, depth)
+
+    def _visit_object(self, owner: Any, names: Names, depth: int) -> None:
+        cls: Any = type(owner)
+        read, assigned = names = _with_methods(cls, names)
+        for name in read:
+            value = _stored_attribute(owner, name)
+            if isinstance(value, _DATA) and type(value) is not bool and name not in assigned:
+                if not isinstance(owner, type):
+                    self._attributes.append((owner, name, value))
+            if value is not _MISSING:
+                self._visit_all([value], names, depth)
+
+    def rewind(self) -> list[tuple[Any, Any, Any]]:
+        """Put the old state back. Returns the present one, for `restore`."""
+        present: list[tuple[Any, Any, Any]] = []
+        for array, old in self._arrays:
+            if array.shape == old.shape and array.flags.writeable and not identical(array, old):
+                present.append((array, None, array.copy()))
+                array[...] = old
+        for owner, name, old in self._attributes:
+            if (now := _stored_attribute(owner, name)) is not old and now is not _MISSING:
+                present.append((owner, name, now))
+                object.__setattr__(owner, name, old)
+        return present
+
+    @staticmethod
+    def restore(present: list[tuple[Any, Any, Any]]) -> None:
+        for owner, name, value in reversed(present):
+            if name is None:
+                owner[...] = value
+            else:
+                object.__setattr__(owner, name, value)
+
+
+def _is_library(module: str | None) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _stored_attribute(owner: Any, name: str) -> Any:
+    """An attribute that can be read without running any of the user's code."""
+    if type(getattr(type(owner), name, None)) is types.MemberDescriptorType:
+        return getattr(owner, name, _MISSING)
+    try:
+        return object.__getattribute__(owner, "__dict__").get(name, _MISSING)
+    except AttributeError:
+        return _MISSING
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: Any) -> tuple[str, ...]:
+def _with_methods(cls: type, names: Names) -> Names:
+    """Adds the names that are used by the methods and properties among them."""
+    read, assigned = names
+    for name in read:
+        member = getattr(cls, name, None)
+        member = member.fget if isinstance(member, property) else member
+        if type(member) is types.FunctionType and not _is_library(member.__module__):
+            more = _names_in(member.__code__)
+            read, assigned = read | more[0], assigned | more[1]
+    return names if read == names[0] else _with_methods(cls, (read, assigned))
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: Any) -> Names:
     """The globals and attributes that a function and its thunks mention."""
     if code is None:
-        return ()
+        return frozenset(), frozenset()
     inner = [_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType)]
-    return tuple({*code.co_names}.union(*inner))
+    assigned = frozenset(i.argval for i in dis.get_instructions(code) if i.opname == "STORE_ATTR")
+    read = frozenset(code.co_names).union(*[names[0] for names in inner])
+    return read, assigned.union(*[names[1] for names in inner])

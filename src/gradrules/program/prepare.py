@@ -43,6 +43,7 @@ class Variant:
         self.program = optimise(program)
         self.run, self.summary = _compile(self.program, engine)
         self.versions = {op: op.version for op in tracer.consulted}
+        self.catches_errors = tracer.catches_errors
         self.strides = _layout(inputs) if tracer.layout_matters else None
 
     def is_current(self) -> bool:
@@ -112,6 +113,10 @@ class Prepared(Generic[P, R]):
                 result: R = variant.run(*inputs)
             except (GuardMiss, IndexError):  # tracing again raises the latter at the user's line
                 continue
+            except Exception:
+                if variant.catches_errors:
+                    continue
+                raise
             if variant is not variants[0]:
                 self._variants[key] = [variant, *[v for v in variants if v is not variant]]
             return result

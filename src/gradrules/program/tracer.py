@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import dis
+import enum
+import functools
+import numbers
+import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +15,7 @@ import numpy as np
 
 from gradrules.containers import flatten, map_leaves
 from gradrules.custom.foreign import call_plain
-from gradrules.errors import ArgumentError, EscapeError, user_line
+from gradrules.errors import ArgumentError, EscapeError, is_ours, user_line
 from gradrules.levels import ENDED, Box, Trace, concrete, decide
 from gradrules.operands import unbox_objects
 from gradrules.operation import Operation
@@ -22,6 +28,7 @@ from gradrules.writes import with_added, with_set
 MAX_STEPS = 2_000_000
 _PYTHON_NUMBERS = {float, complex, int, bool}
 _NUMBERS = {np.float64, *_PYTHON_NUMBERS}
+_RESULTS = (Box, np.ndarray, np.generic, numbers.Number, str, bytes, type(None), enum.Enum, type)
 
 
 class Tracer(Trace):
@@ -34,6 +41,8 @@ class Tracer(Trace):
         self.steps: list[Step] = []
         self.consulted: set[Operation] = set()
         self.layout_matters = False
+        self.catches_errors = False
+        self._first_frame: Any = sys._getframe(1)
         self._guards: dict[Var, Step] = {}
 
     def input(self, value: Any) -> Any:
@@ -42,7 +51,15 @@ class Tracer(Trace):
 
     def finish(self, result: Any) -> Program:
         leaves, structure = flatten(result)
+        for leaf, path in zip(leaves, structure.paths("the result"), strict=True):
+            if not isinstance(leaf, _RESULTS):
+                raise ArgumentError(
+                    f"{path} of a prepared function is a {type(leaf).__name__}, which a replay "
+                    "cannot build anew. Return numbers, arrays and strings, in tuples, lists, "
+                    "dicts or dataclasses."
+                )
         outputs = [self._reference(unbox_objects(leaf)) for leaf in leaves]
+        self._first_frame = None
         steps = [step for step in self.steps if step.op is not guard or step.keep]
         return Program(self.inputs, steps, outputs, structure)
 
@@ -88,16 +105,33 @@ class Tracer(Trace):
             else:
                 references.append(map_leaves(self._reference, arg))
                 values.append(map_leaves(concrete, arg))
-        if not kwargs:
-            step = Step(op.function, references, kwargs, ())
-            result = evaluate(*values)
-            checked = op.traits.varies
-        else:
-            step = Step(op.function, references, map_leaves(self._reference, kwargs), ())
-            result = evaluate(*values, **map_leaves(concrete, kwargs))
-            checked = op.traits.varies or bool(Step(identity, (), step.kwargs, ()).inputs())
-        step.view = op.traits.view
+        step = Step(op.function, references, kwargs, ())
+        step.view, checked = op.traits.view, op.traits.varies
+        if kwargs:
+            step.kwargs, kwargs = map_leaves(self._reference, kwargs), map_leaves(concrete, kwargs)
+            checked = checked or bool(Step(identity, (), step.kwargs, ()).inputs())
+        try:
+            result = evaluate(*values, **kwargs)
+        except Exception:
+            self._pin(args)
+            raise
+        if type(op.function) is not np.ufunc and not op.traits.linear:
+            step.keep = self._may_be_caught()
         return self._record(step, result, checked)
+
+    def _pin(self, args: Any) -> None:
+        """The function may catch the error that these arguments gave, and go another way."""
+        map_leaves(decide, tuple(args))
+
+    def _may_be_caught(self) -> bool:
+        """Whether users' code has a `try` around this step, so that its success is a decision."""
+        frame: Any = sys._getframe(1)
+        while frame is not None and frame is not self._first_frame:
+            if frame.f_lasti in _protected(frame.f_code) and not is_ours(frame):
+                self.catches_errors = True
+                return True
+            frame = frame.f_back
+        return False
 
     def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:
         for arg in args:
@@ -132,7 +166,12 @@ class Tracer(Trace):
         step = Step(function, references[:n], dict(zip(kwargs, references[n:], strict=True)), ())
         step.afresh = step.keep = afresh
         step.line = user_line()
-        result = call_plain(function, values[:n], dict(zip(kwargs, values[n:], strict=True)))
+        try:
+            result = call_plain(function, values[:n], dict(zip(kwargs, values[n:], strict=True)))
+        except Exception:
+            self._pin(everything)
+            raise
+        step.keep |= self._may_be_caught()
         return self._record(step, map_leaves(_own, result), checked=True)
 
     def _record(self, step: Step, result: Any, checked: bool) -> Any:
@@ -188,6 +227,15 @@ class Tracer(Trace):
             if step.op is guard and step.keep:
                 del self._guards[step.args[0]]
             step.keep = False
+
+
+@functools.lru_cache(maxsize=1024)
+def _protected(code: types.CodeType) -> frozenset[int]:
+    """The offsets of the instructions that a `try` or a `with` covers."""
+    bytecode: Any = dis.Bytecode(code)
+    if not any(instruction.opname == "PUSH_EXC_INFO" for instruction in bytecode):
+        return frozenset()
+    return frozenset(at for e in bytecode.exception_entries for at in range(e.start, e.end))
 
 
 def _map_data(function: Callable[[Any], Any], value: Any) -> Any:

@@ -23,6 +23,8 @@ operation(np.sign).builtin = NoDerivative
 def _about_form(function: Any) -> None:
     """Shapes and dtypes are fixed in a trace, so these record nothing."""
 
+    operation(function).builtin = NoDerivative
+
     @composite(function)
     def answer(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = map_leaves(concrete, (args, kwargs))

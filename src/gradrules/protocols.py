@@ -1,12 +1,15 @@
-"""The options that all ufuncs share, reduced to a bare call and a write."""
+"""The options that NumPy's functions share, such as `out=`, reduced to a bare call and a write."""
 
+import functools
+import inspect
+import sys
 from typing import Any
 
 import numpy as np
 
 from gradrules.containers import map_leaves
 from gradrules.errors import EscapeError, NoRuleError, name_of
-from gradrules.levels import concrete, decide, is_object_array, is_tracked, top_trace
+from gradrules.levels import Box, concrete, decide, is_object_array, is_tracked, top_trace
 from gradrules.operands import as_array, as_operand, dtype_of, shape_of
 from gradrules.operation import operation
 from gradrules.views import write
@@ -16,6 +19,29 @@ INTO_PLAIN = (
     "`y = y + t` instead of `y += t`, or make the array with np.zeros_like(x) or "
     "np.zeros(shape, like=x), where x is tracked."
 )
+
+
+def call_function(function: Any, receiver: Box, args: Any, kwargs: dict[str, Any]) -> Any:
+    op = operation(function)
+    if not op.is_numpy:
+        # np.zeros(3, like=x): NumPy has taken `like` out of the call.
+        return op(*args, **kwargs, like=receiver)
+    out = kwargs.pop("out", None)
+    if len(args) > (position := _position_of_out(function)):
+        out, args = args[position], (*args[:position], None, *args[position + 1 :])
+    result = op(*args, **kwargs)
+    if out is None:
+        return result
+    if shape_of(result) != out.shape:
+        raise ValueError(f"a result of shape {shape_of(result)} does not fit out= of {out.shape}")
+    return store(out, result)
+
+
+@functools.cache
+def _position_of_out(function: Any) -> int:
+    parameters = list(inspect.signature(function).parameters.values())
+    found = [i for i, p in enumerate(parameters) if p.name == "out" and p.kind < p.VAR_POSITIONAL]
+    return found[0] if found else sys.maxsize
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
