@@ -25,6 +25,7 @@ INDICES = [
 
 def written(index):
     def f(x, v):
+        x = x * v
         x[index] = v * x[index]
         x[index] += v
         return x
