@@ -132,7 +132,7 @@ def _quantile(function: Any, whole: int, skip_nan: bool) -> None:
         a, q = as_array(a), as_operand(q)
         # A call on a stand-in gives NumPy's dtype, and its errors about the other arguments.
         blank = concrete(q)
-        blank = type(blank)(0) if np.isscalar(blank) else np.zeros_like(blank)
+        blank = np.zeros_like(blank) if type(blank) is np.ndarray else type(blank)(0)
         ones = None if weights is None else np.ones(1)
         dtype = function(np.zeros(1, a.dtype), blank, method=method, weights=ones).dtype
         q = as_array(q) if whole == 1 else as_array(q) / whole

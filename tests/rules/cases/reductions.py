@@ -179,8 +179,8 @@ CASES = [
         lambda x, w, s: (
             np.histogram(x, 3),
             np.histogram(x, 3, weights=w, density=True),
-            np.histogram(x, [-1, s, 1], weights=w, density=True),
-            np.histogram(x, 2, (-1, s), weights=w),
+            np.histogram(x + s, [-1, s, 1], weights=w, density=True),
+            np.histogram(x + s, 2, (-1, s), weights=w),
             np.histogram_bin_edges(x, "sturges"),
         ),
         values(6),
