@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 
 from gradrules.builtin import composite, traits
+from gradrules.containers import map_leaves
 from gradrules.decorators import grad
-from gradrules.levels import Box, concrete
-from gradrules.operands import as_array, is_inexact
+from gradrules.derivative import NoDerivative
+from gradrules.levels import Box, concrete, decide
+from gradrules.operands import as_array, as_operand, is_inexact, is_number
 from gradrules.operation import operation
+from gradrules.views import assign
 
 
 @grad(of=np.copy)
@@ -30,7 +33,7 @@ def _astype(x: Any, dtype: Any) -> Any:
 
 @composite(np.astype)
 def _astype_form(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
-    dtype = np.dtype(dtype)
+    dtype = np.empty(0, dtype, device=device).dtype if device else np.dtype(dtype)
     if not copy and dtype == x.dtype:
         return x
     if dtype.kind not in "biufc":
@@ -40,17 +43,41 @@ def _astype_form(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None
 
 def lifted(array: Any, like: Any) -> Any:
     """A new plain array, on every trace that `like` is on, so that such values can fill it."""
-    if not isinstance(like, Box):
+    if not isinstance(like, Box) or not is_number(array):
         return array
     below = lifted(array, like._value)
     return like._trace.lift(below) if is_inexact(array) or not like._trace.differentiates else below
 
 
-@composite(np.zeros_like, np.empty_like)
-def _zeros_like(a: Any, *args: Any, **kwargs: Any) -> Any:
-    return lifted(np.zeros_like(concrete(a), *args, **kwargs), a)
+def _like_an_array(function: Any, make: Any) -> None:
+    @composite(function)
+    def form(a: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_leaves(decide, (args, kwargs))
+        return lifted(make(concrete(a), *args, **kwargs), a)
+
+    operation(function).builtin = NoDerivative
 
 
-@composite(np.ones_like)
-def _ones_like(a: Any, *args: Any, **kwargs: Any) -> Any:
-    return lifted(np.ones_like(concrete(a), *args, **kwargs), a)
+_like_an_array(np.zeros_like, np.zeros_like)
+_like_an_array(np.empty_like, np.zeros_like)
+_like_an_array(np.ones_like, np.ones_like)
+
+
+def filled(array: Any, fill_value: Any, like: Any) -> Any:
+    """A new plain array, set to a value that may be tracked, and lifted to the traces of `like`."""
+    value = as_operand(fill_value)
+    if not isinstance(value, Box):
+        np.copyto(array, value, casting="unsafe")
+        return lifted(array, like)
+    return assign(lifted(array, like), ..., value.astype(array.dtype, copy=False))
+
+
+@composite(np.full_like)
+def _full_like(a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_leaves(decide, (args, kwargs))
+    return filled(np.zeros_like(concrete(a), *args, **kwargs), fill_value, a)
+
+
+def with_leading_axes(a: Any, ndim: int) -> Any:
+    """`a` with at least `ndim` axes, as `ndmin=` makes it."""
+    return a if a.ndim >= ndim else np.reshape(a, (1,) * (ndim - a.ndim) + a.shape)
