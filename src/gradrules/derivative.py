@@ -177,6 +177,8 @@ class ElementwiseRule:
 
     def linearize(self, op: Operation, args: list[Any], kwargs: Any) -> tuple[Any, Derivative]:
         value = op.evaluate(*args, **kwargs)
+        if type(value) is complex:  # Python's own product, as np.float64 is a float
+            value = np.complex128(value)
         if op.traits.linear:  # its partials are constants, so the tape need not keep the arrays
             return value, Elementwise(op, self.rule, None, (None,) * len(args))
         return value, Elementwise(op, self.rule, value, args)

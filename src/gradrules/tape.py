@@ -133,6 +133,8 @@ class Sums(dict[Node, Any]):
             values = project(tangent.values, node.dtype)
             self[node] = assign(self.own(node), tangent.index, values, add=True)
             return
+        if type(tangent) is complex:
+            tangent = np.complex128(tangent)
         if tangent.shape != node.shape:
             tangent = sum_to(tangent, node.shape)
         if tangent.dtype is not node.dtype:

@@ -250,6 +250,8 @@ def assign(target: Any, index: Any, value: Any, add: bool = False) -> Any:
 
 
 def write_plain(target: Any, index: Any, value: Any, add: bool) -> None:
+    if type(value) is np.ndarray and np.may_share_memory(target, value):
+        value = value.copy()  # NumPy reads some overlapping values while it is writing them
     if not add:
         target[index] = value
     elif is_basic(index):

@@ -116,7 +116,7 @@ class _Writer:
             return f"{self.constant(_call_afresh)}({', '.join([self.constant(op), *args])})"
         if step in self._in_place:
             return f"{self.constant(_write)}({', '.join(args)}, {op is with_added})"
-        if op in _OPERATORS and not as_python:
+        if op in _OPERATORS and not as_python and type(step.args[0]) is not complex:
             return _OPERATORS[op].format(*args)
         if op is operator.getitem:
             return "{}[{}]".format(*args)

@@ -105,6 +105,8 @@ class Tracer(Trace):
             else:
                 references.append(map_leaves(self._reference, arg))
                 values.append(map_leaves(concrete, arg))
+        if type(values[0]) is complex:  # Python would take np.float64 for its own float
+            evaluate = op.function
         step = Step(op.function, references, kwargs, ())
         step.view, checked = op.traits.view, op.traits.varies
         if kwargs:
