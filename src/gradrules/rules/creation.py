@@ -69,7 +69,7 @@ def filled(array: Any, fill_value: Any, like: Any) -> Any:
     if not isinstance(value, Box):
         np.copyto(array, value, casting="unsafe")
         return lifted(array, like)
-    return assign(lifted(array, like), ..., value.astype(array.dtype, copy=False))
+    return assign(lifted(array, like), ..., as_array(value).astype(array.dtype, copy=False))
 
 
 @composite(np.full_like)

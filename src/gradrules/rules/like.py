@@ -1,13 +1,14 @@
 """NumPy's constructors when given `like=`. What they make can be filled with tracked values."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gradrules.builtin import composite, unsupported
+from gradrules.builtin import F, composite, unsupported
 from gradrules.containers import map_leaves
 from gradrules.derivative import NoDerivative
-from gradrules.levels import Box, concrete, decide, holds_tracked
+from gradrules.levels import Box, concrete, decide, holds_tracked, top_trace
 from gradrules.operands import as_array, as_operand, dtype_of
 from gradrules.operation import operation
 from gradrules.rules.creation import filled, lifted, with_leading_axes
@@ -20,8 +21,8 @@ def _twins(function: Any) -> list[Any]:
     return [function] if twin is None else [function, twin]
 
 
-def _constructor(function: Any, differentiable: bool = True) -> Any:
-    def decorate(definition: Any) -> Any:
+def _constructor(function: Any, differentiable: bool = True) -> Callable[[F], F]:
+    def decorate(definition: F) -> F:
         composite(*_twins(function))(definition)
         for twin in _twins(function):
             if twin is not function or not differentiable:  # no call ever names the dispatcher
@@ -74,7 +75,7 @@ def _array(
     like: Any,
 ) -> Any:
     a = as_operand(object)
-    if not isinstance(a, Box):
+    if top_trace((a,)) is None:
         array = np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
         # Memory that is shared with a plain array must not receive tracked values.
         return array if np.may_share_memory(array, a) else lifted(array, like)

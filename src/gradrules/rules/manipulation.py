@@ -86,7 +86,8 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
     grids = grids if sparse else np.broadcast_arrays(*grids)
     if copy:
         return tuple(np.copy(grid, order="C") for grid in grids)
-    return type(np.meshgrid(0, copy=False, sparse=sparse))(grids)  # a list in some versions
+    container: Any = type(np.meshgrid(0, copy=False, sparse=sparse))  # a list in some versions
+    return container(grids)
 
 
 @composite(np.flip)
@@ -165,14 +166,19 @@ def _diagflat(v: Any, k: int = 0) -> Any:
     return np.diag(np.ravel(v), k)
 
 
+def _lower(m: Any, k: int) -> Any:
+    rows, columns = m.shape[-2:] if m.ndim > 1 else m.shape * 2
+    return np.tri(rows, columns, decide(k), bool)
+
+
 @composite(np.tril)
 def _tril(m: Any, k: int = 0) -> Any:
-    return np.where(np.tri(*m.shape[-2:], k=decide(k), dtype=bool), m, m.dtype.type(0))
+    return np.where(_lower(m, k), m, m.dtype.type(0))
 
 
 @composite(np.triu)
 def _triu(m: Any, k: int = 0) -> Any:
-    return np.where(np.tri(*m.shape[-2:], k=decide(k) - 1, dtype=bool), m.dtype.type(0), m)
+    return np.where(_lower(m, k - 1), m.dtype.type(0), m)
 
 
 @grad(of=sliding_window_view)
@@ -239,13 +245,13 @@ def _resize(a: Any, new_shape: Any) -> Any:
 
 
 @composite(np.trim_zeros)
-def _trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Any:
+def _trim_zeros(filt: Any, trim: Any = "fb", axis: Any = None) -> Any:
     if not filt.ndim:
         return filt
     nonzero = decide(filt != 0)
     # The same trimming of a view of the mask shows where it starts.
     nonzero = np.ascontiguousarray(nonzero)
-    kept: Any = np.trim_zeros(nonzero, trim, axis)  # type: ignore[call-overload]
+    kept: Any = np.trim_zeros(nonzero, trim, axis)
     offset = kept.ctypes.data - nonzero.ctypes.data
     starts = np.unravel_index(offset, filt.shape) if kept.size else [0] * filt.ndim
     return filt[tuple(slice(i, i + n) for i, n in zip(starts, kept.shape, strict=True))]
