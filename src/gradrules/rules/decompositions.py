@@ -52,7 +52,7 @@ def _dependent(r: Any) -> Any:
 
 @grad(of=np.linalg.qr)
 @traits(reach=live_matrices)
-def _qr(a: Any, *, mode: str) -> Any:
+def _qr(a: Any, *, mode: Any) -> Any:
     result = np.linalg.qr(a, mode)
 
     def pullback(g: Any) -> Any:

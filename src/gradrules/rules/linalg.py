@@ -132,7 +132,7 @@ def _lstsq(a: Any, b: Any, *, rcond: Any) -> Any:
         in_x, in_squares, _, in_s = g
         if not a.size and in_squares is None:
             return None, None
-        columns = (lambda v: v[:, None]) if b.ndim == 1 else (lambda v: v)
+        columns: Any = (lambda v: v[:, None]) if b.ndim == 1 else (lambda v: v)
         solution, residual = columns(x), columns(b - a @ x)
         in_a, in_b = [], []
         if in_x is not None and a.size:

@@ -130,7 +130,7 @@ def _pull_eigh(w: Any, v: Any, in_w: Any, in_v: Any, upper: bool) -> Any:
 
 @grad(of=np.linalg.eigh)
 @_reads_uplo
-def _eigh(a: Any, *, UPLO: str) -> Any:
+def _eigh(a: Any, *, UPLO: Any) -> Any:
     w, v = result = np.linalg.eigh(a, UPLO)
     return result, lambda g: (_pull_eigh(w, v, g[0], g[1], UPLO.upper() == "U"),)
 
@@ -143,7 +143,7 @@ def _eigh_form(a: Any, UPLO: str = "L") -> Any:
 
 @grad(of=np.linalg.eigvalsh)
 @_reads_uplo
-def _eigvalsh(a: Any, *, UPLO: str = "L") -> Any:
+def _eigvalsh(a: Any, *, UPLO: Any = "L") -> Any:
     def pullback(g: Any) -> Any:
         w, v = np.linalg.eigh(a, UPLO)
         return (_pull_eigh(w, v, g, None, UPLO.upper() == "U"),)
