@@ -125,7 +125,13 @@ def test_single_precision_stays_single(name):
     assert_same(gr.gradient(p.loss)(single), expected, 2e-3)
 
 
+def rule_of(function):
+    """All ufuncs share one definition of each method, which is declared on first need."""
+    is_method = isinstance(getattr(function, "__self__", None), np.ufunc)
+    return function.__name__ if is_method else function
+
+
 def test_every_rule_has_a_case():
-    covered = {function for case in CASES.values() for function in case.covers}
+    covered = {rule_of(function) for case in CASES.values() for function in case.covers}
     ours = [op.function for op in registered() if classify(op.function) == "differentiable"]
-    assert [function for function in ours if function not in covered] == []
+    assert [function for function in ours if rule_of(function) not in covered] == []

@@ -4,14 +4,26 @@ import operator
 from typing import Any
 
 import numpy as np
+from numpy._core import umath
 
 from gradrules.builtin import composite, traits
 from gradrules.decorators import grad, scalar_rule
-from gradrules.levels import Box
+from gradrules.levels import Box, is_tracked
 from gradrules.operands import as_array
 from gradrules.operation import operation
+from gradrules.rules import slopes
 from gradrules.tangents import Thunk, conjugate
 from gradrules.views import bind_view
+
+
+def pointwise(live: Any, *args: Any, **options: Any) -> tuple[Any, ...]:
+    """The `reach` of an elementwise function that has a `@grad` rule."""
+    return (live,) * len(args)
+
+
+def widened(x: Any, y: Any) -> Any:
+    """An argument in the result's dtype, so that a narrower one costs the partial no accuracy."""
+    return x if x.dtype == y.dtype else x * y.dtype.type(1)
 
 
 @scalar_rule(of=np.add)
@@ -47,7 +59,7 @@ def _multiply(y: Any, a: Any, b: Any) -> Any:
 @scalar_rule(of=np.divide)
 @traits(linear_in=(0,))
 def _divide(y: Any, a: Any, b: Any) -> Any:
-    return Thunk(lambda: 1 / b), Thunk(lambda: -y / b)
+    return Thunk(lambda: 1 / widened(b, y)), Thunk(lambda: -y / b)
 
 
 @scalar_rule(of=np.reciprocal)
@@ -65,18 +77,35 @@ def _sqrt(y: Any, x: Any) -> Any:
     return 0.5 / y
 
 
-@scalar_rule(of=np.power)
+@scalar_rule(of=np.cbrt)
+def _cbrt(y: Any, x: Any) -> Any:
+    return (1 / 3) / (y * y)
+
+
 def _power(y: Any, a: Any, b: Any) -> Any:
     def in_base() -> Any:
-        if not isinstance(b, Box) and not b.shape and b != 0:
-            return 2 * a if b == 2 else b * a ** (b - 1.0)
+        n = widened(b, y)
+        if not isinstance(n, Box) and not n.shape and n != 0:
+            return 2 * widened(a, y) if n == 2 else n * a ** (n - 1)
         # a**0 is constant, also where a**-1 is infinite.
-        return b * np.where((a == 0) & (b == 0), 1, a) ** (b.astype(y.dtype) - 1)
+        if is_tracked(n):
+            return n * np.where((a == 0) & (n == 0), 1, a) ** (n - 1)
+        return n * a ** np.where(n == 0, 0, n - 1)
 
     def in_exponent() -> Any:
-        return y * np.log(np.where(y == 0, 1, a).astype(y.dtype))
+        return y * np.log(np.where(y == 0, 1, widened(a, y)))
 
     return Thunk(in_base), Thunk(in_exponent)
+
+
+scalar_rule(of=np.power)(_power)
+scalar_rule(of=np.float_power)(_power)
+
+
+@scalar_rule(of=np.hypot)
+def _hypot(y: Any, a: Any, b: Any) -> Any:
+    a, b = widened(a, y), widened(b, y)
+    return Thunk(lambda: slopes.cosine(a, b)), Thunk(lambda: slopes.cosine(b, a))
 
 
 @scalar_rule(of=np.absolute)
@@ -84,12 +113,77 @@ def _absolute(y: Any, x: Any) -> Any:
     return conjugate(np.sign(x))
 
 
+@scalar_rule(of=np.fabs)
+def _fabs(y: Any, x: Any) -> Any:
+    return np.sign(x)
+
+
+@scalar_rule(of=np.copysign)
+def _copysign(y: Any, a: Any, b: Any) -> Any:
+    return Thunk(lambda: np.sign(a) * np.sign(y)), None
+
+
+@grad(of=np.sign)
+@traits(reach=pointwise)
+def _complex_sign(z: Any) -> Any:
+    y = np.sign(z)
+
+    def pullback(g: Any) -> Any:
+        # It can only move along the unit circle.
+        size = np.abs(z)
+        return (1j * y * (np.imag(np.conjugate(y) * g) / np.where(size == 0, 1, size)),)
+
+    return y, pullback
+
+
 @composite(np.sign)
 def _sign_form(x: Any) -> Any:
-    if x.dtype.kind != "c":
-        return operation(np.sign).bind(x)
-    size = np.abs(x)
-    return np.where(size == 0, 0, x / np.where(size == 0, 1, size))
+    op = operation(np.sign)
+    return op.bind(x) if x.dtype.kind == "c" else op.run_whole((x,), {})
+
+
+@scalar_rule(of=np.remainder)
+def _remainder(y: Any, a: Any, b: Any) -> Any:
+    return 1, Thunk(lambda: -np.floor_divide(a, b))
+
+
+@scalar_rule(of=np.fmod)
+def _fmod(y: Any, a: Any, b: Any) -> Any:
+    return 1, Thunk(lambda: np.rint((y - a) / b))  # a / b may round up to the next integer
+
+
+@composite(np.divmod)
+def _divmod(a: Any, b: Any) -> Any:
+    return np.floor_divide(a, b), np.remainder(a, b)
+
+
+def _by_first_result(live: Any, x: Any) -> tuple[Any, ...]:
+    return (live[0],)
+
+
+@grad(of=np.modf)
+@traits(reach=_by_first_result)
+def _modf(x: Any) -> Any:
+    return np.modf(x), lambda g: (g[0],)
+
+
+@grad(of=np.frexp)
+@traits(reach=_by_first_result)
+def _frexp(x: Any) -> Any:
+    mantissa, exponent = np.frexp(x)
+    shift = -exponent  # the caller may write to `exponent`
+    return (mantissa, exponent), lambda g: (np.ldexp(g[0], shift),)
+
+
+@grad(of=np.ldexp)
+@traits(linear_in=(0,), reach=pointwise)
+def _ldexp(x: Any, n: Any) -> Any:
+    return np.ldexp(x, n), lambda g: (np.ldexp(g, n), None)
+
+
+@scalar_rule(of=np.nextafter)
+def _nextafter(y: Any, a: Any, b: Any) -> Any:
+    return 1, None
 
 
 @grad(of=np.conjugate)
@@ -124,6 +218,11 @@ def _imag_form(val: Any) -> Any:
         return bind_view(operation(np.imag), val)
     return np.imag(np.zeros(val.shape, val.dtype)[()])
 
+
+# NumPy 2.5 has private ufuncs of these names, which return new arrays.
+for _part in (np.real, np.imag):
+    if isinstance(_private := getattr(umath, _part.__name__, None), np.ufunc):
+        composite(_private)(lambda x, part=_part: np.positive(part(x)))
 
 _OPERATORS: dict[np.ufunc, Any] = {
     np.add: operator.add,

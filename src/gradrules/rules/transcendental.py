@@ -1,16 +1,26 @@
 """Exponentials, logarithms, and trigonometric and hyperbolic functions."""
 
+import math
 from typing import Any
 
 import numpy as np
 
+from gradrules.builtin import traits
 from gradrules.decorators import scalar_rule
+from gradrules.rules import slopes
 from gradrules.tangents import Thunk
+
+_LOG_2, _LOG_10 = math.log(2), math.log(10)
 
 
 @scalar_rule(of=np.exp)
 def _exp(y: Any, x: Any) -> Any:
     return y
+
+
+@scalar_rule(of=np.exp2)
+def _exp2(y: Any, x: Any) -> Any:
+    return _LOG_2 * y
 
 
 @scalar_rule(of=np.expm1)
@@ -28,15 +38,33 @@ def _log1p(y: Any, x: Any) -> Any:
     return 1 / (1 + x)
 
 
+@scalar_rule(of=np.log2)
+def _log2(y: Any, x: Any) -> Any:
+    return (1 / _LOG_2) / x
+
+
+@scalar_rule(of=np.log10)
+def _log10(y: Any, x: Any) -> Any:
+    return (1 / _LOG_10) / x
+
+
+def _gap(y: Any, a: Any, b: Any) -> Any:
+    """`a - b`, where two equal infinities are a tie."""
+    return np.where((a == b) & np.isinf(y), 0, a - b)
+
+
+def _weights(gap: Any) -> Any:
+    return Thunk(lambda: slopes.logistic(gap)), Thunk(lambda: slopes.logistic(-gap))
+
+
 @scalar_rule(of=np.logaddexp)
 def _logaddexp(y: Any, a: Any, b: Any) -> Any:
-    def weight(mine: Any, other: Any) -> Any:
-        # Two equal infinities are a tie, and share it.
-        gap = np.where((mine == other) & np.isinf(y), 0, other - mine)
-        small = np.exp(np.where(gap > 0, -gap, gap))
-        return np.where(gap > 0, small, 1) / (1 + small)
+    return _weights(_gap(y, a, b))
 
-    return Thunk(lambda: weight(a, b)), Thunk(lambda: weight(b, a))
+
+@scalar_rule(of=np.logaddexp2)
+def _logaddexp2(y: Any, a: Any, b: Any) -> Any:
+    return _weights(_LOG_2 * _gap(y, a, b))
 
 
 @scalar_rule(of=np.sin)
@@ -51,12 +79,28 @@ def _cos(y: Any, x: Any) -> Any:
 
 @scalar_rule(of=np.tan)
 def _tan(y: Any, x: Any) -> Any:
-    return 1 + y * y
+    return slopes.sech_squared(1j * x) if x.dtype.kind == "c" else 1 + y * y
 
 
 @scalar_rule(of=np.arctan)
 def _arctan(y: Any, x: Any) -> Any:
-    return 1 / (1 + x * x)
+    return slopes.of_arctan(x)
+
+
+@scalar_rule(of=np.arcsin)
+def _arcsin(y: Any, x: Any) -> Any:
+    return slopes.of_arcsin(x)
+
+
+@scalar_rule(of=np.arccos)
+def _arccos(y: Any, x: Any) -> Any:
+    return -slopes.of_arcsin(x)
+
+
+@scalar_rule(of=np.arctan2)
+def _arctan2(y: Any, a: Any, b: Any) -> Any:
+    length = np.hypot(a, b)  # its square may overflow
+    return Thunk(lambda: b / length / length), Thunk(lambda: -(a / length) / length)
 
 
 @scalar_rule(of=np.sinh)
@@ -71,4 +115,28 @@ def _cosh(y: Any, x: Any) -> Any:
 
 @scalar_rule(of=np.tanh)
 def _tanh(y: Any, x: Any) -> Any:
-    return (1 / np.cosh(x)) ** 2  # 1 - y * y cancels in the tails
+    return slopes.sech_squared(x)  # 1 - y * y cancels in the tails
+
+
+@scalar_rule(of=np.arcsinh)
+def _arcsinh(y: Any, x: Any) -> Any:
+    return slopes.of_arcsinh(x)
+
+
+@scalar_rule(of=np.arccosh)
+def _arccosh(y: Any, x: Any) -> Any:
+    return slopes.of_arccosh(x)
+
+
+@scalar_rule(of=np.arctanh)
+def _arctanh(y: Any, x: Any) -> Any:
+    return slopes.of_arctanh(x)
+
+
+def _scaling(factor: float, *functions: Any) -> None:
+    for function in functions:
+        scalar_rule(of=function)(traits(linear=True)(lambda y, x: factor))
+
+
+_scaling(math.pi / 180, np.deg2rad, np.radians)
+_scaling(180 / math.pi, np.rad2deg, np.degrees)
