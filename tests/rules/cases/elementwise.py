@@ -110,4 +110,5 @@ CASES = [
     each((scimath.power, scimath.logn), values(2, low=-0.8, high=0.8), values(2)),
 ]
 if hasattr(umath, "real"):
-    CASES.append(each((umath.real, umath.imag), values(3)))
+    _parts = umath.real, umath.imag  # these take only complex values
+    CASES.append(case(_parts, lambda x: [f(x * (1 + 2j)) for f in _parts], values(3)))
