@@ -1,0 +1,135 @@
+"""Careful forms of elementary functions: logistic, entropies, losses and power transforms."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.special import _ufuncs as sp
+
+from gradrules.rules.special.declare import either, piecewise_constant, rule, series
+from gradrules.tangents import Thunk
+
+_DEGREE = math.pi / 180
+_EXPREL_SLOPE = [(k + 1) / math.factorial(k + 2) for k in range(19)]
+
+piecewise_constant("round")
+rule("cbrt")(lambda y, x: 1 / (3 * y * y))
+rule("exp2")(lambda y, x: math.log(2) * y)
+rule("exp10")(lambda y, x: math.log(10) * y)
+rule("expm1")(lambda y, x: np.exp(x))
+rule("log1p")(lambda y, x: 1 / (1 + x))
+rule("cosm1")(lambda y, x: -np.sin(x))
+rule("sindg")(lambda y, x: _DEGREE * sp.cosdg(x))
+rule("cosdg")(lambda y, x: -_DEGREE * sp.sindg(x))
+rule("tandg")(lambda y, x: _DEGREE * (1 + y * y))
+rule("cotdg")(lambda y, x: -_DEGREE * (1 + y * y))
+rule("radian")(lambda y, d, m, s: (_DEGREE, _DEGREE / 60, _DEGREE / 3600))
+rule("_sinpi")(lambda y, x: np.pi * sp._cospi(x))
+rule("_cospi")(lambda y, x: -np.pi * sp._sinpi(x))
+rule("expit")(lambda y, x: y * sp.expit(-x))  # 1 - y cancels in the right tail
+rule("log_expit")(lambda y, x: sp.expit(-x))
+rule("logit")(lambda y, x: 1 / (x * (1 - x)))
+rule("entr")(lambda y, x: -1 - np.log(x))
+
+
+def _over(x: Any, y: Any) -> Any:
+    """x / y, where 0 / 0 is 0: these functions are constant in `y` along x = 0."""
+    return x / np.where((x == 0) & (y == 0), 1, y)
+
+
+def _log_ratio(x: Any, y: Any) -> Any:
+    close = np.abs(x - y) < y / 2
+    gap = np.where(close, x - y, 0) / np.where(close, y, 1)
+    return np.where(close, np.log1p(gap), np.log(x) - np.log(y))
+
+
+@rule("xlogy")
+def _xlogy(result: Any, x: Any, y: Any) -> Any:
+    return Thunk(lambda: np.log(y.astype(result.dtype))), Thunk(lambda: _over(x, y))
+
+
+@rule("xlog1py")
+def _xlog1py(result: Any, x: Any, y: Any) -> Any:
+    return Thunk(lambda: sp.log1p(y.astype(result.dtype))), Thunk(lambda: _over(x, 1 + y))
+
+
+@rule("rel_entr")
+def _rel_entr(result: Any, x: Any, y: Any) -> Any:
+    return Thunk(lambda: _log_ratio(x, y) + 1), Thunk(lambda: -_over(x, y))
+
+
+@rule("kl_div")
+def _kl_div(result: Any, x: Any, y: Any) -> Any:
+    def in_y() -> Any:
+        close = np.abs(x - y) < y / 2
+        return np.where(close, (y - x) / np.where(close, y, 1), 1 - _over(x, y))
+
+    return Thunk(lambda: _log_ratio(x, y)), Thunk(in_y)
+
+
+@rule("huber")
+def _huber(y: Any, delta: Any, r: Any) -> Any:
+    inside = np.abs(r) <= delta
+    return (
+        Thunk(lambda: np.where(inside, 0, np.abs(r) - delta)),
+        Thunk(lambda: np.where(inside, r, delta * np.sign(r))),
+    )
+
+
+@rule("pseudo_huber")
+def _pseudo_huber(y: Any, delta: Any, r: Any) -> Any:
+    h = np.hypot(np.where((delta == 0) & (r == 0), 1, delta), r)
+    return Thunk(lambda: h * (r / h * (r / (h + delta))) ** 2), Thunk(lambda: delta * (r / h))
+
+
+def _exprel_slope(x: Any) -> Any:
+    return either(
+        np.abs(x) < 1,
+        x,
+        (lambda x: series(x, _EXPREL_SLOPE), 0),
+        (lambda x: (np.exp(x) - sp.exprel(x)) / x, 1),
+    )
+
+
+@rule("exprel")
+def _exprel(y: Any, x: Any) -> Any:
+    return _exprel_slope(x)
+
+
+@rule("powm1")
+def _powm1(result: Any, x: Any, y: Any) -> Any:
+    return (
+        Thunk(lambda: y * np.where((x == 0) & (y == 0), 1, x) ** (y - 1)),
+        Thunk(lambda: x**y * np.log(np.where((x == 0) & (y > 0), 1, x))),
+    )
+
+
+def _in_lambda(log: Any, lmbda: Any) -> Any:
+    """Box-Cox is log * exprel(lmbda * log), which has no special case at lmbda = 0."""
+    return log * log * _exprel_slope(lmbda * log)
+
+
+@rule("boxcox")
+def _boxcox(y: Any, x: Any, lmbda: Any) -> Any:
+    def in_lambda() -> Any:
+        return np.where(x == 0, y * y, _in_lambda(np.log(np.where(x == 0, 1, x)), lmbda))
+
+    return Thunk(lambda: x ** (lmbda - 1)), Thunk(in_lambda)
+
+
+@rule("boxcox1p")
+def _boxcox1p(y: Any, x: Any, lmbda: Any) -> Any:
+    def in_lambda() -> Any:
+        return np.where(x == -1, y * y, _in_lambda(np.log1p(np.where(x == -1, 0, x)), lmbda))
+
+    return Thunk(lambda: (1 + x) ** (lmbda - 1)), Thunk(in_lambda)
+
+
+@rule("inv_boxcox", "inv_boxcox1p")
+def _inv_boxcox(result: Any, y: Any, lmbda: Any) -> Any:
+    x = sp.inv_boxcox(y, lmbda)
+    small = x < 0.5
+    from_one = np.log1p(np.where(small, 0, sp.inv_boxcox1p(y, lmbda)))
+    log = np.where(small, np.log(np.where(x == 0, 1, x)), from_one)
+    slope = np.where(small, x ** (1 - lmbda), np.exp((1 - lmbda) * from_one))
+    return slope, Thunk(lambda: -slope * _in_lambda(log, lmbda))

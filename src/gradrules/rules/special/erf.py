@@ -1,0 +1,114 @@
+"""The error function, the normal distribution and their relatives."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy.special import _ufuncs as sp
+
+from gradrules.rules.special.declare import either, rule, series
+from gradrules.tangents import Thunk
+
+_PEAK = 2 / math.sqrt(math.pi)  # the slope of erf at 0
+_ROOT_2 = math.sqrt(2)
+_DOUBLE_FACTORIALS = [float(math.prod(range(1, 2 * k, 2))) for k in range(1, 19)]
+
+
+def _normal_density(x: Any) -> Any:
+    return np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+@rule("erf")
+def _erf(y: Any, x: Any) -> Any:
+    return _PEAK * np.exp(-x * x)
+
+
+@rule("erfc")
+def _erfc(y: Any, x: Any) -> Any:
+    return -_PEAK * np.exp(-x * x)
+
+
+@rule("erfi")
+def _erfi(y: Any, x: Any) -> Any:
+    return _PEAK * np.exp(x * x)
+
+
+@rule("erfinv")
+def _erfinv(y: Any, x: Any) -> Any:
+    return np.exp(y * y) / _PEAK
+
+
+@rule("erfcinv")
+def _erfcinv(y: Any, x: Any) -> Any:
+    return -np.exp(y * y) / _PEAK
+
+
+def _tail(x: Any, sign: int) -> Any:
+    """The asymptotic series that is left once the two terms of a slope have cancelled."""
+    u = sign * 0.5 / x / x
+    return u * series(u, _DOUBLE_FACTORIALS)
+
+
+def _erfcx_slope(x: Any) -> Any:
+    def far(x: Any) -> Any:
+        if x.dtype.kind != "c":
+            return _PEAK * _tail(x, -1)
+        # On the imaginary axis this tiny term is the whole imaginary part.
+        on_axis = np.where(np.real(x) == 0, x, 0)
+        return _PEAK * _tail(x, -1) + 2 * on_axis * np.exp(on_axis * on_axis)
+
+    is_far = (np.abs(x) > 8) & (np.real(x) >= 0)
+    return either(is_far, x, (far, 9), (lambda x: 2 * x * sp.erfcx(x) - _PEAK, 0))
+
+
+@rule("erfcx")
+def _erfcx(y: Any, x: Any) -> Any:
+    return _erfcx_slope(x)
+
+
+@rule("wofz")
+def _wofz(y: Any, z: Any) -> Any:
+    return -1j * _erfcx_slope(-1j * z)
+
+
+@rule("dawsn")
+def _dawsn(y: Any, x: Any) -> Any:
+    is_far = np.abs(np.real(x)) > np.hypot(8, np.imag(x))
+    return either(is_far, x, (lambda x: -_tail(x, 1), 9), (lambda x: 1 - 2 * x * sp.dawsn(x), 0))
+
+
+@rule("ndtr")
+def _ndtr(y: Any, x: Any) -> Any:
+    return _normal_density(x)
+
+
+@rule("ndtri")
+def _ndtri(y: Any, p: Any) -> Any:
+    return 1 / _normal_density(y)
+
+
+def _log_ndtr_slope(x: Any) -> Any:
+    return either(
+        np.real(x) > 0,
+        x,
+        (lambda x: _normal_density(x) / sp.ndtr(x), 0),
+        (lambda x: _PEAK / _ROOT_2 / sp.erfcx(-x / _ROOT_2), 0),
+    )
+
+
+@rule("log_ndtr")
+def _log_ndtr(y: Any, x: Any) -> Any:
+    return _log_ndtr_slope(x)
+
+
+@rule("ndtri_exp")
+def _ndtri_exp(y: Any, x: Any) -> Any:
+    return 1 / _log_ndtr_slope(y)
+
+
+@rule("owens_t")
+def _owens_t(y: Any, h: Any, a: Any) -> Any:
+    return (
+        Thunk(lambda: -0.5 * _normal_density(h) * sp.erf(a * h / _ROOT_2)),
+        Thunk(lambda: _normal_density(h) * _normal_density(a * h) / (1 + a * a)),
+    )

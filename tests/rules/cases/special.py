@@ -1,0 +1,65 @@
+import numpy as np
+from scipy.special import _ufuncs as sp
+
+from . import case, positive, values
+
+X, POSITIVE, UNIT = values(3), positive(3), values(3, low=0.15, high=0.85)
+DEGREES = np.array([[0], [1], [4]], np.uint8)
+
+
+def group(names, parameters, *arguments, **options):
+    """One case for several ufuncs, each called with the plain `parameters` first."""
+    ufuncs = tuple(getattr(sp, name) for name in names.split())
+    return case(ufuncs, lambda *x: [f(*parameters, *x) for f in ufuncs], *arguments, **options)
+
+
+def real(*args, **options):
+    return group(*args, complex=False, **options)
+
+
+CASES = [
+    group("gamma rgamma psi", (), values(2, low=-0.9, high=-0.1)),
+    group("loggamma psi rgamma exp1 expi spence log1p", (), POSITIVE),
+    real("gammaln entr cbrt y0 y1 k0 k1 k0e k1e ellipkm1", (), POSITIVE),
+    real("beta betaln poch binom agm rel_entr kl_div powm1", (), POSITIVE, positive(2, 1)),
+    group("erf erfc erfi erfcx dawsn ndtr log_ndtr wofz", (), X),
+    group("expm1 wrightomega _sinpi _cospi", (), X),
+    real("erfinv erfcinv ndtri logit ellipk ellipe", (), UNIT),
+    real("ndtri_exp", (), values(3, low=-3, high=-0.2)),
+    real("exp2 exp10 cosm1 expit log_expit exprel j0 j1 i0 i1", (), X),
+    real("i0e i1e sindg cosdg tandg cotdg", (), values(4, low=-80, high=80)),
+    real("radian", (), X, X, X),
+    group("xlogy xlog1py", (), X, POSITIVE),
+    real("huber pseudo_huber boxcox boxcox1p owens_t", (), POSITIVE, X),
+    real("inv_boxcox inv_boxcox1p", (), UNIT, values(3, low=-0.6, high=0.6)),
+    group("jv yv iv kv kve", (1,), POSITIVE),
+    group("hankel1 hankel2 hankel1e hankel2e hyp0f1", (0.7,), POSITIVE),
+    real("jve yve ive _zeta", (1.5,), POSITIVE),
+    real("yn kn expn pdtr pdtrc", (DEGREES // 2,), POSITIVE),
+    group("airy sici shichi fresnel", (), POSITIVE),
+    case(sp._lambertw, lambda z: [sp._lambertw(z, k, 1e-12) for k in (0, -1)], POSITIVE),
+    real("gammainc gammaincc gammaincinv gammainccinv", (2.5,), UNIT),
+    real("chdtr chdtrc chdtri stdtr stdtrit pdtri", (3,), UNIT),
+    real("betainc betaincc betaincinv betainccinv", (2.5, 0.7), UNIT),
+    real("fdtr fdtrc fdtri hyperu", (5, 2.5), UNIT),
+    real("bdtr bdtrc bdtri nbdtr nbdtrc nbdtri", (np.int64(2), np.int64(5)), UNIT),
+    case(
+        (sp.gdtr, sp.gdtrc, sp.gdtrix),
+        lambda rate, x: [f(rate, 2.5, x) for f in (sp.gdtr, sp.gdtrc, sp.gdtrix)],
+        POSITIVE,
+        UNIT,
+        complex=False,
+    ),
+    real("elliprf elliprd", (), POSITIVE, POSITIVE, positive()),
+    real("ellipkinc ellipeinc", (), values(3, low=-6, high=6), UNIT),
+    case(sp.ellipj, lambda u: sp.ellipj(u, 0.3), X, complex=False),
+    group("hyp1f1", (0.5, 1.7), X),
+    group("hyp2f1", (0.5, 1.2, 2.3), values(3, low=-0.5, high=0.4)),
+    group("eval_legendre eval_chebyt eval_chebyu eval_chebyc eval_chebys", (DEGREES,), UNIT),
+    group("eval_sh_legendre eval_sh_chebyt eval_sh_chebyu eval_laguerre", (3,), UNIT),
+    real("eval_legendre eval_chebyt eval_chebyu eval_laguerre", (np.c_[[0, 2.5]],), UNIT),
+    real("eval_legendre eval_chebyt eval_chebyu", (np.c_[[-4, -1]],), UNIT),
+    group("eval_gegenbauer eval_genlaguerre", (DEGREES, 0.7), UNIT),
+    group("eval_jacobi eval_sh_jacobi", (DEGREES, 1.5, 0.7), UNIT),
+    real("eval_hermite eval_hermitenorm", (DEGREES,), UNIT),
+]
