@@ -1,9 +1,13 @@
 import copy
 import math
+import numbers
 import pickle
+from collections import abc
+from fractions import Fraction
 
 import numpy as np
 import pytest
+from habits import assert_as_plain
 from support import assert_close, central_differences
 
 import gradrules as gr
@@ -92,3 +96,86 @@ def test_ordinary_python_takes_the_plain_path(f):
 def test_the_shape_cannot_be_assigned():
     with pytest.raises(gr.NoRuleError, match="reshape"):
         gr.gradient(lambda x: setattr(x, "shape", (3, 1)))(X)
+
+
+class Doubler:
+    """NumPy hands it one element at a time."""
+
+    def __rmul__(self, other):
+        return 2 * other + np.ndim(other)
+
+
+class Deferred(Doubler):
+    __array_ufunc__ = None
+
+
+class Prior(Doubler):
+    __array_priority__ = 100
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ones(3)
+
+
+class Units(np.lib.mixins.NDArrayOperatorsMixin):
+    def __array__(self, dtype=None, copy=None):
+        return np.ones(3)
+
+    def __array_ufunc__(self, ufunc, method, *inputs):
+        return ufunc(*[1000.0 if x is self else x for x in inputs])
+
+
+def _kinds(value):
+    kinds = (np.ndarray, float, int, numbers.Real, np.floating, abc.Iterable, abc.Sized)
+    return [*[isinstance(value, kind) for kind in kinds], np.isscalar(value), np.iterable(value)]
+
+
+def _objects_in_place(x):
+    objects = np.array([x[0], 1.0, x[2]])
+    objects += x
+    objects *= x[1]
+    x *= objects if objects.dtype != object else np.stack(list(objects))
+    return objects, x
+
+
+def _write_after_asarray(x):
+    seen, kept = np.asarray(x), np.array(x)
+    x[0] = x[1] ** 2
+    return seen * x, kept
+
+
+def _zero_dimensional(x):
+    a = x[:1].reshape(())
+    a += x[1]
+    a[...] = a[()] * a
+    return a, x, a.item(), _kinds(a), a.flat[0], len(f"{a:.2f}")
+
+
+HABITS = [
+    lambda x: (x, _kinds(x), _kinds(x[0]), _kinds(x[0] > 0), _kinds(x.argmax())),
+    lambda x: (list(reversed(x)), sorted(x), sorted(x, key=abs), [*x], max(x), min(x), sum(x)),
+    lambda x: (round(x[0], 1) * x, divmod(x, 0.43), divmod(5, x[1]), pow(x, 2), pow(2, x[0])),
+    lambda x: x * len("%.1f %d %s %g" % (x[0], x[1], x.shape, x[2] * 0)),  # noqa: UP031
+    lambda x: (copy.copy(x), copy.deepcopy([x, x[0]])),
+    lambda x: (x, x == None, x != None, x[0] == None, x == "a", x[0] != "a"),  # noqa: E711
+    lambda x: (x, x == object(), x[0] < Fraction(1, 2), x[0] in [None, "a", x[0]], 9.0 in x),
+    lambda x: (x * Doubler(), x[0] * Doubler(), x * Deferred(), x * Prior()),
+    lambda x: (x * Units(), Units() * x, np.add(x, Units())),
+    lambda x: (x * Fraction(1, 3), Fraction(1, 3) * x[0], x[0] ** Fraction(2)),
+    lambda x: [x[0]] * (x.argmax() + 1),
+    lambda x: (np.array([x, x**2]) @ x, np.array([x[0], 2.0, 1]) * x, np.array([x, [1, 2, 3]]).T),
+    lambda x: [f([x[0], x[1], 0.5]) for f in (np.mean, np.var, np.std, np.median, np.linalg.norm)],
+    lambda x: (np.dot([x[0], 1], [2, x[1]]), np.mean([x, x**2], axis=0), np.std([x, x**2], 0)),
+    lambda x: (np.sum([x, x]), np.max([x[0], x[1]]), np.prod(list(x)), np.average(list(x))),
+    lambda x: np.vectorize(lambda a, b: a * b if a > 0 else a**2)(x, x[0]),
+    lambda x: np.log(x, out=np.zeros_like(x), where=x > 0),
+    lambda x: np.divide(x, [0, 2, 0], out=x * x, where=[False, True, False]),
+    lambda x: (np.add(x, 1, x), np.multiply(x, 2, dtype=complex).real, np.sin(x, casting="no")),
+    _objects_in_place,
+    _write_after_asarray,
+    _zero_dimensional,
+]
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_habits_give_the_plain_value_eager_and_prepared(habit):
+    assert_as_plain(habit, np.array([0.72, -1.31, 2.23]))

@@ -22,7 +22,7 @@ def as_operand(value: Any) -> Any:
         return value
     if isinstance(value, (list, tuple)):
         if not _holds_box(value):
-            return np.asarray(value)
+            return unbox_objects(np.asarray(value))
         return np.stack([as_operand(item) for item in value])
     for convert in converters:
         if (operand := convert(value)) is not None:
@@ -43,6 +43,27 @@ def as_array(value: Any) -> Any:
     return operand if hasattr(operand, "shape") else np.asarray(operand)[()]
 
 
+def computes_as_an_array(value: Any) -> bool:
+    """Whether NumPy's operators would convert a value, and not leave the operation to it."""
+    if isinstance(value, (*NUMBERS, list, tuple, range)):
+        return True
+    if isinstance(value, (np.matrix, np.ma.MaskedArray)) or overrides_ufuncs(value):
+        return False
+    return hasattr(value, "__array__") and (
+        getattr(value, "__array_priority__", 0) <= 0
+        or hasattr(value, "__dlpack__")
+        or hasattr(type(value), "__array_ufunc__")
+    )
+
+
+def overrides_ufuncs(value: Any) -> bool:
+    """Whether a value gives arithmetic its own meaning, as one with units does."""
+    kind, default = type(value), np.ndarray.__array_ufunc__
+    if getattr(kind, "__array_ufunc__", default) is default:
+        return False
+    return kind.__module__.partition(".")[0] not in ("gradrules", "pandas")
+
+
 def _holds_box(items: Any) -> bool:
     for item in items:
         if type(item) is float or type(item) is int:
@@ -55,7 +76,8 @@ def _holds_box(items: Any) -> bool:
 
 
 def _from_objects(array: Any) -> Any:
-    flat = as_operand(array.ravel().tolist())
+    items = array.ravel().tolist()
+    flat = as_operand(items) if _holds_box(items) else np.asarray(items)
     return np.reshape(flat, array.shape)
 
 

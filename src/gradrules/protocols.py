@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import map_leaves
+from gradrules import labelled
+from gradrules.containers import COMMON_LEAVES, map_leaves
 from gradrules.errors import EscapeError, NoRuleError, name_of
 from gradrules.levels import Box, concrete, decide, is_object_array, is_tracked, top_trace
-from gradrules.operands import as_array, as_operand, dtype_of, shape_of
+from gradrules.operands import as_array, as_operand, dtype_of, overrides_ufuncs, shape_of
 from gradrules.operation import operation
 from gradrules.views import write
 
@@ -26,6 +27,10 @@ def call_function(function: Any, receiver: Box, args: Any, kwargs: dict[str, Any
     if not op.is_numpy:
         # np.zeros(3, like=x): NumPy has taken `like` out of the call.
         return op(*args, **kwargs, like=receiver)
+    if not COMMON_LEAVES.issuperset(map(type, args)) and any(map(labelled.has_labels, args)):
+        if function is np.clip or type(args[0]) is labelled.Labelled:
+            return labelled.call_function(function, args, kwargs)
+        args = [as_operand(arg) if labelled.has_labels(arg) else arg for arg in args]
     out = kwargs.pop("out", None)
     if len(args) > (position := _position_of_out(function)):
         out, args = args[position], (*args[:position], None, *args[position + 1 :])
@@ -45,6 +50,11 @@ def _position_of_out(function: Any) -> int:
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
+    if not COMMON_LEAVES.issuperset(map(type, inputs)):
+        if any(map(overrides_ufuncs, inputs)):
+            return NotImplemented
+        if method == "__call__" and any(map(labelled.has_labels, inputs)):
+            return labelled.call_ufunc(ufunc, *inputs, **options)
     if method != "__call__":
         return _call_method(ufunc, method, inputs, options)
     operands = [as_operand(value) for value in inputs]
@@ -61,7 +71,12 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any
     order = options.pop("order", None)
     if "signature" in options:
         raise NoRuleError(f"{name_of(ufunc)} is not differentiated with signature=. Use dtype=.")
-    results = operation(ufunc)(*operands, **options)
+    if where is True:
+        results = operation(ufunc)(*operands, **options)
+    else:
+        where = as_array(where)
+        with np.errstate(all="ignore"):  # NumPy does not compute the elements that are left out
+            results = operation(ufunc)(*operands, **options)
     stored = [
         _deliver(result, out, where, casting, order)
         for result, out in zip(results if ufunc.nout > 1 else (results,), outs, strict=True)

@@ -7,6 +7,7 @@ derivative, has none to keep, or raises.
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -14,18 +15,19 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from gradrules import views
+from gradrules import callers, labelled, views
 from gradrules.containers import COMMON_LEAVES
 from gradrules.errors import EscapeError, NoRuleError
 from gradrules.levels import Box, Trace, concrete, decide, is_tracked
-from gradrules.methods import NumPyMethods
-from gradrules.operands import NUMBERS, as_operand, dtype_of
+from gradrules.methods import ArrayMethods, NumPyMethods, ScalarMethods
+from gradrules.operands import as_operand, computes_as_an_array, dtype_of
 from gradrules.operation import operation
 from gradrules.protocols import call_function, call_ufunc, store
 
 T = TypeVar("T")
 _SIMPLE = {float, int, np.float64}
-_ARRAY_LIKE = (*NUMBERS, list, tuple, range)
+_COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
+_PASSING_NAN = {operator.add, operator.sub, operator.mul, operator.truediv}
 _KEEP = "or gr.stop_gradient(x) if no derivative should pass"
 
 
@@ -35,25 +37,47 @@ def _binary(ufunc: np.ufunc, python: Callable[[Any, Any], Any], reflected: bool 
     def method(self: Tracked, other: Any) -> Any:
         kind, trace = type(other), self._trace
         args = (other, self) if reflected else (self, other)
-        if kind in _SIMPLE or (
+        if (kind in _SIMPLE and other == other) or (
             (kind is TrackedScalar or kind is TrackedArray) and other._trace is trace
         ):
             if op.rules is None and op.builtin is not None:
                 return trace.process_operator(op, python, args)
         elif not isinstance(other, Box) and kind is not np.ndarray:
-            if not _computes_as_an_array(other):
-                return NotImplemented if is_tracked(self) else python(*map(decide, args))
+            if kind in _SIMPLE and python in _PASSING_NAN and type(self) is TrackedScalar:
+                caller = sys._getframe(1)
+                if callers.is_pandas(caller) or callers.is_pandas(caller.f_back):
+                    return other  # in a column of objects, pandas would not skip a tracked NaN
+            if labelled.has_labels(other):
+                return labelled.call_ufunc(ufunc, *args)
+            if not computes_as_an_array(other) or (ufunc is np.multiply and _repeats(self, other)):
+                return _with_foreign(python, self, other, reflected)
         return op(as_operand(args[0]), as_operand(args[1]))
 
     return method
 
 
-def _computes_as_an_array(value: Any) -> bool:
-    if isinstance(value, (np.matrix, np.ma.MaskedArray)):
-        return False
-    return isinstance(value, _ARRAY_LIKE) or (
-        hasattr(value, "__array__") and getattr(value, "__array_ufunc__", True) is not None
-    )
+def _repeats(count: Any, items: Any) -> bool:
+    """Whether this is `[0.0] * n`."""
+    return isinstance(items, (list, tuple)) and isinstance(count, numbers.Integral)
+
+
+def _with_foreign(python: Any, box: Any, other: Any, reflected: bool) -> Any:
+    """An operator whose other operand is no number or array."""
+    if python in _COMPARISONS and (other is None or isinstance(other, str)):
+        mine = concrete(box)  # the answer is the same for every value
+    elif python in _COMPARISONS or not is_tracked(box):
+        mine = decide(box)
+    elif isinstance(other, numbers.Rational):
+        mine, other = box, float(other)
+    elif (
+        type(box) is TrackedScalar
+        or hasattr(type(other), "__array_ufunc__")
+        or getattr(other, "__array_priority__", 0) > 0
+    ):
+        return NotImplemented
+    else:
+        mine = np.asarray(box)  # NumPy gives such an object one element at a time
+    return python(other, mine) if reflected else python(mine, other)
 
 
 def _unary(ufunc: np.ufunc, python: Callable[[Any], Any]) -> Any:
@@ -68,7 +92,15 @@ def _unary(ufunc: np.ufunc, python: Callable[[Any], Any]) -> Any:
 
 
 def _in_place(python: Callable[[Any, Any], Any]) -> Any:
-    return lambda self, other: store(self, python(self, other))
+    def method(self: Any, other: Any) -> Any:
+        result = python(self, other)
+        if type(result) is not TrackedArray and labelled.has_labels(result):
+            # The array is written to, and the name is bound to a Series, as in pandas.
+            result = labelled.labelled(result)
+            return labelled.Labelled(store(self, result._data).copy(), result._labels)
+        return store(self, result)
+
+    return method
 
 
 class Tracked(Box, NumPyMethods):
@@ -92,6 +124,7 @@ class Tracked(Box, NumPyMethods):
         return call_function(function, self, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        callers.check_conversion(sys._getframe(1))
         if not is_tracked(self):
             return self._as_plain(lambda box: np.array(decide(box), dtype), copy, dtype)
         if dtype is not None and np.dtype(dtype).kind in "biu":
@@ -121,6 +154,10 @@ class Tracked(Box, NumPyMethods):
         return decide(self)
 
     def __float__(self) -> float:
+        if callers.is_formatting(sys._getframe(1)):
+            return float(self._shown())  # "%.3f" % x makes text, as format(x) does
+        if is_tracked(self):
+            callers.check_statistic(sys._getframe(1))
         return float(
             self._plain(
                 "converting a tracked value to a float, as float(x), math.sin(x) and "
@@ -191,7 +228,7 @@ class Tracked(Box, NumPyMethods):
         __rpow__ = __rmatmul__ = __add__
 
 
-class TrackedScalar(Tracked, Generic[T]):
+class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
     """A tracked number. `TrackedScalar[np.float32]` also demands a dtype.
 
     It has no `__len__` or `__getitem__`: with either, NumPy takes it for a sequence and hides our
@@ -209,7 +246,7 @@ class TrackedScalar(Tracked, Generic[T]):
     @property
     def dtype(self) -> np.dtype[Any]:
         # The mean of an object array ends in `result.dtype.type(result)`, which must not be float.
-        if sys._getframe(1).f_globals.get("__name__") in _RETYPING_MODULES:
+        if sys._getframe(1).f_globals.get("__name__") in callers.RETYPING_MODULES:
             return np.dtype(object)
         return dtype_of(self)
 
@@ -228,14 +265,11 @@ class TrackedScalar(Tracked, Generic[T]):
     def __ceil__(self) -> int:
         return int(np.ceil(self))
 
-    def is_integer(self) -> bool:
-        return bool(np.isfinite(self) & (np.floor(self) == self))
-
     def copy(self, order: str = "C") -> Any:
         return self
 
 
-class TrackedArray(Tracked, Generic[T]):
+class TrackedArray(Tracked, ArrayMethods, Generic[T]):
     """A tracked array. `TrackedArray[np.float32]` also demands a dtype."""
 
     __slots__ = (
@@ -319,7 +353,7 @@ class TrackedArray(Tracked, Generic[T]):
 
 def _objects(value: Any) -> Any:
     """An object array of the tracked scalars in a tracked value."""
-    array = np.empty(value.shape, object)
+    array = np.empty_like(concrete(value), object)
     for index in np.ndindex(value.shape):
         array[index] = value[index] if isinstance(value, TrackedArray) else value
     return array
@@ -331,12 +365,6 @@ def box(value: Any, trace: Trace, node: Any) -> Any:
         return TrackedArray(value, trace, node)
     return TrackedScalar(value, trace, node)
 
-
-_RETYPING_MODULES = {
-    "numpy._core._methods",
-    "numpy.lib._function_base_impl",
-    "numpy.lib._nanfunctions_impl",
-}
 
 for _name, _ufunc in {
     "add": np.add,
@@ -357,11 +385,5 @@ for _name, _ufunc in {
     setattr(Tracked, f"__{_name}__", _binary(_ufunc, _python))
     setattr(Tracked, f"__r{_name}__", _binary(_ufunc, _python, reflected=True))
     setattr(TrackedArray, f"__i{_name}__", _in_place(_python))
-
-# NumPy computes np.sin of an object array by calling each element's `sin` method.
-for _ufunc in vars(np).values():
-    if isinstance(_ufunc, np.ufunc) and _ufunc.signature is None:
-        if not hasattr(TrackedScalar, _ufunc.__name__):
-            setattr(TrackedScalar, _ufunc.__name__, lambda *args, _call=_ufunc: _call(*args))
 
 COMMON_LEAVES.update((TrackedArray, TrackedScalar))
