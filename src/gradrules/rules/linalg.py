@@ -134,7 +134,8 @@ def _lstsq(a: Any, b: Any, *, rcond: Any) -> Any:
             return None, None
         columns: Any = (lambda v: v[:, None]) if b.ndim == 1 else (lambda v: v)
         solution, residual = columns(x), columns(b - a @ x)
-        in_a, in_b = [], []
+        in_a: list[Any] = []  # terms, computed only if `a` is tracked
+        in_b = []
         if in_x is not None and a.size:
             inverse = operation(np.linalg.pinv).bind(a, rcond=_cut(stop_gradient(s), rank))
             in_x = columns(in_x)
