@@ -17,6 +17,7 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/race.py
+	$(BIN)/python benchmarks/element_loops.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradrules.errors import NoRuleError
 from gradrules.levels import Box, concrete
+from gradrules.operation import operation
 
 NUMBERS = (float, int, complex, np.number, np.bool_)
 # Called with any other object. One that knows its type returns an operand, else None.
@@ -40,6 +41,8 @@ def as_operand(value: Any) -> Any:
 def as_array(value: Any) -> Any:
     """An operand that has `shape` and `dtype`: `np.asarray`, for values that may be tracked."""
     operand = as_operand(value)
+    if isinstance(operand, Box) and type(operand._value) in (float, complex, int, bool):
+        return operation(np.copy).bind(operand, order="K")[()]  # a Python number under `prepare`
     return operand if hasattr(operand, "shape") else np.asarray(operand)[()]
 
 

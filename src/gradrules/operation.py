@@ -138,11 +138,20 @@ def operation(function: Any) -> Operation:
 def underlying(function: Any) -> Any:
     """The function inside a primitive, which may be a class's static or class method."""
     inner = function
+    if type(function) is FunctionType and function.__module__ == "scipy.special":
+        # With SCIPY_ARRAY_API set, some ufuncs become functions that call them.
+        inner = getattr(function, "__wrapped__", None)
+        return inner if type(inner) is np.ufunc else function
     if type(inner) in (staticmethod, classmethod) or (
         type(inner) is MethodType and isinstance(inner.__self__, type)
     ):
         inner = inner.__func__
     return inner._self_function if hasattr(type(inner), "_attach") else function
+
+
+def register(op: Operation) -> None:
+    """Add a finished operation, so that no thread finds it without its rule."""
+    _registry.setdefault(id(op.function), op)
 
 
 def _is_hashable(value: Any) -> bool:

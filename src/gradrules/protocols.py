@@ -106,9 +106,13 @@ def _deliver(result: Any, out: Any, where: Any, casting: str, order: Any) -> Any
 
 
 def _call_method(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
-    (out,) = options.pop("out", (None,))
+    outs = options.pop("out", None)
     result = operation(getattr(ufunc, method))(*inputs, **options)
-    return result if out is None else store(out, result, casting="unsafe")
+    if outs is None:
+        return result
+    pairs = zip(outs, result if ufunc.nout > 1 else (result,), strict=True)
+    stored = [part if out is None else store(out, part, casting="unsafe") for out, part in pairs]
+    return tuple(stored) if ufunc.nout > 1 else stored[0]
 
 
 def store(out: Any, result: Any, where: Any = True, casting: Any = "same_kind") -> Any:

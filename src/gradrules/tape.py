@@ -229,7 +229,7 @@ class Tape(Trace):
         if traits.selects or traits.rearranges:
             if any(parent is not None and parent.computed for parent in parents):
                 self._drops_elements |= traits.selects
-            elif traits.rearranges and isinstance(result, Box):
+            elif traits.rearranges and isinstance(result, Box) and result._trace is self:
                 result._node.computed = False
         return result
 

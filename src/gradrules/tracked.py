@@ -123,6 +123,11 @@ class Tracked(Box, NumPyMethods):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return call_function(function, self, args, kwargs)
 
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        """With SCIPY_ARRAY_API set, SciPy takes only what claims its own NumPy namespace."""
+        package, found, _ = str(sys._getframe(1).f_globals.get("__name__")).partition(".common.")
+        return sys.modules.get(f"{package}.numpy", np) if found else np
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         callers.check_conversion(sys._getframe(1))
         if not is_tracked(self):

@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from numpy.testing.overrides import get_overridable_numpy_ufuncs
 
 import gradrules as gr
-from gradrules.rules.coverage import classify
+
+from .coverage import classify
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -12,9 +12,9 @@ from scipy.special import _ufuncs as sp
 
 import gradrules as gr
 from gradrules.rules import special
-from gradrules.rules.coverage import classify
 
 from .cases.special import CASES
+from .coverage import classify
 
 X = object()  # stands for the argument that is differentiated
 

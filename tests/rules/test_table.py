@@ -11,9 +11,9 @@ import pytest
 import gradrules as gr
 from gradrules.containers import flatten
 from gradrules.operation import registered
-from gradrules.rules.coverage import classify
 
 from . import cases
+from .coverage import classify
 
 CASES = {}
 for _module in pkgutil.iter_modules(cases.__path__):

@@ -19,6 +19,8 @@ from gradrules.errors import CompileError
 # No -ffast-math, and no fused multiply-add: NaN, infinity and rounding must be NumPy's.
 _ALWAYS = "-shared -fPIC -O2 -ffp-contract=off -fwrapv -fno-math-errno -fno-strict-aliasing".split()
 _TUNED = "-march=native -fopenmp-simd -fno-trapping-math".split()
+if platform.machine() in ("x86_64", "AMD64"):
+    _TUNED.append("-mno-red-zone")  # GCC 12 can misalign a reduction's vectors there, and crash
 # GCC merges a sine and a cosine into a call that has no vector version.
 _VECTOR = ["-DVECTOR_MATH", *(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf"))]
 # (flags, libraries), best first.

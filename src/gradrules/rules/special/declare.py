@@ -14,7 +14,7 @@ from scipy.special import _ufuncs as sp
 from gradrules.builtin import F, core
 from gradrules.derivative import Derivative, Elementwise, ElementwiseRule, NoDerivative
 from gradrules.operands import as_array
-from gradrules.operation import Operation, _registry
+from gradrules.operation import Operation, register
 from gradrules.tangents import NotImplementedTangent
 
 Formula = Callable[[Any], Any]
@@ -60,7 +60,7 @@ def _declare(name: str) -> Operation:
 def publish() -> list[np.ufunc]:
     """Register the operations only once complete, so that no thread finds one without its rule."""
     for op in _declared.values():
-        _registry.setdefault(id(op.function), op)
+        register(op)
     return [getattr(sp, name) for name in _declared]
 
 

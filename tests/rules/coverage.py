@@ -1,0 +1,58 @@
+"""Which class each function is in, read from the registry. Run it to rewrite docs/coverage.md."""
+
+from pathlib import Path
+
+import numpy as np
+import scipy.special
+from numpy.testing import overrides
+
+from gradrules.builtin import Refused
+from gradrules.derivative import NoDerivative
+from gradrules.operation import operation
+from gradrules.rules import special
+
+PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
+MARKER = "<!-- Generated from the registry by tests/rules/coverage.py. -->"
+MODULES = ("numpy", "numpy.linalg", "numpy.fft")
+CLASSES = ("differentiable", "no derivative", "refused")
+
+
+def classify(function):
+    """One of CLASSES, or None if no built-in rule mentions the function."""
+    op = operation(function)
+    if op.builtin is Refused:
+        return "refused"
+    if op.builtin is NoDerivative:
+        return "no derivative"
+    return None if op.composite is None else "differentiable"
+
+
+def functions():
+    np.fft.fft, np.linalg.inv  # noqa: B018, since NumPy lists only what has been imported
+    found = overrides.get_overridable_numpy_array_functions()
+    return [function for function in found if function.__module__ in MODULES]
+
+
+def ufuncs():
+    return overrides.get_overridable_numpy_ufuncs()
+
+
+def table():
+    groups = {"Ufuncs": [u for u in ufuncs() if getattr(np, u.__name__, None) is u]}
+    groups |= {f"`{m}`": [f for f in functions() if f.__module__ == m] for m in MODULES}
+    groups["`scipy.special`"] = [u for u in special.load() if hasattr(scipy.special, u.__name__)]
+    lines = []
+    for title, members in groups.items():
+        lines += [f"## {title}", "", "| Class | Count | Names |", "| --- | --- | --- |"]
+        seen = set()
+        for name in CLASSES:
+            names = sorted({f.__name__ for f in members if classify(f) == name} - seen)
+            seen.update(names)
+            if names:
+                lines.append(f"| {name} | {len(names)} | {', '.join(f'`{n}`' for n in names)} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}\n\n{table()}")
