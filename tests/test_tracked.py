@@ -179,3 +179,14 @@ HABITS = [
 @pytest.mark.parametrize("habit", HABITS)
 def test_habits_give_the_plain_value_eager_and_prepared(habit):
     assert_as_plain(habit, np.array([0.72, -1.31, 2.23]))
+
+
+def test_an_object_array_cannot_become_complex():
+    with pytest.raises(gr.EscapeError, match=r"np\.stack"):
+        gr.gradient(lambda x: np.exp(1j * np.array([x[0], x[1]])).imag.sum())(X)
+
+    def named(x):
+        phase, _, _ = np.asarray(x)
+        return np.exp(2j * phase).imag + (phase * 1j).imag
+
+    assert_close(gr.gradient(named)(X), [2 * np.cos(2) + 1, 0, 0])

@@ -5,7 +5,9 @@ meets the general answer, and the tests show it.
 """
 
 import dis
-from types import FrameType
+import functools
+from types import CodeType, FrameType
+from typing import Any
 
 from gradrules.errors import EscapeError, GradRulesError
 
@@ -28,6 +30,37 @@ def is_formatting(caller: FrameType) -> bool:
 
 def is_pandas(caller: FrameType | None) -> bool:
     return caller is not None and str(caller.f_globals.get("__name__")).startswith("pandas.")
+
+
+def check_complex(scalar: object, caller: FrameType) -> None:
+    """Refuse arithmetic with a complex number if it may be filling an object array.
+
+    NumPy's loop over objects calls an operator just as the user's own line does, so only an operand
+    that the line names is known to be safe.
+    """
+    for name in _named_operands(caller.f_code, caller.f_lasti):
+        if caller.f_locals.get(name) is scalar:
+            return
+    raise EscapeError(
+        "this may put complex tracked values into an object array, whose .real, .imag and norm "
+        "NumPy takes wrongly. Make arrays of tracked values with np.stack or np.asarray(x, "
+        "like=x), and not with plain np.array or np.asarray."
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _named_operands(code: CodeType, offset: int) -> list[str]:
+    *before, operator = [i for i in dis.get_instructions(code) if i.offset <= offset]
+    loaded: list[Any] = []
+    while operator.opname == "BINARY_OP" and len(loaded) < 2:
+        load = before.pop()
+        if load.opname == "LOAD_CONST":
+            loaded.append(None)
+        elif load.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+            loaded += load.argval[::-1] if type(load.argval) is tuple else [load.argval]
+        else:
+            break
+    return [name for name in loaded[:2] if name is not None]
 
 
 def check_statistic(caller: FrameType) -> None:

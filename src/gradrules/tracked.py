@@ -47,6 +47,9 @@ def _binary(ufunc: np.ufunc, python: Callable[[Any, Any], Any], reflected: bool 
                 caller = sys._getframe(1)
                 if callers.is_pandas(caller) or callers.is_pandas(caller.f_back):
                     return other  # in a column of objects, pandas would not skip a tracked NaN
+            if kind is complex and trace.made_object_arrays and type(self) is TrackedScalar:
+                if python not in _COMPARISONS and is_tracked(self):
+                    callers.check_complex(self, sys._getframe(1))
             if labelled.has_labels(other):
                 return labelled.call_ufunc(ufunc, *args)
             if not computes_as_an_array(other) or (ufunc is np.multiply and _repeats(self, other)):
