@@ -10,11 +10,11 @@ import gradrules as gr
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(params=["eager", "native", "numpy"])
+@pytest.fixture(params=["reverse", "forward", "native", "numpy"])
 def gradient_at(request):
     def call(f, x):
-        gradient = gr.value_and_gradient(f)
-        if request.param != "eager":
+        gradient = gr.value_and_gradient(f, backend={"forward": gr.Forward()}.get(request.param))
+        if request.param in ("native", "numpy"):
             gradient = gr.prepare(gradient, engine=request.param)
             gradient(x * 1.01 + 0.002)
         return gradient(x)

@@ -38,7 +38,7 @@ def _overwritten(x):
 def test_dropped_elements(f, expected, engine):
     prepared = gr.prepare(gr.gradient(f), engine=engine)
     prepared(abs(X) + 1)
-    for gradient in (gr.gradient(f), prepared):
+    for gradient in (gr.gradient(f), prepared, gr.gradient(f, backend=gr.Forward())):
         assert_close(gradient(X), np.array(expected, float))
 
 

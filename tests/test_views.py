@@ -129,6 +129,13 @@ class ViewsAndWrites(RuleBasedStateMachine):
         curvature = gr.gradient(lambda x: np.sum(gr.gradient(self.run)(x) * direction))
         assert_close(curvature(X), slope(gr.gradient(self.run)), 1e-6)
 
+        assert_close(gr.hvp(self.run)(X, direction), curvature(X), 1e-11)
+        for backend in (gr.Forward(), gr.Reverse(), gr.Sparse()):
+            pair = gr.jacobian(lambda x: self.run(x) * np.ones(2), backend=backend)(X)
+            pair = pair.toarray() if isinstance(backend, gr.Sparse) else pair
+            assert_close(pair[1].reshape(X.shape), gradient, 1e-11)
+        assert_close(gr.gradient(gr.checkpoint(self.run))(X), gradient)
+
         for engine in ("numpy", "native"):
             f = gr.prepare(lambda x: (self.run(x), gr.gradient(self.run)(x)), engine=engine)
             f(X[::-1].copy())

@@ -12,7 +12,12 @@ from gradrules.errors import (
     TangentError,
 )
 from gradrules.library import RuleLibrary, default_library
-from gradrules.operators.reverse import gradient, value_and_gradient, vjp
+from gradrules.operators.api import derivative, from_inplace, gradient, hessian, hvp, jacobian, jvp, value_and_derivative, value_and_gradient, value_and_jacobian, vjp
+from gradrules.operators.backend import Backend
+from gradrules.operators.differences import ComplexStep, FiniteDifference
+from gradrules.operators.modes import Forward, Reverse, SecondOrder
+from gradrules.operators.sparse import Sparse
+from gradrules.operators.checkpoint import checkpoint
 from gradrules.program.prepare import prepare
 from gradrules.scratch import Scratch
 from gradrules.tangents import NoTangent, NotImplementedTangent, Thunk, ZeroTangent, unbroadcast
@@ -46,4 +51,20 @@ __all__ = [
     "unbroadcast",
     "value_and_gradient",
     "vjp",
+    "derivative",
+    "from_inplace",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jvp",
+    "value_and_derivative",
+    "value_and_jacobian",
+    "Backend",
+    "ComplexStep",
+    "FiniteDifference",
+    "Forward",
+    "Reverse",
+    "SecondOrder",
+    "Sparse",
+    "checkpoint",
 ]

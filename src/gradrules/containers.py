@@ -45,7 +45,7 @@ class Structure(NamedTuple):
         instance: Any = object.__new__(kind)
         for name, part in named:
             object.__setattr__(instance, name, part)
-        return instance
+        return instance._when_rebuilt() if hasattr(kind, "_when_rebuilt") else instance
 
     def size(self) -> int:
         """The number of leaves."""

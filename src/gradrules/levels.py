@@ -73,6 +73,7 @@ class Trace:
         self.level = _next_level()
         self.closed: object = None  # why its boxes may not be used now
         self.made_object_arrays = False
+        self.refreshed: list[Any] | None = None  # while it is a list, views add themselves to it
 
     def __enter__(self) -> Self:
         this_thread.traces.append(self)
@@ -212,6 +213,11 @@ class Fence:
             "value that did not arrive as a positional argument, so no rule can return its "
             "derivative. Pass it as one, or apply gr.stop_gradient to it outside."
         )
+
+
+def is_differentiating() -> bool:
+    """Whether this thread is inside an operator's function."""
+    return any(trace.differentiates and trace.closed is None for trace in this_thread.traces)
 
 
 def recording_trace() -> Any:

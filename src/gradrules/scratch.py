@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.errors import ArgumentError
-from gradrules.levels import Trace
+from gradrules.levels import this_thread
 from gradrules.operands import is_inexact
 from gradrules.tracked import TrackedArray
 
@@ -32,10 +32,17 @@ def is_scratch(value: Any) -> bool:
     return type(value) is Scratch or (type(value) is TrackedArray and value._scratch)
 
 
-def scratch_copy(value: Any, trace: Trace) -> Any:
+def tracked_buffer(array: Any) -> Any:
+    """A new array on the innermost trace, so that any value of the running function can fill it."""
+    traces = [trace for trace in this_thread.traces if trace.closed is None]
+    return traces[-1].lift(array) if traces and is_inexact(array) else array
+
+
+def scratch_copy(value: Any, as_complex: bool = False) -> Any:
     copy: Any = np.copy(value.buffer if type(value) is Scratch else value)
-    if is_inexact(copy):
-        copy = trace.lift(copy)
+    if as_complex and is_inexact(copy):
+        copy = copy.astype(np.result_type(copy, 1j))
+    copy = tracked_buffer(copy)
     if type(copy) is TrackedArray:
         copy._scratch = True
     return copy

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradrules.containers import flatten
-from gradrules.derivative import Derivative, NoDerivative
+from gradrules.linear_maps import Derivative, NoDerivative
 from gradrules.errors import EscapeError
-from gradrules.levels import Box, Trace, decide, this_thread
+from gradrules.levels import Box, Trace, decide
 from gradrules.operands import is_inexact
 from gradrules.operation import Operation
 from gradrules.snapshots import snapshot
@@ -35,7 +36,7 @@ class Node:
     def __init__(self, value: Any, derivative: Any = None, parents: Sequence[Any] = ()) -> None:
         self.shape: tuple[int, ...] = value.shape
         self.dtype: np.dtype[Any] = value.dtype
-        self.derivative: Derivative = derivative
+        self.derivative: Any = derivative
         self.parents = parents
         # False for inputs and their rearrangements, where dropping elements can hide no NaN.
         self.computed = derivative is not None
@@ -48,6 +49,15 @@ class Node:
             sweep.cotangents.add_all(self.parents, self.derivative.pull(g, self.parents))
         else:
             sweep.pull_live(self.derivative, g, sweep.live.pop_mask(self), self.parents)
+
+
+class Constant(Node):
+    """A plain array that tracked values may be written into."""
+
+    __slots__ = ()
+
+    def backward(self, sweep: Sweep) -> None:
+        sweep.cotangents.pop(self, None)
 
 
 class Joint:
@@ -85,6 +95,7 @@ class Write:
     def swap(self) -> None:
         contents, self.other_contents = self.other_contents, self._read()
         self.root._value = assign(self.root._value, self.index, contents)
+        self.root._version += 1
 
     def backward(self, sweep: Sweep) -> None:
         self.swap()
@@ -201,13 +212,17 @@ class Sweep:
 class Tape(Trace):
     def __init__(self) -> None:
         super().__init__()
-        self.entries: list[Node | Joint | Write] = []
-        self._drops_elements = False
+        self.entries: list[Any] = []  # each has a `backward`
+        self.drops_elements = False
         self._undone: list[Write] = []
         self._sweeping = threading.RLock()  # a sweep changes the arrays that were written to
 
-    def lift(self, value: Any) -> Any:
+    def input(self, value: Any) -> Any:
         return box(value, self, Node(value))
+
+    def lift(self, value: Any) -> Any:
+        self.entries.append(node := Constant(value))
+        return box(value, self, node)
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.closed is not None:
@@ -228,7 +243,7 @@ class Tape(Trace):
         result = self._record(value, derivative, parents)
         if traits.selects or traits.rearranges:
             if any(parent is not None and parent.computed for parent in parents):
-                self._drops_elements |= traits.selects
+                self.drops_elements |= traits.selects
             elif traits.rearranges and isinstance(result, Box) and result._trace is self:
                 result._node.computed = False
         return result
@@ -269,32 +284,36 @@ class Tape(Trace):
         entry = Write(root, index, value._node if mine else None, add)
         root._value = assign(root._value, index, self.open(value), add)
         self.entries.append(entry)
-        self._drops_elements |= not add
+        self.drops_elements |= not add
         root._slot.computed = True
 
-    def pull(self, seeds: Sequence[tuple[Node, Any]], inputs: Sequence[Node]) -> list[Any]:
-        """The cotangents of `inputs`, with None for zero, given those of some outputs."""
-        with self._sweeping, np.errstate(all="ignore"):
-            if not self._drops_elements:
-                return self.sweep(seeds, inputs, masked=False)
-            # Masks cost several times the plain sweep, so they wait until a NaN shows the need.
-            # An enclosing derivative may have NaN that is not seen from here.
-            if not any(t.differentiates and t.closed is None for t in this_thread.traces):
-                found = self.sweep(seeds, inputs, masked=False)
-                if not any(has_nan(g) for g in found if g is not None):
-                    return found
-            return self.sweep(seeds, inputs, masked=True)
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator[None]:
+        """Record again, in the middle of a sweep."""
+        closed, self.closed = self.closed, None
+        try:
+            with self:
+                yield
+        finally:
+            self.closed = closed
 
-    def sweep(self, seeds: Any, inputs: Sequence[Any], masked: bool) -> list[Any]:
-        while self._undone:
-            self._undone.pop().swap()
-        sweep = Sweep(self._undone, masked)
-        for node, g in seeds:
-            sweep.cotangents.add(node, g)
-            if sweep.live is not None:
-                sweep.live.mark(node, True)
-        for entry in reversed(self.entries):
-            entry.backward(sweep)
+    def sweep(
+        self, seeds: Any, inputs: Sequence[Any], masked: bool, zeros_drop: bool = False
+    ) -> list[Any]:
+        """The cotangents of `inputs`, with None for zero, given (node, cotangent) of outputs."""
+        with self._sweeping, np.errstate(all="ignore"):
+            while self._undone:
+                self._undone.pop().swap()
+            sweep = Sweep(self._undone, masked)
+            for node, g in seeds:
+                sweep.cotangents.add(node, g)
+                if sweep.live is not None:
+                    sweep.live.mark(node, g != 0 if zeros_drop else True)
+            for entry in reversed(self.entries):
+                entry.backward(sweep)
+        for node in sweep.cotangents:
+            if node.derivative is not None:  # a checkpoint took the node off the tape
+                raise node.derivative.leaked()
         return [sweep.cotangents.get(node) for node in inputs]
 
 

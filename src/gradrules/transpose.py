@@ -58,7 +58,7 @@ def transpose(function: Linear, point: list[Any], parts: Sequence[Any]) -> tuple
     It is traced at `point`, which has None for the inputs that are to stay zero.
     """
     with LinearTape() as tape, np.errstate(all="ignore"):
-        inputs = [None if value is None else Tape.lift(tape, value) for value in point]
+        inputs = [None if value is None else tape.input(value) for value in point]
         seeds = []
         for output, part in zip(function(inputs), parts, strict=False):
             if isinstance(output, Box) and output._trace is tape:

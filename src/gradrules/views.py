@@ -67,11 +67,28 @@ def bind_view(op: Operation, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A core operation whose result is a view wherever NumPy's is."""
     result = op.bind(array, *args, **kwargs)
     if hasattr(result, "_view") and hasattr(array, "_view") and result._trace is array._trace:
-        memory = concrete(result)
-        if memory.base is not None and np.may_share_memory(memory, concrete(array)):
+        if is_view_of(result, array):
             result._view = view = View(array, op, args, kwargs)
             result._version = view.root._version
     return result
+
+
+def is_view_of(result: Any, array: Any) -> bool:
+    memory = concrete(result)
+    if type(memory) is not np.ndarray or memory.base is None:
+        return False
+    return bool(np.may_share_memory(memory, concrete(array)))
+
+
+def was_written(value: Any) -> bool:
+    """Whether a value is a boxed array, or a view of one, that has been changed in place."""
+    if not isinstance(value, Box) or not hasattr(value, "_view"):
+        return False
+    return bool((value if value._view is None else value._view.root)._version)  # type: ignore[attr-defined]
+
+
+def mark_stale(view: Any) -> None:
+    view._version = _STALE
 
 
 def read_only(value: Any) -> Any:
@@ -88,6 +105,8 @@ def refresh(array: Any) -> None:
     view: View = array._view
     root = view.root
     array._version = root._version
+    if array._trace.refreshed is not None:
+        array._trace.refreshed.append(array)
     if _is_small_part(view, array.size):
         # Through the parents, its derivative would cost their size after every write.
         array._slot = GETITEM.bind(root, _in_root(array, ...))._node

@@ -7,7 +7,7 @@ import scipy.special
 from numpy.testing import overrides
 
 from gradrules.builtin import Refused
-from gradrules.derivative import NoDerivative
+from gradrules.linear_maps import NoDerivative
 from gradrules.operation import operation
 from gradrules.rules import special
 

@@ -101,7 +101,33 @@ def test_value_and_two_derivatives(name, is_complex):
     def along_u(x):
         return inner(gradient(x), u)
 
-    assert_slope(inner(gr.gradient(along_u)(p.x), v), along_u, p.x, v)
+    curvature = gr.gradient(along_u)(p.x)
+    assert_slope(inner(curvature, v), along_u, p.x, v)
+    # Forward mode must agree: alone, over reverse mode, and on a batch of tangents.
+    assert_same(gr.jvp(p.loss, (p.x,), (tuple(u),))[1] + 0.0, np.float64(inner(found, u)), 1e-9)
+    assert_same(gr.hvp(p.loss)(p.x, tuple(u)), curvature, 1e-9)
+
+    def in_plane(c):
+        return tuple(a + c[0] * d + c[1] * e for a, d, e in zip(p.x, u, v, strict=True))
+
+    expected = np.array([inner(found, u), inner(found, v)])
+    in_plane_gradient = gr.gradient(lambda c: p.loss(in_plane(c)), backend=gr.Forward())
+    assert_same(in_plane_gradient(np.zeros(2)), expected, 1e-9)
+    pair = gr.jacobian(lambda x: p.loss(x) * np.array([1.0, 2.0]), backend=gr.Reverse())(p.x)
+    assert_same(tuple(block[1] / 2 for block in pair), found, 1e-10)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_sparsity_pattern_misses_nothing(name):
+    p = Problem(name, False)
+
+    def f(x):
+        parts = [np.ravel(part) for y in p.floats(p.f(x)) for part in (np.real(y), np.imag(y))]
+        return np.concatenate([np.zeros(0), *parts])
+
+    v = tuple(p.like(a) for a in p.x)
+    product = gr.jacobian(f, backend=gr.Sparse())(p.x) @ np.concatenate([np.ravel(a) for a in v])
+    assert_same(product, gr.jvp(f, (p.x,), (v,))[1], 1e-9)
 
 
 @pytest.mark.parametrize(("name", "is_complex"), REAL_AND_COMPLEX)

@@ -16,7 +16,7 @@ from gradrules.containers import COMMON_LEAVES, LEAF, Structure, flatten
 from gradrules.custom.body import Body, RuleMap
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, stop_gradient
 from gradrules.custom.linear import apply_sealed, scattered
-from gradrules.derivative import Derivative, Elementwise, PullbackRule, Wanted
+from gradrules.linear_maps import Derivative, Elementwise, PullbackRule, Wanted
 from gradrules.errors import NoRuleError
 from gradrules.levels import Box, concrete, is_tracked, recording_trace, top_trace
 from gradrules.operands import is_inexact, is_number
@@ -143,6 +143,9 @@ class RuleDerivative(Derivative):
 
     def pull(self, g: Any, wanted: Wanted) -> Any:
         return self._apply(g if self.several else [g], self.body.rule.kind == "forward")
+
+    def push(self, tangents: Sequence[Any]) -> Any:
+        return self._apply(tangents, self.body.rule.kind != "forward")
 
     def _apply(self, parts: Sequence[Any], transposed: bool) -> Any:
         followed = self.followed

@@ -70,10 +70,11 @@ def agrees_with_plain(result: Any, function: Callable[..., Any], args: Sequence[
     plain = function(*map_leaves(lambda leaf: read_only(concrete(leaf)), tuple(args)))
     recorder.discard_since(mark)
     (found, structure), (expected, plain_structure) = flatten(result), flatten(plain)
-    return structure == plain_structure and all(map(_close, map(concrete, found), expected))
+    return structure == plain_structure and all(map(close, map(concrete, found), expected))
 
 
-def _close(a: Any, b: Any) -> bool:
+def close(a: Any, b: Any) -> bool:
+    """Whether two plain leaves are the same but for rounding."""
     if not is_number(a) or not is_number(b):
         return a is b or (type(a) is type(b) is str and a == b)
     if np.shape(a) != np.shape(b):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.custom.foreign import FAILED, attempt
-from gradrules.derivative import PullbackRule
+from gradrules.linear_maps import PullbackRule
 from gradrules.errors import NoRuleError
 from gradrules.levels import concrete, recording_trace
 from gradrules.operation import operation

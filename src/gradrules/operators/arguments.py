@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import COMMON_LEAVES, LEAF, Structure, flatten
+from gradrules.containers import COMMON_LEAVES, LEAF, Structure, flatten, map_leaves
+from gradrules.custom.foreign import own_copy
 from gradrules.errors import ArgumentError, EscapeError, TangentError, count, name_of
 from gradrules.levels import Box, Trace, concrete, this_thread
-from gradrules.operands import as_array, dtype_of, is_inexact, is_number, unbox_objects
+from gradrules.operands import as_array, dtype_of, is_inexact, is_number, shape_of, unbox_objects
 from gradrules.scratch import is_scratch, scratch_copy
 from gradrules.tangents import NoTangent, Spec, ZeroTangent, project
 
@@ -45,7 +46,7 @@ class Leaves:
 
     def tangent(self, parts: Sequence[Any]) -> Any:
         """A result for the user, from tangents that may be None or share memory."""
-        return self.like([_fresh(*pair) for pair in zip(parts, self.values, strict=True)])
+        return self.like([fresh(*pair) for pair in zip(parts, self.values, strict=True)])
 
     def read_tangent(self, tangent: Any, what: str) -> list[Any]:
         """The parts of a user's tangent or cotangent for this container. None is zero."""
@@ -83,7 +84,8 @@ def _match(tangent: Any, structure: Structure, leaves: list[Any], path: str) -> 
             _match(part, child, leaves, path + label)
 
 
-def _fresh(part: Any, value: Any) -> Any:
+def fresh(part: Any, value: Any) -> Any:
+    """A tangent of `value` that is new, and an array or a number as `value` is."""
     if part is None:
         part = Spec.of(value).zeros()
     if isinstance(value, np.ndarray):
@@ -121,7 +123,7 @@ def as_input(argument: Any, name: str) -> Any:
     return leaf if is_inexact(leaf) else as_array(leaf).astype(float)
 
 
-def as_output(result: Any, function: Any, trace: Trace | None) -> Leaves:
+def as_output(result: Any, function: Any) -> Leaves:
     """A function's result, taken apart. What could hide a tracked value is refused."""
     leaves, structure = flatten(result)
     for i, leaf in enumerate(leaves):
@@ -175,12 +177,16 @@ class Partial:
             raise ArgumentError(f"argnums={argnums} names an argument twice. Name each once.")
         inputs = [as_input(args[n], f"argument {n} of {self.__name__}") for n in self.positions]
         self.x = inputs[0] if self.single else tuple(inputs)
-        self.aux: Any = None
+        self._aux: Any = None
+        self._depth = len(this_thread.traces)
 
     def __call__(self, x: Any) -> Any:
-        trace: Any = this_thread.traces[-1] if this_thread.traces else None
-        args = [_with_scratch(arg, trace) for arg in self.args]
-        kwargs = {name: _with_scratch(value, trace) for name, value in self.kwargs.items()}
+        args, kwargs = list(self.args), self.kwargs
+        if len(args) > len(self.positions) or kwargs:
+            # Under ComplexStep, work arrays must hold complex numbers too.
+            widen = lambda: _is_complex(x) and not _is_complex(self.x)  # noqa: E731
+            args = [_with_scratch(arg, widen) for arg in args]
+            kwargs = {name: _with_scratch(value, widen) for name, value in kwargs.items()}
         for position, value in zip(self.positions, (x,) if self.single else x, strict=True):
             args[position] = value
         result = self.f(*args, **kwargs)
@@ -191,20 +197,45 @@ class Partial:
                 f"with has_aux=True, {self.__name__} must return a pair (value, aux), not a "
                 f"{result.__class__.__name__}."
             )
-        self.aux = untracked(result[1], trace)
+        self._aux = result[1]
+        for trace in reversed(this_thread.traces[self._depth :]):
+            self._aux = untracked(self._aux, trace)
         return result[0]
 
+    def aux(self, last_call_was_at_x: bool) -> Any:
+        if not last_call_was_at_x:
+            self(map_leaves(own_copy, self.x))
+        return self._aux
 
-def _with_scratch(value: Any, trace: Any) -> Any:
-    if type(value) in COMMON_LEAVES or is_scratch(value):
-        return scratch_copy(value, trace) if is_scratch(value) else value
+
+def _is_complex(value: Any) -> bool:
+    return any(is_inexact(leaf) and dtype_of(leaf).kind == "c" for leaf in flatten(value)[0])
+
+
+def _with_scratch(value: Any, widen: Callable[[], bool]) -> Any:
+    if is_scratch(value):
+        return scratch_copy(value, widen())
     if type(value) not in (tuple, list, dict):
         return value
     parts = value.values() if type(value) is dict else value
     if not any(map(is_scratch, parts)):
         return value
-    copies = [_with_scratch(part, trace) for part in parts]
+    copies = [_with_scratch(part, widen) for part in parts]
     return dict(zip(value, copies, strict=True)) if type(value) is dict else type(value)(copies)
+
+
+def real_scalar(value: Any, f: Any) -> Any:
+    if is_number(value) and not shape_of(value) and dtype_of(value).kind in "fiu":
+        return value[()] if isinstance(value, np.ndarray) else as_array(value)
+    if flatten(value)[1] is not LEAF:
+        found, fix = f"a {type(value).__name__}", "Pass has_aux=True if it returns (value, aux)"
+    elif not is_number(value):
+        found, fix = repr(value), "Return the value to differentiate"
+    elif shape_of(value):
+        found, fix = f"an array of shape {value.shape}", "Sum it, or use gr.jacobian or gr.vjp"
+    else:
+        found, fix = f"a {dtype_of(value)}", "Return a real number, such as its np.abs"
+    raise ArgumentError(f"a gradient needs a real scalar, but {name_of(f)} returned {found}. {fix}.")
 
 
 def checked_argnums(argnums: Argnums) -> int | tuple[int, ...]:

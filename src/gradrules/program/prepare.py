@@ -100,8 +100,8 @@ class Prepared(Generic[P, R]):
         self._variants = {}
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if live_traces and (trace := _enclosing_trace(args, kwargs)) is not None:
-            return self._inside(trace, args, kwargs)  # type: ignore[no-any-return]
+        if live_traces and _enclosing_trace(args, kwargs) is not None:
+            return self._inside(args, kwargs)  # type: ignore[no-any-return]
         key, inputs = _read_arguments(args, kwargs)
         if self._declarations != Operation.declarations:
             self._forget_outdated()
@@ -122,11 +122,11 @@ class Prepared(Generic[P, R]):
             return result
         return self._miss(key, inputs, args, kwargs, variants)  # type: ignore[no-any-return]
 
-    def _inside(self, trace: Trace, args: Any, kwargs: Any) -> Any:
+    def _inside(self, args: Any, kwargs: Any) -> Any:
         """Within another trace, the function is part of what is being traced."""
         if any(map(is_scratch, flatten((args, kwargs))[0])):
             args, kwargs = map_leaves(
-                lambda leaf: scratch_copy(leaf, trace) if type(leaf) is Scratch else leaf,
+                lambda leaf: scratch_copy(leaf) if type(leaf) is Scratch else leaf,
                 (args, kwargs),
             )
         return self._function(*args, **kwargs)

@@ -7,7 +7,7 @@ from numpy._core import umath
 
 from gradrules.builtin import composite, no_derivative
 from gradrules.containers import map_leaves
-from gradrules.derivative import NoDerivative
+from gradrules.linear_maps import NoDerivative
 from gradrules.levels import concrete, this_thread
 from gradrules.operation import operation
 

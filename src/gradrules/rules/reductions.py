@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from gradrules.builtin import composite, no_derivative, traits
 from gradrules.decorators import grad
-from gradrules.derivative import NoDerivative
+from gradrules.linear_maps import NoDerivative
 from gradrules.operands import as_array
 from gradrules.operation import operation
 from gradrules.rules.cumulative import OTHERS

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradrules.builtin import composite, refuse
 from gradrules.containers import map_leaves
-from gradrules.derivative import NoDerivative
+from gradrules.linear_maps import NoDerivative
 from gradrules.levels import decide
 from gradrules.operation import operation
 

@@ -11,7 +11,7 @@ import numpy as np
 from gradrules.builtin import composite, core, traits
 from gradrules.custom.foreign import stop_gradient
 from gradrules.decorators import grad
-from gradrules.derivative import NoDerivative
+from gradrules.linear_maps import NoDerivative
 from gradrules.errors import NoRuleError
 from gradrules.operands import as_array
 from gradrules.operation import operation

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import _ufuncs as sp
 
 from gradrules.builtin import F, core
-from gradrules.derivative import Derivative, Elementwise, ElementwiseRule, NoDerivative
+from gradrules.linear_maps import Derivative, Elementwise, ElementwiseRule, NoDerivative
 from gradrules.operands import as_array
 from gradrules.operation import Operation, register
 from gradrules.tangents import NotImplementedTangent

@@ -28,8 +28,12 @@ class Derivative:
         """The arguments' tangents."""
         raise NotImplementedError
 
+    def push(self, tangents: Sequence[Any]) -> Sequence[Any]:
+        """The tangent of each leaf of the output, from those of the arguments."""
+        raise NotImplementedError
+
     def pull_live(self, g: Any, live: Any, wanted: Wanted) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The same where only the `live` elements of the output reach the result.
+        """`pull`, where only the `live` elements of the output reach the result.
 
         The others were dropped by a selection, and give exactly zero even where a partial is
         infinite. Also returns the live elements of each argument; True stands for all.
@@ -88,6 +92,11 @@ class Elementwise(Derivative):
             else self._scale(g, p if type(p) is int else conjugate(p))
             for p in self._factors(wanted)
         ]  # fmt: skip
+
+    def push(self, tangents: Sequence[Any]) -> Sequence[Any]:
+        pairs = zip(tangents, self._factors(tangents), strict=False)
+        terms = [self._scale(tangent, p) for tangent, p in pairs if p is not None]
+        return [sum(terms[1:], terms[0]) if terms else None]
 
     def pull_live(self, g: Any, live: Any, wanted: Wanted) -> tuple[Sequence[Any], Sequence[Any]]:
         tangents: list[Any] = []

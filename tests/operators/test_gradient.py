@@ -90,5 +90,5 @@ def test_a_long_tape_needs_no_recursion():
 def test_bad_input(call, message):
     with pytest.raises(gr.GradRulesError, match=message) as caught:
         call()
-    assert "test_reverse.py" in str(caught.value)
+    assert "test_gradient.py" in str(caught.value)
     assert gr.gradient(lambda x: x * x)(3.0) == 6

@@ -1,0 +1,182 @@
+"""The operators as users call them. Each fixes the other arguments, and asks a backend."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import flatten, map_leaves
+from gradrules.errors import ArgumentError, TangentError, count, name_of
+from gradrules.levels import this_thread
+from gradrules.operands import as_array, dtype_of, is_inexact, shape_of
+from gradrules.operators import dense
+from gradrules.operators.arguments import Argnums, Leaves, Partial, checked_argnums
+from gradrules.operators.backend import Backend, Pullback
+from gradrules.operators.modes import Automatic, check_backend_type, pullback_of
+from gradrules.operators.sparse import Sparse
+from gradrules.scratch import tracked_buffer
+
+Function = Callable[..., Any]
+_AUTOMATIC = Automatic()
+
+
+def _checked(f: Any, backend: Backend | None) -> Backend:
+    if not callable(f):
+        raise ArgumentError(f"an operator takes a function first, not {f!r}: gr.gradient(f)(x).")
+    return _AUTOMATIC if backend is None else check_backend_type(backend)
+
+
+class Derived:
+    """An operator's result. A class, so that it can be pickled."""
+
+    def __init__(
+        self, operator: str, f: Function, argnums: Argnums, has_aux: bool, backend: Backend | None
+    ) -> None:
+        self._backend, self._argnums = _checked(f, backend), checked_argnums(argnums)
+        self._operator, self._f, self._has_aux = operator, f, has_aux
+        functools.update_wrapper(self, f, updated=())
+
+    def __repr__(self) -> str:
+        return f"<{self._operator} of {name_of(self._f)}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        partial = Partial(self._f, self._argnums, self._has_aux, args, kwargs)
+        if self._operator.endswith("derivative"):
+            _check_scalar(partial)
+        elif self._operator == "hessian" and not isinstance(self._backend, Sparse):
+            size = dense.coordinates(Leaves(*flatten(partial.x)).specs)
+            dense.check_size(size, size)
+        result = getattr(self._backend, self._operator)(partial, partial.x)
+        if not self._has_aux:
+            return result
+        if self._operator.startswith("value_and"):
+            return (result[0], partial.aux(self._backend._uses_traces)), result[1]
+        return result, partial.aux(self._backend._uses_traces)
+
+
+def _check_scalar(partial: Partial) -> None:
+    for x in (partial.x,) if partial.single else partial.x:
+        if not is_inexact(x) or shape_of(x):
+            found = f"an array of shape {x.shape}" if is_inexact(x) else f"a {type(x).__name__}"
+            raise ArgumentError(
+                f"a derivative is taken in a scalar, but {partial.__name__} was given {found}. Use "
+                "gr.gradient or gr.jacobian."
+            )
+
+
+def gradient(
+    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
+) -> Function:
+    """The gradient of a real scalar function, as a function of the same arguments."""
+    return Derived("gradient", f, argnums, has_aux, backend)
+
+
+def value_and_gradient(
+    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
+) -> Function:
+    """Like `gradient`, but the function returns `(value, gradient)`."""
+    return Derived("value_and_gradient", f, argnums, has_aux, backend)
+
+
+def jacobian(
+    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
+) -> Function:
+    """The Jacobian, of shape `out.shape + in.shape`, as a function of the same arguments."""
+    return Derived("jacobian", f, argnums, has_aux, backend)
+
+
+def value_and_jacobian(
+    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
+) -> Function:
+    """Like `jacobian`, but the function returns `(value, jacobian)`."""
+    return Derived("value_and_jacobian", f, argnums, has_aux, backend)
+
+
+def derivative(
+    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
+) -> Function:
+    """The derivative in a scalar, shaped like the result, as a function of the same arguments."""
+    return Derived("derivative", f, argnums, has_aux, backend)
+
+
+def value_and_derivative(
+    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
+) -> Function:
+    """Like `derivative`, but the function returns `(value, derivative)`."""
+    return Derived("value_and_derivative", f, argnums, has_aux, backend)
+
+
+def hessian(
+    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
+) -> Function:
+    """The Hessian of a real scalar function, of shape `in.shape + in.shape`."""
+    return Derived("hessian", f, argnums, has_aux, backend)
+
+
+def hvp(f: Function, *, backend: Backend | None = None) -> Function:
+    """The product of the Hessian with `v`, as a function of `(x, v, *args)`: SciPy's `hessp`."""
+    return functools.partial(_hvp, f, _checked(f, backend))
+
+
+def _hvp(f: Function, backend: Backend, x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
+    partial = Partial(f, 0, False, (x, *args), kwargs)
+    inputs = Leaves(*flatten(partial.x))
+    return backend.hvp(partial, partial.x, inputs.tangent(inputs.read_tangent(v, "v")))
+
+
+def vjp(f: Function, /, *args: Any, backend: Backend | None = None) -> tuple[Any, Pullback]:
+    """`f(*args)` and its pullback, which maps a cotangent to one tangent for each argument."""
+    chosen = _checked(f, backend)
+    partial = Partial(f, tuple(range(len(args))), False, args, {})
+    return pullback_of(chosen, partial, partial.x)
+
+
+def jvp(
+    f: Function, args: Sequence[Any], tangents: Sequence[Any], *, backend: Backend | None = None
+) -> tuple[Any, Any]:
+    """`f(*args)` and its derivative along `tangents`, one for each argument. None is zero."""
+    chosen = _checked(f, backend)
+    if not isinstance(args, (tuple, list)) or not isinstance(tangents, (tuple, list)):
+        raise ArgumentError("jvp takes the arguments and tangents as tuples: gr.jvp(f, (x,), (v,)).")
+    if len(args) != len(tangents):
+        raise TangentError(
+            f"jvp was given {count(len(tangents), 'tangent')} for {count(len(args), 'argument')}. "
+            "Give one for each, with None for a constant."
+        )
+    moving = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
+    partial = Partial(f, moving, False, args, {})
+    inputs = Leaves(*flatten(partial.x))
+    seeds = [
+        seed
+        for i, x in zip(moving, partial.x, strict=True)
+        for seed in Leaves(*flatten(x)).read_tangent(tangents[i], f"tangents[{i}]")
+    ]
+    value, parts = (chosen if inputs.values else _AUTOMATIC)._push(partial, partial.x, seeds)
+    return value, Leaves(*flatten(value)).tangent(parts)
+
+
+def from_inplace(f: Function, like: Any) -> Function:
+    """Turn `f(y, x, ...)`, which fills `y`, into a function of `(x, ...)` that returns `y`.
+
+    `y` starts as zeros with the shape and dtype of `like`, which may be a container of arrays.
+    """
+    _checked(f, None)
+    if not all(isinstance(leaf, np.ndarray) for leaf in flatten(like)[0]):
+        raise ArgumentError("from_inplace needs an array as `like`, or a container of arrays.")
+    return functools.partial(_filled, f, like)
+
+
+def _filled(f: Function, like: Any, /, *args: Any, **kwargs: Any) -> Any:
+    floats = [leaf for leaf in flatten(args[:1])[0] if is_inexact(leaf)]
+    is_complex = any(dtype_of(leaf).kind == "c" for leaf in floats)
+
+    def blank(leaf: Any) -> Any:
+        dtype = leaf.dtype if is_inexact(leaf) else np.dtype(float)
+        return tracked_buffer(np.zeros(leaf.shape, np.result_type(dtype, 1j if is_complex else 1.0)))
+
+    y = map_leaves(blank, like)
+    f(y, *args, **kwargs)
+    return y

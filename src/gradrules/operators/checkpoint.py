@@ -1,0 +1,152 @@
+"""Trading time for memory in reverse mode."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from gradrules.containers import flatten, map_leaves
+from gradrules.custom.foreign import close, own_copy
+from gradrules.errors import ArgumentError, EscapeError, describe, user_line
+from gradrules.levels import Box, concrete, this_thread
+from gradrules.operands import is_number, unbox_objects
+from gradrules.snapshots import snapshot
+from gradrules.tape import Constant, Joint, Node, Sweep, Tape, Write
+from gradrules.tracked import box
+from gradrules.views import mark_stale
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def checkpoint(f: Callable[P, R], /) -> Callable[P, R]:
+    """`f`, but reverse mode computes it again instead of storing its intermediate values.
+
+    It must give the same result the second time, and pass on tracked values only by returning them.
+    """
+    if not callable(f):
+        raise ArgumentError(f"checkpoint takes a function, not {f!r}.")
+
+    @functools.wraps(f)
+    def checkpointed(*args: P.args, **kwargs: P.kwargs) -> R:
+        traces = [trace for trace in this_thread.traces if trace.closed is None]
+        if not traces or type(traces[-1]) is not Tape:
+            return f(*args, **kwargs)
+        return Checkpoint(traces[-1], f, args, kwargs).run(args, kwargs)  # type: ignore[no-any-return]
+
+    return checkpointed
+
+
+class Checkpoint:
+    """One entry on the tape in place of all that a call recorded.
+
+    The call runs on the tape itself both times, so tracked values in its closure need no care.
+    """
+
+    def __init__(self, tape: Tape, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.tape, self.f, self.line = tape, f, user_line()
+        # The tape restores its own arrays on the way back.
+        self.arguments = map_leaves(lambda x: x if self._is_mine(x) else snapshot(x), (args, kwargs))
+        self.outputs: list[Any] = []
+        self.values: list[Any] = []
+
+    def _is_mine(self, value: Any) -> bool:
+        return isinstance(value, Box) and value._trace is self.tape
+
+    def _record(self, args: Any, kwargs: Any) -> tuple[Any, list[Any], list[Any]]:
+        """The result, the entries that it added, and the views whose nodes are among them."""
+        tape = self.tape
+        start, outer_views = len(tape.entries), tape.refreshed
+        tape.refreshed = views = []
+        try:
+            result = map_leaves(unbox_objects, self.f(*args, **kwargs))
+            for leaf in filter(self._is_mine, flatten(result)[0]):
+                leaf._open()
+        finally:
+            tape.refreshed = outer_views
+        if outer_views is not None:
+            outer_views += views
+        return result, tape.entries[start:], views
+
+    def run(self, args: Any, kwargs: Any) -> Any:
+        result, entries, views = self._record(args, kwargs)
+        inside = set(_nodes(entries))
+        if any(type(e) is Write and e.root._slot not in inside for e in entries):
+            return result  # it changed an array from outside, so it cannot run again
+        leaves, structure = flatten(result)
+        for i, leaf in enumerate(leaves):
+            output = None
+            if self._is_mine(leaf) and _root(leaf)._node in inside:
+                output = Node(leaf)
+                output.computed = True
+                leaves[i] = box(own_copy(leaf._value), self.tape, output)
+            elif self._is_mine(leaf) and leaf._node in inside:
+                views.append(leaf)
+            self.outputs.append(output)
+            self.values.append(None if output is None else concrete(leaves[i]))
+        self.tape.entries[len(self.tape.entries) - len(entries) :] = [self]
+        self._forget(inside, views)
+        return structure.build(leaves)
+
+    def _forget(self, nodes: Any, views: Sequence[Any]) -> None:
+        for node in nodes:
+            node.derivative, node.parents, node.computed = self, (), True
+        for view in views:
+            mark_stale(view)
+
+    def backward(self, sweep: Sweep) -> None:
+        cotangents = [sweep.cotangents.pop(node, None) for node in self.outputs]
+        if all(g is None for g in cotangents):
+            return
+        with self.tape.reopened():
+            args, kwargs = map_leaves(lambda x: x if self._is_mine(x) else own_copy(x), self.arguments)
+            result, entries, views = self._record(args, kwargs)
+            leaves = flatten(result)[0]
+            self._check_repeats(leaves)
+            nodes = [leaf._node if self._is_mine(leaf) else None for leaf in leaves]
+        del self.tape.entries[len(self.tape.entries) - len(entries) :]
+        sweep.cotangents.add_all(nodes, cotangents)
+        if sweep.live is not None:
+            for node, output, g in zip(nodes, self.outputs, cotangents, strict=True):
+                if node is not None and g is not None:
+                    sweep.live.mark(node, sweep.live.pop_mask(output))
+        undone = len(sweep.undone)
+        for entry in reversed(entries):
+            entry.backward(sweep)
+        del sweep.undone[undone:]
+        self._forget(_nodes(entries), views)
+
+    def _check_repeats(self, leaves: list[Any]) -> None:
+        same = len(leaves) == len(self.values) and all(
+            value is None or (is_number(leaf) and close(concrete(leaf), value))
+            for leaf, value in zip(leaves, self.values, strict=True)
+        )
+        if not same:
+            raise ArgumentError(
+                f"{describe(self.f)}, checkpointed at {self.line}, gave another result when it was "
+                "computed again. Pass it random numbers, and whatever changes between its calls, "
+                "as arguments."
+            )
+
+    def leaked(self) -> EscapeError:
+        """For a cotangent that reached one of the forgotten nodes."""
+        return EscapeError(
+            f"a tracked value left {describe(self.f)}, checkpointed at {self.line}, other than as "
+            "its result, so its derivative would be lost. Return it, in a tuple, list or dict."
+        )
+
+
+def _root(value: Any) -> Any:
+    view = getattr(value, "_view", None)
+    return value if view is None else view.root
+
+
+def _nodes(entries: Sequence[Any]) -> Any:
+    for entry in entries:
+        if isinstance(entry, Node):
+            yield entry
+        elif isinstance(entry, (Joint, Checkpoint)):
+            yield from filter(None, entry.outputs)

@@ -1,0 +1,168 @@
+"""The backends that use rules: the tape, duals, and their combinations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gradrules.containers import flatten
+from gradrules.dual import Dual
+from gradrules.errors import ArgumentError
+from gradrules.levels import recording_trace
+from gradrules.operands import shape_of
+from gradrules.operators import dense
+from gradrules.operators.arguments import Leaves, as_output, real_scalar
+from gradrules.operators.backend import Backend, Pullback
+from gradrules.operators.passes import Function, Parts, Recording, push
+
+
+class _Native(Backend):
+    """A backend on our own traces, whose products take containers as they are."""
+
+    _uses_traces = True
+
+    def jvp(self, f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], /) -> Any:
+        seeds = Leaves(*flatten(tuple(args))).read_tangent(tuple(tangents), "tangents")
+        value, parts = self._push(lambda xs: f(*xs), tuple(args), seeds)
+        return value, Leaves(*flatten(value)).tangent(parts)
+
+    def _push(self, f: Function, x: Any, seeds: Parts) -> tuple[Any, Parts]:
+        return push(f, x, seeds)
+
+
+@dataclass(frozen=True)
+class Reverse(_Native):
+    """Reverse mode, on a tape. One pass serves any number of inputs."""
+
+    mode = "reverse"
+
+    def vjp(self, f: Callable[..., Any], /, *args: Any) -> tuple[Any, Pullback]:
+        return pullback_of(self, lambda xs: f(*xs), args)
+
+    def _pullback(self, f: Function, x: Any) -> tuple[Any, Callable[[Parts], Parts]]:
+        recording = Recording(f, x)
+        return recording.value, recording.pull
+
+    def _push(self, f: Function, x: Any, seeds: Parts) -> tuple[Any, Parts]:
+        recording = Recording(f, x)
+        return recording.value, recording.push(seeds)
+
+    def value_and_gradient(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+        recording = Recording(f, x)
+        try:
+            value = real_scalar(recording.value, f)
+            seeds = [value.dtype.type(1) for _ in recording.outputs.values]
+            return value, recording.inputs.tangent(recording.pull(seeds))
+        finally:
+            recording.tape.entries.clear()  # writes refer back to their arrays, which would linger
+
+    def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+        recording = Recording(f, x)
+        shapes = [getattr(entry, "shape", ()) for entry in recording.tape.entries]
+        largest = max(map(math.prod, shapes), default=1) + dense.coordinates(recording.inputs.specs)
+        pull = lambda seeds, size: recording.pull(seeds, size, zeros_drop=True)  # noqa: E731
+        return recording.value, dense.by_rows(pull, recording.value, x, dense.chunk_for(largest))
+
+
+@dataclass(frozen=True)
+class Forward(_Native):
+    """Forward mode, with no tape. Each pass carries `chunk` tangents; by default, all that fit."""
+
+    chunk: int | None = None
+    mode = "forward"
+
+    def __post_init__(self) -> None:
+        if self.chunk is not None and not (hasattr(self.chunk, "__index__") and self.chunk > 0):
+            raise ArgumentError(f"chunk must be a positive int or None, not {self.chunk!r}.")
+
+    def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+        chunk = self.chunk or dense.chunk_for(dense.coordinates(Leaves(*flatten(x)).specs))
+        return dense.by_columns(lambda seeds, size: push(f, x, seeds, size), x, chunk)
+
+
+@dataclass(frozen=True)
+class SecondOrder(Backend):
+    """`outer` differentiates the gradient from `inner`, which also serves for first derivatives."""
+
+    outer: Backend
+    inner: Backend
+
+    def __post_init__(self) -> None:
+        check_backend_type(self.outer)
+        object.__setattr__(self, "mode", check_backend_type(self.inner).mode)
+        object.__setattr__(self, "_uses_traces", self.outer._uses_traces and self.inner._uses_traces)
+        for name in FIRST_ORDER:
+            object.__setattr__(self, name, getattr(self.inner, name))
+
+    def _outer(self) -> Backend:
+        return self.outer
+
+    def fallback(self) -> Backend:
+        return SecondOrder(self.outer.fallback(), self.inner.fallback())
+
+
+FIRST_ORDER = (
+    *("vjp", "jvp", "_push", "_pullback", "gradient", "jacobian", "derivative"),
+    *("value_and_gradient", "value_and_jacobian", "value_and_derivative"),
+)
+
+
+class Automatic(Reverse):
+    """What runs when no backend is given: the mode that needs the fewer passes."""
+
+    _push = _Native._push
+
+    def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+        columns = dense.coordinates(Leaves(*flatten(x)).specs)
+        if columns <= 1:
+            return Forward().value_and_jacobian(f, x)
+        rows, largest = measure(f, x)
+        dense.check_size(rows, columns)
+        backend = Reverse() if rows < columns else Forward(dense.chunk_for(largest + columns))
+        return backend.value_and_jacobian(f, x)
+
+    def _along(self, gradient: Function, x: Any, v: Any) -> Any:
+        return Forward()._along(gradient, x, v)
+
+
+def pullback_of(backend: Backend, f: Function, x: tuple[Any, ...]) -> tuple[Any, Pullback]:
+    """The value and the pullback as users get them, in containers."""
+    value, pull = backend._pullback(f, x)
+    inputs, outputs = Leaves(*flatten(x)), Leaves(*flatten(value))
+
+    def pullback(cotangent: Any) -> Any:
+        return inputs.tangent(pull(outputs.read_tangent(cotangent, "the cotangent")))
+
+    return value, pullback
+
+
+class _Measuring(Dual):
+    largest = 1
+
+    def process(self, *call: Any) -> Any:
+        result = super().process(*call)
+        self.largest = max(self.largest, math.prod(shape_of(result)))
+        return result
+
+
+def measure(f: Function, x: Any) -> tuple[int, int]:
+    """The sizes of `f(x)` and of the largest array on the way, from a pass with no tangents."""
+    inputs, recorder = Leaves(*flatten(x)), recording_trace()
+    mark = None if recorder is None else recorder.mark()
+    with _Measuring() as dual:
+        result = as_output(f(inputs.replaced([dual.lift(v.copy("K")) for v in inputs.values])), f)
+    if recorder is not None:
+        recorder.discard_since(mark)
+    return dense.coordinates(result.specs), dual.largest
+
+
+def check_backend_type(backend: Any) -> Backend:
+    if not isinstance(backend, Backend):
+        raise ArgumentError(
+            f"a backend is an instance of gr.Backend, such as gr.Forward(), not {backend!r}."
+        )
+    if getattr(backend, "mode", None) not in ("reverse", "forward"):
+        raise ArgumentError(f'{type(backend).__name__} must set mode to "reverse" or "forward".')
+    return backend

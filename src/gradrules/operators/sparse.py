@@ -1,0 +1,221 @@
+"""Sparse Jacobians and Hessians: find the pattern, colour it, and differentiate once per colour."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import flatten
+from gradrules.dependence import Dependence
+from gradrules.errors import ArgumentError, NoRuleError
+from gradrules.levels import Box, concrete, is_tracked, recording_trace
+from gradrules.operands import as_array, is_inexact, is_number
+from gradrules.operators import dense
+from gradrules.operators.arguments import Leaves, as_output, untracked
+from gradrules.operators.backend import Backend
+from gradrules.operators.modes import (
+    FIRST_ORDER,
+    Automatic,
+    Forward,
+    Reverse,
+    SecondOrder,
+    check_backend_type,
+)
+from gradrules.operators.passes import Function
+from gradrules.tracked import box
+from gradrules.views import assign
+
+
+class Sparse(Backend):
+    """Gives Jacobians and Hessians as `scipy.sparse.csr_array`, with all leaves ravelled in order.
+
+    `inner` does the differentiating. A `pattern`, dense or sparse, is used instead of finding one.
+    """
+
+    def __init__(self, inner: Backend | None = None, pattern: Any = None) -> None:
+        self.inner, self.pattern = inner, pattern
+        self._first = Automatic() if inner is None else check_backend_type(inner)
+        self.mode, self._uses_traces = self._first.mode, self._first._uses_traces
+        for name in (*FIRST_ORDER, "hvp", "_along"):
+            if not name.endswith("jacobian"):
+                setattr(self, name, getattr(self._first, name))
+
+    def __repr__(self) -> str:
+        return f"Sparse({'' if self.inner is None else repr(self.inner)})"
+
+    def fallback(self) -> Backend:
+        return Sparse((self.inner or Forward()).fallback(), self.pattern)
+
+    def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+        return self._matrix(f, f, x, self.inner)
+
+    def hessian(self, f: Function, x: Any, /) -> Any:
+        outer = None if self.inner is None else self.inner._outer()
+        structure = lambda point: Reverse().gradient(f, point)  # noqa: E731
+        return self._matrix(lambda point: self._first.gradient(f, point), structure, x, outer)[1]
+
+    def _matrix(self, f: Function, alike: Function, x: Any, by: Backend | None) -> tuple[Any, Any]:
+        """`alike` is the same function, in a form whose dependence can be followed."""
+        inputs = Leaves(*flatten(x))
+        point = _ravelled(inputs.values)
+
+        def flat(vector: Any) -> Any:
+            return _ravelled(flatten(f(inputs.replaced(_split(vector, inputs))))[0])
+
+        if self.pattern is None:
+            value, pattern = _detect(alike, inputs)
+        else:
+            result = as_output(f(inputs.replaced([v.copy("K") for v in inputs.values])), f)
+            value, pattern = result.replaced(result.values), _csr(self.pattern) != 0
+            shape = (_ravelled(result.leaves).size, point.size)
+            if pattern.shape != shape:
+                raise ArgumentError(f"the pattern has shape {pattern.shape}, but the matrix {shape}.")
+        if any(np.iscomplexobj(leaf) for leaf in (point, *flatten(value)[0])):
+            raise ArgumentError("Sparse needs real values. Pass real and imaginary parts apart.")
+        pattern.sort_indices()
+        data = _entries(flat, point, pattern, by)
+        if self.pattern is not None:
+            _probe(flat, point, pattern, data, by or Forward())
+        if is_tracked(data):
+            raise NoRuleError("a sparse matrix cannot be differentiated again. Use a dense backend.")
+        return value, Compressed(data, pattern.indices, pattern.indptr, pattern.shape).finished()
+
+
+def _csr(*args: Any, **kwargs: Any) -> Any:
+    try:
+        from scipy.sparse import csr_array
+    except ImportError as error:
+        raise ImportError("gr.Sparse needs SciPy: pip install scipy") from error
+    return csr_array(*args, **kwargs)
+
+
+@dataclass
+class Compressed:
+    """A `csr_array` whose entries `prepare` is tracing. Each replay builds the real one."""
+
+    data: Any
+    indices: Any
+    indptr: Any
+    shape: tuple[int, int]
+
+    def finished(self) -> Any:
+        if type(self.data) is not np.ndarray:
+            return self
+        return _csr((self.data, self.indices, self.indptr), shape=self.shape)
+
+    _when_rebuilt = finished
+
+
+def _ravelled(leaves: list[Any]) -> Any:
+    arrays = [np.ravel(as_array(leaf)) for leaf in leaves if is_number(leaf) or isinstance(leaf, np.ndarray)]
+    return arrays[0] if len(arrays) == 1 else np.concatenate([np.zeros(0, np.float16), *arrays])
+
+
+def _split(vector: Any, inputs: Leaves) -> list[Any]:
+    parts, start = [], 0
+    for value in inputs.values:
+        part = np.reshape(vector[start : (start := start + value.size)], value.shape)
+        part = part.astype(value.dtype if part.dtype.kind == "f" else part.dtype)
+        parts.append(part if isinstance(value, np.ndarray) else part[()])
+    return parts
+
+
+def _detect(f: Function, inputs: Leaves) -> tuple[Any, Any]:
+    """The value, and the pattern of the Jacobian."""
+    size = sum(value.size for value in inputs.values)
+    with Dependence(size) as trace:
+        boxes, start = [], 1
+        for value in inputs.values:
+            numbers = np.arange(start, start := start + value.size).reshape(value.shape)
+            boxes.append(box(value.copy("K"), trace, numbers))
+        result = as_output(f(inputs.replaced(boxes)), f)
+        rows = _ravelled([trace.numbers(leaf) for leaf in result.leaves if is_number(leaf)])
+        value = untracked(result.replaced(result.values), trace)
+    sizes, members = trace.sets.members(rows.astype(np.intp))
+    indptr = np.append(0, np.cumsum(sizes))
+    return value, _csr((np.ones(len(members), bool), members, indptr), shape=(len(rows), size))
+
+
+def colour_rows(pattern: Any) -> Any:
+    """Greedy colours for the rows of a CSR pattern, so that rows of one colour share no column."""
+    used = [0] * pattern.shape[1]  # for each column, its colours as bits
+    indices, colours = pattern.indices.tolist(), []
+    for start, stop in itertools.pairwise(pattern.indptr.tolist()):
+        columns, taken = indices[start:stop], 0
+        for column in columns:
+            taken |= used[column]
+        free = ~taken & (taken + 1)
+        for column in columns:
+            used[column] |= free
+        colours.append(free.bit_length() - 1)
+    return np.array(colours, np.intp)
+
+
+def _rows_for_reverse(pattern: Any, by: Backend | None) -> Any:
+    """Long rows would need a colour for each of their columns, so reverse mode takes those."""
+    lengths = np.diff(pattern.indptr)
+    if by is not None:
+        return np.full(len(lengths), by.mode == "reverse")
+
+    def colours(limit: int) -> int:
+        rest = pattern.indices[np.repeat(lengths > limit, lengths)]
+        reverse = np.bincount(rest).max() + 1 if rest.size else 0  # the 1 pays for another pass
+        return int(lengths.max(initial=0, where=lengths <= limit) + reverse)
+
+    limits = [2**k - 1 for k in range(int(lengths.max(initial=0)).bit_length() + 1)]
+    return lengths > min(reversed(limits), key=colours)
+
+
+def _entries(f: Function, x: Any, pattern: Any, by: Backend | None) -> Any:
+    rows, columns = np.repeat(np.arange(pattern.shape[0]), np.diff(pattern.indptr)), pattern.indices
+    reverse = _rows_for_reverse(pattern, by)
+    data = np.zeros(len(rows), x.dtype)
+    if (chosen := ~reverse[rows]).any():
+        colours = colour_rows(pattern[~reverse].T.tocsr())
+        start = np.zeros(colours.max() + 1, x.dtype)
+        chunk = dense.chunk_for(max(pattern.shape))
+        found = (by or Forward(chunk)).jacobian(lambda c: f(x + c[colours]), start)
+        data = assign(data, _places(chosen), found[rows[chosen], colours[columns[chosen]]])
+    if (chosen := reverse[rows]).any():
+        (picked,) = np.nonzero(reverse)
+        colours = np.zeros(len(reverse), np.intp)
+        colours[picked] = colour_rows(pattern[reverse])
+        count = colours.max() + 1
+        found = (by or Reverse()).jacobian(lambda p: _sums(f(p)[picked], colours[picked], count), x)
+        data = assign(data, _places(chosen), found[colours[rows[chosen]], columns[chosen]])
+    return data
+
+
+def _places(mask: Any) -> Any:
+    return ... if mask.all() else np.flatnonzero(mask)
+
+
+def _sums(values: Any, groups: Any, count: int) -> Any:
+    return assign(np.zeros(count, values.dtype), groups, values, add=True)
+
+
+def _probe(f: Function, x: Any, pattern: Any, data: Any, by: Backend) -> None:
+    """An entry outside the pattern is lost, and spoils others. A random product shows it."""
+    (m, n), columns = pattern.shape, pattern.indices
+    rows = np.repeat(np.arange(m), np.diff(pattern.indptr))
+    rng = np.random.default_rng(0)
+    if by.mode == "forward":
+        v = rng.uniform(1, 2, n).astype(x.dtype)
+        expected, terms, groups = by._push(f, x, [v])[1][0], data * v[columns], rows
+    else:
+        v = rng.uniform(1, 2, m).astype(x.dtype)
+        expected, terms, groups = by._pullback(f, x)[1]([v])[0], data * v[rows], columns
+    size = m if by.mode == "forward" else n
+    scale = _sums(np.abs(terms), groups, size)
+    precision = float(np.finfo(x.dtype).eps)
+    tolerance = precision ** (0.6 if by._uses_traces else 0.35) * (scale + 1e-3 * np.max(scale, initial=0))
+    wrong = np.abs(_sums(terms, groups, size) - (0 if expected is None else expected)) > tolerance
+    if np.any(wrong):
+        line = "row" if by.mode == "forward" else "column"
+        raise ArgumentError(
+            f"the pattern given to Sparse misses an entry in {line} {int(np.argmax(wrong))}. Mend it, "
+            "or leave pattern= out to have it found."
+        )
