@@ -18,6 +18,7 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/element_loops.py
+	$(BIN)/python benchmarks/modes.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

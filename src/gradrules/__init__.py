@@ -12,12 +12,24 @@ from gradrules.errors import (
     TangentError,
 )
 from gradrules.library import RuleLibrary, default_library
-from gradrules.operators.api import derivative, from_inplace, gradient, hessian, hvp, jacobian, jvp, value_and_derivative, value_and_gradient, value_and_jacobian, vjp
+from gradrules.operators.api import (
+    derivative,
+    from_inplace,
+    gradient,
+    hessian,
+    hvp,
+    jacobian,
+    jvp,
+    value_and_derivative,
+    value_and_gradient,
+    value_and_jacobian,
+    vjp,
+)
 from gradrules.operators.backend import Backend
+from gradrules.operators.checkpoint import checkpoint
 from gradrules.operators.differences import ComplexStep, FiniteDifference
 from gradrules.operators.modes import Forward, Reverse, SecondOrder
 from gradrules.operators.sparse import Sparse
-from gradrules.operators.checkpoint import checkpoint
 from gradrules.program.prepare import prepare
 from gradrules.scratch import Scratch
 from gradrules.tangents import NoTangent, NotImplementedTangent, Thunk, ZeroTangent, unbroadcast
@@ -25,46 +37,46 @@ from gradrules.tracked import Tracked, TrackedArray, TrackedScalar
 
 __all__ = [
     "AmbiguousRuleError",
+    "Backend",
+    "ComplexStep",
     "EscapeError",
+    "FiniteDifference",
+    "Forward",
     "GradRulesError",
     "NoRuleError",
     "NoTangent",
     "NotImplementedTangent",
+    "Reverse",
     "RuleLibrary",
     "Scratch",
+    "SecondOrder",
     "SignatureError",
+    "Sparse",
     "TangentError",
     "Thunk",
     "Tracked",
     "TrackedArray",
     "TrackedScalar",
     "ZeroTangent",
+    "checkpoint",
     "default_library",
+    "derivative",
+    "from_inplace",
     "grad",
     "grad_from_rule",
     "gradient",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jvp",
     "nondifferentiable",
     "prepare",
     "primitive",
     "scalar_rule",
     "stop_gradient",
     "unbroadcast",
-    "value_and_gradient",
-    "vjp",
-    "derivative",
-    "from_inplace",
-    "hessian",
-    "hvp",
-    "jacobian",
-    "jvp",
     "value_and_derivative",
+    "value_and_gradient",
     "value_and_jacobian",
-    "Backend",
-    "ComplexStep",
-    "FiniteDifference",
-    "Forward",
-    "Reverse",
-    "SecondOrder",
-    "Sparse",
-    "checkpoint",
+    "vjp",
 ]

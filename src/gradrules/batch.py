@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from gradrules.containers import flatten, map_leaves
-from gradrules.linear_maps import ElementwiseRule
 from gradrules.errors import EscapeError
 from gradrules.levels import Box, Trace, concrete, top_trace
+from gradrules.linear_maps import ElementwiseRule
 from gradrules.operands import as_array, dtype_of, is_number, shape_of
 from gradrules.operation import Operation
 from gradrules.tangents import spread
@@ -55,12 +55,19 @@ class Batch(Trace):
             return value
         if len(value.shape) == ndim:
             return value._node
-        return np.reshape(value._node, (self.size, *((1,) * ndim + value.shape)[len(value.shape) :]))
+        return np.reshape(
+            value._node, (self.size, *((1,) * ndim + value.shape)[len(value.shape) :])
+        )
 
     def lift(self, value: Any) -> Any:
         return self.member(np.copy(self.stack(value)), isinstance(value, np.ndarray))
 
     def release(self, box: Box) -> Any:
+        if self.closed is None and dtype_of(box).kind == "b" and not box.shape:
+            if not np.any(box._node):
+                return np.False_
+            if np.all(box._node):
+                return np.True_
         raise EscapeError(
             str(self.closed or "a batch of tangents has no one value to decide on or convert.")
         )
@@ -127,6 +134,13 @@ class Batch(Trace):
             else:
                 value = self._aligned(value, ndim)
         root._node = assign(whole, _for_each_member(index), value, add)
+
+
+def in_any_member(condition: Any) -> bool:
+    """Whether a mask has a true element, in any member if it is batched."""
+    while isinstance(condition, Box) and type(condition._trace) is Batch:
+        condition = condition._node
+    return bool(np.any(condition))
 
 
 def _for_each_member(index: Any) -> tuple[Any, ...]:

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradrules.containers import map_leaves
-from gradrules.linear_maps import ElementwiseRule, NoDerivative, PullbackRule
 from gradrules.errors import NoRuleError, name_of
+from gradrules.linear_maps import ElementwiseRule, NoDerivative, PullbackRule
 from gradrules.operands import as_array, as_operand, unbox_objects
 from gradrules.operation import Operation, Traits, operation
 

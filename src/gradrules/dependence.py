@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten, map_leaves
-from gradrules.linear_maps import Elementwise, NoDerivative
+from gradrules.containers import map_leaves
 from gradrules.errors import ArgumentError, EscapeError
 from gradrules.levels import Box, Trace, decide
+from gradrules.linear_maps import Elementwise, NoDerivative
 from gradrules.operands import is_inexact, is_number, shape_of
 from gradrules.operation import Operation
 from gradrules.tracked import box
@@ -42,7 +42,9 @@ class Sets:
         starts = self._starts[numbers]
         sizes = self._starts[numbers + 1] - starts
         check_entries(total := int(sizes.sum()))
-        return sizes, self._members[np.repeat(starts + sizes - np.cumsum(sizes), sizes) + np.arange(total)]
+        return sizes, self._members[
+            np.repeat(starts + sizes - np.cumsum(sizes), sizes) + np.arange(total)
+        ]
 
     def unions(self, groups: Any, numbers: Any, count: int) -> Any:
         """For each of `count` groups, the number of the union of the sets in it."""
@@ -54,7 +56,9 @@ class Sets:
         if mixed.any():
             sizes, members = self.members(numbers[mixed[groups]])
             rows = (np.cumsum(mixed) - 1)[groups[mixed[groups]]]
-            rows, members = np.divmod(_distinct(np.repeat(rows, sizes) * self.inputs + members), self.inputs)
+            rows, members = np.divmod(
+                _distinct(np.repeat(rows, sizes) * self.inputs + members), self.inputs
+            )
             end = self._starts[self.count]
             self._members = _stored(self._members, end, members)
             self._starts = _stored(self._starts, self.count + 1, end + np.cumsum(np.bincount(rows)))
@@ -79,9 +83,9 @@ class Sets:
 def check_entries(count: int) -> None:
     if count > MAX_ENTRIES:
         raise ArgumentError(
-            f"this matrix of derivatives is not sparse: finding its pattern takes {count:,} entries. "
-            "A sum over all inputs, or a rule of unknown structure, makes it dense. Give Sparse the "
-            "pattern=, or use products: gr.hvp, gr.jvp and gr.vjp."
+            f"this matrix of derivatives is not sparse: finding its pattern takes {count:,} "
+            "entries. A sum over all inputs, or a rule of unknown structure, makes it dense. Give "
+            "Sparse the pattern=, or use products: gr.hvp, gr.jvp and gr.vjp."
         )
 
 
@@ -142,7 +146,9 @@ class Dependence(Trace):
         numbers = [self.numbers(arg) if is_number(arg) else 0 for arg in args]
         if op.function is np.multiply and not all(isinstance(arg, Box) for arg in args):
             constant = args[1] if isinstance(args[0], Box) else args[0]
-            return [n * (constant != 0) for n, arg in zip(numbers, args, strict=True) if self._owns(arg)]
+            return [
+                n * (constant != 0) for n, arg in zip(numbers, args, strict=True) if self._owns(arg)
+            ]
         return [n for n, arg in zip(numbers, args, strict=True) if self._owns(arg)]
 
     def _along(self, op: Operation, numbers: Any, axis: Any, shape: tuple[int, ...]) -> Any:
@@ -161,12 +167,19 @@ class Dependence(Trace):
     def _product(self, a: Any, b: Any) -> Any:
         left, right = self.numbers(a), self.numbers(b)
         left, right = left[None] if a.ndim == 1 else left, right[:, None] if b.ndim == 1 else right
-        shape = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+        shape = (
+            *np.broadcast_shapes(left.shape[:-2], right.shape[:-2]),
+            left.shape[-2],
+            right.shape[-1],
+        )
         if not isinstance(a, Box) and a.ndim == 2 and not a.all():
             return self._by_matrix(a, right)
         if not isinstance(b, Box) and b.ndim == 2 and not b.all():
             return self._by_matrix(b.T, left.swapaxes(-1, -2)).swapaxes(-1, -2)
-        rows, columns = self.sets.along(left, [left.ndim - 1]), self.sets.along(right, [right.ndim - 2])
+        rows, columns = (
+            self.sets.along(left, [left.ndim - 1]),
+            self.sets.along(right, [right.ndim - 2]),
+        )
         return self.sets.joint([rows, columns], shape)
 
     def _by_matrix(self, matrix: Any, numbers: Any) -> Any:
@@ -205,4 +218,6 @@ class Dependence(Trace):
         numbers[index] = np.arange(old.size).reshape(old.shape)
         groups = np.ravel(numbers[index])
         both = np.concatenate([old.ravel(), np.broadcast_to(incoming, old.shape).ravel()])
-        numbers[index] = self.sets.unions(np.tile(groups, 2), both, old.size)[groups].reshape(old.shape)
+        numbers[index] = self.sets.unions(np.tile(groups, 2), both, old.size)[groups].reshape(
+            old.shape
+        )

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from gradrules.containers import flatten
-from gradrules.linear_maps import Derivative, NoDerivative, Pullback
 from gradrules.errors import EscapeError, NoRuleError
 from gradrules.levels import Box, Trace
-from gradrules.operands import as_array, dtype_of, is_inexact, is_number
+from gradrules.linear_maps import Derivative, NoDerivative, Pullback
+from gradrules.operands import as_array, is_inexact, is_number
 from gradrules.operation import Operation
 from gradrules.tangents import Spec, project, spread
 from gradrules.tape import Node, Sums
-from gradrules.tracked import TrackedArray, box
+from gradrules.tracked import box
 from gradrules.transpose import transpose
 from gradrules.views import assign, is_view_of, was_written
 
@@ -28,7 +28,7 @@ class Undefined:
 
 
 class Dual(Trace):
-    """A box's node is its tangent: like its value in shape and dtype, None for zero, or Undefined."""
+    """A box's node is its tangent: of its value's shape and dtype, None for zero, or Undefined."""
 
     mode = "forward"
 
@@ -53,7 +53,7 @@ class Dual(Trace):
 
     def process_rule(self, call: Any) -> Any:
         tangents = self.tangents(call.leaves)
-        wanted = [isinstance(leaf, Box) and leaf._trace is self or None for leaf in call.leaves]
+        wanted = [(isinstance(leaf, Box) and leaf._trace is self) or None for leaf in call.leaves]
         value, derivative = call.linearize(wanted)
         return self._carry(value, derivative, tangents, any(map(was_written, call.leaves)))
 

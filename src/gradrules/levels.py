@@ -73,6 +73,7 @@ class Trace:
         self.level = _next_level()
         self.closed: object = None  # why its boxes may not be used now
         self.made_object_arrays = False
+        self.transposes = False  # its boxes are cotangents, and what is done to them must be linear
         self.refreshed: list[Any] | None = None  # while it is a list, views add themselves to it
 
     def __enter__(self) -> Self:

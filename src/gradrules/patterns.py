@@ -55,7 +55,7 @@ class Instance:
             )
         if not isinstance(plain, Collection):
             return True  # looking into an iterator would use it up
-        groups = (plain.keys(), plain.values()) if isinstance(plain, Mapping) else (plain,)
+        groups: Any = (plain.keys(), plain.values()) if isinstance(plain, Mapping) else (plain,)
         return all(
             accepts(part, item, bindings)
             for part, items in zip(self.parts, groups, strict=False)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from gradrules.containers import flatten
-from gradrules.linear_maps import Derivative, NoDerivative
 from gradrules.errors import EscapeError
 from gradrules.levels import Box, Trace, decide
+from gradrules.linear_maps import Derivative, NoDerivative
 from gradrules.operands import is_inexact
 from gradrules.operation import Operation
 from gradrules.snapshots import snapshot

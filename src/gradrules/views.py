@@ -82,9 +82,9 @@ def is_view_of(result: Any, array: Any) -> bool:
 
 def was_written(value: Any) -> bool:
     """Whether a value is a boxed array, or a view of one, that has been changed in place."""
-    if not isinstance(value, Box) or not hasattr(value, "_view"):
+    if not hasattr(type(value), "_view"):
         return False
-    return bool((value if value._view is None else value._view.root)._version)  # type: ignore[attr-defined]
+    return bool((value if value._view is None else value._view.root)._version)
 
 
 def mark_stale(view: Any) -> None:

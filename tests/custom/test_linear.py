@@ -59,7 +59,7 @@ def test_what_a_pushforward_receives():
 
     gr.jvp(lambda x: f(x, X, 3, "text"), (1.0,), (2.0,))
     assert seen == [[2, [0, 0, 0], None, None]]
-    with pytest.raises(gr.TangentError, match="pushforward of .* for the value"):
+    with pytest.raises(gr.TangentError, match=r"pushforward of .* for the value"):
         gr.jvp(gr.grad(mode="forward")(lambda x: (x, lambda t: t[:1])), (X,), (X,))
 
 
@@ -121,7 +121,7 @@ def test_kepler_to_third_order(run, modes):
 def test_second_order_follows_the_rule_in_any_modes(run, modes):
     backend = gr.SecondOrder(*modes)
     for mode, slope in [("reverse", lambda g: (3 * g,)), ("forward", lambda t: 3 * t)]:
-        f = gr.grad(mode=mode)(lambda x, slope=slope: (4 * x, slope))
+        f = gr.grad(mode=mode)(lambda x, *, slope=slope: (4 * x, slope))
         assert run(gr.hessian(lambda x, f=f: f(x) ** 2, backend=backend), 1.0) == 18
     sealed = gr.grad(lambda x: (math.sin(x), lambda g: (g * math.cos(x),)))
     with pytest.raises(gr.NoRuleError, match="only a first derivative"):

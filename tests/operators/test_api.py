@@ -111,9 +111,13 @@ def test_scipy_takes_the_results_as_they_are():
 
     for second in ({"hess": gr.hessian(rosenbrock)}, {"hessp": gr.prepare(gr.hvp(rosenbrock))}):
         options = {"method": "trust-ncg", "jac": gr.gradient(rosenbrock), "tol": 1e-10}
-        assert_close(optimize.minimize(rosenbrock, X, (100.0,), **options, **second).x, X * 0 + 1, 1e-8)
+        assert_close(
+            optimize.minimize(rosenbrock, X, (100.0,), **options, **second).x, X * 0 + 1, 1e-8
+        )
     for solve in (optimize.least_squares, optimize.root):
-        assert_close(solve(residuals, X[:2], args=(10,), jac=gr.jacobian(residuals)).x, [1, 1], 1e-8)
+        assert_close(
+            solve(residuals, X[:2], args=(10,), jac=gr.jacobian(residuals)).x, [1, 1], 1e-8
+        )
 
     def rates(t, y):
         return [-1000 * y[0] + y[1], -y[1], 0]

@@ -16,9 +16,9 @@ from gradrules.containers import COMMON_LEAVES, LEAF, Structure, flatten
 from gradrules.custom.body import Body, RuleMap
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, stop_gradient
 from gradrules.custom.linear import apply_sealed, scattered
-from gradrules.linear_maps import Derivative, Elementwise, PullbackRule, Wanted
 from gradrules.errors import NoRuleError
 from gradrules.levels import Box, concrete, is_tracked, recording_trace, top_trace
+from gradrules.linear_maps import Derivative, Elementwise, PullbackRule, Wanted
 from gradrules.operands import is_inexact, is_number
 from gradrules.operation import Operation, operation
 from gradrules.rule import Rule
@@ -152,6 +152,8 @@ class RuleDerivative(Derivative):
         if followed is not None:
             if followed is self.sealed and top_trace(parts) is None:
                 return followed.transposed(parts) if transposed else followed(parts)
+            if not transposed and getattr(top_trace(parts), "transposes", False):
+                followed.check_linear()
             apply = followed.transposed_by_tracing if transposed else followed
             nested = any(map(is_tracked, (*parts, *self.leaves)))
             result = attempt(lambda: apply(parts), nested, self.causes)

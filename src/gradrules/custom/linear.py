@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from gradrules.custom.foreign import FAILED, attempt
-from gradrules.linear_maps import PullbackRule
 from gradrules.errors import NoRuleError
 from gradrules.levels import concrete, recording_trace
+from gradrules.linear_maps import PullbackRule
 from gradrules.operation import operation
 from gradrules.tangents import Spec, project
 from gradrules.transpose import transpose
@@ -39,7 +39,7 @@ class LinearMap:
         # A random point, since code may branch at zero.
         result, surely_linear = transpose(self, self._random(0), parts)
         if not surely_linear:
-            self._check_linear()
+            self.check_linear()
         return result
 
     def transposed(self, parts: Sequence[Any]) -> list[Any]:
@@ -49,7 +49,7 @@ class LinearMap:
             result = attempt(lambda: self.transposed_by_tracing(parts), causes=causes)
             if result is not FAILED:
                 return result
-            self._check_linear()
+            self.check_linear()
             self._matrix = self._from_basis(causes)
         vector = _as_vector(parts, self.targets)
         used = vector != 0
@@ -74,7 +74,7 @@ class LinearMap:
         vector = np.random.default_rng(seed).normal(size=_real_size(self.sources))
         return _from_vector(scale * vector, self.sources)
 
-    def _check_linear(self) -> None:
+    def check_linear(self) -> None:
         """Additivity, and scaling by a factor so large that any clipping shows."""
         specs = [spec for spec in (*self.sources, *self.targets) if spec is not None]
         precision = max((float(np.finfo(spec.dtype).eps) for spec in specs), default=0.0)

@@ -10,8 +10,7 @@ import numpy as np
 
 from gradrules.containers import flatten, map_leaves
 from gradrules.errors import ArgumentError, TangentError, count, name_of
-from gradrules.levels import this_thread
-from gradrules.operands import as_array, dtype_of, is_inexact, shape_of
+from gradrules.operands import dtype_of, is_inexact, shape_of
 from gradrules.operators import dense
 from gradrules.operators.arguments import Argnums, Leaves, Partial, checked_argnums
 from gradrules.operators.backend import Backend, Pullback
@@ -140,7 +139,9 @@ def jvp(
     """`f(*args)` and its derivative along `tangents`, one for each argument. None is zero."""
     chosen = _checked(f, backend)
     if not isinstance(args, (tuple, list)) or not isinstance(tangents, (tuple, list)):
-        raise ArgumentError("jvp takes the arguments and tangents as tuples: gr.jvp(f, (x,), (v,)).")
+        raise ArgumentError(
+            "jvp takes the arguments and tangents as tuples: gr.jvp(f, (x,), (v,))."
+        )
     if len(args) != len(tangents):
         raise TangentError(
             f"jvp was given {count(len(tangents), 'tangent')} for {count(len(args), 'argument')}. "
@@ -175,7 +176,9 @@ def _filled(f: Function, like: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def blank(leaf: Any) -> Any:
         dtype = leaf.dtype if is_inexact(leaf) else np.dtype(float)
-        return tracked_buffer(np.zeros(leaf.shape, np.result_type(dtype, 1j if is_complex else 1.0)))
+        return tracked_buffer(
+            np.zeros(leaf.shape, np.result_type(dtype, 1j if is_complex else 1.0))
+        )
 
     y = map_leaves(blank, like)
     f(y, *args, **kwargs)

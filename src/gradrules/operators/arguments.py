@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import COMMON_LEAVES, LEAF, Structure, flatten, map_leaves
+from gradrules.containers import LEAF, Structure, flatten, map_leaves
 from gradrules.custom.foreign import own_copy
 from gradrules.errors import ArgumentError, EscapeError, TangentError, count, name_of
 from gradrules.levels import Box, Trace, concrete, this_thread
@@ -235,7 +235,9 @@ def real_scalar(value: Any, f: Any) -> Any:
         found, fix = f"an array of shape {value.shape}", "Sum it, or use gr.jacobian or gr.vjp"
     else:
         found, fix = f"a {dtype_of(value)}", "Return a real number, such as its np.abs"
-    raise ArgumentError(f"a gradient needs a real scalar, but {name_of(f)} returned {found}. {fix}.")
+    raise ArgumentError(
+        f"a gradient needs a real scalar, but {name_of(f)} returned {found}. {fix}."
+    )
 
 
 def checked_argnums(argnums: Argnums) -> int | tuple[int, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 from gradrules.containers import LEAF, flatten, map_leaves
 from gradrules.custom.foreign import own_copy
 from gradrules.errors import ArgumentError, TangentError, name_of
-from gradrules.operands import as_array, is_inexact, unbox_objects
+from gradrules.operands import as_array, unbox_objects
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, real_scalar
 from gradrules.operators.passes import Function, Parts
@@ -33,7 +33,10 @@ class Backend:
     def vjp(self, f: Callable[..., Any], /, *args: Any) -> tuple[Any, Pullback]:
         """`f(*args)`, and a function from its cotangent to a tuple of the arguments' tangents."""
         self._require("forward")
-        inputs, value = Leaves(*flatten(args)), map_leaves(unbox_objects, f(*map_leaves(own_copy, args)))
+        inputs, value = (
+            Leaves(*flatten(args)),
+            map_leaves(unbox_objects, f(*map_leaves(own_copy, args))),
+        )
         outputs = Leaves(*flatten(value))
         jacobian = self.jacobian(lambda xs: _real_vector(f(*xs), outputs.specs), args)
 
@@ -143,7 +146,9 @@ class Backend:
             totals: Parts = [None] * len(args)
             for (_, pullback), seed in zip(found, seeds, strict=True):
                 tangents = () if seed is None else pullback(seed)
-                if seed is not None and not (type(tangents) is tuple and len(tangents) == len(args)):
+                if seed is not None and not (
+                    type(tangents) is tuple and len(tangents) == len(args)
+                ):
                     raise TangentError(
                         f"the pullback from {type(self).__name__}.vjp must return a tuple with a "
                         f"tangent for each of its {len(args)} arguments."

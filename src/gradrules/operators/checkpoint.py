@@ -6,15 +6,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
-
 from gradrules.containers import flatten, map_leaves
 from gradrules.custom.foreign import close, own_copy
 from gradrules.errors import ArgumentError, EscapeError, describe, user_line
 from gradrules.levels import Box, concrete, this_thread
 from gradrules.operands import is_number, unbox_objects
 from gradrules.snapshots import snapshot
-from gradrules.tape import Constant, Joint, Node, Sweep, Tape, Write
+from gradrules.tape import Joint, Node, Sweep, Tape, Write
 from gradrules.tracked import box
 from gradrules.views import mark_stale
 
@@ -49,7 +47,9 @@ class Checkpoint:
     def __init__(self, tape: Tape, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.tape, self.f, self.line = tape, f, user_line()
         # The tape restores its own arrays on the way back.
-        self.arguments = map_leaves(lambda x: x if self._is_mine(x) else snapshot(x), (args, kwargs))
+        self.arguments = map_leaves(
+            lambda x: x if self._is_mine(x) else snapshot(x), (args, kwargs)
+        )
         self.outputs: list[Any] = []
         self.values: list[Any] = []
 
@@ -60,7 +60,8 @@ class Checkpoint:
         """The result, the entries that it added, and the views whose nodes are among them."""
         tape = self.tape
         start, outer_views = len(tape.entries), tape.refreshed
-        tape.refreshed = views = []
+        views: list[Any] = []
+        tape.refreshed = views
         try:
             result = map_leaves(unbox_objects, self.f(*args, **kwargs))
             for leaf in filter(self._is_mine, flatten(result)[0]):
@@ -102,7 +103,9 @@ class Checkpoint:
         if all(g is None for g in cotangents):
             return
         with self.tape.reopened():
-            args, kwargs = map_leaves(lambda x: x if self._is_mine(x) else own_copy(x), self.arguments)
+            args, kwargs = map_leaves(
+                lambda x: x if self._is_mine(x) else own_copy(x), self.arguments
+            )
             result, entries, views = self._record(args, kwargs)
             leaves = flatten(result)[0]
             self._check_repeats(leaves)

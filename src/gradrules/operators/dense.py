@@ -156,7 +156,7 @@ def _nested(blocks: list[list[Any]], value: Any, inputs: Leaves) -> Any:
     """The output's container, holding the input's container for each of its numbers."""
     leaves, structure = flatten(value)
     rows = iter(blocks)
-    results = []
+    results: list[Any] = []
     for leaf in leaves:
         if is_inexact(leaf):
             row = next(rows)
@@ -178,6 +178,8 @@ def _finished(block: Any, x: Any) -> Any:
 
 
 def gradient_of(functional: Product, specs: list[Spec]) -> Parts:
-    """The vector whose inner product is a real linear `functional`, from a call for each element."""
+    """The vector whose inner product is a real linear `functional`, by a call per element."""
     found = _responses(functional, specs, lambda: [Spec((), np.dtype(float))], chunk=1)
-    return [_combined(parts).astype(spec.dtype) for parts, spec in zip(found[0], specs, strict=True)]
+    return [
+        _combined(parts).astype(spec.dtype) for parts, spec in zip(found[0], specs, strict=True)
+    ]

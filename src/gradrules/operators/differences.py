@@ -11,7 +11,6 @@ import numpy as np
 from gradrules.errors import ArgumentError, name_of
 from gradrules.operands import as_array
 from gradrules.operators.backend import Backend
-from gradrules.operators.passes import Function
 
 
 def _moved(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], step: Any) -> Any:
@@ -43,7 +42,8 @@ def slope(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], v
     Small arguments may or may not set the scale on which `f` varies, so both are tried.
     """
     eps = _precision([*args, value])
-    best, best_error = value * np.nan, np.inf
+    best: Any = value * np.nan
+    best_error: Any = np.inf
     with np.errstate(all="ignore"):
         for floor in (1.0, 0.0):
             h = eps**0.2 * _reach(args, tangents, floor)

@@ -92,7 +92,9 @@ class SecondOrder(Backend):
     def __post_init__(self) -> None:
         check_backend_type(self.outer)
         object.__setattr__(self, "mode", check_backend_type(self.inner).mode)
-        object.__setattr__(self, "_uses_traces", self.outer._uses_traces and self.inner._uses_traces)
+        object.__setattr__(
+            self, "_uses_traces", self.outer._uses_traces and self.inner._uses_traces
+        )
         for name in FIRST_ORDER:
             object.__setattr__(self, name, getattr(self.inner, name))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from gradrules.containers import flatten
 from gradrules.dual import Dual, Undefined
 from gradrules.levels import Box, is_differentiating
 from gradrules.operators.arguments import Leaves, as_output, untracked
-from gradrules.tangents import Spec
 from gradrules.tape import Tape, has_nan
 from gradrules.tracked import box
 
@@ -32,9 +31,10 @@ def over_batch(apply: Callable[[Parts], Parts], seeds: Parts, size: int | None) 
 class Recording:
     """One call of `f(x)` on a tape."""
 
-    def __init__(self, f: Function, x: Any) -> None:
+    def __init__(self, f: Function, x: Any, transposes: bool = False) -> None:
         self.inputs = Leaves(*flatten(x))
         with Tape() as tape:
+            tape.transposes = transposes
             boxes = [tape.input(value.copy("K")) for value in self.inputs.values]
             self._sources = [box._node for box in boxes]
             result = as_output(f(self.inputs.replaced(boxes)), f)
@@ -75,7 +75,7 @@ class Recording:
 
         # Not zeros, where a pullback may branch.
         point = [spec.zeros() + 1 for spec in self.outputs.specs]
-        transposed = Recording(pull, point)
+        transposed = Recording(pull, point, transposes=True)
         seeds = [t for t, g in zip(tangents, transposed.value, strict=True) if g is not None]
         found = transposed.pull(seeds, size, zeros_drop=True)
         if any(has_nan(tangent) for tangent in found if tangent is not None):

@@ -11,8 +11,8 @@ import numpy as np
 from gradrules.containers import flatten
 from gradrules.dependence import Dependence
 from gradrules.errors import ArgumentError, NoRuleError
-from gradrules.levels import Box, concrete, is_tracked, recording_trace
-from gradrules.operands import as_array, is_inexact, is_number
+from gradrules.levels import is_tracked
+from gradrules.operands import as_array, is_number
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, as_output, untracked
 from gradrules.operators.backend import Backend
@@ -21,7 +21,6 @@ from gradrules.operators.modes import (
     Automatic,
     Forward,
     Reverse,
-    SecondOrder,
     check_backend_type,
 )
 from gradrules.operators.passes import Function
@@ -72,7 +71,9 @@ class Sparse(Backend):
             value, pattern = result.replaced(result.values), _csr(self.pattern) != 0
             shape = (_ravelled(result.leaves).size, point.size)
             if pattern.shape != shape:
-                raise ArgumentError(f"the pattern has shape {pattern.shape}, but the matrix {shape}.")
+                raise ArgumentError(
+                    f"the pattern has shape {pattern.shape}, but the matrix {shape}."
+                )
         if any(np.iscomplexobj(leaf) for leaf in (point, *flatten(value)[0])):
             raise ArgumentError("Sparse needs real values. Pass real and imaginary parts apart.")
         pattern.sort_indices()
@@ -80,7 +81,9 @@ class Sparse(Backend):
         if self.pattern is not None:
             _probe(flat, point, pattern, data, by or Forward())
         if is_tracked(data):
-            raise NoRuleError("a sparse matrix cannot be differentiated again. Use a dense backend.")
+            raise NoRuleError(
+                "a sparse matrix cannot be differentiated again. Use a dense backend."
+            )
         return value, Compressed(data, pattern.indices, pattern.indptr, pattern.shape).finished()
 
 
@@ -110,7 +113,11 @@ class Compressed:
 
 
 def _ravelled(leaves: list[Any]) -> Any:
-    arrays = [np.ravel(as_array(leaf)) for leaf in leaves if is_number(leaf) or isinstance(leaf, np.ndarray)]
+    arrays = [
+        np.ravel(as_array(leaf))
+        for leaf in leaves
+        if is_number(leaf) or isinstance(leaf, np.ndarray)
+    ]
     return arrays[0] if len(arrays) == 1 else np.concatenate([np.zeros(0, np.float16), *arrays])
 
 
@@ -211,11 +218,13 @@ def _probe(f: Function, x: Any, pattern: Any, data: Any, by: Backend) -> None:
     size = m if by.mode == "forward" else n
     scale = _sums(np.abs(terms), groups, size)
     precision = float(np.finfo(x.dtype).eps)
-    tolerance = precision ** (0.6 if by._uses_traces else 0.35) * (scale + 1e-3 * np.max(scale, initial=0))
+    tolerance = precision ** (0.6 if by._uses_traces else 0.35) * (
+        scale + 1e-3 * np.max(scale, initial=0)
+    )
     wrong = np.abs(_sums(terms, groups, size) - (0 if expected is None else expected)) > tolerance
     if np.any(wrong):
         line = "row" if by.mode == "forward" else "column"
         raise ArgumentError(
-            f"the pattern given to Sparse misses an entry in {line} {int(np.argmax(wrong))}. Mend it, "
-            "or leave pattern= out to have it found."
+            f"the pattern given to Sparse misses an entry in {line} {int(np.argmax(wrong))}. Mend "
+            "it, or leave pattern= out to have it found."
         )

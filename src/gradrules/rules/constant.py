@@ -7,8 +7,8 @@ from numpy._core import umath
 
 from gradrules.builtin import composite, no_derivative
 from gradrules.containers import map_leaves
-from gradrules.linear_maps import NoDerivative
 from gradrules.levels import concrete, this_thread
+from gradrules.linear_maps import NoDerivative
 from gradrules.operation import operation
 
 no_derivative(np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)

@@ -7,8 +7,8 @@ import numpy as np
 from gradrules.builtin import composite, traits
 from gradrules.containers import map_leaves
 from gradrules.decorators import grad
-from gradrules.linear_maps import NoDerivative
 from gradrules.levels import Box, concrete, decide
+from gradrules.linear_maps import NoDerivative
 from gradrules.operands import as_array, as_operand, is_inexact, is_number
 from gradrules.operation import operation
 from gradrules.views import assign

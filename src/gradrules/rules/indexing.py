@@ -8,8 +8,8 @@ from numpy.lib.array_utils import normalize_axis_index
 from gradrules.builtin import composite, no_derivative, traits
 from gradrules.containers import map_leaves
 from gradrules.decorators import grad
-from gradrules.linear_maps import NoDerivative
 from gradrules.levels import concrete, decide
+from gradrules.linear_maps import NoDerivative
 from gradrules.operands import as_array, dtype_of, is_inexact
 from gradrules.operation import operation
 from gradrules.rules.shapes import along

@@ -7,8 +7,8 @@ import numpy as np
 
 from gradrules.builtin import F, composite, unsupported
 from gradrules.containers import map_leaves
-from gradrules.linear_maps import NoDerivative
 from gradrules.levels import Box, concrete, decide, holds_tracked, top_trace
+from gradrules.linear_maps import NoDerivative
 from gradrules.operands import as_array, as_operand, dtype_of
 from gradrules.operation import operation
 from gradrules.rules.creation import filled, lifted, with_leading_axes

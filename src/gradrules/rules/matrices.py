@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.batch import in_any_member
 from gradrules.builtin import core, traits
 from gradrules.decorators import grad
 from gradrules.errors import NoRuleError
@@ -77,7 +78,7 @@ UNDEFINED_AT = core(undefined_at)
 
 
 def _refuse_live(live: Any, x: Any, mask: Any, *, why: str) -> tuple[Any, ...]:
-    if np.any(live & mask):
+    if in_any_member(live & mask):
         raise NoRuleError(why)
     return live, None
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from gradrules.builtin import composite, refuse
 from gradrules.containers import map_leaves
-from gradrules.linear_maps import NoDerivative
 from gradrules.levels import decide
+from gradrules.linear_maps import NoDerivative
 from gradrules.operation import operation
 
 refuse(

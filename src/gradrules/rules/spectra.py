@@ -11,8 +11,8 @@ import numpy as np
 from gradrules.builtin import composite, core, traits
 from gradrules.custom.foreign import stop_gradient
 from gradrules.decorators import grad
-from gradrules.linear_maps import NoDerivative
 from gradrules.errors import NoRuleError
+from gradrules.linear_maps import NoDerivative
 from gradrules.operands import as_array
 from gradrules.operation import operation
 from gradrules.rules.matrices import (

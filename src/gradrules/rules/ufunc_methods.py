@@ -14,9 +14,9 @@ import numpy as np
 from gradrules.builtin import composite, traits, unsupported
 from gradrules.containers import map_leaves
 from gradrules.decorators import grad
-from gradrules.linear_maps import NoDerivative
 from gradrules.errors import EscapeError
 from gradrules.levels import Box, concrete, decide, is_object_array, is_tracked
+from gradrules.linear_maps import NoDerivative
 from gradrules.operands import as_array, is_inexact
 from gradrules.operation import loaders, operation
 from gradrules.protocols import INTO_PLAIN

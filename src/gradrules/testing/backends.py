@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -39,7 +38,7 @@ def check_backend(backend: Backend, *, xp: Any = np, tolerance: float = 1e-5) ->
                 return {name: _found(name, check[0], args) for name, check in checks.items()}
 
             prepared = prepare(run)
-            calls = [("eager", run, scenario.x), ("traced", prepared, scenario.x)]
+            calls: list[Any] = [("eager", run, scenario.x), ("traced", prepared, scenario.x)]
             for how, function, x in [*calls, ("replayed", prepared, moved)]:
                 args = (x, *scenario.constants)
                 try:
@@ -68,14 +67,23 @@ def _checks(s: Scenario, backend: Backend, xp: Any) -> dict[str, Check]:
         return value(*args), s.jacobian(*args)
 
     rng = np.random.default_rng(0)
-    v, g = (map_leaves(lambda a: rng.normal(size=np.shape(a))[()], t) for t in (s.x, value(s.x, *s.constants)))
+    v, g = (
+        map_leaves(lambda a: rng.normal(size=np.shape(a))[()], t)
+        for t in (s.x, value(s.x, *s.constants))
+    )
 
     def pushed(x: Any, *constants: Any) -> Any:
         return api.jvp(s.f, (x, *constants), (v, *[None] * len(constants)), backend=backend)
 
     def pulled(x: Any, *constants: Any) -> Any:
         def of_x(x: Any) -> Any:
-            return s.f(x, *[scratch_copy(c, np.iscomplexobj(flatten(x)[0][0])) if is_scratch(c) else c for c in constants])
+            return s.f(
+                x,
+                *[
+                    scratch_copy(c, np.iscomplexobj(flatten(x)[0][0])) if is_scratch(c) else c
+                    for c in constants
+                ],
+            )
 
         y, pullback = api.vjp(of_x, x, backend=backend)
         return y, pullback(g)
@@ -109,7 +117,10 @@ def _product(jacobian: Any, g: Any, v: Any, forward: bool) -> Any:
     blocks = flatten(jacobian)[0]
     rows = [blocks[i * len(vs) : (i + 1) * len(vs)] for i in range(len(gs))]
     if forward:
-        return outputs.build(sum(np.tensordot(b, u, np.ndim(u)) for b, u in zip(row, vs, strict=True)) for row in rows)
+        return outputs.build(
+            sum(np.tensordot(b, u, np.ndim(u)) for b, u in zip(row, vs, strict=True))
+            for row in rows
+        )
     return inputs.build(
         sum(np.tensordot(w, row[j], np.ndim(w)) for w, row in zip(gs, rows, strict=True))
         for j in range(len(vs))

@@ -69,8 +69,10 @@ def scenarios(xp: Any) -> list[Scenario]:
             "vector to matrix",
             lambda x: x[:2, None] * x**2,
             _VECTOR,
-            lambda x: np.einsum("ik,j->ijk", np.eye(2, 3), x**2)
-            + np.einsum("i,jk->ijk", x[:2], np.diag(2 * x)),
+            lambda x: (
+                np.einsum("ik,j->ijk", np.eye(2, 3), x**2)
+                + np.einsum("i,jk->ijk", x[:2], np.diag(2 * x))
+            ),
         ),
         Scenario(
             "matrix to scalar",
