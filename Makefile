@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: example test lint bench
+.PHONY: example test test-core lint bench
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/fit_real_data.py
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(VENV)/.frameworks
 	$(BIN)/python -m pytest -q -n auto
+
+# Without the bridges, whose frameworks are a large download.
+test-core: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto --ignore tests/bridges
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
