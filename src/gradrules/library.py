@@ -85,3 +85,12 @@ def rules_for(op: Operation, source: Rule | RuleLibrary | None) -> list[Rule]:
     if isinstance(source, Rule):
         return [source]
     return (source or default_library)._rules.get(op, [])
+
+
+def rules_of_function(library: RuleLibrary, function: Any) -> list[Rule]:
+    """A library's rules for a function, without making an operation for one that has none."""
+    is_bound = hasattr(function, "__self__")  # each access makes a new, equal object
+    for op, rules in list(library._rules.items()):
+        if op.function is function or (is_bound and op.function == function):
+            return rules
+    return []

@@ -1,0 +1,138 @@
+"""`python -m gradrules rules [NAME]`."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradrules import installed
+from gradrules.builtin import Refused
+from gradrules.errors import name_of
+from gradrules.library import RuleLibrary, default_library
+from gradrules.linear_maps import NoDerivative
+from gradrules.operation import registered
+from gradrules.rules import special
+from gradrules.signature import Signature
+
+
+class _Row(NamedTuple):
+    function: str  # with its module
+    text: str
+
+
+class _Source(NamedTuple):
+    title: str
+    names: set[str]
+    rows: list[_Row]
+    failed: bool = False
+
+
+def _full_name(function: Any) -> str:
+    name, module = name_of(function), getattr(function, "__module__", None)
+    if name.startswith("np."):
+        return "numpy" + name.removeprefix("np")
+    if getattr(sys.modules.get("scipy.special"), name, None) is function:
+        module = "scipy.special"
+    return f"{module}.{name}" if module else name
+
+
+def _library_rows(library: RuleLibrary, origin: installed.Installed | None) -> Iterator[_Row]:
+    for op, rules in library._rules.items():
+        name = _full_name(op.function)
+        own = origin is not None and origin.owns(op.function)
+        for rule in rules:
+            note = rule.kind if own else f"{rule.kind}, needs grad_from_rule"
+            yield _Row(name, f"{name}: {rule} [{note}]")
+
+
+def _builtin_rows() -> Iterator[_Row]:
+    if importlib.util.find_spec("scipy") is not None:
+        special.load()
+    notes: dict[Any, str] = {Refused: " [refused]", NoDerivative: " [no derivative]"}
+    for op in registered():
+        function, name = op.function, _full_name(op.function)
+        if op.composite is None or not op.is_numpy or not name.startswith(("numpy.", "scipy.")):
+            continue
+        if isinstance(function, np.ufunc):
+            signature = "x" if function.nin == 1 else ", ".join(_numbered(function.nin))
+            signature = f"({signature})"
+        else:
+            signature = str(Signature.of_function(function) or "(...)")
+        note = next((text for kind, text in notes.items() if op.builtin is kind), "")
+        yield _Row(name, f"{name}{signature}{note}")
+
+
+def _numbered(count: int) -> list[str]:
+    return [f"x{i + 1}" for i in range(count)]
+
+
+def _sources() -> Iterator[_Source]:
+    for origin in installed.libraries():
+        origin.load(warn=False)
+        names = {origin.entry.name, origin.distribution.name}
+        if origin.library is None:
+            yield _Source(str(origin.failure), names, [], failed=True)
+            continue
+        if origin.library is origin.shipped:
+            names.add(origin.library.name)
+        rows = list(_library_rows(origin.library, origin))
+        yield _Source(f"Installed library {origin}", names, rows)
+    yield _Source("The default library", {"default"}, list(_library_rows(default_library, None)))
+    yield _Source("Built-in rules", {"built-in", "builtin"}, sorted(set(_builtin_rows())))
+
+
+def _is_called(function: str, name: str) -> bool:
+    """Whether `name` is the function's, with or without its module or package."""
+    package, _, bare = name.rpartition(".")
+    package = "numpy" + package[2:] if package.partition(".")[0] == "np" else package
+    inside = function.startswith(f"{package}.") and function.endswith(f".{bare}")
+    return inside or f".{function}".endswith(f".{name}")
+
+
+def _list_rules(name: str | None) -> int:
+    sources = list(_sources())
+    found = False
+    for source in sources:
+        whole = name is None or name in source.names
+        rows = [row for row in source.rows if whole or _is_called(row.function, name or "")]
+        if source.failed:
+            print(source.title, file=sys.stderr)
+            if name in source.names:
+                return 1
+        elif whole or rows:
+            found = True
+            print(source.title, *([row.text for row in rows] or ["no rules"]), sep="\n  ")
+    if found:
+        return 0
+    known = {row.function.rpartition(".")[2] for source in sources for row in source.rows}
+    close = difflib.get_close_matches(name or "", known.union(*(s.names for s in sources)))
+    hint = f"Did you mean {' or '.join(close)}?" if close else "Leave it out to list every rule."
+    print(f"No library, and no function with a rule, is named {name!r}. {hint}", file=sys.stderr)
+    return 1
+
+
+def _main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m gradrules")
+    commands = parser.add_subparsers(dest="command", required=True)
+    about = "list rules, their signatures and where each comes from"
+    rules = commands.add_parser("rules", help=about, description=about)
+    rules.add_argument("name", nargs="?", metavar="NAME", help="a function or a library")
+    name = parser.parse_args(arguments).name
+    try:
+        status = _list_rules(name)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head`; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(_main())
