@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from gradrules import installed
 from gradrules.containers import COMMON_LEAVES, flatten, map_leaves
 from gradrules.custom.call import RuleCall
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, call_plain
@@ -114,6 +115,8 @@ class RuleSet:
     ) -> Any:
         choices = self._fitted(args, kwargs)
         found = choices.best(args, kwargs, top.mode)
+        if not found and required:
+            found = self._undeclared(choices)
         if not found:
             if required:
                 raise self._no_match(choices, args, kwargs)
@@ -150,6 +153,13 @@ class RuleSet:
 
         opaque = rule.opaque or declared.opaque
         return top.process_rule(RuleCall(rule, positional, keywords, opaque, one_level_down))
+
+    def _undeclared(self, choices: Choices) -> list[Candidate]:
+        """The rules that the function's own package ships, unless stubs say which calls get one."""
+        if any(rule.kind == "import" for rule in self.rules):
+            return []
+        library = installed.undeclared(self.op.function)
+        return [] if library is None else [Candidate(library.stub, choices.call, ())]
 
     def _fitted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Choices:
         key = (self.op.version, len(args), *kwargs)
@@ -194,11 +204,14 @@ class RuleSet:
         name = name_of(self.op.function)
         if stub.rule not in choices.imports:
             rules = rules_for(self.op, stub.rule.source)
+            if not rules and stub.rule.source is None:
+                rules = installed.requested(self.op.function)
             if not rules:
                 raise NoRuleError(
                     f"{describe(stub.rule.function)} imports its rule, but "
                     f"{stub.rule.source or 'the default library'} has none for {name}. Register "
-                    f"one with @library.rrule({name}), or pass library= or rule=."
+                    f"one with @library.rrule({name}), install a package that ships one, or "
+                    "pass library= or rule=." + installed.failures()
                 )
             # The function's own defaults must reach the rule, also those that the stub leaves out.
             call = choices.call if stub.binding.dropped_defaults else stub.binding
@@ -232,10 +245,11 @@ class RuleSet:
             return NoRuleError(
                 f"{name} is a primitive with no rule, and was called with a tracked value. Declare "
                 f"one with @gr.grad(of={name}), or mark it @gr.nondifferentiable."
+                + installed.advice(self.op.function)
             )
         return NoRuleError(
             f"no rule of {name} fits this call:{choices.objections(args, kwargs)}\n"
-            "Declare a rule for these arguments, or widen an annotation."
+            "Declare a rule for these arguments, or widen an annotation." + installed.failures()
         )
 
 
