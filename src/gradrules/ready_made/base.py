@@ -1,0 +1,80 @@
+"""What the ready-made rules share: both modes, and knowing which arguments are tracked."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradrules.containers import LEAF, Structure, flatten
+from gradrules.errors import SignatureError
+from gradrules.operands import as_array, is_inexact
+from gradrules.rule import Rule
+
+Flags = Sequence[Sequence[bool]]  # for `f` and each positional argument, which leaves are tracked
+
+
+class Layout:
+    """A call without its tracked leaves, which can be put back."""
+
+    def __init__(self, structures: list[Structure], tracked: list[bool]) -> None:
+        self.structures, self.tracked = structures, tracked
+
+    def join(self, moving: Sequence[Any], fixed: Sequence[Any]) -> tuple[Any, ...]:
+        sources = iter(fixed), iter(moving)
+        leaves = (next(sources[flag]) for flag in self.tracked)
+        return tuple(structure.build(leaves) for structure in self.structures)
+
+    def tangents(self, parts: Sequence[Any]) -> tuple[Any, ...]:
+        """What a pullback returns, from a tangent for each tracked leaf."""
+        return self.join(parts, [None] * len(self.tracked))
+
+    def moving(self, tangents: Sequence[Any]) -> list[Any]:
+        """The tracked leaves' parts of what a pushforward is given."""
+        leaves = [
+            leaf
+            for tangent, structure in zip(tangents, self.structures, strict=True)
+            for leaf in ([tangent] if structure is LEAF else flatten(tangent)[0])
+        ]
+        return [leaf for leaf, flag in zip(leaves, self.tracked, strict=True) if flag]
+
+
+def split(call: Sequence[Any], flags: Flags) -> tuple[Layout, list[Any], list[Any]]:
+    """The layout of a call, its tracked leaves, and the rest."""
+    layout, moving, fixed = Layout([], []), [], []
+    for argument, marks in zip(call, flags, strict=True):
+        leaves, structure = flatten(argument) if any(marks) else ([argument], LEAF)
+        layout.structures.append(structure)
+        for leaf, flag in zip(leaves, marks if any(marks) else [False], strict=True):
+            layout.tracked.append(flag)
+            if flag:
+                moving.append(as_array(leaf))
+            else:
+                fixed.append(leaf)
+    return layout, moving, fixed
+
+
+class ReadyMade:
+    """A library's reverse rule. gradrules itself calls `linearize`, which can do more."""
+
+    def __call__(self, f: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return self.linearize(False, self.presumed(args), (f, *args), kwargs)
+
+    def presumed(self, args: Sequence[Any]) -> Flags:
+        """What counts as tracked when other code calls the rule."""
+        return [[False], *[list(map(is_inexact, flatten(arg)[0])) for arg in args]]
+
+    def linearize(
+        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, Callable[..., Any]]:
+        """The value of `call`, which is `(f, *args)`, and its pushforward or pullback."""
+        raise NotImplementedError
+
+
+def with_both_modes(rules: Sequence[Rule]) -> list[Rule]:
+    """Adds the forward twin of each ready-made rule: first, so that a declared one replaces it."""
+    ready = [r for r in rules if r.kind == "reverse" and isinstance(r.function, ReadyMade)]
+    return [*[dataclasses.replace(rule, kind="forward") for rule in ready], *rules]
+
+
+def check_callable(function: Any, usage: str) -> None:
+    if not callable(function):
+        raise SignatureError(f"{usage}, not {function!r}.")

@@ -1,0 +1,164 @@
+"""The rule of a solver, from the implicit function theorem.
+
+With F(u, p) = 0 and J = dF/du, the tangent is -J^-1 (dF/dp) t. The solve with J is a primitive
+whose rule is made of such solves, which gives every order and keeps decisions out of `prepare`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import flatten, map_leaves
+from gradrules.custom.foreign import own_copy
+from gradrules.decorators import grad_from_rule
+from gradrules.errors import NoRuleError, name_of
+from gradrules.levels import concrete
+from gradrules.operands import as_array, is_inexact, is_number
+from gradrules.operators.api import jvp, vjp
+from gradrules.operators.arguments import Leaves, as_output
+from gradrules.operators.passes import Parts
+from gradrules.ready_made.base import Flags, ReadyMade, check_callable, split
+from gradrules.ready_made.jacobian import Jacobian
+from gradrules.snapshots import identical
+
+
+def implicit_rule(residual: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+    """A rule for a solver whose result makes `residual(solution, *args, **kwargs)` zero.
+
+    The solver may be foreign code. The residual must be differentiable by gradrules.
+    """
+    check_callable(residual, "implicit_rule takes a function residual(solution, *args)")
+    return ImplicitRule(residual)
+
+
+def multiplier(
+    residual: Callable[..., Any], solution: Any, cotangent: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """The `m`, shaped like the residual, for which `J^H m = -cotangent`.
+
+    Pulling it back through the residual gives the parameters' tangents. The residual must get
+    tracked values through `solution` and `args`, not from a closure.
+    """
+    system = System(residual, solution)
+    unknowns = Leaves(*flatten(solution))
+    g = unknowns.tangent(unknowns.read_tangent(cotangent, "the cotangent"))
+    parts = _solve(_negated(_floats(g)), unknowns.values, args, kwargs, system, True)
+    return as_output(residual(solution, *args, **kwargs), residual).like(parts)
+
+
+class System:
+    """A residual as a function of lists of arrays, with its Jacobian at the latest point."""
+
+    def __init__(self, residual: Callable[..., Any], solution: Any) -> None:
+        self.residual = residual
+        self.form = Leaves(*flatten(map_leaves(concrete, solution)))
+        self._latest: Any = None
+
+    def equations(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Parts:
+        result = self.residual(self.form.replaced(root), *args, **kwargs)
+        return as_output(result, self.residual).values
+
+    def jacobian(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Jacobian:
+        """Shared by the many solves of a Jacobian or a Hessian."""
+        leaves, latest = flatten((root, args, kwargs))[0], self._latest
+        if (
+            latest is None
+            or len(leaves) != len(latest[0])
+            or not all(map(_same, leaves, latest[0]))
+        ):
+            root, args, kwargs = point = map_leaves(own_copy, (root, args, kwargs))
+            found = Jacobian(
+                lambda u: self.equations(u, args, kwargs), root, name_of(self.residual)
+            )
+            sizes = [np.max(np.abs(p), initial=0) for p in _floats((args, kwargs))]
+            found.check_root(min(1.0, max(sizes, default=0)) or 1.0)
+            latest = self._latest = flatten(point)[0], found
+        return latest[1]  # type: ignore[no-any-return]
+
+
+def _same(a: Any, b: Any) -> bool:
+    if not is_number(a) or not is_number(b):
+        return a is b
+    a, b = np.asarray(a), np.asarray(b)
+    return a.shape == b.shape and a.dtype == b.dtype and identical(a, b)
+
+
+def _floats(value: Any) -> Parts:
+    return [as_array(leaf) for leaf in flatten(value)[0] if is_inexact(leaf)]
+
+
+def _negated(parts: Parts) -> Parts:
+    return [-part for part in parts]
+
+
+class ImplicitRule(ReadyMade):
+    def __init__(self, residual: Callable[..., Any]) -> None:
+        self.residual, self.__name__ = residual, f"implicit_rule({name_of(residual)})"
+
+    def linearize(
+        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, Callable[..., Any]]:
+        f, args = call[0], tuple(call[1:])
+        if any(flags[0]):
+            raise NoRuleError(
+                f"the fields of this {name_of(f)} are tracked, but the residual of implicit_rule "
+                "does not receive them. Pass them as positional arguments."
+            )
+        solution = map_leaves(own_copy, f(*args, **kwargs))
+        system, root = System(self.residual, solution), _floats(solution)
+        layout, parameters, fixed = split(call, flags)
+
+        def equations(moved: Parts) -> Parts:
+            return system.equations(
+                list(map(own_copy, root)), layout.join(moved, fixed)[1:], kwargs
+            )
+
+        def pushforward(*tangents: Any) -> Any:
+            change = jvp(equations, (parameters,), (layout.moving(tangents),))[1]
+            return system.form.like(_solve(_negated(change), root, args, kwargs, system, False))
+
+        def pullback(g: Any) -> tuple[Any, ...]:
+            weights = _solve(_negated(_floats(g)), root, args, kwargs, system, True)
+            return layout.tangents(vjp(equations, parameters)[1](weights)[0])
+
+        return solution, pushforward if forward else pullback
+
+
+class _SolveRule(ReadyMade):
+    """With A = J or its adjoint, A x = b gives dx = A^-1 d(b - A x) at a fixed x."""
+
+    def linearize(
+        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, Callable[..., Any]]:
+        f, _, *where, adjoint = call
+        x = f(*call[1:])
+        layout, moving, fixed = split(call, flags)
+
+        def defect(moved: Parts) -> Parts:
+            _, b, root, args, keywords, system, _ = layout.join(moved, fixed)
+            if not any(map(any, flags[2:])):
+                return list(b)
+
+            def equations(u: Parts) -> Parts:
+                return system.equations(u, args, keywords)  # type: ignore[no-any-return]
+
+            product = vjp(equations, root)[1](x)[0] if adjoint else jvp(equations, (root,), (x,))[1]
+            return [left - right for left, right in zip(b, product, strict=True)]
+
+        def pushforward(*tangents: Any) -> Any:
+            return f(jvp(defect, (moving,), (layout.moving(tangents),))[1], *where, adjoint)
+
+        def pullback(g: Parts) -> tuple[Any, ...]:
+            return layout.tangents(vjp(defect, moving)[1](f(g, *where, not adjoint))[0])
+
+        return x, pushforward if forward else pullback
+
+
+@grad_from_rule(rule=_SolveRule())
+def _solve(
+    b: Parts, root: Parts, args: Any, kwargs: dict[str, Any], system: System, adjoint: bool
+) -> Parts:
+    return system.jacobian(root, args, kwargs).solve(b, adjoint) if root else []

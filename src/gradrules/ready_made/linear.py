@@ -1,0 +1,71 @@
+"""The rule of a linear map, from its adjoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradrules.containers import flatten, map_leaves
+from gradrules.decorators import grad_from_rule
+from gradrules.errors import NoRuleError, name_of
+from gradrules.levels import concrete
+from gradrules.operators.arguments import Leaves
+from gradrules.ready_made.base import Flags, ReadyMade, check_callable
+
+
+def linear_rule(adjoint: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+    """A rule for `f(x, *rest, **kwargs)` that is linear in `x`.
+
+    `adjoint(g, *rest, **kwargs)` applies the conjugate transpose. Both may be foreign code.
+    """
+    check_callable(adjoint, "linear_rule takes a function adjoint(g, *rest)")
+    return LinearRule(adjoint)
+
+
+class LinearRule(ReadyMade):
+    def __init__(self, adjoint: Callable[..., Any]) -> None:
+        self.adjoint, self.__name__ = adjoint, f"linear_rule({name_of(adjoint)})"
+
+    def presumed(self, args: Sequence[Any]) -> Flags:
+        return [[False], [True], *[[False]] * (len(args) - 1)]
+
+    def linearize(
+        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, Callable[..., Any]]:
+        f, x, *rest = call
+        for position, marks in enumerate(flags):
+            if position != 1 and any(marks):
+                what = f"argument {position - 1}" if position else "a field"
+                raise NoRuleError(
+                    f"{what} of {name_of(f)} is tracked, but linear_rule gives only the derivative "
+                    "in the first argument. Apply gr.stop_gradient to it, or write a full rule."
+                )
+        value = f(x, *rest, **kwargs)
+        if forward:
+            there = _Map(f, self.adjoint, x, value)
+            return value, lambda _, t, *others: _apply(t, there, rest, kwargs)
+        back = _Map(self.adjoint, f, value, x)
+        return value, lambda g: (None, _apply(g, back, rest, kwargs), *[None] * len(rest))
+
+
+class _Map:
+    """A linear function and its adjoint, with examples of what it takes and returns."""
+
+    def __init__(self, function: Any, adjoint: Any, source: Any, target: Any) -> None:
+        self.function, self.adjoint = function, adjoint
+        self.source, self.target = (map_leaves(concrete, end) for end in (source, target))
+
+
+def _apply_adjoint(g: Any, linear: _Map, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    swapped = _Map(linear.adjoint, linear.function, linear.target, linear.source)
+    return _apply(g, swapped, rest, kwargs)
+
+
+@grad_from_rule(rule=LinearRule(_apply_adjoint))
+def _apply(v: Any, linear: _Map, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A primitive that is linear in turn, which gives every order."""
+    source, target = Leaves(*flatten(linear.source)), Leaves(*flatten(linear.target))
+    parts = flatten(source.tangent(source.read_tangent(v, "the tangent")))[0]
+    given = source.replaced([parts[i] for i in source.positions])
+    result = linear.function(given, *rest, **kwargs)
+    return target.tangent(target.read_tangent(result, f"the result of {name_of(linear.function)}"))
