@@ -2,6 +2,7 @@
 
 from gradrules import rules as _rules  # noqa: F401
 from gradrules.custom.foreign import stop_gradient
+from gradrules.debug import debug_nans
 from gradrules.decorators import grad, grad_from_rule, nondifferentiable, primitive, scalar_rule
 from gradrules.errors import (
     AmbiguousRuleError,
@@ -31,6 +32,9 @@ from gradrules.operators.differences import ComplexStep, FiniteDifference
 from gradrules.operators.modes import Forward, Reverse, SecondOrder
 from gradrules.operators.sparse import Sparse
 from gradrules.program.prepare import prepare
+from gradrules.ready_made.differences import finite_difference_rule
+from gradrules.ready_made.implicit import implicit_rule
+from gradrules.ready_made.linear import linear_rule
 from gradrules.scratch import Scratch
 from gradrules.tangents import NoTangent, NotImplementedTangent, Thunk, ZeroTangent, unbroadcast
 from gradrules.tracked import Tracked, TrackedArray, TrackedScalar
@@ -59,16 +63,20 @@ __all__ = [
     "TrackedScalar",
     "ZeroTangent",
     "checkpoint",
+    "debug_nans",
     "default_library",
     "derivative",
+    "finite_difference_rule",
     "from_inplace",
     "grad",
     "grad_from_rule",
     "gradient",
     "hessian",
     "hvp",
+    "implicit_rule",
     "jacobian",
     "jvp",
+    "linear_rule",
     "nondifferentiable",
     "prepare",
     "primitive",

@@ -18,6 +18,7 @@ from gradrules.levels import Trace, holds_tracked, recording_trace, this_thread,
 from gradrules.library import rules_for
 from gradrules.operands import unbox_objects
 from gradrules.operation import NO_MATCH, Operation
+from gradrules.ready_made.base import with_both_modes
 from gradrules.rule import (
     Candidate,
     Mode,
@@ -152,7 +153,10 @@ class RuleSet:
             return self.call(below, named, callee)
 
         opaque = rule.opaque or declared.opaque
-        return top.process_rule(RuleCall(rule, positional, keywords, opaque, one_level_down))
+        call = RuleCall(rule, positional, keywords, opaque, one_level_down)
+        if top.listener is not None:
+            top.listener(self, function, args, kwargs, call)
+        return top.process_rule(call)
 
     def _undeclared(self, choices: Choices) -> list[Candidate]:
         """The rules that the function's own package ships, unless stubs say which calls get one."""
@@ -218,7 +222,7 @@ class RuleSet:
             call = call._replace(keywords=_defaults_beyond(call, stub.binding) | call.keywords)
             if any(self._takes_instance(rule) for rule in rules):
                 call = call._replace(positional=call.positional[1:])
-            choices.imports[stub.rule] = Choices(rules, call)
+            choices.imports[stub.rule] = Choices(with_both_modes(rules), call)
         imported = choices.imports[stub.rule]
         found = imported.best(args, kwargs, mode)
         if not found:

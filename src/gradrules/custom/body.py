@@ -14,6 +14,7 @@ from gradrules.custom.watch import Watch
 from gradrules.errors import GradRulesError, TangentError, describe, user_line
 from gradrules.levels import Fence, Trace, top_trace
 from gradrules.operands import is_inexact, is_number, shape_of
+from gradrules.ready_made.base import ReadyMade
 from gradrules.rule import Rule
 from gradrules.tangents import Spec
 from gradrules.views import read_only
@@ -55,6 +56,11 @@ class Body:
         values = [next(remaining) if s is LEAF else s._build(remaining) for s in self.structures]
         keywords = dict(zip(self.keywords, values[self.count :], strict=True))
         try:
+            if isinstance(ready := self.rule.function, ReadyMade):
+                tracked = (spec is not None for spec in self.specs)
+                flags = [[next(tracked) for _ in range(s.size())] for s in self.structures]
+                forward, count = self.rule.kind == "forward", self.count
+                return ready.linearize(forward, flags[:count], values[:count], keywords)
             return self.rule.function(*first, *values[: self.count], **keywords)
         except Exception as error:
             self.blame(error, "the rule")
