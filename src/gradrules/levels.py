@@ -68,6 +68,7 @@ class Trace:
     differentiates: ClassVar[bool] = True
     records: ClassVar[bool] = False  # it makes a program
     mode: ClassVar[Literal["reverse", "forward"]] = "reverse"  # the rules that it prefers
+    listener: Any = None  # told of each call of a user's rule, for the checkers
 
     def __init__(self) -> None:
         self.level = _next_level()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradrules.containers import flatten
+from gradrules.debug import check_push
 from gradrules.dual import Dual
 from gradrules.errors import ArgumentError
 from gradrules.levels import recording_trace
@@ -47,7 +48,9 @@ class Reverse(_Native):
 
     def _push(self, f: Function, x: Any, seeds: Parts) -> tuple[Any, Parts]:
         recording = Recording(f, x)
-        return recording.value, recording.push(seeds)
+        found = recording.push(seeds)
+        check_push(lambda: recording, seeds, found, None)
+        return recording.value, found
 
     def value_and_gradient(self, f: Function, x: Any, /) -> tuple[Any, Any]:
         recording = Recording(f, x)

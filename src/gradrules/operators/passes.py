@@ -9,6 +9,7 @@ import numpy as np
 
 from gradrules.batch import Batch
 from gradrules.containers import flatten
+from gradrules.debug import WatchedTape, check_pull, check_push, debugging, is_debugging
 from gradrules.dual import Dual, Undefined
 from gradrules.levels import Box, is_differentiating
 from gradrules.operators.arguments import Leaves, as_output, untracked
@@ -33,7 +34,7 @@ class Recording:
 
     def __init__(self, f: Function, x: Any, transposes: bool = False) -> None:
         self.inputs = Leaves(*flatten(x))
-        with Tape() as tape:
+        with WatchedTape() if debugging and is_debugging() and not transposes else Tape() as tape:
             tape.transposes = transposes
             boxes = [tape.input(value.copy("K")) for value in self.inputs.values]
             self._sources = [box._node for box in boxes]
@@ -57,6 +58,9 @@ class Recording:
         def run(masked: bool) -> Parts:
             return over_batch(lambda g: self.sweep(g, masked, zeros_drop), cotangents, size)
 
+        if debugging and type(self.tape) is WatchedTape:
+            check_pull(self.tape, found := run(True), lambda: run(True))
+            return found
         if not (self.tape.drops_elements or zeros_drop):
             return run(False)
         # Masks cost several times the plain sweep, so they wait until a NaN shows the need. But an
@@ -106,6 +110,8 @@ def push(f: Function, x: Any, tangents: Parts, size: int | None = None) -> tuple
         # mode knows how to mask such elements, and its transpose is forward mode.
         masked = Recording(f, x).push(tangents, size)
         found = [_without_nan(*pair) for pair in zip(found, masked, strict=True)]
+    if debugging:
+        check_push(lambda: Recording(f, x), tangents, found, size)
     return values[0], found
 
 

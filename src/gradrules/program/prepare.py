@@ -15,6 +15,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar
 import numpy as np
 
 from gradrules.containers import COMMON_LEAVES, flatten, map_leaves
+from gradrules.debug import debugging, is_debugging
 from gradrules.errors import ArgumentError, CompileError, name_of
 from gradrules.levels import Box, Trace, concrete, decide, live_traces, this_thread, top_trace
 from gradrules.operands import is_number, unbox_objects
@@ -102,6 +103,8 @@ class Prepared(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if live_traces and _enclosing_trace(args, kwargs) is not None:
             return self._inside(args, kwargs)  # type: ignore[no-any-return]
+        if debugging and is_debugging():
+            return self._uncompiled(args, kwargs)  # type: ignore[no-any-return]
         key, inputs = _read_arguments(args, kwargs)
         if self._declarations != Operation.declarations:
             self._forget_outdated()
@@ -171,6 +174,9 @@ class Prepared(Generic[P, R]):
                 RuntimeWarning,
                 stacklevel=4,
             )
+        return self._uncompiled(args, kwargs)
+
+    def _uncompiled(self, args: Any, kwargs: Any) -> Any:
         if any(map(is_scratch, flatten((args, kwargs))[0])):
             return self._trace(args, kwargs)[2]
         args, kwargs = map_leaves(read_only, (args, kwargs))
@@ -202,6 +208,8 @@ class Prepared(Generic[P, R]):
             )
         targets = list(zip(buffers, results, structure.paths("out"), strict=True))
         for buffer, result, path in targets:
+            if buffer is not None and hasattr(result, "toarray"):
+                raise ArgumentError(f"{path} must be None: a sparse result cannot be filled in.")
             if isinstance(buffer, np.ndarray) and not (
                 is_number(result)
                 and buffer.shape == np.shape(result)

@@ -1,0 +1,53 @@
+"""The faults of a rule that the library would hide: lost precision, and writes."""
+
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import flatten
+from gradrules.custom.foreign import own_copy
+from gradrules.operands import is_inexact
+from gradrules.testing.probe import Reached, floats, precision, unvector, vector
+
+
+def _changed(now: Any, before: Any) -> bool:
+    return isinstance(now, np.ndarray) and now.tobytes() != before.tobytes()
+
+
+def raw_fault(call: Reached) -> str | None:
+    """Runs the rule on writable copies, and looks at its tangents before they are projected."""
+    body, leaves = call.body, list(map(own_copy, call.leaves))
+    labels = [*body.names(), *body.keywords]
+    names = [p for s, label in zip(body.structures, labels, strict=True) for p in s.paths(label)]
+    if body.rule.kind == "scalar":
+        value = call.function(call.callee, *map(own_copy, call.args), **call.kwargs)
+        tangents, targets, sources = body.partials(value, *leaves), body.specs, floats(value)
+        # A partial is only a factor, so an integer or a mask is exact.
+        tangents, paths = [t if is_inexact(t) else None for t in tangents], names
+    else:
+        value, linear = body.run(*leaves)
+        sources = [spec.zeros() for spec in linear.sources if spec]
+        sources = unvector(np.random.default_rng(0).normal(size=vector(sources).size), sources)
+        remaining = iter(sources)
+        parts = [next(remaining) if spec else None for spec in linear.sources]
+        forward = body.rule.kind == "forward"
+        pairs = zip(parts, linear.inputs, strict=True)
+        given = [spec.zeros() if spec and p is None else own_copy(p) for p, spec in pairs]
+        before = list(map(own_copy, given))
+        tangents, targets = linear._read(given), linear.targets
+        paths = flatten(value)[1].paths("the value") if forward else names
+        if any(map(_changed, given, before)):
+            what = "the tangents that it is given" if forward else "its cotangent"
+            return f"modifies {what}, which must stay unchanged. Work on a copy."
+    for name, now, old in zip(names, leaves, call.leaves, strict=True):
+        if _changed(now, old):
+            return f"modifies its argument {name}, which must stay unchanged. Work on a copy."
+    for path, tangent, spec in zip(paths, tangents, targets, strict=True):
+        if tangent is not None and spec is not None and np.any(tangent):
+            needed = precision([*sources, spec.zeros()])
+            if not is_inexact(tangent) or precision([tangent]) > needed:
+                return (
+                    f"returns a tangent of dtype {tangent.dtype} for {path}, which is "
+                    f"{spec.dtype}, so precision is lost. Compute it in {spec.dtype}."
+                )
+    return None
