@@ -126,3 +126,10 @@ def test_second_order_follows_the_rule_in_any_modes(run, modes):
     sealed = gr.grad(lambda x: (math.sin(x), lambda g: (g * math.cos(x),)))
     with pytest.raises(gr.NoRuleError, match="only a first derivative"):
         run(gr.hessian(sealed, backend=backend), 1.0)
+
+
+@pytest.mark.parametrize("hide", [gr.stop_gradient, lambda g: np.round(g, 13)])
+def test_a_linear_map_that_hides_from_the_tape(run, hide):
+    f = gr.grad(lambda x: (x * x, lambda g: (2 * x * hide(g),)))
+    for backend in MODES:
+        assert_close(run(lambda x, b=backend: gr.jvp(f, (x,), (X,), backend=b)[1], X), 2 * X * X)

@@ -80,3 +80,22 @@ def test_a_value_that_leaves_by_a_side_door():
 
     with pytest.raises(gr.EscapeError, match="other than as its result"):
         gr.gradient(f)(1.0)
+
+
+def test_a_closure_is_seen_as_it_was():
+    def f(x):
+        total = 0.0
+        for i in range(3):
+            total = total + gr.checkpoint(lambda: np.sin((i + 1) * x))()  # noqa: B023
+        return total
+
+    assert gr.gradient(f)(0.0) == 6
+
+
+def test_results_that_share_memory_still_do():
+    def f(x):
+        whole, head = gr.checkpoint(lambda: (y := x * x, y[:2]))()
+        whole[0] = 0
+        return np.sum(head)
+
+    assert gr.gradient(f)(X).tolist() == [0, 3, 0]

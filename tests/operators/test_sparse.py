@@ -95,3 +95,18 @@ def test_a_supplied_pattern_is_probed(inner):
         jacobian(np.eye(12))
     with pytest.raises(gr.GradRulesError, match="has shape"):
         jacobian(np.eye(3))
+
+
+def test_constant_entries_under_prepare(engine):
+    prepared = gr.prepare(gr.jacobian(np.diff, backend=gr.Sparse()), engine=engine)
+    assert_close(prepared(X).toarray(), np.diff(np.eye(12), axis=0))
+
+
+def test_differences_keep_the_scale_of_x():
+    found = gr.jacobian(np.log, backend=gr.Sparse(gr.FiniteDifference()))(1e-6 * X)
+    assert_close(found.diagonal(), 1e6 / X, 1e-9)
+
+
+def test_a_large_row_does_not_blind_the_probe():
+    with pytest.raises(gr.GradRulesError, match="misses an entry in row 1"):
+        gr.jacobian(lambda x: [1e14 * x[0], x[0] + x[1]], backend=gr.Sparse(None, np.eye(2)))(X[:2])

@@ -152,11 +152,15 @@ class RuleDerivative(Derivative):
         if followed is not None:
             if followed is self.sealed and top_trace(parts) is None:
                 return followed.transposed(parts) if transposed else followed(parts)
-            if not transposed and getattr(top_trace(parts), "transposes", False):
-                followed.check_linear()
             apply = followed.transposed_by_tracing if transposed else followed
             nested = any(map(is_tracked, (*parts, *self.leaves)))
-            result = attempt(lambda: apply(parts), nested, self.causes)
+
+            def follow() -> Any:
+                if not transposed and getattr(top_trace(parts), "transposes", False):
+                    followed.check_transposable()
+                return apply(parts)
+
+            result = attempt(follow, nested, self.causes)
             if result is not FAILED:
                 return result
         if self.sealed is None:

@@ -39,8 +39,25 @@ class LinearMap:
         # A random point, since code may branch at zero.
         result, surely_linear = transpose(self, self._random(0), parts)
         if not surely_linear:
-            self.check_linear()
+            self.check_transposable()
         return result
+
+    def check_transposable(self) -> None:
+        """A map can be linear and still hide from the tape, by rounding or by `stop_gradient`."""
+        self.check_linear()
+        recorder = recording_trace()
+        mark = None if recorder is None else recorder.mark()
+        v = self._random(0)
+        u = np.random.default_rng(2).normal(size=_real_size(self.targets))
+        pulled = transpose(self, v, _from_vector(u, self.targets))[0]
+        terms = np.append(
+            u * _as_vector(list(map(concrete, self(v))), self.targets),
+            -_as_vector(v, self.sources) * _as_vector(list(map(concrete, pulled)), self.sources),
+        )
+        if recorder is not None:
+            recorder.discard_since(mark)
+        if abs(terms.sum()) > 1e-4 * np.sqrt(np.sum(terms**2)):
+            raise NoRuleError(f"{self.describe()} has a step through which no derivative passes.")
 
     def transposed(self, parts: Sequence[Any]) -> list[Any]:
         """On plain values: by tracing if that works, else from basis vectors."""

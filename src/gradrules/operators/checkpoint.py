@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from gradrules.containers import flatten, map_leaves
 from gradrules.custom.foreign import close, own_copy
+from gradrules.custom.watch import Watch
 from gradrules.errors import ArgumentError, EscapeError, describe, user_line
 from gradrules.levels import Box, concrete, this_thread
 from gradrules.operands import is_number, unbox_objects
@@ -50,6 +53,8 @@ class Checkpoint:
         self.arguments = map_leaves(
             lambda x: x if self._is_mine(x) else snapshot(x), (args, kwargs)
         )
+        # Its closure may have moved on by then, as a loop's variable does.
+        self.watch, self.cells = Watch(f, ()), _cells(f)
         self.outputs: list[Any] = []
         self.values: list[Any] = []
 
@@ -78,6 +83,13 @@ class Checkpoint:
         if any(type(e) is Write and e.root._slot not in inside for e in entries):
             return result  # it changed an array from outside, so it cannot run again
         leaves, structure = flatten(result)
+        roots = [
+            id(_root(x))
+            for x in leaves
+            if self._is_mine(x) and _root(x)._node in inside and x.shape
+        ]
+        if len(set(roots)) < len(roots):
+            return result  # its results share memory, which copies of them would not
         for i, leaf in enumerate(leaves):
             output = None
             if self._is_mine(leaf) and _root(leaf)._node in inside:
@@ -102,7 +114,7 @@ class Checkpoint:
         cotangents = [sweep.cotangents.pop(node, None) for node in self.outputs]
         if all(g is None for g in cotangents):
             return
-        with self.tape.reopened():
+        with self.tape.reopened(), self._as_it_was():
             args, kwargs = map_leaves(
                 lambda x: x if self._is_mine(x) else own_copy(x), self.arguments
             )
@@ -122,6 +134,18 @@ class Checkpoint:
         del sweep.undone[undone:]
         self._forget(_nodes(entries), views)
 
+    @contextlib.contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        present, now = self.watch.rewind(), [_contents(cell) for cell, _ in self.cells]
+        for cell, value in self.cells:
+            cell.cell_contents = value
+        try:
+            yield
+        finally:
+            for (cell, _), value in zip(self.cells, now, strict=True):
+                cell.cell_contents = value
+            self.watch.restore(present)
+
     def _check_repeats(self, leaves: list[Any]) -> None:
         same = len(leaves) == len(self.values) and all(
             value is None or (is_number(leaf) and close(concrete(leaf), value))
@@ -140,6 +164,23 @@ class Checkpoint:
             f"a tracked value left {describe(self.f)}, checkpointed at {self.line}, other than as "
             "its result, so its derivative would be lost. Return it, in a tuple, list or dict."
         )
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable that is not assigned
+        return None
+
+
+def _cells(function: Any, depth: int = 3) -> list[tuple[types.CellType, Any]]:
+    """The variables that a function and its helpers close over, with their present values."""
+    found = []
+    for cell in getattr(function, "__closure__", None) or () if depth else ():
+        if (value := _contents(cell)) is not None:
+            found.append((cell, value))
+            found += _cells(value, depth - 1) if type(value) is types.FunctionType else []
+    return found
 
 
 def _root(value: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from gradrules.containers import flatten
 from gradrules.dependence import Dependence
 from gradrules.errors import ArgumentError, NoRuleError
-from gradrules.levels import is_tracked
+from gradrules.levels import is_tracked, recording_trace
 from gradrules.operands import as_array, is_number
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, as_output, untracked
@@ -35,6 +35,8 @@ class Sparse(Backend):
     """
 
     def __init__(self, inner: Backend | None = None, pattern: Any = None) -> None:
+        if pattern is not None and np.ndim(pattern) != 2:
+            raise ArgumentError(f"pattern must be a dense or sparse matrix, not {pattern!r}.")
         self.inner, self.pattern = inner, pattern
         self._first = Automatic() if inner is None else check_backend_type(inner)
         self.mode, self._uses_traces = self._first.mode, self._first._uses_traces
@@ -49,11 +51,12 @@ class Sparse(Backend):
         return Sparse((self.inner or Forward()).fallback(), self.pattern)
 
     def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
-        return self._matrix(f, f, x, self.inner)
+        imported = self._first._imported(f)
+        return self._matrix(imported, imported, x, self.inner if imported is f else Reverse())
 
     def hessian(self, f: Function, x: Any, /) -> Any:
         outer = None if self.inner is None else self.inner._outer()
-        structure = lambda point: Reverse().gradient(f, point)  # noqa: E731
+        structure = lambda point: Reverse().gradient(self._first._imported(f), point)  # noqa: E731
         return self._matrix(lambda point: self._first.gradient(f, point), structure, x, outer)[1]
 
     def _matrix(self, f: Function, alike: Function, x: Any, by: Backend | None) -> tuple[Any, Any]:
@@ -65,7 +68,13 @@ class Sparse(Backend):
             return _ravelled(flatten(f(inputs.replaced(_split(vector, inputs))))[0])
 
         if self.pattern is None:
-            value, pattern = _detect(alike, inputs)
+            try:
+                value, pattern = _detect(alike, inputs)
+            except Exception as error:
+                error.add_note(
+                    "gradrules: Sparse traces f to find the pattern, unless given pattern=."
+                )
+                raise
         else:
             result = as_output(f(inputs.replaced([v.copy("K") for v in inputs.values])), f)
             value, pattern = result.replaced(result.values), _csr(self.pattern) != 0
@@ -84,6 +93,8 @@ class Sparse(Backend):
             raise NoRuleError(
                 "a sparse matrix cannot be differentiated again. Use a dense backend."
             )
+        if (recorder := recording_trace()) is not None and type(data) is np.ndarray:
+            data = recorder.lift(data)
         return value, Compressed(data, pattern.indices, pattern.indptr, pattern.shape).finished()
 
 
@@ -182,9 +193,7 @@ def _entries(f: Function, x: Any, pattern: Any, by: Backend | None) -> Any:
     data = np.zeros(len(rows), x.dtype)
     if (chosen := ~reverse[rows]).any():
         colours = colour_rows(pattern[~reverse].T.tocsr())
-        start = np.zeros(colours.max() + 1, x.dtype)
-        chunk = dense.chunk_for(max(pattern.shape))
-        found = (by or Forward(chunk)).jacobian(lambda c: f(x + c[colours]), start)
+        found = _columns(f, x, colours, by or Forward(dense.chunk_for(max(pattern.shape))))
         data = assign(data, _places(chosen), found[rows[chosen], colours[columns[chosen]]])
     if (chosen := reverse[rows]).any():
         (picked,) = np.nonzero(reverse)
@@ -194,6 +203,17 @@ def _entries(f: Function, x: Any, pattern: Any, by: Backend | None) -> Any:
         found = (by or Reverse()).jacobian(lambda p: _sums(f(p)[picked], colours[picked], count), x)
         data = assign(data, _places(chosen), found[colours[rows[chosen]], columns[chosen]])
     return data
+
+
+def _columns(f: Function, x: Any, colours: Any, by: Backend) -> Any:
+    """For each colour, the sum of the Jacobian's columns that have it."""
+    count = colours.max() + 1
+    if by._uses_traces:
+        return by.jacobian(lambda c: f(x + c[colours]), np.zeros(count, x.dtype))
+    # A backend that sees only values takes the size of its steps from x.
+    return np.stack(
+        [by._push(f, x, [(colours == c).astype(x.dtype)])[1][0] for c in range(count)], 1
+    )
 
 
 def _places(mask: Any) -> Any:
@@ -218,9 +238,9 @@ def _probe(f: Function, x: Any, pattern: Any, data: Any, by: Backend) -> None:
     size = m if by.mode == "forward" else n
     scale = _sums(np.abs(terms), groups, size)
     precision = float(np.finfo(x.dtype).eps)
-    tolerance = precision ** (0.6 if by._uses_traces else 0.35) * (
-        scale + 1e-3 * np.max(scale, initial=0)
-    )
+    tolerance = precision**0.6 * scale
+    if not by._uses_traces:  # differences leave noise also where a derivative is zero
+        tolerance = precision**0.35 * (scale + 1e-3 * np.median(scale))
     wrong = np.abs(_sums(terms, groups, size) - (0 if expected is None else expected)) > tolerance
     if np.any(wrong):
         line = "row" if by.mode == "forward" else "column"
