@@ -147,3 +147,8 @@ def test_check_gradient_finds_the_rule():
     assert "my_rule" not in str(e.value)
     with pytest.raises(AssertionError, match=r"No rule is at fault.*stop_gradient"):
         check_gradient(lambda x: np.sum(good(x) * gr.stop_gradient(x)), X)
+
+
+def test_a_derivative_that_cancels_to_rounding_passes():
+    f = ruled(lambda x: x / np.sqrt(x * x), lambda g, x: ((g - x * (g * x) / (x * x)) / abs(x),))
+    assert check_rule(f, X * 1e-6) is None

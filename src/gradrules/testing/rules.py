@@ -257,7 +257,8 @@ class RuleCheck:
                     fault = truth.fault(lambda g, p=pullback: p(g)[0])  # type: ignore[misc]
                 except NoRuleError:  # it has only a first derivative, and says so
                     continue
-                if fault and "kink" not in fault:
+                # Differences of a gradient that is only rounding mean nothing.
+                if fault and "kink" not in fault and not self._is_noise(leaf, np.abs(first[k])):
                     self.fail(
                         f"has a wrong second derivative in {truth.name}. {fault} Second order "
                         "follows what the pullback uses: look for stop_gradient or a cache there."
