@@ -103,6 +103,10 @@ class Backend:
         """What differentiates this backend's gradients."""
         return self
 
+    def _imported(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        """`f` as a NumPy function, if this backend takes those of another framework."""
+        return f
+
     def _require(self, mode: str) -> None:
         if getattr(self, "mode", None) != mode:
             method = "vjp(f, *args)" if mode == "forward" else "jvp(f, args, tangents)"
@@ -240,6 +244,9 @@ class _Fallback(Backend):
     def _outer(self) -> Backend:
         outer = self._original._outer()
         return self if outer is self._original else outer.fallback()
+
+    def _imported(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        return self._original._imported(f)
 
     def __repr__(self) -> str:
         return f"{self._original!r}.fallback()"
