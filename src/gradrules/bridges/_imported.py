@@ -1,0 +1,214 @@
+"""A framework's function as a primitive whose pullback is such a primitive again."""
+
+import dis
+import functools
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradrules.bridges._common import check_callable, replaced
+from gradrules.containers import LEAF, flatten, map_leaves
+from gradrules.decorators import grad, primitive
+from gradrules.errors import GradRulesError, NoRuleError, TangentError, name_of
+from gradrules.levels import Box
+from gradrules.operators.backend import Backend, Pullback
+from gradrules.operators.modes import Reverse
+from gradrules.tangents import Thunk
+
+Function = Callable[..., Any]
+
+
+class Framework(NamedTuple):
+    """What differs between frameworks."""
+
+    name: str
+    to_framework: Callable[[Any], Any]  # a leaf; anything but an array is left as it is
+    to_numpy: Callable[[Any], Any]  # the reverse
+    is_float: Callable[[Any], bool]  # of a leaf that may be the framework's
+    # (function from arrays to a list of them, arrays, cotangents) -> tangents, as gradrules does
+    pull: Callable[[Function, list[Any], list[Any]], Sequence[Any]]
+
+
+class _Foreign:
+    """A function in a framework. It takes and returns containers."""
+
+    def __init__(self, framework: Framework, function: Function, name: str, order: int = 0) -> None:
+        self.framework, self.function, self.name, self.order = framework, function, name, order
+
+    def __repr__(self) -> str:
+        return f"<{self.name} in {self.framework.name}, derivative {self.order}>"
+
+    def pulled(self, position: int) -> "_Foreign":
+        """The function from the arguments and a cotangent to the tangent of one argument."""
+        function = functools.partial(self._pull, position)
+        return _Foreign(self.framework, function, self.name, self.order + 1)
+
+    def _pull(self, position: int, *given: Any) -> Any:
+        *args, cotangent = given
+        is_float = self.framework.is_float
+        leaves, structure = flatten(args[position])
+        moving = [i for i, leaf in enumerate(leaves) if is_float(leaf)]
+        seeds = list(filter(is_float, flatten(cotangent)[0]))
+
+        def floats(*values: Any) -> list[Any]:
+            argument = structure.build(replaced(leaves, moving, values))
+            result = _ordered(self.function(*replaced(args, [position], [argument])), cotangent)
+            outputs = list(filter(is_float, result))
+            found, expected = ([getattr(y, "shape", ()) for y in ys] for ys in (outputs, seeds))
+            if found != expected:
+                raise TangentError(
+                    f"{self.name} in {self.framework.name} returns floats of shapes {found}, but "
+                    f"the function whose rule it is returns {expected}. Make them agree."
+                )
+            return outputs
+
+        tangents = self.framework.pull(floats, [leaves[i] for i in moving], seeds)
+        return structure.build(replaced([None] * len(leaves), moving, tangents))
+
+
+def _ordered(value: Any, like: Any) -> list[Any]:
+    """The leaves of `value` in the order of `like`'s, since JAX sorts the keys of a dict."""
+    if isinstance(value, dict) and isinstance(like, dict) and value.keys() == like.keys():
+        return [leaf for key in like for leaf in _ordered(value[key], like[key])]
+    if isinstance(value, (tuple, list)) and isinstance(like, (tuple, list)):
+        if len(value) == len(like):
+            return [leaf for pair in zip(value, like, strict=True) for leaf in _ordered(*pair)]
+    return flatten(value)[0]
+
+
+@primitive
+def _run(foreign: _Foreign, *args: Any) -> Any:
+    framework = foreign.framework
+    try:
+        result = foreign.function(*map_leaves(framework.to_framework, args))
+        return map_leaves(framework.to_numpy, result)
+    except Exception as error:
+        if not foreign.order or isinstance(error, (GradRulesError, Warning)):
+            raise
+        raise NoRuleError(
+            f"{framework.name} could not take a derivative of order {foreign.order} of "
+            f"{foreign.name} ({type(error).__name__}: {str(error).partition(chr(10))[0]}). Write "
+            f"it, and any custom rule of it, in operations that {framework.name} differentiates."
+        ) from error
+
+
+def _tangents(foreign: _Foreign, args: Sequence[Any], g: Any) -> list[Thunk]:
+    # One product for each tracked argument: the framework may lack the others' derivatives.
+    return [Thunk(functools.partial(_run, foreign.pulled(i), *args, g)) for i in range(len(args))]
+
+
+@grad(of=_run)
+def _run_rule(foreign: _Foreign, *args: Any) -> tuple[Any, Pullback]:
+    return _run(foreign, *args), lambda g: (None, *_tangents(foreign, args, g))
+
+
+class ImportedRule:
+    """A library rule: the function's own value, with the derivatives of a framework's `fn`."""
+
+    def __init__(self, framework: Framework, fn: Function) -> None:
+        check_callable(fn, "rule_from")
+        self.__name__ = f"rule_from({name_of(fn)})"
+        self._foreign = _Foreign(framework, functools.partial(_with_keywords, fn), name_of(fn))
+
+    def __call__(self, f: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
+        foreign = self._foreign
+        value = map_leaves(foreign.framework.to_numpy, f(*args, **kwargs))
+        return value, lambda g: (None, *_tangents(foreign, (kwargs, *args), g)[1:])
+
+
+def _with_keywords(fn: Function, kwargs: dict[str, Any], /, *args: Any) -> Any:
+    return fn(*args, **kwargs)
+
+
+class ImportedBackend(Backend):
+    """Has a framework differentiate functions that are written in it."""
+
+    mode = "reverse"
+    _framework: Framework
+
+    def __repr__(self) -> str:
+        return f"{type(self).__module__}.Backend()"
+
+    def vjp(self, f: Function, /, *args: Any) -> tuple[Any, Pullback]:
+        return Reverse().vjp(self._imported(f), *args)
+
+    def _outer(self) -> Backend:
+        return Reverse()  # which reaches the framework's derivative of its own pullback
+
+    def _imported(self, f: Function) -> Function:
+        def call(*args: Any) -> Any:
+            closure = _Closure(f)
+            return _run(_Foreign(self._framework, closure, name_of(f)), *closure.boxes, *args)
+
+        call.__qualname__ = name_of(f)
+        return call
+
+
+class _Closure:
+    """`f`, taking first the tracked or traced values that it holds, such as constant arguments.
+
+    A framework cannot compute with those, and `prepare` has new ones at each replay. Its
+    closure is put back as it was for each call, since a loop may have moved on by then.
+    """
+
+    _lock = threading.RLock()
+
+    def __init__(self, f: Function) -> None:
+        self.f = f
+        self.slots: list[tuple[Any, str, list[Any], Any, list[int]]] = []
+        self.boxes: list[Any] = []
+        for owner, name in _slots(f, set()):
+            leaves, structure = flatten(value := getattr(owner, name))
+            if positions := [i for i, leaf in enumerate(leaves) if isinstance(leaf, Box)]:
+                self.slots.append((owner, name, leaves, structure, positions))
+                self.boxes += [leaves[i] for i in positions]
+            elif type(owner) is types.CellType:
+                self.slots.append((owner, name, [value], LEAF, []))
+
+    def __call__(self, *values: Any) -> Any:
+        if not self.slots:
+            return self.f(*values)
+        remaining = iter(values)
+        with self._lock:
+            before = [(owner, name, getattr(owner, name)) for owner, name, *_ in self.slots]
+            try:
+                for owner, name, leaves, structure, positions in self.slots:
+                    parts = [next(remaining) for _ in positions]
+                    setattr(owner, name, structure.build(replaced(leaves, positions, parts)))
+                return self.f(*remaining)
+            finally:
+                for slot in before:
+                    setattr(*slot)
+
+
+def _slots(value: Any, seen: set[int]) -> Iterator[tuple[Any, str]]:
+    """The closures' cells, and the attributes of the operators' own objects, that are in reach."""
+    if id(value) in seen or isinstance(value, (Box, type, np.ndarray)):
+        return
+    seen.add(id(value))
+    found: list[tuple[Any, str]] = []
+    if type(value) is types.FunctionType:
+        code, written = value.__code__, _written(value.__code__)
+        named = zip(code.co_freevars, value.__closure__ or (), strict=True)
+        cells = [cell for name, cell in named if name not in written and _is_filled(cell)]
+        found = [(cell, "cell_contents") for cell in cells if id(cell) not in seen]
+        seen.update(map(id, cells))
+        found.append((value, "__defaults__"))
+    elif type(value).__module__.startswith("gradrules.operators"):
+        found = [(value, name) for name in getattr(value, "__dict__", ())]
+    for slot in found:
+        yield slot
+        for leaf in flatten(getattr(*slot))[0]:
+            yield from _slots(leaf, seen)
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    return cell != types.CellType()  # comparing with an empty cell never looks at the contents
+
+
+@functools.lru_cache(256)
+def _written(code: types.CodeType) -> set[str]:
+    return {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_DEREF"}

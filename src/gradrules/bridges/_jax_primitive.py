@@ -1,0 +1,204 @@
+"""One JAX primitive for all flat functions. Its derivative, transpose and batch bind it again.
+
+Operands have the leading axes `batch`, each of which may have length 1 instead.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from gradrules.bridges._common import Flat, Linear, replaced
+from gradrules.errors import ArgumentError, NoRuleError
+from gradrules.tangents import Spec
+
+ENABLE_X64 = 'Call jax.config.update("jax_enable_x64", True) first'
+Shape = tuple[int, ...]
+
+
+def is_narrowed(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "fc" and jax.dtypes.canonicalize_dtype(dtype) != dtype
+
+
+def conjugated(values: Sequence[Any]) -> list[Any]:
+    """JAX's cotangents are the conjugates of ours."""
+    return [jnp.conj(value) if jnp.iscomplexobj(value) else value for value in values]
+
+
+class Typed:
+    """A flat function, and the specs of its outputs once they are known."""
+
+    def __init__(self, flat: Flat, outputs: list[Spec] | None = None) -> None:
+        self.flat, self.outputs = flat, outputs
+
+    def __repr__(self) -> str:
+        return self.flat.name
+
+    def learn(self, results: Sequence[Any]) -> list[Spec]:
+        specs = [Spec.of(result) for result in results]
+        if narrowed := [spec.dtype for spec in specs if is_narrowed(spec.dtype)]:
+            warnings.warn(
+                f"the {narrowed[0]} result of {self} is rounded to single precision, because "
+                f"JAX's x64 mode is off. {ENABLE_X64}, or return float32 values.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self.outputs = [Spec(s.shape, jax.dtypes.canonicalize_dtype(s.dtype)) for s in specs]
+        return self.outputs
+
+    def specs(self, inputs: list[Spec]) -> list[Spec]:
+        """Where JAX has no values yet, the function is tried on made-up ones."""
+        if self.outputs is not None:
+            return self.outputs
+        errors = []
+        for point in _probes(inputs):
+            try:
+                with np.errstate(all="ignore"), warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    results = self.flat(*point)
+            except Exception as error:
+                errors.append(error)
+            else:
+                return self.learn(results)
+        errors[0].add_note(
+            f"gradrules: JAX needs the shapes of the result of {self} before it has values, and "
+            "every made-up argument failed. Let it return NaN outside its domain, and make "
+            "integers that decide shapes static."
+        )
+        raise errors[0]
+
+    def run(self, values: Sequence[Any]) -> list[Any]:
+        results = self.flat(*[value[()] for value in values])
+        specs = self.learn(results) if self.outputs is None else self.outputs
+        found, expected = [np.shape(y) for y in results], [spec.shape for spec in specs]
+        pairs = list(zip(map(np.asarray, results), specs, strict=False))
+        if found != expected or not all(
+            np.can_cast(y.dtype, s.dtype, "same_kind") for y, s in pairs
+        ):
+            raise ArgumentError(
+                f"{self} returned {list(map(Spec.of, results))}, but for other values {specs}. In "
+                "JAX, shapes and dtypes must not depend on traced values: make those static."
+            )
+        return [y.astype(spec.dtype) for y, spec in pairs]
+
+
+def _probes(inputs: list[Spec]) -> Iterator[list[Any]]:
+    """Points in common domains: positive, increasing, positive definite, normalised, negative."""
+
+    def made_up(spec: Spec, scale: float, integer: int, normalised: bool) -> Any:
+        if spec.dtype.kind not in "fc":
+            return np.full(spec.shape, integer, spec.dtype)[()]
+        size = int(np.prod(spec.shape))
+        value = np.linspace(0.25, 0.75, size + 2)[1:-1].reshape(spec.shape)
+        if value.ndim > 1 and spec.shape[-1] == spec.shape[-2]:
+            value = (value + value.swapaxes(-1, -2)) / 2 + spec.shape[-1] * np.eye(spec.shape[-1])
+        if normalised and value.ndim:
+            value = value / value.sum(-1, keepdims=True)
+        return np.asarray(scale * value, spec.dtype)[()]
+
+    for scale, integer in ((1, 1), (1, 0), (5, 2), (100, 1), (0.01, 0), (-1, 1), (0, 0)):
+        yield [made_up(spec, scale, integer, False) for spec in inputs]
+    yield [made_up(spec, 1, 0, True) for spec in inputs]
+    for step in (1, -1):  # for arguments that must be in order, such as bounds
+        scales = range(1, len(inputs) + 1)[::step]
+        yield [made_up(spec, k, 0, False) for spec, k in zip(inputs, scales, strict=True)]
+
+
+def _inner(values: Sequence[Any], batch: Shape) -> list[Spec]:
+    return [Spec(tuple(value.shape[len(batch) :]), np.dtype(value.dtype)) for value in values]
+
+
+def _on_host(*operands: Any, function: Typed, batch: Shape) -> list[Any]:
+    values = [np.asarray(operand) for operand in operands]
+    if not batch:
+        return function.run(values)
+    values = [np.broadcast_to(value, batch + value.shape[len(batch) :]) for value in values]
+    rows = [function.run([value[(*i, ...)] for value in values]) for i in np.ndindex(batch)]
+    return [
+        np.array([row[i] for row in rows], spec.dtype).reshape(batch + spec.shape)
+        for i, spec in enumerate(function.specs(_inner(values, batch)))
+    ]
+
+
+def _evaluate(*operands: Any, **params: Any) -> list[Any]:
+    return [jnp.asarray(result) for result in _on_host(*operands, **params)]
+
+
+def _abstract(*operands: Any, function: Typed, batch: Shape) -> list[Any]:
+    specs = function.specs(_inner(operands, batch))
+    return [jax.core.ShapedArray(batch + spec.shape, spec.dtype) for spec in specs]
+
+
+def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+    # jax.pure_callback would first make JAX arrays of the operands, at several times the cost.
+    results, _, _ = mlir.emit_python_callback(
+        context,
+        lambda *values: tuple(_on_host(*values, **params)),
+        None,
+        list(operands),
+        context.avals_in,
+        context.avals_out,
+        has_side_effect=False,
+    )
+    return results
+
+
+def _jvp(operands: Any, tangents: Any, *, function: Typed, batch: Shape) -> Any:
+    outputs = _PRIMITIVE.bind(*operands, function=function, batch=batch)
+    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    moving = [i for i in moving if tangents[i].dtype != jax.dtypes.float0]
+    floats = [i for i, y in enumerate(outputs) if moving and np.dtype(y.dtype).kind in "fc"]
+    zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
+    if not floats:
+        return outputs, zeros
+    linear = Linear(function.flat, len(operands), moving, pulls=False)
+    typed = Typed(linear, _inner([outputs[i] for i in floats], batch))
+    found = _PRIMITIVE.bind(*operands, *[tangents[i] for i in moving], function=typed, batch=batch)
+    return outputs, replaced(zeros, floats, found)
+
+
+def _transpose(cotangents: Any, *operands: Any, function: Typed, batch: Shape) -> list[Any]:
+    flat = function.flat
+    if not isinstance(flat, Linear) or any(map(ad.is_undefined_primal, operands[: flat.count])):
+        raise NoRuleError(f"{function} is not known to be linear. Transpose it with jax.vjp.")
+    point, vectors = operands[: flat.count], operands[flat.count :]
+    avals = [v.aval if ad.is_undefined_primal(v) else v for v in vectors]
+    typed = Typed(Linear(flat.base, flat.count, flat.moving, not flat.pulls), _inner(avals, batch))
+    seeds = conjugated([ad.instantiate_zeros(g) for g in cotangents])
+    found = conjugated(_PRIMITIVE.bind(*point, *seeds, function=typed, batch=batch))
+    tangents: list[Any] = [None] * flat.count
+    for vector, aval, tangent in zip(vectors, avals, found, strict=True):
+        if axes := [axis for axis, n in enumerate(batch) if aval.shape[axis] != n]:
+            tangent = jnp.sum(tangent, axes, keepdims=True)
+        tangents.append(tangent if ad.is_undefined_primal(vector) else None)
+    return tangents
+
+
+def _batch(operands: Any, axes: Any, *, function: Typed, batch: Shape) -> Any:
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    leading = [jnp.expand_dims(x, 0) if a is None else jnp.moveaxis(x, a, 0) for x, a in pairs]
+    outputs = _PRIMITIVE.bind(*leading, function=function, batch=(size, *batch))
+    return outputs, [0] * len(outputs)
+
+
+def apply(flat: Flat, operands: Sequence[Any]) -> Any:
+    bind = _PRIMITIVE.bind if operands else _evaluate
+    return bind(*operands, function=Typed(flat), batch=())
+
+
+_PRIMITIVE = Primitive("gradrules")
+_PRIMITIVE.multiple_results = True
+_PRIMITIVE.def_impl(_evaluate)
+_PRIMITIVE.def_abstract_eval(_abstract)
+mlir.register_lowering(_PRIMITIVE, _lower, cacheable=False)
+ad.primitive_jvps[_PRIMITIVE] = _jvp
+ad.primitive_transposes[_PRIMITIVE] = _transpose
+batching.primitive_batchers[_PRIMITIVE] = _batch

@@ -1,0 +1,119 @@
+"""Rules from autograd, functions for autograd, and autograd as a backend."""
+
+import functools as _functools
+import typing as _t
+import warnings as _warnings
+
+import numpy as _np
+
+from gradrules import containers as _containers
+from gradrules import operands as _operands
+from gradrules.bridges import _common, _imported
+
+try:
+    import autograd.builtins as _builtins
+    import autograd.core as _core
+    import autograd.numpy as _anp
+    import autograd.tracer as _tracer
+except ImportError as _error:
+    raise _common.missing("autograd", "autograd") from _error
+
+__all__ = ["Backend", "export", "rule_from"]
+
+_Function = _t.Callable[..., _t.Any]
+
+
+def _conjugated(values: _t.Iterable[_t.Any]) -> list[_t.Any]:
+    """autograd's cotangents are the conjugates of ours."""
+    return [_anp.conj(v) if _np.iscomplexobj(_tracer.getval(v)) else v for v in values]
+
+
+def _opened(value: _t.Any) -> _t.Any:
+    """A container of boxes, where autograd has a box of a container."""
+
+    def opened(leaf: _t.Any) -> _t.Any:
+        if not _tracer.isbox(leaf):
+            return leaf
+        plain = _tracer.getval(leaf)
+        if isinstance(plain, dict):
+            return {key: opened(leaf[key]) for key in plain}
+        if isinstance(plain, (tuple, list)):
+            parts = [opened(leaf[i]) for i in range(len(plain))]
+            return parts if isinstance(plain, list) else tuple.__new__(type(plain), parts)
+        return leaf
+
+    return _containers.map_leaves(opened, value)
+
+
+def _pull(function: _Function, values: list[_t.Any], seeds: list[_t.Any]) -> list[_t.Any]:
+    with _warnings.catch_warnings():
+        _warnings.filterwarnings("ignore", "Output seems independent of input")
+        pullback, _ = _core.make_vjp(
+            lambda xs: _builtins.tuple(function(*_opened(xs))), _builtins.tuple(values)
+        )
+    return _conjugated(_opened(pullback(tuple(_conjugated(seeds)))))
+
+
+def _unchanged(leaf: _t.Any) -> _t.Any:
+    return leaf
+
+
+def _is_float(leaf: _t.Any) -> bool:
+    return _operands.is_inexact(_tracer.getval(leaf))
+
+
+_AUTOGRAD = _imported.Framework("autograd", _unchanged, _unchanged, _is_float, _pull)
+
+
+def rule_from(fn: _Function) -> _Function:
+    """A rule for `rule=`, with the derivatives that autograd finds for `fn`."""
+    return _imported.ImportedRule(_AUTOGRAD, fn)
+
+
+class Backend(_imported.ImportedBackend):
+    """Differentiates functions that are written in `autograd.numpy`."""
+
+    _framework = _AUTOGRAD
+
+
+def _floats(flat: _common.Flat, others: list[_t.Any], *values: _t.Any) -> tuple[_t.Any, ...]:
+    """The float outputs. `others` receives them all, since autograd cannot box an integer."""
+    others[:] = flat(*values)
+    return tuple(filter(_operands.is_inexact, others))
+
+
+def _derivative(
+    argnums: _t.Sequence[int], args: _t.Sequence[_t.Any], vectors: _t.Any, pulls: bool
+) -> list[_t.Any]:
+    flat, _, *point = args
+    linear = _common.Linear(flat, len(point), [i - 2 for i in argnums], pulls)
+    return list(_opened(_apply(linear, [], *point, *vectors)))
+
+
+_apply = _tracer.primitive(_floats)
+_core.defvjp_argnums(
+    _apply,
+    lambda argnums, _, args, __: (
+        lambda g: _conjugated(_derivative(argnums, args, _conjugated(_opened(g)), pulls=True))
+    ),
+)
+_core.defjvp_argnums(
+    _apply,
+    lambda argnums, tangents, _, args, __: _builtins.tuple(
+        _derivative(argnums, args, tangents, pulls=False)
+    ),
+)
+
+
+def export(f: _Function) -> _Function:
+    """`f` as a function that autograd differentiates, in both modes and to any order."""
+    _common.check_callable(f, "export")
+
+    @_functools.wraps(f, updated=())
+    def exported(*args: _t.Any, **kwargs: _t.Any) -> _t.Any:
+        call = _common.Call(f, _opened((args, kwargs)), _tracer.isbox)
+        outputs: list[_t.Any] = []
+        floats = iter(_opened(_apply(call, outputs, *call.take_operands())))
+        return call.result([next(floats) if _operands.is_inexact(y) else y for y in outputs])
+
+    return exported

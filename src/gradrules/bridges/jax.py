@@ -1,0 +1,93 @@
+"""Rules from JAX, functions for JAX, and JAX as a backend."""
+
+import functools as _functools
+import typing as _t
+
+import numpy as _np
+
+from gradrules import containers as _containers
+from gradrules import errors as _errors
+from gradrules import operands as _operands
+from gradrules.bridges import _common, _imported
+
+try:
+    import jax as _jax
+    import jax.numpy as _jnp
+except ImportError as _error:
+    raise _common.missing("JAX", "jax") from _error
+
+from gradrules.bridges import _jax_primitive
+
+__all__ = ["Backend", "export", "rule_from"]
+
+_Function = _t.Callable[..., _t.Any]
+
+
+def _to_jax(leaf: _t.Any) -> _t.Any:
+    if not isinstance(leaf, (_np.ndarray, _np.inexact)) or not _operands.is_number(leaf):
+        return leaf
+    _check_precision(leaf)
+    return _jnp.array(leaf)
+
+
+def _check_precision(leaf: _t.Any) -> None:
+    if _jax_primitive.is_narrowed(dtype := _operands.dtype_of(leaf)):
+        raise _errors.ArgumentError(
+            f"JAX would round a {dtype} value to single precision, because its x64 mode is off. "
+            f"{_jax_primitive.ENABLE_X64}, or pass float32 values."
+        )
+
+
+def _to_numpy(leaf: _t.Any) -> _t.Any:
+    return _np.array(leaf)[()] if isinstance(leaf, _jax.Array) else leaf
+
+
+def _is_float(leaf: _t.Any) -> bool:
+    if isinstance(leaf, _jax.Array):
+        return bool(_jnp.issubdtype(leaf.dtype, _jnp.inexact))
+    return _operands.is_inexact(leaf)
+
+
+def _pull(function: _Function, values: list[_t.Any], seeds: list[_t.Any]) -> list[_t.Any]:
+    for value in values:
+        _check_precision(value)
+    outputs, pullback = _jax.vjp(lambda *xs: list(map(_jnp.asarray, function(*xs))), *values)
+    seeds = [_jnp.asarray(g, y.dtype) for g, y in zip(seeds, outputs, strict=True)]
+    return _jax_primitive.conjugated(pullback(_jax_primitive.conjugated(seeds)))
+
+
+_JAX = _imported.Framework("JAX", _to_jax, _to_numpy, _is_float, _pull)
+
+
+def rule_from(fn: _Function) -> _Function:
+    """A rule for `rule=`, with the derivatives that JAX finds for `fn`."""
+    return _imported.ImportedRule(_JAX, fn)
+
+
+class Backend(_imported.ImportedBackend):
+    """Differentiates functions that are written in `jax.numpy`."""
+
+    _framework = _JAX
+
+
+def _is_tracer(leaf: _t.Any) -> bool:
+    return isinstance(leaf, _jax.core.Tracer)
+
+
+def _constant(leaf: _t.Any) -> _t.Any:
+    """Arrays are copied, since the call may be run long after it was made."""
+    if isinstance(leaf, _np.ndarray):
+        return leaf.copy("K")
+    return leaf if _is_tracer(leaf) else _to_numpy(leaf)
+
+
+def export(f: _Function) -> _Function:
+    """`f` as a function that JAX can compile, batch, and differentiate to any order."""
+    _common.check_callable(f, "export")
+
+    @_functools.wraps(f, updated=())
+    def exported(*args: _t.Any, **kwargs: _t.Any) -> _t.Any:
+        call = _common.Call(f, _containers.map_leaves(_constant, (args, kwargs)), _is_tracer)
+        return call.result(_jax_primitive.apply(call, call.take_operands()))
+
+    return exported
