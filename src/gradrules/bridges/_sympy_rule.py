@@ -1,0 +1,129 @@
+"""An expression as a primitive whose partials are that primitive of its derivatives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import sympy
+
+from gradrules.bridges._sympy_values import evaluator
+from gradrules.decorators import primitive, scalar_rule
+from gradrules.errors import ArgumentError, SignatureError, count, name_of
+from gradrules.operands import as_array, dtype_of, is_inexact, is_number
+from gradrules.tangents import Thunk, conjugate, unbroadcast
+
+
+def rule_from(expr: Any, *symbols: Any) -> Callable[..., Any]:
+    """A rule for `rule=`, of a function that computes `expr` with one argument for each symbol.
+
+    It is elementwise, and its arguments broadcast. A tuple or list of expressions gives one of
+    arrays, and a Matrix gives an array with the matrix's axes last.
+    """
+    if not symbols or not all(isinstance(symbol, sympy.Symbol) for symbol in symbols):
+        raise SignatureError("rule_from needs a Symbol for each argument: rule_from(x * y, x, y).")
+    if len(set(symbols)) < len(symbols):
+        raise SignatureError(f"rule_from was given a symbol twice in {symbols}. Name each once.")
+    is_matrix, is_sequence = isinstance(expr, sympy.MatrixBase), isinstance(expr, (tuple, list))
+    entries = [_checked(e, symbols) for e in (expr if is_matrix or is_sequence else [expr])]
+
+    @functools.cache
+    def formulas(complex_flags: tuple[bool, ...]) -> list[_Formula]:
+        # SymPy differentiates |x| only if it knows that x is real.
+        variables = [
+            sympy.Dummy(s.name) if is_complex else sympy.Dummy(s.name, real=True)
+            for s, is_complex in zip(symbols, complex_flags, strict=True)
+        ]
+        renamed = dict(zip(symbols, variables, strict=True))
+        return [_Formula(entry.xreplace(renamed), variables) for entry in entries]
+
+    def rule(f: Any, /, *args: Any) -> tuple[Any, Any]:
+        if len(args) != len(symbols):
+            raise ArgumentError(
+                f"{name_of(f)} was called with {count(len(args), 'argument')}, but its expression "
+                f"has the symbols {symbols}. Give rule_from one for each parameter."
+            )
+        args = tuple(arg if is_number(arg) else as_array(arg) for arg in args)
+        found = formulas(tuple(dtype_of(arg).kind == "c" for arg in args))
+        values = [_value(formula, *args) for formula in found]
+
+        def tangent(gs: Any, i: int) -> Any:
+            pairs = zip(found, gs, strict=True)
+            total = sum(g * conjugate(_value(e.partial(i), *args)) for e, g in pairs)
+            return unbroadcast(total, args[i])
+
+        def pullback(g: Any) -> tuple[Any, ...]:
+            gs = [g[(..., *at)] for at in np.ndindex(*expr.shape)] if is_matrix else g
+            each = functools.partial(tangent, gs if is_matrix or is_sequence else [g])
+            return None, *[Thunk(functools.partial(each, i)) for i in range(len(args))]
+
+        if is_matrix:
+            return np.reshape(np.stack(values, axis=-1), (*values[0].shape, *expr.shape)), pullback
+        if is_sequence:
+            return (values if isinstance(expr, list) else tuple(values)), pullback
+        return values[0], pullback
+
+    return rule
+
+
+def _checked(entry: Any, symbols: tuple[Any, ...]) -> Any:
+    # Never a string: SymPy parses one by running it as Python.
+    if not (isinstance(entry, sympy.Expr) or type(entry) in (int, float, complex)):
+        raise SignatureError(
+            f"rule_from takes a SymPy expression, or a tuple or Matrix of them, not {entry!r}."
+        )
+    entry = sympy.sympify(entry, strict=True).doit()
+    if missing := sorted(map(str, entry.free_symbols - set(symbols))):
+        raise SignatureError(
+            f"the expression also depends on {', '.join(missing)}. List every symbol after it, "
+            "or substitute numbers for them."
+        )
+    return entry
+
+
+class _Formula:
+    """An expression, and its derivatives as they come to be needed."""
+
+    def __init__(self, expr: Any, variables: list[Any]) -> None:
+        self.expr, self.variables = expr, variables
+        self.evaluate = evaluator(expr, variables)
+        self._partials: dict[int, _Formula] = {}
+
+    def partial(self, i: int) -> _Formula:
+        if i not in self._partials:
+            # A step is flat wherever it has a derivative.
+            slope = self.expr.diff(self.variables[i]).replace(sympy.DiracDelta, lambda *_: 0)
+            if not self.variables[i].is_real:
+                _check_holomorphic(self.expr, self.variables[i])
+            self._partials[i] = _Formula(sympy.sympify(slope, strict=True), self.variables)
+        return self._partials[i]
+
+
+def _check_holomorphic(expr: Any, z: Any) -> None:
+    parts = expr.atoms(sympy.Abs, sympy.re, sympy.im, sympy.arg, sympy.conjugate, sympy.sign)
+    if any(part.has(z) for part in parts):
+        raise ArgumentError(
+            f"{expr} has no complex derivative in {z.name}, since it takes that number apart. "
+            "Give the real and imaginary parts a symbol each."
+        )
+
+
+@primitive
+def _value(formula: _Formula, *args: Any) -> Any:
+    dtype = np.result_type(*args, 1.0)
+    wide = [np.asarray(arg, np.promote_types(dtype_of(arg), float)) for arg in args]
+    value = formula.evaluate(wide)
+    shape = np.broadcast_shapes(*[arg.shape for arg in wide])
+    dtype = np.result_type(dtype, 1j if np.iscomplexobj(value) else 1.0)
+    return np.broadcast_to(value, shape).astype(dtype)[()]
+
+
+@scalar_rule(of=_value)
+def _partials(value: Any, formula: _Formula, *args: Any) -> tuple[Any, ...]:
+    def slope(i: int) -> Any:
+        return _value(formula.partial(i), *args)
+
+    thunks = [Thunk(functools.partial(slope, i)) for i in range(len(args))]
+    return None, *[t if is_inexact(arg) else None for t, arg in zip(thunks, args, strict=True)]

@@ -1,0 +1,30 @@
+"""Between tensors and arrays."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradrules.errors import ArgumentError
+
+
+def to_array(tensor: Any) -> Any:
+    """A view where possible, and a number for a tensor with no axes."""
+    try:
+        array = tensor.numpy(force=True)
+    except TypeError as error:
+        raise ArgumentError(
+            f"NumPy cannot hold a {tensor.layout} tensor of {tensor.dtype}. Convert it to a dense "
+            "float32 or float64 tensor first."
+        ) from error
+    return array if array.ndim else array[()]
+
+
+def to_tensor(array: Any, device: Any = None) -> Any:
+    """Always a copy: torch takes no negative strides, and writes to what it is given."""
+    tensor = torch.from_numpy(np.array(array, order="C"))
+    return tensor if device is None else tensor.to(device)
+
+
+def is_differentiable(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
