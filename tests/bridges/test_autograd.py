@@ -77,3 +77,9 @@ def test_prepared_backend_keeps_each_turn_of_a_loop():
     prepared = gr.prepare(total, engine="numpy")
     for x, a in ((0.3, 1.0), (0.4, 2.0)):
         assert_allclose(prepared(x, a), a * (np.cos(x) + 2 * np.cos(2 * x)))
+
+
+@pytest.mark.parametrize("outer", [Backend(), gr.Forward()])
+def test_backend_in_second_order(outer):
+    hessian = gr.hessian(lambda x: anp.sum(x**3), backend=gr.SecondOrder(outer, Backend()))
+    assert_allclose(hessian(X), np.diag(6 * X))

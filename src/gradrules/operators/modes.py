@@ -102,7 +102,9 @@ class SecondOrder(Backend):
             object.__setattr__(self, name, getattr(self.inner, name))
 
     def _outer(self) -> Backend:
-        return self.outer
+        # A gradient is a NumPy function, which another framework cannot follow itself.
+        gradient = self.inner.gradient
+        return self.outer if self.outer._imported(gradient) is gradient else self.outer._outer()
 
     def fallback(self) -> Backend:
         return SecondOrder(self.outer.fallback(), self.inner.fallback())
@@ -110,7 +112,7 @@ class SecondOrder(Backend):
 
 FIRST_ORDER = (
     *("vjp", "jvp", "_push", "_pullback", "gradient", "jacobian", "derivative"),
-    *("value_and_gradient", "value_and_jacobian", "value_and_derivative"),
+    *("value_and_gradient", "value_and_jacobian", "value_and_derivative", "_imported"),
 )
 
 
