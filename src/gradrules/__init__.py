@@ -31,6 +31,7 @@ from gradrules.operators.checkpoint import checkpoint
 from gradrules.operators.differences import ComplexStep, FiniteDifference
 from gradrules.operators.modes import Forward, Reverse, SecondOrder
 from gradrules.operators.sparse import Sparse
+from gradrules.overdubbing.runtime import overdub
 from gradrules.program.prepare import prepare
 from gradrules.ready_made.differences import finite_difference_rule
 from gradrules.ready_made.implicit import implicit_rule
@@ -78,6 +79,7 @@ __all__ = [
     "jvp",
     "linear_rule",
     "nondifferentiable",
+    "overdub",
     "prepare",
     "primitive",
     "scalar_rule",

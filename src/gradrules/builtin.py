@@ -57,7 +57,7 @@ def composite(*functions: Any) -> Callable[[F], F]:
 
     def decorate(definition: F) -> F:
         for function in functions:
-            operation(function).composite = _refusing_unknown(operation(function), definition)
+            operation(function).composite = refusing_unknown(operation(function), definition)
         return definition
 
     return decorate
@@ -130,7 +130,7 @@ def _core_form(op: Operation, rule: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _refusing_unknown(op: Operation, definition: Callable[..., Any]) -> Callable[..., Any]:
+def refusing_unknown(op: Operation, definition: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return definition(*args, **kwargs)

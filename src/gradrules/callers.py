@@ -43,8 +43,8 @@ def check_complex(scalar: object, caller: FrameType) -> None:
             return
     raise EscapeError(
         "this may put complex tracked values into an object array, whose .real, .imag and norm "
-        "NumPy takes wrongly. Make arrays of tracked values with np.stack or np.asarray(x, "
-        "like=x), and not with plain np.array or np.asarray."
+        "NumPy takes wrongly. Wrap your function in gr.overdub, or make arrays of tracked values "
+        "with np.stack or np.asarray(x, like=x), and not with plain np.array or np.asarray."
     )
 
 

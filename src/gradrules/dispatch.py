@@ -29,6 +29,7 @@ from gradrules.rule import (
     without_replaced,
 )
 from gradrules.signature import Binding, Signature
+from gradrules.standins import StandIn, find, run_stand_in
 
 _declaring = threading.RLock()
 
@@ -118,6 +119,8 @@ class RuleSet:
         found = choices.best(args, kwargs, top.mode)
         if not found and required:
             found = self._undeclared(choices)
+        if required and (stand_in := self._stand_in(found)) is not None:
+            return run_stand_in(stand_in, args, kwargs)
         if not found:
             if required:
                 raise self._no_match(choices, args, kwargs)
@@ -164,6 +167,14 @@ class RuleSet:
             return []
         library = installed.undeclared(self.op.function)
         return [] if library is None else [Candidate(library.stub, choices.call, ())]
+
+    def _stand_in(self, found: list[Candidate]) -> StandIn | None:
+        """Our own rules for SciPy and `math` come last, where no one else has any."""
+        rules = [candidate.rule for candidate in found] or self.rules
+        if any(rule.kind != "import" or rule.source is not None for rule in rules):
+            return None
+        stand_in = find(self.op.function) if found or not rules else None
+        return None if stand_in is None or rules_for(self.op, None) else stand_in
 
     def _fitted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Choices:
         key = (self.op.version, len(args), *kwargs)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -29,8 +29,8 @@ ENDED = (
 )
 OBJECT_ARRAYS = (
     "gradrules: np.array and np.asarray make object arrays of tracked values, which some functions "
-    "refuse, and np.asarray's is read-only. Join tracked values with np.stack, and give a function "
-    "that is not NumPy's a rule."
+    "refuse, and np.asarray's is read-only. Wrap the function in gr.overdub. Or join tracked "
+    "values with np.stack, and give a function that is not NumPy's a rule."
 )
 
 
@@ -74,6 +74,7 @@ class Trace:
         self.level = _next_level()
         self.closed: object = None  # why its boxes may not be used now
         self.made_object_arrays = False
+        self.at_end: list[Callable[[], None]] = []
         self.transposes = False  # its boxes are cotangents, and what is done to them must be linear
         self.refreshed: list[Any] | None = None  # while it is a list, views add themselves to it
 
@@ -86,6 +87,8 @@ class Trace:
         self.closed = ENDED
         live_traces.discard(self)
         this_thread.traces.remove(self)
+        while self.at_end:
+            self.at_end.pop()()
         if self.made_object_arrays and isinstance(error, (TypeError, ValueError, AttributeError)):
             if not isinstance(error, GradRulesError):
                 error.add_note(OBJECT_ARRAYS)

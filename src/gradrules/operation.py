@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -125,8 +125,7 @@ def operation(function: Any) -> Operation:
         if not kept or kept[0].function is not function:  # functools.wraps copies __dict__
             kept = function.__dict__[_ATTRIBUTE] = _Unpickled([Operation(function)])
         return kept[0]
-    # Equal instances, of a dataclass say, are still different functions.
-    key = function if hasattr(function, "__self__") and _is_hashable(function) else id(function)
+    key = _key(function)
     found = _registry.get(key)
     if found is None:
         for load in loaders:
@@ -147,6 +146,20 @@ def underlying(function: Any) -> Any:
     ):
         inner = inner.__func__
     return inner._self_function if hasattr(type(inner), "_attach") else function
+
+
+def existing_operation(function: Any) -> Operation | None:
+    """A function's operation if it has one. Nothing is made, or kept on the function."""
+    if type(function) is not FunctionType:
+        return _registry.get(_key(function))
+    kept = function.__dict__.get(_ATTRIBUTE)
+    return kept[0] if kept and kept[0].function is function else None
+
+
+def _key(function: Any) -> Any:
+    """Equal instances, of a dataclass say, are still different functions. Bound methods are not."""
+    is_bound = type(function) in (MethodType, BuiltinFunctionType)
+    return function if is_bound and _is_hashable(function) else id(function)
 
 
 def register(op: Operation) -> None:

@@ -16,9 +16,9 @@ from gradrules.operation import operation
 from gradrules.views import write
 
 INTO_PLAIN = (
-    "a tracked value was written into a plain array, so its derivative would be lost. Write "
-    "`y = y + t` instead of `y += t`, or make the array with np.zeros_like(x) or "
-    "np.zeros(shape, like=x), where x is tracked."
+    "a tracked value was written into a plain array, so its derivative would be lost. Wrap your "
+    "function in gr.overdub. Or write `y = y + t` instead of `y += t`, or make the array with "
+    "np.zeros_like(x) or np.zeros(shape, like=x), where x is tracked."
 )
 
 
@@ -32,7 +32,7 @@ def call_function(function: Any, receiver: Box, args: Any, kwargs: dict[str, Any
             return labelled.call_function(function, args, kwargs)
         args = [as_operand(arg) if labelled.has_labels(arg) else arg for arg in args]
     out = kwargs.pop("out", None)
-    if len(args) > (position := _position_of_out(function)):
+    if len(args) > (position := position_of_out(function)):
         out, args = args[position], (*args[:position], None, *args[position + 1 :])
     result = op(*args, **kwargs)
     if out is None:
@@ -43,7 +43,7 @@ def call_function(function: Any, receiver: Box, args: Any, kwargs: dict[str, Any
 
 
 @functools.cache
-def _position_of_out(function: Any) -> int:
+def position_of_out(function: Any) -> int:
     parameters = list(inspect.signature(function).parameters.values())
     found = [i for i, p in enumerate(parameters) if p.name == "out" and p.kind < p.VAR_POSITIONAL]
     return found[0] if found else sys.maxsize

@@ -140,14 +140,15 @@ class Tracked(Box, NumPyMethods):
         if dtype is not None and np.dtype(dtype).kind != "O":
             raise EscapeError(
                 f"a tracked value was converted to a plain {np.dtype(dtype)} array, or written "
-                "into one, so its derivative would be lost. Make arrays to fill with "
-                "np.zeros_like(x), join values with np.stack, and give a function that is not "
-                "NumPy's a rule with @gr.grad."
+                "into one, so its derivative would be lost. Wrap your function in gr.overdub. Or "
+                "make arrays to fill with np.zeros_like(x), join values with np.stack, and give a "
+                "function that is not NumPy's a rule with @gr.grad."
             )
         if concrete(self).dtype.kind == "c":
             raise EscapeError(
                 "a complex tracked value cannot go into np.array or np.asarray, where NumPy would "
-                "take its .real and .imag wrongly. Use np.stack, or the value itself."
+                "take its .real and .imag wrongly. Wrap your function in gr.overdub, or use "
+                "np.stack."
             )
         self._trace.made_object_arrays = True
         return self._as_plain(_objects, copy, None)
@@ -170,13 +171,15 @@ class Tracked(Box, NumPyMethods):
             self._plain(
                 "converting a tracked value to a float, as float(x), math.sin(x) and "
                 "plain_array[i] = x do,",
-                "Use NumPy's function in place of math's, np.zeros_like(x) for an array to fill, "
-                f"{_KEEP}.",
+                "Wrap your function in gr.overdub. Or use NumPy's function in place of math's, "
+                f"np.zeros_like(x) for an array to fill, {_KEEP}.",
             )
         )
 
     def __complex__(self) -> complex:
-        return complex(self._plain("complex(x) of a tracked value", f"Use x + 0j, {_KEEP}."))
+        return complex(
+            self._plain("complex(x) of a tracked value", f"Use gr.overdub, x + 0j, {_KEEP}.")
+        )
 
     def __bool__(self) -> bool:
         return bool(decide(self if concrete(self).__class__ is np.bool_ else self != 0))

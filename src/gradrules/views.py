@@ -224,8 +224,9 @@ def write(target: Any, index: Any, value: Any, add: bool = False) -> None:
     if top is not None and top.level > target._trace.level:
         raise EscapeError(
             "a tracked value was written into an array that is not tracked by the same call, so "
-            "its derivative would be lost. Make the array with np.zeros_like(x) or "
-            "np.zeros(shape, like=x), where x is the argument being differentiated."
+            "its derivative would be lost. Wrap your function in gr.overdub, or make the array "
+            "with np.zeros_like(x) or np.zeros(shape, like=x), where x is the argument being "
+            "differentiated."
         )
     if not add:
         target._trace.note_layout()  # it decides which reshapes are views, and so see this write

@@ -38,6 +38,11 @@ class Derived:
         self._operator, self._f, self._has_aux = operator, f, has_aux
         functools.update_wrapper(self, f, updated=())
 
+    def _overdubbed(self, overdub: Any) -> Derived:
+        return Derived(
+            self._operator, overdub(self._f), self._argnums, self._has_aux, self._backend
+        )
+
     def __repr__(self) -> str:
         return f"<{self._operator} of {name_of(self._f)}>"
 

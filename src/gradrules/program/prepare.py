@@ -96,6 +96,12 @@ class Prepared(Generic[P, R]):
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def _overdubbed(self, overdub: Any) -> Any:
+        """Inside another trace it is only its function, which overdub goes on into."""
+        return (
+            self if _enclosing_trace((), {}) is None else Prepared(overdub(self._function), "numpy")
+        )
+
     def reset(self) -> None:
         """Forget every trace, and with them what was read from globals, closures and attributes."""
         self._variants = {}

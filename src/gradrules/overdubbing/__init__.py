@@ -1,0 +1,1 @@
+"""`overdub`: running functions from rewritten source, so that no derivative gets away."""

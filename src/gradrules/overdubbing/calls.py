@@ -1,0 +1,393 @@
+"""What overdubbed code calls in place of each callable."""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+import functools
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import map_leaves
+from gradrules.dispatch import RuleSet
+from gradrules.errors import EscapeError, NoRuleError, describe, name_of
+from gradrules.installed import undeclared
+from gradrules.levels import Box, holds_tracked, live_traces
+from gradrules.operands import as_array, as_operand, unbox_objects
+from gradrules.operation import existing_operation, operation
+from gradrules.overdubbing import numbers  # noqa: F401
+from gradrules.overdubbing.promotion import see, see_inside, twins, writable
+from gradrules.overdubbing.rewrite import rewritten
+from gradrules.protocols import call_function, position_of_out
+from gradrules.standins import StandIn, find, first_box, run_stand_in
+from gradrules.tracked import TrackedArray
+from gradrules.wrappers import Construction, Wrapper
+
+# Rewriting these would cost much and gain nothing.
+_LEFT_ALONE = {
+    *sys.stdlib_module_names,
+    *("numpy", "scipy", "pandas", "gradrules", "wrapt", "typeguard", "matplotlib", "IPython"),
+    *("jax", "torch", "autograd", "sympy", "mpmath", "numba", "dask", "pytest", "_pytest"),
+}
+_DISPATCHER = type(np.sum)
+_CONSTRUCTORS = {
+    id(getattr(np, name))
+    for name in "array asarray asanyarray ascontiguousarray asfortranarray require full arange fromiter".split()
+}
+_WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
+_CALL_THEIR_ARGUMENTS = {
+    id(f)
+    for f in (
+        map,
+        filter,
+        sorted,
+        min,
+        max,
+        functools.reduce,
+        itertools.starmap,
+        itertools.accumulate,
+        np.apply_along_axis,
+        np.apply_over_axes,
+        np.piecewise,
+        np.fromfunction,
+        np.vectorize,
+    )
+}
+_ITERATE = {id(f) for f in (enumerate, zip, iter, map, filter, reversed)}
+# They must see the object itself, or the caller's frame.
+_UNTOUCHED = {
+    id(f)
+    for f in (
+        *(
+            getattr(builtins, name)
+            for name in "super locals globals vars dir eval exec breakpoint len id range".split()
+        ),
+        *(
+            isinstance,
+            issubclass,
+            getattr,
+            setattr,
+            hasattr,
+            callable,
+            sys._getframe,
+            functools.partial,
+        ),
+    )
+}
+_LOOK_AT_THEIR_CALLER = {
+    "_warnings",
+    "warnings",
+    "inspect",
+    "logging",
+    "pdb",
+    "traceback",
+    "typing",
+}
+runtime: Any = None  # the module that rewritten code calls, which sets this
+
+
+def package_of(value: Any) -> str:
+    return str(getattr(value, "__module__", None)).partition(".")[0]
+
+
+def is_users(value: Any) -> bool:
+    """Whether a function or a class is outside the standard library and the large packages."""
+    return package_of(value) not in _LEFT_ALONE
+
+
+def resolve(f: Any) -> Any:
+    kind = type(f)
+    if kind is np.ufunc or kind is _DISPATCHER:
+        return functools.partial(_call_numpy, f) if live_traces else f
+    if id(f) in _UNTOUCHED:
+        return f
+    if kind is types.MethodType:
+        if isinstance(f.__self__, Box) and not twins:
+            return f
+        return types.MethodType(resolve(f.__func__), f.__self__)
+    if live_traces and not isinstance(f, type) and _has_rules(f):
+        return functools.partial(_call_ruled, RuleSet.of(operation(f)))
+    if kind is types.FunctionType and _has_users_code(f):
+        return _rewritten_function(f)
+    if kind is functools.partial:
+        return _resolved_partial(f)
+    if isinstance(f, type) and is_users(f):
+        return _constructor(f)
+    if isinstance(f, Wrapper):
+        return functools.partial(_call_other, f) if twins else f
+    if hasattr(kind, "_overdubbed"):  # an operator's result, or a prepared function
+        return f._overdubbed(Overdubbed)
+    if (
+        not isinstance(f, type)
+        and type(method := inspect.getattr_static(kind, "__call__", None)) is types.FunctionType
+    ):
+        if is_users(kind) or (live_traces and find(method) is not None):
+            return types.MethodType(resolve(method), f)
+    if package_of(f) == "gradrules" and getattr(f, "__name__", "") in _OPERATORS:
+        return lambda function, *args, **kwargs: f(Overdubbed(function), *args, **kwargs)
+    return _adapted(f) if live_traces else f
+
+
+_OPERATORS = {
+    *(
+        "gradient",
+        "jacobian",
+        "derivative",
+        "hessian",
+        "hvp",
+        "jvp",
+        "vjp",
+        "prepare",
+        "checkpoint",
+    ),
+    *("value_and_gradient", "value_and_jacobian", "value_and_derivative", "from_inplace"),
+}
+
+
+def _has_rules(f: Any) -> bool:
+    op = existing_operation(f)
+    if op is not None and op.rules is not None and not op.is_numpy:
+        return bool(op.rules.rules) or find(f) is None
+    return is_users(f) and undeclared(f) is not None
+
+
+def _has_users_code(function: Any) -> bool:
+    """By its globals, since `functools.wraps` changes what a function says of its module."""
+    return str(function.__globals__.get("__name__")).partition(".")[0] not in _LEFT_ALONE
+
+
+def _rewritten_function(f: Any) -> Any:
+    code = rewritten(f.__code__, f.__globals__, runtime)
+    if code is f.__code__:
+        return f
+    if isinstance(code, str):
+        return functools.partial(_call_as_it_is, f, code)
+    new = types.FunctionType(code, f.__globals__, f.__name__, f.__defaults__, f.__closure__)
+    new.__kwdefaults__, new.__qualname__ = f.__kwdefaults__, f.__qualname__
+    return new
+
+
+def _call_as_it_is(f: Any, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return f(*map(see_inside, args), **see_inside(kwargs))
+    except EscapeError as error:
+        error.args = (f"{error.args[0]}\noverdub could not rewrite {describe(f)}: {reason}.",)
+        raise
+
+
+def _resolved_partial(f: functools.partial[Any]) -> Any:
+    args = f.args
+    if package_of(f.func) == "gradrules" and args and callable(args[0]):  # as gr.hvp returns
+        args = (Overdubbed(args[0]), *args[1:])
+    return functools.partial(resolve(f.func), *args, **f.keywords)
+
+
+def _call_ruled(rules: RuleSet, /, *args: Any, **kwargs: Any) -> Any:
+    return rules.call(see_inside(args), see_inside(kwargs))
+
+
+def _constructor(cls: type) -> Any:
+    init = inspect.getattr_static(cls, "__init__")
+    if type(cls).__call__ is not type.__call__ or type(init) is not types.FunctionType:
+        return cls
+    if isinstance(cls.__new__, Construction):  # a primitive
+        return functools.partial(_call_other, cls)
+    if hasattr(cls, "__post_init__") and init.__code__.co_filename == "<string>":
+        init = _init_dataclass
+    else:
+        init = resolve(init)
+
+    def construct(*args: Any, **kwargs: Any) -> Any:
+        new: Any = cls.__new__
+        instance = new(cls) if new is object.__new__ else resolve(new)(cls, *args, **kwargs)
+        if type(instance) is cls:
+            init(instance, *args, **kwargs)
+        elif isinstance(instance, cls):
+            resolve(type(instance).__init__)(instance, *args, **kwargs)
+        return instance
+
+    return construct
+
+
+def _init_dataclass(instance: Any, /, *args: Any, **kwargs: Any) -> None:
+    """The generated `__init__` has no source, and would call the original `__post_init__`."""
+    cls = type(instance)
+    given = inspect.signature(cls.__init__).bind(instance, *args, **kwargs).arguments
+    stored, extra = {field.name for field in dataclasses.fields(cls)}, []
+    for name, field in cls.__dataclass_fields__.items():
+        value = given.get(name, field.default) if field.init else field.default
+        if value is dataclasses.MISSING and field.default_factory is not dataclasses.MISSING:
+            value = field.default_factory()
+        if name in stored and value is not dataclasses.MISSING:
+            (object.__setattr__ if cls.__dataclass_params__.frozen else setattr)(
+                instance, name, value
+            )
+        elif name in inspect.signature(cls.__init__).parameters:
+            extra.append(value)
+    resolve(instance.__post_init__)(*extra)
+
+
+def _call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy's own dispatch would miss boxes in lists and options, and cannot fill a plain array."""
+    if not twins and not kwargs and len(args) == 1 and isinstance(args[0], Box):
+        return f(args[0])
+    args, kwargs = _calling(f, see_inside(args), see_inside(kwargs))
+    found = first_box((args, kwargs))
+    if found is None:
+        return f(*args, **kwargs)
+    incoming = map_leaves(unbox_objects, [args, list(kwargs.values())])
+    if "out" in kwargs:
+        kwargs["out"] = map_leaves(lambda out: writable(out, incoming), kwargs["out"])
+    is_method = type(f) is not np.ufunc and type(f) is not _DISPATCHER
+    first_out = f.nin if type(f) is np.ufunc else sys.maxsize if is_method else position_of_out(f)
+    last_out = len(args) if type(f) is np.ufunc else first_out
+    writes_first = f.__name__ == "at" if is_method else f in _WRITERS
+    args = tuple(
+        writable(arg, incoming) if first_out <= i <= last_out or (writes_first and not i) else arg
+        for i, arg in enumerate(args)
+    )
+    args, kwargs = see_inside(args), see_inside(kwargs)  # an input may be the output too
+    if type(f) is _DISPATCHER:
+        return call_function(f, found, args, kwargs)
+    return f(
+        *[
+            as_operand(a) if type(a) in (list, np.ndarray) and first_box(a) is not None else a
+            for a in args
+        ],
+        **kwargs,
+    )
+
+
+def _calling(f: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments, with functions that `f` will call overdubbed."""
+    if id(f) not in _CALL_THEIR_ARGUMENTS:
+        return args, kwargs
+    named = {
+        k: Overdubbed(v) if k in ("key", "func") and callable(v) else v for k, v in kwargs.items()
+    }
+    return tuple(Overdubbed(a) if callable(a) and not i else a for i, a in enumerate(args)), named
+
+
+def _adapted(f: Any) -> Any:
+    """A function whose body cannot be rewritten."""
+    owner = getattr(f, "__self__", None) if type(f) is types.BuiltinFunctionType else None
+    if type(owner) is np.ufunc:
+        return functools.partial(_call_numpy, f)
+    if type(owner) is np.ndarray or isinstance(owner, np.generic):
+        return functools.partial(_call_array_method, owner, f.__name__)
+    if type(owner) in (list, dict, set):
+        return f  # they only keep what they are given
+    if package_of(f) in _LOOK_AT_THEIR_CALLER:
+        return f
+    if (found := find(f)) is not None:
+        return functools.partial(_call_stand_in, found)
+    return functools.partial(_call_other, f)
+
+
+def _call_stand_in(found: StandIn, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = see_inside(args), see_inside(kwargs)
+    if found.always or first_box((args, kwargs)) is not None:
+        return run_stand_in(found, args, kwargs)
+    return found.original(*args, **kwargs)
+
+
+def _call_array_method(array: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = see_inside(args), see_inside(kwargs)
+    array = (
+        writable(array, map_leaves(unbox_objects, args))
+        if name in ("fill", "put", "__setitem__")
+        else see(array)
+    )
+    if not isinstance(array, Box) and first_box((args, kwargs)) is not None and hasattr(np, name):
+        if name not in ("reshape", "transpose", "compress", "resize"):  # their arguments differ
+            return _call_numpy(getattr(np, name), array, *args, **kwargs)
+    return getattr(array, name)(*args, **kwargs)
+
+
+def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if id(f) in _ITERATE:
+        args = tuple(arg if f is reversed else iterable(arg) for arg in args)
+    args, kwargs = _calling(f, tuple(map(see_inside, args)), see_inside(kwargs))
+    if f is type and len(args) == 1:
+        return args[0].__class__ if isinstance(args[0], Box) else type(args[0])
+    if id(f) in _CONSTRUCTORS:
+        if f is np.fromiter and args:
+            args = (
+                list(
+                    itertools.islice(
+                        args[0], kwargs["count"] if kwargs.get("count", -1) >= 0 else None
+                    )
+                ),
+                *args[1:],
+            )
+        if (found := first_box((args, kwargs))) is not None:
+            return call_function(f, found, args, {k: v for k, v in kwargs.items() if k != "like"})
+    elif type(f) is np.vectorize and first_box((args, kwargs)) is not None and not f.signature:
+        return _vectorized(resolve(f.pyfunc), f, args, kwargs)
+    elif hasattr(f, "cache_info") and hasattr(f, "__wrapped__"):
+        if first_box((args, kwargs)) is not None:  # a cache must not keep them
+            return resolve(f.__wrapped__)(*args, **kwargs)
+    elif hasattr(f, "dispatch") and hasattr(f, "registry") and args:  # functools.singledispatch
+        return resolve(f.dispatch(args[0].__class__))(*args, **kwargs)
+    elif package_of(f) == "scipy" and holds_tracked((args, kwargs)):
+        public = ".".join(part for part in f.__module__.split(".") if not part.startswith("_"))
+        raise NoRuleError(
+            f"{public}.{name_of(f)} has no derivative rule. Give gr.primitive of it one with "
+            "@gr.grad(of=...), or pass it gr.stop_gradient(x) if no derivative should flow through "
+            "it."
+        )
+    return f(*args, **kwargs)
+
+
+def _vectorized(function: Any, options: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs or options.excluded:
+        return options(*args, **kwargs)
+    arrays = np.broadcast_arrays(*map(as_array, args))
+    results = [function(*[a[i] for a in arrays]) for i in np.ndindex(arrays[0].shape)]
+    if results and type(results[0]) is tuple:
+        return tuple(
+            np.reshape(as_array(list(r)), arrays[0].shape) for r in zip(*results, strict=True)
+        )
+    return np.reshape(as_array(results), arrays[0].shape)
+
+
+def iterable(value: Any) -> Any:
+    """An array may get its twin while it is being iterated over."""
+    if live_traces and type(value) in (np.ndarray, TrackedArray) and value.shape:
+        if value.dtype.kind in "fc":
+            return (see(value)[i] for i in range(len(value)))
+    return value
+
+
+class Overdubbed:
+    """The result of `overdub`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        functools.update_wrapper(self, function, updated=())
+
+    def __repr__(self) -> str:
+        return f"<overdubbed {name_of(self._function)}>"
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        named = getattr(sys.modules.get(self.__module__), getattr(self, "__name__", ""), None)
+        return (
+            self.__name__
+            if named is self and self.__module__ != "__main__"
+            else (Overdubbed, (self._function,))
+        )  # type: ignore[attr-defined]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return see_inside(resolve(self._function)(*args, **kwargs))
+
+    def _overdubbed(self, overdub: Any) -> Any:
+        return resolve(self._function)

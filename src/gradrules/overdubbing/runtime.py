@@ -1,0 +1,271 @@
+"""What rewritten code calls for its operators, attributes and items, and `overdub` itself."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from gradrules import views
+from gradrules.errors import ArgumentError
+from gradrules.levels import live_traces, top_trace
+from gradrules.operands import as_array, unbox_objects
+from gradrules.overdubbing import calls
+from gradrules.overdubbing.calls import Overdubbed, is_users, iterable, package_of, resolve
+from gradrules.overdubbing.promotion import see, see_inside, twins, writable
+from gradrules.standins import first_box, load_for, operator_hooks
+from gradrules.tracked import TrackedArray, TrackedScalar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+__all__ = ["iterable", "overdub", "resolve", "see"]
+
+calls.runtime = sys.modules[__name__]
+_ARRAYS = {np.ndarray, TrackedArray}
+_NUMERIC = {float, int, np.float64, TrackedScalar, *_ARRAYS}
+_PLAIN_OWNERS = {types.ModuleType, list, dict, tuple, str, TrackedScalar}
+
+
+def overdub(f: Callable[P, R], /) -> Callable[P, R]:
+    """`f`, rewritten as it runs, with the Python functions that it calls.
+
+    Then filling `np.zeros`, `math.sin(x)`, `float(x)`, `np.asarray(x, dtype=float)`, SciPy, and any
+    function that has a rule, all keep the derivative. Nothing is changed in place.
+    """
+    if not callable(f):
+        raise ArgumentError(f"overdub takes a function, not {f!r}.")
+    return f if type(f) is Overdubbed else Overdubbed(f)
+
+
+def _users_method(value: Any, name: str) -> Any:
+    """A special method that is worth rewriting, bound; else None."""
+    kind = type(value)
+    if kind in _NUMERIC or not is_users(kind):
+        return None
+    method = inspect.getattr_static(kind, name, None)
+    return types.MethodType(resolve(method), value) if type(method) is types.FunctionType else None
+
+
+def _binary(name: str) -> Callable[[Any, Any], Any]:
+    python = getattr(operator, f"__{name}__")
+
+    def apply(a: Any, b: Any) -> Any:
+        if twins:
+            a, b = see(a), see(b)
+        if type(a) in _NUMERIC and type(b) in _NUMERIC:
+            return python(a, b)
+        return _with_objects(name, python, a, b)
+
+    return apply
+
+
+def _with_objects(name: str, python: Any, a: Any, b: Any) -> Any:
+    for mine, other in ((a, b), (b, a)):
+        if live_traces and package_of(type(other)) == "scipy" and first_box(mine) is not None:
+            load_for(type(other).__module__)
+            for hook in operator_hooks:
+                if (result := hook(python, a, b)) is not NotImplemented:
+                    return result
+        if type(other) is np.ndarray and type(mine) in (list, tuple):
+            if first_box(seen := see_inside(mine)) is not None:
+                return python(as_array(seen), b) if mine is a else python(a, as_array(seen))
+    if type(b) is type(a) or not isinstance(b, type(a)):  # a subclass's reflected method goes first
+        first = _users_method(a, f"__{name}__")
+        if first is None and type(a) in (float, int, TrackedScalar):
+            second = _users_method(b, f"__r{name}__")
+            if second is not None and not isinstance(b, (float, int, np.ndarray)):
+                if (result := second(a)) is not NotImplemented:
+                    return result
+        elif first is not None and (result := first(b)) is not NotImplemented:
+            return result
+    return python(a, b)
+
+
+def _in_place(name: str) -> Callable[[Any, Any], Any]:
+    python, binary = getattr(operator, f"__i{name}__"), _binary(name)
+
+    def apply(a: Any, b: Any) -> Any:
+        if type(a) in _ARRAYS:
+            b = unbox_objects(see_inside(b))
+            python(writable(a, b), see(b))
+            return a
+        if not hasattr(type(a), f"__i{name}__") or (
+            package_of(type(a)) == "scipy" and first_box(b) is not None
+        ):
+            return binary(a, b)
+        method = _users_method(a, f"__i{name}__")
+        result = NotImplemented if method is None else method(b)
+        return python(a, see(b)) if result is NotImplemented else result
+
+    return apply
+
+
+def _unary(name: str) -> Callable[[Any], Any]:
+    python = getattr(operator, name)
+
+    def apply(a: Any) -> Any:
+        method = _users_method(a, name)
+        return python(see(a)) if method is None else method()
+
+    return apply
+
+
+class _Augmented:
+    """The left side of `a[i] += b` or `a.x += b`."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+# Under the names of their nodes in the syntax tree.
+for _node, _name in {
+    "Add": "add",
+    "Sub": "sub",
+    "Mult": "mul",
+    "MatMult": "matmul",
+    "Div": "truediv",
+    "FloorDiv": "floordiv",
+    "Mod": "mod",
+    "Pow": "pow",
+    "LShift": "lshift",
+    "RShift": "rshift",
+    "BitAnd": "and",
+    "BitOr": "or",
+    "BitXor": "xor",
+}.items():
+    globals()[_node] = _binary(_name)
+    globals()[f"In{_node}"] = _apply = _in_place(_name)
+    setattr(_Augmented, f"__i{_name}__", lambda self, b, apply=_apply: apply(self.value, b))
+USub, UAdd, Invert = _unary("__neg__"), _unary("__pos__"), _unary("__invert__")
+
+
+class _Index:
+    def __getitem__(self, index: Any) -> Any:
+        return index
+
+
+index = _Index()
+
+
+def item(container: Any, key: Any) -> Any:
+    kind = type(container)
+    if kind in _ARRAYS:
+        container = see(container)
+        if (
+            type(key) is not int
+            and type(container) is np.ndarray
+            and container.dtype.kind in "biufc"
+        ):
+            # The plain array would ask a traced index for its value.
+            if top_trace((key,)) is not None:
+                return views.getitem(container, key)
+    elif container is np.r_ or container is np.c_:
+        parts = see_inside(key if type(key) is tuple else (key,))
+        if first_box(parts) is not None and not isinstance(parts[0], str):
+            arrays = [as_array(np.r_[part] if type(part) is slice else part) for part in parts]
+            return np.hstack(arrays) if container is np.r_ else np.column_stack(arrays)
+    elif kind is not list and (method := _users_method(container, "__getitem__")) is not None:
+        return method(key)
+    return container[key]
+
+
+def _set_item(container: Any, key: Any, value: Any) -> None:
+    if type(container) in _ARRAYS:
+        value = unbox_objects(see_inside(value))
+        writable(container, value, key)[key] = see_inside(value)
+    elif type(container) is np.flatiter:
+        value = unbox_objects(see_inside(value))
+        writable(container.base, value).flat[key] = value
+    elif (method := _users_method(container, "__setitem__")) is not None:
+        method(key, value)
+    else:
+        container[key] = value
+
+
+class _Target:
+    __slots__ = ("container",)
+
+    def __init__(self, container: Any) -> None:
+        self.container = container
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _set_item(self.container, key, value)
+
+
+def target(container: Any) -> Any:
+    return container if type(container) is list or type(container) is dict else _Target(container)
+
+
+@functools.lru_cache(maxsize=1024)
+def _properties(cls: type) -> dict[str, property]:
+    members = {
+        name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()
+    }
+    found = {name: member for name, member in members.items() if type(member) is property}
+    overridden = cls.__getattribute__ is not object.__getattribute__ or hasattr(cls, "__getattr__")
+    return found if is_users(cls) and not overridden else {}
+
+
+class _Owner:
+    """An object whose properties are rewritten."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        object.__setattr__(self, "value", value)
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, "value")
+        member = _properties(type(value)).get(name)
+        return (
+            getattr(value, name)
+            if member is None or not member.fget
+            else resolve(member.fget)(value)
+        )
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        value = object.__getattribute__(self, "value")
+        member = _properties(type(value)).get(name)
+        if member is None or not member.fset or type(value).__setattr__ is not object.__setattr__:
+            setattr(value, name, new)
+        else:
+            resolve(member.fset)(value, new)
+
+
+def owner(value: Any) -> Any:
+    """What to take an attribute from."""
+    kind = type(value)
+    if kind in _PLAIN_OWNERS:
+        return value
+    if kind in _ARRAYS:
+        return see(value)
+    return _Owner(value) if type(kind).__hash__ is type.__hash__ and _properties(kind) else value
+
+
+class Augmenting:
+    """The container on the left of an augmented assignment."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        object.__setattr__(self, "value", value)
+
+    def __getattribute__(self, name: str) -> Any:
+        return _Augmented(getattr(owner(object.__getattribute__(self, "value")), name))
+
+    def __setattr__(self, name: str, new: Any) -> None:
+        setattr(owner(object.__getattribute__(self, "value")), name, new)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _Augmented(item(object.__getattribute__(self, "value"), key))
+
+    def __setitem__(self, key: Any, new: Any) -> None:
+        _set_item(object.__getattribute__(self, "value"), key, new)
