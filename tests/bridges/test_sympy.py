@@ -44,6 +44,12 @@ def test_broadcasting_and_replay(backend):
         np.testing.assert_allclose(db, 2 * b * np.abs(a).sum())
 
 
+def test_steps_and_powers():
+    assert gr.gradient(imported(x * sp.floor(2 * x), x))(1.2) == 2
+    assert gr.hessian(imported(sp.Abs(sp.log(x)), x))(0.5) == pytest.approx(4)
+    assert gr.hessian(imported(x**y, x, y))(0.0, 2) == 2
+
+
 def test_dtypes():
     f = imported(x**2 * y, x, y)
     value, slope = gr.value_and_gradient(f)(np.float32(3), 2)

@@ -86,6 +86,16 @@ def test_export_refuses_what_it_cannot_do():
         slope.backward()
     with pytest.raises(gr.GradRulesError, match="bfloat16"):
         export(f)(x.bfloat16())
+    with pytest.raises(gr.GradRulesError, match="jacrev"):
+        torch.autograd.functional.jacobian(export(np.sin), tensor(2), vectorize=True)
+
+
+def test_export_keeps_a_constant_that_is_overwritten():
+    x, weights = tensor(2), np.ones(2)
+    y = export(lambda x, w: np.sum(w * x**2))(x, weights)
+    weights[:] = 5
+    (slope,) = torch.autograd.grad(y, x, create_graph=True)
+    assert torch.autograd.grad(slope.sum(), x)[0].tolist() == [2, 2]
 
 
 def imported(fn, f=np.sin):

@@ -93,12 +93,26 @@ class _Formula:
 
     def partial(self, i: int) -> _Formula:
         if i not in self._partials:
-            # A step is flat wherever it has a derivative.
-            slope = self.expr.diff(self.variables[i]).replace(sympy.DiracDelta, lambda *_: 0)
             if not self.variables[i].is_real:
                 _check_holomorphic(self.expr, self.variables[i])
-            self._partials[i] = _Formula(sympy.sympify(slope, strict=True), self.variables)
+            slope = self.expr.diff(self.variables[i]).replace(_is_jump, lambda _: sympy.S.Zero)
+            # SymPy writes n * x**n / x, which is NaN at zero.
+            slope = sympy.powsimp(slope.doit(), combine="exp")
+            self._partials[i] = _Formula(slope, self.variables)
         return self._partials[i]
+
+
+def _is_jump(node: Any) -> bool:
+    """The derivative of a step, which is zero wherever it exists."""
+    if isinstance(node, sympy.Derivative):
+        steps = (sympy.floor, sympy.ceiling)
+        return isinstance(node.expr, steps) or _is_real_sign(node.expr)
+    return isinstance(node, sympy.DiracDelta)
+
+
+def _is_real_sign(node: Any) -> bool:
+    real = all(symbol.is_real for symbol in node.free_symbols) and not node.has(sympy.I)
+    return isinstance(node, sympy.sign) and real
 
 
 def _check_holomorphic(expr: Any, z: Any) -> None:

@@ -17,6 +17,7 @@ from gradrules.errors import ArgumentError
 from gradrules.operands import as_array, is_inexact, is_number
 from gradrules.operators.arguments import as_output
 from gradrules.operators.passes import Recording, push
+from gradrules.snapshots import snapshot
 
 Flat = Callable[[Sequence[Any]], Sequence[Any]]  # from a list of arrays to another
 
@@ -53,10 +54,11 @@ class _Call:
     def _template(self, value: Any) -> tuple[list[Any], Any]:
         leaves, structure = ([value], LEAF) if type(value) is torch.Tensor else flatten(value)
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        if not tensors:
+        if not tensors and not any(type(leaf) is np.ndarray for leaf in leaves):
             return [value], LEAF  # it keeps its identity
         self.tensors += tensors
-        return [_SLOT if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], structure
+        # A higher derivative runs `f` again, by when the caller may have reused an array.
+        return [_SLOT if isinstance(x, torch.Tensor) else snapshot(x) for x in leaves], structure
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
         given = iter(arrays)

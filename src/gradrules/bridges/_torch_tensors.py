@@ -17,6 +17,13 @@ def to_array(tensor: Any) -> Any:
             f"NumPy cannot hold a {tensor.layout} tensor of {tensor.dtype}. Convert it to a dense "
             "float32 or float64 tensor first."
         ) from error
+    except RuntimeError as error:
+        if "Batching rule" not in str(error):
+            raise
+        raise ArgumentError(
+            "an exported function cannot take the batches of vectorize=True or "
+            "is_grads_batched=True. Use torch.func.jacrev or torch.func.vmap."
+        ) from error
     return array if array.ndim else array[()]
 
 
