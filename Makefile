@@ -23,6 +23,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/element_loops.py
 	$(BIN)/python benchmarks/modes.py
+	$(BIN)/python benchmarks/overdub_cost.py
 	$(BIN)/python benchmarks/bridges_jax.py
 	$(BIN)/python benchmarks/bridges_torch.py
 

@@ -35,9 +35,15 @@ def test_known_faults(case, gradient_at):
 
 
 @pytest.mark.parametrize(
-    "program", [p for p in programs.PROGRAMS if p["tier"] == "protocol"], ids=lambda p: p["name"]
+    ("program", "overdubbed"),
+    [
+        pytest.param(p, overdubbed, id=p["name"] + "-overdubbed" * overdubbed)
+        for p in programs.PROGRAMS
+        for overdubbed in (True, False)[: 1 + (p["tier"] == "protocol")]
+    ],
 )
-def test_unmodified_programs(program, gradient_at):
-    value, found = gradient_at(program["f"], program["x"])
+def test_unmodified_programs(program, overdubbed, gradient_at):
+    f = gr.overdub(program["f"]) if overdubbed else program["f"]
+    value, found = gradient_at(f, program["x"])
     assert_close(value, program["f"](program["x"]))
     assert_close(found, programs.reference(program), program["tol"])

@@ -22,6 +22,7 @@ class StandIn(NamedTuple):
     always: bool
 
 
+_SCIPY = "fft integrate interpolate linalg optimize signal sparse spatial special stats"
 _stand_ins: dict[int, StandIn] = {}
 # Called as hook(operator, a, b) where a box meets an object from another package. One that does
 # not know the object returns NotImplemented.
@@ -30,17 +31,14 @@ operator_hooks: list[Callable[[Any, Any, Any], Any]] = []
 modules: dict[str, str] = {
     "math": "gradrules.overdubbing.numbers",
     "cmath": "gradrules.overdubbing.numbers",
-    **{
-        f"scipy.{name}": f"gradrules.scipy_rules.{name}"
-        for name in "fft integrate interpolate linalg optimize signal sparse spatial special stats".split()
-    },
+    **{f"scipy.{name}": f"gradrules.scipy_rules.{name}" for name in _SCIPY.split()},
 }
 
 
 def stand_in(*originals: Any, always: bool = False) -> Callable[[F], F]:
     """Have a def called for these functions, classes or unbound methods, if an argument is boxed.
 
-    With `always`, it is called inside any trace, as a solver must be whose function may have tracked
+    With `always`, it is called inside any trace, as for a solver whose function may have tracked
     values in its closure.
     """
 

@@ -38,7 +38,9 @@ _LEFT_ALONE = {
 _DISPATCHER = type(np.sum)
 _CONSTRUCTORS = {
     id(getattr(np, name))
-    for name in "array asarray asanyarray ascontiguousarray asfortranarray require full arange fromiter".split()
+    for name in (
+        "array asarray asanyarray ascontiguousarray asfortranarray require full arange fromiter"
+    ).split()
 }
 _WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
 _CALL_THEIR_ARGUMENTS = {
@@ -384,7 +386,7 @@ class Overdubbed:
             self.__name__
             if named is self and self.__module__ != "__main__"
             else (Overdubbed, (self._function,))
-        )  # type: ignore[attr-defined]
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return see_inside(resolve(self._function)(*args, **kwargs))

@@ -71,9 +71,8 @@ _REAL: dict[str, Any] = {
 for _name, _formula in (_SHARED | _REAL).items():
     if hasattr(math, _name):
         _declare(getattr(math, _name), _formula, np.float64)
-for _name, _formula in (
-    _SHARED | {"phase": np.angle, "polar": lambda z: (abs(z), np.angle(z))}
-).items():
+_COMPLEX: dict[str, Any] = {"phase": np.angle, "polar": lambda z: (abs(z), np.angle(z))}
+for _name, _formula in (_SHARED | _COMPLEX).items():
     _declare(getattr(cmath, _name), _formula, np.complex128)
 _declare(cmath.rect, lambda r, phase: r * np.exp(1j * phase), np.float64)
 _declare(float, lambda x: x, np.float64)

@@ -53,7 +53,7 @@ class Twin:
         self.owner = owner
         self._views: dict[Any, Any] = {}
         if isinstance(owner, Box):
-            self.root = trace.lift(np.copy(owner))
+            self.root = trace.lift(np.copy(self.owner))
         else:
             if not (owner.flags.c_contiguous or owner.ravel("K").base is not None):
                 raise EscapeError(

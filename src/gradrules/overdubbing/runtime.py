@@ -7,7 +7,7 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -204,14 +204,16 @@ def target(container: Any) -> Any:
     return container if type(container) is list or type(container) is dict else _Target(container)
 
 
-@functools.lru_cache(maxsize=1024)
-def _properties(cls: type) -> dict[str, property]:
+def _find_properties(cls: Any) -> dict[str, property]:
     members = {
         name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()
     }
     found = {name: member for name, member in members.items() if type(member) is property}
     overridden = cls.__getattribute__ is not object.__getattribute__ or hasattr(cls, "__getattr__")
     return found if is_users(cls) and not overridden else {}
+
+
+_properties: Any = functools.lru_cache(maxsize=1024)(_find_properties)
 
 
 class _Owner:
@@ -233,8 +235,9 @@ class _Owner:
 
     def __setattr__(self, name: str, new: Any) -> None:
         value = object.__getattribute__(self, "value")
-        member = _properties(type(value)).get(name)
-        if member is None or not member.fset or type(value).__setattr__ is not object.__setattr__:
+        cls: Any = type(value)
+        member = _properties(cls).get(name)
+        if member is None or not member.fset or cls.__setattr__ is not object.__setattr__:
             setattr(value, name, new)
         else:
             resolve(member.fset)(value, new)
@@ -247,7 +250,7 @@ def owner(value: Any) -> Any:
         return value
     if kind in _ARRAYS:
         return see(value)
-    return _Owner(value) if type(kind).__hash__ is type.__hash__ and _properties(kind) else value
+    return _Owner(value) if isinstance(kind, Hashable) and _properties(kind) else value
 
 
 class Augmenting:
