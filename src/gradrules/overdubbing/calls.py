@@ -25,7 +25,7 @@ from gradrules.overdubbing import numbers  # noqa: F401
 from gradrules.overdubbing.promotion import see, see_inside, twins, writable
 from gradrules.overdubbing.rewrite import rewritten
 from gradrules.protocols import call_function, position_of_out
-from gradrules.standins import StandIn, find, first_box, run_stand_in
+from gradrules.standins import StandIn, find, first_box, load_for, run_stand_in
 from gradrules.tracked import TrackedArray
 from gradrules.wrappers import Construction, Wrapper
 
@@ -131,7 +131,7 @@ def resolve(f: Any) -> Any:
     ):
         if is_users(kind) or (live_traces and find(method) is not None):
             return types.MethodType(resolve(method), f)
-    if package_of(f) == "gradrules" and getattr(f, "__name__", "") in _OPERATORS:
+    if package_of(f) == "gradrules" and getattr(f, "__qualname__", "") in _OPERATORS:
         return lambda function, *args, **kwargs: f(Overdubbed(function), *args, **kwargs)
     return _adapted(f) if live_traces else f
 
@@ -283,6 +283,10 @@ def _adapted(f: Any) -> Any:
         return functools.partial(_call_numpy, f)
     if type(owner) is np.ndarray or isinstance(owner, np.generic):
         return functools.partial(_call_array_method, owner, f.__name__)
+    if package_of(type(owner)) == "scipy":  # a compiled method, as SuperLU.solve is
+        load_for(type(owner).__module__)
+        if (found := find(getattr(type(owner), f.__name__, None))) is not None:
+            return functools.partial(_call_stand_in, found, owner)
     if type(owner) in (list, dict, set):
         return f  # they only keep what they are given
     if package_of(f) in _LOOK_AT_THEIR_CALLER:
@@ -319,6 +323,8 @@ def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> Any:
     if f is type and len(args) == 1:
         return args[0].__class__ if isinstance(args[0], Box) else type(args[0])
     if id(f) in _CONSTRUCTORS:
+        if f in (np.array, np.asarray) and args and hasattr(type(args[0]), "_as_array"):
+            args = (args[0]._as_array(), *args[1:])  # it stands in for an np.matrix
         if f is np.fromiter and args:
             args = (
                 list(
