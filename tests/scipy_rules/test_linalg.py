@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+from scipy import linalg as sl
+from support import assert_close, central_differences
+
+import gradrules as gr
+
+RNG = np.random.default_rng(0)
+X, STEP, OTHER = RNG.normal(size=(3, 4, 4))
+SHIFT = 9 * np.eye(4)
+BAND = 9.0 * (np.arange(3) == 0)[:, None]
+STRUCTURES = "gen,sym,her,pos,diagonal,tridiagonal,banded,upper triangular,lower triangular"
+
+
+def assuming(structure, lower):
+    return lambda a: sl.solve(a + SHIFT, a[0], assume_a=structure, lower=lower)
+
+
+def signless(w, v):
+    """The default driver's signs jump with rounding, so differences cannot follow them."""
+    return w, v * np.conjugate(v[0])
+
+
+CASES = {
+    **{f"solve {s}": assuming(s, s == "her") for s in STRUCTURES.split(",")},
+    "solve transposed": lambda a: sl.solve(
+        a.real + SHIFT, a.real, transposed=True, assume_a="upper triangular"
+    ),
+    "solve stack": lambda a: sl.solve(np.stack([a, a.T]) + SHIFT, a[0], assume_a="pos"),
+    "triangular": lambda a: sl.solve_triangular(a + SHIFT, a[0], trans="T", lower=True),
+    "triangular unit": lambda a: sl.solve_triangular(a, a[:, :2], trans=2, unit_diagonal=True),
+    "banded": lambda a: sl.solve_banded((2, 1), a, a[0]),
+    "banded lower": lambda a: sl.solveh_banded(a[:3] + BAND, a, lower=True),
+    "banded upper": lambda a: sl.solveh_banded(a[:3] + BAND[::-1], a[0]),
+    "cholesky_banded": lambda a: sl.cholesky_banded(a[:3] + BAND, lower=True),
+    "cho_solve_banded": lambda a: sl.cho_solve_banded(
+        (sl.cholesky_banded(a[:3] + BAND[::-1]), False), a[3]
+    ),
+    "cholesky": lambda a: sl.cholesky(a + SHIFT),
+    "cho_factor": lambda a: sl.cho_factor(a + SHIFT, lower=True)[0],
+    "cho_solve": lambda a: sl.cho_solve(sl.cho_factor(a + SHIFT), a[0]),
+    "lu": lambda a: sl.lu(a),
+    "lu tall": lambda a: sl.lu(a[:, :2], permute_l=True),
+    "lu wide": lambda a: sl.lu(a[:3], p_indices=True),
+    "lu_solve": lambda a: [sl.lu_solve(sl.lu_factor(a), OTHER + a[0], t) for t in range(3)],
+    "lu_solve stack": lambda a: sl.lu_solve(sl.lu_factor(np.stack([a, a.T])), a[0]),
+    "qr": lambda a: sl.qr(a[:, :3], mode="economic", pivoting=True),
+    "qr r": lambda a: sl.qr(a[:, :2], mode="r"),
+    "svd": lambda a: (*sl.svd(a[:3], full_matrices=False), sl.svdvals(a)),
+    "eigh": lambda a: signless(*sl.eigh(a, lower=False)),
+    "eigh subset": lambda a: sl.eigh(a, a.T + SHIFT, subset_by_index=[1, 2]),
+    "eigh types": lambda a: (*sl.eigh(a, a.T + SHIFT, type=2), *sl.eigh(a, a + SHIFT, type=3)),
+    "eigvalsh": lambda a: sl.eigvalsh(a, a.T + SHIFT, lower=False),
+    "eig": lambda a: (*sl.eig(a), sl.eigvals(a + a.T)),
+    "inv": lambda a: (sl.inv(a), sl.inv(a + SHIFT, assume_a="pos"), sl.det(a), sl.norm(a, 1)),
+    "pinv": lambda a: (sl.pinv(a[:3]), *sl.pinv(a, atol=1.0, return_rank=True)),
+    "lstsq": lambda a: [sl.lstsq(a[:, :2], a[3])[i] for i in (0, 1, 3)],
+    "expm": lambda a: sl.expm(np.stack([a, a.T / 9])),
+    "sqrtm": lambda a: sl.sqrtm(a + SHIFT),
+    "logm": lambda a: sl.logm(a + SHIFT),
+    "sylvester": lambda a: sl.solve_sylvester(a + SHIFT, a[:2, :2], a[:, 2:]),
+    "continuous": lambda a: sl.solve_continuous_lyapunov(a - SHIFT, a),
+    "discrete": lambda a: sl.solve_discrete_lyapunov(a / 9, a),
+    "block_diag": lambda a: sl.block_diag(a[:2], 2.0, a[0, 0], [a[1, 1], 1]),
+    "toeplitz": lambda a: (sl.toeplitz(a[0]), sl.toeplitz(a[:2], a[1, :3]), sl.circulant(a[0])),
+    "hankel": lambda a: (sl.hankel(a[0]), sl.hankel(a[0], a[1, :2])),
+}
+
+
+def total(result):
+    parts = result if isinstance(result, (tuple, list)) else [result]
+    flat = np.concatenate([np.ravel(part) for part in parts])
+    return np.sum(np.real(flat * np.exp(1j * np.arange(flat.size))))
+
+
+@pytest.mark.parametrize("kind", ["real", "complex"])
+@pytest.mark.parametrize("name", CASES)
+def test_value_and_derivatives(name, kind):
+    case = CASES[name]
+
+    def f(x):
+        return total(case(x if kind == "real" else x + 0.3j * x[::-1]))
+
+    g = gr.overdub(f)
+    value, gradient = gr.value_and_gradient(g)(X)
+    assert_close(value, f(X), 1e-10)
+    slope = central_differences(lambda t: f(X + t * STEP), 0.0, 1e-4)
+    assert_close(np.sum(gradient * STEP), slope, 1e-7)
+    assert_close(gr.jvp(g, (X,), (STEP,))[1], slope, 1e-7)
+    first = gr.gradient(g)
+    second = gr.gradient(lambda x: np.sum(first(x) * STEP))(X)
+    expected = (first(X + 1e-6 * STEP) - first(X - 1e-6 * STEP)) / 2e-6
+    assert_close(second + gradient, expected + gradient, 1e-6)
+    calls = []
+    prepared = gr.prepare(lambda x: calls.append(1) or first(x), engine="numpy")
+    prepared(X)
+    assert_close(prepared(X + 0.01 * STEP), first(X + 0.01 * STEP), 1e-9)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", CASES)
+def test_dtypes_and_shapes(name, dtype, monkeypatch):
+    monkeypatch.setitem(globals(), "SHIFT", SHIFT.astype(dtype))
+    monkeypatch.setitem(globals(), "BAND", BAND.astype(dtype))
+    x = X.astype(dtype)
+    found, expected = gr.vjp(gr.overdub(CASES[name]), x)[0], CASES[name](x)
+    if not isinstance(expected, (tuple, list)):
+        found, expected = [found], [expected]
+    for a, b in zip(found, expected, strict=True):
+        assert_close(a, b, 1e-4)
+        assert type(b) in (float, int) or a.dtype == b.dtype
+
+
+def test_eigenvectors_have_scipys_signs():
+    assert_close(gr.vjp(gr.overdub(lambda a: sl.eigh(a)[1]), X)[0], sl.eigh(X)[1])
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda a: sl.eig(a, SHIFT)[0], "argument b"),
+        (lambda a: sl.qr(a, mode="raw")[1], "raw"),
+        (lambda a: sl.sqrtm(a[:2].T @ a[:2]), "zero or negative"),
+        (lambda a: sl.logm(a - a.T - SHIFT - np.triu(a - a.T)), "zero or negative"),
+        (lambda a: sl.solve_sylvester(np.triu(a), -np.triu(a), a), "singular"),
+        (lambda a: sl.eigh(SHIFT + 0 * a)[1], "repeated"),
+    ],
+)
+def test_refusals(f, message):
+    with pytest.raises(gr.NoRuleError, match=message):
+        gr.gradient(gr.overdub(lambda a: total(f(a))))(X)
