@@ -1,5 +1,6 @@
 """Automatic differentiation for NumPy, built around rules that you write once."""
 
+from gradrules import passes as passes
 from gradrules import rules as _rules  # noqa: F401
 from gradrules.custom.foreign import stop_gradient
 from gradrules.debug import debug_nans
@@ -12,6 +13,7 @@ from gradrules.errors import (
     SignatureError,
     TangentError,
 )
+from gradrules.interpreting import interpret
 from gradrules.library import RuleLibrary, default_library
 from gradrules.operators.api import (
     derivative,
@@ -32,7 +34,8 @@ from gradrules.operators.differences import ComplexStep, FiniteDifference
 from gradrules.operators.modes import Forward, Reverse, SecondOrder
 from gradrules.operators.sparse import Sparse
 from gradrules.overdubbing.runtime import overdub
-from gradrules.program.prepare import prepare
+from gradrules.program.ir import Program
+from gradrules.program.prepare import prepare, trace
 from gradrules.ready_made.differences import finite_difference_rule
 from gradrules.ready_made.implicit import implicit_rule
 from gradrules.ready_made.linear import linear_rule
@@ -51,6 +54,7 @@ __all__ = [
     "NoRuleError",
     "NoTangent",
     "NotImplementedTangent",
+    "Program",
     "Reverse",
     "RuleLibrary",
     "Scratch",
@@ -75,6 +79,7 @@ __all__ = [
     "hessian",
     "hvp",
     "implicit_rule",
+    "interpret",
     "jacobian",
     "jvp",
     "linear_rule",
@@ -84,6 +89,7 @@ __all__ = [
     "primitive",
     "scalar_rule",
     "stop_gradient",
+    "trace",
     "unbroadcast",
     "value_and_derivative",
     "value_and_gradient",

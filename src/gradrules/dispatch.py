@@ -96,7 +96,8 @@ class RuleSet:
             return self._differentiate(top, function, args, kwargs, required=True)
         if (top := top or recording_trace()) is None:
             return call_plain(function, args, kwargs)
-        if self.is_own_rule and top.records and not any(rule.opaque for rule in self.rules):
+        inlines = top.records and not top.verbatim
+        if self.is_own_rule and inlines and not any(rule.opaque for rule in self.rules):
             result = attempt(lambda: _inlined(function, args, kwargs, top))
             if result is not FAILED:
                 return result

@@ -67,6 +67,7 @@ class Trace:
 
     differentiates: ClassVar[bool] = True
     records: ClassVar[bool] = False  # it makes a program
+    verbatim: ClassVar[bool] = False  # it sees primitives and `stop_gradient` as they were called
     mode: ClassVar[Literal["reverse", "forward"]] = "reverse"  # the rules that it prefers
     listener: Any = None  # told of each call of a user's rule, for the checkers
 
@@ -100,6 +101,10 @@ class Trace:
     def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:
         """The same, when it was spelled with the operator `python` on boxes and numbers."""
         return self.process(op, args, {})
+
+    def intercept(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Take a call as the user wrote it, or return NO_MATCH. Only `interceptors` are asked."""
+        raise NotImplementedError
 
     def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run any call, when no derivative passes through it."""

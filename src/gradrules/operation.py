@@ -11,10 +11,11 @@ import numpy as np
 
 from gradrules.containers import flatten
 from gradrules.errors import NoRuleError, name_of
-from gradrules.levels import holds_tracked, this_thread, top_trace
+from gradrules.levels import Trace, holds_tracked, this_thread, top_trace
 
 NO_KEYWORDS: dict[str, Any] = {}
 NO_MATCH = object()
+interceptors: set[Trace] = set()  # running traces that see a call before its rules or composite
 _DISPATCHING = (np.ufunc, type(np.sum))
 
 
@@ -68,6 +69,9 @@ class Operation:
         """The whole call, as the user wrote it."""
         for trace in this_thread.traces:
             trace.note(self)
+        if interceptors and (top := top_trace(flatten((args, kwargs))[0])) in interceptors:
+            if (result := top.intercept(self, args, kwargs)) is not NO_MATCH:
+                return result
         if self.rules is not None:
             result = self.rules.apply(args, kwargs)
             if result is not NO_MATCH:

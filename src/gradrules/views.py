@@ -67,7 +67,7 @@ def bind_view(op: Operation, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A core operation whose result is a view wherever NumPy's is."""
     result = op.bind(array, *args, **kwargs)
     if hasattr(result, "_view") and hasattr(array, "_view") and result._trace is array._trace:
-        if is_view_of(result, array):
+        if is_view_of(result, array) and (not array._trace.verbatim or array._trace.records):
             result._view = view = View(array, op, args, kwargs)
             result._version = view.root._version
     return result

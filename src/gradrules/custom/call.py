@@ -111,8 +111,12 @@ class RuleCall:
 
 def _run_with_trial(body: Body, leaves: list[Any]) -> tuple[Any, RuleMap]:
     """Value and map must come from the same call, so both are followed or neither is."""
-    value, linear = body.run(*leaves)
     recorder = recording_trace()
+    if recorder is not None and recorder.verbatim:
+        return FAILED  # type: ignore[no-any-return]
+    value, linear = body.run(*leaves)
+    if recorder is None:  # under `interpret`, where nothing is replayed
+        return value, linear
     mark = recorder.mark()
     with np.errstate(all="ignore"):
         linear([None if s is None else recorder.lift(s.zeros() + 1) for s in linear.sources])

@@ -7,7 +7,8 @@ arguments; an engine may do so where nothing can tell.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,25 @@ class Var:
             return Var((), dtype_of(value), False, True)
         return Var(value.shape, value.dtype, type(value) is np.ndarray)
 
+    def __repr__(self) -> str:
+        return f"<{_type_text(self)}>"
+
 
 COMMON_LEAVES.add(Var)
+
+
+def substituted(value: Any, values: dict[Var, Any]) -> Any:
+    """An argument with its Vars looked up. A container with none of them keeps its identity."""
+    leaves, structure = flatten(value)
+    if not any(type(leaf) is Var and leaf in values for leaf in leaves):
+        return value
+    return structure.build(values.get(leaf, leaf) if type(leaf) is Var else leaf for leaf in leaves)
+
+
+def axis_order(array: Any) -> list[int]:
+    """The axes longer than 1, from the slowest in memory to the fastest."""
+    axes = [axis for axis, n in enumerate(np.shape(array)) if n > 1]
+    return sorted(axes, key=lambda axis: -abs(array.strides[axis]))
 
 
 class GuardMiss(Exception):
@@ -127,18 +145,57 @@ class Step:
                 found += [leaf for leaf in flatten(arg)[0] if type(leaf) is Var]
         return found
 
+    def __repr__(self) -> str:
+        args = [*map(repr, self.args), *[f"{k}={v!r}" for k, v in self.kwargs.items()]]
+        return f"{self.name}({', '.join(args)}) -> {list(self.outputs)}"
+
     @property
     def name(self) -> str:
         owner = getattr(self.op, "__self__", None)
         return repr(owner) if self.afresh and hasattr(owner, "rule") else name_of(self.op)
 
 
-@dataclass
+@dataclass(repr=False)
 class Program:
+    """What `trace` gives and a pass takes: callable, printable, and a sequence of steps.
+
+    A step has an `op`, its `args` and `kwargs`, and its `outputs`.
+    """
+
     inputs: list[Var]
     steps: list[Step]
     outputs: list[Any]  # Vars and constants: the leaves of the result
     structure: Structure
+    # The arguments' leaves (Vars and constants), their structure, and the axis orders that matter.
+    parameters: Any = field(default=None, compare=False)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        from gradrules.program.evaluate import evaluate
+
+        return evaluate(self, args, kwargs)
+
+    def rewrite(self, change: Callable[[Step], Any]) -> Program:
+        """A new program, with each step replaced by what `change(step)` returns.
+
+        That is None to keep it, an earlier value or a constant, or `(f, *args)` for that call.
+        """
+        from gradrules.program.rewrite import rewrite
+
+        return rewrite(self, change)
+
+    def producer(self, value: Any) -> Step | None:
+        """The step that computes a value; None for an input or a constant."""
+        return self._producers.get(value) if type(value) is Var else None
+
+    @cached_property
+    def _producers(self) -> dict[Var, Step]:
+        return {var: step for step in self.steps for var in step.outputs}
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.steps[index]
 
     def __iter__(self) -> Iterator[Step]:
         return iter(self.steps)
@@ -185,6 +242,8 @@ class Program:
             outputs = ", ".join(map(define, step.outputs))
             lines.append(f"  {outputs}{' = ' if outputs else ''}{step.name}({', '.join(args)})")
         return "\n".join([*lines, f"  return {show(self.structure.build(self.outputs))}"])
+
+    __repr__ = __str__
 
 
 class _Name(str):

@@ -25,6 +25,7 @@ _COPIES = {
 
 
 def remove_dead_code(program: Program) -> Program:
+    """Drop the steps that neither a result nor a guard needs."""
     needed = {ref for ref in program.outputs if type(ref) is Var}
     steps = []
     for step in reversed(program.steps):
@@ -126,4 +127,5 @@ def _key(value: Any) -> Any:
 
 
 def optimise(program: Program) -> Program:
+    """All the built-in passes, as `prepare` runs them by default."""
     return remove_dead_code(simplify(remove_dead_code(program)))

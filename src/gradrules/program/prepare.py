@@ -17,19 +17,30 @@ import numpy as np
 from gradrules.containers import COMMON_LEAVES, flatten, map_leaves
 from gradrules.debug import debugging, is_debugging
 from gradrules.errors import ArgumentError, CompileError, name_of
-from gradrules.levels import Box, Trace, concrete, decide, live_traces, this_thread, top_trace
+from gradrules.levels import (
+    Box,
+    Fence,
+    Trace,
+    concrete,
+    decide,
+    live_traces,
+    this_thread,
+    top_trace,
+)
 from gradrules.operands import is_number, unbox_objects
 from gradrules.operation import Operation
-from gradrules.program.ir import GuardMiss, Program, guard
+from gradrules.program.ir import GuardMiss, Program, axis_order, guard
 from gradrules.program.numpy_engine import compile_python, describe_calls
 from gradrules.program.passes import optimise
-from gradrules.program.tracer import Tracer
+from gradrules.program.rewrite import Pass, run_passes
+from gradrules.program.tracer import Tracer, VerbatimTracer
 from gradrules.scratch import Scratch, is_scratch, scratch_copy
 from gradrules.views import read_only
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Engine = Literal["auto", "native", "numpy"]
+Passes = Sequence[Pass] | None
 
 MAX_TRACES = 16  # for one kind of arguments
 MAX_KINDS = 128
@@ -40,8 +51,10 @@ _warned_of_compiler = False
 class Variant:
     """One path through the function, compiled."""
 
-    def __init__(self, program: Program, tracer: Tracer, inputs: list[Any], engine: Engine) -> None:
-        self.program = optimise(program)
+    def __init__(
+        self, program: Program, tracer: Tracer, inputs: list[Any], engine: Engine, passes: Passes
+    ) -> None:
+        self.program = optimise(program) if passes is None else run_passes(program, passes)
         self.run, self.summary = _compile(self.program, engine)
         self.versions = {op: op.version for op in tracer.consulted}
         self.catches_errors = tracer.catches_errors
@@ -79,9 +92,9 @@ def _compile(program: Program, engine: Engine) -> tuple[Callable[..., Any], list
 class Prepared(Generic[P, R]):
     """The result of `prepare`. It may be called from several threads at once."""
 
-    def __init__(self, function: Callable[P, R], engine: Engine) -> None:
+    def __init__(self, function: Callable[P, R], engine: Engine, passes: Passes = None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._engine = function, engine
+        self._function, self._engine, self._passes = function, engine, passes
         self._variants: dict[Any, list[Variant]] = {}
         self._declarations = Operation.declarations
         self._tracing = threading.RLock()
@@ -91,7 +104,7 @@ class Prepared(Generic[P, R]):
         return f"<prepared {name_of(self._function)}>"
 
     def __reduce__(self) -> Any:
-        return Prepared, (self._function, self._engine)
+        return Prepared, (self._function, self._engine, self._passes)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -153,7 +166,7 @@ class Prepared(Generic[P, R]):
             if any(variant not in tried for variant in self._variants.get(key, ())):
                 return self(*args, **kwargs)
             program, tracer, traced_result = self._trace(args, kwargs)
-            variant = Variant(program, tracer, inputs, self._engine)
+            variant = Variant(program, tracer, inputs, self._engine, self._passes)
             if key not in self._variants and len(self._variants) >= MAX_KINDS:
                 del self._variants[next(iter(self._variants))]
             self._variants[key] = [variant, *self._variants.get(key, ())]
@@ -164,10 +177,7 @@ class Prepared(Generic[P, R]):
 
     def _trace(self, args: Any, kwargs: Any) -> tuple[Program, Tracer, Any]:
         with Tracer() as tracer:
-            args = [_as_traced(arg, tracer) for arg in args]
-            kwargs = {name: _as_traced(value, tracer) for name, value in kwargs.items()}
-            result = map_leaves(unbox_objects, self._function(*args, **kwargs))
-            program = tracer.finish(result)
+            program, result = _record(tracer, self._function, args, kwargs)
         return program, tracer, map_leaves(_plain_copy, result)
 
     def _eagerly(self, tried: Sequence[Variant], args: Any, kwargs: Any) -> Any:
@@ -195,7 +205,7 @@ class Prepared(Generic[P, R]):
         variants = self._variants.get(key)
         variant = variants[0] if variants else None
         if variant is None:
-            variant = Variant(*self._trace(args, kwargs)[:2], inputs, self._engine)
+            variant = Variant(*self._trace(args, kwargs)[:2], inputs, self._engine, self._passes)
         guards = ", ".join(f"{line} ({n}x)" for line, n in variant.decisions().items())
         heading = f"{name_of(self._function)}: {len(variant.program.steps)} steps"
         return "\n".join([heading, *variant.summary, f"guards: {guards or 'none'}"])
@@ -327,19 +337,49 @@ def _as_traced(argument: Any, tracer: Tracer) -> Any:
     return argument if unchanged else structure.build(traced)
 
 
+def _record(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> tuple[Program, Any]:
+    args = tuple([_as_traced(arg, tracer) for arg in args])
+    kwargs = {name: _as_traced(value, tracer) for name, value in kwargs.items()}
+    leaves, structure = flatten((args, dict(sorted(kwargs.items()))))
+    refs = [leaf._node if isinstance(leaf, Box) else leaf for leaf in leaves]
+    orders = {x._node: axis_order(x._value) for x in leaves if isinstance(x, Box)}
+    result = map_leaves(unbox_objects, function(*args, **kwargs))
+    program = tracer.finish(result)
+    program.parameters = refs, structure, orders if tracer.layout_matters else {}
+    return program, result
+
+
+def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
+    """The operations of one call, as a program for arguments of the same shapes and dtypes."""
+    if not callable(function):
+        raise ArgumentError(f"trace takes a function, not {function!r}.")
+    args, kwargs = map_leaves(lambda leaf: concrete(unbox_objects(leaf)), (args, kwargs))
+    _read_arguments(args, kwargs)  # refuses what is neither an input nor static
+    # A tracked value of its closure would become a constant, and lose its derivative.
+    with Fence(function, None), VerbatimTracer() as tracer:
+        return run_passes(_record(tracer, function, args, kwargs)[0], ())
+
+
 def _plain_copy(leaf: Any) -> Any:
     leaf = concrete(leaf) if isinstance(leaf, Box) else leaf
     return leaf.copy() if type(leaf) is _ARRAY else leaf
 
 
-def prepare(function: Callable[P, R], /, *, engine: Engine = "auto") -> Prepared[P, R]:
+def prepare(
+    function: Callable[P, R], /, *, engine: Engine = "auto", passes: Passes = None
+) -> Prepared[P, R]:
     """Compile a NumPy function, usually a gradient, on its first call.
 
     Floats and arrays are inputs. Other arguments are static, and each new value traces again.
     What the function reads from elsewhere is fixed at tracing, until `.reset()`.
+    A list of `passes` replaces the built-in ones, which are in `gradrules.passes`.
     """
     if not callable(function):
         raise ArgumentError(f"prepare takes a function, not {function!r}.")
     if engine not in ("auto", "native", "numpy"):
         raise ArgumentError(f'engine must be "auto", "native" or "numpy", not {engine!r}.')
-    return Prepared(function, engine)
+    if passes is not None and not (isinstance(passes, Sequence) and all(map(callable, passes))):
+        raise ArgumentError(
+            f"passes must be a list of functions from Program to Program, not {passes!r}."
+        )
+    return Prepared(function, engine, None if passes is None else tuple(passes))

@@ -9,7 +9,7 @@ import numbers
 import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from gradrules.custom.foreign import call_plain
 from gradrules.errors import ArgumentError, EscapeError, is_ours, user_line
 from gradrules.levels import ENDED, Box, Trace, concrete, decide
 from gradrules.operands import unbox_objects
-from gradrules.operation import Operation
+from gradrules.operation import NO_MATCH, Operation, interceptors
 from gradrules.program.ir import Program, Result, Step, Var, guard, identity, is_traceable
 from gradrules.snapshots import identical, snapshot
 from gradrules.tracked import TrackedArray, TrackedScalar, box
@@ -229,6 +229,22 @@ class Tracer(Trace):
             if step.op is guard and step.keep:
                 del self._guards[step.args[0]]
             step.keep = False
+
+
+class VerbatimTracer(Tracer):
+    """Keeps each call that has a user's rule as one step, so the program has its derivatives."""
+
+    verbatim = True
+
+    def __enter__(self) -> Self:
+        interceptors.add(self)
+        self.at_end.append(lambda: interceptors.discard(self))
+        return super().__enter__()
+
+    def intercept(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op.rules is None or op.traits.view:
+            return NO_MATCH
+        return self.process_whole(op, args, kwargs)
 
 
 @functools.lru_cache(maxsize=1024)

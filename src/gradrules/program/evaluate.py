@@ -1,0 +1,119 @@
+"""Calling a program step by step, on plain or tracked values."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from gradrules import views
+from gradrules.containers import flatten
+from gradrules.custom.foreign import own_copy, stop_gradient
+from gradrules.errors import ArgumentError, NoRuleError
+from gradrules.interpreting import is_internal
+from gradrules.levels import concrete, decide, holds_tracked, top_trace
+from gradrules.operands import dtype_of, is_number, shape_of, unbox_objects
+from gradrules.operation import operation
+from gradrules.program.ir import (
+    GuardMiss,
+    Program,
+    Step,
+    Var,
+    axis_order,
+    guard,
+    identity,
+    substituted,
+)
+from gradrules.scratch import Scratch
+from gradrules.writes import with_added, with_set
+
+
+def evaluate(program: Program, args: Any, kwargs: dict[str, Any]) -> Any:
+    values = _bind(program, args, kwargs)
+    last = program.last_uses()
+    for position, step in enumerate(program):
+        try:
+            results = _outputs(step, _run(step, values))
+        except GuardMiss:
+            raise ArgumentError(
+                f"a guard of this program failed: at {step.line or step.name}, these arguments "
+                "give another decision or shape than the traced ones did. Trace it again with "
+                "them, use np.where for a branch, or use gr.prepare, which traces again by itself."
+            ) from None
+        for var, value in zip(step.outputs, results, strict=True):
+            values[var] = value.item() if var.weak and top_trace((value,)) is None else value
+        for var in step.inputs():
+            if last[var] == position:
+                values.pop(var, None)
+    return program.structure.build(own_copy(substituted(ref, values)) for ref in program.outputs)
+
+
+def _bind(program: Program, args: Any, kwargs: dict[str, Any]) -> dict[Var, Any]:
+    expected, structure, orders = program.parameters
+    leaves, given = flatten((args, dict(sorted(kwargs.items()))))
+    paths = [f"{'args' if path[1] == '0' else 'kwargs'}{path[3:]}" for path in structure.paths()]
+    if given != structure:
+        raise ArgumentError(
+            f"this program takes arguments with the parts {paths}, in the containers that it was "
+            "traced with. Pass those, or trace it again."
+        )
+    values = {}
+    for leaf, ref, path in zip(leaves, expected, paths, strict=True):
+        leaf = unbox_objects(leaf.buffer if type(leaf) is Scratch else leaf)
+        if type(ref) is not Var:
+            if leaf is ref or (type(leaf) is type(ref) and leaf == ref):
+                continue
+            wanted, found = f"the constant {ref!r}", repr(leaf)
+        elif not is_number(leaf):
+            wanted, found = repr(ref), f"a {type(leaf).__name__}"
+        elif (shape_of(leaf), dtype_of(leaf)) != (ref.shape, ref.dtype):
+            wanted = f"{ref.dtype} of shape {ref.shape}"
+            found = f"{dtype_of(leaf)} of shape {shape_of(leaf)}"
+        elif ref in orders and orders[ref] != axis_order(concrete(leaf)):
+            wanted, found = "an array whose memory order matters", "in another order"
+        else:
+            values[ref] = leaf
+            continue
+        raise ArgumentError(
+            f"this program was traced with {path} as {wanted}, but now it is {found}. Trace it "
+            "again, or use gr.prepare, which does so by itself."
+        )
+    return values
+
+
+def _run(step: Step, values: dict[Var, Any]) -> Any:
+    op = step.op
+    args = [substituted(arg, values) for arg in step.args]
+    kwargs = {name: substituted(value, values) for name, value in step.kwargs.items()}
+    if op is guard:
+        return guard(decide(args[0]), args[1])
+    if op is identity:
+        return args[0]
+    if op is with_set or op is with_added:
+        return views.assign(np.copy(args[0], order="C"), args[1], args[2], op is with_added)
+    if op is operator.getitem:
+        return views.getitem(*args)
+    if step.afresh:
+        args = [views.read_only(arg) for arg in args]
+    if op is stop_gradient or not is_internal(op):
+        return op(*args, **kwargs)
+    if not step.afresh and operation(op).builtin is not None:
+        return operation(op).bind(*args, **kwargs)
+    if step.afresh and holds_tracked((args, kwargs)):
+        raise NoRuleError(
+            f"this program calls {step.name}, which cannot be differentiated again as a step. "
+            "Differentiate the function first, and trace the result."
+        )
+    return operation(op).run_whole(args, kwargs)
+
+
+def _outputs(step: Step, result: Any) -> list[Any]:
+    if step.result is None:
+        if step.outputs and type(result) in (float, complex, int, bool):
+            result = step.outputs[0].dtype.type(result)
+        return [result] if step.outputs else []
+    leaves, structure = flatten(result)
+    plain = step.result(structure.build(map(concrete, leaves)))
+    found = [x for x, ref in zip(leaves, step.result.leaves, strict=True) if type(ref) is Var]
+    return [y if x is concrete(x) else x for x, y in zip(found, plain, strict=True)]

@@ -1,0 +1,112 @@
+"""Building a changed program, and running users' passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import flatten
+from gradrules.errors import ArgumentError, count, describe
+from gradrules.levels import Fence
+from gradrules.operands import dtype_of, is_number, shape_of
+from gradrules.program.ir import Program, Step, Var, guard, identity, substituted
+from gradrules.program.passes import remove_dead_code
+from gradrules.program.tracer import VerbatimTracer
+from gradrules.tracked import box
+
+Pass = Callable[[Program], Program]
+
+
+def rewrite(program: Program, change: Callable[[Step], Any]) -> Program:
+    renamed: dict[Var, Any] = {}
+    steps: list[Step] = []
+    for step in program:
+        new = change(step)
+        if new is None or new is step:
+            added = [step]
+        else:
+            is_call = type(new) is tuple and new and callable(new[0])
+            added, results = _traced(*new) if is_call else ([], flatten(new)[0])
+            _check_forms(change, step, results)
+            for var, result in zip(step.outputs, results, strict=True):
+                if type(result) is not Var:
+                    result = np.array(result) if var.is_array else var.dtype.type(result)
+                elif (result.is_array, result.weak) == (var.is_array, var.weak):
+                    renamed[var] = renamed.get(result, result)
+                    continue
+                added.append(Step(identity, (result,), {}, (var,)))
+        for each in added:
+            args = [substituted(arg, renamed) for arg in each.args]
+            steps.append(each.replaced(args, substituted(each.kwargs, renamed)))
+    outputs = [substituted(ref, renamed) for ref in program.outputs]
+    changed = replace(program, steps=steps, outputs=outputs)
+    _check(changed, describe(change))
+    return changed
+
+
+def _traced(function: Any, *args: Any) -> tuple[list[Step], list[Any]]:
+    """The steps and results of a call, in the forms that engines expect. Values are made up."""
+    random = np.random.default_rng(0)
+    with Fence(function, None), VerbatimTracer() as tracer, np.errstate(all="ignore"):
+        boxes = {}
+        for var in Step(identity, args, {}, ()).inputs():
+            value = np.asarray(random.uniform(0.25, 0.75, var.shape)).astype(var.dtype)
+            value.setflags(write=False)
+            made_up = value if var.is_array else value.item() if var.weak else value[()]
+            boxes[var] = box(made_up, tracer, var)
+        part = tracer.finish(function(*substituted(args, boxes)))
+    if any(step.op is guard for step in part):
+        raise ArgumentError(
+            f"{describe(function)} decides something from its arguments' values, which a rewrite "
+            "does not know. Use np.where for a branch, and NumPy's functions in place of math's."
+        )
+    return part.steps, part.outputs
+
+
+def _check_forms(change: Any, step: Step, results: list[Any]) -> None:
+    if list(map(_form, results)) != list(map(_form, step.outputs)):
+        raise ArgumentError(
+            f"{describe(change)} replaced {step.name}, which gives "
+            f"{list(map(_form, step.outputs))}, with {list(map(_form, results))}. Return None, or "
+            f"{count(len(step.outputs), 'value')} of the same shape and dtype, or (f, *args)."
+        )
+
+
+def _form(value: Any) -> str:
+    if type(value) is not Var and not is_number(value):
+        return type(value).__name__
+    return f"{dtype_of(value)} of shape {shape_of(value)}"
+
+
+def _check(program: Program, maker: str) -> None:
+    try:
+        program.check()
+    except ValueError as error:
+        raise ArgumentError(f"{maker} made a broken program: {error}.") from None
+
+
+def run_passes(program: Program, passes: Sequence[Pass]) -> Program:
+    if any(step.afresh and not step.keep for step in program):
+        program = remove_dead_code(program)  # calls that tracing only tried must never be replayed
+    for each in passes:
+        name = f"the pass {describe(each)}"
+        inputs, forms = list(program.inputs), (program.structure, [*map(_form, program.outputs)])
+        try:
+            program = each(program)
+        except Exception as error:
+            error.add_note(f"gradrules: in {name}")
+            raise
+        if not isinstance(program, Program):
+            raise ArgumentError(f"{name} returned a {type(program).__name__}. Return a Program.")
+        _check(program, name)
+        if (program.structure, [*map(_form, program.outputs)]) != forms or (
+            list(map(_form, program.inputs)) != list(map(_form, inputs))
+        ):
+            raise ArgumentError(
+                f"{name} changed the shapes or dtypes of the program's inputs or results. Return "
+                "a program that takes and gives the same."
+            )
+    return program
