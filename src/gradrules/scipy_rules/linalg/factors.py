@@ -15,7 +15,7 @@ from gradrules.scipy_rules.linalg.solves import TRIANGULAR, oriented
 from gradrules.standins import stand_in
 
 # Some versions of SciPy leave the input in the other triangle, and some clear it.
-_KEEPS_OTHER_TRIANGLE = bool(linalg.cho_factor([[2.0, 1.0], [1.0, 2.0]])[0][1, 0])
+_KEEPS_OTHER_TRIANGLE = bool(linalg.cho_factor(np.eye(2) + 1)[0][1, 0])
 
 
 @stand_in(linalg.cholesky)

@@ -13,6 +13,31 @@ from gradrules.scipy_rules.linalg.solves import TRIANGULAR
 from gradrules.standins import stand_in
 
 
+def vectors_of(a: Any, *, singular: bool) -> Any:
+    return linalg.svd(a, full_matrices=False)[0] if singular else linalg.eig(a)[1]
+
+
+VECTORS_OF = constant(vectors_of)
+
+
+def _flips(a: Any, v: Any, singular: bool) -> Any:
+    """NumPy computes single precision in double, and may come to other signs than SciPy."""
+    chosen = VECTORS_OF.bind(stop_gradient(a), singular=singular)
+    k = chosen.shape[-1]
+    overlap = np.real(np.sum(np.conjugate(stop_gradient(v)[..., :k]) * chosen, axis=-2))
+    return overlap < 0
+
+
+def _flipped(v: Any, flips: Any) -> Any:
+    """`v` with some of its leading columns negated."""
+    rest = np.zeros((*flips.shape[:-1], v.shape[-1] - flips.shape[-1]), bool)
+    return np.where(np.concatenate([flips, rest], -1)[..., None, :], -v, v)
+
+
+def _is_single(a: Any) -> bool:
+    return bool(np.finfo(a.dtype).bits == 32)
+
+
 @stand_in(linalg.svd)
 def _svd(
     a: Any,
@@ -25,7 +50,13 @@ def _svd(
     (a,) = floats(a, check_finite=check_finite)
     if lapack_driver != "gesdd" and (compute_uv or lapack_driver != "gesvd"):
         raise unsupported(linalg.svd, f"the vectors of lapack_driver={lapack_driver!r}")
-    return tuple(np.linalg.svd(a, full_matrices)) if compute_uv else np.linalg.svdvals(a)
+    if not compute_uv:
+        return np.linalg.svdvals(a)
+    u, s, vh = np.linalg.svd(a, full_matrices)
+    if _is_single(a):
+        flips = _flips(a, u, singular=True)
+        u, vh = _flipped(u, flips), adjoint(_flipped(adjoint(vh), flips))
+    return u, s, vh
 
 
 @stand_in(linalg.svdvals)
@@ -125,6 +156,8 @@ def _eig(
     w = w.astype(np.result_type(w.dtype, np.complex64))
     if not right:
         return w
+    if _is_single(a):
+        v = _flipped(v, _flips(a, v, singular=False))
     return w, np.real(v) if a.dtype.kind != "c" and np.all(np.imag(w) == 0) else v
 
 
