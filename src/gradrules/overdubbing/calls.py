@@ -283,8 +283,8 @@ def _adapted(f: Any) -> Any:
         return functools.partial(_call_numpy, f)
     if type(owner) is np.ndarray or isinstance(owner, np.generic):
         return functools.partial(_call_array_method, owner, f.__name__)
-    if package_of(type(owner)) == "scipy":  # a compiled method, as SuperLU.solve is
-        load_for(type(owner).__module__)
+    if type(owner).__name__ == "SuperLU":  # a compiled class, which does not name its module
+        load_for("scipy.sparse")
         if (found := find(getattr(type(owner), f.__name__, None))) is not None:
             return functools.partial(_call_stand_in, found, owner)
     if type(owner) in (list, dict, set):

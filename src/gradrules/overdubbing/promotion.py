@@ -111,6 +111,11 @@ def see(value: Any) -> Any:
         if twin is None or not value.size:
             break
         value = twin.of(value)
+    if twins and str(type(value).__module__).startswith("scipy.sparse"):
+        if isinstance(see(getattr(value, "data", None)), Box):  # its entries were written to
+            from gradrules.scipy_rules._sparse_matrix import operand
+
+            return operand(value)
     return value
 
 

@@ -13,8 +13,8 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from gradrules import views
-from gradrules.errors import ArgumentError
-from gradrules.levels import live_traces, top_trace
+from gradrules.errors import ArgumentError, NoRuleError
+from gradrules.levels import holds_tracked, is_tracked, live_traces, top_trace
 from gradrules.operands import as_array, unbox_objects
 from gradrules.overdubbing import calls
 from gradrules.overdubbing.calls import Overdubbed, is_users, iterable, package_of, resolve
@@ -67,7 +67,8 @@ def _binary(name: str) -> Callable[[Any, Any], Any]:
 
 def _with_objects(name: str, python: Any, a: Any, b: Any) -> Any:
     for mine, other in ((a, b), (b, a)):
-        if live_traces and package_of(type(other)) == "scipy" and first_box(mine) is not None:
+        from_scipy = package_of(other.__class__) == "scipy"  # or standing in for such an object
+        if live_traces and from_scipy and first_box(mine) is not None:
             load_for(type(other).__module__)
             for hook in operator_hooks:
                 if (result := hook(python, a, b)) is not NotImplemented:
@@ -95,6 +96,13 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
             b = unbox_objects(see_inside(b))
             python(writable(a, b), see(b))
             return a
+        a = see(a)
+        if name in ("mul", "truediv") and type(a).__module__.startswith("scipy.sparse"):
+            if isinstance(b, TrackedScalar) and is_tracked(b):  # an alias would keep the old values
+                raise NoRuleError(
+                    f"a plain {type(a).__name__} cannot be scaled in place by a tracked value. "
+                    "Write A = A * t."
+                )
         if not hasattr(type(a), f"__i{name}__") or (
             package_of(type(a)) == "scipy" and first_box(b) is not None
         ):
@@ -174,7 +182,7 @@ def item(container: Any, key: Any) -> Any:
             return np.hstack(arrays) if container is np.r_ else np.column_stack(arrays)
     elif kind is not list and (method := _users_method(container, "__getitem__")) is not None:
         return method(key)
-    return container[key]
+    return (see(container) if twins else container)[key]
 
 
 def _set_item(container: Any, key: Any, value: Any) -> None:
@@ -184,10 +192,15 @@ def _set_item(container: Any, key: Any, value: Any) -> None:
     elif type(container) is np.flatiter:
         value = unbox_objects(see_inside(value))
         writable(container.base, value).flat[key] = value
+    elif type(container).__module__.startswith("scipy.sparse") and holds_tracked(see_inside(value)):
+        raise NoRuleError(
+            f"a tracked value cannot be written into a {type(container).__name__}. Collect the "
+            "entries in lists, and build it with coo_array((values, (rows, columns)))."
+        )
     elif (method := _users_method(container, "__setitem__")) is not None:
         method(key, value)
     else:
-        container[key] = value
+        see(container)[key] = value
 
 
 class _Target:
@@ -248,7 +261,7 @@ def owner(value: Any) -> Any:
     kind = type(value)
     if kind in _PLAIN_OWNERS:
         return value
-    if kind in _ARRAYS:
+    if kind in _ARRAYS or (twins and see(value) is not value):
         return see(value)
     return _Owner(value) if isinstance(kind, Hashable) and _properties(kind) else value
 
