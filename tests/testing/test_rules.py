@@ -152,3 +152,45 @@ def test_check_gradient_finds_the_rule():
 def test_a_derivative_that_cancels_to_rounding_passes():
     f = ruled(lambda x: x / np.sqrt(x * x), lambda g, x: ((g - x * (g * x) / (x * x)) / abs(x),))
     assert check_rule(f, X * 1e-6) is None
+
+
+@pytest.mark.parametrize("x", [X * 1e-6, X.astype("f4") * 1e-6, np.linspace(1e-6, 2e-6, 30)])
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [
+        (lambda x: np.exp(-x) - 1, lambda x: -np.exp(-x)),
+        (lambda x: 1 - np.cos(x), np.sin),
+        (lambda x: np.log(1 + x * x), lambda x: 2 * x / (1 + x * x)),
+    ],
+)
+def test_values_that_cancel(function, slope, x):
+    check_rule(ruled(function, lambda g, x: (g * slope(x),)), x)
+    with pytest.raises(AssertionError, match="constant factor"):
+        check_rule(ruled(function, lambda g, x: (2 * g * slope(x),)), x)
+
+
+def test_real_stairs_and_flats_are_not_smoothed():
+    check_rule(ruled(np.floor, lambda g, x: (0 * g,)), 1e6 + 0.5)
+    for function, x in [(np.floor, 1.9), (lambda x: x - np.clip(x, -1e-5, 1e-5), 1e-6)]:
+        with pytest.raises(AssertionError, match="wrong derivative"):
+            check_rule(ruled(function, lambda g, x: (g,)), x)
+
+
+@pytest.mark.parametrize("x", [[30.0, -10], [1e-3, -40]])
+def test_a_large_entry_does_not_hide_a_small_one(x):
+    check_rule(ruled(np.exp, lambda g, x: (g * np.exp(x),)), np.array(x))
+    with pytest.raises(AssertionError, match=r"x\[1\]"):
+        check_rule(ruled(np.exp, lambda g, x: (g * np.exp(x) * np.array([1, 2]),)), np.array(x))
+
+
+def test_curvature_is_no_kink():
+    with pytest.raises(AssertionError, match=r"constant factor: 1\.01 "):
+        check_rule(sine(lambda g, x: (1.01 * g * np.cos(x),)), X * 1e6)
+
+
+def test_one_wrong_entry_is_no_constant_factor():
+    x = np.random.default_rng(0).uniform(0.5, 1.5, 2005)[5:]
+    factors = np.where(np.arange(2000) == 1999, 1.01, 1)
+    with pytest.raises(AssertionError, match=r"x\[1999\]") as caught:
+        check_rule(sine(lambda g, x: (g * np.cos(x) * factors,)), x)
+    assert "constant factor" not in str(caught.value)

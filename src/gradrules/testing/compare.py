@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +23,12 @@ class Differences:
     """Slopes of `f` at `x`, in real coordinates, with bounds on their errors.
 
     Nothing says on what scale `f` varies, so steps of every size are tried. A longer step is
-    believed only while it agrees with the shorter ones.
+    believed only while it agrees with the shorter ones. If `coarse`, a value that moves in tiny
+    stairs, from cancellation or a solver's tolerance, is taken for the smooth one that it follows.
     """
 
-    def __init__(self, f: Callable[[Any], Any], x: Any) -> None:
+    def __init__(self, f: Callable[[Any], Any], x: Any, coarse: bool) -> None:
+        self.coarse = coarse
         self.f, self.like, self.outputs = f, x, floats(f(x))
         self.x, self.y = vector([x]), vector(self.outputs)
         self.eps = self.step_eps = precision([x, *self.outputs])
@@ -40,7 +43,10 @@ class Differences:
         except Exception:  # the function takes only its own dtype
             return
         y = vector(outputs)
-        if y.shape == self.y.shape and np.allclose(y, self.y, 1e-2, 1e-2 * _largest(y), True):
+        if y.shape != self.y.shape:
+            return
+        cancelled = (self.y == 0) & (np.abs(y) < self.eps)
+        if np.all(cancelled | np.isclose(y, self.y, 1e-2, 1e-2 * _largest(y), True)):
             self.like, self.y, self.step_eps = wide, y, precision(outputs)
 
     def _at(self, step: Any) -> Any:
@@ -57,6 +63,24 @@ class Differences:
         ends = np.array([[self._at(-h * v), self._at(h * v)] for h in steps])
         central = (ends[:, 1] - ends[:, 0]) / (2 * steps[:, None])
         rounding = eps * (np.abs(ends).sum(axis=1) + np.abs(central)) / steps[:, None]
+        best, bound = self._extrapolated(central, rounding, length)
+        if self.coarse:
+            stair = self._stair(v, steps, ends)
+            rounding = rounding + stair / steps[:, None]
+            smooth, doubt = self._extrapolated(central, rounding, length)
+            settled = (stair > 0) & (doubt < 0.01 * np.abs(smooth))
+            best, bound = np.where(settled, smooth, best), np.where(settled, doubt, bound)
+        return best, bound
+
+    def _stair(self, v: Any, steps: Any, ends: Any) -> Any:
+        """The first move of each value that is flat here and, unlike past a kink, flat again."""
+        moves, each = np.abs(ends[:, 1] - self.y), np.arange(self.y.size)
+        first = np.argmax(moves > 0, axis=0)
+        past = np.minimum(first + np.array([[0], [1], [2]]), len(steps) - 1)
+        is_flat = np.array([self._at((h + steps[0]) * v) for h in steps]) == ends[:, 1]
+        return np.where(is_flat[past, each].any(axis=0), moves[first, each], 0)
+
+    def _extrapolated(self, central: Any, rounding: Any, length: float) -> tuple[Any, Any]:
         slopes = central[:-1] + (central[:-1] - central[1:]) / (_RATIO**2 - 1)
         errors = np.abs(slopes[1:] - slopes[:-1]) + rounding[:-2]
         best, bound = self.y * np.nan, np.full(self.y.shape, np.inf)
@@ -67,9 +91,12 @@ class Differences:
         return best, 10 * (bound + self.eps * np.abs(self.y) * min(1, length))
 
     def bend(self, v: Any, w: Any) -> float:
-        """How much the slopes on the two sides differ."""
-        h = self.step_eps**0.45
-        return float(abs(np.nan_to_num(self._at(h * v) + self._at(-h * v) - 2 * self.y) @ w) / h)
+        """How much the slopes on the two sides differ, unless that shrinks with the step."""
+        wide, narrow = (
+            float(abs(np.nan_to_num(self._at(h * v) + self._at(-h * v) - 2 * self.y) @ w) / h)
+            for h in self.step_eps**0.45 / np.array([1, _RATIO**2])
+        )
+        return wide if narrow > wide / _RATIO else 0.0
 
 
 def _largest(values: Any) -> float:
@@ -79,9 +106,9 @@ def _largest(values: Any) -> float:
 class Comparison:
     """The truth about one argument, to hold any number of pullbacks against."""
 
-    def __init__(self, f: Callable[[Any], Any], x: Any, name: str) -> None:
+    def __init__(self, f: Callable[[Any], Any], x: Any, name: str, coarse: bool = False) -> None:
         self.x, self.name = x, name
-        self.differences = d = Differences(f, x)
+        self.differences = d = Differences(f, x, coarse)
         self.is_whole = d.x.size <= _MAX_BASIS
         rng = np.random.default_rng(0)
         directions = np.eye(d.x.size) if self.is_whole else rng.uniform(-1, 1, (3, d.x.size))
@@ -97,6 +124,13 @@ class Comparison:
         if len(outputs) > 1:
             for i in range(min(len(outputs), _MAX_BASIS)):
                 found.append([g if j == i else g * 0 for j, g in enumerate(found[0])])
+        if self.is_whole and self.differences.eps < 1e-10:
+            # Elementwise results share no rounding, so the small ones can count as much.
+            sure = np.abs(self.slopes) > 1e4 * self.errors
+            sure = sure.any(axis=0) & (np.count_nonzero(self.slopes, axis=0) == 1)
+            sizes = np.where(sure, np.abs(self.slopes).sum(axis=0), np.inf)
+            if _largest(sizes) > 1e3 * (least := sizes.min(initial=np.inf)):
+                found.append(unvector(vector(found[0]) * (least / sizes), outputs))
         return found
 
     def _excess(self, tangent: Any, w: Any, v: Any, slopes: Any, errors: Any) -> Any:
@@ -116,8 +150,14 @@ class Comparison:
             tangent, w = vector([pull(cotangent)]), vector(cotangent)
             excess = self._excess(tangent, w, self.directions, self.slopes, self.errors)
             if np.any(excess > 1):
+                if not self.differences.coarse:
+                    return self._coarse.fault(pull)
                 return self._explain(pull, tangent, w, excess)
         return None
+
+    @functools.cached_property
+    def _coarse(self) -> Comparison:
+        return Comparison(self.differences.f, self.x, self.name, coarse=True)
 
     def _worst(self, tangent: Any, w: Any, excess: Any) -> int:
         d = self.differences
@@ -151,9 +191,9 @@ class Comparison:
         )
         if d.bend(v, w) > abs(tangent[k] - expected) * d.sizes[k] > 0:
             return f"{text} The function has a kink or a jump here: check it at another point."
-        return f"{text} {self._pattern(pull, tangent, w)}".rstrip()
+        return f"{text} {self._pattern(pull, tangent, w, tangent[k] / expected)}".rstrip()
 
-    def _pattern(self, pull: Callable[[Parts], Any], tangent: Any, w: Any) -> str:
+    def _pattern(self, pull: Callable[[Parts], Any], tangent: Any, w: Any, ratio: Any) -> str:
         outputs, x = self.differences.outputs, self.x
         if not np.isfinite(tangent).all():
             return "The tangent is NaN or infinite."
@@ -175,7 +215,9 @@ class Comparison:
                 return "A conjugate is missing or extra: a pullback conjugates the partials."
         got, expected = self.directions @ tangent, self.slopes @ w
         factor = np.nansum(got * expected) / np.nansum(expected * expected)
-        if got.size > 1 and np.isfinite(factor) and factor != 0 and fits(tangent / factor):
+        # Along a few random directions, one wrong entry can pass for a factor near 1.
+        explains = abs(ratio - factor) < 0.5 * abs(factor - 1)
+        if got.size > 1 and explains and factor != 0 and fits(tangent / factor):
             return f"It is off by a constant factor: {factor:.6g} times the truth."
         transposed = "A transpose is missing or extra."
         if x.ndim > 1 and x.shape[-1] == x.shape[-2] and fits(vector([shaped.swapaxes(-1, -2)])):
@@ -185,4 +227,4 @@ class Comparison:
             slope, error = (a / self.differences.sizes.min() for a in (slope, error))
             if np.all(np.abs(slope - tangent) <= error + 1e-3 * _largest(slope)):
                 return transposed
-        return f"It is off by a factor of {factor:.6g}." if got.size == 1 else ""
+        return f"It is off by a factor of {factor:.6g}." if got.size == 1 and explains else ""
