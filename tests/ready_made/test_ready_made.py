@@ -126,3 +126,12 @@ def test_the_calls_and_limits_of_differences():
         gr.hessian(f)(X, X)
     with pytest.raises(gr.NoRuleError, match="do not settle"):
         gr.gradient(ruled(gr.finite_difference_rule(), lambda x: np.floor(x)))(1.0)
+
+
+def test_differences_are_judged_in_the_units_of_the_result():
+    fast = ruled(gr.finite_difference_rule(), lambda x: 1e-9 * math.sin(1e5 * x))
+    with pytest.raises(gr.NoRuleError, match="do not settle"):
+        gr.gradient(fast)(1.0)
+    flat = ruled(gr.finite_difference_rule(), lambda x: 1e-9 * (x - 1) ** 3)
+    for x in (1.0, np.float32(1)):
+        assert abs(gr.gradient(flat)(x)) < 1e-16

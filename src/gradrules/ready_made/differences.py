@@ -12,7 +12,7 @@ from gradrules.custom.linear import _as_vector, _from_vector, _real_size
 from gradrules.errors import NoRuleError, name_of
 from gradrules.levels import Box, recording_trace
 from gradrules.operators.arguments import Leaves, as_output
-from gradrules.operators.differences import _reach, slope
+from gradrules.operators.differences import _moved, _reach, slope
 from gradrules.ready_made.base import Flags, ReadyMade, split
 from gradrules.tangents import Spec
 
@@ -57,8 +57,14 @@ class DifferenceRule(ReadyMade):
 
             at, towards = [point[i] for i in used], [directions[i] for i in used]
             found, error = slope(vector, at, towards, np.zeros(centre.shape, coarsest))
-            scale = np.abs(found) + (1 + np.abs(centre)) / _reach(at, towards, 1.0)
-            if np.any(np.isfinite(centre) & ~(error <= 0.01 * scale)):
+            reach = _reach(at, towards, 1.0)
+
+            def settles(typical: float) -> bool:
+                scale = np.abs(found) + (typical + np.abs(centre)) / reach
+                return bool(np.all(~np.isfinite(centre) | (error <= 0.01 * scale)))
+
+            # Where value and slope both vanish, only values further off say what is small.
+            if not settles(0) and not settles(_typical(vector, at, towards, reach)):
                 raise NoRuleError(
                     f"finite differences of {name_of(call[0])} do not settle here: it jumps, is "
                     "noisy, varies too fast, or is at the edge of its domain. Write a rule for it."
@@ -84,6 +90,16 @@ class DifferenceRule(ReadyMade):
             return layout.tangents(_from_vector(matrix[:, used] @ vector[used], inputs))
 
         return value, pullback
+
+
+def _typical(vector: Callable[..., Any], at: Any, towards: Any, reach: Any) -> float:
+    """The size of the results around a point, up to 1."""
+    try:
+        with np.errstate(all="ignore"):
+            size = np.max(np.abs([_moved(vector, at, towards, k * reach) for k in (-0.5, 0.5)]))
+    except (ValueError, ArithmeticError):  # outside the domain
+        return 1.0
+    return float(np.fmin(1, 4 * size))
 
 
 def _need_plain(values: Any) -> None:
