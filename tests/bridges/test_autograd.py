@@ -1,3 +1,5 @@
+import dataclasses
+
 import autograd
 import autograd.numpy as anp
 import numpy as np
@@ -83,3 +85,21 @@ def test_prepared_backend_keeps_each_turn_of_a_loop():
 def test_backend_in_second_order(outer):
     hessian = gr.hessian(lambda x: anp.sum(x**3), backend=gr.SecondOrder(outer, Backend()))
     assert_allclose(hessian(X), np.diag(6 * X))
+
+
+def test_a_tracked_field_is_an_error():
+    @dataclasses.dataclass
+    class Scale:
+        k: float
+
+        def __call__(self, x):
+            return self.k * x
+
+    rule = rule_from(lambda x: 2 * x)
+
+    def scaled(k, v):
+        return gr.grad_from_rule(of=Scale(k), rule=rule)(lambda x: ...)(v)
+
+    assert gr.gradient(scaled, 1)(2.0, 3.0) == 2
+    with pytest.raises(gr.NoRuleError, match="fields"):
+        gr.gradient(scaled)(2.0, 3.0)

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import subprocess
 import sys
@@ -92,3 +93,25 @@ def test_manual():
     blocks = re.findall(r"```py\n(.*?)```", text.split("## SymPy\n")[1].split("\n## ")[0], re.S)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_a_tracked_field_is_an_error():
+    @dataclasses.dataclass
+    class Scale:
+        k: float
+
+        def __call__(self, x):
+            return self.k * x
+
+    rule = rule_from(2 * x, x)
+
+    def scaled(k, v):
+        return gr.grad_from_rule(of=Scale(k), rule=rule)(lambda x: ...)(v)
+
+    assert gr.gradient(scaled, 1)(2.0, 3.0) == 2
+    with pytest.raises(gr.NoRuleError, match="fields"):
+        gr.gradient(scaled)(2.0, 3.0)
+
+
+def test_factorial_below_zero():
+    assert imported(sp.factorial(x), x)(-0.5) == pytest.approx(np.sqrt(np.pi))

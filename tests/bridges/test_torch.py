@@ -189,3 +189,9 @@ def test_manual():
     blocks = re.findall(r"```py\n(.*?)```", text.split("## PyTorch\n")[1].split("\n## ")[0], re.S)
     assert blocks
     exec("\n".join(blocks), {})
+
+
+def test_backend_tells_a_lost_derivative_from_a_constant():
+    assert gr.gradient(lambda x: torch.tensor(2.0), backend=Backend())(1.0) == 0
+    with pytest.raises(gr.NoRuleError, match="not require grad"):
+        gr.gradient(lambda x: torch.tensor(np.sin(x.item())), backend=Backend())(1.0)

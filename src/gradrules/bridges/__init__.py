@@ -1,1 +1,1 @@
-"""Bridges to JAX, PyTorch, autograd and SymPy. Each imports its framework only when it is imported."""
+"""Bridges to JAX, PyTorch, autograd and SymPy. Only a bridge imports its framework."""

@@ -5,6 +5,7 @@ Complex cotangents follow gradrules' convention here. A bridge conjugates them i
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from gradrules.errors import ArgumentError, name_of
 from gradrules.operands import is_inexact, is_number
 from gradrules.operators.api import jvp, vjp
 from gradrules.operators.arguments import as_output
+from gradrules.tangents import NotImplementedTangent
 
 
 def missing(framework: str, extra: str) -> ImportError:
@@ -24,6 +26,13 @@ def missing(framework: str, extra: str) -> ImportError:
 def check_callable(function: Any, who: str) -> None:
     if not callable(function):
         raise ArgumentError(f"{who} takes a function, not {function!r}.")
+
+
+def own_tangent(f: Any) -> Any:
+    """The first tangent of an imported rule, whose function never sees the fields of `f`."""
+    if not dataclasses.is_dataclass(type(f)):
+        return None
+    return NotImplementedTangent("rule_from does not receive fields: pass them as arguments")
 
 
 def replaced(values: Sequence[Any], positions: Sequence[int], others: Sequence[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrules.bridges._common import check_callable, replaced
+from gradrules.bridges._common import check_callable, own_tangent, replaced
 from gradrules.containers import LEAF, flatten, map_leaves
 from gradrules.decorators import grad, primitive
 from gradrules.errors import GradRulesError, NoRuleError, TangentError, name_of
@@ -116,7 +116,7 @@ class ImportedRule:
     def __call__(self, f: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
         foreign = self._foreign
         value = map_leaves(foreign.framework.to_numpy, f(*args, **kwargs))
-        return value, lambda g: (None, *_tangents(foreign, (kwargs, *args), g)[1:])
+        return value, lambda g: (own_tangent(f), *_tangents(foreign, (kwargs, *args), g)[1:])
 
 
 def _with_keywords(fn: Function, kwargs: dict[str, Any], /, *args: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import sympy
 
+from gradrules.bridges._common import own_tangent
 from gradrules.bridges._sympy_values import evaluator
 from gradrules.decorators import primitive, scalar_rule
 from gradrules.errors import ArgumentError, SignatureError, count, name_of
@@ -57,7 +58,7 @@ def rule_from(expr: Any, *symbols: Any) -> Callable[..., Any]:
         def pullback(g: Any) -> tuple[Any, ...]:
             gs = [g[(..., *at)] for at in np.ndindex(*expr.shape)] if is_matrix else g
             each = functools.partial(tangent, gs if is_matrix or is_sequence else [g])
-            return None, *[Thunk(functools.partial(each, i)) for i in range(len(args))]
+            return own_tangent(f), *[Thunk(functools.partial(each, i)) for i in range(len(args))]
 
         if is_matrix:
             return np.reshape(np.stack(values, axis=-1), (*values[0].shape, *expr.shape)), pullback

@@ -59,7 +59,7 @@ def _special() -> dict[str, Function]:
     def part(function: Function, i: int) -> Function:
         return lambda x: function(x)[i]
 
-    same = "erf erfc erfi erfinv erfcinv gamma loggamma beta factorial hankel1 hankel2"
+    same = "erf erfc erfi erfinv erfcinv gamma loggamma beta hankel1 hankel2"
     return {
         **{name: getattr(sp, name) for name in same.split()},
         **{"besselj": sp.jv, "bessely": sp.yv, "besseli": sp.iv, "besselk": sp.kv},
@@ -71,6 +71,7 @@ def _special() -> dict[str, Function]:
         **{"airybi": part(sp.airy, 2), "airybiprime": part(sp.airy, 3)},
         **{"elliptic_k": sp.ellipk, "elliptic_f": sp.ellipkinc},
         "elliptic_e": lambda *args: (sp.ellipe if len(args) == 1 else sp.ellipeinc)(*args),
+        "factorial": lambda x: sp.gamma(x + 1),  # SciPy's own is 0 below zero
         "polygamma": lambda n, x: sp.polygamma(n, x) if np.any(n) else sp.psi(x),
         "lowergamma": lambda a, x: sp.gamma(a) * sp.gammainc(a, x),
         "uppergamma": lambda a, x: sp.gamma(a) * sp.gammaincc(a, x),

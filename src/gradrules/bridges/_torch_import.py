@@ -148,8 +148,27 @@ def _tracked(leaf: Any) -> Any:
     return leaf.detach().requires_grad_().clone() if _is_float(leaf) else leaf
 
 
+def _pull_attached(function: Function, values: list[Any], seeds: list[Any]) -> Tensors:
+    """A result that does not require grad must be a constant."""
+    detached = []
+
+    def watched(*inputs: Any) -> Any:
+        outputs = function(*inputs)
+        detached.append(_is_detached(outputs))
+        return outputs
+
+    found = _pull(watched, values, seeds)
+    if seeds and detached[0] and _backwards.get() is None:
+        if any(_disagrees(function, values, i, seeds, t) for i, t in enumerate(found)):
+            raise NoRuleError(
+                "PyTorch sees no derivative, though the result changes with the argument: it does "
+                "not require grad. Compute it with no detach(), item() or NumPy."
+            )
+    return found
+
+
 class Backend(ImportedBackend):
     """Differentiates functions that are written in torch. Arguments and results are NumPy's."""
 
     __module__ = "gradrules.bridges.torch"
-    _framework = _TORCH
+    _framework = _TORCH._replace(pull=_pull_attached)
