@@ -94,6 +94,10 @@ def write_lil(x):
     sp.lil_matrix((2, 2))[0, 0] = x[0]
 
 
+def rebind_data(x):
+    P.copy().data = x
+
+
 def scale_in_place(x):
     matrix = P.copy()
     matrix *= x[0]
@@ -103,6 +107,7 @@ def scale_in_place(x):
     ("f", "cause"),
     [
         (write_lil, "lil_matrix"),
+        (rebind_data, "cannot be set"),
         (scale_in_place, "in place"),
         (lambda x: m(x).todense() * 2, "np.matrix"),
         (lambda x: (m(x) + P).nnz, "nnz"),

@@ -52,6 +52,10 @@ def _users_method(value: Any, name: str) -> Any:
     return types.MethodType(resolve(method), value) if type(method) is types.FunctionType else None
 
 
+def _is_sparse(value: Any) -> bool:
+    return str(type(value).__module__).startswith("scipy.sparse")
+
+
 def _binary(name: str) -> Callable[[Any, Any], Any]:
     python = getattr(operator, f"__{name}__")
 
@@ -97,7 +101,7 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
             python(writable(a, b), see(b))
             return a
         a = see(a)
-        if name in ("mul", "truediv") and type(a).__module__.startswith("scipy.sparse"):
+        if name in ("mul", "truediv") and _is_sparse(a):
             if isinstance(b, TrackedScalar) and is_tracked(b):  # an alias would keep the old values
                 raise NoRuleError(
                     f"a plain {type(a).__name__} cannot be scaled in place by a tracked value. "
@@ -192,7 +196,7 @@ def _set_item(container: Any, key: Any, value: Any) -> None:
     elif type(container) is np.flatiter:
         value = unbox_objects(see_inside(value))
         writable(container.base, value).flat[key] = value
-    elif type(container).__module__.startswith("scipy.sparse") and holds_tracked(see_inside(value)):
+    elif _is_sparse(container) and holds_tracked(see_inside(value)):
         raise NoRuleError(
             f"a tracked value cannot be written into a {type(container).__name__}. Collect the "
             "entries in lists, and build it with coo_array((values, (rows, columns)))."
@@ -249,6 +253,11 @@ class _Owner:
     def __setattr__(self, name: str, new: Any) -> None:
         value = object.__getattribute__(self, "value")
         cls: Any = type(value)
+        if _is_sparse(value) and holds_tracked(see(new)):
+            raise NoRuleError(
+                f".{name} of a plain {cls.__name__} cannot be set to a tracked value. Write "
+                "A.data[:] = t, or build a new matrix from it."
+            )
         member = _properties(cls).get(name)
         if member is None or not member.fset or cls.__setattr__ is not object.__setattr__:
             setattr(value, name, new)
@@ -263,6 +272,8 @@ def owner(value: Any) -> Any:
         return value
     if kind in _ARRAYS or (twins and see(value) is not value):
         return see(value)
+    if live_traces and _is_sparse(value):
+        return _Owner(value)
     return _Owner(value) if isinstance(kind, Hashable) and _properties(kind) else value
 
 
