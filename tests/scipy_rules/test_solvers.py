@@ -119,6 +119,9 @@ REFUSED = {
     "fjac": lambda p: optimize.root(lambda x: x - p, [0.0]).fjac[0, 0],
     "jump": lambda p: integrate.quad(lambda x: 1.0 if x < p else 0.0, 0, 3, points=[p])[0],
     "seems to jump": lambda p: integrate.odeint(lambda y, t: (t < p) - y, 0.0, [0, 2])[1, 0],
+    "solve_ivp seems to jump": lambda p: integrate.solve_ivp(
+        lambda t, y: (t < p) - y, (0, 2), [0.0], **TIGHT
+    ).y[0, -1],
     "t_events": lambda p: integrate.solve_ivp(
         lambda t, y: -p, (0, 2), [1.0], events=lambda t, y: y[0]
     ).t_events[0][0],
@@ -129,3 +132,27 @@ REFUSED = {
 def test_refusals(message):
     with pytest.raises(gr.GradRulesError, match=message):
         gr.gradient(gr.overdub(REFUSED[message]))(1.0)
+
+
+def test_a_failed_solve_is_not_integrated_again():
+    def f(p):
+        return integrate.solve_ivp(lambda t, y: p * y * y, (0, 5), [1.0]).y[0, -1]
+
+    with pytest.raises(gr.GradRulesError, match="solve_ivp did not converge, so"):
+        gr.prepare(gr.gradient(gr.overdub(f)), engine="numpy")(1.0)
+
+
+def test_the_callback_keeps_its_side_effects():
+    def f(p):
+        calls = 0
+
+        def counted(x):
+            nonlocal calls
+            calls += 1
+            return x * x - p
+
+        root, report = optimize.brentq(counted, 0, 3, full_output=True)
+        assert calls == report.function_calls
+        return root
+
+    assert_close(gr.gradient(gr.overdub(f))(4.0), 0.25)

@@ -36,6 +36,8 @@ def real(value: Any, call: Call) -> Any:
 class Problem:
     """A call whose tracked values are packed into `theta`. The others are `fixed`."""
 
+    solve: Callable[..., Any]
+
     def __init__(self, call: Call, values: list[Any]) -> None:
         self.call = call
         self.shapes = [np.shape(concrete(value)) for value in values]
@@ -60,6 +62,16 @@ class Problem:
     def function(self, order: int, /, *args: Any) -> Any:
         raise NotImplementedError
 
+    def result(self, order: int, known: tuple[Any, Any], *args: Any) -> Any:
+        """`known` is the value that SciPy found, and whether it converged."""
+        if not order:
+            return known[0].copy()
+        if not known[1]:
+            raise self.call.unconverged()
+        with warnings.catch_warnings():  # of our own use of `prepare`, which stays right
+            warnings.filterwarnings("ignore", ".* its guards still miss", RuntimeWarning)
+            return self.solve(order, *args)
+
     def fast(self, order: int) -> Any:
         """`function`, for a solver's inner loop."""
         if order not in self._prepared:
@@ -77,25 +89,20 @@ class Problem:
 
         `solve` gives the value and a bound on its error.
         """
-        step = 1e-4 * np.random.default_rng(0).uniform(0.5, 1, theta.size) * theta
+        step = 1e-4 * np.random.default_rng(0).uniform(0.5, 1, theta.size)
+        step *= np.where(theta == 0, 1, theta)
         try:
             with np.errstate(all="ignore"):
                 (down, a), (at, b), (up, c) = (solve(theta + k * step) for k in (-1, 0, 1))
         except (ArithmeticError, ValueError):  # the step left the function's domain
             return
         size = np.max(np.abs(slopes) @ np.abs(step), axis=0)
-        allowed = np.max(np.abs(up - 2 * at + down) + a + b + c, axis=0) + 0.01 * size
+        allowed = np.abs(up - 2 * at + down) + np.max(a + b + c, axis=0) + 0.01 * size
         if np.any(np.abs((up - down) / 2 - slopes @ step) > allowed):
             raise NoRuleError(
                 f"the function given to {self.call.name} seems to jump at a place that depends on "
                 "tracked values. Split the range there, and pass that place as a limit."
             )
-
-
-def _quietly(function: Callable[..., Any], *args: Any) -> Any:
-    with warnings.catch_warnings():  # of our own use of `prepare`, which stays right
-        warnings.filterwarnings("ignore", ".* its guards still miss", RuntimeWarning)
-        return function(*args)
 
 
 class Integral(Problem):
@@ -137,7 +144,7 @@ class Integral(Problem):
 def integral(
     problem: Integral, order: int, known: Any, a: Any, b: Any, theta: Any, fixed: Any
 ) -> Any:
-    return known if order == 0 else _quietly(problem.solve, order, a, b, theta, fixed)
+    return problem.result(order, known, a, b, theta, fixed)
 
 
 @grad(of=integral)
@@ -149,7 +156,9 @@ def _leibniz(problem: Any, order: int, known: Any, a: Any, b: Any, theta: Any, f
             return sign * np.sum(g * problem.function(order, limit, theta, fixed))
 
         def inside() -> Any:
-            return np.tensordot(g, integral(problem, order + 1, None, a, b, theta, fixed), order)
+            return np.tensordot(
+                g, integral(problem, order + 1, (None, known[1]), a, b, theta, fixed), order
+            )
 
         ends = Thunk(lambda: at(a, -1)), Thunk(lambda: at(b, 1))
         return None, None, None, *ends, Thunk(inside), None
@@ -227,7 +236,7 @@ class Flow(Problem):
 @primitive
 def trajectory(problem: Flow, order: int, known: Any, times: Any, theta: Any, fixed: Any) -> Any:
     """A row for each time."""
-    return known.copy() if order == 0 else _quietly(problem.solve, order, times, theta, fixed)
+    return problem.result(order, known, times, theta, fixed)
 
 
 @grad(of=trajectory)
@@ -241,7 +250,7 @@ def _sensitivities(problem: Any, order: int, known: Any, times: Any, theta: Any,
             return np.sum(g * np.stack(rows), axis=1)
 
         def across() -> Any:
-            above = trajectory(problem, order + 1, None, times, theta, fixed)
+            above = trajectory(problem, order + 1, (None, known[1]), times, theta, fixed)
             return np.tensordot(g, above[:, n:].reshape(count, n, theta.size), 2)
 
         return None, None, None, Thunk(along), Thunk(across), None

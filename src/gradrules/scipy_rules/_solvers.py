@@ -11,7 +11,7 @@ import numpy as np
 
 from gradrules.custom.foreign import call_plain, own_copy, stop_gradient
 from gradrules.decorators import grad, primitive
-from gradrules.errors import ArgumentError, NoRuleError
+from gradrules.errors import ArgumentError, EscapeError, NoRuleError
 from gradrules.levels import is_tracked
 from gradrules.operands import as_array, is_inexact
 from gradrules.overdubbing.calls import Overdubbed
@@ -88,7 +88,14 @@ class Call:
 
 @primitive
 def _run(call: Call, how: Any, values: list[Any]) -> Any:
-    return how(call, call.closure.for_solving(values))
+    try:
+        return how(call, call.closure.for_solving(values))
+    except EscapeError as error:
+        error.args = (
+            f"the function given to {call.name} used a tracked value that is not in its closure, "
+            "its globals or their objects' attributes. Pass that value in args=.",
+        )
+        raise
 
 
 def solver(*originals: Any) -> Callable[[Any], Any]:

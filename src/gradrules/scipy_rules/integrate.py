@@ -15,13 +15,8 @@ from gradrules.errors import NoRuleError
 from gradrules.levels import holds_tracked
 from gradrules.operands import as_array
 from gradrules.scipy_rules._sensitivity import Flow, Integral, integral, real, trajectory
-from gradrules.scipy_rules._solvers import Arguments, Call, checked, solver
+from gradrules.scipy_rules._solvers import Arguments, Call, solver
 from gradrules.standins import stand_in
-
-
-def _check(converged: Any, call: Call) -> None:
-    if not converged:
-        raise call.unconverged()
 
 
 def _solve_quad(call: Call, arguments: Arguments) -> Any:
@@ -53,14 +48,13 @@ def _quad(call: Call, arguments: Arguments, values: list[Any]) -> Any:
         return result
     problem = Integral(call, values)
     limits = real(a, call).reshape(()), real(b, call).reshape(())
-    value = integral(problem, 0, as_array(result[0]), *limits, *problem.pack(values))
-    return checked(value, _check, converged, call), *result[1:]
+    value = integral(problem, 0, (as_array(result[0]), converged), *limits, *problem.pack(values))
+    return value, *result[1:]
 
 
 def _states(call: Call, values: list[Any], known: Any, times: Any, converged: Any) -> Any:
     problem = Flow(call, values)
-    rows = trajectory(problem, 0, real(known, call), times, *problem.pack(values))
-    return checked(rows, _check, converged, call)
+    return trajectory(problem, 0, (real(known, call), converged), times, *problem.pack(values))
 
 
 @dataclasses.dataclass
