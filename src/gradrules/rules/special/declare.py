@@ -39,7 +39,7 @@ class _InDoublePrecision(ElementwiseRule):
                 y = op.bind(*wide, **kwargs)
             return self.rule(y, *wide, **kwargs)
 
-        value = op.evaluate(*args, **kwargs)
+        value = op.bind(*args, **kwargs)  # an outer level may track the arguments too
         return value, Elementwise(op, partials, value, [as_array(arg) for arg in args])
 
 
