@@ -4,11 +4,11 @@ import sys
 
 import numpy as np
 import pytest
+from cases.programs import negative_binomial
 from scipy import special, stats
+from support import assert_close, central_differences
 
 import gradrules as gr
-from cases.programs import negative_binomial
-from support import assert_close, central_differences
 
 
 def check(f, x, deep=True):
