@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gradrules.containers import flatten, map_leaves
+from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
 from gradrules.levels import concrete
@@ -42,10 +45,24 @@ class LinearRule(ReadyMade):
                 )
         value = f(x, *rest, **kwargs)
         if forward:
+            _check_odd(f, x, value, rest, kwargs)
             there = _Map(f, self.adjoint, x, value)
             return value, lambda _, t, *others: _apply(t, there, rest, kwargs)
         back = _Map(self.adjoint, f, value, x)
         return value, lambda g: (None, _apply(g, back, rest, kwargs), *[None] * len(rest))
+
+
+def _check_odd(f: Any, x: Any, value: Any, rest: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Forward mode applies `f` itself to the tangent, so an added constant would get into it."""
+    x, value, rest, kwargs = map_leaves(concrete, (x, value, tuple(rest), kwargs))
+    inputs = Leaves(*flatten(x))
+    opposite = call_plain(f, (inputs.replaced([-v for v in inputs.values]), *rest), kwargs)
+    for a, b in zip(Leaves(*flatten(value)).values, Leaves(*flatten(opposite)).values, strict=True):
+        if np.max(np.abs(a + b), initial=0) > 1e-4 * np.max(np.abs(a), initial=0):
+            raise NoRuleError(
+                f"{name_of(f)} is not linear in its first argument: f(-x) is not -f(x). Add any "
+                "constant outside it, or write a full rule."
+            )
 
 
 class _Map:
