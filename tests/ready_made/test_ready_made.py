@@ -135,3 +135,9 @@ def test_differences_are_judged_in_the_units_of_the_result():
     flat = ruled(gr.finite_difference_rule(), lambda x: 1e-9 * (x - 1) ** 3)
     for x in (1.0, np.float32(1)):
         assert abs(gr.gradient(flat)(x)) < 1e-16
+
+
+def test_an_affine_function_is_refused_in_forward_mode():
+    f = gr.grad_from_rule(rule=gr.linear_rule(lambda g: 2 * g))(lambda x: 2 * x + 1)
+    with pytest.raises(gr.NoRuleError, match="not linear"):
+        gr.jvp(f, (1.0,), (1.0,))
