@@ -35,6 +35,7 @@ from gradrules.operators.modes import Forward, Reverse, SecondOrder
 from gradrules.operators.sparse import Sparse
 from gradrules.overdubbing.runtime import overdub
 from gradrules.program.ir import Program
+from gradrules.program.native.export import export_c
 from gradrules.program.prepare import prepare, trace
 from gradrules.ready_made.differences import finite_difference_rule
 from gradrules.ready_made.implicit import implicit_rule
@@ -71,6 +72,7 @@ __all__ = [
     "debug_nans",
     "default_library",
     "derivative",
+    "export_c",
     "finite_difference_rule",
     "from_inplace",
     "grad",

@@ -84,3 +84,7 @@ class ArgumentError(GradRulesError, TypeError, ValueError):
 
 class CompileError(GradRulesError, RuntimeError):
     """No C compiler could build a prepared function."""
+
+
+class MissingExtraError(GradRulesError, ImportError):
+    """A feature whose optional dependency is not installed."""

@@ -15,6 +15,7 @@ from gradrules.operators import dense
 from gradrules.operators.arguments import Argnums, Leaves, Partial, checked_argnums
 from gradrules.operators.backend import Backend, Pullback
 from gradrules.operators.modes import Automatic, check_backend_type, pullback_of
+from gradrules.operators.parallel import Spread
 from gradrules.operators.sparse import Sparse
 from gradrules.scratch import tracked_buffer
 
@@ -26,6 +27,12 @@ def _checked(f: Any, backend: Backend | None) -> Backend:
     if not callable(f):
         raise ArgumentError(f"an operator takes a function first, not {f!r}: gr.gradient(f)(x).")
     return _AUTOMATIC if backend is None else check_backend_type(backend)
+
+
+def _spread(f: Any, backend: Backend | None, executor: Any, progress: bool) -> Backend | None:
+    if executor is None and not progress:
+        return backend
+    return Spread(_checked(f, backend), executor, progress)
 
 
 class Derived:
@@ -86,16 +93,33 @@ def value_and_gradient(
 
 
 def jacobian(
-    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
+    f: Function,
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    backend: Backend | None = None,
+    executor: Any = None,
+    progress: bool = False,
 ) -> Function:
-    """The Jacobian, of shape `out.shape + in.shape`, as a function of the same arguments."""
+    """The Jacobian, of shape `out.shape + in.shape`, as a function of the same arguments.
+
+    Its chunks run on `executor`, from `concurrent.futures`, and `progress` shows a bar.
+    """
+    backend = _spread(f, backend, executor, progress)
     return Derived("jacobian", f, argnums, has_aux, backend)
 
 
 def value_and_jacobian(
-    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
+    f: Function,
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    backend: Backend | None = None,
+    executor: Any = None,
+    progress: bool = False,
 ) -> Function:
     """Like `jacobian`, but the function returns `(value, jacobian)`."""
+    backend = _spread(f, backend, executor, progress)
     return Derived("value_and_jacobian", f, argnums, has_aux, backend)
 
 

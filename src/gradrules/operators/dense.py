@@ -48,10 +48,10 @@ def check_size(rows: int, columns: int) -> None:
         )
 
 
-def _unit_seeds(specs: list[Spec], chunk: int) -> Iterator[tuple[Parts, int]]:
+def unit_seeds(specs: list[Spec], chunk: int, first: int = 0) -> Iterator[tuple[Parts, int]]:
     """Stacks of unit vectors: for each leaf in turn its real parts, then its imaginary ones."""
     total = coordinates(specs)
-    for start in range(0, total, chunk):
+    for start in range(first, total, chunk):
         rows, offset = np.arange(start, min(start + chunk, total)), 0
         seeds: Parts = []
         for spec in specs:
@@ -73,7 +73,7 @@ def _responses(
 ) -> list[list[list[Any]]]:
     """[target][source][part]: the responses to unit seeds, shaped `source + target`."""
     chunks: list[Parts] = []
-    for seeds, size in _unit_seeds(sources, chunk):
+    for seeds, size in unit_seeds(sources, chunk):
         if size == 1:
             found = product([None if seed is None else seed[0] for seed in seeds], None)
             found = [None if part is None else np.expand_dims(part, 0) for part in found]

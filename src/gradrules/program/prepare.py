@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import sys
 import threading
 import types
 import warnings
@@ -35,7 +36,9 @@ from gradrules.program.passes import optimise
 from gradrules.program.rewrite import Pass, run_passes
 from gradrules.program.tracer import Tracer, VerbatimTracer
 from gradrules.scratch import Scratch, is_scratch, scratch_copy
+from gradrules.transport import NumpyRules
 from gradrules.views import read_only
+from gradrules.wrappers import _by_name, _look_up
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -104,7 +107,14 @@ class Prepared(Generic[P, R]):
         return f"<prepared {name_of(self._function)}>"
 
     def __reduce__(self) -> Any:
-        return Prepared, (self._function, self._engine, self._passes)
+        """Traces stay behind. Rules for NumPy's functions go along, as the state."""
+        module, name = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
+        if module != "__main__" and _look_up(sys.modules.get(module), name) is self:
+            return _by_name, (module, name), NumpyRules()  # decorated: it has its function's name
+        return Prepared, (self._function, self._engine, self._passes), NumpyRules()
+
+    def __setstate__(self, rules: NumpyRules) -> None:
+        """Unpickling them has declared them."""
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
