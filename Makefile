@@ -21,6 +21,7 @@ lint: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/race.py
+	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/element_loops.py
 	$(BIN)/python benchmarks/modes.py
 	$(BIN)/python benchmarks/overdub_cost.py

@@ -1,4 +1,4 @@
-"""The workloads as a JAX user would write them: the two Python loops become `lax.scan`."""
+"""The workloads as a JAX user would write them: the Python loops become `lax.scan`."""
 
 import jax
 import jax.numpy as jnp
@@ -26,9 +26,32 @@ def _lorenz96(u):
     return jnp.sum(u**2)
 
 
+def _recurrent(x):
+    def step(state, given):
+        return jnp.tanh(x.reshape(8, 8) @ state + given), None
+
+    return jnp.sum(jax.lax.scan(step, jnp.zeros(8), workloads.recurrent_inputs())[0] ** 2)
+
+
+@jax.custom_jvp
+def _kepler(mean_anomaly):
+    form = jax.ShapeDtypeStruct(mean_anomaly.shape, mean_anomaly.dtype)
+    return jax.pure_callback(lambda m: workloads.solve_kepler(np.asarray(m)), form, mean_anomaly)
+
+
+@_kepler.defjvp
+def _kepler_jvp(args, tangents):
+    anomaly = _kepler(*args)
+    return anomaly, tangents[0] / (1 - 0.3 * jnp.cos(anomaly))
+
+
+_REWRITTEN = {"kalman": _kalman, "lorenz96": _lorenz96, "recurrent": _recurrent}
+_REWRITTEN["orbit"] = workloads.orbit(jnp, _kepler)[0]
+
+
 def value_and_gradient(name):
     """Jitted, with NumPy arrays in and out, as an optimiser needs it."""
-    f = {"kalman": _kalman, "lorenz96": _lorenz96}.get(name) or workloads.WORKLOADS[name](jnp)[0]
+    f = _REWRITTEN.get(name) or (workloads.WORKLOADS | workloads.FURTHER)[name](jnp)[0]
     compiled = jax.jit(jax.value_and_grad(f))
 
     def call(x):

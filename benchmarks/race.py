@@ -7,22 +7,32 @@ import sys
 import tempfile
 
 import autograd
+import autograd.extend
 import autograd.numpy
 import jax_workloads
 import numpy as np
 from timing import figure, once, peak_bytes, print_table, race
-from workloads import WORKLOADS
+from workloads import FURTHER, WORKLOADS, orbit, solve_kepler
 
 import gradrules as gr
 
 KALMAN_OPERATIONS = 13_000  # scalar operations that the workload records
 
 
+kepler = gr.primitive(solve_kepler)
+gr.scalar_rule(of=kepler)(lambda anomaly, _: 1 / (1 - 0.3 * np.cos(anomaly)))
+their_kepler = autograd.extend.primitive(solve_kepler)
+autograd.extend.defvjp(their_kepler, lambda anomaly, _: lambda g: g / (1 - 0.3 * np.cos(anomaly)))
+EVERYTHING = (
+    WORKLOADS | FURTHER | {"orbit": lambda xp: orbit(xp, kepler if xp is np else their_kepler)}
+)
+
+
 def measure(name):
-    f, x = WORKLOADS[name](np)
+    f, x = EVERYTHING[name](np)
     eager = gr.value_and_gradient(f)
     functions = {
-        "autograd": autograd.value_and_grad(WORKLOADS[name](autograd.numpy)[0]),
+        "autograd": autograd.value_and_grad(EVERYTHING[name](autograd.numpy)[0]),
         "eager": eager,
         "numpy": gr.prepare(eager, engine="numpy"),
         "jax": jax_workloads.value_and_gradient(name),
@@ -55,8 +65,10 @@ def main(names):
     print_table(header, rows)
     print()
     for ours, peer in (("eager", "autograd"), ("native", "jax")):
-        mean = statistics.geometric_mean(t[peer] / t[ours] for t, _ in results.values())
-        print(f"{peer} / {ours}, geometric mean: {mean:.2f}")
+        mean = statistics.geometric_mean(
+            t[peer] / t[ours] for name, (t, _) in results.items() if name in WORKLOADS
+        )
+        print(f"{peer} / {ours}, geometric mean of the first ten: {mean:.2f}")
     f, x = WORKLOADS["kalman"](np)
     size = peak_bytes(lambda: gr.gradient(f)(x)) / KALMAN_OPERATIONS
     print(f"bytes for each recorded scalar operation: {size:.0f}")
@@ -65,4 +77,4 @@ def main(names):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cold_cache:
         os.environ["GRADRULES_CACHE_DIR"] = cold_cache
-        main(sys.argv[1:] or list(WORKLOADS))
+        main(sys.argv[1:] or list(EVERYTHING))

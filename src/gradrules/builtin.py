@@ -42,6 +42,8 @@ def add_rule(function: Any, rule: Callable[..., Any], elementwise: bool) -> None
     op.traits = getattr(rule, "traits", op.traits)
     if op.composite is None:
         op.composite = _ufunc_form(op) if isinstance(function, np.ufunc) else _core_form(op, rule)
+        if elementwise and isinstance(function, np.ufunc) and not op.traits.selects:
+            op.plain_ufunc = op.composite
 
 
 def core(function: Callable[..., Any]) -> Operation:

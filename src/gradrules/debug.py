@@ -21,8 +21,9 @@ from gradrules.levels import Box, concrete
 from gradrules.linear_maps import Derivative, Wanted
 from gradrules.operands import is_inexact
 from gradrules.operation import Operation
+from gradrules.sweep import Node
 from gradrules.tangents import Scatter
-from gradrules.tape import Node, Tape
+from gradrules.tape import Tape
 
 debugging: list[int] = []  # a thread's id for each open `debug_nans`
 _MAX_SUSPECTS = 50  # each costs a reverse pass

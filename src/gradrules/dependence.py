@@ -121,7 +121,7 @@ class Dependence(Trace):
         tracked = [self.numbers(arg) for arg in args if self._owns(arg)]
         values = [self.open(arg) for arg in args]
         if op.builtin is NoDerivative:
-            return op.evaluate(*values, **kwargs)
+            return op.bind(*values, **kwargs)
         value, derivative = op.builtin.linearize(op, values, kwargs)
         is_ufunc = isinstance(op.function, np.ufunc) and op.function.signature is None
         if not is_inexact(value):

@@ -13,6 +13,7 @@ from gradrules import installed
 from gradrules.containers import COMMON_LEAVES, flatten, map_leaves
 from gradrules.custom.call import RuleCall
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, call_plain
+from gradrules.custom.simple import call_simply
 from gradrules.errors import AmbiguousRuleError, EscapeError, NoRuleError, describe, name_of
 from gradrules.levels import Trace, holds_tracked, recording_trace, this_thread, top_trace
 from gradrules.library import rules_for
@@ -30,6 +31,7 @@ from gradrules.rule import (
 )
 from gradrules.signature import Binding, Signature
 from gradrules.standins import StandIn, find, run_stand_in
+from gradrules.tape import Tape
 
 _declaring = threading.RLock()
 
@@ -73,6 +75,8 @@ class RuleSet:
         self.public: Any = op.function  # what a library's rule is given as `f`
         self.is_own_rule = False  # the function of a `@grad` def, which `prepare` may look into
         self._choices: dict[Any, Choices] = {}
+        # By version and number of arguments: the only rule, where it takes them as they come.
+        self._simple: dict[tuple[int, int], Rule] = {}
 
     @staticmethod
     def of(op: Operation) -> RuleSet:
@@ -88,7 +92,14 @@ class RuleSet:
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any], callee: Any = None) -> Any:
         """A call of a primitive. `callee` stands in for a function that is a dataclass instance."""
-        for trace in this_thread.traces:
+        traces = this_thread.traces
+        if len(traces) == 1 and not kwargs and callee is None:
+            tape = traces[0]
+            if type(tape) is Tape and tape.closed is None and tape.listener is None:
+                rule = self._simple.get((self.op.version, len(args)))
+                if rule and (result := call_simply(rule, tape, args)) is not NotImplemented:
+                    return result
+        for trace in traces:
             trace.note(self.op)
         function = self.op.function if callee is None else callee
         args, top = _gather(function, args, kwargs)
@@ -132,6 +143,10 @@ class RuleSet:
         else:
             chosen = found[0]
         rule, binding = chosen.rule, chosen.binding
+        if len(self.rules) == 1 and rule is self.rules[0] and rule.kind == "reverse":
+            as_written = [argument.source for argument in binding.positional] == [*range(len(args))]
+            if as_written and not (chosen.checks or binding.keywords or _has_fields(function)):
+                self._simple = {(self.op.version, len(args)): rule}
         positional = [argument.value(args, kwargs) for argument in binding.positional]
         keywords = {name: a.value(args, kwargs) for name, a in binding.keywords.items()}
         for name, value in keywords.items():

@@ -13,8 +13,8 @@ from gradrules.levels import Box, Trace
 from gradrules.linear_maps import Derivative, NoDerivative, Pullback
 from gradrules.operands import as_array, is_inexact, is_number
 from gradrules.operation import Operation
+from gradrules.sweep import Node, Sums
 from gradrules.tangents import Spec, project, spread
-from gradrules.tape import Node, Sums
 from gradrules.tracked import box
 from gradrules.transpose import transpose
 from gradrules.views import assign, is_view_of, was_written
@@ -44,7 +44,7 @@ class Dual(Trace):
         tangents = self.tangents(args)
         values = [self.open(arg) for arg in args]
         if op.builtin is NoDerivative:
-            return op.evaluate(*values, **kwargs)
+            return op.bind(*values, **kwargs)
         value, derivative = op.builtin.linearize(op, values, kwargs)
         if isinstance(derivative, Pullback):
             derivative = _Transposed(derivative, values, value)

@@ -98,6 +98,10 @@ class Trace:
         """Run a core operation whose highest argument is on this trace."""
         raise NotImplementedError
 
+    def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
+        """The result of a bare ufunc call that this trace has a quicker way for, else None."""
+        return None
+
     def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:
         """The same, when it was spelled with the operator `python` on boxes and numbers."""
         return self.process(op, args, {})

@@ -9,6 +9,7 @@ from gradrules.errors import NoRuleError
 from gradrules.levels import Box, concrete
 from gradrules.operation import operation
 
+_PYTHON_NUMBERS = {float, complex, int, bool}
 NUMBERS = (float, int, complex, np.number, np.bool_)
 # Called with any other object. One that knows its type returns an operand, else None.
 converters: list[Callable[[Any], Any]] = []
@@ -40,8 +41,10 @@ def as_operand(value: Any) -> Any:
 
 def as_array(value: Any) -> Any:
     """An operand that has `shape` and `dtype`: `np.asarray`, for values that may be tracked."""
+    if isinstance(value, Box) and type(value._value) not in _PYTHON_NUMBERS:
+        return value
     operand = as_operand(value)
-    if isinstance(operand, Box) and type(operand._value) in (float, complex, int, bool):
+    if isinstance(operand, Box) and type(operand._value) in _PYTHON_NUMBERS:
         return operation(np.copy).bind(operand, order="K")[()]  # a Python number under `prepare`
     return operand if hasattr(operand, "shape") else np.asarray(operand)[()]
 

@@ -40,7 +40,16 @@ class Operation:
     operations, else to the traces as a core operation with a `builtin` rule.
     """
 
-    __slots__ = ("builtin", "composite", "evaluate", "function", "rules", "traits", "version")
+    __slots__ = (
+        "builtin",
+        "composite",
+        "evaluate",
+        "function",
+        "plain_ufunc",
+        "rules",
+        "traits",
+        "version",
+    )
     declarations: ClassVar[int] = 0  # counts changes to the rules of all operations
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -49,6 +58,7 @@ class Operation:
         self.rules: Any = None  # a dispatch.RuleSet
         self.composite: Callable[..., Any] | None = None
         self.builtin: Any = None  # one of the kinds in builtin.py
+        self.plain_ufunc: Any = False  # the composite, if that only binds a smooth `scalar_rule`
         self.traits = Traits()
         self.version = 0
 
@@ -123,6 +133,8 @@ loaders: list[Callable[[Any], None]] = []
 
 def operation(function: Any) -> Operation:
     """The one operation of a function, made on first need."""
+    if (found := _registry.get(id(function))) is not None:
+        return found
     if type(function) is FunctionType:
         # Kept on the function, so that a local function and its rules are freed together.
         kept: list[Operation] = function.__dict__.get(_ATTRIBUTE, [])

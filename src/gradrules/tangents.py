@@ -66,6 +66,8 @@ def unbroadcast(g: Any, like: Any) -> Any:
 def sum_to(g: Any, shape: tuple[int, ...]) -> Any:
     if g.shape == shape:
         return g
+    if not shape and type(g) is np.ndarray:
+        return np.add.reduce(g, None)
     extra = len(g.shape) - len(shape)
     if extra < 0 or any(n not in (1, m) for n, m in zip(shape, g.shape[extra:], strict=True)):
         raise TangentError(
@@ -73,9 +75,7 @@ def sum_to(g: Any, shape: tuple[int, ...]) -> Any:
             "unbroadcast the tangent first and the argument second."
         )
     stretched = [extra + axis for axis, n in enumerate(shape) if n != g.shape[extra + axis]]
-    total = np.add.reduce(g, (*range(extra), *stretched)) if type(g) is np.ndarray else None
-    if total is None:
-        total = np.sum(g, axis=(*range(extra), *stretched))
+    total = (np.add.reduce if type(g) is np.ndarray else np.sum)(g, (*range(extra), *stretched))
     return np.reshape(total, shape) if stretched else total
 
 

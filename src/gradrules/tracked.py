@@ -35,8 +35,10 @@ def _binary(ufunc: np.ufunc, python: Callable[[Any, Any], Any], reflected: bool 
     op = operation(ufunc)
 
     def method(self: Tracked, other: Any) -> Any:
-        kind, trace = type(other), self._trace
-        args = (other, self) if reflected else (self, other)
+        trace, args = self._trace, (other, self) if reflected else (self, other)
+        if op.rules is None and (result := trace.shortcut(op, args)) is not None:
+            return result
+        kind = type(other)
         if (kind in _SIMPLE and other == other) or (
             (kind is TrackedScalar or kind is TrackedArray) and other._trace is trace
         ):
@@ -88,7 +90,8 @@ def _unary(ufunc: np.ufunc, python: Callable[[Any], Any]) -> Any:
 
     def method(self: Tracked) -> Any:
         if op.rules is None and op.builtin is not None:
-            return self._trace.process_operator(op, python, (self,))
+            result = self._trace.shortcut(op, (self,))
+            return self._trace.process_operator(op, python, (self,)) if result is None else result
         return op(self)
 
     return method
@@ -121,6 +124,9 @@ class Tracked(Box, NumPyMethods):
             return type(concrete(self))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and (op := operation(ufunc)).rules is None:
+            if (result := self._trace.shortcut(op, inputs)) is not None:
+                return result
         return call_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -77,7 +77,8 @@ def is_view_of(result: Any, array: Any) -> bool:
     memory = concrete(result)
     if type(memory) is not np.ndarray or memory.base is None:
         return False
-    return bool(np.may_share_memory(memory, concrete(array)))
+    source = concrete(array)
+    return memory.size > 0 if memory.base is source else bool(np.may_share_memory(memory, source))
 
 
 def was_written(value: Any) -> bool:
@@ -182,6 +183,11 @@ def is_basic(index: Any) -> bool:
 
 
 def _checked_index(array: Any, index: Any) -> Any:
+    if (
+        type(index) is slice
+        and {type(index.start), type(index.stop), type(index.step)} <= _PLAIN_BOUNDS
+    ):
+        return index
     canonical = canonical_index(index)
     if top_trace((canonical,)) is not None:
         # A traced mask has become positions, which would hide that its shape is wrong.

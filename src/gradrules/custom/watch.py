@@ -31,6 +31,8 @@ class Watch:
     def __init__(self, pullback: Any, arguments: Sequence[Any]) -> None:
         self._arrays: list[tuple[Any, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
+        if _is_self_contained(pullback, arguments):
+            return
         self._seen = {id(leaf) for leaf in arguments if type(leaf) is np.ndarray}  # snapshots
         self._visit(pullback, (frozenset(["__call__"]), frozenset()), 0)
         for leaf in arguments:  # such as a sparse matrix, whose arrays no pullback names
@@ -110,6 +112,26 @@ class Watch:
                 owner[...] = value
             else:
                 object.__setattr__(owner, name, value)
+
+
+def _is_self_contained(pullback: Any, arguments: Sequence[Any]) -> bool:
+    """A quick test that a pullback names only numbers, NumPy and its read-only arguments."""
+    if type(pullback) is not types.FunctionType or pullback.__defaults__:
+        return False
+    safe = {id(np)}
+    for leaf in arguments:
+        if type(leaf) is not np.ndarray and type(leaf) not in _IGNORED:
+            return False
+        safe.add(id(leaf))
+    try:
+        named = [cell.cell_contents for cell in pullback.__closure__ or ()]
+    except ValueError:
+        return False
+    named += map(pullback.__globals__.get, _names_in(pullback.__code__)[0])
+    for value in named:
+        if type(value) not in _IGNORED and id(value) not in safe:
+            return False
+    return True
 
 
 def _is_library(module: str | None) -> bool:

@@ -24,8 +24,16 @@ class Leaves:
 
     def __init__(self, leaves: list[Any], structure: Structure) -> None:
         self.leaves, self.structure = leaves, structure
-        self.positions = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
-        self.values = [as_array(leaves[i]) for i in self.positions]
+        self._is_bare = structure is LEAF and _is_float(leaves[0])
+        if self._is_bare:
+            self.positions, self.values = [0], leaves
+        else:
+            self.positions = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
+            self.values = [as_array(leaves[i]) for i in self.positions]
+
+    def opened(self, trace: Trace) -> Leaves:
+        """Copies of the leaves, with the trace's boxes opened."""
+        return Leaves([own_copy(trace.open(leaf)) for leaf in self.leaves], self.structure)
 
     @property
     def specs(self) -> list[Spec]:
@@ -33,7 +41,7 @@ class Leaves:
 
     def replaced(self, values: Sequence[Any]) -> Any:
         """The container, with other `values`."""
-        return self._build(list(self.leaves), values)
+        return values[0] if self._is_bare else self._build(list(self.leaves), values)
 
     def like(self, parts: Sequence[Any]) -> Any:
         """The container with `parts` for the values, and None for the other leaves."""
@@ -46,6 +54,8 @@ class Leaves:
 
     def tangent(self, parts: Sequence[Any]) -> Any:
         """A result for the user, from tangents that may be None or share memory."""
+        if self._is_bare:
+            return fresh(parts[0], self.values[0])
         return self.like([fresh(*pair) for pair in zip(parts, self.values, strict=True)])
 
     def read_tangent(self, tangent: Any, what: str) -> list[Any]:
@@ -66,6 +76,12 @@ class Leaves:
                 part = project(as_array(part), dtype_of(value))
             parts.append(part)
         return parts
+
+
+def _is_float(leaf: Any) -> bool:
+    """A quick test for the usual leaves."""
+    plain = leaf._value if isinstance(leaf, Box) else leaf
+    return type(plain) is np.float64 or (type(plain) is np.ndarray and plain.dtype.kind == "f")
 
 
 def _match(tangent: Any, structure: Structure, leaves: list[Any], path: str) -> None:
@@ -89,7 +105,7 @@ def fresh(part: Any, value: Any) -> Any:
     if part is None:
         part = Spec.of(value).zeros()
     if isinstance(value, np.ndarray):
-        return np.copy(part, order="C")
+        return part.copy() if type(part) is np.ndarray else np.copy(part, order="C")
     return part[()] if isinstance(part, np.ndarray) else part
 
 
@@ -163,8 +179,20 @@ class Partial:
         kwargs: dict[str, Any],
     ) -> None:
         self.f, self.has_aux, self.args, self.kwargs = f, has_aux, args, kwargs
-        self.__name__ = name_of(f)
+        self._aux: Any = None
+        self._depth = len(this_thread.traces)
         self.single = not isinstance(argnums, tuple)
+        if argnums == 0 and args and type(args[0]) is np.ndarray and args[0].dtype == float:
+            self.positions = [0]
+            self.x: Any = args[0]
+        else:
+            self._choose(argnums, args)
+
+    @property
+    def __name__(self) -> str:
+        return name_of(self.f)
+
+    def _choose(self, argnums: Argnums, args: Sequence[Any]) -> None:
         numbers: Any = (argnums,) if self.single else argnums
         if not all(-len(args) <= n < len(args) for n in numbers):
             raise ArgumentError(
@@ -177,8 +205,6 @@ class Partial:
             raise ArgumentError(f"argnums={argnums} names an argument twice. Name each once.")
         inputs = [as_input(args[n], f"argument {n} of {self.__name__}") for n in self.positions]
         self.x = inputs[0] if self.single else tuple(inputs)
-        self._aux: Any = None
-        self._depth = len(this_thread.traces)
 
     def __call__(self, x: Any) -> Any:
         args, kwargs = list(self.args), self.kwargs
@@ -187,8 +213,11 @@ class Partial:
             widen = lambda: _is_complex(x) and not _is_complex(self.x)  # noqa: E731
             args = [_with_scratch(arg, widen) for arg in args]
             kwargs = {name: _with_scratch(value, widen) for name, value in kwargs.items()}
-        for position, value in zip(self.positions, (x,) if self.single else x, strict=True):
-            args[position] = value
+        if self.single:
+            args[self.positions[0]] = x
+        else:
+            for position, value in zip(self.positions, x, strict=True):
+                args[position] = value
         result = self.f(*args, **kwargs)
         if not self.has_aux:
             return result
@@ -225,6 +254,8 @@ def _with_scratch(value: Any, widen: Callable[[], bool]) -> Any:
 
 
 def real_scalar(value: Any, f: Any) -> Any:
+    if type(value) is np.float64:
+        return value
     if is_number(value) and not shape_of(value) and dtype_of(value).kind in "fiu":
         return value[()] if isinstance(value, np.ndarray) else as_array(value)
     if flatten(value)[1] is not LEAF:

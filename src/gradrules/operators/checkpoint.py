@@ -15,7 +15,8 @@ from gradrules.errors import ArgumentError, EscapeError, describe, user_line
 from gradrules.levels import Box, concrete, this_thread
 from gradrules.operands import is_number, unbox_objects
 from gradrules.snapshots import snapshot
-from gradrules.tape import Joint, Node, Sweep, Tape, Write
+from gradrules.sweep import Joint, Node, Sweep, Write
+from gradrules.tape import Tape
 from gradrules.tracked import box
 from gradrules.views import mark_stale
 

@@ -17,6 +17,7 @@ from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, as_output, real_scalar
 from gradrules.operators.backend import Backend, Pullback
 from gradrules.operators.passes import Function, Parts, Recording, push
+from gradrules.tape import Tape
 
 
 class _Native(Backend):
@@ -54,6 +55,7 @@ class Reverse(_Native):
 
     def value_and_gradient(self, f: Function, x: Any, /) -> tuple[Any, Any]:
         recording = Recording(f, x)
+        recording.tape.sweeps_once = type(recording.tape) is Tape
         try:
             value = real_scalar(recording.value, f)
             seeds = [value.dtype.type(1) for _ in recording.outputs.values]

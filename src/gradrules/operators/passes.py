@@ -43,8 +43,8 @@ class Recording:
                 value._node if isinstance(value, Box) and value._trace is tape else None
                 for value in result.values
             ]
-            self.value = untracked(result.replaced(result.values), tape)
-        self.outputs = Leaves(*flatten(self.value))
+            self.outputs = result.opened(tape)
+        self.value = self.outputs.replaced(self.outputs.values)
         self.tape = tape
 
     def sweep(self, cotangents: Parts, masked: bool, zeros_drop: bool = False) -> Parts:
@@ -62,7 +62,7 @@ class Recording:
             check_pull(self.tape, found := run(True), lambda: run(True))
             return found
         if not (self.tape.drops_elements or zeros_drop):
-            return run(False)
+            return self.sweep(cotangents, False) if size is None else run(False)
         # Masks cost several times the plain sweep, so they wait until a NaN shows the need. But an
         # enclosing derivative may have NaN that is not seen from here.
         if not (self.tape.drops_elements and is_differentiating()):

@@ -47,6 +47,14 @@ def simplify(program: Program) -> Program:
         return value if type(value) in COMMON_LEAVES else _rename_inside(value, renamed)
 
     for step in program.steps:
+        if type(step.op) is np.ufunc and not step.kwargs and step.result is None:
+            for arg in step.args:
+                if type(arg) is not Var or arg in renamed:
+                    break
+            else:  # the usual step, which needs no more than a look-up
+                if (earlier := seen.setdefault((step.op, step.keep, *step.args), step)) is step:
+                    steps.append(step)
+                    continue
         kwargs = {k: rename(v) for k, v in step.kwargs.items()} if step.kwargs else step.kwargs
         step = step.replaced([rename(arg) for arg in step.args], kwargs)
         if not step.afresh:
@@ -128,4 +136,4 @@ def _key(value: Any) -> Any:
 
 def optimise(program: Program) -> Program:
     """All the built-in passes, as `prepare` runs them by default."""
-    return remove_dead_code(simplify(remove_dead_code(program)))
+    return remove_dead_code(simplify(program))

@@ -18,7 +18,7 @@ from gradrules.custom.foreign import call_plain
 from gradrules.errors import ArgumentError, EscapeError, is_ours, user_line
 from gradrules.levels import ENDED, Box, Trace, concrete, decide
 from gradrules.operands import unbox_objects
-from gradrules.operation import NO_MATCH, Operation, interceptors
+from gradrules.operation import NO_KEYWORDS, NO_MATCH, Operation, interceptors
 from gradrules.program.ir import Program, Result, Step, Var, guard, identity, is_traceable
 from gradrules.snapshots import identical, snapshot
 from gradrules.tracked import TrackedArray, TrackedScalar, box
@@ -26,6 +26,7 @@ from gradrules.views import read_only, write_plain
 from gradrules.writes import with_added, with_set
 
 MAX_STEPS = 2_000_000
+_FLOAT = np.dtype(float)
 _PYTHON_NUMBERS = {float, complex, int, bool}
 _NUMBERS = {np.float64, *_PYTHON_NUMBERS}
 _RESULTS = (Box, np.ndarray, np.generic, numbers.Number, str, bytes, type(None), enum.Enum, type)
@@ -120,6 +121,29 @@ class Tracer(Trace):
         if type(op.function) is not np.ufunc and not op.traits.linear:
             step.keep = self._may_be_caught()
         return self._record(step, result, checked)
+
+    def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
+        """Arithmetic on float64 scalars, of which a Python loop records very many."""
+        if op.plain_ufunc is not op.composite or self.closed is not None:
+            return None
+        values, references = [], []
+        for arg in args:
+            kind = type(arg)
+            if kind is TrackedScalar and arg._trace is self and type(arg._value) is np.float64:
+                references.append(arg._node)
+                values.append(arg._value)
+            elif kind is np.float64 or kind is float or kind is int:
+                references.append(arg)
+                values.append(arg)
+            else:
+                return None
+        self.consulted.add(op)
+        if op.function is np.multiply and type(references[0]) is not Var and references[0] == 1:
+            return args[1]  # as each term of a sum is, in the reverse pass
+        result = op.evaluate(*values)
+        var = Var((), _FLOAT, False)
+        self._add(Step(op.function, references, NO_KEYWORDS, (var,)))
+        return TrackedScalar(result, self, var)
 
     def _pin(self, args: Any) -> None:
         """The function may catch the error that these arguments gave, and go another way."""

@@ -32,8 +32,10 @@ def kept_shape(shape: tuple[int, ...], axis: Axes) -> tuple[int, ...]:
 
 def with_axes(g: Any, shape: tuple[int, ...], axis: Axes) -> Any:
     """A reduction's result, ready to broadcast against its argument."""
+    if not g.shape:
+        return g
     kept = kept_shape(shape, axis)
-    return g if g.shape in ((), kept) else np.reshape(g, kept)
+    return g if g.shape == kept else g.reshape(kept)
 
 
 def as_rows(a: Any, axis: Axes) -> Any:
@@ -79,7 +81,7 @@ def _start(initial: Any, dtype: Any) -> Any:
 @traits(linear=True, rearranges=True)
 def _sum(a: Any, *, axis: Axes, keepdims: bool) -> Any:
     shape = a.shape
-    value = a.sum(axis=axis, keepdims=keepdims)
+    value = (np.add.reduce if type(a) is np.ndarray else np.sum)(a, axis, keepdims=keepdims)
     return value, lambda g: (spread(with_axes(g, shape, axis), shape),)
 
 
@@ -146,6 +148,12 @@ def _extreme(function: Any, alias: Any, sign: int) -> None:
         def pullback(g: Any) -> Any:
             y = with_axes(value, a.shape, axis)
             hit = a == y
+            if (
+                type(hit) is np.ndarray
+                and np.count_nonzero(hit) == y.size
+                and not np.isnan(y).any()
+            ):
+                return (np.where(hit, with_axes(g, a.shape, axis), 0),)  # there is no tie
             ties = np.sum(hit.astype(g.dtype), axis=axis, keepdims=True)
             # Nothing equals a NaN result, so all its candidates get NaN.
             each = with_axes(g, a.shape, axis) / np.where(ties == 0, np.nan, ties)

@@ -126,12 +126,20 @@ def _broadcast_to_form(array: Any, shape: Any, subok: bool = False) -> Any:
 @grad(of=np.roll)
 @_moves
 def _roll(a: Any, *, shift: int, axis: int) -> Any:
-    return np.roll(a, shift, axis), lambda g: (np.roll(g, -shift, axis),)
+    return _rolled(a, shift, axis), lambda g: (_rolled(g, -shift, axis),)
+
+
+def _rolled(a: Any, shift: int, axis: int) -> Any:
+    if type(a) is np.ndarray and a.ndim == 1 and a.size:  # several times as quick as np.roll
+        return np.concatenate((a[-shift % a.size :], a[: -shift % a.size]))
+    return np.roll(a, shift, axis)
 
 
 @composite(np.roll)
 def _roll_form(a: Any, shift: Any, axis: Any = None) -> Any:
     a = as_array(a)
+    if type(shift) is int and axis is None and len(a.shape) == 1:
+        return operation(np.roll).bind(a, shift=shift, axis=0)
     if axis is None and a.ndim != 1:
         return np.reshape(np.roll(np.ravel(a), shift, 0), a.shape)
     axis = 0 if axis is None else axis

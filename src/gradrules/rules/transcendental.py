@@ -50,6 +50,8 @@ def _log10(y: Any, x: Any) -> Any:
 
 def _gap(y: Any, a: Any, b: Any) -> Any:
     """`a - b`, where two equal infinities are a tie."""
+    if type(y) is np.ndarray and np.isfinite(y).all():
+        return a - b
     return np.where((a == b) & np.isinf(y), 0, a - b)
 
 

@@ -1,7 +1,11 @@
 """Kernels against NumPy itself."""
 
+import re
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import gradrules as gr
 from gradrules.program.native.templates import TEMPLATES
@@ -93,3 +97,60 @@ def test_a_long_loop_compiles_few_kernels():
     prepared = gr.prepare(gr.gradient(f), engine="native")
     np.testing.assert_allclose(prepared(0.3), gr.gradient(f)(0.3), rtol=1e-13)
     assert int(prepared.explain(0.3).partition("calls of ")[2].split()[0]) < 10
+
+
+def test_one_factorisation_serves_solve_slogdet_and_their_pullbacks():
+    b = np.arange(40.0)
+
+    def f(a):
+        sign, size = np.linalg.slogdet(a)
+        return sign * size + b @ np.linalg.solve(a.T, b) + np.sum(np.linalg.solve(a, a[:, :2] ** 2))
+
+    prepared = gr.prepare(gr.value_and_gradient(f), engine="native")
+    for a in np.random.default_rng(0).normal(size=(4, 40, 40)):
+        for found, expected in zip(prepared(a), gr.value_and_gradient(f)(a), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-10 * np.max(abs(expected)))
+    assert re.findall(r"lu_factors[^,]*|np\.linalg", prepared.explain(a)) == ["lu_factors"]
+    with pytest.raises(np.linalg.LinAlgError):
+        prepared(0 * a)
+
+
+def test_results_do_not_share_the_workspace():
+    prepared = gr.prepare(lambda a: (np.sin(a) @ np.cos(a) @ a, (a @ a).T), engine="native")
+    a = np.random.default_rng(0).normal(size=(60, 60))
+    first = prepared(a)
+    prepared(2 * a)
+    for found, expected in zip(first, (np.sin(a) @ np.cos(a) @ a, (a @ a).T), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-11)
+
+
+STEPS = [
+    *(np.add, np.subtract, np.multiply, np.divide, np.maximum, np.minimum),
+    lambda a, b: np.where(a > b, a, -b),
+    lambda a, b: np.sqrt(a) + abs(b),
+    lambda a, b: np.roll(a, 2, 1) - b.T[::-1],
+    lambda a, b: np.max(a, 0) * np.min(b, 1, keepdims=True),
+    lambda a, b: np.concatenate([a[:2], b[3:], a[:1]]),
+    lambda a, b: a[[0, 0, 4, 2, 1]] * b[1, 2],
+    lambda a, b: np.diagonal(a) / np.reshape(b[::-1], -1)[3:8, None],
+]
+
+
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 4)), max_size=12), st.randoms())
+@settings(max_examples=30)
+def test_random_programs_give_numpys_bits(steps, random):
+    def f(x):
+        values = [x, x.T, -x, x * x]
+        for step, back in steps:
+            values.append(step(values[-1], values[-back]))
+        return values[-1], values[-3]
+
+    x = np.reshape([random.choice([*SPECIAL, 0.3, 1.7, 3.1]) for _ in range(25)], (5, 5))
+    prepared = gr.prepare(f, engine="native")
+    with np.errstate(all="ignore"):
+        x[x == 0] = 4  # which of two zeros a maximum returns is not defined
+        prepared(x.T.copy())
+        for found, expected in zip(prepared(x), f(x), strict=True):
+            np.testing.assert_array_equal(abs(found), abs(expected))
+            finite = np.isfinite(expected)
+            np.testing.assert_array_equal(found[finite], expected[finite])

@@ -98,6 +98,9 @@ class Kernel:
         return Access(name, first - base, strides)
 
     def _at(self, node: Node, index: IndexMap, window: tuple[int, Shape] | None = None) -> Access:
+        if not index and window is None:  # a scalar
+            name = self._pointer(node.buffer, None, 0)[0]
+            return Access(name, 0, (0,) * len(self._starts))
         offset, strides = window or (0, g.contiguous_strides(node.shape))
         return self._access(node.buffer, *g.address(index, offset, strides, len(self._starts)))
 

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.containers import map_leaves
+from gradrules.program.factorisations import share_factorisations
 from gradrules.program.ir import GuardMiss, Program, Step, Var
 from gradrules.program.native import graph as g
 from gradrules.program.native import toolchain
@@ -29,10 +30,12 @@ from gradrules.program.native.lower import Lowering
 from gradrules.program.native.schedule import Group, schedule
 from gradrules.program.native.templates import prelude
 from gradrules.program.numpy_engine import compile_python, describe_calls
+from gradrules.program.passes import remove_dead_code
 
 _MAX_LINES = 12_000  # of distinct C, which takes a few seconds to compile
 _LONG_RUN = 20_000  # operations, from which releasing the GIL is worth its cost
 _ALIGNMENT = 64
+_MAX_LASTING = 32
 _API = (
     *("PyObject_GetBuffer", "PyBuffer_Release", "PyLong_AsVoidPtr", "PyLong_FromLong"),
     *("PyObject_CallFunctionObjArgs", "Py_DecRef", "PyErr_Clear", "PyErr_SetNone"),
@@ -42,11 +45,16 @@ _API = (
 
 def compile_native(program: Program) -> tuple[Callable[..., Any], list[str]]:
     """The replay function, and some lines that describe it."""
+    if (shared := share_factorisations(program)) is not program:
+        program = remove_dead_code(shared)
     for fuse in (True, False):
         lowering = Lowering(program)
         groups = schedule(lowering.nodes, lowering.results, fuse)
         if (kernels := _emit(groups)) is not None:
-            return _Linker(program, lowering, groups, kernels).finish()
+            result = _Linker(program, lowering, groups, kernels).finish()
+            for group in groups:
+                group.nodes.clear()  # without these cycles, the collector has nothing to scan
+            return result
     toolchain.load(prelude())  # a missing compiler is an error whatever the program
     reason = "engine: numpy, since too few loops repeat for their C to compile quickly"
     return compile_python(program), [reason, describe_calls(program.steps)]
@@ -109,15 +117,19 @@ def _plan_arena(kernels: list[Kernel]) -> int:
 class _Workspaces:
     """An arena with a table that points into it, for each call that runs at the same time."""
 
-    def __init__(self, table: list[int], in_arena: list[int], size: int, keep: list[Any]) -> None:
+    def __init__(
+        self, table: list[int], in_arena: list[int], size: int, keep: list[Any], arrays: list[Var]
+    ) -> None:
+        self._arrays = arrays  # that kernels and NumPy pass to each other
         self._table, self._in_arena = np.array(table, np.int64), np.array(in_arena, np.intp)
         self._size, self._keep = size, keep  # the table holds the addresses of what is kept
-        self.free: list[tuple[int, Any, Any]] = []
+        self.free: list[tuple[Any, ...]] = []
 
-    def new(self) -> tuple[int, Any, Any]:
+    def new(self) -> tuple[Any, ...]:
         arena, table = np.empty(self._size + _ALIGNMENT, np.uint8), self._table.copy()
         table[self._in_arena] += -(-arena.ctypes.data // _ALIGNMENT) * _ALIGNMENT
-        return table.ctypes.data, table, arena
+        arrays = [np.empty(var.shape, var.dtype) for var in self._arrays]
+        return (table.ctypes.data, *arrays), table, arena
 
     def around(self, replay: Callable[..., Any]) -> Callable[..., Any]:
         free = self.free
@@ -128,7 +140,7 @@ class _Workspaces:
             except IndexError:
                 workspace = self.new()
             try:
-                return replay(workspace[0], *inputs)
+                return replay(*workspace[0], *inputs)
             finally:
                 free.append(workspace)
 
@@ -157,6 +169,8 @@ class _Linker:
         self.in_arena: list[int] = []
         self.constants: dict[Buffer, int] = {}
         self.keep: list[Any] = []
+        self.lasting: list[Var] = []
+        self.results = {node.buffer for node in lowering.results}
 
     def finish(self) -> tuple[Callable[..., Any], list[str]]:
         size = _plan_arena(list(self.kernels.values()))
@@ -169,7 +183,7 @@ class _Linker:
                 calls.append(group.nodes[0].detail)
                 self._python(calls[-1])
         outputs = [self._in_python(ref) for ref in self.program.outputs]
-        inputs = [self.table_address, *self.program.inputs]
+        inputs = [self.table_address, *self.lasting, *self.program.inputs]
         replay = compile_python(
             Program(inputs, self.steps, outputs, self.program.structure), quiet=bool(calls)
         )
@@ -179,7 +193,9 @@ class _Linker:
             f"of {len(self.texts)} distinct kernels, with {size:,} bytes of workspace",
             describe_calls(calls),
         ]
-        return _Workspaces(self.table, self.in_arena, size, self.keep).around(replay), summary
+        return _Workspaces(self.table, self.in_arena, size, self.keep, self.lasting).around(
+            replay
+        ), summary
 
     def _add(self, op: Any, args: Any, output: Var, view: bool = False) -> Var:
         self.steps.append(Step(op, args, {}, (output,)))
@@ -217,8 +233,17 @@ class _Linker:
             return buffer.constant.reshape(buffer.shape)
         if buffer.var is None:
             array = Var(buffer.shape, buffer.dtype, True)
-            buffer.var = self._add(np.empty, (buffer.shape, buffer.dtype), array)
+            if not self._lasts(buffer, array):
+                self._add(np.empty, (buffer.shape, buffer.dtype), array)
+            buffer.var = array
         return buffer.var
+
+    def _lasts(self, buffer: Buffer, array: Var) -> bool:
+        """Keep an intermediate array in the workspace, so that a replay need not allocate it."""
+        if buffer in self.results or len(self.lasting) >= _MAX_LASTING:
+            return False
+        self.lasting.append(array)
+        return True
 
     def _python(self, step: Step) -> None:
         def translate(value: Any) -> Any:
@@ -227,6 +252,10 @@ class _Linker:
 
         args, kwargs = list(map(translate, step.args)), translate(step.kwargs)
         self.steps.append(step.replaced(args, kwargs))
+        if step.op is np.matmul and (node := self.node_of.get(step.outputs[0])) and node.shape:
+            if self._lasts(node.buffer, out := copy.copy(step.outputs[0])):
+                self.steps[-1].args, self.steps[-1].view = [out, *args], True
+                self.steps[-1].op = _product_into
         if step.view and type(step.args[0]) is Var and step.args[0] in self.node_of:
             # Kernels update their buffers in place, which a view made in Python must not see.
             view = copy.copy(step.outputs[0])
@@ -250,6 +279,10 @@ class _Linker:
         if ref.is_array:
             return array
         return self._add(operator.getitem, (array, ()), Var((), ref.dtype, False, ref.weak))
+
+
+def _product_into(out: Any, a: Any, b: Any) -> Any:
+    return np.matmul(a, b, out)
 
 
 def _window(array: Any, shape: Any, offset: int, strides: Any) -> Any:

@@ -23,6 +23,12 @@ from gradrules.writes import joined, stacked, with_added, with_set
 _SMALL_MATRIX_VECTOR = 1 << 16
 _SMALL_MATRIX_MATRIX = 1 << 13
 _INT, _BOOL = np.dtype(np.int64), np.dtype(np.bool_)
+_FLOAT = np.dtype(float)
+_SCALAR_TEMPLATES = {
+    ufunc: template.replace("#", "")
+    for ufunc, template in TEMPLATES["f"].items()
+    if ufunc is not np.power
+}
 
 
 class Unsupported(Exception):
@@ -34,7 +40,8 @@ def is_native(value: Any) -> bool:
 
 
 class Lowering:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, inline_products: bool = False) -> None:
+        self.inline_products = inline_products  # also those that BLAS would do faster
         self.nodes: list[Node] = []
         self.node_of: dict[Var, Node] = {}
         self._constants: dict[Any, Node] = {}
@@ -45,10 +52,27 @@ class Lowering:
         for var in program.inputs:
             self._source(var)
         for self._position, step in enumerate(program.steps):
-            self._lower(step)
+            if not self._lower_scalar(step):
+                self._lower(step)
         self.results = [
             self.node_of[ref] for ref in program.outputs if type(ref) is Var and ref in self.node_of
         ]
+
+    def _lower_scalar(self, step: Step) -> bool:
+        """A quick way for arithmetic on float64 scalars, which is most of a long trace."""
+        template = _SCALAR_TEMPLATES.get(step.op) if type(step.op) is np.ufunc else None
+        if template is None or step.kwargs or step.result or (out := step.outputs[0]).shape:
+            return False
+        inputs = []
+        for arg in step.args:
+            if type(arg) is Var and arg.dtype is _FLOAT and not arg.weak:
+                inputs.append(self.node_of[arg])
+            elif type(arg) is float or type(arg) is np.float64 or (type(arg) is int and arg == 1):
+                inputs.append(self._constant(arg, _FLOAT))
+            else:
+                return False
+        self.node_of[out] = self.add(g.MAP, (), out.dtype, inputs, template)
+        return True
 
     def _lower(self, step: Step) -> None:
         method = _elementwise if type(step.op) is np.ufunc else None
@@ -299,6 +323,17 @@ def _transpose(low: Lowering, step: Step, a: Any, *, axes: Shape) -> Node:
     return low.view(low.operand(a), step.outputs[0].shape, index)
 
 
+def _diagonal(low: Lowering, step: Step, a: Any, *, offset: int, axis1: int, axis2: int) -> Node:
+    node, shape = low.operand(a), step.outputs[0].shape
+    ndim = len(node.shape)
+    starts = {axis1 % ndim: max(-offset, 0), axis2 % ndim: max(offset, 0)}
+    others = iter(range(ndim))
+    index = tuple(
+        (ndim - 2, 1, starts[i]) if i in starts else (next(others), 1, 0) for i in range(ndim)
+    )
+    return low.view(node, shape, index)
+
+
 def _getitem(low: Lowering, step: Step, a: Any, index: Any) -> Node:
     node = low.operand(a)
     if is_basic(index):
@@ -385,10 +420,8 @@ def _matmul(low: Lowering, step: Step, a: Any, b: Any) -> Node:
     batch = out.shape[: len(out.shape) - len(rows) - len(columns)]
     each = math.prod(rows) * inner * math.prod(columns)
     is_vector = math.prod(rows) == 1 or math.prod(columns) == 1 or inner == 1
-    if (
-        each > (_SMALL_MATRIX_VECTOR if is_vector else _SMALL_MATRIX_MATRIX)
-        or out.dtype.kind != "f"
-    ):
+    is_small = each <= (_SMALL_MATRIX_VECTOR if is_vector else _SMALL_MATRIX_MATRIX)
+    if not (is_small or low.inline_products) or out.dtype.kind != "f":
         raise Unsupported
     loops, axis = (*batch, *rows, inner, *columns), len(batch) + len(rows)
     left = low.reshape(low.operand(a, out.dtype), a.shape + (1,) * len(columns))
@@ -412,6 +445,7 @@ _METHODS: dict[Any, Callable[..., Node]] = {
     np.where: _where,
     np.reshape: _reshape,
     np.transpose: _transpose,
+    np.diagonal: _diagonal,
     np.roll: _roll,
     np.matmul: _matmul,
     operator.getitem: _getitem,

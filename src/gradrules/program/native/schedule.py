@@ -85,6 +85,9 @@ def _decide(node: Node, fuse: bool) -> bool:
     kind = node.kind
     if kind is g.SOURCE or kind is g.PYTHON:
         return False
+    if kind is g.MAP and not node.shape and all([source.stored for source in node.inputs]):  # noqa: C419
+        node.stored, node.reads = True, dict.fromkeys(node.inputs, True)
+        return False
     _summarise(node)
     late = []
     if node.cuts and _regions(node.cuts) > _MAX_REGIONS:
@@ -155,6 +158,10 @@ def _group(stored: list[Node], fuse: bool) -> list[Group]:
     barrier = 0  # nothing moves across a Python call
     for node in stored:
         shape, kind = node.loop_shape, node.kind
+        if kind is g.MAP and not shape and fuse and len(groups) > barrier and not groups[-1].shape:
+            node.group = groups[-1]  # the usual step of a scalar loop
+            node.group.nodes.append(node)
+            continue
         group = None
         if kind in g.IN_PLACE:
             # It comes after everything that reads the old contents.

@@ -1,0 +1,130 @@
+"""The commonest call of a user's rule, with the same checks but little of the machinery.
+
+That is a first derivative in reverse mode, of a def that takes plain numbers and arrays by position
+and returns one. Whatever turns out to be less simple is handed on to `RuleMap`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import LEAF, flatten
+from gradrules.custom.body import Body, RuleMap
+from gradrules.custom.call import RuleDerivative
+from gradrules.custom.checks import checked_value, value_and_map
+from gradrules.custom.foreign import settled
+from gradrules.custom.watch import Watch
+from gradrules.errors import user_line
+from gradrules.levels import Fence
+from gradrules.linear_maps import Derivative, Wanted
+from gradrules.operands import is_inexact
+from gradrules.rule import Rule
+from gradrules.snapshots import snapshot
+from gradrules.sweep import FLOAT
+from gradrules.tangents import Spec
+from gradrules.tape import Tape
+from gradrules.tracked import TrackedArray, TrackedScalar
+from gradrules.views import read_only
+
+_ARRAY, _DOUBLE = np.ndarray, np.float64
+_CONSTANTS = {float, int, _DOUBLE, str, bool, type(None)}
+
+
+def call_simply(rule: Rule, tape: Tape, args: Sequence[Any]) -> Any:
+    """The tracked result, or NotImplemented if the call is not of this kind."""
+    leaves, parents = [], []
+    for arg in args:
+        kind, parent = type(arg), None
+        if (kind is TrackedArray or kind is TrackedScalar) and arg._trace is tape:
+            parent = arg._node
+            arg = arg._value
+            if type(arg) is _ARRAY:
+                arg = read_only(arg)
+            elif type(arg) is not _DOUBLE:
+                return NotImplemented
+        elif kind is _ARRAY and arg.dtype is FLOAT:
+            arg = snapshot(arg)
+        elif kind not in _CONSTANTS:
+            return NotImplemented
+        leaves.append(arg)
+        parents.append(parent)
+    if not any(parents):
+        return NotImplemented
+    derivative = SimpleDerivative(rule, leaves, parents)
+    with Fence(rule.function, None):
+        try:
+            result = rule.function(*leaves)
+        except Exception as error:
+            derivative.body().blame(error, "the rule")
+            raise
+        value, derivative.pullback = value_and_map(result, rule)
+        is_simple = type(value) is _DOUBLE or (type(value) is _ARRAY and value.dtype is FLOAT)
+        if is_simple:
+            value = value.copy("K") if type(value) is _ARRAY else value
+        else:
+            outputs, structure = checked_value(settled(value), rule)
+            value = structure.build(outputs)
+    derivative.value, derivative.watch = value, Watch(derivative.pullback, leaves)
+    return tape._record(value, derivative if is_simple else derivative.general(), parents)
+
+
+class SimpleDerivative(Derivative):
+    __slots__ = ("leaves", "line", "parents", "pullback", "rule", "value", "watch")
+    pullback: Any
+    value: Any
+    watch: Watch
+
+    def __init__(self, rule: Rule, leaves: list[Any], parents: list[Any]) -> None:
+        self.rule, self.leaves, self.parents, self.line = rule, leaves, parents, user_line()
+
+    def body(self) -> Body:
+        body = Body(self.rule, [LEAF] * len(self.leaves), [])
+        body.specs = [None if p is None else Spec(p.shape, p.dtype) for p in self.parents]
+        body.line = self.line
+        return body
+
+    def general(self, pullback: Any = None) -> RuleDerivative:
+        body = self.body()
+        outputs, structure = flatten(self.value)
+        linear = RuleMap(body, pullback or self.pullback, self.leaves, outputs, structure, None)
+        linear.watch = self.watch
+        derivative = RuleDerivative(body, self.leaves)
+        derivative.followed = derivative.sealed = linear
+        derivative.several = not is_inexact(self.value)
+        return derivative
+
+    def pull(self, g: Any, wanted: Wanted) -> Any:
+        if type(g) is not _ARRAY and type(g) is not _DOUBLE:
+            return self.general().pull(g, wanted)
+        present = self.watch.rewind()
+        try:
+            with Fence(self.rule.function, None):
+                try:
+                    result = self.pullback(read_only(g))
+                except Exception as error:
+                    self.body().blame(error, "the pullback of")
+                    raise
+                if type(result) is tuple and len(result) == len(wanted):
+                    tangents = []
+                    for tangent, parent in zip(result, wanted, strict=True):
+                        if parent is None or tangent is None:
+                            tangents.append(None)
+                        elif _is_plainly_right(tangent, parent.shape):
+                            tangents.append(tangent.copy() if parent.shape else tangent[()])
+                        else:
+                            break
+                    else:
+                        return tangents
+                # The full checks read the result that we have, and say what is wrong with it.
+                return self.general(lambda _: result).pull(g, wanted)
+        finally:
+            self.watch.restore(present)
+
+
+def _is_plainly_right(tangent: Any, shape: tuple[int, ...]) -> bool:
+    if type(tangent) is not _ARRAY and type(tangent) is not _DOUBLE:
+        return False
+    return tangent.shape == shape and tangent.dtype is FLOAT

@@ -1,0 +1,107 @@
+"""A pass that factorises a matrix once for its solves, its determinant and its inverse.
+
+NumPy does not expose LU factors, so it needs SciPy, and does nothing without it.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradrules.program.ir import Program, Step, Var
+
+_MIN_SIZE = 32  # below this, the calls cost more than the factorisation
+_SEEN_THROUGH = (np.transpose, np.where)
+_SlogdetResult: Any = type(np.linalg.slogdet(np.eye(0)))
+
+
+def lu_factors(a: Any) -> Any:
+    """Of the transpose, which is the matrix as LAPACK reads C's order."""
+    from scipy.linalg import lapack
+
+    return lapack, *lapack.dgetrf(a.T)
+
+
+def _regular(factors: Any) -> Any:
+    if factors[3] > 0:
+        raise np.linalg.LinAlgError("Singular matrix")
+    return factors[:3]
+
+
+def lu_solve(factors: Any, b: Any, transposed: bool) -> Any:
+    lapack, lu, pivots = _regular(factors)
+    return lapack.dgetrs(lu, pivots, b, trans=int(not transposed))[0]
+
+
+def lu_inverse(factors: Any, transposed: bool, unless: Any = False) -> Any:
+    if unless:
+        return np.full(factors[1].shape, np.nan)
+    lapack, lu, pivots = _regular(factors)
+    inverse = lapack.dgetri(lu, pivots, lwork=64 * len(lu))[0]
+    return inverse if transposed else inverse.T
+
+
+def lu_slogdet(factors: Any) -> Any:
+    _, lu, pivots, singular = factors
+    if singular > 0:
+        return _SlogdetResult(np.float64(0), np.float64(-np.inf))
+    diagonal = np.diagonal(lu)
+    flips = np.count_nonzero(pivots != np.arange(len(lu))) + np.count_nonzero(diagonal < 0)
+    return _SlogdetResult(np.float64(1 - 2 * (flips % 2)), np.sum(np.log(np.abs(diagonal))))
+
+
+def share_factorisations(program: Program) -> Program:
+    uses = [s for s in program.steps if s.op in (np.linalg.solve, np.linalg.inv, np.linalg.slogdet)]
+    if len(uses) < 2:
+        return program
+    made_by = {step.outputs[0]: step for step in program.steps if len(step.outputs) == 1}
+    found = {step: source for step in uses if (source := _source(step, made_by)) is not None}
+    counts = Counter(matrix for matrix, _, _ in found.values())
+    if max(counts.values(), default=0) < 2 or importlib.util.find_spec("scipy") is None:
+        return program
+    factors: dict[Var, Var] = {}
+    steps = []
+    for step in program.steps:
+        if step in found and counts[found[step][0]] > 1:
+            matrix, transposed, unless = found[step]
+            if matrix not in factors:
+                factors[matrix] = Var((), np.dtype(object), False)
+                steps.append(Step(lu_factors, (matrix,), {}, (factors[matrix],)))
+            op, *args = {
+                np.linalg.solve: (lu_solve, step.args[-1], transposed),
+                np.linalg.inv: (lu_inverse, transposed, unless),
+                np.linalg.slogdet: (lu_slogdet,),
+            }[step.op]
+            step = step.replaced([factors[matrix], *args], {})
+            step.op = op
+        steps.append(step)
+    return replace(program, steps=steps)
+
+
+def _source(step: Step, made_by: dict[Var, Step]) -> tuple[Var, bool, Any] | None:
+    """The step's matrix, whether it is transposed, and when it is replaced by NaN."""
+    matrix, transposed, unless = step.args[0], False, False
+    if type(matrix) is not Var or len(matrix.shape) != 2 or matrix.shape[0] < _MIN_SIZE:
+        return None
+    if any(arg.dtype != float or len(arg.shape) > 2 or 0 in arg.shape for arg in step.args):
+        return None
+    while (maker := made_by.get(matrix)) is not None and maker.op in _SEEN_THROUGH:
+        source = maker.args[-1]
+        if type(source) is not Var or source.shape != matrix.shape or source.dtype != float:
+            break
+        if maker.op is np.transpose and maker.kwargs["axes"] == (1, 0):
+            transposed = not transposed
+        elif maker.op is np.where and step.op is np.linalg.inv and unless is False:
+            # As slogdet's pullback keeps a singular matrix from raising.
+            condition, fill, _ = maker.args
+            if type(fill) is not float or fill == fill or np.prod(condition.shape) != 1:
+                break
+            unless = condition
+        else:
+            break
+        matrix = source
+    return matrix, transposed, unless
