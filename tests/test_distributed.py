@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -116,3 +117,12 @@ def test_a_prepared_function_lands_with_its_rules(numpy_rules_restored):
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)(2.0))"
     found = subprocess.check_output([sys.executable, "-c", script], input=cloudpickle.dumps(fun))
     assert float(found) == 15
+
+
+@gr.prepare
+def decorated(x):
+    return 2 * x
+
+
+def test_a_decorated_function_pickles_by_name():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated

@@ -111,7 +111,7 @@ class _Objective:
         if isinstance(result, tuple) and len(result) == 2:
             return fun
         derived = value_and_gradient(inner)
-        return Prepared(derived, fun._engine) if isinstance(fun, Prepared) else derived
+        return Prepared(derived, fun._engine, fun._passes) if isinstance(fun, Prepared) else derived
 
     def __call__(self, x: Any, *rest: Any) -> tuple[Any, list[Any]]:
         with self._lock:

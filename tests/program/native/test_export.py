@@ -125,3 +125,11 @@ def test_no_text_of_the_users_reaches_the_code(tmp_path):
 
     for path in gr.export_c(zebra, {"zebra": X}, "zebra", name="f", directory=tmp_path / "zebra"):
         assert "zebra" not in path.read_text()
+
+
+def test_a_prepared_functions_passes_apply(tmp_path):
+    def to_cosine(program):
+        return gr.trace(np.cos, X)
+
+    found = build(gr.prepare(np.sin, passes=[to_cosine]), (X,), tmp_path)(X)[1][0]
+    np.testing.assert_allclose(found, np.cos(X), rtol=1e-15)
