@@ -1,5 +1,6 @@
 """The errors, and how they find the user's line."""
 
+import functools
 import os
 import sys
 from types import FrameType
@@ -12,12 +13,17 @@ def is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] == "gradrules"
 
 
+@functools.lru_cache(maxsize=1024)
+def _users_file(module: Any, path: str) -> str | None:
+    return None if str(module).partition(".")[0] in _NOT_THE_USERS else os.path.basename(path)
+
+
 def user_line() -> str:
     """The innermost line on the stack that the user wrote, as `model.py:41`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS:
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        if file := _users_file(frame.f_globals.get("__name__"), frame.f_code.co_filename):
+            return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return "an unknown line"
 

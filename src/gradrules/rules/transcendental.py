@@ -117,7 +117,12 @@ def _cosh(y: Any, x: Any) -> Any:
 
 @scalar_rule(of=np.tanh)
 def _tanh(y: Any, x: Any) -> Any:
-    return slopes.sech_squared(x)  # 1 - y * y cancels in the tails
+    if type(y) is not np.ndarray or y.dtype != float:
+        return slopes.sech_squared(x)
+    slope = 1 - y * y
+    tails = slope < 0.01  # only there does it cancel, and cosh is slow
+    slope[tails] = slopes.sech_squared(x[tails])
+    return slope
 
 
 @scalar_rule(of=np.arcsinh)
