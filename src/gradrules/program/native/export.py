@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import os
 import textwrap
@@ -121,10 +120,7 @@ def export_c(
 
 
 def _lowered(program: Program, label: str) -> Lowering:
-    options: dict[str, Any] = {}
-    if "inline_products" in inspect.signature(Lowering).parameters:
-        options["inline_products"] = True
-    lowering = Lowering(program, **options)
+    lowering = Lowering(program, inline_products=True)
     steps = [node.detail for node in lowering.nodes if node.kind is g.PYTHON]
     if steps:
         names = dict.fromkeys(s.name + (f" at {s.line}" if s.line else "") for s in steps)
