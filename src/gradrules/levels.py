@@ -99,7 +99,7 @@ class Trace:
         raise NotImplementedError
 
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
-        """The result of a bare ufunc call that this trace has a quicker way for, else None."""
+        """The result of a bare ufunc call or sum that this trace has a quicker way for, else None."""
         return None
 
     def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:

@@ -118,6 +118,21 @@ def _is_python(value: Any) -> bool:
     return type(value) in _PYTHON_NUMBERS
 
 
+class Total(Derivative):
+    """The derivative of the sum of a whole array, in which most functions end."""
+
+    __slots__ = ("shape",)
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+    def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
+        return (spread(g, self.shape),)
+
+    def pull_live(self, g: Any, live: Any, wanted: Wanted) -> tuple[Sequence[Any], Sequence[Any]]:
+        return self.pull(g, wanted), (True if live is True else spread(live, self.shape),)
+
+
 class Pullback(Derivative):
     """The derivative of a core operation whose rule returned a pullback."""
 

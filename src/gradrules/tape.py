@@ -12,7 +12,7 @@ import numpy as np
 from gradrules.containers import flatten
 from gradrules.errors import EscapeError
 from gradrules.levels import Box, Trace, decide
-from gradrules.linear_maps import Derivative, NoDerivative
+from gradrules.linear_maps import Derivative, NoDerivative, Total
 from gradrules.operands import is_inexact
 from gradrules.operation import Operation, operation
 from gradrules.snapshots import snapshot
@@ -41,8 +41,10 @@ class Tape(Trace):
         return box(value, self, node)
 
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
-        if op.plain_ufunc is not op.composite or self.closed is not None or type(self) is not Tape:
+        if self.closed is not None or type(self) is not Tape:
             return None
+        if op.plain_ufunc is not op.composite:
+            return self._total(args[0]) if op.function is np.sum else None
         if op is _POWER and type(args[1]) is int and args[1] == 2:
             op, args = _SQUARE, args[:1]
         values, kept, parents = [], [], []
@@ -72,6 +74,16 @@ class Tape(Trace):
         node = DoubleNode(op, result.shape, value, kept, parents)
         self.entries.append(node)
         return (TrackedArray if type(result) is _ARRAY else TrackedScalar)(result, self, node)
+
+    def _total(self, x: Any) -> Any:
+        if type(x) is not TrackedArray or x._trace is not self:
+            return None
+        parents = (x._node,)
+        if type(x._value) is not _ARRAY or x._dtype is not FLOAT:
+            return None
+        value = np.add.reduce(x._value, None)
+        self.entries.append(node := Node(value, Total(x._shape), parents))
+        return TrackedScalar(value, self, node)
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.closed is not None:
