@@ -9,6 +9,7 @@ all there is to nesting.
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import numpy as np
 
 from gradrules.containers import flatten, map_leaves
-from gradrules.errors import EscapeError, GradRulesError, describe
+from gradrules.errors import EscapeError, GradRulesError, describe, is_ours
 
 if TYPE_CHECKING:
     from gradrules.operation import Operation
@@ -70,6 +71,7 @@ class Trace:
     verbatim: ClassVar[bool] = False  # it sees primitives and `stop_gradient` as they were called
     mode: ClassVar[Literal["reverse", "forward"]] = "reverse"  # the rules that it prefers
     listener: Any = None  # told of each call of a user's rule, for the checkers
+    _refused: tuple[EscapeError, object] | None = None  # the last conversion, and who asked for it
 
     def __init__(self) -> None:
         self.level = _next_level()
@@ -84,22 +86,38 @@ class Trace:
         live_traces.add(self)
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
         self.closed = ENDED
         live_traces.discard(self)
         this_thread.traces.remove(self)
         while self.at_end:
             self.at_end.pop()()
+        refused, self._refused = self._refused, None
+        if refused and isinstance(error, Exception) and not isinstance(error, GradRulesError):
+            while traceback.tb_next is not None:
+                traceback = traceback.tb_next
+            if refused[1] == (traceback.tb_frame.f_code, traceback.tb_lasti):
+                raise refused[0] from error
         if self.made_object_arrays and isinstance(error, (TypeError, ValueError, AttributeError)):
             if not isinstance(error, GradRulesError):
                 error.add_note(OBJECT_ARRAYS)
+
+    def refuse(self, message: str) -> EscapeError:
+        """The error for a conversion. C code, such as brentq's, may replace it with its own, so
+        it is raised again if the instruction that asked for the conversion ends the trace.
+        """
+        frame = sys._getframe(1)
+        while is_ours(frame) and frame.f_back is not None:
+            frame = frame.f_back
+        self._refused = EscapeError(message), (frame.f_code, frame.f_lasti)
+        return self._refused[0]
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a core operation whose highest argument is on this trace."""
         raise NotImplementedError
 
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
-        """The result of a bare ufunc call or sum that this trace has a quicker way for, else None."""
+        """The result of a bare ufunc call or sum, if this trace has a quicker way, else None."""
         return None
 
     def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:

@@ -148,7 +148,7 @@ class Tracked(Box, NumPyMethods):
         if dtype is not None and np.dtype(dtype).kind in "biu":
             return np.array(decide(self), dtype)
         if dtype is not None and np.dtype(dtype).kind != "O":
-            raise EscapeError(
+            raise self._trace.refuse(
                 f"a tracked value was converted to a plain {np.dtype(dtype)} array, or written "
                 "into one, so its derivative would be lost. Wrap your function in gr.overdub. Or "
                 "make arrays to fill with np.zeros_like(x), join values with np.stack, and give a "
@@ -169,7 +169,9 @@ class Tracked(Box, NumPyMethods):
     def _plain(self, how: str, fix: str) -> Any:
         """The value, if it has no derivative to lose."""
         if is_tracked(self):
-            raise EscapeError(str(self._trace.closed or f"{how} would drop a derivative. {fix}"))
+            raise self._trace.refuse(
+                str(self._trace.closed or f"{how} would drop a derivative. {fix}")
+            )
         return decide(self)
 
     def __float__(self) -> float:
