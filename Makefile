@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: example test test-core lint bench
+.PHONY: example test test-core lint docs bench
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/fit_real_data.py
@@ -17,13 +17,18 @@ test-core: $(VENV)/.test
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/element_loops.py
 	$(BIN)/python benchmarks/modes.py
+	$(BIN)/python benchmarks/importing.py
 	$(BIN)/python benchmarks/overdub_cost.py
 	$(BIN)/python benchmarks/bridges_jax.py
 	$(BIN)/python benchmarks/bridges_torch.py
