@@ -7,42 +7,37 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import math
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, ValuesView
 from typing import Any
 
 import numpy as np
 
-from gradrules.containers import map_leaves
 from gradrules.dispatch import RuleSet
 from gradrules.errors import EscapeError, NoRuleError, describe, name_of
 from gradrules.installed import undeclared
 from gradrules.levels import Box, holds_tracked, live_traces
-from gradrules.operands import as_array, as_operand, unbox_objects
+from gradrules.operands import as_array
 from gradrules.operation import existing_operation, operation
 from gradrules.overdubbing import numbers  # noqa: F401
-from gradrules.overdubbing.promotion import see, see_inside, twins, writable
+from gradrules.overdubbing.exposure import exposed
+from gradrules.overdubbing.numpy_calls import DISPATCHER, call_array_method, call_numpy
+from gradrules.overdubbing.ownership import has_users_code, is_users, package_of
+from gradrules.overdubbing.promotion import see, see_inside, twins
 from gradrules.overdubbing.rewrite import rewritten
-from gradrules.protocols import call_function, position_of_out
+from gradrules.protocols import call_function
 from gradrules.standins import StandIn, find, first_box, load_for, run_stand_in
 from gradrules.tracked import TrackedArray
 from gradrules.wrappers import Construction, Wrapper
 
-# Rewriting these would cost much and gain nothing.
-_LEFT_ALONE = {
-    *sys.stdlib_module_names,
-    *("numpy", "scipy", "pandas", "gradrules", "wrapt", "typeguard", "matplotlib", "IPython"),
-    *("jax", "torch", "autograd", "sympy", "mpmath", "numba", "dask", "pytest", "_pytest"),
-}
-_DISPATCHER = type(np.sum)
 _CONSTRUCTORS = {
     id(getattr(np, name))
     for name in (
         "array asarray asanyarray ascontiguousarray asfortranarray require full arange fromiter"
     ).split()
 }
-_WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
 _CALL_THEIR_ARGUMENTS = {
     id(f)
     for f in (
@@ -62,6 +57,9 @@ _CALL_THEIR_ARGUMENTS = {
     )
 }
 _ITERATE = {id(f) for f in (enumerate, zip, iter, map, filter, reversed)}
+# They compute with the items of an iterable, which may be arrays that have twins.
+_COMBINE = {id(f) for f in (sum, min, max, math.prod, itertools.accumulate)}
+_SPECIAL_METHODS = {id(abs): "__abs__", id(float): "__float__", id(iter): "__iter__"}
 # They must see the object itself, or the caller's frame.
 _UNTOUCHED = {
     id(f)
@@ -94,19 +92,14 @@ _LOOK_AT_THEIR_CALLER = {
 runtime: Any = None  # the module that rewritten code calls, which sets this
 
 
-def package_of(value: Any) -> str:
-    return str(getattr(value, "__module__", None)).partition(".")[0]
-
-
-def is_users(value: Any) -> bool:
-    """Whether a function or a class is outside the standard library and the large packages."""
-    return package_of(value) not in _LEFT_ALONE
-
-
 def resolve(f: Any) -> Any:
     kind = type(f)
-    if kind is np.ufunc or kind is _DISPATCHER:
-        return functools.partial(_call_numpy, f) if live_traces else f
+    if kind is np.ufunc or kind is DISPATCHER:
+        if live_traces and id(f) in _CALL_THEIR_ARGUMENTS:
+            return functools.partial(_call_numpy_with_functions, f)
+        return functools.partial(call_numpy, f) if live_traces else f
+    if live_traces and id(f) in _SPECIAL_METHODS:
+        return functools.partial(_call_special, f)
     if id(f) in _UNTOUCHED:
         return f
     if kind is types.MethodType:
@@ -115,7 +108,7 @@ def resolve(f: Any) -> Any:
         return types.MethodType(resolve(f.__func__), f.__self__)
     if live_traces and not isinstance(f, type) and _has_rules(f):
         return functools.partial(_call_ruled, RuleSet.of(operation(f)))
-    if kind is types.FunctionType and _has_users_code(f):
+    if kind is types.FunctionType and has_users_code(f):
         return _rewritten_function(f)
     if kind is functools.partial:
         return _resolved_partial(f)
@@ -159,11 +152,6 @@ def _has_rules(f: Any) -> bool:
     return is_users(f) and undeclared(f) is not None
 
 
-def _has_users_code(function: Any) -> bool:
-    """By its globals, since `functools.wraps` changes what a function says of its module."""
-    return str(function.__globals__.get("__name__")).partition(".")[0] not in _LEFT_ALONE
-
-
 def _rewritten_function(f: Any) -> Any:
     code = rewritten(f.__code__, f.__globals__, runtime)
     if code is f.__code__:
@@ -177,7 +165,7 @@ def _rewritten_function(f: Any) -> Any:
 
 def _call_as_it_is(f: Any, reason: str, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        return f(*map(see_inside, args), **see_inside(kwargs))
+        return f(*map(see_inside, exposed(args)), **see_inside(exposed(kwargs)))
     except EscapeError as error:
         error.args = (f"{error.args[0]}\noverdub could not rewrite {describe(f)}: {reason}.",)
         raise
@@ -235,39 +223,31 @@ def _init_dataclass(instance: Any, /, *args: Any, **kwargs: Any) -> None:
     resolve(instance.__post_init__)(*extra)
 
 
-def _call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """NumPy's own dispatch would miss boxes in lists and options, and cannot fill a plain array."""
-    if not twins and not kwargs and len(args) == 1 and isinstance(args[0], Box):
-        return f(args[0])
-    args, kwargs = _calling(f, see_inside(args), see_inside(kwargs))
-    found = first_box((args, kwargs))
-    if found is None:
-        return f(*args, **kwargs)
-    incoming = map_leaves(unbox_objects, [args, list(kwargs.values())])
-    if "out" in kwargs:
-        kwargs["out"] = map_leaves(lambda out: writable(out, incoming), kwargs["out"])
-    is_method = type(f) is not np.ufunc and type(f) is not _DISPATCHER
-    first_out = f.nin if type(f) is np.ufunc else sys.maxsize if is_method else position_of_out(f)
-    last_out = len(args) if type(f) is np.ufunc else first_out
-    writes_first = f.__name__ == "at" if is_method else f in _WRITERS
-    args = tuple(
-        writable(arg, incoming) if first_out <= i <= last_out or (writes_first and not i) else arg
-        for i, arg in enumerate(args)
-    )
-    args, kwargs = see_inside(args), see_inside(kwargs)  # an input may be the output too
-    if type(f) is _DISPATCHER:
-        return call_function(f, found, args, kwargs)
-    return f(
-        *[
-            as_operand(a) if type(a) in (list, np.ndarray) and first_box(a) is not None else a
-            for a in args
-        ],
-        **kwargs,
-    )
+def users_method(value: Any, name: str) -> Any:
+    """A special method that is worth rewriting, bound; else None."""
+    kind = type(value)
+    if isinstance(value, (Box, float)) or kind is np.ndarray or not is_users(kind):
+        return None
+    method = inspect.getattr_static(kind, name, None)
+    return types.MethodType(resolve(method), value) if type(method) is types.FunctionType else None
+
+
+def _call_special(f: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and (method := users_method(args[0], _SPECIAL_METHODS[id(f)])) is not None:
+        return f(method()) if f is iter else method()
+    return _adapted(f)(*args, **kwargs)
+
+
+def _call_numpy_with_functions(f: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = _calling(f, args, kwargs)
+    return call_numpy(f, *args, **kwargs)
 
 
 def _calling(f: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The arguments, with functions that `f` will call overdubbed."""
+    if package_of(f) == "concurrent" and name_of(f).endswith(("map", "submit")) and args[1:]:
+        if type(args[0]).__name__ == "ThreadPoolExecutor":
+            return (args[0], Overdubbed(args[1]), *args[2:]), kwargs
     if id(f) not in _CALL_THEIR_ARGUMENTS:
         return args, kwargs
     named = {
@@ -280,13 +260,20 @@ def _adapted(f: Any) -> Any:
     """A function whose body cannot be rewritten."""
     owner = getattr(f, "__self__", None) if type(f) is types.BuiltinFunctionType else None
     if type(owner) is np.ufunc:
-        return functools.partial(_call_numpy, f)
+        return functools.partial(call_numpy, f)
     if type(owner) is np.ndarray or isinstance(owner, np.generic):
-        return functools.partial(_call_array_method, owner, f.__name__)
+        return functools.partial(call_array_method, owner, f.__name__)
     if type(owner).__name__ == "SuperLU":  # a compiled class, which does not name its module
         load_for("scipy.sparse")
         if (found := find(getattr(type(owner), f.__name__, None))) is not None:
             return functools.partial(_call_stand_in, found, owner)
+    if type(owner) is list and f.__name__ == "extend":
+        return lambda items: f(iterable(items))
+    if type(owner) is list and f.__name__ == "sort":
+        exposed(owner)
+        return lambda **options: f(**_calling(sorted, (), options)[1])
+    if owner is itertools.chain:
+        return lambda parts: f(map(iterable, iterable(parts)))
     if type(owner) in (list, dict, set):
         return f  # they only keep what they are given
     if package_of(f) in _LOOK_AT_THEIR_CALLER:
@@ -297,29 +284,20 @@ def _adapted(f: Any) -> Any:
 
 
 def _call_stand_in(found: StandIn, /, *args: Any, **kwargs: Any) -> Any:
+    if args and package_of(type(args[0])) == "scipy":  # it may have kept an array that has a twin
+        exposed(args[0])
     args, kwargs = see_inside(args), see_inside(kwargs)
     if found.always or first_box((args, kwargs)) is not None:
         return run_stand_in(found, args, kwargs)
     return found.original(*args, **kwargs)
 
 
-def _call_array_method(array: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = see_inside(args), see_inside(kwargs)
-    array = (
-        writable(array, map_leaves(unbox_objects, args))
-        if name in ("fill", "put", "__setitem__")
-        else see(array)
-    )
-    if not isinstance(array, Box) and first_box((args, kwargs)) is not None and hasattr(np, name):
-        if name not in ("reshape", "transpose", "compress", "resize"):  # their arguments differ
-            return _call_numpy(getattr(np, name), array, *args, **kwargs)
-    return getattr(array, name)(*args, **kwargs)
-
-
 def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> Any:
     if id(f) in _ITERATE:
         args = tuple(arg if f is reversed else iterable(arg) for arg in args)
-    args, kwargs = _calling(f, tuple(map(see_inside, args)), see_inside(kwargs))
+    elif id(f) in _COMBINE and args and isinstance(args[0], (Iterator, ValuesView)):
+        args = (map(exposed, args[0]), *args[1:])
+    args, kwargs = _calling(f, tuple(map(see_inside, exposed(args))), see_inside(exposed(kwargs)))
     if f is type and len(args) == 1:
         return args[0].__class__ if isinstance(args[0], Box) else type(args[0])
     if id(f) in _CONSTRUCTORS:
@@ -341,6 +319,10 @@ def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> Any:
     elif hasattr(f, "cache_info") and hasattr(f, "__wrapped__"):
         if first_box((args, kwargs)) is not None:  # a cache must not keep them
             return resolve(f.__wrapped__)(*args, **kwargs)
+        result = f(*args, **kwargs)
+        if (found := first_box(result)) is not None:  # from a global, a closure or an attribute
+            found._trace.at_end.append(f.cache_clear)
+        return result
     elif hasattr(f, "dispatch") and hasattr(f, "registry") and args:  # functools.singledispatch
         return resolve(f.dispatch(args[0].__class__))(*args, **kwargs)
     elif package_of(f) == "scipy" and holds_tracked((args, kwargs)):
@@ -370,6 +352,8 @@ def iterable(value: Any) -> Any:
     if live_traces and type(value) in (np.ndarray, TrackedArray) and value.shape:
         if value.dtype.kind in "fc":
             return (see(value)[i] for i in range(len(value)))
+    if live_traces and (method := users_method(value, "__iter__")) is not None:
+        return method()
     return value
 
 

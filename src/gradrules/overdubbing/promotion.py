@@ -99,8 +99,11 @@ class Twin:
 def _owner(array: Any) -> Any:
     if type(array) is TrackedArray:
         return array if array._view is None else array._view.root
-    while isinstance(array.base, np.ndarray):
-        array = array.base
+    # `as_strided` puts an object of its own between a view and its base.
+    while isinstance(base := array.base, np.ndarray) or isinstance(
+        base := getattr(base, "base", None), np.ndarray
+    ):
+        array = base
     return array
 
 

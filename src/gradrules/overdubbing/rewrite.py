@@ -124,6 +124,19 @@ def _through(name: str, node: ast.expr) -> ast.expr:
     return node if isinstance(node, ast.Constant) else _call(name, node, node)
 
 
+def _unpacks(target: ast.expr) -> bool:
+    return isinstance(target, (ast.Tuple, ast.List))
+
+
+def _pattern(target: ast.expr) -> ast.expr:
+    def shape(node: Any) -> Any:
+        if _unpacks(node):
+            return tuple(map(shape, node.elts))
+        return "*" if isinstance(node, ast.Starred) else None
+
+    return ast.Constant(shape(target))
+
+
 class _Rewriter(ast.NodeTransformer):
     """Variables keep the objects that they would hold. What *uses* a value goes to the runtime."""
 
@@ -142,13 +155,30 @@ class _Rewriter(ast.NodeTransformer):
                 node.test = _through("see", node.test)
         elif isinstance(node, (ast.For, ast.comprehension)):
             node.iter = _through("iterable", node.iter)
+            if _unpacks(node.target) and not getattr(node, "is_async", False):
+                node.iter = _call("each_unpacked", node.iter, node.iter, _pattern(node.target))
+        elif isinstance(node, ast.With):
+            for item in node.items:
+                item.context_expr = _through("managed", item.context_expr)
+        elif isinstance(node, ast.BoolOp):
+            node.values[:-1] = [
+                _through("see", v) if isinstance(v, (ast.Name, ast.Attribute)) else v
+                for v in node.values[:-1]
+            ]
         elif isinstance(node, (ast.FormattedValue, ast.YieldFrom)) or (
             isinstance(node, ast.Starred) and isinstance(node.ctx, ast.Load)
         ):
             node.value = _through("see", node.value)
-        elif isinstance(node, ast.Assign) and isinstance(node.targets[0], (ast.Tuple, ast.List)):
-            node.value = _through("see", node.value)
+        elif isinstance(node, ast.Assign) and any(map(_unpacks, node.targets)):
+            if len(node.targets) == 1:
+                node.value = _call("unpacked", node.value, node.value, _pattern(node.targets[0]))
+            else:
+                node.value = _through("see", node.value)
         return node
+
+    def visit_Global(self, node: ast.Global) -> list[ast.stmt]:
+        call = _call("assigning_globals", node, *map(ast.Constant, node.names))
+        return [node, ast.copy_location(ast.Expr(call), node)]
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         # The callee is swapped, but called from here, so it sees the frame that it would have.
@@ -165,14 +195,16 @@ class _Rewriter(ast.NodeTransformer):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.op, ast.Not) or isinstance(node.operand, ast.Constant):
+            node.operand = _through("see", node.operand)
             return node
         return _call(type(node.op).__name__, node, node.operand)
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if not any(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops):
-            node.left = _through("see", node.left)
-            node.comparators = [_through("see", operand) for operand in node.comparators]
+        # An array and its twin are one object to `is`. Other comparisons may look inside.
+        way = "see" if all(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops) else "exposed"
+        node.left = _through(way, node.left)
+        node.comparators = [_through(way, operand) for operand in node.comparators]
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:

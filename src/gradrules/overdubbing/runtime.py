@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
 import sys
 import types
@@ -17,14 +16,16 @@ from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.levels import holds_tracked, is_tracked, live_traces, top_trace
 from gradrules.operands import as_array, unbox_objects
 from gradrules.overdubbing import calls
-from gradrules.overdubbing.calls import Overdubbed, is_users, iterable, package_of, resolve
+from gradrules.overdubbing.calls import Overdubbed, iterable, resolve, users_method
+from gradrules.overdubbing.exposure import assigning_globals, exposed
+from gradrules.overdubbing.ownership import is_users, package_of
 from gradrules.overdubbing.promotion import see, see_inside, twins, writable
 from gradrules.standins import first_box, load_for, operator_hooks
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 P = ParamSpec("P")
 R = TypeVar("R")
-__all__ = ["iterable", "overdub", "resolve", "see"]
+__all__ = ["assigning_globals", "exposed", "iterable", "overdub", "resolve", "see"]
 
 calls.runtime = sys.modules[__name__]
 _ARRAYS = {np.ndarray, TrackedArray}
@@ -41,15 +42,6 @@ def overdub(f: Callable[P, R], /) -> Callable[P, R]:
     if not callable(f):
         raise ArgumentError(f"overdub takes a function, not {f!r}.")
     return f if type(f) is Overdubbed else Overdubbed(f)
-
-
-def _users_method(value: Any, name: str) -> Any:
-    """A special method that is worth rewriting, bound; else None."""
-    kind = type(value)
-    if kind in _NUMERIC or not is_users(kind):
-        return None
-    method = inspect.getattr_static(kind, name, None)
-    return types.MethodType(resolve(method), value) if type(method) is types.FunctionType else None
 
 
 def _is_sparse(value: Any) -> bool:
@@ -81,9 +73,9 @@ def _with_objects(name: str, python: Any, a: Any, b: Any) -> Any:
             if first_box(seen := see_inside(mine)) is not None:
                 return python(as_array(seen), b) if mine is a else python(a, as_array(seen))
     if type(b) is type(a) or not isinstance(b, type(a)):  # a subclass's reflected method goes first
-        first = _users_method(a, f"__{name}__")
+        first = users_method(a, f"__{name}__")
         if first is None and type(a) in (float, int, TrackedScalar):
-            second = _users_method(b, f"__r{name}__")
+            second = users_method(b, f"__r{name}__")
             if second is not None and not isinstance(b, (float, int, np.ndarray)):
                 if (result := second(a)) is not NotImplemented:
                     return result
@@ -111,7 +103,7 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
             package_of(type(a)) == "scipy" and first_box(b) is not None
         ):
             return binary(a, b)
-        method = _users_method(a, f"__i{name}__")
+        method = users_method(a, f"__i{name}__")
         result = NotImplemented if method is None else method(b)
         return python(a, see(b)) if result is NotImplemented else result
 
@@ -122,7 +114,7 @@ def _unary(name: str) -> Callable[[Any], Any]:
     python = getattr(operator, name)
 
     def apply(a: Any) -> Any:
-        method = _users_method(a, name)
+        method = users_method(a, name)
         return python(see(a)) if method is None else method()
 
     return apply
@@ -159,6 +151,43 @@ for _node, _name in {
 USub, UAdd, Invert = _unary("__neg__"), _unary("__pos__"), _unary("__invert__")
 
 
+def unpacked(value: Any, pattern: tuple[Any, ...]) -> Any:
+    """What to unpack. The pattern has a tuple for each nested target, and "*" for a starred one."""
+    if not live_traces:
+        return value
+    if not (twins and isinstance(value, (tuple, list)) and tuple in map(type, pattern)):
+        return iterable(see(value)) if is_users(type(value)) else see(value)
+    parts = list(pattern)
+    if "*" in parts:
+        star = parts.index("*")
+        parts[star : star + 1] = [None] * (len(value) - len(parts) + 1)
+    if len(parts) != len(value):
+        return value
+    return [unpacked(v, part) if part else v for v, part in zip(value, parts, strict=True)]
+
+
+def each_unpacked(values: Any, pattern: tuple[Any, ...]) -> Any:
+    return (unpacked(value, pattern) for value in values) if live_traces else values
+
+
+class _Managed:
+    """A context manager whose methods are rewritten."""
+
+    def __init__(self, enter: Any, leave: Any) -> None:
+        self.enter, self.leave = enter, leave
+
+    def __enter__(self) -> Any:
+        return self.enter()
+
+    def __exit__(self, *error: Any) -> Any:
+        return self.leave(*error)
+
+
+def managed(value: Any) -> Any:
+    enter, leave = users_method(value, "__enter__"), users_method(value, "__exit__")
+    return value if enter is None or leave is None else _Managed(enter, leave)
+
+
 class _Index:
     def __getitem__(self, index: Any) -> Any:
         return index
@@ -184,7 +213,7 @@ def item(container: Any, key: Any) -> Any:
         if first_box(parts) is not None and not isinstance(parts[0], str):
             arrays = [as_array(np.r_[part] if type(part) is slice else part) for part in parts]
             return np.hstack(arrays) if container is np.r_ else np.column_stack(arrays)
-    elif kind is not list and (method := _users_method(container, "__getitem__")) is not None:
+    elif kind is not list and (method := users_method(container, "__getitem__")) is not None:
         return method(key)
     return (see(container) if twins else container)[key]
 
@@ -201,7 +230,7 @@ def _set_item(container: Any, key: Any, value: Any) -> None:
             f"a tracked value cannot be written into a {type(container).__name__}. Collect the "
             "entries in lists, and build it with coo_array((values, (rows, columns)))."
         )
-    elif (method := _users_method(container, "__setitem__")) is not None:
+    elif (method := users_method(container, "__setitem__")) is not None:
         method(key, value)
     else:
         see(container)[key] = value
@@ -221,11 +250,20 @@ def target(container: Any) -> Any:
     return container if type(container) is list or type(container) is dict else _Target(container)
 
 
+def _cached(member: Any, instance: Any) -> Any:
+    if member.attrname not in vars(instance):
+        vars(instance)[member.attrname] = resolve(member.func)(instance)
+    return vars(instance)[member.attrname]
+
+
 def _find_properties(cls: Any) -> dict[str, property]:
     members = {
         name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()
     }
     found = {name: member for name, member in members.items() if type(member) is property}
+    for name, member in members.items():
+        if type(member) is functools.cached_property:
+            found[name] = property(functools.partial(_cached, member))
     overridden = cls.__getattribute__ is not object.__getattribute__ or hasattr(cls, "__getattr__")
     return found if is_users(cls) and not overridden else {}
 

@@ -18,7 +18,8 @@ from gradrules.containers import LEAF, Structure, open_container
 from gradrules.custom.foreign import own_copy
 from gradrules.levels import Box, concrete
 from gradrules.operands import unbox_objects
-from gradrules.overdubbing.calls import Overdubbed, _has_rules, _has_users_code, is_users
+from gradrules.overdubbing.calls import Overdubbed, _has_rules
+from gradrules.overdubbing.ownership import has_users_code, is_users
 from gradrules.overdubbing.promotion import see
 
 
@@ -126,7 +127,7 @@ class _Copier:
         return value
 
     def _function(self, f: Any, copy: Callable[[Any], Any]) -> Any:
-        users = _has_users_code(f)
+        users = has_users_code(f)
         if not (users or _is_operators(f)) or _has_rules(f):
             return f
         names = [name for name in _names(f.__code__) if name in f.__globals__] if users else []

@@ -1,0 +1,60 @@
+"""Calls of NumPy's functions and array methods from overdubbed code."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from gradrules.containers import map_leaves
+from gradrules.levels import Box
+from gradrules.operands import as_operand, unbox_objects
+from gradrules.overdubbing.promotion import see, see_inside, twins, writable
+from gradrules.protocols import call_function, position_of_out
+from gradrules.standins import first_box
+
+DISPATCHER = type(np.sum)
+_WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
+
+
+def call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy's own dispatch would miss boxes in lists and options, and cannot fill a plain array."""
+    if not twins and not kwargs and len(args) == 1 and isinstance(args[0], Box):
+        return f(args[0])
+    args, kwargs = see_inside(args), see_inside(kwargs)
+    found = first_box((args, kwargs))
+    if found is None:
+        return f(*args, **kwargs)
+    incoming = map_leaves(unbox_objects, [args, list(kwargs.values())])
+    if "out" in kwargs:
+        kwargs["out"] = map_leaves(lambda out: writable(out, incoming), kwargs["out"])
+    is_method = type(f) is not np.ufunc and type(f) is not DISPATCHER
+    first_out = f.nin if type(f) is np.ufunc else sys.maxsize if is_method else position_of_out(f)
+    last_out = len(args) if type(f) is np.ufunc else first_out
+    writes_first = f.__name__ == "at" if is_method else f in _WRITERS
+    args = tuple(
+        writable(arg, incoming) if first_out <= i <= last_out or (writes_first and not i) else arg
+        for i, arg in enumerate(args)
+    )
+    args, kwargs = see_inside(args), see_inside(kwargs)  # an input may be the output too
+    if type(f) is DISPATCHER:
+        return call_function(f, found, args, kwargs)
+    return f(
+        *[
+            as_operand(a) if type(a) in (list, np.ndarray) and first_box(a) is not None else a
+            for a in args
+        ],
+        **kwargs,
+    )
+
+
+def call_array_method(array: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = see_inside(args), see_inside(kwargs)
+    array = (
+        writable(array, map_leaves(unbox_objects, args))
+        if name in ("fill", "put", "__setitem__")
+        else see(array)
+    )
+    if not isinstance(array, Box) and first_box((args, kwargs)) is not None and hasattr(np, name):
+        if name not in ("reshape", "transpose", "compress", "resize"):  # their arguments differ
+            return call_numpy(getattr(np, name), array, *args, **kwargs)
+    return getattr(array, name)(*args, **kwargs)
