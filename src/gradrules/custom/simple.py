@@ -108,7 +108,7 @@ class SimpleDerivative(Derivative):
                     self.body().blame(error, "the pullback of")
                     raise
                 if type(result) is tuple and len(result) == len(wanted):
-                    tangents = []
+                    tangents: list[Any] = []
                     for tangent, parent in zip(result, wanted, strict=True):
                         if parent is None or tangent is None:
                             tangents.append(None)

@@ -81,7 +81,8 @@ def _start(initial: Any, dtype: Any) -> Any:
 @traits(linear=True, rearranges=True)
 def _sum(a: Any, *, axis: Axes, keepdims: bool) -> Any:
     shape = a.shape
-    value = (np.add.reduce if type(a) is np.ndarray else np.sum)(a, axis, keepdims=keepdims)
+    total: Any = np.add.reduce if type(a) is np.ndarray else np.sum
+    value = total(a, axis, keepdims=keepdims)
     return value, lambda g: (spread(with_axes(g, shape, axis), shape),)
 
 
