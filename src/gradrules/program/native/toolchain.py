@@ -10,8 +10,10 @@ import os
 import platform
 import shlex
 import shutil
+import stat
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from gradrules.errors import CompileError
@@ -27,6 +29,8 @@ _VECTOR = ["-DVECTOR_MATH", *(f"-fno-builtin-{name}" for name in ("sin", "cos", 
 _ATTEMPTS = [([*_TUNED, *_VECTOR], ["-lmvec", "-lm"]), (_TUNED, ["-lm"]), ([], ["-lm"])]
 _MAX_CACHE_BYTES = 256 << 20
 _DIGEST_BYTES = 32
+_DRAFT_PREFIX = ".gradrules-draft-"
+_ABANDONED_SECONDS = 3600
 
 _loaded: dict[str, ctypes.PyDLL] = {}
 
@@ -43,7 +47,10 @@ def load(source: str) -> ctypes.PyDLL:
 
 
 def _find_compiler() -> list[str]:
-    name, *options = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    try:
+        name, *options = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    except ValueError:  # an unclosed quotation mark, which may be part of a file's name
+        name, options = os.environ["CC"], []
     path = shutil.which(name)
     if path is None:
         raise CompileError(
@@ -59,7 +66,7 @@ def _processor() -> str:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
             if line.startswith(("flags", "Features")):
-                return f"{platform.machine()} {os.confstr('CS_GNU_LIBC_VERSION')} {line}"
+                return f"{platform.machine()} {platform.libc_ver()} {line}"
     return f"{platform.machine()} {platform.node()}"
 
 
@@ -68,15 +75,27 @@ def _cache_folder() -> Path | None:
     try:
         chosen = os.environ.get("GRADRULES_CACHE_DIR")
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradrules")
-        folder = Path(chosen or default).expanduser().absolute()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return folder if _is_private(folder) else None
+        folder = Path(chosen or default).expanduser().resolve()
+        for parent in reversed(folder.parents):
+            if not _protects_contents(_made(parent)):
+                return None
+        return folder if _is_private(_made(folder)) else None
     except (OSError, RuntimeError, AttributeError):  # no home folder; no user ids on Windows
         return None
 
 
-def _is_private(path: Path) -> bool:
-    status = path.stat()
+def _made(folder: Path) -> os.stat_result:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder.lstat()  # a link put here since `resolve` counts as anybody's to write
+
+
+def _protects_contents(status: os.stat_result) -> bool:
+    """Whoever can write a parent can swap the cache for another, unless it is sticky like /tmp."""
+    is_closed = not status.st_mode & 0o022 or bool(status.st_mode & stat.S_ISVTX)
+    return is_closed and status.st_uid in (0, os.geteuid())
+
+
+def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
@@ -85,9 +104,9 @@ def _open(path: Path) -> ctypes.PyDLL | None:
     with contextlib.suppress(OSError):
         contents = path.read_bytes()
         code, digest = contents[:-_DIGEST_BYTES], contents[-_DIGEST_BYTES:]
-        if _is_private(path) and hashlib.sha256(code).digest() == digest:
+        if _is_private(path.lstat()) and hashlib.sha256(code).digest() == digest:
             with contextlib.suppress(OSError):
-                path.touch()
+                os.utime(path)
             return ctypes.PyDLL(str(path))
     return None
 
@@ -112,24 +131,43 @@ def _build(source: str, compiler: list[str], folder: Path | None, name: str) -> 
     except OSError as error:
         problem = str(error)
     raise CompileError(
-        f"{compiler[0]} could not build the kernels ({problem}). Set $CC to a working C compiler, "
-        'or pass engine="numpy" to prepare.'
+        f"{compiler[0]} could not build the kernels ({problem}). Set $CC to a working C compiler "
+        'and $TMPDIR to a folder with room, or pass engine="numpy" to prepare.'
     )
 
 
 def _keep(library: Path, path: Path) -> ctypes.PyDLL | None:
-    """Put a library into the cache in one step, and drop the least recently used ones."""
+    """Put a library into the cache in one step."""
     code = library.read_bytes()
-    with contextlib.suppress(OSError):
-        with tempfile.TemporaryDirectory(dir=path.parent) as work:
-            draft = Path(work, path.name)
-            draft.write_bytes(code + hashlib.sha256(code).digest())
-            draft.chmod(0o600)
-            draft.replace(path)
-        files = [(file.stat(), file) for file in path.parent.glob("?" * 64 + ".so")]
-        total = 0
-        for status, file in sorted(files, key=lambda pair: -pair[0].st_mtime):
-            total += status.st_size
-            if total > _MAX_CACHE_BYTES and file != path:
-                file.unlink()
+    with (
+        contextlib.suppress(OSError),
+        tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=path.parent) as work,
+    ):
+        draft = Path(work, path.name)
+        draft.write_bytes(code + hashlib.sha256(code).digest())
+        draft.chmod(0o600)
+        draft.replace(path)
+    _trim(path)
     return _open(path)
+
+
+def _trim(newest: Path) -> None:
+    """Drop the least recently used libraries, and the drafts of processes that were killed."""
+    total = 0
+    for status, file in _newest_first(newest.parent, "[0-9a-f]" * 64 + ".so"):
+        total += status.st_size
+        if total > _MAX_CACHE_BYTES and file != newest:
+            with contextlib.suppress(OSError):
+                file.unlink()
+    for status, draft in _newest_first(newest.parent, _DRAFT_PREFIX + "*"):
+        if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _newest_first(folder: Path, pattern: str) -> list[tuple[os.stat_result, Path]]:
+    found = []
+    with contextlib.suppress(OSError):
+        for file in folder.glob(pattern):
+            with contextlib.suppress(OSError):  # another process may be trimming too
+                found.append((file.lstat(), file))
+    return sorted(found, key=lambda pair: -pair[0].st_mtime)
