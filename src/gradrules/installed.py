@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gradrules.errors import AmbiguousRuleError, name_of
 from gradrules.levels import this_thread
 from gradrules.library import RuleLibrary, as_library, rules_of_function
+from gradrules.locks import new_lock
 from gradrules.operation import underlying
 from gradrules.rule import Rule
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 GROUP = "gradrules.libraries"
 # Never held while a package is imported: a thread inside that import may be waiting for it.
-_publishing = threading.RLock()
+_publishing = new_lock()
 
 
 class Installed:

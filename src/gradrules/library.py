@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from gradrules.errors import SignatureError
+from gradrules.locks import declaring
 from gradrules.operation import Operation, operation, underlying
-from gradrules.rule import Kind, Rule
+from gradrules.rule import Kind, Rule, without_replaced
 
 R = TypeVar("R", bound=Callable[..., Any])
 
@@ -61,8 +62,9 @@ default_library = RuleLibrary("default")
 
 
 def add_rule(library: RuleLibrary, op: Operation, rule: Rule) -> None:
-    library._rules[op] = [*library._rules.get(op, ()), rule]
-    op.rules_changed()
+    with declaring:
+        library._rules[op] = [*library._rules.get(op, ()), rule]
+        op.rules_changed()
 
 
 def as_library(source: Any) -> RuleLibrary:
@@ -84,7 +86,11 @@ def rules_for(op: Operation, source: Rule | RuleLibrary | None) -> list[Rule]:
     """What an import may choose from."""
     if isinstance(source, Rule):
         return [source]
-    return (source or default_library)._rules.get(op, [])
+    rules = (source or default_library)._rules
+    with declaring:
+        if op in rules:
+            rules[op] = without_replaced(rules[op])
+        return rules.get(op, [])
 
 
 def rules_of_function(library: RuleLibrary, function: Any) -> list[Rule]:

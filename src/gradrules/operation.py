@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -12,6 +13,7 @@ import numpy as np
 from gradrules.containers import flatten
 from gradrules.errors import NoRuleError, name_of
 from gradrules.levels import Trace, holds_tracked, this_thread, top_trace
+from gradrules.locks import declaring
 
 NO_KEYWORDS: dict[str, Any] = {}
 NO_MATCH = object()
@@ -43,6 +45,7 @@ class Operation:
     __slots__ = (
         "builtin",
         "composite",
+        "declarer",
         "evaluate",
         "function",
         "plain_ufunc",
@@ -61,6 +64,7 @@ class Operation:
         self.plain_ufunc: Any = False  # the composite, if that only binds a smooth `scalar_rule`
         self.traits = Traits()
         self.version = 0
+        self.declarer = 0  # the thread that last changed its rules
 
     def __reduce__(self) -> Any:
         return operation, (self.function,)
@@ -72,6 +76,7 @@ class Operation:
         return type(self.function) in _DISPATCHING or type(owner) is np.ufunc
 
     def rules_changed(self) -> None:
+        self.declarer = threading.get_ident()
         self.version += 1
         Operation.declarations += 1
 
@@ -137,10 +142,11 @@ def operation(function: Any) -> Operation:
         return found
     if type(function) is FunctionType:
         # Kept on the function, so that a local function and its rules are freed together.
-        kept: list[Operation] = function.__dict__.get(_ATTRIBUTE, [])
-        if not kept or kept[0].function is not function:  # functools.wraps copies __dict__
-            kept = function.__dict__[_ATTRIBUTE] = _Unpickled([Operation(function)])
-        return kept[0]
+        if (found := existing_operation(function)) is None:
+            with declaring:
+                found = existing_operation(function) or Operation(function)
+                function.__dict__[_ATTRIBUTE] = _Unpickled([found])
+        return found
     key = _key(function)
     found = _registry.get(key)
     if found is None:
@@ -168,7 +174,7 @@ def existing_operation(function: Any) -> Operation | None:
     """A function's operation if it has one. Nothing is made, or kept on the function."""
     if type(function) is not FunctionType:
         return _registry.get(_key(function))
-    kept = function.__dict__.get(_ATTRIBUTE)
+    kept = function.__dict__.get(_ATTRIBUTE)  # another function's, if functools.wraps copied it
     return kept[0] if kept and kept[0].function is function else None
 
 

@@ -63,7 +63,7 @@ class DoubleNode(Node):
 
     def backward(self, sweep: Sweep) -> None:
         sums, op = sweep.cotangents, self.derivative
-        g = sums.get(self)
+        g: Any = sums.get(self)
         kind = type(g)
         if sweep.live is not None or (kind is not np.ndarray and kind is not np.float64):
             if g is not None:
@@ -83,7 +83,7 @@ class DoubleNode(Node):
             if is_large:
                 self._add_large(sums, parent, g, p)
                 continue
-            t = g * p if type(p) is not int else g if p == 1 else -g if p == -1 else g * p
+            t: Any = g * p if type(p) is not int else g if p == 1 else -g if p == -1 else g * p
             if t.shape != parent.shape:
                 sums.add(parent, t)
             else:
@@ -96,18 +96,20 @@ class DoubleNode(Node):
         """Here new arrays cost more than the arithmetic, so those that are ours are reused."""
         alone = len(self.parents) - self.parents.count(None) == 1
         owned = alone and self in sums.owned
+        is_writable = type(p) is np.ndarray and p.flags.writeable
+        # A value on the tape cannot serve as a cotangent: undoing a write would change it.
+        is_shared = type(p) is np.ndarray and (
+            p.base is not None or (is_writable and any(p is v for v in (self.value, *self.args)))
+        )
         is_temporary = (
-            alone
-            and type(p) is np.ndarray
-            and p.base is None
-            and (p.shape, p.dtype, p.flags.writeable) == (self.shape, FLOAT, True)
-            and not any(p is kept for kept in (self.value, *self.args))
+            alone and is_writable and not is_shared and (p.shape, p.dtype) == (self.shape, FLOAT)
         )
         if type(p) is int and p == 1:
             t = g
         elif not any(g.strides):  # one number throughout, as a sum's pullback gives
             g, owned = g.flat[0], is_temporary
-            t = p if g == 1 and type(p) is not int else np.multiply(p, g, out=p if owned else None)
+            is_result = g == 1 and type(p) is not int and not is_shared
+            t = p if is_result else np.multiply(p, g, out=p if owned else None)
             t = spread(t, self.shape)
         else:
             t, owned = np.multiply(g, p, out=p if is_temporary else g if owned else None), True
@@ -142,24 +144,25 @@ class Joint:
 class Write:
     """An in-place write. Passing it undoes it, so that earlier pullbacks see earlier contents."""
 
-    __slots__ = ("add", "index", "other_contents", "root", "source")
+    __slots__ = ("add", "after", "before", "index", "root", "source")
 
     def __init__(self, root: Any, index: Any, source: Node | None, add: bool) -> None:
         self.root, self.index, self.source, self.add = root, index, source, add
-        self.other_contents = self._read()
+        self.before, self.after = self._read(), None
 
     def _read(self) -> Any:
         contents = GETITEM.bind(self.root._value, self.index)
         return np.copy(contents) if contents.shape or isinstance(contents, np.ndarray) else contents
 
-    def swap(self) -> None:
-        contents, self.other_contents = self.other_contents, self._read()
+    def put(self, contents: Any) -> None:
+        """Harmless to repeat, so the next sweep can finish what an interrupt has cut short."""
         self.root._value = assign(self.root._value, self.index, contents)
         self.root._version += 1
 
     def backward(self, sweep: Sweep) -> None:
-        self.swap()
+        self.after = self._read()
         sweep.undone.append(self)
+        self.put(self.before)
         self._route(sweep.cotangents)
         if sweep.live is not None:
             self._route(sweep.live)

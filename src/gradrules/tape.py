@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from gradrules.containers import flatten
 from gradrules.errors import EscapeError
 from gradrules.levels import Box, Trace, decide
 from gradrules.linear_maps import Derivative, NoDerivative, Total
+from gradrules.locks import new_lock
 from gradrules.operands import is_inexact
 from gradrules.operation import Operation, operation
 from gradrules.snapshots import snapshot
@@ -31,7 +31,7 @@ class Tape(Trace):
         self.drops_elements = False
         self.sweeps_once = False
         self._undone: list[Write] = []
-        self._sweeping = threading.RLock()  # a sweep changes the arrays that were written to
+        self._sweeping = new_lock()  # a sweep changes the arrays that were written to
 
     def input(self, value: Any) -> Any:
         return box(value, self, Node(value))
@@ -160,7 +160,8 @@ class Tape(Trace):
         """The cotangents of `inputs`, with None for zero, given (node, cotangent) of outputs."""
         with self._sweeping, np.errstate(all="ignore"):
             while self._undone:
-                self._undone.pop().swap()
+                self._undone[-1].put(self._undone[-1].after)
+                self._undone.pop().after = None
             sweep = Sweep(self._undone, masked, self.sweeps_once and not self.drops_elements)
             for node, g in seeds:
                 sweep.cotangents.add(node, g)

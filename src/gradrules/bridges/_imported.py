@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from gradrules.containers import LEAF, flatten, map_leaves
 from gradrules.decorators import grad, primitive
 from gradrules.errors import GradRulesError, NoRuleError, TangentError, name_of
 from gradrules.levels import Box
+from gradrules.locks import new_lock
 from gradrules.operators.backend import Backend, Pullback
 from gradrules.operators.modes import Reverse
 from gradrules.tangents import Thunk
@@ -154,7 +154,7 @@ class _Closure:
     closure is put back as it was for each call, since a loop may have moved on by then.
     """
 
-    _lock = threading.RLock()
+    _lock = new_lock()
 
     def __init__(self, f: Function) -> None:
         self.f = f

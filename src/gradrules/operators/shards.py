@@ -6,7 +6,6 @@ import functools
 import importlib
 import operator
 import pickle
-import threading
 import uuid
 import warnings
 import weakref
@@ -16,13 +15,14 @@ from typing import Any
 from gradrules.containers import flatten, map_leaves
 from gradrules.custom.foreign import own_copy
 from gradrules.errors import ArgumentError, MissingExtraError, name_of
+from gradrules.locks import new_lock
 from gradrules.operators.api import Derived, value_and_gradient
 from gradrules.operators.arguments import Leaves, Partial, as_input, real_scalar
 from gradrules.program.prepare import Prepared
 from gradrules.transport import NumpyRules
 
 _objectives: weakref.WeakValueDictionary[str, _Objective] = weakref.WeakValueDictionary()
-_loading = threading.Lock()
+_loading = new_lock()
 
 
 def sum_over(
@@ -91,7 +91,7 @@ class _Objective:
         self._token, self._code = token, code
         self._fun = pickle.loads(code)[1]
         self._differentiated: Callable[..., Any] | None = None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def __reduce__(self) -> Any:
         return _objective, (self._token, self._code)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import os
 import sys
 import threading
 import types
@@ -28,6 +29,7 @@ from gradrules.levels import (
     this_thread,
     top_trace,
 )
+from gradrules.locks import new_lock
 from gradrules.operands import is_number, unbox_objects
 from gradrules.operation import Operation
 from gradrules.program.ir import GuardMiss, Program, axis_order, guard
@@ -49,6 +51,7 @@ MAX_TRACES = 16  # for one kind of arguments
 MAX_KINDS = 128
 _ARRAY = np.ndarray
 _warned_of_compiler = False
+_pauses: set[object] = set()  # of the garbage collector
 
 
 class Variant:
@@ -59,12 +62,22 @@ class Variant:
     ) -> None:
         self.program = optimise(program) if passes is None else run_passes(program, passes)
         self.run, self.summary = _compile(self.program, engine)
-        self.versions = {op: op.version for op in tracer.consulted}
+        # Rules that the function itself declares are in its trace. Another thread's may not be.
+        thread = threading.get_ident()
+        self.versions = {
+            op: op.version if op.declarer == thread else seen
+            for op, seen in tracer.consulted.items()
+        }
+        self.checked = -1  # the count of declarations at which it was last seen to be current
         self.catches_errors = tracer.catches_errors
         self.strides = _layout(inputs) if tracer.layout_matters else None
 
     def is_current(self) -> bool:
-        return all(op.version == version for op, version in self.versions.items())
+        declarations = Operation.declarations
+        if any(op.version != version for op, version in self.versions.items()):
+            return False
+        self.checked = declarations
+        return True
 
     def decisions(self) -> Counter[str]:
         """The user's lines where replay may miss."""
@@ -99,8 +112,7 @@ class Prepared(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._function, self._engine, self._passes = function, engine, passes
         self._variants: dict[Any, list[Variant]] = {}
-        self._declarations = Operation.declarations
-        self._tracing = threading.RLock()
+        self._tracing = new_lock()
         self._gave_up = False
 
     def __repr__(self) -> str:
@@ -135,10 +147,10 @@ class Prepared(Generic[P, R]):
         if debugging and is_debugging():
             return self._uncompiled(args, kwargs)  # type: ignore[no-any-return]
         key, inputs = _read_arguments(args, kwargs)
-        if self._declarations != Operation.declarations:
-            self._forget_outdated()
         variants = self._variants.get(key) or []
         for variant in variants:
+            if variant.checked != Operation.declarations and not variant.is_current():
+                continue
             if variant.strides is not None and variant.strides != _layout(inputs):
                 continue
             try:
@@ -163,14 +175,10 @@ class Prepared(Generic[P, R]):
             )
         return self._function(*args, **kwargs)
 
-    def _forget_outdated(self) -> None:
-        self._declarations = Operation.declarations
-        for key, variants in list(self._variants.items()):
-            self._variants[key] = [variant for variant in variants if variant.is_current()]
-
     def _miss(self, key: Any, inputs: list[Any], args: Any, kwargs: Any, tried: Any) -> Any:
-        if len(tried) >= MAX_TRACES:
-            return self._eagerly(tried, args, kwargs)
+        current = [variant for variant in tried if variant.is_current()]
+        if len(current) >= MAX_TRACES:
+            return self._eagerly(current, args, kwargs)
         with self._tracing, _collector_paused():
             # Another thread may have traced this path in the meantime.
             if any(variant not in tried for variant in self._variants.get(key, ())):
@@ -179,7 +187,10 @@ class Prepared(Generic[P, R]):
             variant = Variant(program, tracer, inputs, self._engine, self._passes)
             if key not in self._variants and len(self._variants) >= MAX_KINDS:
                 del self._variants[next(iter(self._variants))]
-            self._variants[key] = [variant, *self._variants.get(key, ())]
+            self._variants[key] = [
+                variant,
+                *filter(Variant.is_current, self._variants.get(key, ())),
+            ]
         try:
             return variant.run(*inputs)  # so that the first call rounds as the later ones do
         except GuardMiss:
@@ -257,13 +268,28 @@ class Prepared(Generic[P, R]):
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """A long trace makes millions of lasting objects, and scanning them would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():
+        yield
+        return
+    pause = object()
     try:
+        _pauses.add(pause)
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        _pauses.discard(pause)
+
+
+def _resume_collector() -> None:
+    """In a forked child, the thread that paused it may be gone."""
+    if _pauses:
+        gc.enable()
+        _pauses.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume_collector)
 
 
 def _culprit(variants: Sequence[Variant]) -> str:

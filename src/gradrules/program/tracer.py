@@ -40,7 +40,7 @@ class Tracer(Trace):
         super().__init__()
         self.inputs: list[Var] = []
         self.steps: list[Step] = []
-        self.consulted: set[Operation] = set()
+        self.consulted: dict[Operation, int] = {}  # with the version that was first seen
         self.layout_matters = False
         self.catches_errors = False
         self._first_frame: Any = sys._getframe(1)
@@ -65,7 +65,7 @@ class Tracer(Trace):
         return Program(self.inputs, steps, outputs, structure)
 
     def note(self, dependency: Any) -> None:
-        self.consulted.add(dependency)
+        self.consulted.setdefault(dependency, dependency.version)
 
     def note_layout(self) -> None:
         self.layout_matters = True
@@ -90,7 +90,7 @@ class Tracer(Trace):
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.closed is not None:
             return op.function(*map_leaves(decide, tuple(args)), **map_leaves(decide, kwargs))
-        self.consulted.add(op)
+        self.consulted.setdefault(op, op.version)
         values, references = [], []
         evaluate = op.function  # Python's operators are only used on NumPy's values
         for arg in args:
@@ -137,7 +137,7 @@ class Tracer(Trace):
                 values.append(arg)
             else:
                 return None
-        self.consulted.add(op)
+        self.consulted.setdefault(op, op.version)
         if op.function is np.multiply and type(references[0]) is not Var and references[0] == 1:
             return args[1]  # as each term of a sum is, in the reverse pass
         result = op.evaluate(*values)

@@ -5,7 +5,6 @@ They are declared on first need, so any ufunc has them once it has a rule.
 
 import functools
 import math
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from gradrules.decorators import grad
 from gradrules.errors import EscapeError
 from gradrules.levels import Box, concrete, decide, is_object_array, is_tracked
 from gradrules.linear_maps import NoDerivative
+from gradrules.locks import new_lock
 from gradrules.operands import as_array, is_inexact
 from gradrules.operation import loaders, operation
 from gradrules.protocols import INTO_PLAIN
@@ -227,7 +227,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "at": _at,
 }
 _declared: set[Any] = set()
-_declaring = threading.RLock()
+_declaring = new_lock()
 
 
 def _declare(method: Any) -> None:
