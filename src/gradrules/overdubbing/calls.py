@@ -263,6 +263,8 @@ def _adapted(f: Any) -> Any:
         return functools.partial(call_numpy, f)
     if type(owner) is np.ndarray or isinstance(owner, np.generic):
         return functools.partial(call_array_method, owner, f.__name__)
+    if type(f) is types.MethodDescriptorType and f.__objclass__ is np.ndarray:
+        return lambda array, *args, **kwargs: call_array_method(array, f.__name__, *args, **kwargs)
     if type(owner).__name__ == "SuperLU":  # a compiled class, which does not name its module
         load_for("scipy.sparse")
         if (found := find(getattr(type(owner), f.__name__, None))) is not None:
@@ -284,8 +286,10 @@ def _adapted(f: Any) -> Any:
 
 
 def _call_stand_in(found: StandIn, /, *args: Any, **kwargs: Any) -> Any:
-    if args and package_of(type(args[0])) == "scipy":  # it may have kept an array that has a twin
-        exposed(args[0])
+    if twins and args and package_of(type(args[0])) == "scipy":  # it may have kept such an array
+        kept = vars(exposed(args[0])) if hasattr(args[0], "__dict__") else {}
+        if first_box((kept.get("args"), kept.get("kwds"))) is not None:  # a frozen distribution
+            return found.function(*see_inside(args), **see_inside(kwargs))
     args, kwargs = see_inside(args), see_inside(kwargs)
     if found.always or first_box((args, kwargs)) is not None:
         return run_stand_in(found, args, kwargs)

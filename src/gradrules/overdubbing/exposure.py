@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import map_leaves
-from gradrules.levels import Box, Trace, live_traces
+from gradrules.containers import flatten, map_leaves
+from gradrules.levels import Box, Trace, live_traces, top_trace
 from gradrules.overdubbing.ownership import is_users, package_of
-from gradrules.overdubbing.promotion import see, twins
+from gradrules.overdubbing.promotion import see, see_inside, twins
 from gradrules.standins import first_box
 from gradrules.tracked import TrackedArray
 
@@ -38,9 +38,11 @@ def _expose(holder: Any, visited: set[int]) -> None:
         for key, item in _slots(holder):
             if type(item) is not np.ndarray and type(item) is not TrackedArray:
                 _expose(item, visited)
-            elif (twin := see(item)) is not item and not isinstance(holder, tuple):
+            if isinstance(holder, tuple) or not isinstance(item, (np.ndarray, Box, tuple)):
+                continue
+            if (twin := see_inside(item)) is not item and (trace := top_trace(flatten(twin)[0])):
                 holder[key] = twin
-                twin._trace.at_end.append(functools.partial(_put_back, holder, twin, item))
+                trace.at_end.append(functools.partial(_put_back, holder, twin, item))
     elif is_users(kind) or kind is types.SimpleNamespace or package_of(kind) == "scipy":
         if not str(kind.__module__).startswith("scipy.sparse"):  # `see` converts these whole
             _expose(getattr(holder, "__dict__", None), visited)
@@ -58,10 +60,19 @@ def assigning_globals(*names: str) -> None:
         trace.at_end.append(functools.partial(_release, trace, sys._getframe(1).f_globals, names))
 
 
-def _release(trace: Trace, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
+def appended_to(value: Any, name: str) -> Any:
+    """If this is a global list of the caller, have what is added to it left plain."""
+    if type(value) is list and id(sys._getframe(1).f_globals.get(name)) == id(value):
+        for trace in tuple(live_traces):
+            trace.at_end.append(functools.partial(_release, trace, value, (len(value),)))
+    return value
+
+
+def _release(trace: Trace, holder: Any, keys: tuple[Any, ...]) -> None:
     def lowered(leaf: Any) -> Any:
         return leaf._value if isinstance(leaf, Box) and leaf._trace is trace else leaf
 
-    for name in names:
-        if first_box(namespace.get(name)) is not None:
-            namespace[name] = map_leaves(lowered, namespace[name])
+    for key in keys:
+        present = key in holder if isinstance(holder, dict) else key < len(holder)
+        if present and first_box(holder[key]) is not None:
+            holder[key] = map_leaves(lowered, holder[key])

@@ -7,13 +7,29 @@ import numpy as np
 
 from gradrules.containers import map_leaves
 from gradrules.levels import Box
-from gradrules.operands import as_operand, unbox_objects
+from gradrules.operands import as_array, as_operand, dtype_of, unbox_objects
 from gradrules.overdubbing.promotion import see, see_inside, twins, writable
 from gradrules.protocols import call_function, position_of_out
 from gradrules.standins import first_box
 
 DISPATCHER = type(np.sum)
 _WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
+# For these a list is several arrays, and not one.
+_TAKE_SEQUENCES = {
+    np.linalg.multi_dot,
+    *(np.concatenate, np.stack, np.hstack, np.vstack, np.dstack, np.column_stack, np.block),
+    *(np.select, np.choose, np.piecewise, np.lexsort, np.histogramdd, np.histogram2d),
+}
+
+
+def _as_one_array(value: Any) -> Any:
+    found = first_box(value) if type(value) in (list, tuple) else None
+    if found is None or dtype_of(found).kind not in "fc":  # a traced shape is no array
+        return value
+    try:
+        return as_array(value)
+    except ValueError:  # it is ragged, as some options may be
+        return value
 
 
 def call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +53,9 @@ def call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
     )
     args, kwargs = see_inside(args), see_inside(kwargs)  # an input may be the output too
     if type(f) is DISPATCHER:
+        if f not in _TAKE_SEQUENCES:
+            args = tuple(map(_as_one_array, args))
+            kwargs = {k: v if k == "out" else _as_one_array(v) for k, v in kwargs.items()}
         return call_function(f, found, args, kwargs)
     return f(
         *[

@@ -17,9 +17,12 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from gradrules.locks import new_lock
+
 # Stands for the runtime until the code is compiled. As a constant, it needs no name in any scope.
 _RUNTIME = "\0gradrules runtime"
 _FLAGS = __future__.annotations.compiler_flag
+_rewriting = new_lock()  # neither `ast.parse` nor `catch_warnings` is safe from other threads
 _rewritten: dict[int, CodeType | str | None] = {}  # by the id of a living code object
 
 
@@ -28,7 +31,8 @@ def rewritten(code: CodeType, module_globals: dict[str, Any], runtime: Any) -> C
     try:
         return _rewritten[id(code)] or code
     except KeyError:
-        result = _rewrite(code, module_globals, runtime)
+        with _rewriting:
+            result = _rewrite(code, module_globals, runtime)
     _remember(code, result)
     return result
 
@@ -209,6 +213,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         self.generic_visit(node)
+        if node.attr == "append" and isinstance(node.value, ast.Name):
+            node.value = _call("appended_to", node.value, node.value, ast.Constant(node.value.id))
         if not isinstance(node.ctx, ast.Del):
             node.value = _through("owner", node.value)
         return node

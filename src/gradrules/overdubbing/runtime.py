@@ -17,7 +17,7 @@ from gradrules.levels import holds_tracked, is_tracked, live_traces, top_trace
 from gradrules.operands import as_array, unbox_objects
 from gradrules.overdubbing import calls
 from gradrules.overdubbing.calls import Overdubbed, iterable, resolve, users_method
-from gradrules.overdubbing.exposure import assigning_globals, exposed
+from gradrules.overdubbing.exposure import appended_to, assigning_globals, exposed
 from gradrules.overdubbing.ownership import is_users, package_of
 from gradrules.overdubbing.promotion import see, see_inside, twins, writable
 from gradrules.standins import first_box, load_for, operator_hooks
@@ -25,7 +25,7 @@ from gradrules.tracked import TrackedArray, TrackedScalar
 
 P = ParamSpec("P")
 R = TypeVar("R")
-__all__ = ["assigning_globals", "exposed", "iterable", "overdub", "resolve", "see"]
+__all__ = ["appended_to", "assigning_globals", "exposed", "iterable", "overdub", "resolve", "see"]
 
 calls.runtime = sys.modules[__name__]
 _ARRAYS = {np.ndarray, TrackedArray}
