@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +12,14 @@ from gradrules import installed
 from gradrules.containers import COMMON_LEAVES, flatten, map_leaves
 from gradrules.custom.call import RuleCall
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, call_plain
+from gradrules.custom.ready import with_both_modes
 from gradrules.custom.simple import call_simply
 from gradrules.errors import AmbiguousRuleError, EscapeError, NoRuleError, describe, name_of
 from gradrules.levels import Trace, holds_tracked, recording_trace, this_thread, top_trace
 from gradrules.library import rules_for
+from gradrules.locks import declaring
 from gradrules.operands import unbox_objects
 from gradrules.operation import NO_MATCH, Operation
-from gradrules.ready_made.base import with_both_modes
 from gradrules.rule import (
     Candidate,
     Mode,
@@ -32,8 +32,6 @@ from gradrules.rule import (
 from gradrules.signature import Binding, Signature
 from gradrules.standins import StandIn, find, run_stand_in
 from gradrules.tape import Tape
-
-_declaring = threading.RLock()
 
 
 class Choices:
@@ -80,13 +78,13 @@ class RuleSet:
 
     @staticmethod
     def of(op: Operation) -> RuleSet:
-        with _declaring:
+        with declaring:
             if op.rules is None:
                 op.rules = RuleSet(op)
             return op.rules  # type: ignore[no-any-return]
 
     def add(self, rule: Rule) -> None:
-        with _declaring:
+        with declaring:
             self.rules = [*self.rules, rule]
             self.op.rules_changed()
 
@@ -127,6 +125,7 @@ class RuleSet:
     def _differentiate(
         self, top: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], required: bool
     ) -> Any:
+        version = self.op.version  # another thread may declare a rule from here on
         choices = self._fitted(args, kwargs)
         found = choices.best(args, kwargs, top.mode)
         if not found and required:
@@ -146,7 +145,7 @@ class RuleSet:
         if len(self.rules) == 1 and rule is self.rules[0] and rule.kind == "reverse":
             as_written = [argument.source for argument in binding.positional] == [*range(len(args))]
             if as_written and not (chosen.checks or binding.keywords or _has_fields(function)):
-                self._simple = {(self.op.version, len(args)): rule}
+                self._simple = {(version, len(args)): rule}
         positional = [argument.value(args, kwargs) for argument in binding.positional]
         keywords = {name: a.value(args, kwargs) for name, a in binding.keywords.items()}
         for name, value in keywords.items():
@@ -203,7 +202,7 @@ class RuleSet:
                 except TypeError as error:
                     raise TypeError(f"{name_of(self.op.function)}() {error}") from None
                 call = original.fit(call)
-            with _declaring:
+            with declaring:
                 self.rules = without_replaced(self.rules)
                 choices = Choices(self.rules, call)
                 self._choices = {k: c for k, c in self._choices.items() if k[0] == key[0]}

@@ -10,11 +10,11 @@ from gradrules.containers import LEAF, Structure
 from gradrules.custom.checks import TangentReader, check_count, checked_value, value_and_map
 from gradrules.custom.foreign import settled
 from gradrules.custom.linear import LinearMap
+from gradrules.custom.ready import ReadyMade
 from gradrules.custom.watch import Watch
 from gradrules.errors import GradRulesError, TangentError, describe, user_line
 from gradrules.levels import Fence, Trace, top_trace
 from gradrules.operands import is_inexact, is_number, shape_of
-from gradrules.ready_made.base import ReadyMade
 from gradrules.rule import Rule
 from gradrules.tangents import Spec
 from gradrules.views import read_only

@@ -1,15 +1,12 @@
-"""What the ready-made rules share: both modes, and knowing which arguments are tracked."""
+"""What the ready-made rules share: parting a call's tracked leaves from the rest."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gradrules.containers import LEAF, Structure, flatten
+from gradrules.custom.ready import Flags
 from gradrules.errors import SignatureError
-from gradrules.operands import as_array, is_inexact
-from gradrules.rule import Rule
-
-Flags = Sequence[Sequence[bool]]  # for `f` and each positional argument, which leaves are tracked
+from gradrules.operands import as_array
 
 
 class Layout:
@@ -50,29 +47,6 @@ def split(call: Sequence[Any], flags: Flags) -> tuple[Layout, list[Any], list[An
             else:
                 fixed.append(leaf)
     return layout, moving, fixed
-
-
-class ReadyMade:
-    """A library's reverse rule. gradrules itself calls `linearize`, which can do more."""
-
-    def __call__(self, f: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        return self.linearize(False, self.presumed(args), (f, *args), kwargs)
-
-    def presumed(self, args: Sequence[Any]) -> Flags:
-        """What counts as tracked when other code calls the rule."""
-        return [[False], *[list(map(is_inexact, flatten(arg)[0])) for arg in args]]
-
-    def linearize(
-        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Any, Callable[..., Any]]:
-        """The value of `call`, which is `(f, *args)`, and its pushforward or pullback."""
-        raise NotImplementedError
-
-
-def with_both_modes(rules: Sequence[Rule]) -> list[Rule]:
-    """Adds the forward twin of each ready-made rule: first, so that a declared one replaces it."""
-    ready = [r for r in rules if r.kind == "reverse" and isinstance(r.function, ReadyMade)]
-    return [*[dataclasses.replace(rule, kind="forward") for rule in ready], *rules]
 
 
 def check_callable(function: Any, usage: str) -> None:

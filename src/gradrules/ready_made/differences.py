@@ -9,11 +9,12 @@ import numpy as np
 
 from gradrules.containers import flatten
 from gradrules.custom.linear import _as_vector, _from_vector, _real_size
+from gradrules.custom.ready import Flags, ReadyMade
 from gradrules.errors import NoRuleError, name_of
 from gradrules.levels import Box, recording_trace
 from gradrules.operators.arguments import Leaves, as_output
 from gradrules.operators.differences import _moved, _reach, slope
-from gradrules.ready_made.base import Flags, ReadyMade, split
+from gradrules.ready_made.base import split
 from gradrules.tangents import Spec
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from gradrules.containers import flatten, map_leaves
 from gradrules.custom.foreign import own_copy
+from gradrules.custom.ready import Flags, ReadyMade
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
 from gradrules.levels import concrete
@@ -20,7 +21,7 @@ from gradrules.operands import as_array, is_inexact, is_number
 from gradrules.operators.api import jvp, vjp
 from gradrules.operators.arguments import Leaves, as_output
 from gradrules.operators.passes import Parts
-from gradrules.ready_made.base import Flags, ReadyMade, check_callable, split
+from gradrules.ready_made.base import check_callable, split
 from gradrules.ready_made.jacobian import Jacobian
 from gradrules.snapshots import identical
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from gradrules.containers import flatten, map_leaves
 from gradrules.custom.foreign import call_plain
+from gradrules.custom.ready import Flags, ReadyMade
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
 from gradrules.levels import concrete
 from gradrules.operators.arguments import Leaves
-from gradrules.ready_made.base import Flags, ReadyMade, check_callable
+from gradrules.ready_made.base import check_callable
 
 
 def linear_rule(adjoint: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
