@@ -12,7 +12,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_importing_loads_no_optional_dependency():
-    script = "import sys, gradrules; print({'scipy', 'pandas', 'jax', 'torch'} & set(sys.modules))"
+    optional = "autograd cloudpickle dask distributed jax pandas scipy sympy torch tqdm".split()
+    script = f"import sys, gradrules; print(set({optional}) & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
@@ -25,33 +26,93 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
 
 
 TYPED = """
-import gradrules as gr
 from collections.abc import Callable
+from typing import Any, TypeVar, assert_type
+
+import numpy as np
+from numpy.typing import NDArray
+
+import gradrules as gr
+
+T = TypeVar("T")
+Pulled = tuple[float, Callable[[float], tuple[float]]]
+Pushed = tuple[float, Callable[[float], float]]
+lib = gr.RuleLibrary("lib")
 
 @gr.grad
-def ruled(x: float, *, k: int = 1) -> tuple[float, Callable[[float], tuple[float]]]:
-    return x, lambda g: (g,)
+def reverse(x: float, *, k: int = 1) -> Pulled: return x, lambda g: (g,)
+@gr.grad(mode="forward")
+def forward(x: float, *, k: int = 1) -> Pushed: return x, lambda t: t
+@gr.grad(opaque=True)
+def opaque(x: float, *, k: int = 1) -> Pulled: return x, lambda g: (g,)
+@gr.primitive
+def solver(x: float, *, k: int = 1) -> float: return x
+@gr.nondifferentiable
+def constant(x: float, *, k: int = 1) -> float: return x
+@gr.scalar_rule(of=solver, opaque=True)
+def partials(x: float, *, k: int = 1) -> float: return x
+@gr.grad_from_rule
+def imported(x: float, *, k: int = 1) -> float: return x
+@gr.grad_from_rule(library=lib)
+def from_library(x: float, *, k: int = 1) -> float: return x
+@gr.grad_from_rule(rule=gr.finite_difference_rule(), opaque=True)
+def from_rule(x: float, *, k: int = 1) -> float: return x
+@gr.grad_from_rule(of=solver, library={})
+def stub(x: gr.TrackedScalar[float]) -> None: ...
+@gr.overdub
+def overdubbed(x: float, *, k: int = 1) -> float: return x
+@gr.checkpoint
+def checkpointed(x: float, *, k: int = 1) -> float: return x
+@gr.prepare
+def prepared(x: float, *, k: int = 1) -> float: return x
+
+@gr.grad(of=solver)
+def reverse_rule(x: gr.Tracked) -> Pulled: return 1.0, lambda g: (g,)
+@gr.grad(of=solver, mode="forward")
+def forward_rule(x: gr.TrackedArray[np.float32]) -> Pushed: return 1.0, lambda t: t
+@lib.rrule(solver)
+def rrule(f: Any, x: float) -> Pulled: return x, lambda g: (g,)
+@lib.frule(solver, opaque=True)
+def frule(f: Any, x: float) -> Pushed: return x, lambda t: t
+@gr.grad
+def generic(x: T) -> tuple[T, Callable[[T], tuple[T]]]: return x, lambda g: (g,)
 
 @gr.primitive
-def solver(x: float) -> float:
-    return x
+class Model:
+    @gr.grad
+    def method(self, x: float) -> Pulled: return x, lambda g: (g,)
+    @classmethod
+    @gr.primitive
+    def of_class(cls, x: float) -> float: return x
+    @staticmethod
+    @gr.grad_from_rule
+    def static(x: float) -> float: return x
 
-@gr.grad_from_rule(of=solver)
-def imported(x: gr.TrackedScalar[float]) -> None: ...
-
-reveal_type(ruled)
-reveal_type(imported)
-reveal_type(gr.prepare(solver)(1.0))
+def use(a: gr.TrackedArray[np.float32], t: gr.Tracked, x: NDArray[np.float32]) -> None:
+    assert_type(reverse_rule(t), Pulled)
+    assert_type(forward_rule(a), Pushed)
+    assert_type(rrule(solver, 1.0), Pulled)
+    assert_type(frule(solver, 1.0), Pushed)
+    assert_type(generic(x), NDArray[np.float32])
+    assert_type(gr.stop_gradient(x), NDArray[np.float32])
+    assert_type(Model(), Model)
+    assert_type(Model().method(1.0), float)
+    assert_type(Model.of_class(1.0), float)
+    assert_type(Model.static(1.0), float)
+    gr.testing.check_rule(solver, 1.0)
+    gr.gradeint  # type: ignore[attr-defined]
+"""
+ALIKE = """reverse forward opaque solver constant partials imported from_library from_rule stub
+overdubbed checkpointed prepared""".split()
+# Strict mode reports an ignore that is not needed, so the wrong call must be seen as wrong.
+CALLS = """
+assert_type({0}(1.0, k=2), float)
+{0}(1.0, k="2")  # type: ignore[arg-type]
 """
 
 
 def test_the_decorators_keep_static_types(tmp_path):
-    (tmp_path / "user.py").write_text(TYPED)
+    (tmp_path / "user.py").write_text(TYPED + "".join(map(CALLS.format, ALIKE)))
     command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
-    assert re.findall(r'Revealed type is "(.*)"', done.stdout.replace("builtins.", "")) == [
-        "def (x: float, *, k: int =) -> float",
-        "def (x: float) -> float",
-        "float",
-    ]

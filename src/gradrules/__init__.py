@@ -1,5 +1,8 @@
 """Automatic differentiation for NumPy, built around rules that you write once."""
 
+import typing as _typing
+from importlib import import_module as _import_module
+
 from gradrules import passes as passes
 from gradrules import rules as _rules  # noqa: F401
 from gradrules.custom.foreign import stop_gradient
@@ -98,3 +101,20 @@ __all__ = [
     "value_and_jacobian",
     "vjp",
 ]
+
+
+def __dir__() -> list[str]:
+    """The public names. Every submodule that is not listed here is private."""
+    return [*__all__, "bridges", "distributed", "passes", "testing"]
+
+
+if _typing.TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any misspelt name
+    from gradrules import bridges as bridges
+    from gradrules import distributed as distributed
+    from gradrules import testing as testing
+else:
+
+    def __getattr__(name):
+        if name in ("bridges", "distributed", "testing"):
+            return _import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -59,11 +59,11 @@ def nondifferentiable(function: F, /) -> F:
 
 
 @overload
-def grad(function: Callable[P, tuple[R, Any]], /) -> Callable[P, R]: ...
+def grad(function: Callable[P, tuple[R, object]], /) -> Callable[P, R]: ...
 @overload
 def grad(
     *, of: None = None, mode: Mode = "reverse", opaque: bool = False
-) -> Callable[[Callable[P, tuple[R, Any]]], Callable[P, R]]: ...
+) -> Callable[[Callable[P, tuple[R, object]]], Callable[P, R]]: ...
 @overload
 def grad(
     *, of: Callable[..., Any], mode: Mode = "reverse", opaque: bool = False
@@ -223,9 +223,10 @@ def _check_reachable(function: Any, decorator: str) -> None:
     if plain is function and not (hooked and plain.__new__._cls is plain):
         if not operation(plain).is_numpy:
             name = name_of(function)
+            code = "f" if "<" in name else name  # a lambda has no name to write
             raise SignatureError(
                 f"calls of {name} can never reach a rule: it is not a primitive, a ufunc or a "
-                f"NumPy function that dispatches. Write `wrapped = gr.primitive({name})`, declare "
+                f"NumPy function that dispatches. Write `wrapped = gr.primitive({code})`, declare "
                 f"the rule with @gr.{decorator}(of=wrapped), and call `wrapped`."
             )
 

@@ -22,7 +22,7 @@ from gradrules.snapshots import snapshot
 Flat = Callable[[Sequence[Any]], Sequence[Any]]  # from a list of arrays to another
 
 
-def export(f: Callable[..., Any], /) -> Callable[..., Any]:
+def export(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f`, which computes with NumPy, as a function of tensors that PyTorch can differentiate.
 
     Tensors, also in containers and keywords, reach `f` as arrays, and other arguments as they are.

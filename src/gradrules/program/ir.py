@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.containers import COMMON_LEAVES, Structure, flatten
-from gradrules.errors import name_of
+from gradrules.errors import ArgumentError, name_of
 from gradrules.operands import dtype_of
 from gradrules.snapshots import identical
 
@@ -206,16 +206,16 @@ class Program:
         return last | {ref: len(self.steps) for ref in self.outputs if type(ref) is Var}
 
     def check(self) -> None:
-        """Raise ValueError unless each Var is defined once, and before it is used."""
+        """Raise a ValueError unless each Var is defined once, and before it is used."""
         defined: set[Var] = set()
         everything = Step(identity, self.outputs, {}, ())
         for i, step in enumerate([Step(identity, (), {}, self.inputs), *self.steps, everything]):
             where = "the result" if step is everything else f"step {i - 1} ({step.name})"
             if not defined.issuperset(step.inputs()):
-                raise ValueError(f"{where} uses a value that no earlier step defines")
+                raise ArgumentError(f"{where} uses a value that no earlier step defines")
             for var in step.outputs:
                 if var in defined:
-                    raise ValueError(f"{where} defines a value for the second time")
+                    raise ArgumentError(f"{where} defines a value for the second time")
                 defined.add(var)
 
     def __str__(self) -> str:

@@ -85,7 +85,7 @@ def _check(program: Program, maker: str) -> None:
     try:
         program.check()
     except ValueError as error:
-        raise ArgumentError(f"{maker} made a broken program: {error}.") from None
+        raise ArgumentError(f"{maker} made a broken program: {error.args[0]}.") from None
 
 
 def run_passes(program: Program, passes: Sequence[Pass]) -> Program:
