@@ -211,7 +211,9 @@ def check(seed):
     reverse = sum(np.vdot(g, v) for g, v in zip((dx, dy, ds), tangent, strict=True))
     assert reverse == pytest.approx(forward, rel=tolerance, abs=tolerance / 10)
 
-    def error(h, exact=program(seed, np.float64)[1]):
+    exact = program(seed, np.float64)[1]
+
+    def error(h):
         ahead, behind = ([x + t * v for x, v in zip(floats, tangent, strict=True)] for t in (h, -h))
         return abs((exact(ahead, index) - exact(behind, index)) / (2 * h) - reverse)
 

@@ -64,7 +64,7 @@ def results_of_python_calls():
         current = [options[start]]
         fetch = gr.nondifferentiable(lambda _, current=current: current[0])
         prepared = gr.prepare(lambda x, fetch=fetch: fetch(x) * x + 1, engine="native")
-        for current[0] in (options[start], *options):  # noqa: B020
+        for current[0] in (options[start], *options):
             np.testing.assert_array_equal(prepared(x), x * x + 1)
 
 

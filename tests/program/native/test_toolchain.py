@@ -224,7 +224,8 @@ def test_a_link_is_judged_by_where_it_leads(compiles, cache, tmp_path, monkeypat
 
 def test_another_users_cache_is_not_loaded(compiles, monkeypatch):
     compiles()
-    monkeypatch.setattr(os, "geteuid", lambda other=os.geteuid() + 1: other)
+    other = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other)
     assert compiles()
 
 
