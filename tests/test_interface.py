@@ -92,7 +92,6 @@ METHODS = {
     },
     gr.Program: {
         "check": "self",
-        "last_uses": "self",
         "producer": "self, value",
         "rewrite": "self, change",
     },

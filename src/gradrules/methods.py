@@ -56,6 +56,8 @@ def _as_python(number: Any) -> Any:
     if not is_inexact(number):
         return np.asarray(decide(number)).item()
     wide = np.promote_types(dtype_of(number), float)
+    if number._trace.records:
+        return number._trace.as_python_number(number.astype(wide))
     return number if wide == dtype_of(number) else number.astype(wide)
 
 

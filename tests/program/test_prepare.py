@@ -254,3 +254,8 @@ def test_a_rule_that_tells_boxes_from_arrays_is_not_inlined(engine):
 
     assert_close(gr.prepare(f, engine=engine)(X), 2 * X)
     assert_close(gr.prepare(gr.gradient(lambda x: np.sum(f(x))), engine=engine)(X), 0 * X + 2)
+
+
+def test_an_item_does_not_widen_single_precision(engine):
+    f = lambda x: x.astype("f") * x[0].item()  # noqa: E731
+    np.testing.assert_array_equal(gr.prepare(f, engine=engine)(X), f(X), strict=True)

@@ -31,7 +31,7 @@ from gradrules.writes import with_added, with_set
 
 def evaluate(program: Program, args: Any, kwargs: dict[str, Any]) -> Any:
     values = _bind(program, args, kwargs)
-    last = program.last_uses()
+    last = program._last_uses()
     for position, step in enumerate(program):
         try:
             results = _outputs(step, _run(step, values))

@@ -200,7 +200,7 @@ class Program:
     def __iter__(self) -> Iterator[Step]:
         return iter(self.steps)
 
-    def last_uses(self) -> dict[Var, int]:
+    def _last_uses(self) -> dict[Var, int]:
         """For each Var, the last step that reads it; one past the end for an output."""
         last = {var: i for i, step in enumerate(self.steps) for var in step.inputs()}
         return last | {ref: len(self.steps) for ref in self.outputs if type(ref) is Var}

@@ -60,7 +60,7 @@ class _Writer:
         self.parameters = list(self._names.values())
         self._free: list[str] = []  # reusing a name frees the array that it held
         self._count = 0
-        self._last = program.last_uses()
+        self._last = program._last_uses()
         self._plan_memory()
 
     def _plan_memory(self) -> None:

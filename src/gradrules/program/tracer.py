@@ -166,9 +166,14 @@ class Tracer(Trace):
         # Python's numbers give Python's numbers, whose bools and ints are not NumPy's.
         if self.closed is not None or all(isinstance(concrete(arg), int) for arg in args):
             return python(*map(decide, args))
-        result = self.process(op, args, {})
-        result._value, result._node.weak = result._value.item(), True
-        return result
+        return self.as_python_number(self.process(op, args, {}))
+
+    def as_python_number(self, new: Any) -> Any:
+        """Let a scalar that was just recorded stand for a Python number."""
+        if not isinstance(new, Box):  # the trace is closed
+            return new.item()
+        new._value, new._node.weak = new._value.item(), True
+        return new
 
     def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.closed is not None:

@@ -46,7 +46,7 @@ class Lowering:
         self.node_of: dict[Var, Node] = {}
         self._constants: dict[Any, Node] = {}
         self._flat_indices: dict[Shape, Any] = {}
-        self._last = program.last_uses()
+        self._last = program._last_uses()
         self._sole_name: set[Var] = set()  # no other Var stands for the same node
         self._updated: set[Node] = set()  # an update has taken over their memory
         for var in program.inputs:
