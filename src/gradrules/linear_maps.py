@@ -142,6 +142,8 @@ class Pullback(Derivative):
         self.op, self.pullback, self.args, self.kwargs = op, pullback, args, kwargs
 
     def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
+        if self.op.traits.linear and len(wanted) == 1:
+            return (force(self.pullback(g)[0], self.op, 0),)
         return self._forced(self.pullback, g, wanted)
 
     def _forced(self, pullback: Any, g: Any, wanted: Wanted) -> list[Any]:

@@ -10,12 +10,14 @@ import numpy as np
 from gradrules.levels import Box
 from gradrules.linear_maps import Derivative, Elementwise, force
 from gradrules.tangents import Scatter, project, spread, sum_to
+from gradrules.tracked import TrackedScalar
 from gradrules.views import GETITEM, assign
 from gradrules.writes import overwritten_by_later
 
 FLOAT = np.dtype(float)
 _LARGE = 4096
-_READY = {int, np.float64, np.ndarray}
+_COTANGENTS = {np.float64, np.ndarray, TrackedScalar}
+_READY = {int, *_COTANGENTS}
 
 
 class Node:
@@ -50,9 +52,11 @@ class Constant(Node):
 
 
 class DoubleNode(Node):
-    """The commonest entry, made quick: a built-in elementwise call on plain float64 values.
+    """The commonest entry, made quick: a built-in elementwise call on float64 values.
 
-    It stands for an `Elementwise` derivative, which it makes only for masks and boxed cotangents.
+    They are plain, or else all scalars.
+
+    It stands for an `Elementwise` derivative, which it makes only for masks and boxed arrays.
     """
 
     __slots__ = ("args", "value")
@@ -65,7 +69,7 @@ class DoubleNode(Node):
         sums, op = sweep.cotangents, self.derivative
         g: Any = sums.get(self)
         kind = type(g)
-        if sweep.live is not None or (kind is not np.ndarray and kind is not np.float64):
+        if sweep.live is not None or kind not in _COTANGENTS:
             if g is not None:
                 sweep.through(Elementwise(op, op.builtin.rule, self.value, self.args), self)
             return

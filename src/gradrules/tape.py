@@ -22,6 +22,7 @@ from gradrules.views import assign
 
 _POWER, _SQUARE = operation(np.power), operation(np.square)
 _ARRAY, _DOUBLE = np.ndarray, np.float64
+_SCALARS = {TrackedScalar, float, int, _DOUBLE}
 
 
 class Tape(Trace):
@@ -53,7 +54,9 @@ class Tape(Trace):
             if (kind is TrackedScalar or kind is TrackedArray) and arg._trace is self:
                 parent = arg._node
                 arg = stored = arg._value
-                if parent.dtype is not FLOAT or not (type(arg) is _DOUBLE or type(arg) is _ARRAY):
+                if parent.dtype is not FLOAT or type(arg) is TrackedArray:
+                    return None
+                if type(arg) is TrackedScalar and not _SCALARS.issuperset(map(type, args)):
                     return None
             elif kind is float or kind is int or kind is _DOUBLE:
                 if arg != arg:
@@ -71,7 +74,7 @@ class Tape(Trace):
             value, kept = None, [None] * len(kept)
         elif op.traits.multilinear and None in parents:  # only the constant factor is needed
             value, kept[parents[0] is None] = None, None
-        node = DoubleNode(op, result.shape, value, kept, parents)
+        node = DoubleNode(op, result.shape, value, tuple(kept), parents)
         self.entries.append(node)
         return (TrackedArray if type(result) is _ARRAY else TrackedScalar)(result, self, node)
 

@@ -282,9 +282,19 @@ def write_plain(target: Any, index: Any, value: Any, add: bool) -> None:
         target[index] = value
     elif is_basic(index):
         target[index] += value
+    elif _picks_rows(target, index, value):  # np.add.at is quick only in one dimension
+        flat = index[:, None].astype(np.intp) * target.shape[1] + np.arange(target.shape[1])
+        np.add.at(target.reshape(-1), flat.reshape(-1), value.reshape(-1))
     else:
         # np.add.at misreads some values that it has to broadcast itself.
         np.add.at(target, index, np.broadcast_to(value, target[index].shape))
+
+
+def _picks_rows(target: Any, index: Any, value: Any) -> bool:
+    if type(index) is not np.ndarray or index.dtype.kind != "i" or not target.flags.c_contiguous:
+        return False
+    fits = index.ndim == 1 and target.ndim == 2 and shape_of(value) == (len(index), target.shape[1])
+    return bool(fits and index.size and -len(target) <= index.min() <= index.max() < len(target))
 
 
 def expose(array: Any, contents: Callable[[Any], Any]) -> Any:

@@ -107,6 +107,8 @@ def _blank(cls: Any) -> Any:
 
 
 class Primitive(Wrapper):
+    __slots__ = ("_self_call",)
+
     def __init__(self, function: Any, module: str | None) -> None:
         super().__init__(function, module)
         self._attach()
@@ -115,13 +117,16 @@ class Primitive(Wrapper):
         self._self_rules = rules = RuleSet.of(operation(self._self_function))
         if rules.public is self._self_function and not rules.op.is_numpy:
             rules.public = self
+        function = self._self_function
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not live_traces:
-            return self._self_function(*args, **kwargs)
-        if self._self_rules.op.is_numpy:
-            return self._self_function(*map(unbox_objects, args), **kwargs)
-        return self._self_rules.call(args, kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not live_traces:
+                return function(*args, **kwargs) if kwargs else function(*args)
+            if is_numpy:
+                return function(*map(unbox_objects, args), **kwargs)
+            return rules.call(args, kwargs)
+
+        is_numpy, self._self_call = rules.op.is_numpy, call
 
     def _state(self, beyond: str | None) -> Any:
         """With `beyond`, only what importing that module does not declare again."""
@@ -143,6 +148,10 @@ class Primitive(Wrapper):
             rules.add(rule)
         for rule in defaults:
             add_rule(default_library, rules.op, rule)
+
+
+# A slot as __call__ calls what it holds. A method would reach for attributes through the proxy.
+Primitive.__call__ = vars(Primitive)["_self_call"]  # type: ignore[method-assign]
 
 
 class Nondifferentiable(Wrapper):

@@ -57,6 +57,37 @@ class Loop(NamedTuple):
     moves: bool = True  # False for the loop over blocks
 
 
+def kernel_for(group: Group, texts: dict[Any, str]) -> Kernel:
+    """A long scalar loop repeats a few blocks, so their text is looked up by their form."""
+    form: list[Any] = []
+    places: dict[Node, int] = {}
+    operands: list[Operand] = []
+    for node in group.nodes:
+        if node.kind is not g.MAP or node.shape:
+            return Kernel(group)
+        for source in node.inputs:
+            if source not in places:
+                if not source.stored:
+                    return Kernel(group)
+                places[source] = len(places)
+                operands.append((source.buffer, 0))
+                form.append(source.dtype.char)
+            form.append(places[source])
+        places[node] = len(places)
+        form += node.detail, node.dtype.char, node.in_memory
+        if node.in_memory:
+            operands.append((node.buffer, 0))
+    key = tuple(form)
+    if key not in texts:
+        kernel = Kernel(group)
+        if kernel.operands == operands:
+            texts[key] = kernel.text
+        return kernel
+    kernel = Kernel.__new__(Kernel)
+    kernel.group, kernel.text, kernel.operands = group, texts[key], operands
+    return kernel
+
+
 class Kernel:
     def __init__(self, group: Group) -> None:
         self.group = group

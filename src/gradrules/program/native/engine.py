@@ -24,7 +24,7 @@ from gradrules.program.factorisations import share_factorisations
 from gradrules.program.ir import GuardMiss, Program, Step, Var
 from gradrules.program.native import graph as g
 from gradrules.program.native import toolchain
-from gradrules.program.native.emit import Kernel
+from gradrules.program.native.emit import Kernel, kernel_for
 from gradrules.program.native.graph import Buffer, Node
 from gradrules.program.native.lower import Lowering
 from gradrules.program.native.schedule import Group, schedule
@@ -62,9 +62,10 @@ def compile_native(program: Program) -> tuple[Callable[..., Any], list[str]]:
 
 def _emit(groups: list[Group]) -> dict[Group, Kernel] | None:
     kernels, texts, lines = {}, set(), 0
+    known: dict[Any, str] = {}
     for group in groups:
         if group.nodes[0].kind is not g.PYTHON:
-            kernel = kernels[group] = Kernel(group)
+            kernel = kernels[group] = kernel_for(group, known)
             if kernel.text not in texts:
                 texts.add(kernel.text)
                 lines += kernel.text.count("\n") + 20 * kernel.text.count("#pragma")
