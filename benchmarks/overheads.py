@@ -90,6 +90,5 @@ if __name__ == "__main__":
         f, x = WORKLOADS["rosenbrock_1m"](np)
         prepared = gr.prepare(gr.value_and_gradient(f))
         print(prepared.explain(x).splitlines()[2])
-        print(
-            f"a replay of rosenbrock_1m allocates {peak_bytes(lambda: prepared(x)) / x.nbytes:.2f} inputs"
-        )
+        extra = peak_bytes(lambda: prepared(x)) / x.nbytes
+        print(f"a replay of rosenbrock_1m allocates {extra:.2f} times its input")

@@ -1,4 +1,4 @@
-"""The reverse pass reuses large arrays in place, which must never change one that is still needed."""
+"""The reverse pass reuses large arrays in place, and must never change one still needed."""
 
 import numpy as np
 import pytest

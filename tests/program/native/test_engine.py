@@ -83,8 +83,8 @@ def test_awkward_memory():
     prepared = gr.prepare(lambda x: x * 2, engine="native")
     x = np.arange(6.0).reshape(2, 3)
     unaligned = np.frombuffer(b"_" + x.tobytes(), offset=1).reshape(2, 3)
-    for given in (x, np.asfortranarray(x), x.astype(">f8"), unaligned, x[::-1][::-1]):
-        np.testing.assert_array_equal(prepared(given), 2 * x, strict=True)
+    for array in (x, np.asfortranarray(x), x.astype(">f8"), unaligned, x[::-1][::-1]):
+        np.testing.assert_array_equal(prepared(array), 2 * x, strict=True)
 
 
 def test_a_long_loop_compiles_few_kernels():
