@@ -47,7 +47,8 @@ class Tape(Trace):
         if op.plain_ufunc is not op.composite:
             return self._total(args[0]) if op.function is np.sum else None
         if op is _POWER and type(args[1]) is int and args[1] == 2:
-            op, args = _SQUARE, args[:1]
+            if type(args[0]._value) is _ARRAY:  # a lower trace must see which rule is needed
+                op, args = _SQUARE, args[:1]
         values, kept, parents = [], [], []
         for arg in args:
             kind, parent = type(arg), None

@@ -259,3 +259,12 @@ def test_a_rule_that_tells_boxes_from_arrays_is_not_inlined(engine):
 def test_an_item_does_not_widen_single_precision(engine):
     f = lambda x: x.astype("f") * x[0].item()  # noqa: E731
     np.testing.assert_array_equal(gr.prepare(f, engine=engine)(X), f(X), strict=True)
+
+
+@pytest.mark.usefixtures("numpy_rules_restored")
+@pytest.mark.parametrize("x", [1.0, X])
+def test_a_rule_for_an_operator_invalidates_too(engine, x):
+    prepared = gr.prepare(gr.gradient(lambda x: np.sum(x**2)), engine=engine)
+    assert_close(prepared(x), 2 * x)
+    gr.scalar_rule(of=np.power)(lambda y, a, b: (7.0, None))
+    assert_close(prepared(x), 0 * x + 7)
