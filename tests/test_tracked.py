@@ -190,3 +190,17 @@ def test_an_object_array_cannot_become_complex():
         return np.exp(2j * phase).imag + (phase * 1j).imag
 
     assert_close(gr.gradient(named)(X), [2 * np.cos(2) + 1, 0, 0])
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+@pytest.mark.parametrize("kind", [float, np.float64])
+def test_comparisons_give_the_bools_of_the_plain_call(backend, kind, engine):
+    def f(a):
+        return a**2 * ((-a < 0) + (2 * a > 1)) + a * ((np.sin(a) > 0) + (np.sin(a) < 2))
+
+    gradient = gr.value_and_gradient(f, backend=backend)
+    prepared = gr.prepare(gradient, engine=engine)
+    for x in map(kind, (2.0, 0.25, 3.0)):
+        count = (-x < 0) + (2 * x > 1)
+        assert gradient(x) == prepared(x) == (f(x), 2 * x * count + 1)
+        assert gr.hessian(f, backend=backend)(x) == 2 * count

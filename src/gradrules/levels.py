@@ -43,6 +43,11 @@ class Box:
     _value: Any
     _node: Any
     shape: tuple[int, ...]
+    _is_python = False  # it stands for a Python float, though it holds a np.float64
+
+    def _as(self, python: bool) -> Any:
+        """The same value, standing for Python's float or for NumPy's."""
+        return self
 
     def _open(self) -> Any:
         """The value one level down."""

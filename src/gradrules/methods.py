@@ -58,7 +58,7 @@ def _as_python(number: Any) -> Any:
     wide = np.promote_types(dtype_of(number), float)
     if number._trace.records:
         return number._trace.as_python_number(number.astype(wide))
-    return number if wide == dtype_of(number) else number.astype(wide)
+    return (number if wide == dtype_of(number) else number.astype(wide))._as(python=True)
 
 
 class NumPyMethods:

@@ -20,7 +20,9 @@ def as_operand(value: Any) -> Any:
     kind = type(value)
     if kind is np.ndarray:
         return value if value.dtype.kind != "O" else _from_objects(value)
-    if isinstance(value, Box) or isinstance(value, NUMBERS):
+    if isinstance(value, Box):
+        return value._as(python=False) if value._is_python else value
+    if isinstance(value, NUMBERS):
         return value
     if isinstance(value, (list, tuple)):
         if not _holds_box(value):
@@ -42,7 +44,7 @@ def as_operand(value: Any) -> Any:
 def as_array(value: Any) -> Any:
     """An operand that has `shape` and `dtype`: `np.asarray`, for values that may be tracked."""
     if isinstance(value, Box) and type(value._value) not in _PYTHON_NUMBERS:
-        return value
+        return value._as(python=False) if value._is_python else value
     operand = as_operand(value)
     if isinstance(operand, Box) and type(operand._value) in _PYTHON_NUMBERS:
         return operation(np.copy).bind(operand, order="K")[()]  # a Python number under `prepare`

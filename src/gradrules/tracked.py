@@ -36,6 +36,10 @@ def _binary(ufunc: np.ufunc, python: Callable[[Any, Any], Any], reflected: bool 
     op = operation(ufunc)
 
     def method(self: Tracked, other: Any) -> Any:
+        if self._is_python:
+            result = method(self._as(python=False), other)
+            is_python = type(other) in (float, int, bool) or getattr(other, "_is_python", 0) is True
+            return _as_pythons(result) if is_python else result
         trace, args = self._trace, (other, self) if reflected else (self, other)
         if op.rules is None and (result := trace.shortcut(op, args)) is not None:
             return result
@@ -60,6 +64,15 @@ def _binary(ufunc: np.ufunc, python: Callable[[Any, Any], Any], reflected: bool 
         return op(as_operand(args[0]), as_operand(args[1]))
 
     return method
+
+
+def _as_pythons(result: Any) -> Any:
+    """What an operator gives on Python's floats. Their bools add up, as in (x > 0) - (x < 0)."""
+    if dtype_of(result).kind != "b":
+        return result._as(python=True) if isinstance(result, Box) else result
+    if isinstance(result, Box) and result._trace.records:
+        return result._trace.as_python_number(result)  # type: ignore[attr-defined]
+    return bool(result)
 
 
 def _repeats(count: Any, items: Any) -> bool:
@@ -90,6 +103,8 @@ def _unary(ufunc: np.ufunc, python: Callable[[Any], Any]) -> Any:
     op = operation(ufunc)
 
     def method(self: Tracked) -> Any:
+        if self._is_python:
+            return _as_pythons(method(self._as(python=False)))
         if op.rules is None and op.builtin is not None:
             result = self._trace.shortcut(op, (self,))
             return self._trace.process_operator(op, python, (self,)) if result is None else result
@@ -258,13 +273,22 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
     errors behind its own.
     """
 
-    __slots__ = ("_node",)
+    __slots__ = ("_is_python", "_node")
     shape = ()
     ndim = 0
     size = 1
 
     def __init__(self, value: Any, trace: Trace, node: Any) -> None:
         self._value, self._trace, self._node = value, trace, node
+        self._is_python = False
+
+    def _as(self, python: bool) -> Any:
+        twin: Any = TrackedScalar(self._value, self._trace, self._node)
+        twin._is_python = python and self._trace.differentiates  # `prepare` has real ones
+        return twin
+
+    def _snapshot(self) -> Any:
+        return self._as(python=False) if self._is_python else self
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -41,7 +41,10 @@ class Leaves:
 
     def replaced(self, values: Sequence[Any]) -> Any:
         """The container, with other `values`."""
-        return values[0] if self._is_bare else self._build(list(self.leaves), values)
+        if self._is_bare:
+            return values[0]
+        pairs = zip(self.positions, values, strict=True)
+        return self._build(list(self.leaves), [_in_place_of(self.leaves[i], v) for i, v in pairs])
 
     def like(self, parts: Sequence[Any]) -> Any:
         """The container with `parts` for the values, and None for the other leaves."""
@@ -78,9 +81,14 @@ class Leaves:
         return parts
 
 
+def _in_place_of(leaf: Any, value: Any) -> Any:
+    is_python = type(concrete(leaf)) is float or (isinstance(leaf, Box) and leaf._is_python)
+    return value._as(python=True) if is_python and isinstance(value, Box) else value
+
+
 def _is_float(leaf: Any) -> bool:
     """A quick test for the usual leaves."""
-    plain = leaf._value if isinstance(leaf, Box) else leaf
+    plain = leaf._value if isinstance(leaf, Box) and not leaf._is_python else leaf
     return type(plain) is np.float64 or (type(plain) is np.ndarray and plain.dtype.kind == "f")
 
 
@@ -136,7 +144,9 @@ def as_input(argument: Any, name: str) -> Any:
             f"{concrete(leaf).__class__.__name__}. Pass a float, an array of floats or a container "
             "of them, or choose another argument with argnums=."
         )
-    return leaf if is_inexact(leaf) else as_array(leaf).astype(float)
+    if is_inexact(leaf):
+        return leaf
+    return float(leaf) if type(leaf) is int else as_array(leaf).astype(float)
 
 
 def as_output(result: Any, function: Any) -> Leaves:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.containers import map_leaves
-from gradrules.levels import concrete
+from gradrules.levels import Box, concrete
 from gradrules.operands import as_array
 from gradrules.standins import first_box, stand_in
 
@@ -26,7 +26,8 @@ def _declare(original: Any, formula: Callable[..., Any], dtype: Any) -> None:
     def call(*args: Any, **kwargs: Any) -> Any:
         # The original raises its own errors, as for a value outside its domain.
         original(*map_leaves(concrete, args), **map_leaves(concrete, kwargs))
-        return formula(*[_scalar(arg, dtype) for arg in args], **kwargs)
+        result = formula(*[_scalar(arg, dtype) for arg in args], **kwargs)
+        return result._as(python=True) if isinstance(result, Box) else result
 
 
 def _special(name: str) -> Callable[..., Any]:
