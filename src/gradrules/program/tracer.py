@@ -132,7 +132,7 @@ class Tracer(Trace):
             if kind is TrackedScalar and arg._trace is self and type(arg._value) is np.float64:
                 references.append(arg._node)
                 values.append(arg._value)
-            elif kind is np.float64 or kind is float or kind is int:
+            elif (kind is np.float64 or kind is float or kind is int) and arg == arg:
                 references.append(arg)
                 values.append(arg)
             else:
