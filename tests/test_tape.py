@@ -26,6 +26,7 @@ def _overwritten(x):
         (lambda x: np.sum(np.sqrt(np.maximum(x, 0))[:2]), [0.25, 0, 0]),
         (lambda x: np.max(np.log(x[::2])), [0.25, 0, 0]),
         (lambda x: np.nansum(np.sqrt(x[:2])), [0.25, 0, 0]),
+        (lambda x: np.roll(np.sqrt(x), 1)[1], [0.25, 0, 0]),
         (_overwritten, [0.25, 0, 0]),
         (lambda x: np.roll(np.concatenate([np.sqrt(x), x]), 1).reshape(2, 3).T[1, 0], [0.25, 0, 0]),
         (lambda x: (DATA @ x)[0], [1, 2, 3]),

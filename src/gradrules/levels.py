@@ -122,7 +122,7 @@ class Trace:
         raise NotImplementedError
 
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
-        """The result of a bare ufunc call or sum, if this trace has a quicker way, else None."""
+        """The result of a bare call, if this trace has a quicker way, else None."""
         return None
 
     def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:

@@ -133,6 +133,28 @@ class Total(Derivative):
         return self.pull(g, wanted), (True if live is True else spread(live, self.shape),)
 
 
+class Roll(Derivative):
+    """The derivative of rolling a vector, as periodic stencils do at every step."""
+
+    __slots__ = ("shift",)
+
+    def __init__(self, shift: int) -> None:
+        self.shift = shift
+
+    def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
+        return (rolled(g, -self.shift),)
+
+    def pull_live(self, g: Any, live: Any, wanted: Wanted) -> tuple[Sequence[Any], Sequence[Any]]:
+        return self.pull(g, wanted), (True if live is True else rolled(live, -self.shift),)
+
+
+def rolled(a: Any, shift: int, axis: int = 0) -> Any:
+    if type(a) is np.ndarray and a.ndim == 1 and a.size:  # several times as quick as np.roll
+        cut = -shift % a.size
+        return np.concatenate((a[cut:], a[:cut]))
+    return np.roll(a, shift, axis)
+
+
 class Pullback(Derivative):
     """The derivative of a core operation whose rule returned a pullback."""
 

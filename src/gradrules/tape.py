@@ -11,7 +11,7 @@ import numpy as np
 from gradrules.containers import flatten
 from gradrules.errors import EscapeError
 from gradrules.levels import Box, Trace, decide
-from gradrules.linear_maps import Derivative, NoDerivative, Total
+from gradrules.linear_maps import Derivative, NoDerivative, Roll, Total, rolled
 from gradrules.locks import new_lock
 from gradrules.operands import is_inexact
 from gradrules.operation import Operation, operation
@@ -45,7 +45,7 @@ class Tape(Trace):
         if self.closed is not None or type(self) is not Tape:
             return None
         if op.plain_ufunc is not op.composite:
-            return self._total(args[0]) if op.function is np.sum else None
+            return self._whole_array(op.function, *args)
         if op is _POWER and type(args[1]) is int and args[1] == 2:
             if type(args[0]._value) is _ARRAY:  # a lower trace must see which rule is needed
                 op, args = _SQUARE, args[:1]
@@ -79,15 +79,21 @@ class Tape(Trace):
         self.entries.append(node)
         return (TrackedArray if type(result) is _ARRAY else TrackedScalar)(result, self, node)
 
-    def _total(self, x: Any) -> Any:
+    def _whole_array(self, function: Any, x: Any, *options: Any) -> Any:
         if type(x) is not TrackedArray or x._trace is not self:
             return None
         parents = (x._node,)
         if type(x._value) is not _ARRAY or x._dtype is not FLOAT:
             return None
-        value = np.add.reduce(x._value, None)
-        self.entries.append(node := Node(value, Total(x._shape), parents))
-        return TrackedScalar(value, self, node)
+        derivative: Derivative
+        if function is np.sum and not options:
+            value, derivative = np.add.reduce(x._value, None), Total(x._shape)
+        elif function is np.roll and len(x._shape) == len(options) == 1 and type(options[0]) is int:
+            value, derivative = rolled(x._value, options[0]), Roll(options[0])
+        else:
+            return None
+        self.entries.append(node := Node(value, derivative, parents))
+        return box(value, self, node)
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.closed is not None:

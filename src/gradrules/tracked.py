@@ -28,7 +28,7 @@ T = TypeVar("T")
 _SIMPLE = {float, int, np.float64}
 _COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
 _PASSING_NAN = {operator.add, operator.sub, operator.mul, operator.truediv}
-_SUM = operation(np.sum)
+_HAVE_SHORTCUTS = {function: operation(function) for function in (np.sum, np.roll)}
 _KEEP = "or gr.stop_gradient(x) if no derivative should pass"
 
 
@@ -146,8 +146,8 @@ class Tracked(Box, NumPyMethods):
         return call_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function is np.sum and len(args) == 1 and not kwargs and _SUM.rules is None:
-            if (result := self._trace.shortcut(_SUM, args)) is not None:
+        if (op := _HAVE_SHORTCUTS.get(function)) is not None and op.rules is None and not kwargs:
+            if (result := self._trace.shortcut(op, args)) is not None:
                 return result
         return call_function(function, self, args, kwargs)
 

@@ -13,6 +13,7 @@ from gradrules.protocols import call_function, position_of_out
 from gradrules.standins import first_box
 
 DISPATCHER = type(np.sum)
+_NUMBERS = {int, float, np.float64}
 _WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
 # For these a list is several arrays, and not one.
 _TAKE_SEQUENCES = {
@@ -34,8 +35,9 @@ def _as_one_array(value: Any) -> Any:
 
 def call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy's own dispatch would miss boxes in lists and options, and cannot fill a plain array."""
-    if not twins and not kwargs and len(args) == 1 and isinstance(args[0], Box):
-        return f(args[0])
+    if not twins and not kwargs and args and isinstance(args[0], Box):
+        if len(args) == 1 or (_NUMBERS.issuperset(map(type, args[1:])) and f not in _WRITERS):
+            return f(*args)
     args, kwargs = see_inside(args), see_inside(kwargs)
     found = first_box((args, kwargs))
     if found is None:

@@ -54,6 +54,17 @@ def lu_slogdet(factors: Any) -> Any:
     return _SlogdetResult(np.float64(1 - 2 * (flips % 2)), np.sum(np.log(np.abs(diagonal))))
 
 
+def product(a: Any, b: Any) -> Any:
+    """SciPy's wheel has a BLAS of its own, whose threads would fight with those of NumPy's."""
+    from scipy.linalg import blas
+
+    return blas.dgemm(1.0, b.T, a.T).T
+
+
+def _is_large_product(a: Any, b: Any) -> bool:
+    return all(len(x.shape) == 2 and min(x.shape) >= _MIN_SIZE and x.dtype == float for x in (a, b))
+
+
 def share_factorisations(program: Program) -> Program:
     uses = [s for s in program.steps if s.op in (np.linalg.solve, np.linalg.inv, np.linalg.slogdet)]
     if len(uses) < 2:
@@ -78,6 +89,9 @@ def share_factorisations(program: Program) -> Program:
             }[step.op]
             step = step.replaced([factors[matrix], *args], {})
             step.op = op
+        elif step.op is np.matmul and _is_large_product(*step.args):
+            step = step.replaced(step.args, {})
+            step.op = product
         steps.append(step)
     return replace(program, steps=steps)
 

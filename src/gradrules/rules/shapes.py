@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from gradrules.builtin import composite, core, traits
 from gradrules.decorators import grad
 from gradrules.levels import concrete, this_thread
+from gradrules.linear_maps import rolled
 from gradrules.operands import as_array, as_operand, dtype_of
 from gradrules.operation import operation
 from gradrules.tangents import Thunk
@@ -126,13 +127,7 @@ def _broadcast_to_form(array: Any, shape: Any, subok: bool = False) -> Any:
 @grad(of=np.roll)
 @_moves
 def _roll(a: Any, *, shift: int, axis: int) -> Any:
-    return _rolled(a, shift, axis), lambda g: (_rolled(g, -shift, axis),)
-
-
-def _rolled(a: Any, shift: int, axis: int) -> Any:
-    if type(a) is np.ndarray and a.ndim == 1 and a.size:  # several times as quick as np.roll
-        return np.concatenate((a[-shift % a.size :], a[: -shift % a.size]))
-    return np.roll(a, shift, axis)
+    return rolled(a, shift, axis), lambda g: (rolled(g, -shift, axis),)
 
 
 @composite(np.roll)
@@ -146,11 +141,11 @@ def _roll_form(a: Any, shift: Any, axis: Any = None) -> Any:
     pairs: Any = [(shift, axis)] if type(shift) is type(axis) is int else np.broadcast(shift, axis)
     if getattr(pairs, "ndim", 1) > 1:
         raise ValueError("'shift' and 'axis' should be scalars or 1D sequences")
-    rolled = a
+    result = a
     for step, which in pairs:
         which = normalize_axis_index(which, a.ndim)
-        rolled = operation(np.roll).bind(rolled, shift=int(step), axis=which)
-    return np.copy(a) if rolled is a else rolled
+        result = operation(np.roll).bind(result, shift=int(step), axis=which)
+    return np.copy(a) if result is a else result
 
 
 def _in_one_dtype(arrays: list[Any], dtype: Any, casting: Any) -> list[Any]:

@@ -104,7 +104,7 @@ def test_one_factorisation_serves_solve_slogdet_and_their_pullbacks():
 
     def f(a):
         sign, size = np.linalg.slogdet(a)
-        return sign * size + b @ np.linalg.solve(a.T, b) + np.sum(np.linalg.solve(a, a[:, :2] ** 2))
+        return sign * size + b @ np.linalg.solve(a.T, b) + np.sum(np.linalg.solve(a, a**2 @ a.T))
 
     prepared = gr.prepare(gr.value_and_gradient(f), engine="native")
     for a in np.random.default_rng(0).normal(size=(4, 40, 40)):
