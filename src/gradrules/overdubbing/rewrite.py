@@ -61,6 +61,8 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any], runtime: Any) -> Co
                 new = _namesakes(_compile(changed, code.co_filename, flags), code)[place]
                 if new.co_freevars == code.co_freevars:
                     return _with_runtime(new, runtime)
+    if code.co_filename == "<string>":  # from exec, where Python 3.13 shows us the text of `-c`
+        return "its source is not available"
     return "its source does not match the code that is loaded: the file may have been edited"
 
 
