@@ -194,3 +194,36 @@ def test_an_opaque_rule_runs_once_for_all_levels(run):
 
     (value, inner_slope), outer_slope = run(gr.value_and_gradient(outer, has_aux=True), 1.0)
     assert value == inner_slope == outer_slope
+
+
+SLOPE = None
+
+
+def test_rebound_variables_are_seen_as_they_were(run):
+    @gr.grad
+    def square(x):
+        global SLOPE
+        SLOPE = 2 * x
+        return x * x, lambda g: (g * SLOPE,)
+
+    def loop(x):
+        total = 0.0
+        for k in (1.0, 2.0, 3.0):
+            total = total + gr.grad(lambda z: (k * z, lambda g: (k * g,)))(x)  # noqa: B023
+        return total
+
+    assert run(gr.gradient(lambda x: square(x) + square(3 * x)), 1.0) == 20
+    assert run(gr.gradient(loop), 1.0) == 6
+
+
+def test_a_pullback_keeps_its_own_count():
+    calls = 0
+
+    def pullback(g):
+        nonlocal calls
+        calls += 1
+        return (g,)
+
+    f = gr.grad(lambda x: (x, pullback))
+    gr.gradient(lambda x: f(f(f(x))))(1.0)
+    assert calls == 3

@@ -1,6 +1,6 @@
 """Showing a pullback its arrays as they were when its rule returned.
 
-Foreign code reuses its buffers, so a later call can overwrite an array, or rebind an attribute,
+Foreign code reuses its buffers, so a later call can overwrite an array, or rebind a name,
 that an earlier pullback still refers to. What a pullback names is remembered, and put back while
 it runs.
 """
@@ -21,17 +21,21 @@ _MAX_ITEMS = 64
 _IGNORED = {float, int, str, bool, np.float64, type(None), np.ufunc, types.BuiltinFunctionType}
 _LIBRARIES = ("numpy", "scipy", "math", "gradrules", "jax", "torch", "autograd", "builtins")
 _DATA = (float, int, complex, np.number, np.ndarray, tuple)
+_STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL")
 _MISSING = object()
 Names = tuple[frozenset[str], frozenset[str]]  # that code reads, and that it assigns
 
 
 class Watch:
-    __slots__ = ("_arrays", "_attributes", "_seen")
+    __slots__ = ("_arrays", "_attributes", "_every_cell", "_seen")
 
-    def __init__(self, pullback: Any, arguments: Sequence[Any]) -> None:
+    def __init__(self, pullback: Any, arguments: Sequence[Any], every_cell: bool = False) -> None:
+        """`every_cell` is for a function that runs again, and so must start from the same state."""
+        self._every_cell = every_cell
         self._arrays: list[tuple[Any, Any]] = []
         self._attributes: list[tuple[Any, str, Any]] = []
         if _is_self_contained(pullback, arguments):
+            self._remember_variables(pullback)
             return
         self._seen = {id(leaf) for leaf in arguments if type(leaf) is np.ndarray}  # snapshots
         self._visit(pullback, (frozenset(["__call__"]), frozenset()), 0)
@@ -70,14 +74,26 @@ class Watch:
             if kind is not types.ModuleType or not _is_library(value.__name__):
                 self._visit_object(value, names, depth)
 
+    def _remember_variables(self, function: Any) -> None:
+        """A loop's variable, or a global, may be bound to something else by the time it is read."""
+        read, assigned = _names_in(function.__code__)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            value = _stored_attribute(cell, "cell_contents")
+            if value is not _MISSING and (self._every_cell or _is_data(value, name, assigned)):
+                self._attributes.append((cell, "cell_contents", value))
+        for name in read:
+            value = function.__globals__.get(name)
+            if value is not None and _is_data(value, name, assigned):
+                self._attributes.append((function.__globals__, name, value))
+
     def _visit_function(self, function: Any, depth: int) -> None:
+        self._remember_variables(function)
         names = _names_in(function.__code__)
         parts = list(function.__defaults__ or ())
-        for cell in function.__closure__ or ():
-            try:
-                parts.append(cell.cell_contents)
-            except ValueError:  # a variable that was never assigned
-                continue
+        cells = [_stored_attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
+        parts += [value for value in cells if value is not _MISSING]
         parts += [function.__globals__.get(name) for name in names[0]]
         self._visit_all(parts, names, depth)
 
@@ -86,9 +102,8 @@ class Watch:
         read, assigned = names = _with_methods(cls, names)
         for name in read:
             value = _stored_attribute(owner, name)
-            if isinstance(value, _DATA) and type(value) is not bool and name not in assigned:
-                if not isinstance(owner, type):
-                    self._attributes.append((owner, name, value))
+            if _is_data(value, name, assigned) and not isinstance(owner, type):
+                self._attributes.append((owner, name, value))
             if value is not _MISSING:
                 self._visit_all([value], names, depth)
 
@@ -102,7 +117,7 @@ class Watch:
         for owner, name, old in self._attributes:
             if (now := _stored_attribute(owner, name)) is not old and now is not _MISSING:
                 present.append((owner, name, now))
-                object.__setattr__(owner, name, old)
+                _store(owner, name, old)
         return present
 
     @staticmethod
@@ -111,7 +126,7 @@ class Watch:
             if name is None:
                 owner[...] = value
             else:
-                object.__setattr__(owner, name, value)
+                _store(owner, name, value)
 
 
 def _is_self_contained(pullback: Any, arguments: Sequence[Any]) -> bool:
@@ -138,8 +153,27 @@ def _is_library(module: str | None) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
+def _is_data(value: Any, name: str, assigned: frozenset[str]) -> bool:
+    """Flags, and what the pullback itself assigns, such as a counter, stay as they are now."""
+    return isinstance(value, _DATA) and type(value) is not bool and name not in assigned
+
+
+def _store(owner: Any, name: str, value: Any) -> None:
+    if type(owner) is dict:
+        owner[name] = value
+    else:
+        object.__setattr__(owner, name, value)
+
+
 def _stored_attribute(owner: Any, name: str) -> Any:
-    """An attribute that can be read without running any of the user's code."""
+    """An attribute, a global or a cell's contents, read without running any of the user's code."""
+    if type(owner) is dict:
+        return owner.get(name, _MISSING)
+    if type(owner) is types.CellType:
+        try:
+            return owner.cell_contents
+        except ValueError:  # a variable that is not assigned
+            return _MISSING
     if type(getattr(type(owner), name, None)) is types.MemberDescriptorType:
         return getattr(owner, name, _MISSING)
     try:
@@ -167,6 +201,6 @@ def _names_in(code: Any) -> Names:
     if code is None:
         return frozenset(), frozenset()
     inner = [_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType)]
-    assigned = frozenset(i.argval for i in dis.get_instructions(code) if i.opname == "STORE_ATTR")
+    assigned = frozenset(i.argval for i in dis.get_instructions(code) if i.opname in _STORES)
     read = frozenset(code.co_names).union(*[names[0] for names in inner])
     return read, assigned.union(*[names[1] for names in inner])

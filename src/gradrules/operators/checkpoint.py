@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -55,7 +54,7 @@ class Checkpoint:
             lambda x: x if self._is_mine(x) else snapshot(x), (args, kwargs)
         )
         # Its closure may have moved on by then, as a loop's variable does.
-        self.watch, self.cells = Watch(f, ()), _cells(f)
+        self.watch = Watch(f, (), every_cell=True)
         self.outputs: list[Any] = []
         self.values: list[Any] = []
 
@@ -137,14 +136,10 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[None]:
-        present, now = self.watch.rewind(), [_contents(cell) for cell, _ in self.cells]
-        for cell, value in self.cells:
-            cell.cell_contents = value
+        present = self.watch.rewind()
         try:
             yield
         finally:
-            for (cell, _), value in zip(self.cells, now, strict=True):
-                cell.cell_contents = value
             self.watch.restore(present)
 
     def _check_repeats(self, leaves: list[Any]) -> None:
@@ -165,23 +160,6 @@ class Checkpoint:
             f"a tracked value left {describe(self.f)}, checkpointed at {self.line}, other than as "
             "its result, so its derivative would be lost. Return it, in a tuple, list or dict."
         )
-
-
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # a variable that is not assigned
-        return None
-
-
-def _cells(function: Any, depth: int = 3) -> list[tuple[types.CellType, Any]]:
-    """The variables that a function and its helpers close over, with their present values."""
-    found = []
-    for cell in getattr(function, "__closure__", None) or () if depth else ():
-        if (value := _contents(cell)) is not None:
-            found.append((cell, value))
-            found += _cells(value, depth - 1) if type(value) is types.FunctionType else []
-    return found
 
 
 def _root(value: Any) -> Any:
