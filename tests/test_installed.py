@@ -13,7 +13,7 @@ import pytest
 from packages import BROKEN, OWN, PLUGIN, install, python
 
 import gradrules as gr
-from gradrules import installed
+from gradrules.dispatch import installed
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -5,9 +5,17 @@ from importlib import import_module as _import_module
 
 from gradrules import passes as passes
 from gradrules import rules as _rules  # noqa: F401
+from gradrules.arrays.scratch import Scratch
+from gradrules.core.tangents import (
+    NoTangent,
+    NotImplementedTangent,
+    Thunk,
+    ZeroTangent,
+    unbroadcast,
+)
 from gradrules.custom.foreign import stop_gradient
-from gradrules.debug import debug_nans
 from gradrules.decorators import grad, grad_from_rule, nondifferentiable, primitive, scalar_rule
+from gradrules.dispatch.library import RuleLibrary, default_library
 from gradrules.errors import (
     AmbiguousRuleError,
     EscapeError,
@@ -16,8 +24,6 @@ from gradrules.errors import (
     SignatureError,
     TangentError,
 )
-from gradrules.interpreting import interpret
-from gradrules.library import RuleLibrary, default_library
 from gradrules.operators.api import (
     derivative,
     from_inplace,
@@ -37,14 +43,15 @@ from gradrules.operators.differences import ComplexStep, FiniteDifference
 from gradrules.operators.modes import Forward, Reverse, SecondOrder
 from gradrules.operators.sparse import Sparse
 from gradrules.overdubbing.runtime import overdub
+from gradrules.program.engines.native.export import export_c
 from gradrules.program.ir import Program
-from gradrules.program.native.export import export_c
 from gradrules.program.prepare import prepare, trace
-from gradrules.ready_made.differences import finite_difference_rule
+from gradrules.ready_made.black_box import finite_difference_rule
 from gradrules.ready_made.implicit import implicit_rule
 from gradrules.ready_made.linear import linear_rule
-from gradrules.scratch import Scratch
-from gradrules.tangents import NoTangent, NotImplementedTangent, Thunk, ZeroTangent, unbroadcast
+from gradrules.rules import math as _math  # noqa: F401
+from gradrules.traces.debug import debug_nans
+from gradrules.traces.interpreting import interpret
 from gradrules.tracked import Tracked, TrackedArray, TrackedScalar
 
 __all__ = [

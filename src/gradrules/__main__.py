@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrules import installed
-from gradrules.builtin import Refused
+from gradrules.core.builtin import Refused
+from gradrules.core.linear_maps import NoDerivative
+from gradrules.core.operation import registered
+from gradrules.dispatch import installed
+from gradrules.dispatch.library import RuleLibrary, default_library
 from gradrules.errors import name_of
-from gradrules.library import RuleLibrary, default_library
-from gradrules.linear_maps import NoDerivative
-from gradrules.operation import registered
 from gradrules.rules import special
 from gradrules.signature import Signature
 

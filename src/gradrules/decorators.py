@@ -9,15 +9,15 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
-from gradrules import builtin
+from gradrules.core import builtin
+from gradrules.core.operation import Operation, operation, underlying
 from gradrules.custom.checks import value_and_map
-from gradrules.dispatch import RuleSet
+from gradrules.custom.rule import Kind, Rule, check_synchronous
+from gradrules.dispatch.library import RuleLibrary, as_library
+from gradrules.dispatch.lookup import RuleSet
+from gradrules.dispatch.wrappers import Construction, Nondifferentiable, Primitive
 from gradrules.errors import SignatureError, describe, name_of
-from gradrules.library import RuleLibrary, as_library
-from gradrules.operation import Operation, operation, underlying
-from gradrules.rule import Kind, Rule, check_synchronous
 from gradrules.signature import Signature
-from gradrules.wrappers import Construction, Nondifferentiable, Primitive
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")

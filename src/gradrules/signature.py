@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrules.core.patterns import ANYTHING, Parser, Pattern
 from gradrules.errors import SignatureError, describe, name_of
-from gradrules.patterns import ANYTHING, Parser, Pattern
 
 _NO_DEFAULT = Parameter.empty
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

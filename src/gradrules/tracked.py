@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from gradrules import callers, labelled, views
-from gradrules.containers import COMMON_LEAVES
+from gradrules.arrays import callers, labelled, views
+from gradrules.arrays.methods import ArrayMethods, NumPyMethods, ScalarMethods
+from gradrules.arrays.protocols import call_function, call_ufunc, store
+from gradrules.core.containers import COMMON_LEAVES
+from gradrules.core.levels import Box, Trace, concrete, decide, is_tracked
+from gradrules.core.operands import as_operand, computes_as_an_array, dtype_of
+from gradrules.core.operation import operation
 from gradrules.errors import EscapeError, NoRuleError
-from gradrules.levels import Box, Trace, concrete, decide, is_tracked
-from gradrules.methods import ArrayMethods, NumPyMethods, ScalarMethods
-from gradrules.operands import as_operand, computes_as_an_array, dtype_of
-from gradrules.operation import operation
-from gradrules.protocols import call_function, call_ufunc, store
 
 T = TypeVar("T")
 _SIMPLE = {float, int, np.float64}

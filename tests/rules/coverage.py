@@ -6,9 +6,9 @@ import numpy as np
 import scipy.special
 from numpy.testing import overrides
 
-from gradrules.builtin import Refused
-from gradrules.linear_maps import NoDerivative
-from gradrules.operation import operation
+from gradrules.core.builtin import Refused
+from gradrules.core.linear_maps import NoDerivative
+from gradrules.core.operation import operation
 from gradrules.rules import special
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"

@@ -7,7 +7,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import gradrules as gr
-from gradrules.containers import flatten
+from gradrules.core.containers import flatten
 
 X = np.arange(1.0, 25.0).reshape(2, 3, 4) ** 1.5
 PADS = [

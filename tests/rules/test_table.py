@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import gradrules as gr
-from gradrules.containers import flatten
-from gradrules.operation import registered
+from gradrules.core.containers import flatten
+from gradrules.core.operation import registered
 
 from . import cases
 from .coverage import classify

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gradrules as gr
-from gradrules.levels import this_thread
+from gradrules.core.levels import this_thread
 
 X = np.array([0.3, 0.7, 1.1])
 SLOPE = 6 * X**5

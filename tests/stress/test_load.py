@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose
 from stress import REPEATED, chain
 
 import gradrules as gr
-from gradrules import dispatch
+from gradrules.dispatch import lookup as dispatch
 from gradrules.program import tracer
 from gradrules.program.prepare import MAX_TRACES
-from gradrules.tape import Tape
+from gradrules.traces.tape import Tape
 
 X = np.array([0.3, 0.7, 1.1])
 

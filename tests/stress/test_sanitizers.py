@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import gradrules as gr
-from gradrules.program.native import emit
-from gradrules.program.native import engine as native
+from gradrules.program.engines.native import emit
+from gradrules.program.engines.native import engine as native
 
 
 def separate_buffers():

@@ -11,8 +11,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gradrules as gr
-from gradrules import installed, locks
-from gradrules.rules import ufunc_methods
+from gradrules.core import locks
+from gradrules.dispatch import installed
+from gradrules.rules.numpy import ufunc_methods
 
 THREADS = 8
 X = np.array([0.3, -0.7, 1.1])

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import LEAF, flatten
+from gradrules.core.containers import LEAF, flatten
+from gradrules.core.operands import is_inexact, is_number
+from gradrules.core.tangents import NotImplementedTangent
 from gradrules.errors import ArgumentError, name_of
-from gradrules.operands import is_inexact, is_number
 from gradrules.operators.api import jvp, vjp
 from gradrules.operators.arguments import as_output
-from gradrules.tangents import NotImplementedTangent
 
 
 def missing(framework: str, extra: str) -> ImportError:

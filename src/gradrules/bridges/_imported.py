@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrules.bridges._common import check_callable, own_tangent, replaced
-from gradrules.containers import LEAF, flatten, map_leaves
+from gradrules.core.containers import LEAF, flatten, map_leaves
+from gradrules.core.levels import Box
+from gradrules.core.locks import new_lock
+from gradrules.core.tangents import Thunk
 from gradrules.decorators import grad, primitive
 from gradrules.errors import GradRulesError, NoRuleError, TangentError, name_of
-from gradrules.levels import Box
-from gradrules.locks import new_lock
 from gradrules.operators.backend import Backend, Pullback
 from gradrules.operators.modes import Reverse
-from gradrules.tangents import Thunk
 
 Function = Callable[..., Any]
 

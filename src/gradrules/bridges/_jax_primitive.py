@@ -16,8 +16,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradrules.bridges._common import Flat, Linear, replaced
+from gradrules.core.tangents import Spec
 from gradrules.errors import ArgumentError, NoRuleError
-from gradrules.tangents import Spec
 
 ENABLE_X64 = 'Call jax.config.update("jax_enable_x64", True) first'
 Shape = tuple[int, ...]

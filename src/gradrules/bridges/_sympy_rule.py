@@ -11,10 +11,10 @@ import sympy
 
 from gradrules.bridges._common import own_tangent
 from gradrules.bridges._sympy_values import evaluator
+from gradrules.core.operands import as_array, dtype_of, is_inexact, is_number
+from gradrules.core.tangents import Thunk, conjugate, unbroadcast
 from gradrules.decorators import primitive, scalar_rule
 from gradrules.errors import ArgumentError, SignatureError, count, name_of
-from gradrules.operands import as_array, dtype_of, is_inexact, is_number
-from gradrules.tangents import Thunk, conjugate, unbroadcast
 
 
 def rule_from(expr: Any, *symbols: Any) -> Callable[..., Any]:

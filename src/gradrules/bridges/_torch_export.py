@@ -11,13 +11,13 @@ import torch
 
 from gradrules.bridges._common import check_callable
 from gradrules.bridges._torch_tensors import is_differentiable, to_array, to_tensor
-from gradrules.containers import LEAF, flatten
+from gradrules.core.containers import LEAF, flatten
+from gradrules.core.operands import as_array, is_inexact, is_number
+from gradrules.core.snapshots import snapshot
 from gradrules.custom.foreign import own_copy
 from gradrules.errors import ArgumentError
-from gradrules.operands import as_array, is_inexact, is_number
 from gradrules.operators.arguments import as_output
-from gradrules.operators.passes import Recording, push
-from gradrules.snapshots import snapshot
+from gradrules.operators.products import Recording, push
 
 Flat = Callable[[Sequence[Any]], Sequence[Any]]  # from a list of arrays to another
 

@@ -13,7 +13,7 @@ import torch
 from gradrules.bridges._common import check_callable, replaced
 from gradrules.bridges._imported import Framework, ImportedBackend, ImportedRule
 from gradrules.bridges._torch_tensors import is_differentiable, to_array, to_tensor
-from gradrules.containers import flatten, map_leaves
+from gradrules.core.containers import flatten, map_leaves
 from gradrules.errors import NoRuleError, name_of
 
 Function = Callable[..., Any]

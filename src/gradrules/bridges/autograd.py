@@ -6,9 +6,9 @@ import warnings as _warnings
 
 import numpy as _np
 
-from gradrules import containers as _containers
-from gradrules import operands as _operands
 from gradrules.bridges import _common, _imported
+from gradrules.core import containers as _containers
+from gradrules.core import operands as _operands
 
 try:
     import autograd.builtins as _builtins

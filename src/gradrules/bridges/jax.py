@@ -5,10 +5,10 @@ import typing as _t
 
 import numpy as _np
 
-from gradrules import containers as _containers
 from gradrules import errors as _errors
-from gradrules import operands as _operands
 from gradrules.bridges import _common, _imported
+from gradrules.core import containers as _containers
+from gradrules.core import operands as _operands
 
 try:
     import jax as _jax

@@ -6,18 +6,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gradrules.containers import LEAF, Structure
+from gradrules.arrays.views import read_only
+from gradrules.core.containers import LEAF, Structure
+from gradrules.core.levels import Fence, Trace, top_trace
+from gradrules.core.operands import is_inexact, is_number, shape_of
+from gradrules.core.tangents import Spec
+from gradrules.custom.both_modes import ReadyMade
 from gradrules.custom.checks import TangentReader, check_count, checked_value, value_and_map
 from gradrules.custom.foreign import settled
-from gradrules.custom.linear import LinearMap
-from gradrules.custom.ready import ReadyMade
+from gradrules.custom.maps import LinearMap
+from gradrules.custom.rule import Rule
 from gradrules.custom.watch import Watch
 from gradrules.errors import GradRulesError, TangentError, describe, user_line
-from gradrules.levels import Fence, Trace, top_trace
-from gradrules.operands import is_inexact, is_number, shape_of
-from gradrules.rule import Rule
-from gradrules.tangents import Spec
-from gradrules.views import read_only
 
 
 class Body:

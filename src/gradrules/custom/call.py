@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import COMMON_LEAVES, LEAF, Structure, flatten
+from gradrules.arrays.views import read_only
+from gradrules.core.containers import COMMON_LEAVES, LEAF, Structure, flatten
+from gradrules.core.levels import Box, concrete, is_tracked, recording_trace, top_trace
+from gradrules.core.linear_maps import Derivative, Elementwise, PullbackRule, Wanted
+from gradrules.core.operands import is_inexact, is_number
+from gradrules.core.operation import Operation, operation
+from gradrules.core.snapshots import snapshot
+from gradrules.core.tangents import Spec, Thunk
 from gradrules.custom.body import Body, RuleMap
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, stop_gradient
-from gradrules.custom.linear import apply_sealed, scattered
+from gradrules.custom.maps import apply_sealed, scattered
+from gradrules.custom.rule import Rule
 from gradrules.errors import NoRuleError
-from gradrules.levels import Box, concrete, is_tracked, recording_trace, top_trace
-from gradrules.linear_maps import Derivative, Elementwise, PullbackRule, Wanted
-from gradrules.operands import is_inexact, is_number
-from gradrules.operation import Operation, operation
-from gradrules.rule import Rule
-from gradrules.snapshots import snapshot
-from gradrules.tangents import Spec, Thunk
-from gradrules.views import read_only
 
 
 class RuleCall:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import LEAF, Structure, flatten
+from gradrules.core.containers import LEAF, Structure, flatten
+from gradrules.core.levels import Box
+from gradrules.core.operands import as_array, is_number, unbox_objects
+from gradrules.core.tangents import NoTangent, NotImplementedTangent, Spec, Thunk, ZeroTangent
 from gradrules.errors import NoRuleError, TangentError, count, describe
-from gradrules.levels import Box
-from gradrules.operands import as_array, is_number, unbox_objects
-from gradrules.tangents import NoTangent, NotImplementedTangent, Spec, Thunk, ZeroTangent
 
 _ZEROS = (type(None), ZeroTangent, NoTangent)
 

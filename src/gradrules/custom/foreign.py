@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradrules.containers import flatten, map_leaves
-from gradrules.levels import Box, Fence, Trace, concrete, decide, is_tracked, recording_trace
-from gradrules.operands import dtype_of, is_number, unbox_objects
-from gradrules.views import read_only
+from gradrules.arrays.views import read_only
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import Box, Fence, Trace, concrete, decide, is_tracked, recording_trace
+from gradrules.core.operands import dtype_of, is_number, unbox_objects
 
 T = TypeVar("T")
 FAILED: Any = object()

@@ -11,23 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import LEAF, flatten
+from gradrules.arrays.views import read_only
+from gradrules.core.containers import LEAF, flatten
+from gradrules.core.levels import Fence
+from gradrules.core.linear_maps import Derivative, Wanted
+from gradrules.core.operands import is_inexact
+from gradrules.core.snapshots import snapshot
+from gradrules.core.tangents import Spec
 from gradrules.custom.body import Body, RuleMap
 from gradrules.custom.call import RuleDerivative
 from gradrules.custom.checks import checked_value, value_and_map
 from gradrules.custom.foreign import settled
+from gradrules.custom.rule import Rule
 from gradrules.custom.watch import Watch
 from gradrules.errors import user_line
-from gradrules.levels import Fence
-from gradrules.linear_maps import Derivative, Wanted
-from gradrules.operands import is_inexact
-from gradrules.rule import Rule
-from gradrules.snapshots import snapshot
-from gradrules.sweep import FLOAT
-from gradrules.tangents import Spec
-from gradrules.tape import Tape
+from gradrules.traces.sweep import FLOAT
+from gradrules.traces.tape import Tape
 from gradrules.tracked import TrackedArray, TrackedScalar
-from gradrules.views import read_only
 
 _ARRAY, _DOUBLE = np.ndarray, np.float64
 _CONSTANTS = {float, int, _DOUBLE, str, bool, type(None)}

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.levels import Box
-from gradrules.snapshots import identical, snapshot
+from gradrules.core.levels import Box
+from gradrules.core.snapshots import identical, snapshot
 
 _MAX_DEPTH = 4
 _MAX_ITEMS = 64

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten, map_leaves
+from gradrules.arrays.scratch import tracked_buffer
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.operands import dtype_of, is_inexact, shape_of
 from gradrules.errors import ArgumentError, TangentError, count, name_of
-from gradrules.operands import dtype_of, is_inexact, shape_of
 from gradrules.operators import dense
 from gradrules.operators.arguments import Argnums, Leaves, Partial, checked_argnums
 from gradrules.operators.backend import Backend, Pullback
 from gradrules.operators.modes import Automatic, check_backend_type, pullback_of
 from gradrules.operators.parallel import Spread
 from gradrules.operators.sparse import Sparse
-from gradrules.scratch import tracked_buffer
 
 Function = Callable[..., Any]
 _AUTOMATIC = Automatic()

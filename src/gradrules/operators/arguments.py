@@ -8,13 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import LEAF, Structure, flatten, map_leaves
+from gradrules.arrays.scratch import is_scratch, scratch_copy
+from gradrules.core.containers import LEAF, Structure, flatten, map_leaves
+from gradrules.core.levels import Box, Trace, concrete, this_thread
+from gradrules.core.operands import (
+    as_array,
+    dtype_of,
+    is_inexact,
+    is_number,
+    shape_of,
+    unbox_objects,
+)
+from gradrules.core.tangents import NoTangent, Spec, ZeroTangent, project
 from gradrules.custom.foreign import own_copy
 from gradrules.errors import ArgumentError, EscapeError, TangentError, count, name_of
-from gradrules.levels import Box, Trace, concrete, this_thread
-from gradrules.operands import as_array, dtype_of, is_inexact, is_number, shape_of, unbox_objects
-from gradrules.scratch import is_scratch, scratch_copy
-from gradrules.tangents import NoTangent, Spec, ZeroTangent, project
 
 Argnums = int | Sequence[int]
 

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradrules.containers import LEAF, flatten, map_leaves
+from gradrules.core.containers import LEAF, flatten, map_leaves
+from gradrules.core.operands import as_array, unbox_objects
+from gradrules.core.tangents import Spec, project
 from gradrules.custom.foreign import own_copy
 from gradrules.errors import ArgumentError, TangentError, name_of
-from gradrules.operands import as_array, unbox_objects
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, real_scalar
-from gradrules.operators.passes import Function, Parts
-from gradrules.tangents import Spec, project
+from gradrules.operators.products import Function, Parts
 
 Pullback = Callable[[Any], tuple[Any, ...]]
 

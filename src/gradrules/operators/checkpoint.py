@@ -7,17 +7,17 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from gradrules.containers import flatten, map_leaves
+from gradrules.arrays.views import mark_stale
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import Box, concrete, this_thread
+from gradrules.core.operands import is_number, unbox_objects
+from gradrules.core.snapshots import snapshot
 from gradrules.custom.foreign import close, own_copy
 from gradrules.custom.watch import Watch
 from gradrules.errors import ArgumentError, EscapeError, describe, user_line
-from gradrules.levels import Box, concrete, this_thread
-from gradrules.operands import is_number, unbox_objects
-from gradrules.snapshots import snapshot
-from gradrules.sweep import Joint, Node, Sweep, Write
-from gradrules.tape import Tape
+from gradrules.traces.sweep import Joint, Node, Sweep, Write
+from gradrules.traces.tape import Tape
 from gradrules.tracked import box
-from gradrules.views import mark_stale
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten
+from gradrules.core.containers import flatten
+from gradrules.core.operands import is_inexact, is_number, shape_of
+from gradrules.core.tangents import Spec
 from gradrules.errors import ArgumentError
-from gradrules.operands import is_inexact, is_number, shape_of
 from gradrules.operators.arguments import Leaves, fresh
-from gradrules.operators.passes import Parts
-from gradrules.tangents import Spec
+from gradrules.operators.products import Parts
 
 # A product takes seeds that are stacks of the given size, or single ones if that is None.
 Product = Callable[[Parts, int | None], Parts]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.core.operands import as_array
 from gradrules.errors import ArgumentError, name_of
-from gradrules.operands import as_array
 from gradrules.operators.backend import Backend
 
 

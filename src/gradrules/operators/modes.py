@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradrules.containers import flatten
-from gradrules.debug import check_push
-from gradrules.dual import Dual
+from gradrules.core.containers import flatten
+from gradrules.core.levels import recording_trace
+from gradrules.core.operands import shape_of
 from gradrules.errors import ArgumentError
-from gradrules.levels import recording_trace
-from gradrules.operands import shape_of
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, as_output, real_scalar
 from gradrules.operators.backend import Backend, Pullback
-from gradrules.operators.passes import Function, Parts, Recording, push
-from gradrules.tape import Tape
+from gradrules.operators.products import Function, Parts, Recording, push
+from gradrules.traces.debug import check_push
+from gradrules.traces.dual import Dual
+from gradrules.traces.tape import Tape
 
 
 class _Native(Backend):

@@ -11,16 +11,16 @@ import math
 from collections.abc import Callable, Generator
 from typing import Any
 
-from gradrules.containers import flatten
+from gradrules.core.containers import flatten
+from gradrules.core.levels import this_thread
+from gradrules.dispatch.pickling import NumpyRules
 from gradrules.errors import ArgumentError, MissingExtraError
-from gradrules.levels import this_thread
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves
 from gradrules.operators.backend import Backend
 from gradrules.operators.modes import Automatic, Forward, Reverse, SecondOrder, measure
-from gradrules.operators.passes import Function, Parts, Recording, push
+from gradrules.operators.products import Function, Parts, Recording, push
 from gradrules.operators.sparse import Sparse
-from gradrules.transport import NumpyRules
 
 # Not the number of workers, so that the rounding is the same on every executor.
 _CHUNKS = 16

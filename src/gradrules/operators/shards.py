@@ -12,14 +12,14 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gradrules.containers import flatten, map_leaves
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.locks import new_lock
 from gradrules.custom.foreign import own_copy
+from gradrules.dispatch.pickling import NumpyRules
 from gradrules.errors import ArgumentError, MissingExtraError, name_of
-from gradrules.locks import new_lock
 from gradrules.operators.api import Derived, value_and_gradient
 from gradrules.operators.arguments import Leaves, Partial, as_input, real_scalar
 from gradrules.program.prepare import Prepared
-from gradrules.transport import NumpyRules
 
 _objectives: weakref.WeakValueDictionary[str, _Objective] = weakref.WeakValueDictionary()
 _loading = new_lock()

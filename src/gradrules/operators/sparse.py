@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten
-from gradrules.dependence import Dependence
+from gradrules.arrays.views import assign
+from gradrules.core.containers import flatten
+from gradrules.core.levels import is_tracked, recording_trace
+from gradrules.core.operands import as_array, is_number
 from gradrules.errors import ArgumentError, NoRuleError
-from gradrules.levels import is_tracked, recording_trace
-from gradrules.operands import as_array, is_number
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, as_output, untracked
 from gradrules.operators.backend import Backend
@@ -23,9 +23,9 @@ from gradrules.operators.modes import (
     Reverse,
     check_backend_type,
 )
-from gradrules.operators.passes import Function
+from gradrules.operators.products import Function
+from gradrules.traces.dependence import Dependence
 from gradrules.tracked import box
-from gradrules.views import assign
 
 
 class Sparse(Backend):

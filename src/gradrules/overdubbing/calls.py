@@ -15,22 +15,21 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.dispatch import RuleSet
+from gradrules.arrays.protocols import call_function
+from gradrules.core.levels import Box, holds_tracked, live_traces
+from gradrules.core.operands import as_array
+from gradrules.core.operation import existing_operation, operation
+from gradrules.dispatch.installed import undeclared
+from gradrules.dispatch.lookup import RuleSet
+from gradrules.dispatch.standins import StandIn, find, first_box, load_for, run_stand_in
+from gradrules.dispatch.wrappers import Construction, Wrapper
 from gradrules.errors import EscapeError, NoRuleError, describe, name_of
-from gradrules.installed import undeclared
-from gradrules.levels import Box, holds_tracked, live_traces
-from gradrules.operands import as_array
-from gradrules.operation import existing_operation, operation
-from gradrules.overdubbing import numbers  # noqa: F401
 from gradrules.overdubbing.exposure import exposed
 from gradrules.overdubbing.numpy_calls import DISPATCHER, call_array_method, call_numpy
 from gradrules.overdubbing.ownership import has_users_code, is_users, package_of
 from gradrules.overdubbing.promotion import see, see_inside, twins
-from gradrules.overdubbing.rewrite import rewritten
-from gradrules.protocols import call_function
-from gradrules.standins import StandIn, find, first_box, load_for, run_stand_in
+from gradrules.overdubbing.syntax import rewritten
 from gradrules.tracked import TrackedArray
-from gradrules.wrappers import Construction, Wrapper
 
 _CONSTRUCTORS = {
     id(getattr(np, name))

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten, map_leaves
-from gradrules.levels import Box, Trace, live_traces, top_trace
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import Box, Trace, live_traces, top_trace
+from gradrules.dispatch.standins import first_box
 from gradrules.overdubbing.ownership import is_users, package_of
 from gradrules.overdubbing.promotion import see, see_inside, twins
-from gradrules.standins import first_box
 from gradrules.tracked import TrackedArray
 
 _ATOMS = (float, int, str, Box, np.ndarray, np.generic, type, types.ModuleType, types.FunctionType)

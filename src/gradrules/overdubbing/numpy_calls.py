@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import map_leaves
-from gradrules.levels import Box
-from gradrules.operands import as_array, as_operand, dtype_of, unbox_objects
+from gradrules.arrays.protocols import call_function, position_of_out
+from gradrules.core.containers import map_leaves
+from gradrules.core.levels import Box
+from gradrules.core.operands import as_array, as_operand, dtype_of, unbox_objects
+from gradrules.dispatch.standins import first_box
 from gradrules.overdubbing.promotion import see, see_inside, twins, writable
-from gradrules.protocols import call_function, position_of_out
-from gradrules.standins import first_box
 
 DISPATCHER = type(np.sum)
 _NUMBERS = {int, float, np.float64}

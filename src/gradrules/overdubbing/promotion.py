@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.builtin import core
-from gradrules.containers import flatten
+from gradrules.arrays.views import bind_view, write
+from gradrules.core.builtin import core
+from gradrules.core.containers import flatten
+from gradrules.core.levels import Box, Trace, concrete, top_trace
+from gradrules.core.linear_maps import PullbackRule
+from gradrules.core.operands import dtype_of
+from gradrules.core.operation import Traits
+from gradrules.core.tangents import Scatter
 from gradrules.errors import EscapeError
-from gradrules.levels import Box, Trace, concrete, top_trace
-from gradrules.linear_maps import PullbackRule
-from gradrules.operands import dtype_of
-from gradrules.operation import Traits
-from gradrules.tangents import Scatter
 from gradrules.tracked import TrackedArray
-from gradrules.views import bind_view, write
 
 twins: dict[int, Twin] = {}  # by the id of the array that owns the memory, which the twin keeps
 
@@ -116,7 +116,7 @@ def see(value: Any) -> Any:
         value = twin.of(value)
     if twins and str(type(value).__module__).startswith("scipy.sparse"):
         if isinstance(see(getattr(value, "data", None)), Box):  # its entries were written to
-            from gradrules.scipy_rules._sparse_matrix import operand
+            from gradrules.rules.scipy._sparse_matrix import operand
 
             return operand(value)
     return value

@@ -11,16 +11,16 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from gradrules import views
+from gradrules.arrays import views
+from gradrules.core.levels import holds_tracked, is_tracked, live_traces, top_trace
+from gradrules.core.operands import as_array, unbox_objects
+from gradrules.dispatch.standins import first_box, load_for, operator_hooks
 from gradrules.errors import ArgumentError, NoRuleError
-from gradrules.levels import holds_tracked, is_tracked, live_traces, top_trace
-from gradrules.operands import as_array, unbox_objects
 from gradrules.overdubbing import calls
 from gradrules.overdubbing.calls import Overdubbed, iterable, resolve, users_method
 from gradrules.overdubbing.exposure import appended_to, assigning_globals, exposed
 from gradrules.overdubbing.ownership import is_users, package_of
 from gradrules.overdubbing.promotion import see, see_inside, twins, writable
-from gradrules.standins import first_box, load_for, operator_hooks
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 P = ParamSpec("P")

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from gradrules import views
-from gradrules.containers import flatten
+from gradrules.arrays import views
+from gradrules.arrays.scratch import Scratch
+from gradrules.arrays.writes import with_added, with_set
+from gradrules.core.containers import flatten
+from gradrules.core.levels import concrete, decide, holds_tracked, top_trace
+from gradrules.core.operands import dtype_of, is_number, shape_of, unbox_objects
+from gradrules.core.operation import operation
 from gradrules.custom.foreign import own_copy, stop_gradient
 from gradrules.errors import ArgumentError, NoRuleError
-from gradrules.interpreting import is_internal
-from gradrules.levels import concrete, decide, holds_tracked, top_trace
-from gradrules.operands import dtype_of, is_number, shape_of, unbox_objects
-from gradrules.operation import operation
 from gradrules.program.ir import (
     GuardMiss,
     Program,
@@ -25,8 +26,7 @@ from gradrules.program.ir import (
     identity,
     substituted,
 )
-from gradrules.scratch import Scratch
-from gradrules.writes import with_added, with_set
+from gradrules.traces.interpreting import is_internal
 
 
 def evaluate(program: Program, args: Any, kwargs: dict[str, Any]) -> Any:

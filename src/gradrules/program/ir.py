@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import COMMON_LEAVES, Structure, flatten
+from gradrules.core.containers import COMMON_LEAVES, Structure, flatten
+from gradrules.core.operands import dtype_of
+from gradrules.core.snapshots import identical
 from gradrules.errors import ArgumentError, name_of
-from gradrules.operands import dtype_of
-from gradrules.snapshots import identical
 
 
 class Var:

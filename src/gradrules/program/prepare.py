@@ -16,10 +16,10 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 import numpy as np
 
-from gradrules.containers import COMMON_LEAVES, flatten, map_leaves
-from gradrules.debug import debugging, is_debugging
-from gradrules.errors import ArgumentError, CompileError, name_of
-from gradrules.levels import (
+from gradrules.arrays.scratch import Scratch, is_scratch, scratch_copy
+from gradrules.arrays.views import read_only
+from gradrules.core.containers import COMMON_LEAVES, flatten, map_leaves
+from gradrules.core.levels import (
     Box,
     Fence,
     Trace,
@@ -29,18 +29,18 @@ from gradrules.levels import (
     this_thread,
     top_trace,
 )
-from gradrules.locks import new_lock
-from gradrules.operands import is_number, unbox_objects
-from gradrules.operation import Operation
+from gradrules.core.locks import new_lock
+from gradrules.core.operands import is_number, unbox_objects
+from gradrules.core.operation import Operation
+from gradrules.dispatch.pickling import NumpyRules
+from gradrules.dispatch.wrappers import _by_name, _look_up
+from gradrules.errors import ArgumentError, CompileError, name_of
+from gradrules.program.engines.python import compile_python, describe_calls
 from gradrules.program.ir import GuardMiss, Program, axis_order, guard
-from gradrules.program.numpy_engine import compile_python, describe_calls
-from gradrules.program.passes import optimise
+from gradrules.program.passes.simplifying import optimise
 from gradrules.program.rewrite import Pass, run_passes
 from gradrules.program.tracer import Tracer, VerbatimTracer
-from gradrules.scratch import Scratch, is_scratch, scratch_copy
-from gradrules.transport import NumpyRules
-from gradrules.views import read_only
-from gradrules.wrappers import _by_name, _look_up
+from gradrules.traces.debug import debugging, is_debugging
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -91,7 +91,7 @@ def _layout(inputs: list[Any]) -> list[Any]:
 def _compile(program: Program, engine: Engine) -> tuple[Callable[..., Any], list[str]]:
     global _warned_of_compiler
     if engine != "numpy":
-        from gradrules.program.native.engine import compile_native
+        from gradrules.program.engines.native.engine import compile_native
 
         try:
             return compile_native(program)

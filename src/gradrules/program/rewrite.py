@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten
+from gradrules.core.containers import flatten
+from gradrules.core.levels import Fence
+from gradrules.core.operands import dtype_of, is_number, shape_of
 from gradrules.errors import ArgumentError, count, describe
-from gradrules.levels import Fence
-from gradrules.operands import dtype_of, is_number, shape_of
 from gradrules.program.ir import Program, Step, Var, guard, identity, substituted
-from gradrules.program.passes import remove_dead_code
+from gradrules.program.passes.simplifying import remove_dead_code
 from gradrules.program.tracer import VerbatimTracer
 from gradrules.tracked import box
 

@@ -13,17 +13,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradrules.containers import flatten, map_leaves
+from gradrules.arrays.views import read_only, write_plain
+from gradrules.arrays.writes import with_added, with_set
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import ENDED, Box, Trace, concrete, decide
+from gradrules.core.operands import unbox_objects
+from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation, interceptors
+from gradrules.core.snapshots import identical, snapshot
 from gradrules.custom.foreign import call_plain
 from gradrules.errors import ArgumentError, EscapeError, is_ours, user_line
-from gradrules.levels import ENDED, Box, Trace, concrete, decide
-from gradrules.operands import unbox_objects
-from gradrules.operation import NO_KEYWORDS, NO_MATCH, Operation, interceptors
 from gradrules.program.ir import Program, Result, Step, Var, guard, identity, is_traceable
-from gradrules.snapshots import identical, snapshot
 from gradrules.tracked import TrackedArray, TrackedScalar, box
-from gradrules.views import read_only, write_plain
-from gradrules.writes import with_added, with_set
 
 MAX_STEPS = 2_000_000
 _FLOAT = np.dtype(float)

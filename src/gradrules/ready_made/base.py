@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradrules.containers import LEAF, Structure, flatten
-from gradrules.custom.ready import Flags
+from gradrules.core.containers import LEAF, Structure, flatten
+from gradrules.core.operands import as_array
+from gradrules.custom.both_modes import Flags
 from gradrules.errors import SignatureError
-from gradrules.operands import as_array
 
 
 class Layout:

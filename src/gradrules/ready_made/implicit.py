@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten, map_leaves
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import concrete
+from gradrules.core.operands import as_array, is_inexact, is_number
+from gradrules.core.snapshots import identical
+from gradrules.custom.both_modes import Flags, ReadyMade
 from gradrules.custom.foreign import own_copy
-from gradrules.custom.ready import Flags, ReadyMade
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
-from gradrules.levels import concrete
-from gradrules.operands import as_array, is_inexact, is_number
 from gradrules.operators.api import jvp, vjp
 from gradrules.operators.arguments import Leaves, as_output
-from gradrules.operators.passes import Parts
+from gradrules.operators.products import Parts
 from gradrules.ready_made.base import check_callable, split
 from gradrules.ready_made.jacobian import Jacobian
-from gradrules.snapshots import identical
 
 
 def implicit_rule(residual: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.custom.linear import _as_vector, _from_vector
+from gradrules.custom.maps import _as_vector, _from_vector
 from gradrules.errors import ArgumentError, NoRuleError
-from gradrules.operators.passes import Parts, Recording, push
+from gradrules.operators.products import Parts, Recording, push
 from gradrules.ready_made.krylov import gmres
 
 DENSE = 1000  # unknowns up to which the matrix is formed at once

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten, map_leaves
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import concrete
+from gradrules.custom.both_modes import Flags, ReadyMade
 from gradrules.custom.foreign import call_plain
-from gradrules.custom.ready import Flags, ReadyMade
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
-from gradrules.levels import concrete
 from gradrules.operators.arguments import Leaves
 from gradrules.ready_made.base import check_callable
 

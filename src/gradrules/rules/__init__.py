@@ -1,31 +1,3 @@
-"""The built-in rules. Importing this package declares them."""
+"""The built-in rules."""
 
-from gradrules.rules import (  # noqa: F401
-    arithmetic,
-    calculus,
-    constant,
-    creation,
-    cumulative,
-    decompositions,
-    einsum,
-    elementwise,
-    fft,
-    indexing,
-    joining,
-    linalg,
-    manipulation,
-    nan_reductions,
-    norms,
-    polynomials,
-    products,
-    reductions,
-    refused,
-    selection,
-    shapes,
-    sorting,
-    special,
-    statistics,
-    transcendental,
-    ufunc_methods,
-    writing,
-)
+from gradrules.rules import numpy, special  # noqa: F401

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten, map_leaves
+from gradrules.arrays.scratch import Scratch, is_scratch, scratch_copy
+from gradrules.core.containers import flatten, map_leaves
 from gradrules.operators import api
 from gradrules.operators.backend import Backend
 from gradrules.operators.modes import check_backend_type
 from gradrules.operators.sparse import Sparse
 from gradrules.program.prepare import prepare
-from gradrules.scratch import Scratch, is_scratch, scratch_copy
 from gradrules.testing.scenarios import Scenario, scenarios
 
 Check = tuple[Callable[..., Any], Callable[..., Any]]  # an operator's result, and the truth

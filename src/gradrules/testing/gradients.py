@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten
+from gradrules.core.containers import flatten
 from gradrules.errors import ArgumentError, TangentError, describe, name_of
 from gradrules.operators.api import vjp
 from gradrules.operators.arguments import Leaves, as_input

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrules.containers import flatten, map_leaves
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import concrete, is_tracked, this_thread
+from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.custom.foreign import own_copy
-from gradrules.levels import concrete, is_tracked, this_thread
-from gradrules.operands import as_array, is_inexact, is_number
 
 Parts = list[Any]
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.containers import flatten
+from gradrules.core.containers import flatten
+from gradrules.core.operands import is_inexact
 from gradrules.custom.foreign import own_copy
-from gradrules.operands import is_inexact
 from gradrules.testing.probe import Reached, floats, precision, unvector, vector
 
 

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gradrules.containers import flatten
+from gradrules.core.containers import flatten
+from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.errors import ArgumentError, EscapeError, NoRuleError, describe, name_of
-from gradrules.operands import as_array, is_inexact, is_number
 from gradrules.operators.api import jvp, vjp
 from gradrules.operators.arguments import Leaves
 from gradrules.program.prepare import prepare

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.scratch import Scratch
 from gradrules.operators.api import from_inplace
-from gradrules.scratch import Scratch
 
 
 @dataclass(frozen=True)

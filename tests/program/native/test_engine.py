@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradrules as gr
-from gradrules.program.native.templates import TEMPLATES
+from gradrules.program.engines.native.templates import TEMPLATES
 
 SPECIAL = [0.0, -0.0, 0.5, -1.0, 1.0, 2.5, 30.0, -745.0, 1e-30, 1e30, np.inf, -np.inf, np.nan]
 

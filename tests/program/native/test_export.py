@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gradrules as gr
-from gradrules.containers import flatten
+from gradrules.core.containers import flatten
 
 STRICT = "cc -std=c99 -Wall -Wextra -pedantic -Werror".split()
 TYPES = {"double": "f8", "float": "f4", "int64_t": "i8", "unsigned char": "?"}

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gradrules.errors import CompileError
-from gradrules.program.native import toolchain
+from gradrules.program.engines.native import toolchain
 
 SCRIPT = """
 import sys, numpy as np, gradrules as gr

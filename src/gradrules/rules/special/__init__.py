@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.operation import loaders
+from gradrules.core.operation import loaders
 
 _GROUPS = "bessel distributions elementary elliptic erf gamma hypergeometric integrals".split()
 

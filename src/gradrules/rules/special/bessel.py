@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.special import _ufuncs as sp
 
+from gradrules.core.tangents import NotImplementedTangent, Thunk
 from gradrules.rules.special.declare import no_closed_form, rule, several_outputs
-from gradrules.tangents import NotImplementedTangent, Thunk
 
 _ORDER = no_closed_form("the order")
 _NOT_HOLOMORPHIC = NotImplementedTangent(

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from scipy.special import _ufuncs as sp
 
-from gradrules.builtin import F, core
-from gradrules.linear_maps import Derivative, Elementwise, ElementwiseRule, NoDerivative
-from gradrules.operands import as_array
-from gradrules.operation import Operation, register
-from gradrules.tangents import NotImplementedTangent
+from gradrules.core.builtin import F, core
+from gradrules.core.linear_maps import Derivative, Elementwise, ElementwiseRule, NoDerivative
+from gradrules.core.operands import as_array
+from gradrules.core.operation import Operation, register
+from gradrules.core.tangents import NotImplementedTangent
 
 Formula = Callable[[Any], Any]
 _declared: dict[str, Operation] = {}

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.special import _ufuncs as sp
 
+from gradrules.core.tangents import Thunk
 from gradrules.rules.special.declare import helper, no_closed_form, rule
-from gradrules.tangents import Thunk
 
 _SHAPE = no_closed_form("a shape parameter")
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.special import _ufuncs as sp
 
+from gradrules.core.tangents import Thunk
 from gradrules.rules.special.declare import either, piecewise_constant, rule, series
-from gradrules.tangents import Thunk
 
 _DEGREE = math.pi / 180
 _EXPREL_SLOPE = [(k + 1) / math.factorial(k + 2) for k in range(19)]

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy.special import _ufuncs as sp
 
+from gradrules.core.tangents import NotImplementedTangent, Thunk
 from gradrules.rules.special.declare import helper, no_closed_form, rule, several_outputs
-from gradrules.tangents import NotImplementedTangent, Thunk
 
 _STEP = 0.35
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.special import _ufuncs as sp
 
+from gradrules.core.tangents import Thunk
 from gradrules.rules.special.declare import either, rule, series
-from gradrules.tangents import Thunk
 
 _PEAK = 2 / math.sqrt(math.pi)  # the slope of erf at 0
 _ROOT_2 = math.sqrt(2)

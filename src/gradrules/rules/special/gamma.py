@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.special import _ufuncs as sp
 
+from gradrules.core.tangents import Thunk
 from gradrules.rules.special.declare import (
     either,
     helper,
@@ -13,7 +14,6 @@ from gradrules.rules.special.declare import (
     piecewise_constant,
     rule,
 )
-from gradrules.tangents import Thunk
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.special import _ufuncs as sp
 
+from gradrules.core.tangents import Thunk
 from gradrules.rules.special.declare import either, rule, series, several_outputs
-from gradrules.tangents import Thunk
 
 _SINHC = [1 / math.factorial(2 * k + 1) for k in range(11)]
 _LOG_RATIO = [-1 / (k + 1) for k in range(22)]

@@ -1,0 +1,291 @@
+"""The methods and attributes of `ndarray`, each spelled as the NumPy function that does its job."""
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradrules.arrays.flat import Flags, Flat
+from gradrules.core.levels import concrete, decide, is_tracked, this_thread
+from gradrules.core.operands import as_operand, dtype_of, is_inexact, shape_of
+from gradrules.errors import EscapeError, NoRuleError
+
+_STOP = "Apply it to gr.stop_gradient(x) if no derivative should pass, or give the caller a rule."
+
+
+class HiddenAttributeError(EscapeError, AttributeError):
+    """An attribute that would drop a derivative. `hasattr` takes it for a missing one."""
+
+
+def _sequence(values: tuple[Any, ...]) -> Any:
+    """`f(2, 3)` and `f((2, 3))` mean the same."""
+    return values[0] if len(values) == 1 else values
+
+
+def _calling(function: Any) -> Any:
+    return lambda self, /, *args, **kwargs: function(self, *args, **kwargs)
+
+
+def _on_value(name: str) -> Any:
+    """A method whose result cannot carry a derivative."""
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._plain(f"x.{name}() of a tracked value", _STOP), name)(*args, **kwargs)
+
+    return method
+
+
+def _refused(name: str, fix: str) -> Any:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        error = EscapeError if is_tracked(self) else NoRuleError
+        raise error(f"x.{name}() changes an array in a way that cannot be followed. {fix}")
+
+    return method
+
+
+def _laid_out(value: Any) -> Any:
+    """The plain value, for a question about its memory."""
+    for trace in this_thread.traces:
+        trace.note_layout()
+    value = concrete(value)
+    return value if hasattr(value, "strides") else np.asarray(value)[()]
+
+
+def _as_python(number: Any) -> Any:
+    """What stands for `number.item()`. Python's floats are doubles."""
+    if not is_inexact(number):
+        return np.asarray(decide(number)).item()
+    wide = np.promote_types(dtype_of(number), float)
+    if number._trace.records:
+        return number._trace.as_python_number(number.astype(wide))
+    return (number if wide == dtype_of(number) else number.astype(wide))._as(python=True)
+
+
+class NumPyMethods:
+    """What arrays and NumPy's scalars have in common."""
+
+    __slots__ = ()
+    device = "cpu"
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @property
+    def T(self: Any) -> Any:
+        return np.transpose(self)
+
+    @property
+    def real(self: Any) -> Any:
+        return np.real(self)
+
+    @real.setter
+    def real(self: Any, value: Any) -> None:
+        np.real(self)[...] = value
+
+    @property
+    def imag(self: Any) -> Any:
+        return np.imag(self)
+
+    @imag.setter
+    def imag(self: Any, value: Any) -> None:
+        if dtype_of(self).kind != "c":
+            raise TypeError("array does not have imaginary part to set")
+        np.imag(self)[...] = value
+
+    @property
+    def flat(self: Any) -> Any:
+        return Flat(self if isinstance(self, np.ndarray) else np.copy(self))
+
+    @flat.setter
+    def flat(self: Any, value: Any) -> None:
+        self.flat[:] = value
+
+    @property
+    def itemsize(self) -> int:
+        return dtype_of(self).itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return np.asarray(concrete(self)).nbytes
+
+    @property
+    def strides(self) -> Any:
+        return _laid_out(self).strides
+
+    @property
+    def flags(self) -> Any:
+        return Flags(self) if type(plain := _laid_out(self)) is np.ndarray else plain.flags
+
+    @property
+    def base(self) -> Any:
+        _laid_out(self)
+        view = getattr(self, "_view", None)
+        return None if view is None else view.root
+
+    @property
+    def data(self) -> Any:
+        if is_tracked(self):
+            raise HiddenAttributeError(f"x.data would drop a derivative. {_STOP}")
+        return np.asarray(self).data
+
+    def copy(self: Any, order: Any = "C") -> Any:
+        return np.copy(self, order=order)
+
+    def astype(
+        self: Any,
+        dtype: Any,
+        order: Any = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Any:
+        if casting != "unsafe":  # NumPy raises what it would; only "same_value" reads the values
+            plain = decide(self) if casting == "same_value" else np.empty(0, dtype_of(self))
+            np.asarray(plain).astype(dtype, casting=casting)
+        result = np.astype(self, dtype, copy=copy)
+        if order in ("K", None) or not self.shape:
+            return result
+        flags = _laid_out(self).flags
+        if order == "A":
+            order = "F" if flags.f_contiguous else "C"
+        return result if result is self and flags[order.upper()] else np.copy(result, order=order)
+
+    def view(self: Any, dtype: Any = None, type: Any = None) -> Any:
+        if dtype is np.ndarray:
+            dtype, type = None, dtype
+        if type in (None, np.ndarray) and (dtype is None or dtype_of(self) == dtype):
+            return self[...] if isinstance(self, np.ndarray) else self
+        given = [option for option in (dtype, type) if option is not None]
+        return self._reinterpreted("view", *given)
+
+    def getfield(self, dtype: Any, offset: int = 0) -> Any:
+        return self._reinterpreted("getfield", dtype, offset)
+
+    def _reinterpreted(self, name: str, *args: Any) -> Any:
+        def contents(box: Any) -> Any:
+            fix = f"Use x.astype(dtype), x.real or x.imag. {_STOP}"
+            plain = np.array(box._plain(f"x.{name}() of a tracked value's bytes", fix))
+            return getattr(plain if isinstance(box, np.ndarray) else plain[()], name)(*args)
+
+        return self._as_plain(contents, None, None)
+
+    def byteswap(self, inplace: bool = False) -> Any:
+        if inplace:
+            _refused("byteswap", "Leave out inplace=True.")(self)
+        return _on_value("byteswap")(self)
+
+    def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
+        writeable = np.asarray(concrete(self)).flags.writeable
+        if align is not None or uic or (write is not None and bool(write) != writeable):
+            raise NoRuleError(
+                "the flags of a tracked array cannot be changed. Leave them as they are, and "
+                "write to a copy if it is read-only."
+            )
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+        np.empty(0).to_device(device, stream=stream)
+        return self
+
+    def __array_namespace__(self, /, *, api_version: Any = None) -> Any:
+        return np.empty(0).__array_namespace__(api_version=api_version)
+
+    def item(self, *index: Any) -> Any:
+        if not index and self.size != 1:
+            raise ValueError("can only convert an array of size 1 to a Python scalar")
+        if not index and not isinstance(self, np.ndarray):
+            return _as_python(self)
+        where = _sequence(index) if index else 0
+        return _as_python(self[where] if type(where) is tuple else self.flat[where])  # type: ignore[index]
+
+    def tolist(self: Any) -> Any:
+        if not is_inexact(self):
+            return np.asarray(decide(self)).tolist()
+        return [part.tolist() for part in self] if self.shape else self.item()
+
+    def reshape(self: Any, *shape: Any, **kwargs: Any) -> Any:
+        return np.reshape(self, _sequence(shape), **kwargs)
+
+    def transpose(self: Any, *axes: Any) -> Any:
+        return np.transpose(self, _sequence(axes) if axes else None)
+
+    def flatten(self: Any, order: Any = "C") -> Any:
+        return np.copy(np.ravel(self, order))
+
+    def compress(self: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        return np.compress(condition, self, *args, **kwargs)
+
+    def choose(self: Any, *choices: Any, **kwargs: Any) -> Any:
+        return np.choose(self, _sequence(choices), **kwargs)
+
+    def clip(self: Any, min: Any = None, max: Any = None, out: Any = None, **kwargs: Any) -> Any:
+        return np.clip(self, min, max, out=out, **kwargs)
+
+    def conjugate(self: Any, out: Any = None, /) -> Any:
+        return self if out is None and dtype_of(self).kind != "c" else np.conjugate(self, out)
+
+    conj = conjugate
+    resize = _refused("resize", "Write x = np.resize(x, shape) or x = x.reshape(shape).")
+    setfield = _refused("setfield", "Assign to x[...], x.real or x.imag.")
+
+
+class ScalarMethods:
+    __slots__ = ()
+
+    as_integer_ratio, hex = _on_value("as_integer_ratio"), _on_value("hex")
+    fromhex = np.float64.fromhex
+
+    def is_integer(self: Any) -> bool:
+        return bool(np.isfinite(self) & (np.floor(self) == self))
+
+
+class ArrayMethods:
+    __slots__ = ()
+
+    argpartition, dot, put = _calling(np.argpartition), _calling(np.dot), _calling(np.put)
+
+    @property
+    def mT(self: Any) -> Any:
+        return np.matrix_transpose(self)
+
+    @property
+    def ctypes(self) -> Any:
+        if is_tracked(self) or concrete(self).flags.writeable:
+            raise HiddenAttributeError(
+                "x.ctypes would let foreign code read or write this array unseen. Call that code "
+                "in a function with @gr.grad, @gr.primitive or @gr.nondifferentiable."
+            )
+        _laid_out(self)
+        return decide(self).ctypes
+
+    def fill(self: Any, value: Any) -> None:
+        if shape_of(value := as_operand(value)):
+            raise ValueError("setting an array element with a sequence.")
+        self[...] = value
+
+    def sort(self: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.sort(self, operator.index(axis), *args, **kwargs)
+
+    def partition(self: Any, kth: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.partition(self, kth, operator.index(axis), *args, **kwargs)
+
+
+_FORWARDED = """
+    all any argmax argmin argsort cumprod cumsum diagonal max mean min nonzero prod ravel repeat
+    round searchsorted squeeze std sum swapaxes take trace var
+"""
+for _name in _FORWARDED.split():
+    setattr(NumPyMethods, _name, _calling(getattr(np, _name)))
+for _name in ("dump", "dumps", "tobytes", "tofile"):
+    setattr(NumPyMethods, _name, _on_value(_name))
+for _name in ("fill", "put", "sort"):
+    setattr(ScalarMethods, _name, _refused(_name, "This is a scalar: make it an array first."))
+
+# NumPy computes these on an object array by calling each element's method of the same name.
+_CALLED_ON_OBJECTS = """
+    arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt cos cosh deg2rad degrees exp exp2
+    expm1 fabs fmod hypot log log10 log1p log2 logical_xor rad2deg radians rint sin sinh sqrt tan
+    tanh
+"""
+for _name in _CALLED_ON_OBJECTS.split():
+    setattr(ScalarMethods, _name, _calling(getattr(np, _name)))

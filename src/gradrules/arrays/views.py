@@ -1,0 +1,315 @@
+"""Views and in-place writes, the same for every trace.
+
+An array is a root, or a view that remembers how it was made. Traces only ever write to roots: a
+write through a view is translated into the root's indices. Each write counts up the root's version,
+and a view that finds itself behind derives its node again.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.levels import Box, concrete, decide, is_tracked, top_trace
+from gradrules.core.operands import as_operand, dtype_of, shape_of
+from gradrules.core.operation import NO_KEYWORDS, Operation, operation
+from gradrules.core.snapshots import snapshot
+from gradrules.errors import ArgumentError, EscapeError
+
+GETITEM = operation(operator.getitem)
+_ALL = slice(None)
+_PLAIN_BOUNDS = {int, type(None)}
+_STALE = -1
+
+
+def _without_write_access(array: Any) -> Any:
+    view = array.view()
+    view.setflags(False)
+    return view
+
+
+READ_ONLY = operation(_without_write_access)
+
+
+class View:
+    """How a view comes from its parent: `op(parent, *args, **kwargs)`."""
+
+    __slots__ = ("args", "kwargs", "op", "parent", "part", "root")
+
+    def __init__(self, parent: Any, op: Operation, args: Any, kwargs: dict[str, Any]) -> None:
+        self.parent, self.op, self.args, self.kwargs = parent, op, args, kwargs
+        earlier: View | None = parent._view
+        self.root: Any = parent if earlier is None else earlier.root
+        # np.real or np.imag, if the view shows only that part of a complex root.
+        self.part: Any = op.function if op.function in (np.real, np.imag) else None
+        if earlier is not None and earlier.part is not None:
+            self.part = earlier.part
+
+    def replay(self, start: Any, known: Callable[[Any], Any], parts: bool = True) -> Any:
+        """This view of `start` instead of the root, going on from what is `known` of a parent."""
+        chain = [self]
+        while (view := chain[-1].parent._view) is not None:
+            if (found := known(chain[-1].parent)) is not None:
+                start = found
+                break
+            chain.append(view)
+        for view in reversed(chain):
+            if parts or view.op.function not in (np.real, np.imag):
+                start = bind_view(view.op, start, *view.args, **view.kwargs)
+        return start
+
+
+def bind_view(op: Operation, array: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A core operation whose result is a view wherever NumPy's is."""
+    result = op.bind(array, *args, **kwargs)
+    if hasattr(result, "_view") and hasattr(array, "_view") and result._trace is array._trace:
+        if is_view_of(result, array) and (not array._trace.verbatim or array._trace.records):
+            result._view = view = View(array, op, args, kwargs)
+            result._version = view.root._version
+    return result
+
+
+def is_view_of(result: Any, array: Any) -> bool:
+    memory = concrete(result)
+    if type(memory) is not np.ndarray or memory.base is None:
+        return False
+    source = concrete(array)
+    return memory.size > 0 if memory.base is source else bool(np.may_share_memory(memory, source))
+
+
+def was_written(value: Any) -> bool:
+    """Whether a value is a boxed array, or a view of one, that has been changed in place."""
+    if not hasattr(type(value), "_view"):
+        return False
+    return bool((value if value._view is None else value._view.root)._version)
+
+
+def mark_stale(view: Any) -> None:
+    view._version = _STALE
+
+
+def read_only(value: Any) -> Any:
+    """A view that refuses writes. Anything but an array is returned as it is."""
+    if type(value) is np.ndarray:
+        return _without_write_access(value) if value.flags.writeable else value
+    if isinstance(value, Box) and hasattr(value, "_view") and concrete(value).flags.writeable:
+        return bind_view(READ_ONLY, value)
+    return value
+
+
+def refresh(array: Any) -> None:
+    """Bring a view up to date with its root."""
+    view: View = array._view
+    root = view.root
+    array._version = root._version
+    if array._trace.refreshed is not None:
+        array._trace.refreshed.append(array)
+    if _is_small_part(view, array.size):
+        # Through the parents, its derivative would cost their size after every write.
+        array._slot = GETITEM.bind(root, _in_root(array, ...))._node
+        array._value = view.replay(root._value, lambda parent: None)
+    else:
+        fresh = view.replay(root, lambda p: p if p._version == root._version else None)
+        array._slot, array._value = fresh._node, fresh._value
+
+
+def _is_small_part(view: View, size: int) -> bool:
+    return view.parent is not view.root and view.part is None and 4 * size < view.parent.size
+
+
+def _positions(array: Any) -> Any:
+    """For each element, its flat index in the root."""
+    if array._positions is None:
+        view: View | None = array._view
+        if view is None:
+            array._positions = np.arange(array.size).reshape(array.shape)
+        else:
+            start = _positions(view.root)
+            array._positions = view.replay(start, lambda parent: parent._positions, parts=False)
+    return array._positions
+
+
+def _in_root(array: Any, index: Any) -> Any:
+    """The index into the root that picks `array[index]`."""
+    positions = GETITEM.bind(_positions(array), index)
+    shape = array._view.root.shape
+    if not shape:
+        return np.ones(positions.shape, bool).any() if positions.shape else ()
+    found = (positions,) if len(shape) == 1 else np.unravel_index(positions, shape)
+    return canonical_index(found[0] if len(shape) == 1 else found)
+
+
+def canonical_index(index: Any) -> Any:
+    """An index of ints, slices of ints, `None`, `...` and arrays that no one can change."""
+    if type(index) is int:
+        return index
+    if isinstance(index, tuple):
+        return tuple([part for item in index for part in _canonical_parts(item)])
+    parts = _canonical_parts(index)
+    return parts[0] if len(parts) == 1 else parts
+
+
+def _canonical_parts(item: Any) -> tuple[Any, ...]:
+    kind = type(item)
+    if kind is int or kind is bool or item is None or item is Ellipsis:
+        return (item,)
+    if kind is slice:
+        bounds = (item.start, item.stop, item.step)
+        if _PLAIN_BOUNDS.issuperset(map(type, bounds)):
+            return (item,)
+        return (slice(*[None if bound is None else operator.index(bound) for bound in bounds]),)
+    if issubclass(kind, np.integer):
+        return (int(item),)
+    array = as_operand(item)
+    if is_tracked(array):
+        raise IndexError("arrays used as indices must be of integer (or boolean) type")
+    if top_trace((array,)) is not None and dtype_of(array).kind == "b":
+        # What a traced mask selects must have a fixed size; np.nonzero's result is checked for it.
+        return tuple(np.nonzero(array)) if array.shape else (bool(decide(array)),)
+    if type(array) is np.ndarray and array.size == 0 and not isinstance(item, np.ndarray):
+        array = array.astype(np.intp)
+    return (snapshot(array),)
+
+
+def is_basic(index: Any) -> bool:
+    """Whether a canonical index has no arrays, and so never picks an element twice."""
+    if type(index) is tuple:
+        return all(map(is_basic, index))
+    return type(index) is int or type(index) is slice or index is None or index is Ellipsis
+
+
+def _checked_index(array: Any, index: Any) -> Any:
+    if (
+        type(index) is slice
+        and {type(index.start), type(index.stop), type(index.step)} <= _PLAIN_BOUNDS
+    ):
+        return index
+    canonical = canonical_index(index)
+    if top_trace((canonical,)) is not None:
+        # A traced mask has become positions, which would hide that its shape is wrong.
+        parts = index if isinstance(index, tuple) else (index,)
+        concrete(array)[tuple(map(concrete, parts))]
+    return canonical
+
+
+def getitem(array: Any, index: Any) -> Any:
+    """`array[index]`, where either may be boxed."""
+    if type(index) is not int:
+        index = _checked_index(array, index)
+    view: View | None = getattr(array, "_view", None)
+    if view is None or not view.root._version or view.part is not None or array.size < 32:
+        return bind_view(GETITEM, array, index)
+    # A view of an array that is being written to: go straight to the root, as `refresh` does.
+    plain = concrete(array)[index] if is_basic(index) else None
+    if type(plain) is not np.ndarray:
+        return GETITEM.bind(view.root, _in_root(array, index))
+    if array._trace.closed is not None or not plain.size:
+        return bind_view(GETITEM, array, index)
+    result = type(array)(plain, array._trace, None)
+    result._view, result._version = View(array, GETITEM, (index,), NO_KEYWORDS), _STALE
+    return result
+
+
+def write(target: Any, index: Any, value: Any, add: bool = False) -> None:
+    """`target[index] = value` on a boxed array, or with `add` as `np.add.at` does it."""
+    if not concrete(target).flags.writeable:
+        raise ArgumentError(
+            "this array is read-only: it is an input of a prepared function, an argument of a "
+            "rule, or a view that NumPy protects. Write to a copy, or pass it as gr.Scratch(array)."
+        )
+    view: View | None = getattr(value, "_view", None)
+    if view is not None and view.parent is target and view.op is GETITEM and not add:
+        if view.args[0] is index:
+            return  # `y[a:b] += v` ends by assigning the view to itself
+    index, value = _checked_index(target, index), as_operand(value)
+    top = top_trace((value, index))
+    if top is not None and top.level > target._trace.level:
+        raise EscapeError(
+            "a tracked value was written into an array that is not tracked by the same call, so "
+            "its derivative would be lost. Wrap your function in gr.overdub, or make the array "
+            "with np.zeros_like(x) or np.zeros(shape, like=x), where x is the argument being "
+            "differentiated."
+        )
+    if not add:
+        target._trace.note_layout()  # it decides which reshapes are views, and so see this write
+    while (view := target._view) is not None and view.op is GETITEM and _is_everything(index):
+        target, index = view.parent, view.args[0]
+    if view is not None:
+        target, index, value = _through_view(target, index, value, add)
+    target._trace.write(target, index, value, add)
+    target._version += 1
+    if target._exposed:
+        _refresh_exposed(target)
+
+
+def _is_everything(index: Any) -> bool:
+    return index is Ellipsis or (type(index) is slice and index == _ALL)
+
+
+def _through_view(target: Any, index: Any, value: Any, add: bool) -> tuple[Any, Any, Any]:
+    view: View = target._view
+    root, index = view.root, _in_root(target, index)
+    if not root.shape and shape_of(value):
+        value = np.sum(value)  # of one element, or of none
+    if view.part is np.imag:
+        value = 1j * np.real(value)
+    if view.part is not None and not add:
+        old = GETITEM.bind(root, index)
+        value = value + old.real if view.part is np.imag else np.real(value) + 1j * old.imag
+    return root, index, value
+
+
+def assign(target: Any, index: Any, value: Any, add: bool = False) -> Any:
+    """`write` for an array of one's own, which is boxed first if it must be. Returns the array."""
+    top = top_trace((value, index))
+    if top is not None and not (isinstance(target, Box) and target._trace.level >= top.level):
+        target = top.lift(target)
+    if isinstance(target, Box):
+        write(target, index, value, add)
+    else:
+        write_plain(target, index, value, add)
+    return target
+
+
+def write_plain(target: Any, index: Any, value: Any, add: bool) -> None:
+    if type(value) is np.ndarray and np.may_share_memory(target, value):
+        value = value.copy()  # NumPy reads some overlapping values while it is writing them
+    if not add:
+        target[index] = value
+    elif is_basic(index):
+        target[index] += value
+    elif _picks_rows(target, index, value):  # np.add.at is quick only in one dimension
+        flat = index[:, None].astype(np.intp) * target.shape[1] + np.arange(target.shape[1])
+        np.add.at(target.reshape(-1), flat.reshape(-1), value.reshape(-1))
+    else:
+        # np.add.at misreads some values that it has to broadcast itself.
+        np.add.at(target, index, np.broadcast_to(value, target[index].shape))
+
+
+def _picks_rows(target: Any, index: Any, value: Any) -> bool:
+    if type(index) is not np.ndarray or index.dtype.kind != "i" or not target.flags.c_contiguous:
+        return False
+    fits = index.ndim == 1 and target.ndim == 2 and shape_of(value) == (len(index), target.shape[1])
+    return bool(fits and index.size and -len(target) <= index.min() <= index.max() < len(target))
+
+
+def expose(array: Any, contents: Callable[[Any], Any]) -> Any:
+    """A read-only `contents(array)` that follows later writes, as `np.asarray`'s result would."""
+    exposed = contents(array)
+    exposed.setflags(False)
+    root = array if array._view is None else array._view.root
+    alive = [entry for entry in root._exposed or () if entry[0]() is not None]
+    root._exposed = [*alive, (weakref.ref(exposed), array, contents)]
+    return exposed
+
+
+def _refresh_exposed(root: Any) -> None:
+    for reference, array, contents in root._exposed:
+        if (exposed := reference()) is not None:
+            exposed.setflags(True)
+            exposed[...] = contents(array)
+            exposed.setflags(False)

@@ -1,0 +1,1 @@
+"""Traces and boxes, operations, containers and tangents. Nothing here knows a derivative."""

@@ -1,0 +1,265 @@
+"""Traces, and the boxes that put a value on one.
+
+Each running operator or `prepare` owns a trace, and a trace begun later has a higher level. A box
+holds a value of a lower level, which may be a box again. An operation goes to the highest trace
+among its arguments, which opens its own boxes and repeats the operation on what they hold. That is
+all there is to nesting.
+"""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+
+import numpy as np
+
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.errors import EscapeError, GradRulesError, describe, is_ours
+
+if TYPE_CHECKING:
+    from gradrules.core.operation import Operation
+
+_next_level = itertools.count(1).__next__
+
+ENDED = (
+    "a tracked value was used after the call that tracked it had ended, so its derivative would "
+    "be lost. Return it from the function (has_aux=True), or keep gr.stop_gradient(value) instead."
+)
+OBJECT_ARRAYS = (
+    "gradrules: np.array and np.asarray make object arrays of tracked values, which some functions "
+    "refuse, and np.asarray's is read-only. Wrap the function in gr.overdub. Or join tracked "
+    "values with np.stack, and give a function that is not NumPy's a rule."
+)
+
+
+class Box:
+    """A value on a trace. `_node` is what that trace knows of it."""
+
+    __slots__ = ("_trace", "_value")
+    _trace: Trace
+    _value: Any
+    _node: Any
+    shape: tuple[int, ...]
+    _is_python = False  # it stands for a Python float, though it holds a np.float64
+
+    def _as(self, python: bool) -> Any:
+        """The same value, standing for Python's float or for NumPy's."""
+        return self
+
+    def _open(self) -> Any:
+        """The value one level down."""
+        return self._value
+
+    def _snapshot(self) -> Any:
+        """An equal box that later writes will not change."""
+        return self
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.traces: list[Trace] = []
+
+
+this_thread = _Thread()
+# Every thread's traces. While it is empty, a primitive has nothing to look for.
+live_traces: set[Trace] = set()
+
+
+class Trace:
+    """An interpreter of the operations on its boxes."""
+
+    differentiates: ClassVar[bool] = True
+    records: ClassVar[bool] = False  # it makes a program
+    verbatim: ClassVar[bool] = False  # it sees primitives and `stop_gradient` as they were called
+    mode: ClassVar[Literal["reverse", "forward"]] = "reverse"  # the rules that it prefers
+    listener: Any = None  # told of each call of a user's rule, for the checkers
+    _refused: tuple[EscapeError, object] | None = None  # the last conversion, and who asked for it
+
+    def __init__(self) -> None:
+        self.level = _next_level()
+        self.closed: object = None  # why its boxes may not be used now
+        self.made_object_arrays = False
+        self.at_end: list[Callable[[], None]] = []
+        self.transposes = False  # its boxes are cotangents, and what is done to them must be linear
+        self.refreshed: list[Any] | None = None  # while it is a list, views add themselves to it
+
+    def __enter__(self) -> Self:
+        this_thread.traces.append(self)
+        live_traces.add(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
+        self.closed = ENDED
+        live_traces.discard(self)
+        this_thread.traces.remove(self)
+        while self.at_end:
+            self.at_end.pop()()
+        refused, self._refused = self._refused, None
+        if refused and isinstance(error, Exception) and not isinstance(error, GradRulesError):
+            while traceback.tb_next is not None:
+                traceback = traceback.tb_next
+            if refused[1] == (traceback.tb_frame.f_code, traceback.tb_lasti):
+                raise refused[0] from error
+        if self.made_object_arrays and isinstance(error, (TypeError, ValueError, AttributeError)):
+            if not isinstance(error, GradRulesError):
+                error.add_note(OBJECT_ARRAYS)
+
+    def refuse(self, message: str) -> EscapeError:
+        """The error for a conversion. C code, such as brentq's, may replace it with its own, so
+        it is raised again if the instruction that asked for the conversion ends the trace.
+        """
+        frame = sys._getframe(1)
+        while is_ours(frame) and frame.f_back is not None:
+            frame = frame.f_back
+        self._refused = EscapeError(message), (frame.f_code, frame.f_lasti)
+        return self._refused[0]
+
+    def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run a core operation whose highest argument is on this trace."""
+        raise NotImplementedError
+
+    def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
+        """The result of a bare call, if this trace has a quicker way, else None."""
+        return None
+
+    def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:
+        """The same, when it was spelled with the operator `python` on boxes and numbers."""
+        return self.process(op, args, {})
+
+    def intercept(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Take a call as the user wrote it, or return NO_MATCH. Only `interceptors` are asked."""
+        raise NotImplementedError
+
+    def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run any call, when no derivative passes through it."""
+        if self.closed is not None:
+            raise EscapeError(str(self.closed))
+        return op.run_whole(*map_leaves(self.open, (tuple(args), kwargs)))
+
+    def open(self, value: Any) -> Any:
+        """What a value holds if it is a box of this trace; else the value."""
+        return value._open() if isinstance(value, Box) and value._trace is self else value
+
+    def process_rule(self, call: Any) -> Any:
+        """Run a `RuleCall`. Only traces that differentiate are asked to."""
+        raise NotImplementedError
+
+    def process_primitive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call users' code on plain values. Only traces that do not differentiate are asked to."""
+        raise NotImplementedError
+
+    def lift(self, value: Any) -> Any:
+        """Box a lower value as a constant. An array shares its memory with the box."""
+        raise NotImplementedError
+
+    def write(self, root: Any, index: Any, value: Any, add: bool) -> None:
+        """`root[index] = value`, or an unbuffered `+=`, where `root` is no view."""
+        raise NotImplementedError
+
+    def release(self, box: Box) -> Any:
+        """Open a box whose value decides something, or is handed to code that cannot be traced."""
+        if self.closed is not None:
+            raise EscapeError(str(self.closed))
+        return box._open()
+
+    def note(self, dependency: Any) -> None:
+        """Hear that the result depends on the present rules of an operation."""
+
+    def note_layout(self) -> None:
+        """Hear that the result may depend on how the arguments lie in memory."""
+
+
+def top_trace(values: Iterable[Any]) -> Trace | None:
+    """The highest trace among values, and among the parts of an index."""
+    top = None
+    for value in values:
+        if isinstance(value, Box):
+            trace: Trace | None = value._trace
+        elif type(value) is tuple or type(value) is list:
+            trace = top_trace(value)
+        else:
+            continue
+        if trace is not None and (top is None or trace.level > top.level):
+            top = trace
+    return top
+
+
+def concrete(value: Any) -> Any:
+    """The plain value, unknown to any trace. For shapes, dtypes and messages, never decisions."""
+    while isinstance(value, Box):
+        value = value._value
+    return value
+
+
+def decide(value: Any) -> Any:
+    """The plain value, for a decision. `prepare` guards on it."""
+    while isinstance(value, Box):
+        value = value._trace.release(value)
+    return value
+
+
+def is_tracked(value: Any) -> bool:
+    """Whether a leaf is being differentiated at any level."""
+    while isinstance(value, Box):
+        if value._trace.differentiates:
+            return True
+        value = value._value
+    return is_object_array(value) and any(is_tracked(item) for item in value.flat)
+
+
+def is_object_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind == "O"
+
+
+def holds_tracked(value: Any) -> bool:
+    return any(is_tracked(leaf) for leaf in flatten(value)[0])
+
+
+class Fence:
+    """Closes the traces above a level while a primitive or a rule runs.
+
+    What such code computes from a tracked value of its closure is invisible to its rule, so that
+    derivative would be lost.
+    """
+
+    __slots__ = ("_closed", "_function", "_level")
+
+    def __init__(self, function: Any, above: Trace | None) -> None:
+        self._function = function
+        self._level = 0 if above is None else above.level
+
+    def __enter__(self) -> None:
+        self._closed = [
+            trace
+            for trace in this_thread.traces
+            if trace.level > self._level and trace.closed is None
+        ]
+        for trace in self._closed:
+            trace.closed = self
+
+    def __exit__(self, *_: object) -> None:
+        for trace in self._closed:
+            trace.closed = None
+
+    def __str__(self) -> str:
+        return (
+            f"{describe(getattr(self._function, '__wrapped__', self._function))} used a tracked "
+            "value that did not arrive as a positional argument, so no rule can return its "
+            "derivative. Pass it as one, or apply gr.stop_gradient to it outside."
+        )
+
+
+def is_differentiating() -> bool:
+    """Whether this thread is inside an operator's function."""
+    return any(trace.differentiates and trace.closed is None for trace in this_thread.traces)
+
+
+def recording_trace() -> Any:
+    """The trace of the `prepare` that this thread is in, unless a fence has closed it."""
+    for trace in this_thread.traces:
+        if trace.records and trace.closed is None:
+            return trace
+    return None

@@ -1,0 +1,124 @@
+"""Turning what users pass for an array into a box, a plain array or a number."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.levels import Box, concrete
+from gradrules.core.operation import operation
+from gradrules.errors import NoRuleError
+
+_PYTHON_NUMBERS = {float, complex, int, bool}
+NUMBERS = (float, int, complex, np.number, np.bool_)
+# Called with any other object. One that knows its type returns an operand, else None.
+converters: list[Callable[[Any], Any]] = []
+
+
+def as_operand(value: Any) -> Any:
+    """Python's numbers stay as they are, since NumPy promotes them differently."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value if value.dtype.kind != "O" else _from_objects(value)
+    if isinstance(value, Box):
+        return value._as(python=False) if value._is_python else value
+    if isinstance(value, NUMBERS):
+        return value
+    if isinstance(value, (list, tuple)):
+        if not _holds_box(value):
+            return unbox_objects(np.asarray(value))
+        return np.stack([as_operand(item) for item in value])
+    for convert in converters:
+        if (operand := convert(value)) is not None:
+            return operand
+    if not isinstance(value, (np.matrix, np.ma.MaskedArray)):
+        array = np.asarray(value)
+        if array.ndim or array.dtype.kind in "biufc":
+            return as_operand(array)
+    raise NoRuleError(
+        f"a {kind.__name__} cannot be combined with a tracked value: it does not compute as a "
+        "NumPy array does. Convert it to a plain array first."
+    )
+
+
+def as_array(value: Any) -> Any:
+    """An operand that has `shape` and `dtype`: `np.asarray`, for values that may be tracked."""
+    if isinstance(value, Box) and type(value._value) not in _PYTHON_NUMBERS:
+        return value._as(python=False) if value._is_python else value
+    operand = as_operand(value)
+    if isinstance(operand, Box) and type(operand._value) in _PYTHON_NUMBERS:
+        return operation(np.copy).bind(operand, order="K")[()]  # a Python number under `prepare`
+    return operand if hasattr(operand, "shape") else np.asarray(operand)[()]
+
+
+def computes_as_an_array(value: Any) -> bool:
+    """Whether NumPy's operators would convert a value, and not leave the operation to it."""
+    if isinstance(value, (*NUMBERS, list, tuple, range)):
+        return True
+    if isinstance(value, (np.matrix, np.ma.MaskedArray)) or overrides_ufuncs(value):
+        return False
+    return hasattr(value, "__array__") and (
+        getattr(value, "__array_priority__", 0) <= 0
+        or hasattr(value, "__dlpack__")
+        or hasattr(type(value), "__array_ufunc__")
+    )
+
+
+def overrides_ufuncs(value: Any) -> bool:
+    """Whether a value gives arithmetic its own meaning, as one with units does."""
+    kind, default = type(value), np.ndarray.__array_ufunc__
+    if getattr(kind, "__array_ufunc__", default) is default:
+        return False
+    return kind.__module__.partition(".")[0] not in ("gradrules", "pandas")
+
+
+def _holds_box(items: Any) -> bool:
+    for item in items:
+        if type(item) is float or type(item) is int:
+            continue
+        if isinstance(item, Box) or (isinstance(item, (list, tuple)) and _holds_box(item)):
+            return True
+        if type(item) is np.ndarray and item.dtype.kind == "O" and _holds_box(item.flat):
+            return True
+    return False
+
+
+def _from_objects(array: Any) -> Any:
+    items = array.ravel().tolist()
+    flat = as_operand(items) if _holds_box(items) else np.asarray(items)
+    return np.reshape(flat, array.shape)
+
+
+def unbox_objects(value: Any) -> Any:
+    """An object array of tracked scalars as a tracked array; anything else unchanged."""
+    if type(value) is np.ndarray and value.dtype.kind == "O" and _holds_box(value.flat):
+        return _from_objects(value)
+    return value
+
+
+def is_number(value: Any) -> bool:
+    """Whether a leaf is a number or a numeric array, boxed or not."""
+    value = concrete(value)
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biufc"
+    return isinstance(value, NUMBERS)
+
+
+def is_inexact(value: Any) -> bool:
+    """Whether a leaf is float or complex, and so can have a derivative."""
+    value = concrete(value)
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "fc"
+    return isinstance(value, (float, complex, np.inexact))
+
+
+def dtype_of(value: Any) -> np.dtype[Any]:
+    value = concrete(value)
+    try:
+        return value.dtype  # type: ignore[no-any-return]
+    except AttributeError:
+        return np.asarray(value).dtype
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return getattr(value, "shape", ())

@@ -1,0 +1,52 @@
+"""Keeping arrays as they were. Users reuse buffers, and a lock misses views made earlier."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.levels import Box
+
+_SMALL_BYTES = 2048
+# A large array that a loop uses again and again is stored once, for as long as it is unchanged.
+_large: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+
+
+def snapshot(value: Any) -> Any:
+    """A read-only copy of an array, boxed or not. Anything else is returned as it is."""
+    if type(value) is not np.ndarray:
+        return value._snapshot() if isinstance(value, Box) else value
+    if value.nbytes <= _SMALL_BYTES:
+        return _frozen_copy(value)
+    if 0 in value.strides and (compact := unrepeated(value)).size < value.size:
+        return np.broadcast_to(snapshot(compact), value.shape)
+    earlier = _large.get(_key(value))
+    if earlier is None or not (earlier is value or identical(earlier, value)):
+        earlier = _frozen_copy(value)
+        _large[_key(value)] = _large[_key(earlier)] = earlier
+    return earlier
+
+
+def _key(array: Any) -> Any:
+    return id(array if array.base is None else array.base), array.shape, array.strides
+
+
+def _frozen_copy(array: Any) -> Any:
+    copy = array.copy("K")
+    copy.setflags(False)
+    return copy
+
+
+def unrepeated(array: Any) -> Any:
+    """A broadcast array with its repeated axes cut to length 1."""
+    return array[(*[slice(None) if stride else slice(1) for stride in array.strides], ...)]
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Whether two plain arrays hold the same bits, so that NaN equals NaN and 0 is not -0."""
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.nbytes <= _SMALL_BYTES or a.itemsize not in (1, 2, 4, 8) or a.dtype.hasobject:
+        return bool(a.tobytes() == b.tobytes())
+    bits = f"u{a.itemsize}"
+    return bool((a.view(bits) == b.view(bits)).all())

@@ -1,0 +1,34 @@
+"""Library rules that serve both modes, and are told which arguments are tracked."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradrules.core.containers import flatten
+from gradrules.core.operands import is_inexact
+from gradrules.custom.rule import Rule
+
+Flags = Sequence[Sequence[bool]]  # for `f` and each positional argument, which leaves are tracked
+
+
+class ReadyMade:
+    """A library's reverse rule. gradrules itself calls `linearize`, which can do more."""
+
+    def __call__(self, f: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return self.linearize(False, self.presumed(args), (f, *args), kwargs)
+
+    def presumed(self, args: Sequence[Any]) -> Flags:
+        """What counts as tracked when other code calls the rule."""
+        return [[False], *[list(map(is_inexact, flatten(arg)[0])) for arg in args]]
+
+    def linearize(
+        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, Callable[..., Any]]:
+        """The value of `call`, which is `(f, *args)`, and its pushforward or pullback."""
+        raise NotImplementedError
+
+
+def with_both_modes(rules: Sequence[Rule]) -> list[Rule]:
+    """Adds the forward twin of each ready-made rule: first, so that a declared one replaces it."""
+    ready = [r for r in rules if r.kind == "reverse" and isinstance(r.function, ReadyMade)]
+    return [*[dataclasses.replace(rule, kind="forward") for rule in ready], *rules]

@@ -1,0 +1,188 @@
+"""A user's pullback or pushforward as a linear map, applied forwards or transposed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.levels import concrete, recording_trace
+from gradrules.core.linear_maps import PullbackRule
+from gradrules.core.operation import operation
+from gradrules.core.tangents import Spec, project
+from gradrules.custom.foreign import FAILED, attempt
+from gradrules.errors import NoRuleError
+from gradrules.traces.transpose import transpose
+
+MAX_BASIS = 4096
+
+
+class LinearMap:
+    """From a list of `sources` to a list of `targets`. None is zero, or has no derivative."""
+
+    # To `prepare`, a map is a scalar that one step returns and a later one calls.
+    shape = ()
+    dtype = np.dtype(object)
+    is_handle = True
+    sources: Sequence[Spec | None]
+    targets: Sequence[Spec | None]
+    _matrix: Any = None
+
+    def __call__(self, parts: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def transposed_by_tracing(self, parts: Sequence[Any]) -> list[Any]:
+        # A random point, since code may branch at zero.
+        result, surely_linear = transpose(self, self._random(0), parts)
+        if not surely_linear:
+            self.check_transposable()
+        return result
+
+    def check_transposable(self) -> None:
+        """A map can be linear and still hide from the tape, by rounding or by `stop_gradient`."""
+        self.check_linear()
+        recorder = recording_trace()
+        mark = None if recorder is None else recorder.mark()
+        v = self._random(0)
+        u = np.random.default_rng(2).normal(size=_real_size(self.targets))
+        pulled = transpose(self, v, _from_vector(u, self.targets))[0]
+        terms = np.append(
+            u * _as_vector(list(map(concrete, self(v))), self.targets),
+            -_as_vector(v, self.sources) * _as_vector(list(map(concrete, pulled)), self.sources),
+        )
+        if recorder is not None:
+            recorder.discard_since(mark)
+        if abs(terms.sum()) > 1e-4 * np.sqrt(np.sum(terms**2)):
+            raise NoRuleError(f"{self.describe()} has a step through which no derivative passes.")
+
+    def transposed(self, parts: Sequence[Any]) -> list[Any]:
+        """On plain values: by tracing if that works, else from basis vectors."""
+        if self._matrix is None:
+            causes: list[Exception] = []
+            result = attempt(lambda: self.transposed_by_tracing(parts), causes=causes)
+            if result is not FAILED:
+                return result
+            self.check_linear()
+            self._matrix = self._from_basis(causes)
+        vector = _as_vector(parts, self.targets)
+        used = vector != 0
+        return _from_vector(self._matrix[:, used] @ vector[used], self.sources)
+
+    def _from_basis(self, causes: list[Exception]) -> Any:
+        size = _real_size(self.sources)
+        if size > MAX_BASIS:
+            raise NoRuleError(
+                f"{self.describe()} cannot be traced, so the other mode would need a call for each "
+                f"of {size} elements, and the limit is {MAX_BASIS}. Declare a rule for that mode "
+                "as well, or write this one in NumPy."
+            ) from (causes[0] if causes else None)
+        matrix = np.empty((size, _real_size(self.targets)))
+        for i in range(size):
+            unit = np.zeros(size)
+            unit[i] = 1
+            matrix[i] = _as_vector(self(_from_vector(unit, self.sources)), self.targets)
+        return matrix
+
+    def _random(self, seed: int, scale: float = 1.0) -> list[Any]:
+        vector = np.random.default_rng(seed).normal(size=_real_size(self.sources))
+        return _from_vector(scale * vector, self.sources)
+
+    def check_linear(self) -> None:
+        """Additivity, and scaling by a factor so large that any clipping shows."""
+        specs = [spec for spec in (*self.sources, *self.targets) if spec is not None]
+        precision = max((float(np.finfo(spec.dtype).eps) for spec in specs), default=0.0)
+        factor = -(2.0 ** (100 if precision < 1e-10 else 40 if precision < 1e-5 else 6))
+        a, b = self._random(0), self._random(1)
+        both = [None if x is None else x + y for x, y in zip(a, b, strict=True)]
+        recorder = recording_trace()
+        mark = None if recorder is None else recorder.mark()
+        with np.errstate(all="ignore"):
+            fa, fb, fsum, fscaled = (
+                _as_vector(list(map(concrete, self(point))), self.targets)
+                for point in (a, b, both, self._random(0, factor))
+            )
+            errors = np.fmax(abs(fsum - fa - fb), abs(fscaled / factor - fa))
+            finite = np.isfinite(fa + fb) & np.isfinite(errors)
+            scale = np.max(abs(fa) + abs(fb), where=finite, initial=0.0)
+        if recorder is not None:
+            recorder.discard_since(mark)
+        if np.any(errors[finite] > max(1e-4, 100 * precision) * scale):
+            raise NoRuleError(
+                f"{self.describe()} is not linear in what it is given, so the other mode cannot be "
+                "derived from it. Declare a rule for each mode, or use only this one."
+            )
+
+
+def _real_size(specs: Sequence[Spec | None]) -> int:
+    return sum(int(np.prod(s.shape)) * (1 + (s.dtype.kind == "c")) for s in specs if s is not None)
+
+
+def _as_vector(parts: Sequence[Any], specs: Sequence[Spec | None]) -> Any:
+    """Real coordinates, in which a conjugate transpose is a plain one."""
+    pieces = [
+        np.ravel(part).astype(complex if spec.dtype.kind == "c" else float).view(float)
+        for part, spec in zip(dense(parts, specs), filter(None, specs), strict=True)
+    ]
+    return np.concatenate([np.zeros(0), *pieces])
+
+
+def _from_vector(vector: Any, specs: Sequence[Spec | None]) -> list[Any]:
+    parts: list[Any] = []
+    start = 0
+    for spec in specs:
+        if spec is None:
+            parts.append(None)
+            continue
+        piece = vector[start : (start := start + _real_size([spec]))]
+        piece = piece.view(complex) if spec.dtype.kind == "c" else piece
+        parts.append(piece.astype(spec.dtype).reshape(spec.shape)[()])
+    return parts
+
+
+def dense(parts: Sequence[Any], specs: Sequence[Spec | None]) -> list[Any]:
+    """The parts that have a spec, with real zeros."""
+    return [
+        spec.zeros() if part is None else project(part, spec.dtype)
+        for part, spec in zip(parts, specs, strict=True)
+        if spec is not None
+    ]
+
+
+def scattered(values: Sequence[Any], specs: Sequence[Spec | None]) -> list[Any]:
+    """The inverse of `dense`."""
+    remaining = iter(values)
+    return [None if spec is None else next(remaining) for spec in specs]
+
+
+def _ends(linear: Any, transposed: bool) -> tuple[Sequence[Spec | None], Sequence[Spec | None]]:
+    linear = concrete(linear)
+    return (linear.targets, linear.sources) if transposed else (linear.sources, linear.targets)
+
+
+def _apply_map(linear: LinearMap, *values: Any, transposed: bool) -> tuple[Any, ...]:
+    sources, targets = _ends(linear, transposed)
+    parts = scattered(values, sources)
+    return tuple(dense(linear.transposed(parts) if transposed else linear(parts), targets))
+
+
+def _apply_map_rule(linear: Any, *values: Any, transposed: bool) -> tuple[Any, Any]:
+    targets = list(filter(None, _ends(linear, transposed)[1]))
+
+    def pullback(g: Sequence[Any]) -> tuple[Any, ...]:
+        return None, *APPLY_MAP.bind(linear, *dense(g, targets), transposed=not transposed)
+
+    return APPLY_MAP.bind(linear, *values, transposed=transposed), pullback
+
+
+APPLY_MAP = operation(_apply_map)
+APPLY_MAP.builtin = PullbackRule(_apply_map_rule)
+
+
+def apply_sealed(linear: Any, parts: Sequence[Any], transposed: bool) -> list[Any]:
+    """Apply a map that only takes plain values, to values that may be boxed."""
+    sources, targets = _ends(linear, transposed)
+    return scattered(APPLY_MAP.bind(linear, *dense(parts, sources), transposed=transposed), targets)

@@ -1,0 +1,1 @@
+"""Finding the rule for a call: libraries, installed packages, wrappers and pickling."""

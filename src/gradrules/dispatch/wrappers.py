@@ -1,0 +1,220 @@
+"""What the decorators return: callables that look like the original and send calls to rules."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import sys
+import types
+from typing import Any
+
+import wrapt
+
+from gradrules.core.containers import flatten
+from gradrules.core.levels import holds_tracked, live_traces, recording_trace, top_trace
+from gradrules.core.operands import unbox_objects
+from gradrules.core.operation import operation
+from gradrules.custom.foreign import call_plain, stop_gradient
+from gradrules.dispatch.library import add_rule, default_library, rules_for
+from gradrules.dispatch.lookup import RuleSet
+
+
+class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
+    def __init__(self, function: Any, module: str | None) -> None:
+        super().__init__(function)
+        self._self_function = function
+        self._self_module = module  # where the user made it, and so where it may have a name
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # If it passed for a function, cloudpickle would pickle the function and drop the wrapper.
+        return type(self)
+
+    def __repr__(self) -> str:
+        return f"<gradrules {type(self).__name__.lower()} of {self._self_function!r}>"
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        binds = instance is not None and hasattr(type(self._self_function), "__get__")
+        return types.MethodType(self, instance) if binds else self
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """By name where an import finds it; else by value, as far as the pickler is able."""
+        module, name = self._self_module, self._name_in_module()
+        if name is not None and module != "__main__":
+            return _by_name, (module, name), _Constant(self._state(beyond=module))
+        if name is None:
+            return _blank, (type(self),), _Constant(self._state(beyond=None))
+        # pickle finds `carrier` by name in the other process's __main__, as it does any function
+        # there. cloudpickle instead copies it, with the state in its closure.
+        state = self._state(beyond=None)
+
+        def carrier() -> Any:
+            return state
+
+        carrier.__module__, carrier.__qualname__ = "__main__", f"{name}._self_carrier"
+        self._self_latest_carrier = carrier
+        return _blank, (type(self),), carrier
+
+    @property
+    def _self_carrier(self) -> Any:
+        return getattr(self, "_self_latest_carrier", None) or _Constant(self._state(beyond=None))
+
+    def _name_in_module(self) -> str | None:
+        module = sys.modules.get(self._self_module or "")
+        qualified = getattr(self._self_function, "__qualname__", "")
+        for name in (qualified, *getattr(module, "__dict__", ())):
+            if _look_up(module, name) is self:
+                return name
+        return None
+
+    def _state(self, beyond: str | None) -> Any:
+        return None if beyond else (self._self_function, self._self_module)
+
+    def __setstate__(self, carrier: Any) -> None:
+        if (state := carrier()) is not None:
+            Wrapper.__init__(self, *state)
+
+
+class _Constant:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+def _look_up(module: Any, name: str) -> Any:
+    found = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found.__func__ if isinstance(found, types.MethodType) else found
+
+
+def _by_name(module: str, name: str) -> Any:
+    return _look_up(importlib.import_module(module), name)
+
+
+def _blank(cls: Any) -> Any:
+    wrapper = cls.__new__(cls)
+    Wrapper.__init__(wrapper, _blank, None)
+    return wrapper
+
+
+class Primitive(Wrapper):
+    __slots__ = ("_self_call",)
+
+    def __init__(self, function: Any, module: str | None) -> None:
+        super().__init__(function, module)
+        self._attach()
+
+    def _attach(self) -> None:
+        self._self_rules = rules = RuleSet.of(operation(self._self_function))
+        if rules.public is self._self_function and not rules.op.is_numpy:
+            rules.public = self
+        function = self._self_function
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not live_traces:
+                return function(*args, **kwargs) if kwargs else function(*args)
+            if is_numpy:
+                return function(*map(unbox_objects, args), **kwargs)
+            return rules.call(args, kwargs)
+
+        is_numpy, self._self_call = rules.op.is_numpy, call
+
+    def _state(self, beyond: str | None) -> Any:
+        """With `beyond`, only what importing that module does not declare again."""
+        rules = self._self_rules
+
+        def carried(candidates: Any) -> list[Any]:
+            return [r for r in candidates if getattr(r.function, "__module__", "") != beyond]
+
+        own, defaults = carried(rules.rules), carried(rules_for(rules.op, None))
+        return super()._state(beyond), own, defaults, rules.is_own_rule
+
+    def __setstate__(self, carrier: Any) -> None:
+        base, own, defaults, is_own_rule = carrier()
+        super().__setstate__(_Constant(base))
+        self._attach()
+        rules = self._self_rules
+        rules.is_own_rule = is_own_rule
+        for rule in own:
+            rules.add(rule)
+        for rule in defaults:
+            add_rule(default_library, rules.op, rule)
+
+
+# A slot as __call__ calls what it holds. A method would reach for attributes through the proxy.
+Primitive.__call__ = vars(Primitive)["_self_call"]  # type: ignore[method-assign]
+
+
+class Nondifferentiable(Wrapper):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not live_traces:
+            return self._self_function(*args, **kwargs)
+        args = tuple(map(stop_gradient, args))
+        kwargs = {name: stop_gradient(value) for name, value in kwargs.items()}
+        top = top_trace(flatten((args, kwargs))[0]) or recording_trace()
+        if top is None:
+            return call_plain(self._self_function, args, kwargs)
+        return top.process_primitive(self, args, kwargs)
+
+
+class Construction:
+    """A class's `__new__`, which sends calls with tracked values to the class's rules.
+
+    Wrapping the class instead would break `type(x) is C`, `match` and the pickling of instances.
+    """
+
+    def __init__(self, cls: Any) -> None:
+        self._cls, self._new = cls, cls.__new__
+        self._built: set[int] = set()  # instances from a rule, on which __init__ must not run
+
+    @staticmethod
+    def hook(cls: Any) -> None:
+        if not isinstance(cls.__new__, Construction) or cls.__new__._cls is not cls:
+            cls.__new__ = staticmethod(Construction(cls))
+
+    def __getstate__(self) -> Any:
+        return self._cls, self._new, self._built, RuleSet.of(operation(self._cls)).rules
+
+    def __setstate__(self, state: Any) -> None:
+        self._cls, self._new, self._built, rules = state
+        for rule in rules:
+            RuleSet.of(operation(self._cls)).add(rule)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._cls.__init__ if self._new is object.__new__ else self._new)
+
+    def __call__(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if cls is self._cls and live_traces and holds_tracked((args, kwargs)):
+            value = RuleSet.of(operation(cls)).call(args, kwargs)
+            if isinstance(value, cls):
+                self._skip_init(value)
+            return value
+        return self._new(cls) if self._new is object.__new__ else self._new(cls, *args, **kwargs)
+
+    def _skip_init(self, instance: Any) -> None:
+        """Python calls `__init__` on what `__new__` returns. It is wrapped only now, because a
+        `@dataclass` above `@primitive` would not replace a wrapper that was there before."""
+        init, built = type(instance).__init__, self._built
+        if init is object.__init__:
+            return
+        if getattr(init, "_gradrules_skips", None) is not built:
+
+            def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+                if id(self) in built:
+                    built.discard(id(self))
+                else:
+                    init(self, *args, **kwargs)
+
+            vars(__init__).update(_gradrules_skips=built, __wrapped__=init)
+            type(instance).__init__ = __init__
+        built.add(id(instance))

@@ -1,0 +1,128 @@
+"""One pass of reverse or forward mode over `f(x)`, for one seed or for a stack of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.containers import flatten
+from gradrules.core.levels import Box, is_differentiating
+from gradrules.operators.arguments import Leaves, as_output, untracked
+from gradrules.traces.batch import Batch
+from gradrules.traces.debug import WatchedTape, check_pull, check_push, debugging, is_debugging
+from gradrules.traces.dual import Dual, Undefined
+from gradrules.traces.tape import Tape, has_nan
+from gradrules.tracked import box
+
+Function = Callable[[Any], Any]
+Parts = list[Any]  # one for each float leaf of a container; None is zero
+
+
+def over_batch(apply: Callable[[Parts], Parts], seeds: Parts, size: int | None) -> Parts:
+    """Apply a linear map to seeds that are stacks of `size`, or single if it is None."""
+    if size is None:
+        return apply(seeds)
+    with Batch(size) as batch:
+        results = apply([None if seed is None else batch.member(seed) for seed in seeds])
+        return [None if result is None else batch.stack(result) for result in results]
+
+
+class Recording:
+    """One call of `f(x)` on a tape."""
+
+    def __init__(self, f: Function, x: Any, transposes: bool = False) -> None:
+        self.inputs = Leaves(*flatten(x))
+        with WatchedTape() if debugging and is_debugging() and not transposes else Tape() as tape:
+            tape.transposes = transposes
+            boxes = [tape.input(value.copy("K")) for value in self.inputs.values]
+            self._sources = [box._node for box in boxes]
+            result = as_output(f(self.inputs.replaced(boxes)), f)
+            self._targets = [
+                value._node if isinstance(value, Box) and value._trace is tape else None
+                for value in result.values
+            ]
+            self.outputs = result.opened(tape)
+        self.value = self.outputs.replaced(self.outputs.values)
+        self.tape = tape
+
+    def sweep(self, cotangents: Parts, masked: bool, zeros_drop: bool = False) -> Parts:
+        pairs = zip(self._targets, cotangents, strict=True)
+        seeds = [(node, g) for node, g in pairs if node is not None and g is not None]
+        return self.tape.sweep(seeds, self._sources, masked, zeros_drop)
+
+    def pull(self, cotangents: Parts, size: int | None = None, zeros_drop: bool = False) -> Parts:
+        """With `zeros_drop`, a zero in a cotangent selects, as in a row of the identity matrix."""
+
+        def run(masked: bool) -> Parts:
+            return over_batch(lambda g: self.sweep(g, masked, zeros_drop), cotangents, size)
+
+        if debugging and type(self.tape) is WatchedTape:
+            check_pull(self.tape, found := run(True), lambda: run(True))
+            return found
+        if not (self.tape.drops_elements or zeros_drop):
+            return self.sweep(cotangents, False) if size is None else run(False)
+        # Masks cost several times the plain sweep, so they wait until a NaN shows the need. But an
+        # enclosing derivative may have NaN that is not seen from here.
+        if not (self.tape.drops_elements and is_differentiating()):
+            found = run(False)
+            if not any(has_nan(g) for g in found if g is not None):
+                return found
+        return run(True)
+
+    def push(self, tangents: Parts, size: int | None = None) -> Parts:
+        """Forward mode, by transposing the reverse pass."""
+
+        def pull(cotangents: Parts) -> Parts:
+            return self.sweep(cotangents, masked=False)
+
+        # Not zeros, where a pullback may branch.
+        point = [spec.zeros() + 1 for spec in self.outputs.specs]
+        transposed = Recording(pull, point, transposes=True)
+        seeds = [t for t, g in zip(tangents, transposed.value, strict=True) if g is not None]
+        found = transposed.pull(seeds, size, zeros_drop=True)
+        if any(has_nan(tangent) for tangent in found if tangent is not None):
+            self.sweep(point, masked=True)  # raises where a rule knows that there is no derivative
+        return found
+
+
+def push(f: Function, x: Any, tangents: Parts, size: int | None = None) -> tuple[Any, Parts]:
+    """`f(x)` and its tangents, on duals."""
+    inputs = Leaves(*flatten(x))
+    values = []
+
+    def run(seeds: Parts) -> Parts:
+        with Dual() as dual:
+            pairs = zip(inputs.values, seeds, strict=True)
+            boxes = [box(value.copy("K"), dual, _like(seed, value)) for value, seed in pairs]
+            result = as_output(f(inputs.replaced(boxes)), f)
+            found = dual.tangents(result.values)
+            values.append(untracked(result.replaced(result.values), dual))
+        for tangent in found:
+            if type(tangent) is Undefined:
+                raise tangent.error
+        return found
+
+    found = over_batch(run, tangents, size)
+    if any(has_nan(tangent) for tangent in found if tangent is not None):
+        # A tangent that is zero because nothing moves it gives NaN at an infinite partial. Reverse
+        # mode knows how to mask such elements, and its transpose is forward mode.
+        masked = Recording(f, x).push(tangents, size)
+        found = [_without_nan(*pair) for pair in zip(found, masked, strict=True)]
+    if debugging:
+        check_push(lambda: Recording(f, x), tangents, found, size)
+    return values[0], found
+
+
+def _like(seed: Any, value: Any) -> Any:
+    """A tangent is an array where its value is, and is never the user's own."""
+    if seed is None or not isinstance(value, np.ndarray):
+        return seed[()] if isinstance(seed, np.ndarray) else seed
+    return seed if seed.shape else np.copy(seed)
+
+
+def _without_nan(tangent: Any, other: Any) -> Any:
+    if tangent is None:
+        return None
+    return np.where(np.isnan(tangent), 0 if other is None else other, tangent)

@@ -1,0 +1,290 @@
+"""Putting the kernels to work: memory, the table of calls, and the Python between them.
+
+The result is again a program, in which each run of kernels is one step. The NumPy engine compiles
+that, so whatever has no kernel is handled once, there.
+"""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import functools
+import itertools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.containers import map_leaves
+from gradrules.program.engines.native import graph as g
+from gradrules.program.engines.native import toolchain
+from gradrules.program.engines.native.emit import Kernel, kernel_for
+from gradrules.program.engines.native.graph import Buffer, Node
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.engines.native.schedule import Group, schedule
+from gradrules.program.engines.native.templates import prelude
+from gradrules.program.engines.python import compile_python, describe_calls
+from gradrules.program.ir import GuardMiss, Program, Step, Var
+from gradrules.program.passes.factorisations import share_factorisations
+from gradrules.program.passes.simplifying import remove_dead_code
+
+_MAX_LINES = 12_000  # of distinct C, which takes a few seconds to compile
+_LONG_RUN = 20_000  # operations, from which releasing the GIL is worth its cost
+_ALIGNMENT = 64
+_MAX_LASTING = 32
+_API = (
+    *("PyObject_GetBuffer", "PyBuffer_Release", "PyLong_AsVoidPtr", "PyLong_FromLong"),
+    *("PyObject_CallFunctionObjArgs", "Py_DecRef", "PyErr_Clear", "PyErr_SetNone"),
+    *("PyErr_NoMemory", "PyEval_SaveThread", "PyEval_RestoreThread", "PyCFunction_NewEx"),
+)
+
+
+def compile_native(program: Program) -> tuple[Callable[..., Any], list[str]]:
+    """The replay function, and some lines that describe it."""
+    if (shared := share_factorisations(program)) is not program:
+        program = remove_dead_code(shared)
+    for fuse in (True, False):
+        lowering = Lowering(program)
+        groups = schedule(lowering.nodes, lowering.results, fuse)
+        if (kernels := _emit(groups)) is not None:
+            result = _Linker(program, lowering, groups, kernels).finish()
+            for group in groups:
+                group.nodes.clear()  # without these cycles, the collector has nothing to scan
+            return result
+    toolchain.load(prelude())  # a missing compiler is an error whatever the program
+    reason = "engine: numpy, since too few loops repeat for their C to compile quickly"
+    return compile_python(program), [reason, describe_calls(program.steps)]
+
+
+def _emit(groups: list[Group]) -> dict[Group, Kernel] | None:
+    kernels, texts, lines = {}, set(), 0
+    known: dict[Any, str] = {}
+    for group in groups:
+        if group.nodes[0].kind is not g.PYTHON:
+            kernel = kernels[group] = kernel_for(group, known)
+            if kernel.text not in texts:
+                texts.add(kernel.text)
+                lines += kernel.text.count("\n") + 20 * kernel.text.count("#pragma")
+                if lines > _MAX_LINES:
+                    return None
+    return kernels
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _contiguous_copy(array: Any) -> Any:
+    return np.array(array, order="C")
+
+
+@functools.cache
+def _runner(library: ctypes.PyDLL) -> Callable[..., Any]:
+    pointers = [_address(getattr(ctypes.pythonapi, name)) for name in _API]
+    pointers += [id(GuardMiss), id(_contiguous_copy)]
+    library.gradrules_runner.restype = ctypes.py_object
+    return library.gradrules_runner((ctypes.c_void_p * len(pointers))(*pointers))  # type: ignore[no-any-return]
+
+
+def _plan_arena(kernels: list[Kernel]) -> int:
+    """Give each private buffer an offset, reusing the memory of dead ones. Returns the size."""
+    last = {buffer: i for i, kernel in enumerate(kernels) for buffer, _ in kernel.operands}
+    free: dict[int, list[int]] = defaultdict(list)
+    size = 0
+    for i, kernel in enumerate(kernels):
+        dying = {}
+        for buffer, _ in kernel.operands:
+            if buffer.constant is not None or buffer.var is not None or buffer.exported:
+                continue
+            unit = _ALIGNMENT if buffer.shape else 8
+            room = -(-buffer.nbytes // unit) * unit if buffer.shape else 8
+            if buffer.offset < 0:
+                if free[room]:
+                    buffer.offset = free[room].pop()
+                else:
+                    buffer.offset = -(-size // unit) * unit
+                    size = buffer.offset + room
+            if last[buffer] == i:
+                dying[buffer] = room
+        for buffer, room in dying.items():
+            free[room].append(buffer.offset)
+    return size
+
+
+class _Workspaces:
+    """An arena with a table that points into it, for each call that runs at the same time."""
+
+    def __init__(
+        self, table: list[int], in_arena: list[int], size: int, keep: list[Any], arrays: list[Var]
+    ) -> None:
+        self._arrays = arrays  # that kernels and NumPy pass to each other
+        self._table, self._in_arena = np.array(table, np.int64), np.array(in_arena, np.intp)
+        self._size, self._keep = size, keep  # the table holds the addresses of what is kept
+        self.free: list[tuple[Any, ...]] = []
+
+    def new(self) -> tuple[Any, ...]:
+        arena, table = np.empty(self._size + _ALIGNMENT, np.uint8), self._table.copy()
+        table[self._in_arena] += -(-arena.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        arrays = [np.empty(var.shape, var.dtype) for var in self._arrays]
+        return (table.ctypes.data, *arrays), table, arena
+
+    def around(self, replay: Callable[..., Any]) -> Callable[..., Any]:
+        free = self.free
+
+        def run(*inputs: Any) -> Any:
+            try:
+                workspace = free.pop()
+            except IndexError:
+                workspace = self.new()
+            try:
+                return replay(*workspace[0], *inputs)
+            finally:
+                free.append(workspace)
+
+        return run
+
+
+class _Linker:
+    def __init__(
+        self,
+        program: Program,
+        lowering: Lowering,
+        groups: list[Group],
+        kernels: dict[Group, Kernel],
+    ) -> None:
+        self.program, self.node_of = program, lowering.node_of
+        self.groups, self.kernels = groups, kernels
+        self.texts = list(dict.fromkeys(kernel.text for kernel in kernels.values()))
+        functions = [f"void **k{i}(void **p) {{\n{text}\n}}\n" for i, text in enumerate(self.texts)]
+        library = toolchain.load("".join([prelude(), *functions]))
+        self.addresses = {t: _address(library[f"k{i}"]) for i, t in enumerate(self.texts)}
+        runtime = resources.files(__package__).joinpath("runtime.c").read_text()
+        self.run = _runner(toolchain.load(runtime))
+        self.table_address = Var((), np.dtype(object), False)
+        self.steps: list[Step] = []
+        self.table: list[int] = []
+        self.in_arena: list[int] = []
+        self.constants: dict[Buffer, int] = {}
+        self.keep: list[Any] = []
+        self.lasting: list[Var] = []
+        self.results = {node.buffer for node in lowering.results}
+
+    def finish(self) -> tuple[Callable[..., Any], list[str]]:
+        size = _plan_arena(list(self.kernels.values()))
+        calls = []
+        for is_native, run in itertools.groupby(self.groups, self.kernels.__contains__):
+            if is_native:
+                self._segment([self.kernels[group] for group in run])
+                continue
+            for group in run:
+                calls.append(group.nodes[0].detail)
+                self._python(calls[-1])
+        outputs = [self._in_python(ref) for ref in self.program.outputs]
+        inputs = [self.table_address, *self.lasting, *self.program.inputs]
+        replay = compile_python(
+            Program(inputs, self.steps, outputs, self.program.structure), quiet=bool(calls)
+        )
+        summary = [
+            "engine: native",
+            f"fused: {len(self.program.steps) - len(calls)} steps into {len(self.kernels)} calls "
+            f"of {len(self.texts)} distinct kernels, with {size:,} bytes of workspace",
+            describe_calls(calls),
+        ]
+        return _Workspaces(self.table, self.in_arena, size, self.keep, self.lasting).around(
+            replay
+        ), summary
+
+    def _add(self, op: Any, args: Any, output: Var, view: bool = False) -> Var:
+        self.steps.append(Step(op, args, {}, (output,)))
+        self.steps[-1].view = view
+        return output
+
+    def _segment(self, kernels: list[Kernel]) -> None:
+        table, start, work = self.table, len(self.table), 0
+        arrays: dict[Buffer, int] = {}
+        patches: list[int] = []
+        for kernel in kernels:
+            work += math.prod(kernel.group.shape) * len(kernel.group.nodes)
+            table.append(self.addresses[kernel.text])
+            for buffer, offset in kernel.operands:
+                offset *= buffer.dtype.itemsize
+                if buffer.constant is not None:
+                    if buffer not in self.constants:
+                        self.constants[buffer] = buffer.constant.ctypes.data
+                        self.keep.append(buffer.constant)
+                    offset += self.constants[buffer]
+                elif buffer.offset >= 0:
+                    self.in_arena.append(len(table))
+                    offset += buffer.offset
+                else:
+                    patches += len(table), arrays.setdefault(buffer, len(arrays)), offset
+                table.append(offset)
+        header = [start, len(table), work > _LONG_RUN, len(patches) // 3]
+        segment = np.array([*header, *[buffer.nbytes for buffer in arrays], *patches], np.int64)
+        self.keep.append(segment)
+        args = [segment.ctypes.data, self.table_address, *map(self._variable, arrays)]
+        self.steps.append(Step(self.run, args, {}, ()))
+
+    def _variable(self, buffer: Buffer) -> Any:
+        if buffer.constant is not None:
+            return buffer.constant.reshape(buffer.shape)
+        if buffer.var is None:
+            array = Var(buffer.shape, buffer.dtype, True)
+            if not self._lasts(buffer, array):
+                self._add(np.empty, (buffer.shape, buffer.dtype), array)
+            buffer.var = array
+        return buffer.var
+
+    def _lasts(self, buffer: Buffer, array: Var) -> bool:
+        """Keep an intermediate array in the workspace, so that a replay need not allocate it."""
+        if buffer in self.results or len(self.lasting) >= _MAX_LASTING:
+            return False
+        self.lasting.append(array)
+        return True
+
+    def _python(self, step: Step) -> None:
+        def translate(value: Any) -> Any:
+            has_vars = Step(step.op, (value,), {}, ()).inputs()
+            return map_leaves(self._in_python, value) if has_vars else value
+
+        args, kwargs = list(map(translate, step.args)), translate(step.kwargs)
+        self.steps.append(step.replaced(args, kwargs))
+        if step.op is np.matmul and (node := self.node_of.get(step.outputs[0])) and node.shape:
+            if self._lasts(node.buffer, out := copy.copy(step.outputs[0])):
+                self.steps[-1].args, self.steps[-1].view = [out, *args], True
+                self.steps[-1].op = _product_into
+        if step.view and type(step.args[0]) is Var and step.args[0] in self.node_of:
+            # Kernels update their buffers in place, which a view made in Python must not see.
+            view = copy.copy(step.outputs[0])
+            self.steps[-1].outputs = (view,)
+            self._add(operator.methodcaller("copy"), (view,), step.outputs[0])
+
+    def _in_python(self, ref: Any) -> Any:
+        """What a Python step, or the caller, is given for a Var."""
+        node: Node | None = self.node_of.get(ref) if type(ref) is Var else None
+        if node is None or (node.kind is g.SOURCE and node.buffer.var is ref):
+            return ref
+        base, offset, strides = g.as_window(node)
+        array = self._variable(base.buffer)
+        like = Var(ref.shape, ref.dtype, True)
+        if base is not node:
+            size = ref.dtype.itemsize
+            layout = (ref.shape, offset * size, tuple(stride * size for stride in strides))
+            array = self._add(_window, (array, *layout), like, view=True)
+        elif base.kind is g.SOURCE:
+            array = self._add(np.asarray, (array,), like, view=True)
+        if ref.is_array:
+            return array
+        return self._add(operator.getitem, (array, ()), Var((), ref.dtype, False, ref.weak))
+
+
+def _product_into(out: Any, a: Any, b: Any) -> Any:
+    return np.matmul(a, b, out)
+
+
+def _window(array: Any, shape: Any, offset: int, strides: Any) -> Any:
+    return np.ndarray(shape, array.dtype, np.ascontiguousarray(array), offset, strides)

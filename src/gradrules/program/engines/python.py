@@ -1,0 +1,182 @@
+"""The NumPy engine: a program as one generated Python function.
+
+The source holds only names made here. Every function and constant is looked up in its namespace.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from gradrules.arrays.views import write_plain
+from gradrules.arrays.writes import with_added, with_set
+from gradrules.core.containers import LEAF, flatten, map_leaves
+from gradrules.core.snapshots import snapshot
+from gradrules.program.ir import GuardMiss, Program, Step, Var, guard, identity
+
+# On scalars, Python's operators are ten times as fast as the ufuncs.
+_OPERATORS = {
+    np.add: "{} + {}",
+    np.subtract: "{} - {}",
+    np.multiply: "{} * {}",
+    np.divide: "{} / {}",
+    np.negative: "-{}",
+    np.less: "{} < {}",
+    np.greater: "{} > {}",
+    np.less_equal: "{} <= {}",
+    np.greater_equal: "{} >= {}",
+}
+_WIDEST = {np.dtype(kind) for kind in (float, complex, int, bool)}
+
+
+def compile_python(program: Program, quiet: bool = True) -> Callable[..., Any]:
+    """`quiet` silences NumPy's warnings, which a replay could not attribute to the user's line."""
+    writer = _Writer(program)
+    body = writer.body()
+    header = [f"def replay({', '.join(writer.parameters)}):"]
+    if quiet:
+        header.append(f" with {writer.constant(np.errstate)}(all='ignore'):")
+    source = "\n".join(header + [f"  {line}" for line in body])
+    exec(compile(source, "<gradrules replay>", "exec"), writer.namespace)
+    return writer.namespace["replay"]  # type: ignore[no-any-return]
+
+
+def describe_calls(steps: Iterable[Step]) -> str:
+    calls = Counter(step.name for step in steps if step.op is not guard).most_common()
+    listed = ", ".join(f"{name} ({n}x)" if n > 1 else name for name, n in calls)
+    return f"Python calls: {listed or 'none'}"
+
+
+class _Writer:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.namespace: dict[str, Any] = {"__name__": __name__}
+        self._constants: dict[int, str] = {}
+        self._names = {var: f"x{i}" for i, var in enumerate(program.inputs)}
+        self.parameters = list(self._names.values())
+        self._free: list[str] = []  # reusing a name frees the array that it held
+        self._count = 0
+        self._last = program._last_uses()
+        self._plan_memory()
+
+    def _plan_memory(self) -> None:
+        """Decide which writes happen in place, and which views must be copies to allow it."""
+        self._owned: set[Var] = set()  # arrays whose memory the replay allocated
+        self._in_place: set[Step] = set()
+        self._detached: set[Var] = set()
+        owner: dict[Var, Var] = {}
+        views: dict[Var, list[Var]] = defaultdict(list)
+        for position, step in enumerate(self.program.steps):
+            if step.view or step.op is identity:
+                if type(base := step.args[0]) is Var and step.outputs[0].is_array:
+                    owner[step.outputs[0]] = owner.get(base, base)
+                    views[owner.get(base, base)].append(step.outputs[0])
+                continue
+            self._owned.update(var for var in step.outputs if var.is_array)
+            if step.op is with_set or step.op is with_added:
+                target = step.args[0]
+                if type(target) is Var and target in self._owned and target.shape:
+                    if self._last[target] == position and step.inputs().count(target) == 1:
+                        self._in_place.add(step)
+                        late = [v for v in views[target] if self._last.get(v, -1) >= position]
+                        self._detached.update(late)
+
+    def constant(self, value: Any) -> str:
+        name = self._constants.get(id(value))
+        if name is None:
+            name = self._constants[id(value)] = f"c{len(self._constants)}"
+            self.namespace[name] = value
+        return name
+
+    def _text(self, value: Any, as_python: bool = False) -> str:
+        if type(value) is Var:
+            return self._names[value] + (".item()" if as_python and value.weak else "")
+        leaves, structure = flatten(value)
+        if not any(type(leaf) is Var for leaf in leaves):
+            return self.constant(value)
+        if type(value) is tuple:
+            return f"({''.join(self._text(part, as_python) + ', ' for part in value)})"
+        parts = ", ".join(self._text(leaf, as_python) for leaf in leaves)
+        return f"{self.constant(structure.build)}([{parts}])"
+
+    def _expression(self, step: Step) -> str:
+        op, inputs = step.op, step.inputs()
+        as_python = False
+        if any(var.weak for var in inputs):
+            dtypes = {getattr(leaf, "dtype", None) for leaf in flatten(list(step.args))[0]}
+            as_python = step.afresh or not _WIDEST.issuperset(d for d in dtypes if d is not None)
+        args = [self._text(arg, as_python) for arg in step.args]
+        if step.kwargs:
+            args.append(f"**{self._text(step.kwargs, as_python)}")
+        if step.afresh:
+            return f"{self.constant(_call_afresh)}({', '.join([self.constant(op), *args])})"
+        if step in self._in_place:
+            return f"{self.constant(_write)}({', '.join(args)}, {op is with_added})"
+        if op in _OPERATORS and not as_python and type(step.args[0]) is not complex:
+            return _OPERATORS[op].format(*args)
+        if op is operator.getitem:
+            return "{}[{}]".format(*args)
+        return f"{self.constant(op)}({', '.join(args)})"
+
+    def _define(self, var: Var) -> str:
+        if not self._free:
+            self._free.append(f"v{self._count}")
+            self._count += 1
+        name = self._names[var] = self._free.pop()
+        return name
+
+    def body(self) -> list[str]:
+        lines = []
+        for position, step in enumerate(self.program.steps):
+            if step.op is guard and step.args[0].dtype.kind == "b" and not step.args[0].shape:
+                test = ("not " if step.args[1] else "") + self._text(step.args[0])
+                text = f"if {test}: raise {self.constant(GuardMiss)}"
+            else:
+                text = self._expression(step)
+            dead = {var: None for var in step.inputs() if self._last[var] == position}
+            self._free += [self._names[var] for var in dead]
+            targets = ", ".join(map(self._define, step.outputs))
+            if step.result is not None:
+                text = f"[{targets}] = {self.constant(step.result)}({text})"
+            elif step.outputs:
+                copy = ".copy()" if step.outputs[0] in self._detached else ""
+                text = f"{targets} = {text}{copy}"
+            lines.append(text)
+        return [*lines, f"return {self._result()}"]
+
+    def _result(self) -> str:
+        """Each array that is returned is new."""
+        parts = []
+        for ref in self.program.outputs:
+            text = self._text(ref)
+            is_array = ref.is_array if type(ref) is Var else type(ref) is np.ndarray
+            if type(ref) is Var and ref in self._owned:
+                self._owned.remove(ref)
+            elif is_array:
+                text = f"{self.constant(np.array)}({text}, order='C')"
+            parts.append(text)
+        structure = self.program.structure
+        if structure is LEAF:
+            return parts[0]
+        if structure.kind is tuple and all(child is LEAF for child in structure.children):
+            return f"({''.join(part + ', ' for part in parts)})"
+        return f"{self.constant(structure.build)}([{', '.join(parts)}])"
+
+
+def _write(target: Any, index: Any, value: Any, add: bool) -> Any:
+    write_plain(target, index, value, add)
+    return target
+
+
+def _call_afresh(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Users' code gets snapshots, since its pullback may keep them past a later write."""
+
+    def frozen(value: Any) -> Any:
+        has_arrays = any(type(leaf) is np.ndarray for leaf in flatten(value)[0])
+        return map_leaves(snapshot, value) if has_arrays else value
+
+    return function(*map(frozen, args), **{name: frozen(v) for name, v in kwargs.items()})

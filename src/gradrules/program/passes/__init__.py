@@ -1,0 +1,1 @@
+"""Passes: functions from a program to an equivalent one."""

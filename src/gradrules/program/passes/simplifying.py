@@ -1,0 +1,139 @@
+"""Passes: functions from a program to an equivalent one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradrules.arrays.views import READ_ONLY
+from gradrules.arrays.writes import with_set
+from gradrules.core.containers import COMMON_LEAVES, map_leaves
+from gradrules.program.ir import Program, Step, Var, guard, identity
+
+_COPIES = {
+    identity,
+    READ_ONLY.function,
+    np.copy,
+    np.positive,
+    np.reshape,
+    np.broadcast_to,
+    np.astype,
+    np.real,
+}
+
+
+def remove_dead_code(program: Program) -> Program:
+    """Drop the steps that neither a result nor a guard needs."""
+    needed = {ref for ref in program.outputs if type(ref) is Var}
+    steps = []
+    for step in reversed(program.steps):
+        if step.keep or not needed.isdisjoint(step.outputs):
+            needed.update(step.inputs())
+            steps.append(step)
+    return replace(program, steps=steps[::-1])
+
+
+def simplify(program: Program) -> Program:
+    """Drop steps that change nothing, and merge those that repeat an earlier one."""
+    renamed: dict[Var, Any] = {}
+    seen: dict[Any, Step] = {}
+    steps = []
+
+    def rename(value: Any) -> Any:
+        if type(value) is Var:
+            return renamed.get(value, value)
+        return value if type(value) in COMMON_LEAVES else _rename_inside(value, renamed)
+
+    for step in program.steps:
+        if type(step.op) is np.ufunc and not step.kwargs and step.result is None:
+            for arg in step.args:
+                if type(arg) is not Var or arg in renamed:
+                    break
+            else:  # the usual step, which needs no more than a look-up
+                if (earlier := seen.setdefault((step.op, step.keep, *step.args), step)) is step:
+                    steps.append(step)
+                    continue
+        kwargs = {k: rename(v) for k, v in step.kwargs.items()} if step.kwargs else step.kwargs
+        step = step.replaced([rename(arg) for arg in step.args], kwargs)
+        if not step.afresh:
+            if step.result is None and step.outputs:
+                if (same := _reduce_strength(step)) is not None:
+                    renamed[step.outputs[0]] = same
+                    continue
+            key = (step.op, step.keep, *map(_key, step.args), *map(_key, kwargs.items()))
+            earlier = seen.setdefault(key, step)
+            if earlier is not step and all(map(_alike, step.outputs, earlier.outputs)):
+                renamed.update(zip(step.outputs, earlier.outputs, strict=True))
+                continue
+        steps.append(step)
+    return replace(program, steps=steps, outputs=[rename(ref) for ref in program.outputs])
+
+
+def _rename_inside(value: Any, renamed: dict[Var, Any]) -> Any:
+    if not any(var in renamed for var in Step(guard, (value,), {}, ()).inputs()):
+        return value
+    return map_leaves(lambda leaf: renamed.get(leaf, leaf) if type(leaf) is Var else leaf, value)
+
+
+def _reduce_strength(step: Step) -> Var | None:
+    """The argument that a step only returns, if any. It may make the step cheaper instead."""
+    op, args, out = step.op, step.args, step.outputs[0]
+    source = None
+    if op is np.multiply:
+        source = args[0] if uniform(args[1]) == 1 else args[1] if uniform(args[0]) == 1 else None
+    elif op is np.divide or op is np.power:
+        source = args[0] if uniform(args[1]) == 1 else None
+        if op is np.power and uniform(args[1]) == 2 and _alike(args[0], out):
+            step.op, step.args = np.square, args[:1]
+    elif op is with_set:
+        source = args[2] if args[1] is Ellipsis else None
+    elif op in _COPIES:
+        source = args[0]
+    # Multiplying an infinite complex number by 1 gives NaN.
+    if (
+        type(source) is Var
+        and _alike(source, out)
+        and not (out.dtype.kind == "c" and op.__class__ is np.ufunc)
+    ):
+        return source
+    return None
+
+
+def _alike(a: Any, b: Var) -> bool:
+    return type(a) is Var and (
+        (a.shape, a.dtype, a.is_array, a.weak) == (b.shape, b.dtype, b.is_array, b.weak)
+    )
+
+
+def uniform(value: Any) -> Any:
+    """The one number that a constant holds throughout, else None."""
+    if type(value) is np.ndarray:
+        return value.flat[0] if value.size == 1 or (value.size and not any(value.strides)) else None
+    return value if isinstance(value, (int, float, np.number, np.bool_)) else None
+
+
+def _key(value: Any) -> Any:
+    """Equal for arguments that are the same. It tells 1 from 1.0, and 0.0 from -0.0."""
+    kind = type(value)
+    if kind is Var:
+        return value
+    if kind is float or kind is np.float64:
+        return kind, value or repr(value)
+    if kind is tuple or kind is list:
+        return kind, *map(_key, value)
+    if kind is slice:
+        return kind, value.start, value.stop, value.step
+    if kind is np.ndarray and value.nbytes <= 2048:
+        return value.shape, value.dtype, value.tobytes()
+    if kind is np.ndarray and not any(value.strides):
+        return value.shape, value.dtype, value.flat[0].tobytes()
+    if kind in (int, bool, str, complex) or isinstance(value, (np.generic, np.dtype)):
+        return kind, repr(value)
+    return id(value)
+
+
+def optimise(program: Program) -> Program:
+    """All the built-in passes, as `prepare` runs them by default."""
+    return remove_dead_code(simplify(program))

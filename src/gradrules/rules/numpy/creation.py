@@ -1,0 +1,83 @@
+"""Copies, casts, and new arrays that tracked values can be written into."""
+
+from typing import Any
+
+import numpy as np
+
+from gradrules.arrays.views import assign
+from gradrules.core.builtin import composite, traits
+from gradrules.core.containers import map_leaves
+from gradrules.core.levels import Box, concrete, decide
+from gradrules.core.linear_maps import NoDerivative
+from gradrules.core.operands import as_array, as_operand, is_inexact, is_number
+from gradrules.core.operation import operation
+from gradrules.decorators import grad
+
+
+@grad(of=np.copy)
+@traits(linear=True, rearranges=True)
+def _copy(a: Any, *, order: Any = "K") -> Any:
+    return np.copy(a, order=order), lambda g: (g,)
+
+
+@composite(np.copy)
+def _copy_form(a: Any, order: Any = "K", subok: bool = False) -> Any:
+    return operation(np.copy).bind(as_array(a), order=order)
+
+
+@grad(of=np.astype)
+@traits(linear=True, rearranges=True, view=False)
+def _astype(x: Any, dtype: Any) -> Any:
+    return np.astype(x, dtype), lambda g: (g, None)
+
+
+@composite(np.astype)
+def _astype_form(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
+    dtype = np.empty(0, dtype, device=device).dtype if device else np.dtype(dtype)
+    if not copy and dtype == x.dtype:
+        return x
+    if dtype.kind not in "biufc":
+        return np.array(x, dtype)
+    return operation(np.astype).bind(x, dtype)
+
+
+def lifted(array: Any, like: Any) -> Any:
+    """A new plain array, on every trace that `like` is on, so that such values can fill it."""
+    if not isinstance(like, Box) or not is_number(array):
+        return array
+    below = lifted(array, like._value)
+    return like._trace.lift(below) if is_inexact(array) or not like._trace.differentiates else below
+
+
+def _like_an_array(function: Any, make: Any) -> None:
+    @composite(function)
+    def form(a: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_leaves(decide, (args, kwargs))
+        return lifted(make(concrete(a), *args, **kwargs), a)
+
+    operation(function).builtin = NoDerivative
+
+
+_like_an_array(np.zeros_like, np.zeros_like)
+_like_an_array(np.empty_like, np.zeros_like)
+_like_an_array(np.ones_like, np.ones_like)
+
+
+def filled(array: Any, fill_value: Any, like: Any) -> Any:
+    """A new plain array, set to a value that may be tracked, and lifted to the traces of `like`."""
+    value = as_operand(fill_value)
+    if not isinstance(value, Box):
+        np.copyto(array, value, casting="unsafe")
+        return lifted(array, like)
+    return assign(lifted(array, like), ..., as_array(value).astype(array.dtype, copy=False))
+
+
+@composite(np.full_like)
+def _full_like(a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_leaves(decide, (args, kwargs))
+    return filled(np.zeros_like(concrete(a), *args, **kwargs), fill_value, a)
+
+
+def with_leading_axes(a: Any, ndim: int) -> Any:
+    """`a` with at least `ndim` axes, as `ndmin=` makes it."""
+    return a if a.ndim >= ndim else np.reshape(a, (1,) * (ndim - a.ndim) + a.shape)

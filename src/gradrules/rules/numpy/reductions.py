@@ -1,0 +1,210 @@
+"""Sums, products and extremes along axes."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from gradrules.core.builtin import composite, no_derivative, traits
+from gradrules.core.linear_maps import NoDerivative
+from gradrules.core.operands import as_array
+from gradrules.core.operation import operation
+from gradrules.core.tangents import conjugate, spread
+from gradrules.decorators import grad
+from gradrules.rules.numpy.cumulative import OTHERS
+
+Axes = tuple[int, ...]
+UNSET: Any = vars(np)["_NoValue"]  # NumPy's own default, which wrappers pass on
+
+
+def axes_of(a: Any, axis: Any) -> Axes:
+    if axis is None:
+        return tuple(range(a.ndim))
+    if not a.ndim and axis in (0, -1):
+        return ()
+    return tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
+
+
+def kept_shape(shape: tuple[int, ...], axis: Axes) -> tuple[int, ...]:
+    return tuple(1 if i in axis else n for i, n in enumerate(shape))
+
+
+def with_axes(g: Any, shape: tuple[int, ...], axis: Axes) -> Any:
+    """A reduction's result, ready to broadcast against its argument."""
+    if not g.shape:
+        return g
+    kept = kept_shape(shape, axis)
+    return g if g.shape == kept else g.reshape(kept)
+
+
+def as_rows(a: Any, axis: Axes) -> Any:
+    """`a` with the reduced axes merged into one, which comes last."""
+    rest = [i for i in range(a.ndim) if i not in axis]
+    shape = (*[a.shape[i] for i in rest], math.prod(a.shape[i] for i in axis))
+    return a if axis == (a.ndim - 1,) else np.reshape(np.transpose(a, (*rest, *axis)), shape)
+
+
+def cast(a: Any, dtype: Any) -> Any:
+    return a if dtype is None or a.dtype == dtype else a.astype(dtype)
+
+
+def given(value: Any) -> bool:
+    return value is not UNSET and value is not None
+
+
+def keeps(keepdims: Any) -> bool:
+    return keepdims is not UNSET and bool(keepdims)
+
+
+def mask_for(where: Any, a: Any) -> Any:
+    where = as_array(where)
+    if where.dtype.kind != "b":
+        raise TypeError(f"where= must be boolean, not {where.dtype}")
+    return np.broadcast_to(where, a.shape)
+
+
+def masked(a: Any, where: Any, fill: Any) -> Any:
+    if where is True or where is UNSET:
+        return a
+    return np.where(mask_for(where, a), a, a.dtype.type(fill))
+
+
+def _start(initial: Any, dtype: Any) -> Any:
+    initial = as_array(initial)
+    if initial.shape:
+        raise ValueError("initial= must be a scalar")
+    return cast(initial, dtype)
+
+
+@grad(of=np.sum)
+@traits(linear=True, rearranges=True)
+def _sum(a: Any, *, axis: Axes, keepdims: bool) -> Any:
+    shape = a.shape
+    total: Any = np.add.reduce if type(a) is np.ndarray else np.sum
+    value = total(a, axis, keepdims=keepdims)
+    return value, lambda g: (spread(with_axes(g, shape, axis), shape),)
+
+
+def _whole_slices(live: Any, a: Any, *, axis: Axes, keepdims: bool) -> tuple[Any, ...]:
+    return (spread(with_axes(live, a.shape, axis), a.shape),)
+
+
+@grad(of=np.prod)
+@traits(reach=_whole_slices)
+def _prod(a: Any, *, axis: Axes, keepdims: bool) -> Any:
+    def pullback(g: Any) -> Any:
+        others = OTHERS.bind(as_rows(a, axis))
+        if axis != (a.ndim - 1,):
+            order = [*(i for i in range(a.ndim) if i not in axis), *axis]
+            others = np.reshape(others, [a.shape[i] for i in order])
+            others = np.transpose(others, [order.index(i) for i in range(a.ndim)])
+        return (with_axes(g, a.shape, axis) * conjugate(others),)
+
+    return np.prod(a, axis=axis, keepdims=keepdims), pullback
+
+
+def _total(function: Any, ufunc: np.ufunc) -> None:
+    op = operation(function)
+
+    @composite(function)
+    def form(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        keepdims: Any = False,
+        initial: Any = UNSET,
+        where: Any = True,
+    ) -> Any:
+        a = as_array(a)
+        if where is not True or dtype is not None:
+            a = cast(masked(a, where, ufunc.identity), dtype)
+        total = op.bind(a, axis=axes_of(a, axis), keepdims=keeps(keepdims))
+        if given(initial):
+            total = ufunc(total, _start(initial, total.dtype))
+        return cast(total, dtype)
+
+
+def farthest(dtype: Any, sign: int) -> Any:
+    """The value of a dtype that lies farthest in the direction of `sign`."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
+    end = sign * math.inf
+    return {"b": sign > 0, "f": end, "c": complex(end, end)}[dtype.kind]
+
+
+def _extreme(function: Any, alias: Any, sign: int) -> None:
+    op = operation(function)
+
+    def chosen(live: Any, a: Any, *, axis: Axes, keepdims: bool) -> tuple[Any, ...]:
+        y = function(a, axis=axis, keepdims=True)
+        return (with_axes(live, a.shape, axis) & ((a == y) | (y != y)),)
+
+    @grad(of=function)
+    @traits(selects=True, reach=chosen)
+    def rule(a: Any, *, axis: Axes, keepdims: bool) -> Any:
+        value = function(a, axis=axis, keepdims=keepdims)
+
+        def pullback(g: Any) -> Any:
+            y = with_axes(value, a.shape, axis)
+            hit = a == y
+            if (
+                type(hit) is np.ndarray
+                and np.count_nonzero(hit) == y.size
+                and not np.isnan(y).any()
+            ):
+                return (np.where(hit, with_axes(g, a.shape, axis), 0),)  # there is no tie
+            ties = np.sum(hit.astype(g.dtype), axis=axis, keepdims=True)
+            # Nothing equals a NaN result, so all its candidates get NaN.
+            each = with_axes(g, a.shape, axis) / np.where(ties == 0, np.nan, ties)
+            return (np.where(hit | (ties == 0), each, 0),)
+
+        return value, pullback
+
+    @composite(function, alias)
+    def form(
+        a: Any,
+        axis: Any = None,
+        out: None = None,
+        keepdims: Any = False,
+        initial: Any = UNSET,
+        where: Any = True,
+    ) -> Any:
+        a = as_array(a)
+        axis = axes_of(a, axis)
+        if not given(initial):
+            if where is not True and where is not UNSET:
+                raise ValueError("to use a where mask with an extreme, specify 'initial'")
+            return op.bind(a, axis=axis, keepdims=keeps(keepdims))
+        rows = as_rows(masked(a, where, farthest(a.dtype, -sign)), axis)
+        start = np.broadcast_to(_start(initial, a.dtype), (*rows.shape[:-1], 1))
+        y = function(np.concatenate([start, rows], axis=-1), axis=-1)
+        return np.reshape(y, kept_shape(a.shape, axis)) if keeps(keepdims) else y
+
+
+def _logical(function: Any, identity: bool) -> None:
+    op = operation(function)
+    op.builtin = NoDerivative
+
+    @composite(function)
+    def form(
+        a: Any, axis: Any = None, out: None = None, keepdims: Any = False, *, where: Any = True
+    ) -> Any:
+        a = masked(as_array(a), where, identity)
+        return op.bind(a, axis=axes_of(a, axis), keepdims=keeps(keepdims))
+
+
+_total(np.sum, np.add)
+_total(np.prod, np.multiply)
+_extreme(np.max, np.amax, 1)
+_extreme(np.min, np.amin, -1)
+_logical(np.any, False)
+_logical(np.all, True)
+no_derivative(np.count_nonzero)
+
+
+@composite(np.ptp)
+def _ptp(a: Any, axis: Any = None, out: None = None, keepdims: Any = False) -> Any:
+    a = as_array(a)
+    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)

@@ -1,0 +1,155 @@
+"""What the solvers share: the plain call, its report, and the callback as an equation."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.levels import is_tracked
+from gradrules.core.operands import as_array, is_inexact
+from gradrules.custom.foreign import call_plain, own_copy, stop_gradient
+from gradrules.decorators import grad, primitive
+from gradrules.dispatch.standins import stand_in
+from gradrules.errors import ArgumentError, EscapeError, NoRuleError
+from gradrules.overdubbing.calls import Overdubbed
+from gradrules.rules.scipy._closure import close
+
+Arguments = dict[str, Any]
+
+
+@dataclasses.dataclass(repr=False)
+class Report:
+    """A solver's result, by attribute or by key. A field that has no derivative raises."""
+
+    _refused: tuple[str, ...]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.__dict__.get("_refused", ()):
+            raise NoRuleError(
+                f"the field `{name}` of this solver's result depends on tracked values, and has no "
+                "derivative rule. Compute it from the solution, or call the solver on "
+                "gr.stop_gradient of its parameters."
+            )
+        raise AttributeError(name)
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.keys():
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __repr__(self) -> str:
+        return f"Report({vars(self)})"
+
+    def keys(self) -> list[str]:
+        return [*[name for name in vars(self) if name != "_refused"], *self._refused]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.keys() else default
+
+
+class Call:
+    """A call of a solver, as a function of the boxes in its arguments and callbacks."""
+
+    def __init__(self, solver: Any, arguments: Arguments) -> None:
+        self.solver, self.name = solver, solver.__name__
+        self.closure, self.boxes = close(arguments)
+        self.moves = [is_tracked(box) for box in self.boxes]
+        self.tracked = any(self.moves)
+
+    def values(self) -> list[Any]:
+        """The boxes, which are given up, since a prepared program keeps the call."""
+        boxes, self.boxes = self.boxes, []
+        return boxes
+
+    def report(self, fields: Any, *keep: str) -> Report:
+        """Of the floats, which vary with the parameters, only those in `keep` have a derivative."""
+        refused = [k for k, v in fields.items() if self.tracked and is_inexact(v) and k not in keep]
+        report = Report(tuple(refused))
+        vars(report).update({k: v for k, v in fields.items() if k not in refused})
+        return report
+
+    def run(self, how: Callable[[Call, Arguments], Any], values: Sequence[Any]) -> Any:
+        """`how` on plain arguments, with no derivative. `prepare` calls it afresh."""
+        return _run(self, how, stop_gradient(list(values)))
+
+    def unconverged(self) -> ArgumentError:
+        return ArgumentError(
+            f"{self.name} did not converge, so its result has no derivative. Give it a better "
+            "start or more steps, or test for its success before using the result."
+        )
+
+
+@primitive
+def _run(call: Call, how: Any, values: list[Any]) -> Any:
+    try:
+        return how(call, call.closure.for_solving(values))
+    except EscapeError as error:
+        error.args = (
+            f"the function given to {call.name} used a tracked value that is not in its closure, "
+            "its globals or their objects' attributes. Pass that value in args=.",
+        )
+        raise
+
+
+def solver(*originals: Any) -> Callable[[Any], Any]:
+    """Declare `define(call, arguments, values)`, which gets SciPy's arguments by name."""
+
+    def declare(define: Any, original: Any) -> None:
+        signature = inspect.signature(original)
+
+        @stand_in(original, always=True)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            arguments = dict(bound.arguments)
+            if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+                arguments.update(arguments.pop(list(signature.parameters)[-1]))
+            call = Call(original, arguments)
+            if values := call.values():
+                return define(call, arguments, values)
+            return call_plain(original, args, kwargs)
+
+    def decorate(define: Any) -> Any:
+        for original in originals:
+            declare(define, original)
+        return define
+
+    return decorate
+
+
+def extra(arguments: Arguments) -> tuple[Any, ...]:
+    args = arguments["args"]
+    return args if isinstance(args, tuple) else (args,)
+
+
+def evaluate(function: Any, *args: Any) -> Any:
+    """A callback on values that may be tracked."""
+    return Overdubbed(function)(*map(own_copy, args))
+
+
+def checked(value: Any, check: Callable[..., None], *args: Any) -> Any:
+    """`value`, whose derivative is only taken after `check` has passed on plain arguments."""
+    return _checked(as_array(value), check, stop_gradient(args))
+
+
+@primitive
+def _checked(value: Any, check: Any, args: Any) -> Any:
+    return own_copy(value)
+
+
+@primitive
+def _one_after(check: Any, args: Any) -> Any:
+    check(*args)
+    return np.float32(1)
+
+
+@grad(of=_checked)
+def _checked_rule(value: Any, check: Any, args: Any) -> Any:
+    return _checked(value, check, args), lambda g: (g * _one_after(check, args), None, None)

@@ -1,0 +1,56 @@
+"""What the stand-ins of `scipy.linalg` share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.builtin import add_rule, core, traits
+from gradrules.core.levels import concrete
+from gradrules.core.linear_maps import NoDerivative
+from gradrules.core.operands import as_array
+from gradrules.core.operation import Operation
+from gradrules.rules.numpy.matrices import halved_triangle
+from gradrules.rules.numpy.products import adjoint
+
+
+def rule_of(op: Operation, **promises: Any) -> Callable[[Any], None]:
+    """Declare the trusted rule of a core operation, with its `Traits`."""
+    return lambda rule: add_rule(op, traits(**promises)(rule), elementwise=False)
+
+
+def constant(function: Callable[..., Any]) -> Operation:
+    """A core operation through which no derivative passes."""
+    op = core(function)
+    op.builtin = NoDerivative
+    return op
+
+
+def floats(*values: Any, check_finite: bool = True) -> list[Any]:
+    """Arrays in the one dtype that LAPACK would use for them."""
+    arrays = [as_array(value) for value in values]
+    if check_finite:
+        for array in arrays:
+            np.asarray_chkfinite(concrete(array))
+    dtype = np.result_type(np.float32, *[array.dtype for array in arrays])
+    return [array if array.dtype == dtype else array.astype(dtype) for array in arrays]
+
+
+def matrix(value: Any, check_finite: bool = True) -> Any:
+    (a,) = floats(value, check_finite=check_finite)
+    return a if a.ndim > 1 else np.atleast_2d(a)
+
+
+def transposed(a: Any) -> Any:
+    return np.swapaxes(a, -1, -2)
+
+
+def hermitian(a: Any, lower: bool) -> Any:
+    """The matrix that one triangle stands for."""
+    half = halved_triangle(a, not lower)
+    return half + adjoint(half)
+
+
+def by_columns(solve: Callable[[Any], Any], b: Any) -> Any:
+    """Apply a solver of matrices to a right-hand side that may be a vector."""
+    return solve(b) if b.ndim > 1 else solve(np.reshape(b, (-1, 1)))[..., 0]

@@ -1,0 +1,151 @@
+"""The triangular factorisations: Cholesky, LU and QR."""
+
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from gradrules.core.builtin import core, unsupported
+from gradrules.core.operands import as_array
+from gradrules.custom.foreign import stop_gradient
+from gradrules.dispatch.standins import stand_in
+from gradrules.rules.numpy.matrices import live_matrices, triangle
+from gradrules.rules.numpy.products import adjoint
+from gradrules.rules.scipy.linalg.common import by_columns, constant, floats, matrix, rule_of
+from gradrules.rules.scipy.linalg.solves import TRIANGULAR, oriented
+
+# Some versions of SciPy leave the input in the other triangle, and some clear it.
+_KEEPS_OTHER_TRIANGLE = bool(linalg.cho_factor(np.eye(2) + 1)[0][1, 0])
+
+
+@stand_in(linalg.cholesky)
+def _cholesky(
+    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Any:
+    return np.linalg.cholesky(matrix(a, check_finite), upper=not lower)
+
+
+@stand_in(linalg.cho_factor)
+def _cho_factor(
+    a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
+) -> Any:
+    a = matrix(a, check_finite)
+    c = np.linalg.cholesky(a, upper=not lower)
+    if _KEEPS_OTHER_TRIANGLE:
+        c = np.where(triangle(a, not lower), c, a)
+    return c, lower if a.ndim == 2 else np.full(a.shape[:-2], lower)
+
+
+def row_order(pivots: Any, *, rows: int) -> Any:
+    """The permutation that LAPACK's row swaps add up to."""
+    order = np.tile(np.arange(rows), (*pivots.shape[:-1], 1))
+    for index in np.ndindex(pivots.shape[:-1]):
+        one = order[index]
+        for i, j in enumerate(pivots[index]):
+            one[i], one[j] = one[j], one[i]
+    return order
+
+
+def packed_lu(a: Any) -> Any:
+    return tuple(linalg.lu_factor(a, check_finite=False))
+
+
+def column_order(a: Any) -> Any:
+    return linalg.qr(a, mode="r", pivoting=True, check_finite=False)[1]
+
+
+ROW_ORDER, COLUMN_ORDER, PACKED_LU = constant(row_order), constant(column_order), core(packed_lu)
+
+
+def _take_rows(a: Any, order: Any) -> Any:
+    if order.ndim == 1:
+        return a[..., order, :]
+    ndim = max(a.ndim, order.ndim + 1)
+    order = order[(None,) * (ndim - 1 - order.ndim) + (..., None)]
+    return np.take_along_axis(a[(None,) * (ndim - a.ndim)], order, -2)
+
+
+@rule_of(PACKED_LU, reach=live_matrices)
+def _packed_lu(a: Any) -> Any:
+    lu, pivots = result = PACKED_LU.bind(a)
+
+    def pullback(g: Any) -> Any:
+        if g[0] is None:
+            return (None,)
+        m, n = a.shape[-2:]
+        # Both factors are made square, by continuing them with the identity.
+        eye = np.eye(n, m, dtype=lu.dtype)
+        left = adjoint(np.tril(lu, -1) @ eye + np.eye(m, dtype=lu.dtype))
+        right = eye @ np.triu(lu) + np.diag(np.arange(n) >= m)
+        inner = np.tril(left @ np.tril(g[0], -1), -1) + np.triu(np.triu(g[0]) @ adjoint(right))
+        inner = TRIANGULAR.bind(left, inner, lower=False)
+        inner = adjoint(TRIANGULAR.bind(right, adjoint(inner), lower=False))
+        return (_take_rows(inner, np.argsort(ROW_ORDER.bind(pivots, rows=m))),)
+
+    return result, pullback
+
+
+@stand_in(linalg.lu_factor)
+def _lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
+    return PACKED_LU.bind(*floats(a, check_finite=check_finite))
+
+
+@stand_in(linalg.lu)
+def _lu(
+    a: Any,
+    permute_l: bool = False,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    p_indices: bool = False,
+) -> Any:
+    lu, pivots = PACKED_LU.bind(*floats(a, check_finite=check_finite))
+    m, k = lu.shape[-2], min(lu.shape[-2:])
+    lower = np.tril(lu[..., :k], -1) + np.eye(m, k, dtype=lu.dtype)
+    upper = np.triu(lu[..., :k, :])
+    order = np.argsort(ROW_ORDER.bind(pivots, rows=m))
+    if permute_l:
+        return _take_rows(lower, order), upper
+    if p_indices:
+        return order.astype(np.int32), lower, upper
+    return (order[..., None] == np.arange(m)).astype(np.finfo(lu.dtype).dtype), lower, upper
+
+
+@stand_in(linalg.lu_solve)
+def _lu_solve(
+    lu_and_piv: Any, b: Any, trans: int = 0, overwrite_b: bool = False, check_finite: bool = True
+) -> Any:
+    lu, pivots = lu_and_piv
+    lu, b = floats(lu, b, check_finite=check_finite)
+    if lu.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise ValueError(f"Shapes of lu {lu.shape} and b {b.shape} are incompatible")
+    order = ROW_ORDER.bind(as_array(pivots), rows=lu.shape[-2])
+    lu, flipped = oriented(lu, trans)
+
+    def solve(b: Any) -> Any:
+        x = TRIANGULAR.bind(
+            lu, b if flipped else _take_rows(b, order), lower=True, unit=not flipped
+        )
+        x = TRIANGULAR.bind(lu, x, lower=False, unit=flipped)
+        return _take_rows(x, np.argsort(order)) if flipped else x
+
+    return by_columns(solve, b)
+
+
+@stand_in(linalg.qr)
+def _qr(
+    a: Any,
+    overwrite_a: bool = False,
+    lwork: Any = None,
+    mode: str = "full",
+    pivoting: bool = False,
+    check_finite: bool = True,
+) -> Any:
+    if mode not in ("full", "qr", "r", "economic"):
+        raise unsupported(linalg.qr, f"mode={mode!r}, unlike 'full', 'economic' and 'r'")
+    (a,) = floats(a, check_finite=check_finite)
+    order: tuple[Any, ...] = ()
+    if pivoting:
+        order = (COLUMN_ORDER.bind(stop_gradient(a)),)
+        a = np.take_along_axis(a, order[0][..., None, :], -1)
+    q, r = np.linalg.qr(a, "reduced" if mode == "economic" else "complete")
+    return (r, *order) if mode == "r" else (q, r, *order)

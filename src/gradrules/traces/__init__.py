@@ -1,0 +1,1 @@
+"""The traces that differentiate, batch, find sparsity and debug. They know no mathematics."""
