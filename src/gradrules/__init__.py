@@ -4,8 +4,8 @@ import typing as _typing
 from importlib import import_module as _import_module
 
 from gradrules import passes as passes
-from gradrules import rules as _rules  # noqa: F401
 from gradrules.arrays.scratch import Scratch
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import (
     NoTangent,
     NotImplementedTangent,
@@ -13,7 +13,6 @@ from gradrules.core.tangents import (
     ZeroTangent,
     unbroadcast,
 )
-from gradrules.custom.foreign import stop_gradient
 from gradrules.decorators import grad, grad_from_rule, nondifferentiable, primitive, scalar_rule
 from gradrules.dispatch.library import RuleLibrary, default_library
 from gradrules.errors import (
@@ -43,13 +42,14 @@ from gradrules.operators.differences import ComplexStep, FiniteDifference
 from gradrules.operators.modes import Forward, Reverse, SecondOrder
 from gradrules.operators.sparse import Sparse
 from gradrules.overdubbing.runtime import overdub
-from gradrules.program.engines.native.export import export_c
-from gradrules.program.ir import Program
-from gradrules.program.prepare import prepare, trace
+from gradrules.program.export import export_c
+from gradrules.program.prepare import prepare
+from gradrules.program.program import Program
+from gradrules.program.recording import trace
 from gradrules.ready_made.black_box import finite_difference_rule
 from gradrules.ready_made.implicit import implicit_rule
 from gradrules.ready_made.linear import linear_rule
-from gradrules.rules import math as _math  # noqa: F401
+from gradrules.rules import loading as _loading  # noqa: F401
 from gradrules.traces.debug import debug_nans
 from gradrules.traces.interpreting import interpret
 from gradrules.tracked import Tracked, TrackedArray, TrackedScalar

@@ -12,13 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrules.core.builtin import Refused
-from gradrules.core.linear_maps import NoDerivative
 from gradrules.core.operation import registered
 from gradrules.dispatch import installed
 from gradrules.dispatch.library import RuleLibrary, default_library
 from gradrules.errors import name_of
-from gradrules.rules import special
+from gradrules.rules.loading import load_special_ufuncs
 from gradrules.signature import Signature
 
 
@@ -54,8 +52,7 @@ def _library_rows(library: RuleLibrary, origin: installed.Installed | None) -> I
 
 def _builtin_rows() -> Iterator[_Row]:
     if importlib.util.find_spec("scipy") is not None:
-        special.load()
-    notes: dict[Any, str] = {Refused: " [refused]", NoDerivative: " [no derivative]"}
+        load_special_ufuncs()
     for op in registered():
         function, name = op.function, _full_name(op.function)
         if op.composite is None or not op.is_numpy or not name.startswith(("numpy.", "scipy.")):
@@ -65,7 +62,9 @@ def _builtin_rows() -> Iterator[_Row]:
             signature = f"({signature})"
         else:
             signature = str(Signature.of_function(function) or "(...)")
-        note = next((text for kind, text in notes.items() if op.builtin is kind), "")
+        note = (
+            " [refused]" if op.traits.refused else " [no derivative]" if op.traits.constant else ""
+        )
         yield _Row(name, f"{name}{signature}{note}")
 
 

@@ -5,24 +5,23 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
-from gradrules.core import builtin
-from gradrules.core.operation import Operation, operation, underlying
+from gradrules.core.levels import Mode
+from gradrules.core.operation import operation
 from gradrules.custom.checks import value_and_map
-from gradrules.custom.rule import Kind, Rule, check_synchronous
+from gradrules.custom.rule import Rule, RuleKind, check_synchronous
 from gradrules.dispatch.library import RuleLibrary, as_library
 from gradrules.dispatch.lookup import RuleSet
+from gradrules.dispatch.unwrapping import underlying
 from gradrules.dispatch.wrappers import Construction, Nondifferentiable, Primitive
-from gradrules.errors import SignatureError, describe, name_of
+from gradrules.errors import SignatureError, describe, name_of, stack
 from gradrules.signature import Signature
 
 F = TypeVar("F", bound=Callable[..., Any])
 P = ParamSpec("P")
 R = TypeVar("R")
-Mode = Literal["reverse", "forward"]
 Library = RuleLibrary | Mapping[Any, Callable[..., Any]]
 
 
@@ -184,11 +183,8 @@ def _keeping_method_kind(decorate: Callable[[Any], Any], function: Any) -> Any:
     return decorate(function)
 
 
-def _add_rule(function: Any, definition: Any, kind: Kind, decorator: str, opaque: bool) -> Any:
-    if builtin.is_builtin(definition):
-        builtin.add_rule(function, definition, elementwise=kind == "scalar")
-    else:
-        _declare(function, Rule.declared(definition, kind, decorator, opaque=opaque))
+def _add_rule(function: Any, definition: Any, kind: RuleKind, decorator: str, opaque: bool) -> Any:
+    _declare(function, Rule.declared(definition, kind, decorator, opaque=opaque))
     return definition
 
 
@@ -215,8 +211,6 @@ def _check_function(function: Any, decorator: str, needs_arguments: bool = True)
 def _check_reachable(function: Any, decorator: str) -> None:
     """A rule for a function that never asks for one would be ignored without a word."""
     plain = underlying(function)
-    if isinstance(plain, Operation):
-        return
     if not callable(plain):
         raise SignatureError(f"of= takes the function that the rule is for, not {function!r}.")
     hooked = isinstance(plain, type) and isinstance(plain.__new__, Construction)
@@ -241,7 +235,6 @@ def _is_empty(definition: Any) -> bool:
 
 
 def _calling_module() -> str | None:
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_globals is globals():
-        frame = frame.f_back
-    return None if frame is None else frame.f_globals.get("__name__")
+    """Where a wrapper may get the name that pickle finds it by. Its function can't tell."""
+    scopes = (frame.f_globals for frame in stack() if frame.f_globals is not globals())
+    return next(scopes, {}).get("__name__")

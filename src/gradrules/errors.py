@@ -3,14 +3,44 @@
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-_NOT_THE_USERS = {"gradrules", "numpy", "scipy", "pandas", "wrapt", "copy", "contextlib"}
+PACKAGE = __name__.partition(".")[0]
+_NOT_THE_USERS = {PACKAGE, "numpy", "scipy", "pandas", "wrapt", "copy", "contextlib"}
+
+
+def package_of(value: object) -> str:
+    """The top package that a function or a class says it is from."""
+    return str(getattr(value, "__module__", None)).partition(".")[0]
+
+
+def frame_package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] == "gradrules"
+    return frame_package(frame) == PACKAGE
+
+
+def stack() -> Iterator[FrameType]:
+    """The caller's frame, and those around it.
+
+    Frames are for finding the user's line. Any other use says why nothing else will do.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def outside_frame() -> FrameType:
+    """The innermost frame that is not gradrules' own, or the outermost if all are."""
+    for frame in stack():
+        if not is_ours(frame):
+            break
+    return frame
 
 
 @functools.lru_cache(maxsize=1024)

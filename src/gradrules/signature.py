@@ -10,7 +10,6 @@ import builtins
 import importlib
 import inspect
 import re
-import sys
 import types
 import typing
 from collections.abc import Iterable, Sequence
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrules.core.patterns import ANYTHING, Parser, Pattern
-from gradrules.errors import SignatureError, describe, name_of
+from gradrules.errors import SignatureError, describe, name_of, stack
 
 _NO_DEFAULT = Parameter.empty
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -211,11 +210,10 @@ class Scope:
         self._globals = getattr(function, "__globals__", {})
         self._found: dict[str, Any] = {}
         self._frames: list[types.FrameType] = []
-        frame: types.FrameType | None = sys._getframe(1)
-        while frame is not None and self._wanted:
+        # A closure keeps no name that only annotations mention, so the enclosing frames are asked.
+        for frame in stack() if self._wanted else ():
             if getattr(function, "__qualname__", "").startswith(frame.f_code.co_qualname + "."):
                 self._frames.append(frame)
-            frame = frame.f_back
         # Frames are kept only for a name that does not exist yet, such as a method's own class.
         if all(hasattr(builtins, name) for name in self._wanted - set(self.names())):
             self._frames = []

@@ -7,122 +7,62 @@ derivative, has none to keep, or raises.
 from __future__ import annotations
 
 import math
-import numbers
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from gradrules.arrays import callers, labelled, views
+from gradrules.arrays import callers, mixed, views
 from gradrules.arrays.methods import ArrayMethods, NumPyMethods, ScalarMethods
-from gradrules.arrays.protocols import call_function, call_ufunc, store
+from gradrules.arrays.protocols import call_function, call_ufunc
 from gradrules.core.containers import COMMON_LEAVES
 from gradrules.core.levels import Box, Trace, concrete, decide, is_tracked
-from gradrules.core.operands import as_operand, computes_as_an_array, dtype_of
+from gradrules.core.operands import dtype_of
 from gradrules.core.operation import operation
+from gradrules.core.values import Function
 from gradrules.errors import EscapeError, NoRuleError
 
 T = TypeVar("T")
-_SIMPLE = {float, int, np.float64}
-_COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
-_PASSING_NAN = {operator.add, operator.sub, operator.mul, operator.truediv}
-_HAVE_SHORTCUTS = {function: operation(function) for function in (np.sum, np.roll)}
 _KEEP = "or gr.stop_gradient(x) if no derivative should pass"
 
 
-def _binary(ufunc: np.ufunc, python: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
+def _binary(ufunc: np.ufunc, python: Function, reflected: bool = False) -> Function:
     op = operation(ufunc)
 
     def method(self: Tracked, other: Any) -> Any:
         if self._is_python:
             result = method(self._as(python=False), other)
             is_python = type(other) in (float, int, bool) or getattr(other, "_is_python", 0) is True
-            return _as_pythons(result) if is_python else result
-        trace, args = self._trace, (other, self) if reflected else (self, other)
-        if op.rules is None and (result := trace.shortcut(op, args)) is not None:
-            return result
-        kind = type(other)
-        if (kind in _SIMPLE and other == other) or (
-            (kind is TrackedScalar or kind is TrackedArray) and other._trace is trace
-        ):
-            if op.rules is None and op.builtin is not None:
+            return mixed.as_pythons(result) if is_python else result
+        if op.rules is None:
+            trace, args = self._trace, (other, self) if reflected else (self, other)
+            if op.is_smooth_ufunc and (result := trace.shortcut(op, args)) is not None:
+                return result
+            if (type(other) in mixed.NUMBER_TYPES and other == other) or trace.owns(other):
                 return trace.process_operator(op, python, args)
-        elif not isinstance(other, Box) and kind is not np.ndarray:
-            if kind in _SIMPLE and python in _PASSING_NAN and type(self) is TrackedScalar:
-                caller = sys._getframe(1)
-                if callers.is_pandas(caller) or callers.is_pandas(caller.f_back):
-                    return other  # in a column of objects, pandas would not skip a tracked NaN
-            if kind is complex and trace.made_object_arrays and type(self) is TrackedScalar:
-                if python not in _COMPARISONS and is_tracked(self):
-                    callers.check_complex(self, sys._getframe(1))
-            if labelled.has_labels(other):
-                return labelled.call_ufunc(ufunc, *args)
-            if not computes_as_an_array(other) or (ufunc is np.multiply and _repeats(self, other)):
-                return _with_foreign(python, self, other, reflected)
-        return op(as_operand(args[0]), as_operand(args[1]))
+        return mixed.operate(op, python, self, other, reflected)
 
     return method
 
 
-def _as_pythons(result: Any) -> Any:
-    """What an operator gives on Python's floats. Their bools add up, as in (x > 0) - (x < 0)."""
-    if dtype_of(result).kind != "b":
-        return result._as(python=True) if isinstance(result, Box) else result
-    if isinstance(result, Box) and result._trace.records:
-        return result._trace.as_python_number(result)  # type: ignore[attr-defined]
-    return bool(result)
-
-
-def _repeats(count: Any, items: Any) -> bool:
-    """Whether this is `[0.0] * n`."""
-    return isinstance(items, (list, tuple)) and isinstance(count, numbers.Integral)
-
-
-def _with_foreign(python: Any, box: Any, other: Any, reflected: bool) -> Any:
-    """An operator whose other operand is no number or array."""
-    if python in _COMPARISONS and (other is None or isinstance(other, str)):
-        mine = concrete(box)  # the answer is the same for every value
-    elif python in _COMPARISONS or not is_tracked(box):
-        mine = decide(box)
-    elif isinstance(other, numbers.Rational):
-        mine, other = box, float(other)
-    elif (
-        type(box) is TrackedScalar
-        or hasattr(type(other), "__array_ufunc__")
-        or getattr(other, "__array_priority__", 0) > 0
-    ):
-        return NotImplemented
-    else:
-        mine = np.asarray(box)  # NumPy gives such an object one element at a time
-    return python(other, mine) if reflected else python(mine, other)
-
-
-def _unary(ufunc: np.ufunc, python: Callable[[Any], Any]) -> Any:
+def _unary(ufunc: np.ufunc, python: Function) -> Function:
     op = operation(ufunc)
 
     def method(self: Tracked) -> Any:
         if self._is_python:
-            return _as_pythons(method(self._as(python=False)))
-        if op.rules is None and op.builtin is not None:
-            result = self._trace.shortcut(op, (self,))
-            return self._trace.process_operator(op, python, (self,)) if result is None else result
-        return op(self)
+            return mixed.as_pythons(method(self._as(python=False)))
+        if op.rules is not None:
+            return op.call((self,), {})
+        if op.is_smooth_ufunc and (result := self._trace.shortcut(op, (self,))) is not None:
+            return result
+        return self._trace.process_operator(op, python, (self,))
 
     return method
 
 
-def _in_place(python: Callable[[Any, Any], Any]) -> Any:
-    def method(self: Any, other: Any) -> Any:
-        result = python(self, other)
-        if type(result) is not TrackedArray and labelled.has_labels(result):
-            # The array is written to, and the name is bound to a Series, as in pandas.
-            result = labelled.labelled(result)
-            return labelled.Labelled(store(self, result._data).copy(), result._labels)
-        return store(self, result)
-
-    return method
+def _in_place(python: Function) -> Function:
+    return lambda self, other: mixed.store_result(self, python(self, other))
 
 
 class Tracked(Box, NumPyMethods):
@@ -140,24 +80,19 @@ class Tracked(Box, NumPyMethods):
             return type(concrete(self))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
-        if method == "__call__" and not kwargs and (op := operation(ufunc)).rules is None:
-            if (result := self._trace.shortcut(op, inputs)) is not None:
+        if method == "__call__" and not kwargs and (op := operation(ufunc)).is_smooth_ufunc:
+            if op.rules is None and (result := self._trace.shortcut(op, inputs)) is not None:
                 return result
         return call_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if (op := _HAVE_SHORTCUTS.get(function)) is not None and op.rules is None and not kwargs:
-            if (result := self._trace.shortcut(op, args)) is not None:
-                return result
         return call_function(function, self, args, kwargs)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
-        """With SCIPY_ARRAY_API set, SciPy takes only what claims its own NumPy namespace."""
-        package, found, _ = str(sys._getframe(1).f_globals.get("__name__")).partition(".common.")
-        return sys.modules.get(f"{package}.numpy", np) if found else np
+        return callers.array_namespace()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        callers.check_conversion(sys._getframe(1))
+        callers.check_conversion()
         if not is_tracked(self):
             return self._as_plain(lambda box: np.array(decide(box), dtype), copy, dtype)
         if dtype is not None and np.dtype(dtype).kind in "biu":
@@ -190,10 +125,10 @@ class Tracked(Box, NumPyMethods):
         return decide(self)
 
     def __float__(self) -> float:
-        if callers.is_formatting(sys._getframe(1)):
+        if callers.is_formatting():
             return float(self._shown())  # "%.3f" % x makes text, as format(x) does
         if is_tracked(self):
-            callers.check_statistic(sys._getframe(1))
+            callers.check_statistic()
         return float(
             self._plain(
                 "converting a tracked value to a float, as float(x), math.sin(x) and "
@@ -274,6 +209,7 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
     """
 
     __slots__ = ("_is_python", "_node")
+    _plain_class = np.inexact
     shape = ()
     ndim = 0
     size = 1
@@ -292,10 +228,7 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        # The mean of an object array ends in `result.dtype.type(result)`, which must not be float.
-        if sys._getframe(1).f_globals.get("__name__") in callers.RETYPING_MODULES:
-            return np.dtype(object)
-        return dtype_of(self)
+        return np.dtype(object) if callers.is_retyping() else dtype_of(self)
 
     def __hash__(self) -> int:
         return hash(self._plain("using a tracked value as a key", f"Do not cache on it, {_KEEP}."))
@@ -316,23 +249,12 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
         return self
 
 
-class TrackedArray(Tracked, ArrayMethods, Generic[T]):
+class TrackedArray(Tracked, views.ArrayBox, ArrayMethods, Generic[T]):
     """A tracked array. `TrackedArray[np.float32]` also demands a dtype."""
 
-    __slots__ = (
-        *("_exposed", "_frozen", "_positions", "_scratch", "_slot", "_version", "_view"),
-        *("_dtype", "_shape"),
-    )
+    __slots__ = ()
+    _plain_class = np.ndarray
     __hash__ = None  # type: ignore[assignment]
-
-    def __init__(self, value: Any, trace: Trace, node: Any) -> None:
-        self._value, self._trace, self._slot = value, trace, node
-        self._shape, self._dtype = value.shape, value.dtype
-        self._version = 0
-        self._view: Any = None
-        self._positions = self._exposed = None
-        self._frozen: Any = None
-        self._scratch = False
 
     def _relabel(self, value: Any) -> None:
         raise NoRuleError(
@@ -342,31 +264,6 @@ class TrackedArray(Tracked, ArrayMethods, Generic[T]):
 
     shape: Any = property(operator.attrgetter("_shape"), _relabel)
     dtype: Any = property(operator.attrgetter("_dtype"), _relabel)
-
-    @property
-    def _node(self) -> Any:
-        if self._view is not None and self._version != self._view.root._version:
-            views.refresh(self)
-        return self._slot
-
-    @_node.setter
-    def _node(self, node: Any) -> None:
-        self._slot = node
-
-    def _open(self) -> Any:
-        if self._view is not None and self._version != self._view.root._version:
-            views.refresh(self)
-        return self._value
-
-    def _snapshot(self) -> Any:
-        root = self if self._view is None else self._view.root
-        if not concrete(root).flags.writeable:
-            return self
-        if self._frozen is None or self._frozen[0] != root._version:
-            copy = np.copy(self)
-            concrete(copy).setflags(False)
-            self._frozen = (root._version, copy)
-        return self._frozen[1]
 
     def _as_plain(self, contents: Callable[[Any], Any], copy: bool | None, dtype: Any) -> Any:
         if copy or (dtype is not None and dtype != self.dtype):

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from gradrules.program.passes.simplifying import optimise
+from gradrules.program.passes.pipeline import optimise
 from gradrules.program.tracer import Tracer
 
 

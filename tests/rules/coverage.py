@@ -6,10 +6,8 @@ import numpy as np
 import scipy.special
 from numpy.testing import overrides
 
-from gradrules.core.builtin import Refused
-from gradrules.core.linear_maps import NoDerivative
-from gradrules.core.operation import operation
-from gradrules.rules import special
+from gradrules.core.operation import operation, registered
+from gradrules.rules.loading import load_special_ufuncs
 
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 MARKER = "<!-- Generated from the registry by tests/rules/coverage.py. -->"
@@ -20,9 +18,9 @@ CLASSES = ("differentiable", "no derivative", "refused")
 def classify(function):
     """One of CLASSES, or None if no built-in rule mentions the function."""
     op = operation(function)
-    if op.builtin is Refused:
+    if op.traits.refused:
         return "refused"
-    if op.builtin is NoDerivative:
+    if op.traits.constant:
         return "no derivative"
     return None if op.composite is None else "differentiable"
 
@@ -37,10 +35,17 @@ def ufuncs():
     return overrides.get_overridable_numpy_ufuncs()
 
 
+def special_ufuncs():
+    """Those that have a rule."""
+    load_special_ufuncs()
+    found = [op.function for op in registered() if op.composite and type(op.function) is np.ufunc]
+    return [u for u in found if getattr(scipy.special._ufuncs, u.__name__, None) is u]
+
+
 def table():
     groups = {"Ufuncs": [u for u in ufuncs() if getattr(np, u.__name__, None) is u]}
     groups |= {f"`{m}`": [f for f in functions() if f.__module__ == m] for m in MODULES}
-    groups["`scipy.special`"] = [u for u in special.load() if hasattr(scipy.special, u.__name__)]
+    groups["`scipy.special`"] = [u for u in special_ufuncs() if hasattr(scipy.special, u.__name__)]
     lines = []
     for title, members in groups.items():
         lines += [f"## {title}", "", "| Class | Count | Names |", "| --- | --- | --- |"]

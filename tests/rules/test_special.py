@@ -11,10 +11,9 @@ import scipy.special
 from scipy.special import _ufuncs as sp
 
 import gradrules as gr
-from gradrules.rules import special
 
 from .cases.special import CASES
-from .coverage import classify
+from .coverage import classify, special_ufuncs
 
 X = object()  # stands for the argument that is differentiated
 
@@ -274,7 +273,7 @@ def test_two_derivatives_by_relative_error(name, arguments, points):
 
 
 def test_every_rule_has_a_case():
-    ours = {f for f in special.load() if classify(f) == "differentiable"}
+    ours = {f for f in special_ufuncs() if classify(f) == "differentiable"}
     assert ours == {f for case in CASES for f in case.covers}
     assert len(ours) >= 115
 

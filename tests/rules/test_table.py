@@ -159,5 +159,6 @@ def rule_of(function):
 
 def test_every_rule_has_a_case():
     covered = {rule_of(function) for case in CASES.values() for function in case.covers}
-    ours = [op.function for op in registered() if classify(op.function) == "differentiable"]
+    reached = [op.function for op in registered() if not op.needs_wrapper]
+    ours = [function for function in reached if classify(function) == "differentiable"]
     assert [function for function in ours if rule_of(function) not in covered] == []

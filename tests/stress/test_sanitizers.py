@@ -23,7 +23,7 @@ def separate_buffers():
                 buffer.exported |= buffer.constant is None and buffer.var is None
         return 0
 
-    native._plan_arena = plan
+    native.plan_arena = plan
 
 
 def layouts(x):

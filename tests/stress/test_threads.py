@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 import gradrules as gr
 from gradrules.core import locks
 from gradrules.dispatch import installed
-from gradrules.rules.numpy import ufunc_methods
 
 THREADS = 8
 X = np.array([0.3, -0.7, 1.1])
@@ -157,7 +156,7 @@ def passes_in_a_fork_during(action, check):
 
 def test_fork_while_another_thread_declares():
     def hold(pause):
-        with locks.declaring, installed._publishing, ufunc_methods._declaring:
+        with locks.declaring, installed._publishing:
             pause()
 
     def check():

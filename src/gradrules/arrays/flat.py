@@ -7,10 +7,10 @@ import numpy as np
 
 from gradrules.arrays import views
 from gradrules.core.levels import concrete
-from gradrules.core.operands import as_array, converters
+from gradrules.core.operands import HoldsArray, as_array
 
 
-class Flat:
+class FlatIterator(HoldsArray):
     __slots__ = ("base", "index")
     __hash__ = None  # type: ignore[assignment]
 
@@ -20,7 +20,7 @@ class Flat:
     def __len__(self) -> int:
         return int(self.base.size)
 
-    def __iter__(self) -> "Flat":
+    def __iter__(self) -> "FlatIterator":
         return self
 
     def __next__(self) -> Any:
@@ -65,11 +65,13 @@ class Flat:
     def copy(self) -> Any:
         return self.base.flatten()
 
+    _as_operand = copy
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.copy(), dtype)
 
 
-class Flags:
+class ArrayFlags:
     """`x.flags`, through which the array inside the box cannot be changed."""
 
     __slots__ = ("_array",)
@@ -98,6 +100,4 @@ def _comparing(name: str) -> Any:
 
 
 for _name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
-    setattr(Flat, _name, _comparing(_name))
-
-converters.append(lambda value: value.copy() if type(value) is Flat else None)
+    setattr(FlatIterator, _name, _comparing(_name))

@@ -17,7 +17,7 @@ import numpy as np
 
 from gradrules.arrays import callers, views
 from gradrules.core.levels import Box, concrete, decide
-from gradrules.core.operands import as_array, as_operand, converters, dtype_of, is_inexact, shape_of
+from gradrules.core.operands import HoldsArray, as_array, as_operand, dtype_of, is_inexact, shape_of
 from gradrules.errors import NoRuleError, name_of
 
 FIX = "Convert the columns with .to_numpy(), and compute on the arrays."
@@ -198,7 +198,7 @@ class Indexer:
 
 # A dataclass, so that whatever looks into containers for tracked values finds the one in here.
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
-class Labelled:
+class Labelled(HoldsArray):
     """An array with the labels of a Series or DataFrame. It follows pandas, or raises."""
 
     _data: Any
@@ -232,19 +232,22 @@ class Labelled:
         return call_function(function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        self._keep_from_pandas(sys._getframe(1))
+        self._keep_from_pandas()
         return np.array(self._data, dtype, copy=copy)
 
-    def _keep_from_pandas(self, caller: Any) -> None:
+    def _as_operand(self) -> Any:
+        return self._data
+
+    def _keep_from_pandas(self) -> None:
         """It would take the elements by position, and not see their NaN."""
-        if isinstance(self._data, Box) and is_inexact(self._data) and callers.is_pandas(caller):
+        if isinstance(self._data, Box) and is_inexact(self._data) and callers.is_pandas(depth=2):
             raise UnsupportedError("putting a result into a Series or DataFrame")
 
     def __len__(self) -> int:
         return len(self._data)
 
     def __iter__(self) -> Any:
-        self._keep_from_pandas(sys._getframe(1))
+        self._keep_from_pandas()
         return iter(self.tolist() if self.ndim == 1 else self._labels.axes[1])
 
     def __contains__(self, key: Any) -> bool:
@@ -424,5 +427,3 @@ for _name in ("at", "iat", "iloc", "loc"):
 _define("abs", abs)
 _define("dot", _matmul)
 _define("div", operator.truediv)
-
-converters.append(lambda value: value._data if type(value) is Labelled else None)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradrules.arrays.flat import Flags, Flat
-from gradrules.core.levels import concrete, decide, is_tracked, this_thread
+from gradrules.arrays.flat import ArrayFlags, FlatIterator
+from gradrules.core.levels import Recorder, concrete, decide, is_tracked, note_layout
 from gradrules.core.operands import as_operand, dtype_of, is_inexact, shape_of
 from gradrules.errors import EscapeError, NoRuleError
 
@@ -45,8 +45,7 @@ def _refused(name: str, fix: str) -> Any:
 
 def _laid_out(value: Any) -> Any:
     """The plain value, for a question about its memory."""
-    for trace in this_thread.traces:
-        trace.note_layout()
+    note_layout()
     value = concrete(value)
     return value if hasattr(value, "strides") else np.asarray(value)[()]
 
@@ -56,7 +55,7 @@ def _as_python(number: Any) -> Any:
     if not is_inexact(number):
         return np.asarray(decide(number)).item()
     wide = np.promote_types(dtype_of(number), float)
-    if number._trace.records:
+    if isinstance(number._trace, Recorder):
         return number._trace.as_python_number(number.astype(wide))
     return (number if wide == dtype_of(number) else number.astype(wide))._as(python=True)
 
@@ -95,7 +94,7 @@ class NumPyMethods:
 
     @property
     def flat(self: Any) -> Any:
-        return Flat(self if isinstance(self, np.ndarray) else np.copy(self))
+        return FlatIterator(self if isinstance(self, np.ndarray) else np.copy(self))
 
     @flat.setter
     def flat(self: Any, value: Any) -> None:
@@ -115,7 +114,7 @@ class NumPyMethods:
 
     @property
     def flags(self) -> Any:
-        return Flags(self) if type(plain := _laid_out(self)) is np.ndarray else plain.flags
+        return ArrayFlags(self) if type(plain := _laid_out(self)) is np.ndarray else plain.flags
 
     @property
     def base(self) -> Any:

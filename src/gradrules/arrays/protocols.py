@@ -26,7 +26,7 @@ def call_function(function: Any, receiver: Box, args: Any, kwargs: dict[str, Any
     op = operation(function)
     if not op.is_numpy:
         # np.zeros(3, like=x): NumPy has taken `like` out of the call.
-        return op(*args, **kwargs, like=receiver)
+        return op.call(args, {**kwargs, "like": receiver})
     if not COMMON_LEAVES.issuperset(map(type, args)) and any(map(labelled.has_labels, args)):
         if function is np.clip or type(args[0]) is labelled.Labelled:
             return labelled.call_function(function, args, kwargs)
@@ -34,7 +34,7 @@ def call_function(function: Any, receiver: Box, args: Any, kwargs: dict[str, Any
     out = kwargs.pop("out", None)
     if len(args) > (position := position_of_out(function)):
         out, args = args[position], (*args[:position], None, *args[position + 1 :])
-    result = op(*args, **kwargs)
+    result = op.call(args, kwargs)
     if out is None:
         return result
     if shape_of(result) != out.shape:
@@ -59,7 +59,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any
         return _call_method(ufunc, method, inputs, options)
     operands = [as_operand(value) for value in inputs]
     if not options:
-        return operation(ufunc)(*operands)
+        return operation(ufunc).call(operands, options)
     outs = options.pop("out", None) or (None,) * ufunc.nout
     where = options.pop("where", True)
     casting = options.pop("casting", "same_kind")
@@ -72,11 +72,11 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any
     if "signature" in options:
         raise NoRuleError(f"{name_of(ufunc)} is not differentiated with signature=. Use dtype=.")
     if where is True:
-        results = operation(ufunc)(*operands, **options)
+        results = operation(ufunc).call(operands, options)
     else:
         where = as_array(where)
         with np.errstate(all="ignore"):  # NumPy does not compute the elements that are left out
-            results = operation(ufunc)(*operands, **options)
+            results = operation(ufunc).call(operands, options)
     stored = [
         _deliver(result, out, where, casting, order)
         for result, out in zip(results if ufunc.nout > 1 else (results,), outs, strict=True)
@@ -107,7 +107,7 @@ def _deliver(result: Any, out: Any, where: Any, casting: str, order: Any) -> Any
 
 def _call_method(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
     outs = options.pop("out", None)
-    result = operation(getattr(ufunc, method))(*inputs, **options)
+    result = operation(getattr(ufunc, method)).call(inputs, options)
     if outs is None:
         return result
     pairs = zip(outs, result if ufunc.nout > 1 else (result,), strict=True)

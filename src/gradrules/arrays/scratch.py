@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.views import ArrayBox
 from gradrules.core.levels import this_thread
 from gradrules.core.operands import is_inexact
 from gradrules.errors import ArgumentError
-from gradrules.tracked import TrackedArray
 
 
 class Scratch:
@@ -29,7 +29,7 @@ class Scratch:
 
 def is_scratch(value: Any) -> bool:
     """Also true of the copy that an outer operator made, so that an inner one makes its own."""
-    return type(value) is Scratch or (type(value) is TrackedArray and value._scratch)
+    return type(value) is Scratch or (issubclass(type(value), ArrayBox) and value._scratch)
 
 
 def tracked_buffer(array: Any) -> Any:
@@ -43,6 +43,6 @@ def scratch_copy(value: Any, as_complex: bool = False) -> Any:
     if as_complex and is_inexact(copy):
         copy = copy.astype(np.result_type(copy, 1j))
     copy = tracked_buffer(copy)
-    if type(copy) is TrackedArray:
+    if isinstance(copy, ArrayBox):
         copy._scratch = True
     return copy

@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.levels import Box, concrete, decide, is_tracked, top_trace
+from gradrules.core.levels import Box, Trace, concrete, decide, is_tracked, top_trace
 from gradrules.core.operands import as_operand, dtype_of, shape_of
 from gradrules.core.operation import NO_KEYWORDS, Operation, operation
 from gradrules.core.snapshots import snapshot
+from gradrules.core.values import Array, DType, Plain, Shape
 from gradrules.errors import ArgumentError, EscapeError
 
 GETITEM = operation(operator.getitem)
@@ -35,6 +36,59 @@ def _without_write_access(array: Any) -> Any:
 READ_ONLY = operation(_without_write_access)
 
 
+class ArrayBox(Box):
+    """What a boxed array keeps, so that its views and the writes to it can be followed."""
+
+    __slots__ = (
+        *("_exposed", "_frozen", "_positions", "_scratch", "_slot", "_version", "_view"),
+        *("_dtype", "_shape"),
+    )
+
+    def __init__(self, value: Any, trace: Trace, node: Any) -> None:
+        self._value, self._trace, self._slot = value, trace, node
+        self._shape: Shape = value.shape
+        self._dtype: DType = value.dtype
+        self._version = 0  # a root's counts its writes; a view's is the last that it has seen
+        self._view: View | None = None
+        self._positions: Array | None = None
+        self._exposed: list[_Exposed] | None = None
+        self._frozen: tuple[int, Array] | None = None  # a snapshot, and the version that it shows
+        self._scratch = False
+
+    @property
+    def _root(self) -> ArrayBox:
+        return self if self._view is None else self._view.root
+
+    @property
+    def _node(self) -> Any:
+        if self._view is not None and self._version != self._view.root._version:
+            refresh(self)
+        return self._slot
+
+    @_node.setter
+    def _node(self, node: Any) -> None:
+        self._slot = node
+
+    def _open(self) -> Any:
+        if self._view is not None and self._version != self._view.root._version:
+            refresh(self)
+        return self._value
+
+    def _snapshot(self) -> Any:
+        root = self._root
+        if not concrete(root).flags.writeable:
+            return self
+        if self._frozen is None or self._frozen[0] != root._version:
+            copy = np.copy(self)  # type: ignore[call-overload]
+            concrete(copy).setflags(False)
+            self._frozen = (root._version, copy)
+        return self._frozen[1]
+
+
+# A plain array that shows a box's contents, the box, and how to compute the one from the other.
+_Exposed = tuple[weakref.ref[Plain], ArrayBox, Callable[[Any], Plain]]
+
+
 class View:
     """How a view comes from its parent: `op(parent, *args, **kwargs)`."""
 
@@ -43,7 +97,7 @@ class View:
     def __init__(self, parent: Any, op: Operation, args: Any, kwargs: dict[str, Any]) -> None:
         self.parent, self.op, self.args, self.kwargs = parent, op, args, kwargs
         earlier: View | None = parent._view
-        self.root: Any = parent if earlier is None else earlier.root
+        self.root: ArrayBox = parent._root
         # np.real or np.imag, if the view shows only that part of a complex root.
         self.part: Any = op.function if op.function in (np.real, np.imag) else None
         if earlier is not None and earlier.part is not None:
@@ -66,7 +120,11 @@ class View:
 def bind_view(op: Operation, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A core operation whose result is a view wherever NumPy's is."""
     result = op.bind(array, *args, **kwargs)
-    if hasattr(result, "_view") and hasattr(array, "_view") and result._trace is array._trace:
+    if (
+        type(result) is type(array)
+        and isinstance(array, ArrayBox)
+        and result._trace is array._trace
+    ):
         if is_view_of(result, array) and (not array._trace.verbatim or array._trace.records):
             result._view = view = View(array, op, args, kwargs)
             result._version = view.root._version
@@ -83,9 +141,7 @@ def is_view_of(result: Any, array: Any) -> bool:
 
 def was_written(value: Any) -> bool:
     """Whether a value is a boxed array, or a view of one, that has been changed in place."""
-    if not hasattr(type(value), "_view"):
-        return False
-    return bool((value if value._view is None else value._view.root)._version)
+    return issubclass(type(value), ArrayBox) and bool(value._root._version)
 
 
 def mark_stale(view: Any) -> None:
@@ -96,7 +152,7 @@ def read_only(value: Any) -> Any:
     """A view that refuses writes. Anything but an array is returned as it is."""
     if type(value) is np.ndarray:
         return _without_write_access(value) if value.flags.writeable else value
-    if isinstance(value, Box) and hasattr(value, "_view") and concrete(value).flags.writeable:
+    if issubclass(type(value), ArrayBox) and concrete(value).flags.writeable:
         return bind_view(READ_ONLY, value)
     return value
 
@@ -243,7 +299,7 @@ def write(target: Any, index: Any, value: Any, add: bool = False) -> None:
     target._trace.write(target, index, value, add)
     target._version += 1
     if target._exposed:
-        _refresh_exposed(target)
+        refresh_exposed(target)
 
 
 def _is_everything(index: Any) -> bool:
@@ -301,13 +357,13 @@ def expose(array: Any, contents: Callable[[Any], Any]) -> Any:
     """A read-only `contents(array)` that follows later writes, as `np.asarray`'s result would."""
     exposed = contents(array)
     exposed.setflags(False)
-    root = array if array._view is None else array._view.root
+    root = array._root
     alive = [entry for entry in root._exposed or () if entry[0]() is not None]
     root._exposed = [*alive, (weakref.ref(exposed), array, contents)]
     return exposed
 
 
-def _refresh_exposed(root: Any) -> None:
+def refresh_exposed(root: Any) -> None:
     for reference, array, contents in root._exposed:
         if (exposed := reference()) is not None:
             exposed.setflags(True)

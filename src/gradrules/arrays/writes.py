@@ -1,4 +1,4 @@
-"""Indexed writes and joins as pure functions, which is how programs see them."""
+"""Indexed writes as pure functions, which is how programs see them."""
 
 from typing import Any
 
@@ -39,13 +39,3 @@ def _repeats(shape: tuple[int, ...], index: Any) -> Any:
     order = np.arange(picked.size).reshape(picked.shape)
     winners[index] = order
     return winners[index] != order
-
-
-def stacked(*arrays: Any) -> Any:
-    """`np.stack(arrays)`, with each array an argument of its own."""
-    return np.array(arrays)
-
-
-def joined(*arrays: Any, axis: int) -> Any:
-    """`np.concatenate(arrays, axis)`, with each array an argument of its own."""
-    return np.concatenate(arrays, axis)

@@ -1,24 +1,23 @@
 """A framework's function as a primitive whose pullback is such a primitive again."""
 
-import dis
 import functools
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from types import CellType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gradrules.bridges._common import check_callable, own_tangent, replaced
-from gradrules.core.containers import LEAF, flatten, map_leaves
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.copying import Variable
 from gradrules.core.levels import Box
 from gradrules.core.locks import new_lock
+from gradrules.core.reachable import Reachable, load
+from gradrules.core.rebinding import Rebinding, Setting, Usage
 from gradrules.core.tangents import Thunk
+from gradrules.core.values import Function
 from gradrules.decorators import grad, primitive
-from gradrules.errors import GradRulesError, NoRuleError, TangentError, name_of
+from gradrules.errors import ArgumentError, GradRulesError, NoRuleError, TangentError, name_of
 from gradrules.operators.backend import Backend, Pullback
 from gradrules.operators.modes import Reverse
-
-Function = Callable[..., Any]
 
 
 class Framework(NamedTuple):
@@ -140,15 +139,15 @@ class ImportedBackend(Backend):
 
     def _imported(self, f: Function) -> Function:
         def call(*args: Any) -> Any:
-            closure = _Closure(f)
+            closure = _WithBoxesFirst(f)
             return _run(_Foreign(self._framework, closure, name_of(f)), *closure.boxes, *args)
 
         call.__qualname__ = name_of(f)
         return call
 
 
-class _Closure:
-    """`f`, taking first the tracked or traced values that it holds, such as constant arguments.
+class _WithBoxesFirst:
+    """`f`, taking first the tracked or traced values that it reaches, such as constant arguments.
 
     A framework cannot compute with those, and `prepare` has new ones at each replay. Its
     closure is put back as it was for each call, since a loop may have moved on by then.
@@ -157,58 +156,35 @@ class _Closure:
     _lock = new_lock()
 
     def __init__(self, f: Function) -> None:
-        self.f = f
-        self.slots: list[tuple[Any, str, list[Any], Any, list[int]]] = []
-        self.boxes: list[Any] = []
-        for owner, name in _slots(f, set()):
-            leaves, structure = flatten(value := getattr(owner, name))
-            if positions := [i for i, leaf in enumerate(leaves) if isinstance(leaf, Box)]:
-                self.slots.append((owner, name, leaves, structure, positions))
-                self.boxes += [leaves[i] for i in positions]
-            elif type(owner) is types.CellType:
-                self.slots.append((owner, name, [value], LEAF, []))
+        self._f, self._reachable = f, Reachable(f, skip_logs=True)
+        self._usage = Usage(self._reachable)
+        self._variables: dict[Variable, Setting] = {}
+        self.boxes: list[Box] = []
+        for _, place, key, value in self._reachable.references:
+            setting = Setting(place, key, value)
+            if place is None or (id(place), key) in self._variables:
+                continue
+            is_cell = type(place) is CellType
+            if is_cell and self._usage.assigns(setting):
+                continue
+            if (boxes := _boxes_in(value)) or is_cell:
+                self._variables[id(place), key] = setting
+                self.boxes += boxes
 
-    def __call__(self, *values: Any) -> Any:
-        if not self.slots:
-            return self.f(*values)
-        remaining = iter(values)
+    def __call__(self, *values: object) -> Any:
+        remaining, settings = iter(values), []
+        for place, key, value in self._variables.values():
+            if _boxes_in(value):
+                value = map_leaves(lambda x: next(remaining) if isinstance(x, Box) else x, value)
+            settings.append(Setting(place, key, value))
         with self._lock:
-            before = [(owner, name, getattr(owner, name)) for owner, name, *_ in self.slots]
-            try:
-                for owner, name, leaves, structure, positions in self.slots:
-                    parts = [next(remaining) for _ in positions]
-                    setattr(owner, name, structure.build(replaced(leaves, positions, parts)))
-                return self.f(*remaining)
-            finally:
-                for slot in before:
-                    setattr(*slot)
+            changed = [s for s in settings if load(s.place, s.key) is not s.value]
+            with Rebinding(self._f, self._reachable, self._usage, changed) as f:
+                return f(*remaining)
 
 
-def _slots(value: Any, seen: set[int]) -> Iterator[tuple[Any, str]]:
-    """The closures' cells, and the attributes of the operators' own objects, that are in reach."""
-    if id(value) in seen or isinstance(value, (Box, type, np.ndarray)):
-        return
-    seen.add(id(value))
-    found: list[tuple[Any, str]] = []
-    if type(value) is types.FunctionType:
-        code, written = value.__code__, _written(value.__code__)
-        named = zip(code.co_freevars, value.__closure__ or (), strict=True)
-        cells = [cell for name, cell in named if name not in written and _is_filled(cell)]
-        found = [(cell, "cell_contents") for cell in cells if id(cell) not in seen]
-        seen.update(map(id, cells))
-        found.append((value, "__defaults__"))
-    elif type(value).__module__.startswith("gradrules.operators"):
-        found = [(value, name) for name in getattr(value, "__dict__", ())]
-    for slot in found:
-        yield slot
-        for leaf in flatten(getattr(*slot))[0]:
-            yield from _slots(leaf, seen)
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    return cell != types.CellType()  # comparing with an empty cell never looks at the contents
-
-
-@functools.lru_cache(256)
-def _written(code: types.CodeType) -> set[str]:
-    return {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_DEREF"}
+def _boxes_in(value: object) -> list[Box]:
+    try:
+        return [leaf for leaf in flatten(value)[0] if isinstance(leaf, Box)]
+    except ArgumentError:  # it contains itself, so the walk has found any box by another variable
+        return []

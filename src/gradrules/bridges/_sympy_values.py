@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import sympy
 
+from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
-
-Function = Callable[..., Any]
 
 
 def _folded(function: Function) -> Function:

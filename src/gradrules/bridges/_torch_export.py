@@ -13,8 +13,7 @@ from gradrules.bridges._common import check_callable
 from gradrules.bridges._torch_tensors import is_differentiable, to_array, to_tensor
 from gradrules.core.containers import LEAF, flatten
 from gradrules.core.operands import as_array, is_inexact, is_number
-from gradrules.core.snapshots import snapshot
-from gradrules.custom.foreign import own_copy
+from gradrules.core.snapshots import own_copy, snapshot
 from gradrules.errors import ArgumentError
 from gradrules.operators.arguments import as_output
 from gradrules.operators.products import Recording, push

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,9 +14,9 @@ from gradrules.bridges._common import check_callable, replaced
 from gradrules.bridges._imported import Framework, ImportedBackend, ImportedRule
 from gradrules.bridges._torch_tensors import is_differentiable, to_array, to_tensor
 from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.values import Function
 from gradrules.errors import NoRuleError, name_of
 
-Function = Callable[..., Any]
 Tensors = Sequence[Any]
 
 # While a function runs to be differentiated: the hand-written backwards that it has called.

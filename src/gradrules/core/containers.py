@@ -14,6 +14,16 @@ from gradrules.errors import ArgumentError
 MAX_DEPTH = 100
 
 
+class Provisional:
+    """Extension point: a dataclass in place of another package's object, which can hold no box."""
+
+    __slots__ = ()
+
+    def _when_rebuilt(self) -> Any:
+        """The real object if no leaf is boxed any more, else this one."""
+        raise NotImplementedError
+
+
 class Structure(NamedTuple):
     """A container without its leaves. Hashable, and equal for containers of one form."""
 
@@ -45,7 +55,7 @@ class Structure(NamedTuple):
         instance: Any = object.__new__(kind)
         for name, part in named:
             object.__setattr__(instance, name, part)
-        return instance._when_rebuilt() if hasattr(kind, "_when_rebuilt") else instance
+        return instance._when_rebuilt() if issubclass(kind, Provisional) else instance
 
     def size(self) -> int:
         """The number of leaves."""

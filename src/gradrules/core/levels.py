@@ -8,19 +8,24 @@ all there is to nesting.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeGuard
 
 import numpy as np
 
 from gradrules.core.containers import flatten, map_leaves
-from gradrules.errors import EscapeError, GradRulesError, describe, is_ours
+from gradrules.core.values import Shape
+from gradrules.errors import EscapeError, GradRulesError, describe, outside_frame
 
 if TYPE_CHECKING:
+    from gradrules.core.linear_maps import UserCall
     from gradrules.core.operation import Operation
+
+Mode = Literal["reverse", "forward"]
 
 _next_level = itertools.count(1).__next__
 
@@ -42,7 +47,8 @@ class Box:
     _trace: Trace
     _value: Any
     _node: Any
-    shape: tuple[int, ...]
+    shape: Shape
+    _plain_class: ClassVar[type] = object  # what the class stands for in an annotation
     _is_python = False  # it stands for a Python float, though it holds a np.float64
 
     def _as(self, python: bool) -> Any:
@@ -66,6 +72,8 @@ class _Thread(threading.local):
 this_thread = _Thread()
 # Every thread's traces. While it is empty, a primitive has nothing to look for.
 live_traces: set[Trace] = set()
+# Those among them that are told of each call before it goes to a rule.
+call_watchers: set[Trace] = set()
 
 
 class Trace:
@@ -74,8 +82,10 @@ class Trace:
     differentiates: ClassVar[bool] = True
     records: ClassVar[bool] = False  # it makes a program
     verbatim: ClassVar[bool] = False  # it sees primitives and `stop_gradient` as they were called
-    mode: ClassVar[Literal["reverse", "forward"]] = "reverse"  # the rules that it prefers
-    listener: Any = None  # told of each call of a user's rule, for the checkers
+    mode: ClassVar[Mode] = "reverse"  # the rules that it prefers
+    listener: Callable[..., None] | None = (
+        None  # told of each call of a user's rule, for the checkers
+    )
     _refused: tuple[EscapeError, object] | None = None  # the last conversion, and who asked for it
 
     def __init__(self) -> None:
@@ -84,21 +94,27 @@ class Trace:
         self.made_object_arrays = False
         self.at_end: list[Callable[[], None]] = []
         self.transposes = False  # its boxes are cotangents, and what is done to them must be linear
-        self.refreshed: list[Any] | None = None  # while it is a list, views add themselves to it
+        self.refreshed: list[Box] | None = None  # while it is a list, views add themselves to it
 
     def __enter__(self) -> Self:
         this_thread.traces.append(self)
         live_traces.add(self)
+        if self.records or self.verbatim:
+            call_watchers.add(self)
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         self.closed = ENDED
         live_traces.discard(self)
+        call_watchers.discard(self)
         this_thread.traces.remove(self)
         while self.at_end:
             self.at_end.pop()()
         refused, self._refused = self._refused, None
-        if refused and isinstance(error, Exception) and not isinstance(error, GradRulesError):
+        is_foreign = isinstance(error, Exception) and not isinstance(error, GradRulesError)
+        if refused and is_foreign and traceback is not None:
             while traceback.tb_next is not None:
                 traceback = traceback.tb_next
             if refused[1] == (traceback.tb_frame.f_code, traceback.tb_lasti):
@@ -111,9 +127,7 @@ class Trace:
         """The error for a conversion. C code, such as brentq's, may replace it with its own, so
         it is raised again if the instruction that asked for the conversion ends the trace.
         """
-        frame = sys._getframe(1)
-        while is_ours(frame) and frame.f_back is not None:
-            frame = frame.f_back
+        frame = outside_frame()
         self._refused = EscapeError(message), (frame.f_code, frame.f_lasti)
         return self._refused[0]
 
@@ -130,7 +144,7 @@ class Trace:
         return self.process(op, args, {})
 
     def intercept(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Take a call as the user wrote it, or return NO_MATCH. Only `interceptors` are asked."""
+        """Take a call as the user wrote it, or return NO_MATCH. Only verbatim traces are asked."""
         raise NotImplementedError
 
     def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -139,12 +153,16 @@ class Trace:
             raise EscapeError(str(self.closed))
         return op.run_whole(*map_leaves(self.open, (tuple(args), kwargs)))
 
-    def open(self, value: Any) -> Any:
+    def owns(self, value: object) -> TypeGuard[Box]:
+        """Whether a value is a box of this trace."""
+        return isinstance(value, Box) and value._trace is self
+
+    def open(self, value: object) -> Any:
         """What a value holds if it is a box of this trace; else the value."""
         return value._open() if isinstance(value, Box) and value._trace is self else value
 
-    def process_rule(self, call: Any) -> Any:
-        """Run a `RuleCall`. Only traces that differentiate are asked to."""
+    def process_rule(self, call: UserCall) -> Any:
+        """Run a user's rule. Only traces that differentiate are asked to."""
         raise NotImplementedError
 
     def process_primitive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -165,11 +183,33 @@ class Trace:
             raise EscapeError(str(self.closed))
         return box._open()
 
-    def note(self, dependency: Any) -> None:
+    def note(self, op: Operation) -> None:
         """Hear that the result depends on the present rules of an operation."""
 
     def note_layout(self) -> None:
         """Hear that the result may depend on how the arguments lie in memory."""
+
+
+class Recorder(Trace):
+    """A trace that makes a program, as the layers below `program` need to know it."""
+
+    differentiates = False
+    records = True
+
+    def mark(self) -> int:
+        """The present place in the program."""
+        raise NotImplementedError
+
+    def guarded_since(self, mark: int) -> bool:
+        raise NotImplementedError
+
+    def discard_since(self, mark: int) -> None:
+        """Let the steps since `mark` be dead code, unless something later does use them."""
+        raise NotImplementedError
+
+    def as_python_number(self, new: Any) -> Any:
+        """Let a scalar that was just recorded stand for a Python number."""
+        raise NotImplementedError
 
 
 def top_trace(values: Iterable[Any]) -> Trace | None:
@@ -257,9 +297,25 @@ def is_differentiating() -> bool:
     return any(trace.differentiates and trace.closed is None for trace in this_thread.traces)
 
 
-def recording_trace() -> Any:
+def recording_trace() -> Recorder | None:
     """The trace of the `prepare` that this thread is in, unless a fence has closed it."""
     for trace in this_thread.traces:
-        if trace.records and trace.closed is None:
+        if isinstance(trace, Recorder) and trace.closed is None:
             return trace
     return None
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keep a check or a trial run out of the program that `prepare` is making."""
+    recorder = recording_trace()
+    mark = 0 if recorder is None else recorder.mark()
+    yield
+    if recorder is not None:
+        recorder.discard_since(mark)
+
+
+def note_layout() -> None:
+    """Tell `prepare` that the result may depend on how the arguments lie in memory."""
+    for trace in this_thread.traces:
+        trace.note_layout()

@@ -1,14 +1,17 @@
 """The derivative of one call, as the linear map that a trace applies."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from gradrules.core.levels import Box
+from gradrules.core.operands import as_array
 from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.tangents import NotImplementedTangent, Scatter, Thunk, conjugate, spread
+from gradrules.core.values import Array, Function
 from gradrules.errors import NoRuleError, name_of
 
 # One entry for each argument, which is None unless its tangent is needed.
@@ -40,6 +43,19 @@ class Derivative:
         """
         return self.pull(g, wanted), [True] * len(wanted)
 
+    def describe(self) -> str:
+        """What it is the derivative of, for `debug_nans`."""
+        raise NotImplementedError
+
+
+class UserCall(Protocol):
+    """A call that goes to a user's rule, as `custom` hands it to a trace."""
+
+    leaves: list[Any]  # of its arguments
+
+    def linearize(self, wanted: Wanted) -> tuple[Any, Derivative]:
+        """Run the rule on the leaves, with the wanted ones opened."""
+
 
 def force(tangent: Any, op: Operation, position: int) -> Any:
     while type(tangent) is Thunk:
@@ -59,6 +75,9 @@ class Elementwise(Derivative):
 
     def __init__(self, op: Operation, partials: Callable[..., Any], value: Any, args: Any) -> None:
         self.op, self.partials, self.value, self.args = op, partials, value, args
+
+    def describe(self) -> str:
+        return name_of(self.op.function)
 
     def _factors(self, wanted: Wanted) -> list[Any]:
         value, args = self.value, self.args
@@ -118,54 +137,28 @@ def _is_python(value: Any) -> bool:
     return type(value) in _PYTHON_NUMBERS
 
 
-class Total(Derivative):
-    """The derivative of the sum of a whole array, in which most functions end."""
-
-    __slots__ = ("shape",)
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
-
-    def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
-        return (spread(g, self.shape),)
-
-    def pull_live(self, g: Any, live: Any, wanted: Wanted) -> tuple[Sequence[Any], Sequence[Any]]:
-        return self.pull(g, wanted), (True if live is True else spread(live, self.shape),)
-
-
-class Roll(Derivative):
-    """The derivative of rolling a vector, as periodic stencils do at every step."""
-
-    __slots__ = ("shift",)
-
-    def __init__(self, shift: int) -> None:
-        self.shift = shift
-
-    def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
-        return (rolled(g, -self.shift),)
-
-    def pull_live(self, g: Any, live: Any, wanted: Wanted) -> tuple[Sequence[Any], Sequence[Any]]:
-        return self.pull(g, wanted), (True if live is True else rolled(live, -self.shift),)
-
-
-def rolled(a: Any, shift: int, axis: int = 0) -> Any:
-    if type(a) is np.ndarray and a.ndim == 1 and a.size:  # several times as quick as np.roll
-        cut = -shift % a.size
-        return np.concatenate((a[cut:], a[:cut]))
-    return np.roll(a, shift, axis)
-
-
-class Pullback(Derivative):
+class CorePullback(Derivative):
     """The derivative of a core operation whose rule returned a pullback."""
 
     __slots__ = ("args", "kwargs", "op", "pullback")
 
-    def __init__(self, op: Operation, pullback: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, op: Operation, pullback: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
         self.op, self.pullback, self.args, self.kwargs = op, pullback, args, kwargs
+
+    def describe(self) -> str:
+        return name_of(self.op.function)
+
+    def rerun(self, args: Sequence[Any]) -> tuple[Any, Function]:
+        """The rule's value and pullback at other arguments."""
+        assert isinstance(self.op.derivative, PullbackRule)
+        return self.op.derivative.rule(*args, **self.kwargs)  # type: ignore[no-any-return]
 
     def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
         if self.op.traits.linear and len(wanted) == 1:
-            return (force(self.pullback(g)[0], self.op, 0),)
+            (tangent,) = self.pullback(g)
+            return (tangent if type(tangent) is np.ndarray else force(tangent, self.op, 0),)
         return self._forced(self.pullback, g, wanted)
 
     def _forced(self, pullback: Any, g: Any, wanted: Wanted) -> list[Any]:
@@ -186,9 +179,9 @@ class Pullback(Derivative):
             return self.pull(g, wanted), self.pull(live.astype(float), wanted)
         if traits.multilinear:
             return self._pull_products(g, live.astype(float), wanted)
-        if traits.reach is None:
+        if traits.pull_mask is None:
             return super().pull_live(g, live, wanted)
-        masks = traits.reach(live, *self.args, **self.kwargs)
+        masks = traits.pull_mask(live, *self.args, **self.kwargs)
         tangents = [
             t if t is None or type(t) is Scatter else np.where(mask, t, 0)
             for t, mask in zip(self.pull(g, wanted), masks, strict=False)
@@ -199,7 +192,7 @@ class Pullback(Derivative):
         """A sum of products is NaN only where a live element meets a factor that is not finite."""
 
         def pulled(cotangent: Any, factors: Sequence[Any]) -> list[Any]:
-            pullback = self.op.builtin.rule(*factors, **self.kwargs)[1]
+            pullback = self.rerun(factors)[1]
             return self._forced(pullback, cotangent, wanted)
 
         finite = [np.isfinite(arg) for arg in self.args]
@@ -217,38 +210,74 @@ def _as_mask(live: Any, g: Any) -> Any:
     return spread(np.True_, g.shape) if live is True else live
 
 
-class ElementwiseRule:
-    """A built-in `scalar_rule`."""
+class BuiltinRule:
+    """The derivative of a core operation, as `builtin.py` declares it."""
 
-    def __init__(self, rule: Callable[..., Any]) -> None:
+    def __init__(self, rule: Function) -> None:
         self.rule = rule
 
-    def linearize(self, op: Operation, args: list[Any], kwargs: Any) -> tuple[Any, Derivative]:
-        value = op.evaluate(*args, **kwargs)
+    def linearize(
+        self, op: Operation, args: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, Derivative]:
+        """The value at arguments of a lower level, and the derivative there."""
+        raise NotImplementedError
+
+
+class ElementwiseRule(BuiltinRule):
+    """A built-in `scalar_rule`."""
+
+    def linearize(
+        self, op: Operation, args: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, Derivative]:
+        if op.traits.in_double:
+            partials = functools.partial(self._in_double, op, kwargs)
+            value = op.bind(*args, **kwargs)
+            return value, Elementwise(op, partials, value, [as_array(arg) for arg in args])
+        # An outer level may track the arguments too, and only NumPy's functions find it themselves.
+        value = op.evaluate(*args, **kwargs) if op.is_numpy else op.bind(*args, **kwargs)
         if type(value) is complex:  # Python's own product, as np.float64 is a float
             value = np.complex128(value)
         if op.traits.linear:  # its partials are constants, so the tape need not keep the arrays
             return value, Elementwise(op, self.rule, None, (None,) * len(args))
         return value, Elementwise(op, self.rule, value, args)
 
+    def _in_double(self, op: Operation, kwargs: dict[str, Any], y: Array, *args: Array) -> Any:
+        """Giving numbers the result's dtype would make a degree a float, and an order complex."""
+        integers = _integer_positions(op.function)
+        wide = [_widened(arg, i in integers) for i, arg in enumerate(args)]
+        if y.dtype.char in "fF":
+            y = op.bind(*wide, **kwargs)
+        return self.rule(y, *wide, **kwargs)
 
-class PullbackRule:
+
+@functools.cache
+def _integer_positions(function: Function) -> list[int]:
+    """The arguments for which a ufunc has an integer loop."""
+    if not isinstance(function, np.ufunc):
+        return []
+    return [i for i in range(function.nin) if any(loop[i] in "ilqpn" for loop in function.types)]
+
+
+def _widened(x: Array, keep_integer: bool) -> Array:
+    if keep_integer and x.dtype.kind in "biu":
+        dtype = np.dtype("long")
+    else:
+        dtype = np.promote_types(x.dtype, np.float64)
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+class PullbackRule(BuiltinRule):
     """A built-in `grad` rule."""
 
-    def __init__(self, rule: Callable[..., Any]) -> None:
-        self.rule = rule
-
-    def linearize(self, op: Operation, args: list[Any], kwargs: Any) -> tuple[Any, Derivative]:
+    def linearize(
+        self, op: Operation, args: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, Derivative]:
         if op.traits.linear:
             value, pullback = self.rule(*args, **kwargs)
-            keep = op.traits.reach is not None
-            return value, Pullback(op, pullback, args if keep else None, kwargs)
+            keep = op.traits.pull_mask is not None
+            return value, CorePullback(op, pullback, args if keep else (), kwargs)
         for name, option in kwargs.items():
             if type(option) is np.ndarray or isinstance(option, Box):
                 kwargs[name] = snapshot(option)
         value, pullback = self.rule(*args, **kwargs)
-        return value, Pullback(op, pullback, args, kwargs)
-
-
-class NoDerivative:
-    """Marks a ufunc whose result is constant almost everywhere."""
+        return value, CorePullback(op, pullback, args, kwargs)

@@ -1,18 +1,26 @@
 """Turning what users pass for an array into a box, a plain array or a number."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operation import operation
-from gradrules.errors import NoRuleError
+from gradrules.core.values import Array
+from gradrules.errors import PACKAGE, NoRuleError, package_of
 
 _PYTHON_NUMBERS = {float, complex, int, bool}
 NUMBERS = (float, int, complex, np.number, np.bool_)
-# Called with any other object. One that knows its type returns an operand, else None.
-converters: list[Callable[[Any], Any]] = []
+
+
+class HoldsArray:
+    """Extension point: an object of ours that computes as the array inside it."""
+
+    __slots__ = ()
+
+    def _as_operand(self) -> Array:
+        raise NotImplementedError
 
 
 def as_operand(value: Any) -> Any:
@@ -28,9 +36,8 @@ def as_operand(value: Any) -> Any:
         if not _holds_box(value):
             return unbox_objects(np.asarray(value))
         return np.stack([as_operand(item) for item in value])
-    for convert in converters:
-        if (operand := convert(value)) is not None:
-            return operand
+    if issubclass(kind, HoldsArray):
+        return value._as_operand()
     if not isinstance(value, (np.matrix, np.ma.MaskedArray)):
         array = np.asarray(value)
         if array.ndim or array.dtype.kind in "biufc":
@@ -69,7 +76,7 @@ def overrides_ufuncs(value: Any) -> bool:
     kind, default = type(value), np.ndarray.__array_ufunc__
     if getattr(kind, "__array_ufunc__", default) is default:
         return False
-    return kind.__module__.partition(".")[0] not in ("gradrules", "pandas")
+    return package_of(kind) not in (PACKAGE, "pandas")
 
 
 def _holds_box(items: Any) -> bool:
@@ -122,3 +129,12 @@ def dtype_of(value: Any) -> np.dtype[Any]:
 
 def shape_of(value: Any) -> tuple[int, ...]:
     return getattr(value, "shape", ())
+
+
+def first_box(value: Any) -> Box | None:
+    """A box inside containers or object arrays, whether it is tracked or only traced."""
+    try:
+        leaves = flatten(value)[0]
+    except ValueError:  # it contains itself
+        return None
+    return next((x for x in map(unbox_objects, leaves) if isinstance(x, Box)), None)

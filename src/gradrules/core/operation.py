@@ -1,110 +1,156 @@
-"""The registry: one `Operation` for each function whose calls gradrules handles."""
+"""The registry: one `Operation` for each function whose calls gradrules handles.
+
+Whichever way a call arrives, by NumPy's protocols, through a primitive or from overdubbed code, its
+rule is looked for in this order:
+
+1. The rules that users declared for the function, and those that its own package ships (`rules`).
+2. The built-in rule (`run_builtin`), which `builtin.py` declares.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
-from gradrules.core.containers import flatten
-from gradrules.core.levels import Trace, holds_tracked, this_thread, top_trace
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import call_watchers, decide, holds_tracked, this_thread, top_trace
 from gradrules.core.locks import declaring
-from gradrules.errors import NoRuleError, name_of
+from gradrules.core.values import Function
+from gradrules.errors import PACKAGE, NoRuleError, name_of, package_of
+
+if TYPE_CHECKING:
+    from gradrules.core.linear_maps import BuiltinRule
 
 NO_KEYWORDS: dict[str, Any] = {}
 NO_MATCH = object()
-interceptors: set[Trace] = set()  # running traces that see a call before its rules or composite
 _DISPATCHING = (np.ufunc, type(np.sum))
 
 
 @dataclass(frozen=True, slots=True)
 class Traits:
-    """What a core operation promises beyond its rule. See docs/internals.md."""
+    """All that is known of an operation besides its rule. Each is optional."""
 
+    # Its derivative.
+    constant: bool = False  # almost everywhere, so it has none
+    refused: bool = False  # it raises when it is given a tracked value
     linear: bool = False  # in all its arrays together; its pullback reads no values
     multilinear: bool = False  # in each array alone
     linear_in: tuple[int, ...] = ()  # in each of these arguments alone
     rearranges: bool = False  # each result is a sum of some of the elements, unscaled
     selects: bool = False  # it may drop elements; an elementwise one where a partial is 0
+    pull_mask: Callable[..., tuple[Any, ...]] | None = None  # see `Derivative.pull_live`
+    in_double: bool = False  # its partials get the widest types that it takes, as SciPy's need
+
+    # Its calls and results.
     view: bool = False  # the result may be a view of the first argument
     varies: bool = False  # the result's shape or dtype depends on the values
-    reach: Callable[..., tuple[Any, ...]] | None = None  # see `Derivative.pull_live`
+    about_form: bool = False  # it reads only shapes and dtypes
+    needs_like: bool = False  # a constructor, which NumPy sends here only when given like=
+    hides_boxes: bool = False  # in callbacks or iterators, so only its composite can find them
+    inlined: bool = False  # traces that do not differentiate see its body
+    operator: Function | None = None  # Python's operator for it, which is quicker on scalars
+
+    # For the other traces, the passes and the native engine. See `Batch`, `Dependence`, `simplify`
+    # and `Lowering` for what each is given, and for what happens without it.
+    batch: Function | None = None
+    sparsity: Function | None = None
+    simplify: Function | None = None
+    c: str | Mapping[str, str] | None = None  # a ufunc's template: for floats, or by dtype kinds
+    lower: Function | None = None
+
+
+class DeclaredRules(Protocol):
+    """The rules that users have declared for a function. `dispatch` puts them on its operation."""
+
+    def apply(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The call's result, or NO_MATCH if it is left to the built-in rule."""
 
 
 class Operation:
     """A function, with the ways to differentiate it.
 
-    A call goes to the user's `rules` if one fits, else to the `composite`, which spells it in other
-    operations, else to the traces as a core operation with a `builtin` rule.
+    Its built-in rule starts at the `composite`. That spells it in other operations, or puts the
+    arguments in order and calls `bind`. Traces then see a *core* operation, with a `derivative`.
     """
 
     __slots__ = (
-        "builtin",
-        "composite",
-        "declarer",
-        "evaluate",
-        "function",
-        "plain_ufunc",
-        "rules",
-        "traits",
-        "version",
+        *("composite", "declarer", "derivative", "evaluate", "function", "is_loaded", "is_numpy"),
+        *("is_smooth_ufunc", "rules", "traits", "version"),
     )
     declarations: ClassVar[int] = 0  # counts changes to the rules of all operations
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Function) -> None:
         self.function = function
-        self.evaluate = function  # the same, but faster on scalars for Python's operators
-        self.rules: Any = None  # a dispatch.RuleSet
-        self.composite: Callable[..., Any] | None = None
-        self.builtin: Any = None  # one of the kinds in builtin.py
-        self.plain_ufunc: Any = False  # the composite, if that only binds a smooth `scalar_rule`
+        self.evaluate = function  # the same, or its `Traits.operator`
+        owner = getattr(function, "__self__", None)  # of np.add.reduce
+        # NumPy's protocols bring its calls with tracked values here.
+        self.is_numpy = type(function) in _DISPATCHING or type(owner) is np.ufunc
+        self.rules: DeclaredRules | None = None
+        self.version = 0  # of the rules
+        self.declarer = 0  # the thread that last changed them
+        self.is_loaded = False  # no module is still to declare its built-in rule
+        # Only `builtin.py` sets these.
+        self.composite: Function | None = None
+        self.derivative: BuiltinRule | None = None
         self.traits = Traits()
-        self.version = 0
-        self.declarer = 0  # the thread that last changed its rules
+        self.is_smooth_ufunc = False  # a bare call needs nothing but its partials
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Function, tuple[Function]]:
         return operation, (self.function,)
 
     @property
-    def is_numpy(self) -> bool:
-        """Whether NumPy's protocols bring calls with tracked values here."""
-        owner = getattr(self.function, "__self__", None)  # of np.add.reduce
-        return type(self.function) in _DISPATCHING or type(owner) is np.ufunc
+    def needs_wrapper(self) -> bool:
+        """Whether it has a built-in rule that only `overdub` or a primitive can send a call to."""
+        return self.composite is not None and not (self.is_numpy or self.traits.needs_like)
 
     def rules_changed(self) -> None:
         self.declarer = threading.get_ident()
         self.version += 1
         Operation.declarations += 1
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The whole call, as the user wrote it."""
-        for trace in this_thread.traces:
-            trace.note(self)
-        if interceptors and (top := top_trace(flatten((args, kwargs))[0])) in interceptors:
-            if (result := top.intercept(self, args, kwargs)) is not NO_MATCH:
-                return result
-        if self.rules is not None:
-            result = self.rules.apply(args, kwargs)
-            if result is not NO_MATCH:
-                return result
+        if call_watchers:
+            for trace in this_thread.traces:
+                trace.note(self)
+            if any(trace.verbatim for trace in tuple(call_watchers)):
+                top = top_trace(flatten((args, kwargs))[0])
+                if top is not None and top.verbatim and top in call_watchers:
+                    if (result := top.intercept(self, args, kwargs)) is not NO_MATCH:
+                        return result
+        if self.rules is not None and (result := self.rules.apply(args, kwargs)) is not NO_MATCH:
+            return result
+        return self.run_builtin(args, kwargs)
+
+    def run_builtin(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An argument that the composite has no parameter for is an error, never ignored."""
         try:
             if self.composite is None:
                 raise self.no_rule()
             return self.composite(*args, **kwargs)
         except NoRuleError:
-            if holds_tracked((args, kwargs)):
+            if self.traits.hides_boxes or holds_tracked((args, kwargs)):
                 raise
-        # Nothing is differentiated, so no rule is needed: `prepare` can replay any function.
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+            if self.traits.hides_boxes or holds_tracked((args, kwargs)):
+                detail = str(error).partition("() ")[2]
+                raise self.no_rule(f" for these arguments (it {detail})") from None
+        # Nothing is differentiated, so no rule is needed: `prepare` can replay any NumPy function.
+        if self.needs_wrapper:  # but others may return objects, which a replay cannot build
+            return self.function(*map_leaves(decide, tuple(args)), **map_leaves(decide, kwargs))
         return self.run_whole(args, kwargs)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """The call in its core form: arrays by position, options by keyword."""
         trace = top_trace(args)
-        if trace is None:
+        if trace is None or (self.traits.inlined and not trace.differentiates):
             return self.evaluate(*args, **kwargs)
         return trace.process(self, args, kwargs)
 
@@ -126,70 +172,83 @@ class Operation:
 class _Unpickled(list[Operation]):
     """Left behind when its function is pickled: primitives carry their rules themselves."""
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return list, ()
 
 
-_registry: dict[Any, Operation] = {}
+_registry: dict[object, Operation] = {}
 _ATTRIBUTE = "_gradrules_operation"
-# Called with a function that has no operation yet, to load the built-in rules that cover it.
-loaders: list[Callable[[Any], None]] = []
+_NO_TRAITS = Traits()
+
+RuleLoader = Callable[[object], None]
+_load_rules: RuleLoader | None = None
 
 
-def operation(function: Any) -> Operation:
+def set_rule_loader(loader: RuleLoader) -> None:
+    """Extension point for `rules`: what declares a function's built-in rule when it is first met.
+
+    SciPy is optional and slow to import, so its rules cannot all be declared at the start.
+    """
+    global _load_rules
+    _load_rules = loader
+
+
+def operation(function: Function) -> Operation:
     """The one operation of a function, made on first need."""
-    if (found := _registry.get(id(function))) is not None:
+    found = _registry.get(id(function))
+    if found is not None and found.is_loaded:
         return found
-    if type(function) is FunctionType:
-        # Kept on the function, so that a local function and its rules are freed together.
-        if (found := existing_operation(function)) is None:
-            with declaring:
-                found = existing_operation(function) or Operation(function)
-                function.__dict__[_ATTRIBUTE] = _Unpickled([found])
+    if (found := find_operation(function)) is not None:
         return found
-    key = _key(function)
-    found = _registry.get(key)
-    if found is None:
-        for load in loaders:
-            load(function)
-        found = _registry.setdefault(key, Operation(function))
+    with declaring:
+        if type(function) is not FunctionType:
+            found = permanent_operation(function)
+        elif (found := _existing(function)) is None:
+            # Kept on the function, so that a local function and its rules are freed together.
+            found = Operation(function)
+            function.__dict__[_ATTRIBUTE] = _Unpickled([found])
+    found.is_loaded = True
     return found
 
 
-def underlying(function: Any) -> Any:
-    """The function inside a primitive, which may be a class's static or class method."""
-    inner = function
-    if type(function) is FunctionType and function.__module__ == "scipy.special":
-        # With SCIPY_ARRAY_API set, some ufuncs become functions that call them.
-        inner = getattr(function, "__wrapped__", None)
-        return inner if type(inner) is np.ufunc else function
-    if type(inner) in (staticmethod, classmethod) or (
-        type(inner) is MethodType and isinstance(inner.__self__, type)
-    ):
-        inner = inner.__func__
-    return inner._self_function if hasattr(type(inner), "_attach") else function
+def find_operation(function: object) -> Operation | None:
+    """A function's operation, if it has one or a built-in rule. Nothing is made for any other."""
+    found = _existing(function)
+    if found is None or not found.is_loaded:
+        if _load_rules is not None:
+            _load_rules(function)  # waits for any other thread that is half-way through it
+        if (found := _existing(function)) is not None:
+            found.is_loaded = True
+    return found
 
 
-def existing_operation(function: Any) -> Operation | None:
-    """A function's operation if it has one. Nothing is made, or kept on the function."""
-    if type(function) is not FunctionType:
-        return _registry.get(_key(function))
-    kept = function.__dict__.get(_ATTRIBUTE)  # another function's, if functools.wraps copied it
+def permanent_operation(function: Function) -> Operation:
+    """The operation to declare a built-in rule on. It loads nothing, and leaves no mark."""
+    return _existing(function) or _registry.setdefault(_key(function), Operation(function))
+
+
+def traits_of(function: object) -> Traits:
+    """Those of the function that a step calls."""
+    found = _registry.get(id(function)) or _existing(function)
+    return _NO_TRAITS if found is None else found.traits
+
+
+def _existing(function: object) -> Operation | None:
+    found = _registry.get(_key(function))
+    if found is not None or type(function) is not FunctionType:
+        return found
+    kept: list[Operation] | None = function.__dict__.get(_ATTRIBUTE)
+    # It is another function's if functools.wraps copied it.
     return kept[0] if kept and kept[0].function is function else None
 
 
-def _key(function: Any) -> Any:
+def _key(function: object) -> object:
     """Equal instances, of a dataclass say, are still different functions. Bound methods are not."""
     is_bound = type(function) in (MethodType, BuiltinFunctionType)
     return function if is_bound and _is_hashable(function) else id(function)
 
 
-def register(op: Operation) -> None:
-    """Add a finished operation, so that no thread finds it without its rule."""
-    _registry.setdefault(id(op.function), op)
-
-
-def _is_hashable(value: Any) -> bool:
+def _is_hashable(value: object) -> bool:
     try:
         hash(value)
     except TypeError:
@@ -199,3 +258,8 @@ def _is_hashable(value: Any) -> bool:
 
 def registered() -> list[Operation]:
     return list(_registry.values())
+
+
+def is_internal(function: object) -> bool:
+    """Whether a function is one of our helpers, which users cannot call on boxes."""
+    return type(function) in (FunctionType, MethodType) and package_of(function) == PACKAGE

@@ -15,8 +15,7 @@ from typing import Any, TypeVar, get_args, get_origin
 import numpy as np
 
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import concrete, is_tracked
-from gradrules.tracked import Tracked, TrackedArray, TrackedScalar
+from gradrules.core.levels import Box, concrete, is_tracked
 
 _INTEGERS = (int, np.integer, np.bool_)
 _REALS = (float, np.floating, *_INTEGERS)
@@ -245,9 +244,8 @@ class Parser:
     def _parse_class(self, cls: type, args: tuple[Any, ...], inner: Any) -> Pattern:
         if cls in _NUMBER_TOWER:
             return tuple(Instance(member) for member in _NUMBER_TOWER[cls])
-        if cls in (Tracked, TrackedArray, TrackedScalar):
-            plain = {Tracked: object, TrackedArray: np.ndarray, TrackedScalar: np.inexact}[cls]
-            return (Instance(plain, True, _unless_anything(map(inner, args))),)
+        if issubclass(cls, Box):
+            return (Instance(cls._plain_class, True, _unless_anything(map(inner, args))),)
         if cls is np.ndarray:
             return (Instance(cls, False, _unless_anything(map(inner, args[1:]))),)
         if cls is tuple and args and args[-1] is not Ellipsis:

@@ -50,3 +50,8 @@ def identical(a: Any, b: Any) -> bool:
         return bool(a.tobytes() == b.tobytes())
     bits = f"u{a.itemsize}"
     return bool((a.view(bits) == b.view(bits)).all())
+
+
+def own_copy(leaf: Any) -> Any:
+    """A copy of an array, boxed or not; anything else as it is."""
+    return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf

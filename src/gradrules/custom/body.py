@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gradrules.arrays.views import read_only
@@ -11,9 +11,10 @@ from gradrules.core.containers import LEAF, Structure
 from gradrules.core.levels import Fence, Trace, top_trace
 from gradrules.core.operands import is_inexact, is_number, shape_of
 from gradrules.core.tangents import Spec
+from gradrules.core.values import Function
 from gradrules.custom.both_modes import ReadyMade
 from gradrules.custom.checks import TangentReader, check_count, checked_value, value_and_map
-from gradrules.custom.foreign import settled
+from gradrules.custom.foreign import without_closed_boxes
 from gradrules.custom.maps import LinearMap
 from gradrules.custom.rule import Rule
 from gradrules.custom.watch import Watch
@@ -74,8 +75,8 @@ class Body:
         top = top_trace(leaves)
         with Fence(self.rule.function, top):
             value, function = value_and_map(self._call((), leaves), self.rule)
-            outputs, structure = checked_value(settled(value), self.rule)
-        linear = RuleMap(self, function, leaves, outputs, structure, top)
+            outputs, structure = checked_value(without_closed_boxes(value), self.rule)
+        linear = RuleMap(self, Watch(function, leaves), leaves, outputs, structure, top)
         return structure.build(outputs), linear
 
     def partials(self, value: Any, *leaves: Any) -> list[Any]:
@@ -98,7 +99,7 @@ class Body:
                     continue
                 partial = reader.forced(result[position], name)
                 if partial is not None:
-                    partial = settled(reader.number(partial, name))
+                    partial = without_closed_boxes(reader.number(partial, name))
                     shapes = [partial.shape, *[spec.shape for spec in specs if spec]]
                     if structure is not LEAF or not all(_fits(s, shape_of(value)) for s in shapes):
                         raise TangentError(
@@ -121,14 +122,14 @@ class RuleMap(LinearMap):
     def __init__(
         self,
         body: Body,
-        function: Callable[..., Any],
+        watch: Watch,
         leaves: Sequence[Any],
         outputs: list[Any],
         structure: Structure,
         top: Trace | None,
     ) -> None:
-        self.body, self.function, self.structure, self.top = body, function, structure, top
-        self.watch = Watch(function, leaves)
+        self.body, self.structure, self.top = body, structure, top
+        self.watch = watch
         results = [Spec.of(leaf) if is_inexact(leaf) else None for leaf in outputs]
         if body.rule.kind == "forward":
             self.sources, self.targets = body.specs, results
@@ -150,25 +151,26 @@ class RuleMap(LinearMap):
         top = top_trace(given)
         if top is None or (self.top is not None and self.top.level > top.level):
             top = self.top
-        present = self.watch.rewind()
         try:
             with Fence(self.body.rule.function, top):
-                return settled(self._read(given))  # type: ignore[no-any-return]
+                return self.watch.show(self.read, given)
         except Exception as error:
             self.body.blame(error, self._part())
             raise
-        finally:
-            self.watch.restore(present)
 
-    def _read(self, given: list[Any]) -> list[Any]:
+    def read(self, function: Function, given: list[Any]) -> list[Any]:
+        """The checked leaves of what `function`, which is the map itself, returns."""
+        return without_closed_boxes(self._leaves(function, given))  # type: ignore[no-any-return]
+
+    def _leaves(self, function: Function, given: list[Any]) -> list[Any]:
         body = self.body
         reader = TangentReader(self.targets, self.describe)
         if body.rule.kind == "forward":
             remaining = iter(given)
             tangents = [structure._build(remaining) for structure in body.structures[: body.count]]
-            reader.read(self.function(*tangents), self.structure, lambda: "the value")
+            reader.read(function(*tangents), self.structure, lambda: "the value")
             return reader.leaves
-        result = self.function(self.structure.build(given))
+        result = function(self.structure.build(given))
         check_count(result, body.names, body.count, lambda: (self.describe(), "tangent"))
         for position, tangent in enumerate(result):
             reader.read(tangent, body.structures[position], functools.partial(body.name, position))

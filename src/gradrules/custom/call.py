@@ -13,15 +13,17 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import read_only
+from gradrules.core import builtin
 from gradrules.core.containers import COMMON_LEAVES, LEAF, Structure, flatten
 from gradrules.core.levels import Box, concrete, is_tracked, recording_trace, top_trace
-from gradrules.core.linear_maps import Derivative, Elementwise, PullbackRule, Wanted
+from gradrules.core.linear_maps import Derivative, Elementwise, Wanted
 from gradrules.core.operands import is_inexact, is_number
 from gradrules.core.operation import Operation, operation
 from gradrules.core.snapshots import snapshot
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Spec, Thunk
 from gradrules.custom.body import Body, RuleMap
-from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, stop_gradient
+from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt
 from gradrules.custom.maps import apply_sealed, scattered
 from gradrules.custom.rule import Rule
 from gradrules.errors import NoRuleError
@@ -106,7 +108,7 @@ class RuleCall:
                 partials = attempt(lambda: body.partials(*inputs), nested, causes)
             if partials is FAILED:
                 partials = _unknown_beyond(_sealed(body.partials, inputs), inputs, body, causes)
-        return value, Elementwise(_USERS, lambda _: tuple(partials), None, ())
+        return value, _Partials(body, partials)
 
 
 def _run_with_trial(body: Body, leaves: list[Any]) -> tuple[Any, RuleMap]:
@@ -133,6 +135,20 @@ def _sealed(function: Callable[..., Any], leaves: list[Any]) -> Any:
     return function(*leaves) if top is None else top.process_primitive(function, leaves, {})
 
 
+class _Partials(Elementwise):
+    """The derivative that a `scalar_rule` gives."""
+
+    __slots__ = ("body",)
+    _NO_TRAITS = Operation(Body.partials)
+
+    def __init__(self, body: Body, partials: Sequence[Any]) -> None:
+        super().__init__(self._NO_TRAITS, lambda _: tuple(partials), None, ())
+        self.body = body
+
+    def describe(self) -> str:
+        return repr(self.body)
+
+
 class RuleDerivative(Derivative):
     """Applies a rule's map: followed where that works, else sealed."""
 
@@ -144,6 +160,9 @@ class RuleDerivative(Derivative):
         self.sealed: Any = None  # a map of plain values, boxed under `prepare`
         self.several = False
         self.causes: list[Exception] = []  # why following failed
+
+    def describe(self) -> str:
+        return repr(self.body)
 
     def pull(self, g: Any, wanted: Wanted) -> Any:
         return self._apply(g if self.several else [g], self.body.rule.kind == "forward")
@@ -229,7 +248,6 @@ def _brief(error: Exception) -> str:
 
 
 _UNKNOWN = operation(_first_order_only)
-_UNKNOWN.builtin = PullbackRule(_first_order_only_rule)
+builtin.grad(_UNKNOWN)(_first_order_only_rule)
 _THROUGH = operation(_through_map)
-_THROUGH.builtin = PullbackRule(_through_map_rule)
-_USERS = Operation(Body.partials)
+builtin.grad(_THROUGH)(_through_map_rule)

@@ -1,5 +1,8 @@
 """Calling code that gradrules may not be able to follow."""
 
+import dis
+import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -7,39 +10,21 @@ import numpy as np
 
 from gradrules.arrays.views import read_only
 from gradrules.core.containers import flatten, map_leaves
-from gradrules.core.levels import Box, Fence, Trace, concrete, decide, is_tracked, recording_trace
+from gradrules.core.levels import (
+    Box,
+    Fence,
+    Trace,
+    concrete,
+    decide,
+    is_tracked,
+    recording_trace,
+    unrecorded,
+)
 from gradrules.core.operands import dtype_of, is_number, unbox_objects
+from gradrules.errors import GradRulesError, is_ours, user_line
 
 T = TypeVar("T")
 FAILED: Any = object()
-
-
-def stop_gradient(value: T, /) -> T:
-    """`value` as a constant, at every level of nesting. It may be a container."""
-    leaves, structure = flatten(value)
-    if not any(map(_must_stop, leaves)):
-        return value
-    return structure.build(map(_constant, leaves))  # type: ignore[no-any-return]
-
-
-def _must_stop(leaf: Any) -> bool:
-    return is_tracked(leaf) or (isinstance(leaf, Box) and leaf._trace.verbatim)
-
-
-def _constant(leaf: Any) -> Any:
-    if not _must_stop(leaf):
-        return leaf
-    leaf = unbox_objects(leaf)
-    while isinstance(leaf, Box) and leaf._trace.differentiates:
-        leaf = leaf._trace.release(leaf)
-    if isinstance(leaf, Box) and leaf._trace.verbatim:
-        return leaf._trace.process_primitive(stop_gradient, (leaf,), {})
-    return own_copy(leaf)
-
-
-def own_copy(leaf: Any) -> Any:
-    """A copy of an array, boxed or not; anything else as it is."""
-    return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
 
 
 def call_plain(
@@ -50,10 +35,10 @@ def call_plain(
 ) -> Any:
     """Call a primitive's body, out of reach of the traces `above` its arguments."""
     with Fence(function, above):
-        return settled(function(*args, **kwargs))
+        return without_closed_boxes(function(*args, **kwargs))
 
 
-def settled(result: Any) -> Any:
+def without_closed_boxes(result: Any) -> Any:
     """Inside a fence: a result with no box that came straight from a closure."""
     leaves, structure = flatten(result)
     leaves = [unbox_objects(leaf) if is_tracked(leaf) else leaf for leaf in leaves]
@@ -71,10 +56,8 @@ def agrees_with_plain(result: Any, function: Callable[..., Any], args: Sequence[
 
     It does not if it has state or randomness, or tells boxes from arrays by `type(x)`.
     """
-    recorder = recording_trace()
-    mark = recorder.mark()
-    plain = function(*map_leaves(lambda leaf: read_only(concrete(leaf)), tuple(args)))
-    recorder.discard_since(mark)
+    with unrecorded():
+        plain = function(*map_leaves(lambda leaf: read_only(concrete(leaf)), tuple(args)))
     (found, structure), (expected, plain_structure) = flatten(result), flatten(plain)
     return structure == plain_structure and all(map(close, map(concrete, found), expected))
 
@@ -98,15 +81,40 @@ def attempt(
     The caller then runs it on plain values, where an error of its own will come up again.
     """
     recorder = recording_trace()
-    mark = None if recorder is None else recorder.mark()
+    mark = 0 if recorder is None else recorder.mark()
     try:
         result = action()
     except Exception as error:
         result = FAILED
         if causes is not None:
             causes.append(error)
+        if _is_our_fault(error):
+            warnings.warn(
+                f"gradrules failed in its own code while following the call at {user_line()}, and "
+                "runs that call on plain values instead. If it works on those, this is a bug in "
+                "gradrules: please report it.\n" + "".join(traceback.format_exception(error, -1)),
+                RuntimeWarning,
+                stacklevel=2,
+            )
     if recorder is not None:
         if result is FAILED or (not allow_guards and recorder.guarded_since(mark)):
             recorder.discard_since(mark)
             return FAILED  # type: ignore[no-any-return]
     return result
+
+
+def _is_our_fault(error: Exception) -> bool:
+    """Whether our own code stumbled. A refusal, or NumPy's verdict on some values, is no bug."""
+    if isinstance(error, (GradRulesError, ValueError, IndexError, ArithmeticError, Warning)):
+        return False
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if (
+        last is None
+        or not is_ours(last.tb_frame)
+        or isinstance(error, (MemoryError, RecursionError))
+    ):
+        return False
+    is_deliberate = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return isinstance(error, AssertionError) or not is_deliberate

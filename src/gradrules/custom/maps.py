@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.levels import concrete, recording_trace
-from gradrules.core.linear_maps import PullbackRule
+from gradrules.core import builtin
+from gradrules.core.levels import concrete, unrecorded
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Spec, project
+from gradrules.core.values import Handle
 from gradrules.custom.foreign import FAILED, attempt
 from gradrules.errors import NoRuleError
 from gradrules.traces.transpose import transpose
@@ -18,13 +19,9 @@ from gradrules.traces.transpose import transpose
 MAX_BASIS = 4096
 
 
-class LinearMap:
+class LinearMap(Handle):
     """From a list of `sources` to a list of `targets`. None is zero, or has no derivative."""
 
-    # To `prepare`, a map is a scalar that one step returns and a later one calls.
-    shape = ()
-    dtype = np.dtype(object)
-    is_handle = True
     sources: Sequence[Spec | None]
     targets: Sequence[Spec | None]
     _matrix: Any = None
@@ -45,17 +42,14 @@ class LinearMap:
     def check_transposable(self) -> None:
         """A map can be linear and still hide from the tape, by rounding or by `stop_gradient`."""
         self.check_linear()
-        recorder = recording_trace()
-        mark = None if recorder is None else recorder.mark()
         v = self._random(0)
-        u = np.random.default_rng(2).normal(size=_real_size(self.targets))
-        pulled = transpose(self, v, _from_vector(u, self.targets))[0]
+        u = np.random.default_rng(2).normal(size=real_size(self.targets))
+        with unrecorded():
+            pulled, pushed = transpose(self, v, from_vector(u, self.targets))[0], self(v)
         terms = np.append(
-            u * _as_vector(list(map(concrete, self(v))), self.targets),
-            -_as_vector(v, self.sources) * _as_vector(list(map(concrete, pulled)), self.sources),
+            u * as_vector(list(map(concrete, pushed)), self.targets),
+            -as_vector(v, self.sources) * as_vector(list(map(concrete, pulled)), self.sources),
         )
-        if recorder is not None:
-            recorder.discard_since(mark)
         if abs(terms.sum()) > 1e-4 * np.sqrt(np.sum(terms**2)):
             raise NoRuleError(f"{self.describe()} has a step through which no derivative passes.")
 
@@ -68,28 +62,28 @@ class LinearMap:
                 return result
             self.check_linear()
             self._matrix = self._from_basis(causes)
-        vector = _as_vector(parts, self.targets)
+        vector = as_vector(parts, self.targets)
         used = vector != 0
-        return _from_vector(self._matrix[:, used] @ vector[used], self.sources)
+        return from_vector(self._matrix[:, used] @ vector[used], self.sources)
 
     def _from_basis(self, causes: list[Exception]) -> Any:
-        size = _real_size(self.sources)
+        size = real_size(self.sources)
         if size > MAX_BASIS:
             raise NoRuleError(
                 f"{self.describe()} cannot be traced, so the other mode would need a call for each "
                 f"of {size} elements, and the limit is {MAX_BASIS}. Declare a rule for that mode "
                 "as well, or write this one in NumPy."
             ) from (causes[0] if causes else None)
-        matrix = np.empty((size, _real_size(self.targets)))
+        matrix = np.empty((size, real_size(self.targets)))
         for i in range(size):
             unit = np.zeros(size)
             unit[i] = 1
-            matrix[i] = _as_vector(self(_from_vector(unit, self.sources)), self.targets)
+            matrix[i] = as_vector(self(from_vector(unit, self.sources)), self.targets)
         return matrix
 
     def _random(self, seed: int, scale: float = 1.0) -> list[Any]:
-        vector = np.random.default_rng(seed).normal(size=_real_size(self.sources))
-        return _from_vector(scale * vector, self.sources)
+        vector = np.random.default_rng(seed).normal(size=real_size(self.sources))
+        return from_vector(scale * vector, self.sources)
 
     def check_linear(self) -> None:
         """Additivity, and scaling by a factor so large that any clipping shows."""
@@ -98,18 +92,14 @@ class LinearMap:
         factor = -(2.0 ** (100 if precision < 1e-10 else 40 if precision < 1e-5 else 6))
         a, b = self._random(0), self._random(1)
         both = [None if x is None else x + y for x, y in zip(a, b, strict=True)]
-        recorder = recording_trace()
-        mark = None if recorder is None else recorder.mark()
-        with np.errstate(all="ignore"):
+        with unrecorded(), np.errstate(all="ignore"):
             fa, fb, fsum, fscaled = (
-                _as_vector(list(map(concrete, self(point))), self.targets)
+                as_vector(list(map(concrete, self(point))), self.targets)
                 for point in (a, b, both, self._random(0, factor))
             )
             errors = np.fmax(abs(fsum - fa - fb), abs(fscaled / factor - fa))
             finite = np.isfinite(fa + fb) & np.isfinite(errors)
             scale = np.max(abs(fa) + abs(fb), where=finite, initial=0.0)
-        if recorder is not None:
-            recorder.discard_since(mark)
         if np.any(errors[finite] > max(1e-4, 100 * precision) * scale):
             raise NoRuleError(
                 f"{self.describe()} is not linear in what it is given, so the other mode cannot be "
@@ -117,11 +107,11 @@ class LinearMap:
             )
 
 
-def _real_size(specs: Sequence[Spec | None]) -> int:
+def real_size(specs: Sequence[Spec | None]) -> int:
     return sum(int(np.prod(s.shape)) * (1 + (s.dtype.kind == "c")) for s in specs if s is not None)
 
 
-def _as_vector(parts: Sequence[Any], specs: Sequence[Spec | None]) -> Any:
+def as_vector(parts: Sequence[Any], specs: Sequence[Spec | None]) -> Any:
     """Real coordinates, in which a conjugate transpose is a plain one."""
     pieces = [
         np.ravel(part).astype(complex if spec.dtype.kind == "c" else float).view(float)
@@ -130,14 +120,14 @@ def _as_vector(parts: Sequence[Any], specs: Sequence[Spec | None]) -> Any:
     return np.concatenate([np.zeros(0), *pieces])
 
 
-def _from_vector(vector: Any, specs: Sequence[Spec | None]) -> list[Any]:
+def from_vector(vector: Any, specs: Sequence[Spec | None]) -> list[Any]:
     parts: list[Any] = []
     start = 0
     for spec in specs:
         if spec is None:
             parts.append(None)
             continue
-        piece = vector[start : (start := start + _real_size([spec]))]
+        piece = vector[start : (start := start + real_size([spec]))]
         piece = piece.view(complex) if spec.dtype.kind == "c" else piece
         parts.append(piece.astype(spec.dtype).reshape(spec.shape)[()])
     return parts
@@ -179,7 +169,7 @@ def _apply_map_rule(linear: Any, *values: Any, transposed: bool) -> tuple[Any, A
 
 
 APPLY_MAP = operation(_apply_map)
-APPLY_MAP.builtin = PullbackRule(_apply_map_rule)
+builtin.grad(APPLY_MAP)(_apply_map_rule)
 
 
 def apply_sealed(linear: Any, parts: Sequence[Any], transposed: bool) -> list[Any]:

@@ -18,10 +18,11 @@ from gradrules.core.linear_maps import Derivative, Wanted
 from gradrules.core.operands import is_inexact
 from gradrules.core.snapshots import snapshot
 from gradrules.core.tangents import Spec
+from gradrules.core.values import Array, Function
 from gradrules.custom.body import Body, RuleMap
 from gradrules.custom.call import RuleDerivative
 from gradrules.custom.checks import checked_value, value_and_map
-from gradrules.custom.foreign import settled
+from gradrules.custom.foreign import without_closed_boxes
 from gradrules.custom.rule import Rule
 from gradrules.custom.watch import Watch
 from gradrules.errors import user_line
@@ -60,25 +61,27 @@ def call_simply(rule: Rule, tape: Tape, args: Sequence[Any]) -> Any:
         except Exception as error:
             derivative.body().blame(error, "the rule")
             raise
-        value, derivative.pullback = value_and_map(result, rule)
+        value, pullback = value_and_map(result, rule)
         is_simple = type(value) is _DOUBLE or (type(value) is _ARRAY and value.dtype is FLOAT)
         if is_simple:
             value = value.copy("K") if type(value) is _ARRAY else value
         else:
-            outputs, structure = checked_value(settled(value), rule)
+            outputs, structure = checked_value(without_closed_boxes(value), rule)
             value = structure.build(outputs)
-    derivative.value, derivative.watch = value, Watch(derivative.pullback, leaves)
-    return tape._record(value, derivative if is_simple else derivative.general(), parents)
+    derivative.value, derivative.watch = value, Watch(pullback, leaves)
+    return tape.record(value, derivative if is_simple else derivative.general(), parents)
 
 
 class SimpleDerivative(Derivative):
-    __slots__ = ("leaves", "line", "parents", "pullback", "rule", "value", "watch")
-    pullback: Any
+    __slots__ = ("leaves", "line", "parents", "rule", "value", "watch")
     value: Any
     watch: Watch
 
     def __init__(self, rule: Rule, leaves: list[Any], parents: list[Any]) -> None:
         self.rule, self.leaves, self.parents, self.line = rule, leaves, parents, user_line()
+
+    def describe(self) -> str:
+        return repr(self.body())
 
     def body(self) -> Body:
         body = Body(self.rule, [LEAF] * len(self.leaves), [])
@@ -86,11 +89,10 @@ class SimpleDerivative(Derivative):
         body.line = self.line
         return body
 
-    def general(self, pullback: Any = None) -> RuleDerivative:
+    def general(self, watch: Watch | None = None) -> RuleDerivative:
         body = self.body()
         outputs, structure = flatten(self.value)
-        linear = RuleMap(body, pullback or self.pullback, self.leaves, outputs, structure, None)
-        linear.watch = self.watch
+        linear = RuleMap(body, watch or self.watch, self.leaves, outputs, structure, None)
         derivative = RuleDerivative(body, self.leaves)
         derivative.followed = derivative.sealed = linear
         derivative.several = not is_inexact(self.value)
@@ -99,29 +101,28 @@ class SimpleDerivative(Derivative):
     def pull(self, g: Any, wanted: Wanted) -> Any:
         if type(g) is not _ARRAY and type(g) is not _DOUBLE:
             return self.general().pull(g, wanted)
-        present = self.watch.rewind()
+        with Fence(self.rule.function, None):
+            return self.watch.show(self._pull, g)
+
+    def _pull(self, pullback: Function, g: Array) -> Any:
         try:
-            with Fence(self.rule.function, None):
-                try:
-                    result = self.pullback(read_only(g))
-                except Exception as error:
-                    self.body().blame(error, "the pullback of")
-                    raise
-                if type(result) is tuple and len(result) == len(wanted):
-                    tangents: list[Any] = []
-                    for tangent, parent in zip(result, wanted, strict=True):
-                        if parent is None or tangent is None:
-                            tangents.append(None)
-                        elif _is_plainly_right(tangent, parent.shape):
-                            tangents.append(tangent.copy() if parent.shape else tangent[()])
-                        else:
-                            break
-                    else:
-                        return tangents
-                # The full checks read the result that we have, and say what is wrong with it.
-                return self.general(lambda _: result).pull(g, wanted)
-        finally:
-            self.watch.restore(present)
+            result = pullback(read_only(g))
+        except Exception as error:
+            self.body().blame(error, "the pullback of")
+            raise
+        if type(result) is tuple and len(result) == len(self.parents):
+            tangents: list[Any] = []
+            for tangent, parent in zip(result, self.parents, strict=True):
+                if parent is None or tangent is None:
+                    tangents.append(None)
+                elif _is_plainly_right(tangent, parent.shape):
+                    tangents.append(tangent.copy() if parent.shape else tangent[()])
+                else:
+                    break
+            else:
+                return tangents
+        # The full checks read the result that we have, and say what is wrong with it.
+        return self.general(Watch(lambda _: result, ())).pull(g, self.parents)
 
 
 def _is_plainly_right(tangent: Any, shape: tuple[int, ...]) -> bool:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from gradrules.core.levels import this_thread
 from gradrules.core.locks import new_lock
-from gradrules.core.operation import underlying
 from gradrules.custom.rule import Rule
 from gradrules.dispatch.library import RuleLibrary, as_library, rules_of_function
+from gradrules.dispatch.unwrapping import underlying
 from gradrules.errors import AmbiguousRuleError, name_of
 
 if TYPE_CHECKING:

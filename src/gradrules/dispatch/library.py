@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from gradrules.core.locks import declaring
-from gradrules.core.operation import Operation, operation, underlying
-from gradrules.custom.rule import Kind, Rule, without_replaced
+from gradrules.core.operation import Operation, operation
+from gradrules.custom.rule import Rule, RuleKind
+from gradrules.dispatch.candidates import without_replaced
+from gradrules.dispatch.unwrapping import underlying
 from gradrules.errors import SignatureError
 
 R = TypeVar("R", bound=Callable[..., Any])
@@ -43,7 +45,7 @@ class RuleLibrary:
         """
         return self._declare(function, "forward", "frule", opaque)
 
-    def _declare(self, function: Any, kind: Kind, name: str, opaque: bool) -> Callable[[R], R]:
+    def _declare(self, function: Any, kind: RuleKind, name: str, opaque: bool) -> Callable[[R], R]:
         if not callable(underlying(function)):
             raise SignatureError(
                 f"{name} takes the function that the rule is for, as in @lib.{name}(f), not "

@@ -1,4 +1,10 @@
-"""A function's declared rules, and the way from a call to the one that runs."""
+"""A function's declared rules, and the way from a call to the one that runs.
+
+1. Of the declared rules that fit, the one with the most specific signature. A `grad_from_rule`
+   leads to its `rule=` or `library=`; with neither, to `default_library`, then to installed ones.
+2. If none fits, and none is a `grad_from_rule`, an installed library of the function's own package.
+3. The built-in rule.
+"""
 
 from __future__ import annotations
 
@@ -9,26 +15,31 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradrules.core.containers import COMMON_LEAVES, flatten, map_leaves
-from gradrules.core.levels import Trace, holds_tracked, recording_trace, this_thread, top_trace
+from gradrules.core.levels import (
+    Mode,
+    Trace,
+    holds_tracked,
+    recording_trace,
+    this_thread,
+    top_trace,
+)
 from gradrules.core.locks import declaring
 from gradrules.core.operands import unbox_objects
 from gradrules.core.operation import NO_MATCH, Operation
 from gradrules.custom.both_modes import with_both_modes
 from gradrules.custom.call import RuleCall
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, call_plain
-from gradrules.custom.rule import (
+from gradrules.custom.rule import Rule
+from gradrules.custom.simple import call_simply
+from gradrules.dispatch import installed
+from gradrules.dispatch.candidates import (
     Candidate,
-    Mode,
-    Rule,
     best,
     settling_signature,
     type_text,
     without_replaced,
 )
-from gradrules.custom.simple import call_simply
-from gradrules.dispatch import installed
-from gradrules.dispatch.library import rules_for
-from gradrules.dispatch.standins import StandIn, find, run_stand_in
+from gradrules.dispatch.library import RuleLibrary, rules_for
 from gradrules.errors import AmbiguousRuleError, EscapeError, NoRuleError, describe, name_of
 from gradrules.signature import Binding, Signature
 from gradrules.traces.tape import Tape
@@ -79,9 +90,9 @@ class RuleSet:
     @staticmethod
     def of(op: Operation) -> RuleSet:
         with declaring:
-            if op.rules is None:
+            if not isinstance(op.rules, RuleSet):
                 op.rules = RuleSet(op)
-            return op.rules  # type: ignore[no-any-return]
+            return op.rules
 
     def add(self, rule: Rule) -> None:
         with declaring:
@@ -102,7 +113,8 @@ class RuleSet:
         function = self.op.function if callee is None else callee
         args, top = _gather(function, args, kwargs)
         if top is not None and top.differentiates:
-            return self._differentiate(top, function, args, kwargs, required=True)
+            result = self._differentiate(top, function, args, kwargs)
+            return self.op.run_builtin(args, kwargs) if result is NO_MATCH else result
         if (top := top or recording_trace()) is None:
             return call_plain(function, args, kwargs)
         inlines = top.records and not top.verbatim
@@ -119,23 +131,19 @@ class RuleSet:
         args, top = _gather(self.op.function, args, kwargs)
         if top is None or not top.differentiates:
             return NO_MATCH
-        required = self.op.composite is None
-        return self._differentiate(top, self.op.function, args, kwargs, required)
+        return self._differentiate(top, self.op.function, args, kwargs)
 
     def _differentiate(
-        self, top: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any], required: bool
+        self, top: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
+        """The call by a declared or an installed rule. NO_MATCH if the built-in one is left."""
         version = self.op.version  # another thread may declare a rule from here on
         choices = self._fitted(args, kwargs)
-        found = choices.best(args, kwargs, top.mode)
-        if not found and required:
-            found = self._undeclared(choices)
-        if required and (stand_in := self._stand_in(found)) is not None:
-            return run_stand_in(stand_in, args, kwargs)
-        if not found:
-            if required:
-                raise self._no_match(choices, args, kwargs)
+        found = choices.best(args, kwargs, top.mode) or self._undeclared(choices)
+        if self._leaves_to_builtin(found, choices):
             return NO_MATCH
+        if not found:
+            raise self._no_match(choices, args, kwargs)
         declared = found[0].rule
         if len(found) > 1 or declared.kind == "import":
             chosen = self._settle(found, choices, args, kwargs, top.mode)
@@ -183,13 +191,19 @@ class RuleSet:
         library = installed.undeclared(self.op.function)
         return [] if library is None else [Candidate(library.stub, choices.call, ())]
 
-    def _stand_in(self, found: list[Candidate]) -> StandIn | None:
-        """Our own rules for SciPy and `math` come last, where no one else has any."""
-        rules = [candidate.rule for candidate in found] or self.rules
-        if any(rule.kind != "import" or rule.source is not None for rule in rules):
-            return None
-        stand_in = find(self.op.function) if found or not rules else None
-        return None if stand_in is None or rules_for(self.op, None) else stand_in
+    def _leaves_to_builtin(self, found: list[Candidate], choices: Choices) -> bool:
+        """Whether nothing fits, or only stubs whose libraries have no rule, and it has one."""
+        if self.op.composite is None or self.op.traits.needs_like:
+            return False
+        for stub in (candidate.rule for candidate in found):
+            if stub.kind != "import" or stub.source is not None or stub in choices.imports:
+                return False
+        return not found or not self._offered(None)
+
+    def _offered(self, source: Rule | RuleLibrary | None) -> list[Rule]:
+        """The rules that a stub with this source imports."""
+        rules = rules_for(self.op, source)
+        return installed.requested(self.op.function) if not rules and source is None else rules
 
     def _fitted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Choices:
         key = (self.op.version, len(args), *kwargs)
@@ -233,10 +247,7 @@ class RuleSet:
     ) -> Candidate:
         name = name_of(self.op.function)
         if stub.rule not in choices.imports:
-            rules = rules_for(self.op, stub.rule.source)
-            if not rules and stub.rule.source is None:
-                rules = installed.requested(self.op.function)
-            if not rules:
+            if not (rules := self._offered(stub.rule.source)):
                 raise NoRuleError(
                     f"{describe(stub.rule.function)} imports its rule, but "
                     f"{stub.rule.source or 'the default library'} has none for {name}. Register "

@@ -30,7 +30,7 @@ class NumpyRules:
         rules = [
             (op, op.rules.rules, list(rules_for(op, None)))
             for op in registered()
-            if op.is_numpy and op.rules is not None and op.rules.rules
+            if op.is_numpy and isinstance(op.rules, RuleSet) and op.rules.rules
         ]
         if not rules:
             return NumpyRules, ()

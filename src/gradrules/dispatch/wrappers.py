@@ -14,9 +14,11 @@ from gradrules.core.containers import flatten
 from gradrules.core.levels import holds_tracked, live_traces, recording_trace, top_trace
 from gradrules.core.operands import unbox_objects
 from gradrules.core.operation import operation
-from gradrules.custom.foreign import call_plain, stop_gradient
+from gradrules.core.stopping import stop_gradient
+from gradrules.custom.foreign import call_plain
 from gradrules.dispatch.library import add_rule, default_library, rules_for
 from gradrules.dispatch.lookup import RuleSet
+from gradrules.dispatch.unwrapping import HasRules
 
 
 class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
@@ -47,7 +49,7 @@ class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
         """By name where an import finds it; else by value, as far as the pickler is able."""
         module, name = self._self_module, self._name_in_module()
         if name is not None and module != "__main__":
-            return _by_name, (module, name), _Constant(self._state(beyond=module))
+            return imported_by_name, (module, name), _Constant(self._state(beyond=module))
         if name is None:
             return _blank, (type(self),), _Constant(self._state(beyond=None))
         # pickle finds `carrier` by name in the other process's __main__, as it does any function
@@ -69,7 +71,7 @@ class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
         module = sys.modules.get(self._self_module or "")
         qualified = getattr(self._self_function, "__qualname__", "")
         for name in (qualified, *getattr(module, "__dict__", ())):
-            if _look_up(module, name) is self:
+            if look_up(module, name) is self:
                 return name
         return None
 
@@ -89,15 +91,15 @@ class _Constant:
         return self.value
 
 
-def _look_up(module: Any, name: str) -> Any:
+def look_up(module: Any, name: str) -> Any:
     found = module
     for part in name.split("."):
         found = getattr(found, part, None)
     return found.__func__ if isinstance(found, types.MethodType) else found
 
 
-def _by_name(module: str, name: str) -> Any:
-    return _look_up(importlib.import_module(module), name)
+def imported_by_name(module: str, name: str) -> Any:
+    return look_up(importlib.import_module(module), name)
 
 
 def _blank(cls: Any) -> Any:
@@ -106,14 +108,14 @@ def _blank(cls: Any) -> Any:
     return wrapper
 
 
-class Primitive(Wrapper):
+class Primitive(Wrapper, HasRules):
     __slots__ = ("_self_call",)
 
     def __init__(self, function: Any, module: str | None) -> None:
         super().__init__(function, module)
-        self._attach()
+        self._join_rules()
 
-    def _attach(self) -> None:
+    def _join_rules(self) -> None:
         self._self_rules = rules = RuleSet.of(operation(self._self_function))
         if rules.public is self._self_function and not rules.op.is_numpy:
             rules.public = self
@@ -141,7 +143,7 @@ class Primitive(Wrapper):
     def __setstate__(self, carrier: Any) -> None:
         base, own, defaults, is_own_rule = carrier()
         super().__setstate__(_Constant(base))
-        self._attach()
+        self._join_rules()
         rules = self._self_rules
         rules.is_own_rule = is_own_rule
         for rule in own:

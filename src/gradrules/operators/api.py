@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 
 from gradrules.arrays.scratch import tracked_buffer
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.operands import dtype_of, is_inexact, shape_of
+from gradrules.core.transformed import HoldsUsersValues, Transformed
+from gradrules.core.values import Function
 from gradrules.errors import ArgumentError, TangentError, count, name_of
 from gradrules.operators import dense
 from gradrules.operators.arguments import Argnums, Leaves, Partial, checked_argnums
@@ -19,7 +21,7 @@ from gradrules.operators.modes import Automatic, check_backend_type, pullback_of
 from gradrules.operators.parallel import Spread
 from gradrules.operators.sparse import Sparse
 
-Function = Callable[..., Any]
+P = ParamSpec("P")
 _AUTOMATIC = Automatic()
 
 
@@ -35,7 +37,7 @@ def _spread(f: Any, backend: Backend | None, executor: Any, progress: bool) -> B
     return Spread(_checked(f, backend), executor, progress)
 
 
-class Derived:
+class Derived(Transformed, HoldsUsersValues):
     """An operator's result. A class, so that it can be pickled."""
 
     def __init__(
@@ -45,10 +47,8 @@ class Derived:
         self._operator, self._f, self._has_aux = operator, f, has_aux
         functools.update_wrapper(self, f, updated=())
 
-    def _overdubbed(self, overdub: Any) -> Derived:
-        return Derived(
-            self._operator, overdub(self._f), self._argnums, self._has_aux, self._backend
-        )
+    def _around(self, change: Callable[[Function], Function]) -> Derived:
+        return Derived(self._operator, change(self._f), self._argnums, self._has_aux, self._backend)
 
     def __repr__(self) -> str:
         return f"<{self._operator} of {name_of(self._f)}>"
@@ -68,6 +68,13 @@ class Derived:
         return result, partial.aux(self._backend._uses_traces)
 
 
+class _Applied(functools.partial[Any], Transformed):
+    """One of our functions, with the user's as its first argument."""
+
+    def _around(self, change: Callable[[Function], Function]) -> _Applied:
+        return _Applied(self.func, change(self.args[0]), *self.args[1:])
+
+
 def _check_scalar(partial: Partial) -> None:
     for x in (partial.x,) if partial.single else partial.x:
         if not is_inexact(x) or shape_of(x):
@@ -79,28 +86,36 @@ def _check_scalar(partial: Partial) -> None:
 
 
 def gradient(
-    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
-) -> Function:
+    f: Callable[P, object],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    backend: Backend | None = None,
+) -> Callable[P, Any]:
     """The gradient of a real scalar function, as a function of the same arguments."""
     return Derived("gradient", f, argnums, has_aux, backend)
 
 
 def value_and_gradient(
-    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
-) -> Function:
+    f: Callable[P, object],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    backend: Backend | None = None,
+) -> Callable[P, tuple[Any, Any]]:
     """Like `gradient`, but the function returns `(value, gradient)`."""
     return Derived("value_and_gradient", f, argnums, has_aux, backend)
 
 
 def jacobian(
-    f: Function,
+    f: Callable[P, object],
     argnums: Argnums = 0,
     *,
     has_aux: bool = False,
     backend: Backend | None = None,
     executor: Any = None,
     progress: bool = False,
-) -> Function:
+) -> Callable[P, Any]:
     """The Jacobian, of shape `out.shape + in.shape`, as a function of the same arguments.
 
     Its chunks run on `executor`, from `concurrent.futures`, and `progress` shows a bar.
@@ -110,43 +125,55 @@ def jacobian(
 
 
 def value_and_jacobian(
-    f: Function,
+    f: Callable[P, object],
     argnums: Argnums = 0,
     *,
     has_aux: bool = False,
     backend: Backend | None = None,
     executor: Any = None,
     progress: bool = False,
-) -> Function:
+) -> Callable[P, tuple[Any, Any]]:
     """Like `jacobian`, but the function returns `(value, jacobian)`."""
     backend = _spread(f, backend, executor, progress)
     return Derived("value_and_jacobian", f, argnums, has_aux, backend)
 
 
 def derivative(
-    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
-) -> Function:
+    f: Callable[P, object],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    backend: Backend | None = None,
+) -> Callable[P, Any]:
     """The derivative in a scalar, shaped like the result, as a function of the same arguments."""
     return Derived("derivative", f, argnums, has_aux, backend)
 
 
 def value_and_derivative(
-    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
-) -> Function:
+    f: Callable[P, object],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    backend: Backend | None = None,
+) -> Callable[P, tuple[Any, Any]]:
     """Like `derivative`, but the function returns `(value, derivative)`."""
     return Derived("value_and_derivative", f, argnums, has_aux, backend)
 
 
 def hessian(
-    f: Function, argnums: Argnums = 0, *, has_aux: bool = False, backend: Backend | None = None
-) -> Function:
+    f: Callable[P, object],
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    backend: Backend | None = None,
+) -> Callable[P, Any]:
     """The Hessian of a real scalar function, of shape `in.shape + in.shape`."""
     return Derived("hessian", f, argnums, has_aux, backend)
 
 
 def hvp(f: Function, *, backend: Backend | None = None) -> Function:
     """The product of the Hessian with `v`, as a function of `(x, v, *args)`: SciPy's `hessp`."""
-    return functools.partial(_hvp, f, _checked(f, backend))
+    return _Applied(_hvp, f, _checked(f, backend))
 
 
 def _hvp(f: Function, backend: Backend, x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -196,7 +223,7 @@ def from_inplace(f: Function, like: Any) -> Function:
     _checked(f, None)
     if not all(isinstance(leaf, np.ndarray) for leaf in flatten(like)[0]):
         raise ArgumentError("from_inplace needs an array as `like`, or a container of arrays.")
-    return functools.partial(_filled, f, like)
+    return _Applied(_filled, f, like)
 
 
 def _filled(f: Function, like: Any, /, *args: Any, **kwargs: Any) -> Any:

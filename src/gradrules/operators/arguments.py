@@ -19,14 +19,15 @@ from gradrules.core.operands import (
     shape_of,
     unbox_objects,
 )
+from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import NoTangent, Spec, ZeroTangent, project
-from gradrules.custom.foreign import own_copy
+from gradrules.core.transformed import HoldsUsersValues
 from gradrules.errors import ArgumentError, EscapeError, TangentError, count, name_of
 
 Argnums = int | Sequence[int]
 
 
-class Leaves:
+class Leaves(HoldsUsersValues):
     """A container of values. `values` are the float and complex ones, which have derivatives."""
 
     def __init__(self, leaves: list[Any], structure: Structure) -> None:
@@ -181,7 +182,7 @@ def untracked(value: Any, trace: Trace) -> Any:
     return structure.build(x.copy("K") if isinstance(x, np.ndarray) else x for x in opened)
 
 
-class Partial:
+class Partial(HoldsUsersValues):
     """`f` as a function of the arguments being differentiated, with any `aux` set aside.
 
     It takes `x`: one argument if `argnums` is an int, else a tuple of them.

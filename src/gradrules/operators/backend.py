@@ -9,12 +9,13 @@ import numpy as np
 
 from gradrules.core.containers import LEAF, flatten, map_leaves
 from gradrules.core.operands import as_array, unbox_objects
+from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import Spec, project
-from gradrules.custom.foreign import own_copy
+from gradrules.core.transformed import HoldsUsersValues
 from gradrules.errors import ArgumentError, TangentError, name_of
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, real_scalar
-from gradrules.operators.products import Function, Parts
+from gradrules.operators.products import Parts, Unary
 
 Pullback = Callable[[Any], tuple[Any, ...]]
 
@@ -63,13 +64,13 @@ class Backend:
 
         return value, outputs.tangent(dense.gradient_of(slope, outputs.specs))
 
-    def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+    def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         if self.mode == "forward":
             return dense.by_columns(lambda seeds, _: self._push(f, x, seeds), x, chunk=1)
         value, pull = self._pullback(f, x)
         return value, dense.by_rows(lambda seeds, _: pull(seeds), value, x, chunk=1)
 
-    def value_and_gradient(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+    def value_and_gradient(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         if self.mode == "forward":
             value, gradient = self.value_and_jacobian(_scalar_valued(f), x)
             return real_scalar(value, f), gradient
@@ -77,22 +78,22 @@ class Backend:
         seeds = [spec.dtype.type(1) for spec in Leaves(*flatten(value)).specs]
         return real_scalar(value, f), Leaves(*flatten(x)).tangent(pull(seeds))
 
-    def value_and_derivative(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+    def value_and_derivative(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         return self.value_and_jacobian(f, x)
 
-    def jacobian(self, f: Function, x: Any, /) -> Any:
+    def jacobian(self, f: Unary, x: Any, /) -> Any:
         return self.value_and_jacobian(f, x)[1]
 
-    def gradient(self, f: Function, x: Any, /) -> Any:
+    def gradient(self, f: Unary, x: Any, /) -> Any:
         return self.value_and_gradient(f, x)[1]
 
-    def derivative(self, f: Function, x: Any, /) -> Any:
+    def derivative(self, f: Unary, x: Any, /) -> Any:
         return self.value_and_derivative(f, x)[1]
 
-    def hessian(self, f: Function, x: Any, /) -> Any:
+    def hessian(self, f: Unary, x: Any, /) -> Any:
         return self._outer().jacobian(lambda point: self.gradient(f, point), x)
 
-    def hvp(self, f: Function, x: Any, v: Any, /) -> Any:
+    def hvp(self, f: Unary, x: Any, v: Any, /) -> Any:
         return self._outer()._along(lambda point: self.gradient(f, point), x, v)
 
     def fallback(self) -> Backend:
@@ -115,7 +116,7 @@ class Backend:
                 "implement the other product."
             )
 
-    def _along(self, gradient: Function, x: Any, v: Any) -> Any:
+    def _along(self, gradient: Unary, x: Any, v: Any) -> Any:
         """A Hessian is symmetric, so either product with it will do."""
         inputs = Leaves(*flatten(x))
         seeds = inputs.read_tangent(v, "v")
@@ -123,7 +124,7 @@ class Backend:
             return inputs.tangent(self._push(gradient, x, seeds)[1])
         return inputs.tangent(self._pullback(gradient, x)[1](seeds))
 
-    def _push(self, f: Function, x: Any, seeds: Parts) -> tuple[Any, Parts]:
+    def _push(self, f: Unary, x: Any, seeds: Parts) -> tuple[Any, Parts]:
         """`jvp` for containers, and with its result checked."""
         pieces = _Pieces(f, x)
         args = tuple(pieces.inputs.values)
@@ -135,7 +136,7 @@ class Backend:
         parts = [self._fitted(tangent, value, "jvp") for value, tangent in found]
         return pieces.value([value for value, _ in found]), parts
 
-    def _pullback(self, f: Function, x: Any) -> tuple[Any, Callable[[Parts], Parts]]:
+    def _pullback(self, f: Unary, x: Any) -> tuple[Any, Callable[[Parts], Parts]]:
         """`vjp` for containers, and with its results checked."""
         if self.mode == "forward" and type(self).vjp is Backend.vjp:
             # The generic one takes containers itself, and must see the result's true dtypes.
@@ -176,10 +177,10 @@ class Backend:
         return project(tangent, spec.dtype)
 
 
-class _Pieces:
+class _Pieces(HoldsUsersValues):
     """`f` as functions from the float leaves of `x` to one float leaf of its result each."""
 
-    def __init__(self, f: Function, x: Any) -> None:
+    def __init__(self, f: Unary, x: Any) -> None:
         self.f, self.inputs = f, Leaves(*flatten(x))
         self.leaves: list[Any] = []
         self.structure = LEAF
@@ -218,7 +219,7 @@ def _has_derivative(leaf: Any) -> bool:
     return not isinstance(leaf, (int, str, bytes, type(None)))
 
 
-def _scalar_valued(f: Function) -> Function:
+def _scalar_valued(f: Unary) -> Unary:
     def checked(x: Any) -> Any:
         value = f(x)
         if flatten(value)[1] is not LEAF or getattr(value, "shape", ()) != () or value is None:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from gradrules.arrays.views import mark_stale
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import Box, concrete, this_thread
 from gradrules.core.operands import is_number, unbox_objects
-from gradrules.core.snapshots import snapshot
-from gradrules.custom.foreign import close, own_copy
+from gradrules.core.snapshots import own_copy, snapshot
+from gradrules.core.values import Function
+from gradrules.custom.foreign import close
 from gradrules.custom.watch import Watch
 from gradrules.errors import ArgumentError, EscapeError, describe, user_line
-from gradrules.traces.sweep import Joint, Node, Sweep, Write
+from gradrules.traces.sweep import Entry, Forgotten, Joint, Node, Sweep, Write
 from gradrules.traces.tape import Tape
 from gradrules.tracked import box
 
@@ -41,7 +41,7 @@ def checkpoint(f: Callable[P, R], /) -> Callable[P, R]:
     return checkpointed
 
 
-class Checkpoint:
+class Checkpoint(Entry):
     """One entry on the tape in place of all that a call recorded.
 
     The call runs on the tape itself both times, so tracked values in its closure need no care.
@@ -51,25 +51,22 @@ class Checkpoint:
         self.tape, self.f, self.line = tape, f, user_line()
         # The tape restores its own arrays on the way back.
         self.arguments = map_leaves(
-            lambda x: x if self._is_mine(x) else snapshot(x), (args, kwargs)
+            lambda x: x if self.tape.owns(x) else snapshot(x), (args, kwargs)
         )
         # Its closure may have moved on by then, as a loop's variable does.
         self.watch = Watch(f, (), every_cell=True)
         self.outputs: list[Any] = []
         self.values: list[Any] = []
 
-    def _is_mine(self, value: Any) -> bool:
-        return isinstance(value, Box) and value._trace is self.tape
-
-    def _record(self, args: Any, kwargs: Any) -> tuple[Any, list[Any], list[Any]]:
+    def _record(self, f: Function, call: Any) -> tuple[Any, list[Entry], list[Box]]:
         """The result, the entries that it added, and the views whose nodes are among them."""
         tape = self.tape
         start, outer_views = len(tape.entries), tape.refreshed
-        views: list[Any] = []
+        views: list[Box] = []
         tape.refreshed = views
         try:
-            result = map_leaves(unbox_objects, self.f(*args, **kwargs))
-            for leaf in filter(self._is_mine, flatten(result)[0]):
+            result = map_leaves(unbox_objects, f(*call[0], **call[1]))
+            for leaf in filter(self.tape.owns, flatten(result)[0]):
                 leaf._open()
         finally:
             tape.refreshed = outer_views
@@ -78,7 +75,7 @@ class Checkpoint:
         return result, tape.entries[start:], views
 
     def run(self, args: Any, kwargs: Any) -> Any:
-        result, entries, views = self._record(args, kwargs)
+        result, entries, views = self._record(self.f, (args, kwargs))
         inside = set(_nodes(entries))
         if any(type(e) is Write and e.root._slot not in inside for e in entries):
             return result  # it changed an array from outside, so it cannot run again
@@ -86,17 +83,17 @@ class Checkpoint:
         roots = [
             id(_root(x))
             for x in leaves
-            if self._is_mine(x) and _root(x)._node in inside and x.shape
+            if self.tape.owns(x) and _root(x)._node in inside and x.shape
         ]
         if len(set(roots)) < len(roots):
             return result  # its results share memory, which copies of them would not
         for i, leaf in enumerate(leaves):
             output = None
-            if self._is_mine(leaf) and _root(leaf)._node in inside:
+            if self.tape.owns(leaf) and _root(leaf)._node in inside:
                 output = Node(leaf)
                 output.computed = True
                 leaves[i] = box(own_copy(leaf._value), self.tape, output)
-            elif self._is_mine(leaf) and leaf._node in inside:
+            elif self.tape.owns(leaf) and leaf._node in inside:
                 views.append(leaf)
             self.outputs.append(output)
             self.values.append(None if output is None else concrete(leaves[i]))
@@ -104,9 +101,10 @@ class Checkpoint:
         self._forget(inside, views)
         return structure.build(leaves)
 
-    def _forget(self, nodes: Any, views: Sequence[Any]) -> None:
+    def _forget(self, nodes: Iterable[Node], views: Sequence[Any]) -> None:
+        forgotten = Forgotten(self._leaked)
         for node in nodes:
-            node.derivative, node.parents, node.computed = self, (), True
+            node.derivative, node.parents, node.computed = forgotten, (), True
         for view in views:
             mark_stale(view)
 
@@ -114,14 +112,12 @@ class Checkpoint:
         cotangents = [sweep.cotangents.pop(node, None) for node in self.outputs]
         if all(g is None for g in cotangents):
             return
-        with self.tape.reopened(), self._as_it_was():
-            args, kwargs = map_leaves(
-                lambda x: x if self._is_mine(x) else own_copy(x), self.arguments
-            )
-            result, entries, views = self._record(args, kwargs)
+        with self.tape.reopened():
+            call = map_leaves(lambda x: x if self.tape.owns(x) else own_copy(x), self.arguments)
+            result, entries, views = self.watch.show(self._record, call)
             leaves = flatten(result)[0]
             self._check_repeats(leaves)
-            nodes = [leaf._node if self._is_mine(leaf) else None for leaf in leaves]
+            nodes = [leaf._node if self.tape.owns(leaf) else None for leaf in leaves]
         del self.tape.entries[len(self.tape.entries) - len(entries) :]
         sweep.cotangents.add_all(nodes, cotangents)
         if sweep.live is not None:
@@ -129,18 +125,9 @@ class Checkpoint:
                 if node is not None and g is not None:
                     sweep.live.mark(node, sweep.live.pop_mask(output))
         undone = len(sweep.undone)
-        for entry in reversed(entries):
-            entry.backward(sweep)
+        sweep.run(entries)
         del sweep.undone[undone:]
         self._forget(_nodes(entries), views)
-
-    @contextlib.contextmanager
-    def _as_it_was(self) -> Iterator[None]:
-        present = self.watch.rewind()
-        try:
-            yield
-        finally:
-            self.watch.restore(present)
 
     def _check_repeats(self, leaves: list[Any]) -> None:
         same = len(leaves) == len(self.values) and all(
@@ -154,7 +141,7 @@ class Checkpoint:
                 "as arguments."
             )
 
-    def leaked(self) -> EscapeError:
+    def _leaked(self) -> EscapeError:
         """For a cotangent that reached one of the forgotten nodes."""
         return EscapeError(
             f"a tracked value left {describe(self.f)}, checkpointed at {self.line}, other than as "
@@ -167,7 +154,7 @@ def _root(value: Any) -> Any:
     return value if view is None else view.root
 
 
-def _nodes(entries: Sequence[Any]) -> Any:
+def _nodes(entries: Sequence[Entry]) -> Iterator[Node]:
     for entry in entries:
         if isinstance(entry, Node):
             yield entry

@@ -8,16 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradrules.core.containers import flatten
-from gradrules.core.levels import recording_trace
+from gradrules.core.levels import unrecorded
 from gradrules.core.operands import shape_of
 from gradrules.errors import ArgumentError
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, as_output, real_scalar
 from gradrules.operators.backend import Backend, Pullback
-from gradrules.operators.products import Function, Parts, Recording, push
-from gradrules.traces.debug import check_push
+from gradrules.operators.products import Parts, Recording, Unary, check_push, push
 from gradrules.traces.dual import Dual
-from gradrules.traces.tape import Tape
 
 
 class _Native(Backend):
@@ -30,7 +28,7 @@ class _Native(Backend):
         value, parts = self._push(lambda xs: f(*xs), tuple(args), seeds)
         return value, Leaves(*flatten(value)).tangent(parts)
 
-    def _push(self, f: Function, x: Any, seeds: Parts) -> tuple[Any, Parts]:
+    def _push(self, f: Unary, x: Any, seeds: Parts) -> tuple[Any, Parts]:
         return push(f, x, seeds)
 
 
@@ -43,19 +41,19 @@ class Reverse(_Native):
     def vjp(self, f: Callable[..., Any], /, *args: Any) -> tuple[Any, Pullback]:
         return pullback_of(self, lambda xs: f(*xs), args)
 
-    def _pullback(self, f: Function, x: Any) -> tuple[Any, Callable[[Parts], Parts]]:
+    def _pullback(self, f: Unary, x: Any) -> tuple[Any, Callable[[Parts], Parts]]:
         recording = Recording(f, x)
         return recording.value, recording.pull
 
-    def _push(self, f: Function, x: Any, seeds: Parts) -> tuple[Any, Parts]:
+    def _push(self, f: Unary, x: Any, seeds: Parts) -> tuple[Any, Parts]:
         recording = Recording(f, x)
         found = recording.push(seeds)
         check_push(lambda: recording, seeds, found, None)
         return recording.value, found
 
-    def value_and_gradient(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+    def value_and_gradient(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         recording = Recording(f, x)
-        recording.tape.sweeps_once = type(recording.tape) is Tape
+        recording.tape.sweeps_once = True
         try:
             value = real_scalar(recording.value, f)
             seeds = [value.dtype.type(1) for _ in recording.outputs.values]
@@ -63,7 +61,7 @@ class Reverse(_Native):
         finally:
             recording.tape.entries.clear()  # writes refer back to their arrays, which would linger
 
-    def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+    def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         recording = Recording(f, x)
         shapes = [getattr(entry, "shape", ()) for entry in recording.tape.entries]
         largest = max(map(math.prod, shapes), default=1) + dense.coordinates(recording.inputs.specs)
@@ -82,7 +80,7 @@ class Forward(_Native):
         if self.chunk is not None and not (hasattr(self.chunk, "__index__") and self.chunk > 0):
             raise ArgumentError(f"chunk must be a positive int or None, not {self.chunk!r}.")
 
-    def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+    def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         chunk = self.chunk or dense.chunk_for(dense.coordinates(Leaves(*flatten(x)).specs))
         return dense.by_columns(lambda seeds, size: push(f, x, seeds, size), x, chunk)
 
@@ -123,7 +121,7 @@ class Automatic(Reverse):
 
     _push = _Native._push
 
-    def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+    def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         columns = dense.coordinates(Leaves(*flatten(x)).specs)
         if columns <= 1:
             return Forward().value_and_jacobian(f, x)
@@ -132,11 +130,11 @@ class Automatic(Reverse):
         backend = Reverse() if rows < columns else Forward(dense.chunk_for(largest + columns))
         return backend.value_and_jacobian(f, x)
 
-    def _along(self, gradient: Function, x: Any, v: Any) -> Any:
+    def _along(self, gradient: Unary, x: Any, v: Any) -> Any:
         return Forward()._along(gradient, x, v)
 
 
-def pullback_of(backend: Backend, f: Function, x: tuple[Any, ...]) -> tuple[Any, Pullback]:
+def pullback_of(backend: Backend, f: Unary, x: tuple[Any, ...]) -> tuple[Any, Pullback]:
     """The value and the pullback as users get them, in containers."""
     value, pull = backend._pullback(f, x)
     inputs, outputs = Leaves(*flatten(x)), Leaves(*flatten(value))
@@ -156,14 +154,11 @@ class _Measuring(Dual):
         return result
 
 
-def measure(f: Function, x: Any) -> tuple[int, int]:
+def measure(f: Unary, x: Any) -> tuple[int, int]:
     """The sizes of `f(x)` and of the largest array on the way, from a pass with no tangents."""
-    inputs, recorder = Leaves(*flatten(x)), recording_trace()
-    mark = None if recorder is None else recorder.mark()
-    with _Measuring() as dual:
+    inputs = Leaves(*flatten(x))
+    with unrecorded(), _Measuring() as dual:
         result = as_output(f(inputs.replaced([dual.lift(v.copy("K")) for v in inputs.values])), f)
-    if recorder is not None:
-        recorder.discard_since(mark)
     return dense.coordinates(result.specs), dual.largest
 
 

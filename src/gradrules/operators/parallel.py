@@ -19,7 +19,7 @@ from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves
 from gradrules.operators.backend import Backend
 from gradrules.operators.modes import Automatic, Forward, Reverse, SecondOrder, measure
-from gradrules.operators.products import Function, Parts, Recording, push
+from gradrules.operators.products import Parts, Recording, Unary, push
 from gradrules.operators.sparse import Sparse
 
 # Not the number of workers, so that the rounding is the same on every executor.
@@ -43,7 +43,7 @@ class Spread(Backend):
         self.mode, self._backend, self._executor = backend.mode, backend, executor
         self._bar = _tqdm() if progress else None
 
-    def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+    def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         columns = dense.coordinates(Leaves(*flatten(x)).specs)
         if this_thread.traces or not columns:  # an enclosing trace cannot follow another worker
             return self._backend.value_and_jacobian(f, x)
@@ -56,7 +56,7 @@ class Spread(Backend):
         with contextlib.closing(self._run(backend, f, x, rows, chunk)) as found:
             return value, dense.by_rows(lambda *_: next(found), value, x, chunk)
 
-    def _plan(self, f: Function, x: Any, columns: int) -> tuple[Backend, int]:
+    def _plan(self, f: Unary, x: Any, columns: int) -> tuple[Backend, int]:
         """The backend that the tasks use, and how many seeds one pass carries."""
         backend = self._backend
         if not isinstance(backend, (Forward, Reverse)):
@@ -78,7 +78,7 @@ class Spread(Backend):
         return backend, min(dense.chunk_for(largest + columns), -(-seeds // _CHUNKS))
 
     def _run(
-        self, backend: Backend, f: Function, x: Any, seeds: int, chunk: int
+        self, backend: Backend, f: Unary, x: Any, seeds: int, chunk: int
     ) -> Generator[Any, None, None]:
         """The product with each chunk of unit seeds, in order."""
         passes = max(1, -(-seeds // (chunk * _MAX_TASKS)))
@@ -117,7 +117,7 @@ def _tqdm() -> Any:
 
 
 def _products(
-    rules: NumpyRules, backend: Backend, f: Function, x: Any, first: int, chunk: int, passes: int
+    rules: NumpyRules, backend: Backend, f: Unary, x: Any, first: int, chunk: int, passes: int
 ) -> list[Any]:
     f = copy.copy(f)  # it keeps the aux of its latest call, which threads must not share
     product: Callable[[Parts, int | None], Any]

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, is_differentiating
+from gradrules.core.levels import concrete, is_differentiating
 from gradrules.operators.arguments import Leaves, as_output, untracked
 from gradrules.traces.batch import Batch
-from gradrules.traces.debug import WatchedTape, check_pull, check_push, debugging, is_debugging
+from gradrules.traces.debug import NanSearch, debugging, fault_in, is_debugging, raise_blame
 from gradrules.traces.dual import Dual, Undefined
 from gradrules.traces.tape import Tape, has_nan
 from gradrules.tracked import box
 
-Function = Callable[[Any], Any]
+Unary = Callable[[Any], Any]
 Parts = list[Any]  # one for each float leaf of a container; None is zero
 
 
@@ -32,44 +32,41 @@ def over_batch(apply: Callable[[Parts], Parts], seeds: Parts, size: int | None) 
 class Recording:
     """One call of `f(x)` on a tape."""
 
-    def __init__(self, f: Function, x: Any, transposes: bool = False) -> None:
+    def __init__(self, f: Unary, x: Any, transposes: bool = False) -> None:
         self.inputs = Leaves(*flatten(x))
-        with WatchedTape() if debugging and is_debugging() and not transposes else Tape() as tape:
+        with Tape() as tape:
             tape.transposes = transposes
+            if debugging and is_debugging() and not transposes:
+                tape.observer = NanSearch()
             boxes = [tape.input(value.copy("K")) for value in self.inputs.values]
             self._sources = [box._node for box in boxes]
             result = as_output(f(self.inputs.replaced(boxes)), f)
-            self._targets = [
-                value._node if isinstance(value, Box) and value._trace is tape else None
-                for value in result.values
-            ]
+            self._targets = [value._node if tape.owns(value) else None for value in result.values]
             self.outputs = result.opened(tape)
         self.value = self.outputs.replaced(self.outputs.values)
         self.tape = tape
 
-    def sweep(self, cotangents: Parts, masked: bool, zeros_drop: bool = False) -> Parts:
+    def sweep(
+        self, cotangents: Parts, masked: bool, zeros_drop: bool = False, size: int | None = None
+    ) -> Parts:
+        if size is not None:
+            return over_batch(lambda g: self.sweep(g, masked, zeros_drop), cotangents, size)
         pairs = zip(self._targets, cotangents, strict=True)
         seeds = [(node, g) for node, g in pairs if node is not None and g is not None]
         return self.tape.sweep(seeds, self._sources, masked, zeros_drop)
 
     def pull(self, cotangents: Parts, size: int | None = None, zeros_drop: bool = False) -> Parts:
         """With `zeros_drop`, a zero in a cotangent selects, as in a row of the identity matrix."""
-
-        def run(masked: bool) -> Parts:
-            return over_batch(lambda g: self.sweep(g, masked, zeros_drop), cotangents, size)
-
-        if debugging and type(self.tape) is WatchedTape:
-            check_pull(self.tape, found := run(True), lambda: run(True))
-            return found
-        if not (self.tape.drops_elements or zeros_drop):
-            return self.sweep(cotangents, False) if size is None else run(False)
+        drops = self.tape.drops_elements
         # Masks cost several times the plain sweep, so they wait until a NaN shows the need. But an
         # enclosing derivative may have NaN that is not seen from here.
-        if not (self.tape.drops_elements and is_differentiating()):
-            found = run(False)
-            if not any(has_nan(g) for g in found if g is not None):
-                return found
-        return run(True)
+        masked = drops and is_differentiating()
+        found = self.sweep(cotangents, masked, zeros_drop, size)
+        if (drops or zeros_drop) and not masked and any(has_nan(g) for g in found if g is not None):
+            found = self.sweep(cotangents, True, zeros_drop, size)
+        if debugging and is_debugging() and fault_in(found):
+            raise_blame(self.tape, lambda: self.sweep(cotangents, True, zeros_drop, size))
+        return found
 
     def push(self, tangents: Parts, size: int | None = None) -> Parts:
         """Forward mode, by transposing the reverse pass."""
@@ -87,7 +84,7 @@ class Recording:
         return found
 
 
-def push(f: Function, x: Any, tangents: Parts, size: int | None = None) -> tuple[Any, Parts]:
+def push(f: Unary, x: Any, tangents: Parts, size: int | None = None) -> tuple[Any, Parts]:
     """`f(x)` and its tangents, on duals."""
     inputs = Leaves(*flatten(x))
     values = []
@@ -113,6 +110,27 @@ def push(f: Function, x: Any, tangents: Parts, size: int | None = None) -> tuple
     if debugging:
         check_push(lambda: Recording(f, x), tangents, found, size)
     return values[0], found
+
+
+def check_push(
+    record: Callable[[], Recording], tangents: Parts, found: Parts, size: int | None
+) -> None:
+    """For `debug_nans`: search from the inputs that move to the outputs that are not finite."""
+    if not is_debugging() or fault_in(found) is None:
+        return
+
+    def anywhere(mask: Any) -> Any:
+        return mask if size is None else mask.any(axis=0)
+
+    recording = record()
+    seeds = [None if t is None else anywhere(~np.isfinite(concrete(t))) * 1.0 for t in found]
+    moving = [t is not None and anywhere(concrete(t) != 0) for t in tangents]
+
+    def masked_pass() -> Parts:
+        pairs = zip(recording.sweep(seeds, True, True), moving, strict=True)
+        return [np.where(moves, concrete(g), 0) for g, moves in pairs if g is not None]
+
+    raise_blame(recording.tape, masked_pass, forward=True)
 
 
 def _like(seed: Any, value: Any) -> Any:

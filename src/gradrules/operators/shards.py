@@ -14,7 +14,7 @@ from typing import Any
 
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.locks import new_lock
-from gradrules.custom.foreign import own_copy
+from gradrules.core.snapshots import own_copy
 from gradrules.dispatch.pickling import NumpyRules
 from gradrules.errors import ArgumentError, MissingExtraError, name_of
 from gradrules.operators.api import Derived, value_and_gradient

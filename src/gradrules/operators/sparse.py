@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import assign
-from gradrules.core.containers import flatten
+from gradrules.core.containers import Provisional, flatten
 from gradrules.core.levels import is_tracked, recording_trace
 from gradrules.core.operands import as_array, is_number
 from gradrules.errors import ArgumentError, NoRuleError
@@ -23,7 +23,7 @@ from gradrules.operators.modes import (
     Reverse,
     check_backend_type,
 )
-from gradrules.operators.products import Function
+from gradrules.operators.products import Unary
 from gradrules.traces.dependence import Dependence
 from gradrules.tracked import box
 
@@ -50,16 +50,16 @@ class Sparse(Backend):
     def fallback(self) -> Backend:
         return Sparse((self.inner or Forward()).fallback(), self.pattern)
 
-    def value_and_jacobian(self, f: Function, x: Any, /) -> tuple[Any, Any]:
+    def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         imported = self._first._imported(f)
         return self._matrix(imported, imported, x, self.inner if imported is f else Reverse())
 
-    def hessian(self, f: Function, x: Any, /) -> Any:
+    def hessian(self, f: Unary, x: Any, /) -> Any:
         outer = None if self.inner is None else self.inner._outer()
         structure = lambda point: Reverse().gradient(self._first._imported(f), point)  # noqa: E731
         return self._matrix(lambda point: self._first.gradient(f, point), structure, x, outer)[1]
 
-    def _matrix(self, f: Function, alike: Function, x: Any, by: Backend | None) -> tuple[Any, Any]:
+    def _matrix(self, f: Unary, alike: Unary, x: Any, by: Backend | None) -> tuple[Any, Any]:
         """`alike` is the same function, in a form whose dependence can be followed."""
         inputs = Leaves(*flatten(x))
         point = _ravelled(inputs.values)
@@ -95,7 +95,9 @@ class Sparse(Backend):
             )
         if (recorder := recording_trace()) is not None and type(data) is np.ndarray:
             data = recorder.lift(data)
-        return value, Compressed(data, pattern.indices, pattern.indptr, pattern.shape).finished()
+        return value, Compressed(
+            data, pattern.indices, pattern.indptr, pattern.shape
+        )._when_rebuilt()
 
 
 def _csr(*args: Any, **kwargs: Any) -> Any:
@@ -107,7 +109,7 @@ def _csr(*args: Any, **kwargs: Any) -> Any:
 
 
 @dataclass
-class Compressed:
+class Compressed(Provisional):
     """A `csr_array` whose entries `prepare` is tracing. Each replay builds the real one."""
 
     data: Any
@@ -115,12 +117,10 @@ class Compressed:
     indptr: Any
     shape: tuple[int, int]
 
-    def finished(self) -> Any:
+    def _when_rebuilt(self) -> Any:
         if type(self.data) is not np.ndarray:
             return self
         return _csr((self.data, self.indices, self.indptr), shape=self.shape)
-
-    _when_rebuilt = finished
 
 
 def _ravelled(leaves: list[Any]) -> Any:
@@ -141,7 +141,7 @@ def _split(vector: Any, inputs: Leaves) -> list[Any]:
     return parts
 
 
-def _detect(f: Function, inputs: Leaves) -> tuple[Any, Any]:
+def _detect(f: Unary, inputs: Leaves) -> tuple[Any, Any]:
     """The value, and the pattern of the Jacobian."""
     size = sum(value.size for value in inputs.values)
     with Dependence(size) as trace:
@@ -187,7 +187,7 @@ def _rows_for_reverse(pattern: Any, by: Backend | None) -> Any:
     return lengths > min(reversed(limits), key=colours)
 
 
-def _entries(f: Function, x: Any, pattern: Any, by: Backend | None) -> Any:
+def _entries(f: Unary, x: Any, pattern: Any, by: Backend | None) -> Any:
     rows, columns = np.repeat(np.arange(pattern.shape[0]), np.diff(pattern.indptr)), pattern.indices
     reverse = _rows_for_reverse(pattern, by)
     data = np.zeros(len(rows), x.dtype)
@@ -205,7 +205,7 @@ def _entries(f: Function, x: Any, pattern: Any, by: Backend | None) -> Any:
     return data
 
 
-def _columns(f: Function, x: Any, colours: Any, by: Backend) -> Any:
+def _columns(f: Unary, x: Any, colours: Any, by: Backend) -> Any:
     """For each colour, the sum of the Jacobian's columns that have it."""
     count = colours.max() + 1
     if by._uses_traces:
@@ -224,7 +224,7 @@ def _sums(values: Any, groups: Any, count: int) -> Any:
     return assign(np.zeros(count, values.dtype), groups, values, add=True)
 
 
-def _probe(f: Function, x: Any, pattern: Any, data: Any, by: Backend) -> None:
+def _probe(f: Unary, x: Any, pattern: Any, data: Any, by: Backend) -> None:
     """An entry outside the pattern is lost, and spoils others. A random product shows it."""
     (m, n), columns = pattern.shape, pattern.indices
     rows = np.repeat(np.arange(m), np.diff(pattern.indptr))

@@ -17,18 +17,22 @@ import numpy as np
 
 from gradrules.arrays.protocols import call_function
 from gradrules.core.levels import Box, holds_tracked, live_traces
-from gradrules.core.operands import as_array
-from gradrules.core.operation import existing_operation, operation
+from gradrules.core.operands import as_array, first_box
+from gradrules.core.operation import Operation, find_operation, operation
+from gradrules.core.ownership import has_users_code, is_users
+from gradrules.core.transformed import HoldsUsersValues, Transformed
+from gradrules.core.values import Function
 from gradrules.dispatch.installed import undeclared
 from gradrules.dispatch.lookup import RuleSet
-from gradrules.dispatch.standins import StandIn, find, first_box, load_for, run_stand_in
 from gradrules.dispatch.wrappers import Construction, Wrapper
-from gradrules.errors import EscapeError, NoRuleError, describe, name_of
+from gradrules.errors import EscapeError, NoRuleError, describe, name_of, package_of
+from gradrules.operators import api
+from gradrules.operators.checkpoint import checkpoint
 from gradrules.overdubbing.exposure import exposed
 from gradrules.overdubbing.numpy_calls import DISPATCHER, call_array_method, call_numpy
-from gradrules.overdubbing.ownership import has_users_code, is_users, package_of
-from gradrules.overdubbing.promotion import see, see_inside, twins
-from gradrules.overdubbing.syntax import rewritten
+from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside
+from gradrules.overdubbing.syntax import in_runtime, rewritten
+from gradrules.program.prepare import prepare
 from gradrules.tracked import TrackedArray
 
 _CONSTRUCTORS = {
@@ -88,9 +92,19 @@ _LOOK_AT_THEIR_CALLER = {
     "traceback",
     "typing",
 }
-runtime: Any = None  # the module that rewritten code calls, which sets this
 
 
+_OPERATORS = {
+    id(f)
+    for f in (
+        *(api.gradient, api.jacobian, api.derivative, api.hessian, api.hvp, api.jvp, api.vjp),
+        *(api.value_and_gradient, api.value_and_jacobian, api.value_and_derivative),
+        *(api.from_inplace, checkpoint, prepare),
+    )
+}
+
+
+@in_runtime
 def resolve(f: Any) -> Any:
     kind = type(f)
     if kind is np.ufunc or kind is DISPATCHER:
@@ -105,54 +119,44 @@ def resolve(f: Any) -> Any:
         if isinstance(f.__self__, Box) and not twins:
             return f
         return types.MethodType(resolve(f.__func__), f.__self__)
-    if live_traces and not isinstance(f, type) and _has_rules(f):
+    if live_traces and not isinstance(f, type) and has_rules(f):
         return functools.partial(_call_ruled, RuleSet.of(operation(f)))
     if kind is types.FunctionType and has_users_code(f):
         return _rewritten_function(f)
     if kind is functools.partial:
-        return _resolved_partial(f)
+        return functools.partial(resolve(f.func), *f.args, **f.keywords)
     if isinstance(f, type) and is_users(f):
         return _constructor(f)
     if isinstance(f, Wrapper):
         return functools.partial(_call_other, f) if twins else f
-    if hasattr(kind, "_overdubbed"):  # an operator's result, or a prepared function
-        return f._overdubbed(Overdubbed)
+    if issubclass(kind, Transformed):
+        return f._around(Overdubbed)
     if (
         not isinstance(f, type)
         and type(method := inspect.getattr_static(kind, "__call__", None)) is types.FunctionType
     ):
-        if is_users(kind) or (live_traces and find(method) is not None):
+        if is_users(kind) or (live_traces and _builtin(method) is not None):
             return types.MethodType(resolve(method), f)
-    if package_of(f) == "gradrules" and getattr(f, "__qualname__", "") in _OPERATORS:
+    if id(f) in _OPERATORS:
         return lambda function, *args, **kwargs: f(Overdubbed(function), *args, **kwargs)
     return _adapted(f) if live_traces else f
 
 
-_OPERATORS = {
-    *(
-        "gradient",
-        "jacobian",
-        "derivative",
-        "hessian",
-        "hvp",
-        "jvp",
-        "vjp",
-        "prepare",
-        "checkpoint",
-    ),
-    *("value_and_gradient", "value_and_jacobian", "value_and_derivative", "from_inplace"),
-}
-
-
-def _has_rules(f: Any) -> bool:
-    op = existing_operation(f)
-    if op is not None and op.rules is not None and not op.is_numpy:
-        return bool(op.rules.rules) or find(f) is None
+def has_rules(f: object) -> bool:
+    """Whether calls of it go to rules that a user declared, or that its package ships."""
+    op = find_operation(f)
+    if op is not None and isinstance(op.rules, RuleSet) and not op.is_numpy:
+        return bool(op.rules.rules) or not op.needs_wrapper
     return is_users(f) and undeclared(f) is not None
 
 
+def _builtin(f: object) -> Operation | None:
+    op = find_operation(f)
+    return op if op is not None and op.needs_wrapper else None
+
+
 def _rewritten_function(f: Any) -> Any:
-    code = rewritten(f.__code__, f.__globals__, runtime)
+    code = rewritten(f.__code__, f.__globals__)
     if code is f.__code__:
         return f
     if isinstance(code, str):
@@ -164,21 +168,14 @@ def _rewritten_function(f: Any) -> Any:
 
 def _call_as_it_is(f: Any, reason: str, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        return f(*map(see_inside, exposed(args)), **see_inside(exposed(kwargs)))
+        return f(*map(twins_inside, exposed(args)), **twins_inside(exposed(kwargs)))
     except EscapeError as error:
         error.args = (f"{error.args[0]}\noverdub could not rewrite {describe(f)}: {reason}.",)
         raise
 
 
-def _resolved_partial(f: functools.partial[Any]) -> Any:
-    args = f.args
-    if package_of(f.func) == "gradrules" and args and callable(args[0]):  # as gr.hvp returns
-        args = (Overdubbed(args[0]), *args[1:])
-    return functools.partial(resolve(f.func), *args, **f.keywords)
-
-
 def _call_ruled(rules: RuleSet, /, *args: Any, **kwargs: Any) -> Any:
-    return rules.call(see_inside(args), see_inside(kwargs))
+    return rules.call(twins_inside(args), twins_inside(kwargs))
 
 
 def _constructor(cls: type) -> Any:
@@ -264,10 +261,6 @@ def _adapted(f: Any) -> Any:
         return functools.partial(call_array_method, owner, f.__name__)
     if type(f) is types.MethodDescriptorType and f.__objclass__ is np.ndarray:
         return lambda array, *args, **kwargs: call_array_method(array, f.__name__, *args, **kwargs)
-    if type(owner).__name__ == "SuperLU":  # a compiled class, which does not name its module
-        load_for("scipy.sparse")
-        if (found := find(getattr(type(owner), f.__name__, None))) is not None:
-            return functools.partial(_call_stand_in, found, owner)
     if type(owner) is list and f.__name__ == "extend":
         return lambda items: f(iterable(items))
     if type(owner) is list and f.__name__ == "sort":
@@ -279,20 +272,22 @@ def _adapted(f: Any) -> Any:
         return f  # they only keep what they are given
     if package_of(f) in _LOOK_AT_THEIR_CALLER:
         return f
-    if (found := find(f)) is not None:
-        return functools.partial(_call_stand_in, found)
+    if (op := _builtin(f)) is not None:
+        return functools.partial(_call_builtin, op)
+    if owner is not None and (op := _builtin(getattr(type(owner), f.__name__, None))) is not None:
+        return functools.partial(_call_builtin, op, owner)  # a method of a compiled class
     return functools.partial(_call_other, f)
 
 
-def _call_stand_in(found: StandIn, /, *args: Any, **kwargs: Any) -> Any:
+def _call_builtin(op: Operation, /, *args: Any, **kwargs: Any) -> Any:
     if twins and args and package_of(type(args[0])) == "scipy":  # it may have kept such an array
         kept = vars(exposed(args[0])) if hasattr(args[0], "__dict__") else {}
         if first_box((kept.get("args"), kept.get("kwds"))) is not None:  # a frozen distribution
-            return found.function(*see_inside(args), **see_inside(kwargs))
-    args, kwargs = see_inside(args), see_inside(kwargs)
-    if found.always or first_box((args, kwargs)) is not None:
-        return run_stand_in(found, args, kwargs)
-    return found.original(*args, **kwargs)
+            return op.run_builtin(twins_inside(args), twins_inside(kwargs))
+    args, kwargs = twins_inside(args), twins_inside(kwargs)
+    if op.traits.hides_boxes or first_box((args, kwargs)) is not None:
+        return op.run_builtin(args, kwargs)
+    return op.function(*args, **kwargs)
 
 
 def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -300,12 +295,14 @@ def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = tuple(arg if f is reversed else iterable(arg) for arg in args)
     elif id(f) in _COMBINE and args and isinstance(args[0], (Iterator, ValuesView)):
         args = (map(exposed, args[0]), *args[1:])
-    args, kwargs = _calling(f, tuple(map(see_inside, exposed(args))), see_inside(exposed(kwargs)))
+    args, kwargs = _calling(
+        f, tuple(map(twins_inside, exposed(args))), twins_inside(exposed(kwargs))
+    )
     if f is type and len(args) == 1:
         return args[0].__class__ if isinstance(args[0], Box) else type(args[0])
     if id(f) in _CONSTRUCTORS:
-        if f in (np.array, np.asarray) and args and hasattr(type(args[0]), "_as_array"):
-            args = (args[0]._as_array(), *args[1:])  # it stands in for an np.matrix
+        if f in (np.array, np.asarray) and args:
+            args = (for_asarray(args[0]), *args[1:])
         if f is np.fromiter and args:
             args = (
                 list(
@@ -338,6 +335,12 @@ def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> Any:
     return f(*args, **kwargs)
 
 
+@functools.singledispatch
+def for_asarray(value: object) -> Any:
+    """Extension point for `rules`: the array in an object that only `np.asarray` may take apart."""
+    return value
+
+
 def _vectorized(function: Any, options: Any, args: Any, kwargs: Any) -> Any:
     if kwargs or options.excluded:
         return options(*args, **kwargs)
@@ -350,17 +353,18 @@ def _vectorized(function: Any, options: Any, args: Any, kwargs: Any) -> Any:
     return np.reshape(as_array(results), arrays[0].shape)
 
 
+@in_runtime
 def iterable(value: Any) -> Any:
     """An array may get its twin while it is being iterated over."""
     if live_traces and type(value) in (np.ndarray, TrackedArray) and value.shape:
         if value.dtype.kind in "fc":
-            return (see(value)[i] for i in range(len(value)))
+            return (twin_or_self(value)[i] for i in range(len(value)))
     if live_traces and (method := users_method(value, "__iter__")) is not None:
         return method()
     return value
 
 
-class Overdubbed:
+class Overdubbed(Transformed, HoldsUsersValues):
     """The result of `overdub`."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -382,7 +386,7 @@ class Overdubbed:
         )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return see_inside(resolve(self._function)(*args, **kwargs))
+        return twins_inside(resolve(self._function)(*args, **kwargs))
 
-    def _overdubbed(self, overdub: Any) -> Any:
-        return resolve(self._function)
+    def _around(self, change: Callable[[Function], Function]) -> Function:
+        return resolve(self._function)  # type: ignore[no-any-return]

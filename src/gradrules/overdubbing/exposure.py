@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import sys
 import types
 from typing import Any
 
@@ -10,19 +9,22 @@ import numpy as np
 
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import Box, Trace, live_traces, top_trace
-from gradrules.dispatch.standins import first_box
-from gradrules.overdubbing.ownership import is_users, package_of
-from gradrules.overdubbing.promotion import see, see_inside, twins
+from gradrules.core.operands import first_box
+from gradrules.core.ownership import is_users
+from gradrules.errors import package_of
+from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside
+from gradrules.overdubbing.syntax import in_runtime
 from gradrules.tracked import TrackedArray
 
 _ATOMS = (float, int, str, Box, np.ndarray, np.generic, type, types.ModuleType, types.FunctionType)
 
 
+@in_runtime
 def exposed(value: Any) -> Any:
-    """`see(value)`, with twins put into its lists, dicts and attributes until their trace ends."""
+    """`twin_or_self(value)`, with twins put inside it until their trace ends."""
     if twins:
         _expose(value, set())
-    return see(value)
+    return twin_or_self(value)
 
 
 def _slots(holder: Any) -> list[tuple[Any, Any]]:
@@ -40,11 +42,13 @@ def _expose(holder: Any, visited: set[int]) -> None:
                 _expose(item, visited)
             if isinstance(holder, tuple) or not isinstance(item, (np.ndarray, Box, tuple)):
                 continue
-            if (twin := see_inside(item)) is not item and (trace := top_trace(flatten(twin)[0])):
+            if (twin := twins_inside(item)) is not item and (trace := top_trace(flatten(twin)[0])):
                 holder[key] = twin
                 trace.at_end.append(functools.partial(_put_back, holder, twin, item))
     elif is_users(kind) or kind is types.SimpleNamespace or package_of(kind) == "scipy":
-        if not str(kind.__module__).startswith("scipy.sparse"):  # `see` converts these whole
+        if not str(kind.__module__).startswith(
+            "scipy.sparse"
+        ):  # `twin_or_self` converts these whole
             _expose(getattr(holder, "__dict__", None), visited)
 
 
@@ -54,15 +58,17 @@ def _put_back(holder: Any, twin: Any, array: Any) -> None:
             holder[key] = array
 
 
-def assigning_globals(*names: str) -> None:
+@in_runtime
+def assigning_globals(scope: dict[str, Any], *names: str) -> None:
     """Have these globals of the caller left with plain values."""
     for trace in tuple(live_traces):
-        trace.at_end.append(functools.partial(_release, trace, sys._getframe(1).f_globals, names))
+        trace.at_end.append(functools.partial(_release, trace, scope, names))
 
 
-def appended_to(value: Any, name: str) -> Any:
+@in_runtime
+def appended_to(value: Any, scope: dict[str, Any], name: str) -> Any:
     """If this is a global list of the caller, have what is added to it left plain."""
-    if type(value) is list and id(sys._getframe(1).f_globals.get(name)) == id(value):
+    if type(value) is list and id(scope.get(name)) == id(value):
         for trace in tuple(live_traces):
             trace.at_end.append(functools.partial(_release, trace, value, (len(value),)))
     return value

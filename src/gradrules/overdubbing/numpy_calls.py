@@ -8,9 +8,8 @@ import numpy as np
 from gradrules.arrays.protocols import call_function, position_of_out
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box
-from gradrules.core.operands import as_array, as_operand, dtype_of, unbox_objects
-from gradrules.dispatch.standins import first_box
-from gradrules.overdubbing.promotion import see, see_inside, twins, writable
+from gradrules.core.operands import as_array, as_operand, dtype_of, first_box, unbox_objects
+from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside, writable
 
 DISPATCHER = type(np.sum)
 _NUMBERS = {int, float, np.float64}
@@ -38,7 +37,7 @@ def call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not twins and not kwargs and args and isinstance(args[0], Box):
         if len(args) == 1 or (_NUMBERS.issuperset(map(type, args[1:])) and f not in _WRITERS):
             return f(*args)
-    args, kwargs = see_inside(args), see_inside(kwargs)
+    args, kwargs = twins_inside(args), twins_inside(kwargs)
     found = first_box((args, kwargs))
     if found is None:
         return f(*args, **kwargs)
@@ -53,7 +52,7 @@ def call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
         writable(arg, incoming) if first_out <= i <= last_out or (writes_first and not i) else arg
         for i, arg in enumerate(args)
     )
-    args, kwargs = see_inside(args), see_inside(kwargs)  # an input may be the output too
+    args, kwargs = twins_inside(args), twins_inside(kwargs)  # an input may be the output too
     if type(f) is DISPATCHER:
         if f not in _TAKE_SEQUENCES:
             args = tuple(map(_as_one_array, args))
@@ -69,11 +68,11 @@ def call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call_array_method(array: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = see_inside(args), see_inside(kwargs)
+    args, kwargs = twins_inside(args), twins_inside(kwargs)
     array = (
         writable(array, map_leaves(unbox_objects, args))
         if name in ("fill", "put", "__setitem__")
-        else see(array)
+        else twin_or_self(array)
     )
     if not isinstance(array, Box) and first_box((args, kwargs)) is not None and hasattr(np, name):
         if name not in ("reshape", "transpose", "compress", "resize"):  # their arguments differ

@@ -7,19 +7,20 @@ Until then a plain array holds NaN, so that code which was not rewritten cannot 
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from gradrules.arrays.views import bind_view, write
-from gradrules.core.builtin import core
+from gradrules.core import builtin
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, Trace, concrete, top_trace
-from gradrules.core.linear_maps import PullbackRule
 from gradrules.core.operands import dtype_of
-from gradrules.core.operation import Traits
+from gradrules.core.operation import find_operation, operation
 from gradrules.core.tangents import Scatter
 from gradrules.errors import EscapeError
+from gradrules.overdubbing.syntax import in_runtime
 from gradrules.tracked import TrackedArray
 
 twins: dict[int, Twin] = {}  # by the id of the array that owns the memory, which the twin keeps
@@ -32,6 +33,10 @@ def window(array: Any, *, shape: tuple[int, ...], offset: int, strides: tuple[in
     return np.ndarray(shape, array.dtype, np.ascontiguousarray(array), *layout)
 
 
+WINDOW = operation(window)
+
+
+@builtin.grad(WINDOW, linear=True, rearranges=True, selects=True, view=True)
 def _window_rule(array: Any, **layout: Any) -> Any:
     whole = array.shape
 
@@ -41,11 +46,6 @@ def _window_rule(array: Any, **layout: Any) -> Any:
         return (Scatter(np.unravel_index(flat, whole), g),)
 
     return bind_view(WINDOW, array, **layout), pullback
-
-
-WINDOW = core(window)
-WINDOW.builtin = PullbackRule(_window_rule)
-WINDOW.traits = Traits(linear=True, rearranges=True, selects=True, view=True)
 
 
 class Twin:
@@ -107,7 +107,8 @@ def _owner(array: Any) -> Any:
     return array
 
 
-def see(value: Any) -> Any:
+@in_runtime
+def twin_or_self(value: Any) -> Any:
     """What stands for a value now: itself, unless it is an array that has a twin."""
     while twins and (type(value) is np.ndarray or type(value) is TrackedArray):
         twin = twins.get(id(_owner(value)))
@@ -115,22 +116,31 @@ def see(value: Any) -> Any:
             break
         value = twin.of(value)
     if twins and str(type(value).__module__).startswith("scipy.sparse"):
-        if isinstance(see(getattr(value, "data", None)), Box):  # its entries were written to
-            from gradrules.rules.scipy._sparse_matrix import operand
-
-            return operand(value)
+        if isinstance(
+            twin_or_self(getattr(value, "data", None)), Box
+        ):  # its entries were written to
+            find_operation(type(value))  # loads its rules
+            return with_twin_inside(value)
     return value
 
 
-def see_inside(value: Any) -> Any:
-    """`see` for each leaf. A container in which nothing changes keeps its identity."""
+@functools.singledispatch
+def with_twin_inside(value: object) -> Any:
+    """Extension point for `rules`: the tracked form of an object whose array has a twin."""
+    raise EscapeError(
+        f"a tracked value was written into a {type(value).__name__}. Build a new one."
+    )
+
+
+def twins_inside(value: Any) -> Any:
+    """`twin_or_self` for each leaf. A container in which nothing changes keeps its identity."""
     if not twins:
         return value
     try:
         leaves, structure = flatten(value)
     except ValueError:  # it contains itself
         return value
-    seen = [see(leaf) for leaf in leaves]
+    seen = [twin_or_self(leaf) for leaf in leaves]
     return (
         value if all(a is b for a, b in zip(seen, leaves, strict=True)) else structure.build(seen)
     )
@@ -138,7 +148,7 @@ def see_inside(value: Any) -> Any:
 
 def writable(array: Any, *incoming: Any) -> Any:
     """What to write into, so that the boxes among `incoming` are kept."""
-    array = see(array)
+    array = twin_or_self(array)
     if type(array) is not np.ndarray and type(array) is not TrackedArray:
         return array
     top = top_trace(incoming)
@@ -148,4 +158,4 @@ def writable(array: Any, *incoming: Any) -> Any:
         return array
     if concrete(array).flags.writeable and array.size:
         Twin(_owner(array), top)
-    return see(array)
+    return twin_or_self(array)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
@@ -13,21 +12,18 @@ import numpy as np
 
 from gradrules.arrays import views
 from gradrules.core.levels import holds_tracked, is_tracked, live_traces, top_trace
-from gradrules.core.operands import as_array, unbox_objects
-from gradrules.dispatch.standins import first_box, load_for, operator_hooks
-from gradrules.errors import ArgumentError, NoRuleError
-from gradrules.overdubbing import calls
+from gradrules.core.operands import as_array, first_box, unbox_objects
+from gradrules.core.operation import find_operation
+from gradrules.core.ownership import is_users
+from gradrules.errors import ArgumentError, NoRuleError, package_of
 from gradrules.overdubbing.calls import Overdubbed, iterable, resolve, users_method
-from gradrules.overdubbing.exposure import appended_to, assigning_globals, exposed
-from gradrules.overdubbing.ownership import is_users, package_of
-from gradrules.overdubbing.promotion import see, see_inside, twins, writable
+from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside, writable
+from gradrules.overdubbing.syntax import in_runtime
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 P = ParamSpec("P")
 R = TypeVar("R")
-__all__ = ["appended_to", "assigning_globals", "exposed", "iterable", "overdub", "resolve", "see"]
 
-calls.runtime = sys.modules[__name__]
 _ARRAYS = {np.ndarray, TrackedArray}
 _NUMERIC = {float, int, np.float64, TrackedScalar, *_ARRAYS}
 _PLAIN_OWNERS = {types.ModuleType, list, dict, tuple, str, TrackedScalar}
@@ -53,7 +49,7 @@ def _binary(name: str) -> Callable[[Any, Any], Any]:
 
     def apply(a: Any, b: Any) -> Any:
         if twins:
-            a, b = see(a), see(b)
+            a, b = twin_or_self(a), twin_or_self(b)
         if type(a) in _NUMERIC and type(b) in _NUMERIC:
             return python(a, b)
         return _with_objects(name, python, a, b)
@@ -65,12 +61,12 @@ def _with_objects(name: str, python: Any, a: Any, b: Any) -> Any:
     for mine, other in ((a, b), (b, a)):
         from_scipy = package_of(other.__class__) == "scipy"  # or standing in for such an object
         if live_traces and from_scipy and first_box(mine) is not None:
-            load_for(type(other).__module__)
-            for hook in operator_hooks:
-                if (result := hook(python, a, b)) is not NotImplemented:
+            method = getattr(other.__class__, f"__{name}__" if other is a else f"__r{name}__", None)
+            if (op := find_operation(method)) is not None and op.needs_wrapper:
+                if (result := op.run_builtin((other, mine), {})) is not NotImplemented:
                     return result
         if type(other) is np.ndarray and type(mine) in (list, tuple):
-            if first_box(seen := see_inside(mine)) is not None:
+            if first_box(seen := twins_inside(mine)) is not None:
                 return python(as_array(seen), b) if mine is a else python(a, as_array(seen))
     if type(b) is type(a) or not isinstance(b, type(a)):  # a subclass's reflected method goes first
         first = users_method(a, f"__{name}__")
@@ -89,10 +85,10 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
 
     def apply(a: Any, b: Any) -> Any:
         if type(a) in _ARRAYS:
-            b = unbox_objects(see_inside(b))
-            python(writable(a, b), see(b))
+            b = unbox_objects(twins_inside(b))
+            python(writable(a, b), twin_or_self(b))
             return a
-        a = see(a)
+        a = twin_or_self(a)
         if name in ("mul", "truediv") and _is_sparse(a):
             if isinstance(b, TrackedScalar) and is_tracked(b):  # an alias would keep the old values
                 raise NoRuleError(
@@ -105,7 +101,7 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
             return binary(a, b)
         method = users_method(a, f"__i{name}__")
         result = NotImplemented if method is None else method(b)
-        return python(a, see(b)) if result is NotImplemented else result
+        return python(a, twin_or_self(b)) if result is NotImplemented else result
 
     return apply
 
@@ -115,7 +111,7 @@ def _unary(name: str) -> Callable[[Any], Any]:
 
     def apply(a: Any) -> Any:
         method = users_method(a, name)
-        return python(see(a)) if method is None else method()
+        return python(twin_or_self(a)) if method is None else method()
 
     return apply
 
@@ -145,18 +141,20 @@ for _node, _name in {
     "BitOr": "or",
     "BitXor": "xor",
 }.items():
-    globals()[_node] = _binary(_name)
-    globals()[f"In{_node}"] = _apply = _in_place(_name)
+    in_runtime(_binary(_name), _node)
+    _apply = in_runtime(_in_place(_name), f"In{_node}")
     setattr(_Augmented, f"__i{_name}__", lambda self, b, apply=_apply: apply(self.value, b))
-USub, UAdd, Invert = _unary("__neg__"), _unary("__pos__"), _unary("__invert__")
+for _node, _name in {"USub": "__neg__", "UAdd": "__pos__", "Invert": "__invert__"}.items():
+    in_runtime(_unary(_name), _node)
 
 
+@in_runtime
 def unpacked(value: Any, pattern: tuple[Any, ...]) -> Any:
     """What to unpack. The pattern has a tuple for each nested target, and "*" for a starred one."""
     if not live_traces:
         return value
     if not (twins and isinstance(value, (tuple, list)) and tuple in map(type, pattern)):
-        return iterable(see(value)) if is_users(type(value)) else see(value)
+        return iterable(twin_or_self(value)) if is_users(type(value)) else twin_or_self(value)
     parts = list(pattern)
     if "*" in parts:
         star = parts.index("*")
@@ -166,6 +164,7 @@ def unpacked(value: Any, pattern: tuple[Any, ...]) -> Any:
     return [unpacked(v, part) if part else v for v, part in zip(value, parts, strict=True)]
 
 
+@in_runtime
 def each_unpacked(values: Any, pattern: tuple[Any, ...]) -> Any:
     return (unpacked(value, pattern) for value in values) if live_traces else values
 
@@ -183,6 +182,7 @@ class _Managed:
         return self.leave(*error)
 
 
+@in_runtime
 def managed(value: Any) -> Any:
     enter, leave = users_method(value, "__enter__"), users_method(value, "__exit__")
     return value if enter is None or leave is None else _Managed(enter, leave)
@@ -193,13 +193,14 @@ class _Index:
         return index
 
 
-index = _Index()
+in_runtime(_Index(), "index")
 
 
+@in_runtime
 def item(container: Any, key: Any) -> Any:
     kind = type(container)
     if kind in _ARRAYS:
-        container = see(container)
+        container = twin_or_self(container)
         if (
             type(key) is not int
             and type(container) is np.ndarray
@@ -209,23 +210,23 @@ def item(container: Any, key: Any) -> Any:
             if top_trace((key,)) is not None:
                 return views.getitem(container, key)
     elif container is np.r_ or container is np.c_:
-        parts = see_inside(key if type(key) is tuple else (key,))
+        parts = twins_inside(key if type(key) is tuple else (key,))
         if first_box(parts) is not None and not isinstance(parts[0], str):
             arrays = [as_array(np.r_[part] if type(part) is slice else part) for part in parts]
             return np.hstack(arrays) if container is np.r_ else np.column_stack(arrays)
     elif kind is not list and (method := users_method(container, "__getitem__")) is not None:
         return method(key)
-    return (see(container) if twins else container)[key]
+    return (twin_or_self(container) if twins else container)[key]
 
 
 def _set_item(container: Any, key: Any, value: Any) -> None:
     if type(container) in _ARRAYS:
-        value = unbox_objects(see_inside(value))
-        writable(container, value, key)[key] = see_inside(value)
+        value = unbox_objects(twins_inside(value))
+        writable(container, value, key)[key] = twins_inside(value)
     elif type(container) is np.flatiter:
-        value = unbox_objects(see_inside(value))
+        value = unbox_objects(twins_inside(value))
         writable(container.base, value).flat[key] = value
-    elif _is_sparse(container) and holds_tracked(see_inside(value)):
+    elif _is_sparse(container) and holds_tracked(twins_inside(value)):
         raise NoRuleError(
             f"a tracked value cannot be written into a {type(container).__name__}. Collect the "
             "entries in lists, and build it with coo_array((values, (rows, columns)))."
@@ -233,7 +234,7 @@ def _set_item(container: Any, key: Any, value: Any) -> None:
     elif (method := users_method(container, "__setitem__")) is not None:
         method(key, value)
     else:
-        see(container)[key] = value
+        twin_or_self(container)[key] = value
 
 
 class _Target:
@@ -246,6 +247,7 @@ class _Target:
         _set_item(self.container, key, value)
 
 
+@in_runtime
 def target(container: Any) -> Any:
     return container if type(container) is list or type(container) is dict else _Target(container)
 
@@ -291,7 +293,7 @@ class _Owner:
     def __setattr__(self, name: str, new: Any) -> None:
         value = object.__getattribute__(self, "value")
         cls: Any = type(value)
-        if _is_sparse(value) and holds_tracked(see(new)):
+        if _is_sparse(value) and holds_tracked(twin_or_self(new)):
             raise NoRuleError(
                 f".{name} of a plain {cls.__name__} cannot be set to a tracked value. Write "
                 "A.data[:] = t, or build a new matrix from it."
@@ -303,18 +305,20 @@ class _Owner:
             resolve(member.fset)(value, new)
 
 
+@in_runtime
 def owner(value: Any) -> Any:
     """What to take an attribute from."""
     kind = type(value)
     if kind in _PLAIN_OWNERS:
         return value
-    if kind in _ARRAYS or (twins and see(value) is not value):
-        return see(value)
+    if kind in _ARRAYS or (twins and twin_or_self(value) is not value):
+        return twin_or_self(value)
     if live_traces and _is_sparse(value):
         return _Owner(value)
     return _Owner(value) if isinstance(kind, Hashable) and _properties(kind) else value
 
 
+@in_runtime
 class Augmenting:
     """The container on the left of an augmented assignment."""
 

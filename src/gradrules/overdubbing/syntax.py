@@ -13,26 +13,42 @@ import functools
 import linecache
 import warnings
 import weakref
-from collections.abc import Iterator
-from types import CodeType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, TypeVar
 
 from gradrules.core.locks import new_lock
+from gradrules.core.mentions import nested_code
 
 # Stands for the runtime until the code is compiled. As a constant, it needs no name in any scope.
 _RUNTIME = "\0gradrules runtime"
+H = TypeVar("H")
 _FLAGS = __future__.annotations.compiler_flag
 _rewriting = new_lock()  # neither `ast.parse` nor `catch_warnings` is safe from other threads
 _rewritten: dict[int, CodeType | str | None] = {}  # by the id of a living code object
 
 
-def rewritten(code: CodeType, module_globals: dict[str, Any], runtime: Any) -> CodeType | str:
+runtime = ModuleType("runtime")  # only a hashable object can be a constant of code
+
+
+def in_runtime(helper: H, name: str = "") -> H:
+    """Extension point: offer a helper to rewritten code, which calls it by name.
+
+    Helpers rewrite the functions that they are given, so this module cannot import them.
+    """
+    setattr(runtime, name or helper.__name__, helper)  # type: ignore[attr-defined]
+    return helper
+
+
+in_runtime(globals)
+
+
+def rewritten(code: CodeType, module_globals: dict[str, Any]) -> CodeType | str:
     """The new code, or the reason why there is none."""
     try:
         return _rewritten[id(code)] or code
     except KeyError:
         with _rewriting:
-            result = _rewrite(code, module_globals, runtime)
+            result = _rewrite(code, module_globals)
     _remember(code, result)
     return result
 
@@ -42,7 +58,7 @@ def _remember(code: CodeType, result: CodeType | str | None) -> None:
     weakref.finalize(code, _rewritten.pop, id(code), None)
 
 
-def _rewrite(code: CodeType, module_globals: dict[str, Any], runtime: Any) -> CodeType | str:
+def _rewrite(code: CodeType, module_globals: dict[str, Any]) -> CodeType | str:
     source = "".join(linecache.getlines(code.co_filename, module_globals))
     if not source:
         return "its source is not available"
@@ -60,14 +76,14 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any], runtime: Any) -> Co
                 changed = [_Rewriter().visit(copy.deepcopy(s)) for s in statements]
                 new = _namesakes(_compile(changed, code.co_filename, flags), code)[place]
                 if new.co_freevars == code.co_freevars:
-                    return _with_runtime(new, runtime)
+                    return _with_runtime(new)
     if code.co_filename == "<string>":  # from exec, where Python 3.13 shows us the text of `-c`
         return "its source is not available"
     return "its source does not match the code that is loaded: the file may have been edited"
 
 
 def _matches(loaded: CodeType, compiled: CodeType) -> bool:
-    if any("@pytest_ar" in inner.co_names for inner in _nested(loaded)):
+    if any("@pytest_ar" in inner.co_names for inner in nested_code(loaded)):
         return loaded.co_name != "<lambda>"  # pytest has rewritten its asserts
     return loaded == compiled
 
@@ -90,22 +106,15 @@ def _first_line(statement: ast.stmt) -> int:
     return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _nested(constant)
-
-
 def _namesakes(module: CodeType, code: CodeType) -> list[CodeType]:
     """There are several only for lambdas on one line."""
     place = (code.co_qualname, code.co_firstlineno)
-    return [c for c in _nested(module) if (c.co_qualname, c.co_firstlineno) == place]
+    return [c for c in nested_code(module) if (c.co_qualname, c.co_firstlineno) == place]
 
 
-def _with_runtime(code: CodeType, runtime: Any) -> CodeType:
+def _with_runtime(code: CodeType) -> CodeType:
     constants = [
-        _with_runtime(c, runtime) if type(c) is CodeType else runtime if _is_marker(c) else c
+        _with_runtime(c) if type(c) is CodeType else runtime if _is_marker(c) else c
         for c in code.co_consts
     ]
     result = code.replace(co_consts=tuple(constants))
@@ -158,7 +167,7 @@ class _Rewriter(ast.NodeTransformer):
             setattr(node, field, value)
         if isinstance(node, (ast.If, ast.While, ast.IfExp, ast.Assert)):
             if isinstance(node.test, (ast.Name, ast.Attribute)):
-                node.test = _through("see", node.test)
+                node.test = _through("twin_or_self", node.test)
         elif isinstance(node, (ast.For, ast.comprehension)):
             node.iter = _through("iterable", node.iter)
             if _unpacks(node.target) and not getattr(node, "is_async", False):
@@ -168,22 +177,24 @@ class _Rewriter(ast.NodeTransformer):
                 item.context_expr = _through("managed", item.context_expr)
         elif isinstance(node, ast.BoolOp):
             node.values[:-1] = [
-                _through("see", v) if isinstance(v, (ast.Name, ast.Attribute)) else v
+                _through("twin_or_self", v) if isinstance(v, (ast.Name, ast.Attribute)) else v
                 for v in node.values[:-1]
             ]
         elif isinstance(node, (ast.FormattedValue, ast.YieldFrom)) or (
             isinstance(node, ast.Starred) and isinstance(node.ctx, ast.Load)
         ):
-            node.value = _through("see", node.value)
+            node.value = _through("twin_or_self", node.value)
         elif isinstance(node, ast.Assign) and any(map(_unpacks, node.targets)):
             if len(node.targets) == 1:
                 node.value = _call("unpacked", node.value, node.value, _pattern(node.targets[0]))
             else:
-                node.value = _through("see", node.value)
+                node.value = _through("twin_or_self", node.value)
         return node
 
     def visit_Global(self, node: ast.Global) -> list[ast.stmt]:
-        call = _call("assigning_globals", node, *map(ast.Constant, node.names))
+        call = _call(
+            "assigning_globals", node, _call("globals", node), *map(ast.Constant, node.names)
+        )
         return [node, ast.copy_location(ast.Expr(call), node)]
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
@@ -201,14 +212,18 @@ class _Rewriter(ast.NodeTransformer):
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.op, ast.Not) or isinstance(node.operand, ast.Constant):
-            node.operand = _through("see", node.operand)
+            node.operand = _through("twin_or_self", node.operand)
             return node
         return _call(type(node.op).__name__, node, node.operand)
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
         # An array and its twin are one object to `is`. Other comparisons may look inside.
-        way = "see" if all(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops) else "exposed"
+        way = (
+            "twin_or_self"
+            if all(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops)
+            else "exposed"
+        )
         node.left = _through(way, node.left)
         node.comparators = [_through(way, operand) for operand in node.comparators]
         return node
@@ -216,7 +231,9 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         self.generic_visit(node)
         if node.attr == "append" and isinstance(node.value, ast.Name):
-            node.value = _call("appended_to", node.value, node.value, ast.Constant(node.value.id))
+            node.value = _call(
+                "appended_to", node, node.value, _call("globals", node), ast.Constant(node.value.id)
+            )
         if not isinstance(node.ctx, ast.Del):
             node.value = _through("owner", node.value)
         return node

@@ -13,12 +13,13 @@ from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import flatten
 from gradrules.core.levels import concrete, decide, holds_tracked, top_trace
 from gradrules.core.operands import dtype_of, is_number, shape_of, unbox_objects
-from gradrules.core.operation import operation
-from gradrules.custom.foreign import own_copy, stop_gradient
+from gradrules.core.operation import is_internal, operation, traits_of
+from gradrules.core.snapshots import own_copy
+from gradrules.core.stopping import stop_gradient
 from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.program.ir import (
+    Block,
     GuardMiss,
-    Program,
     Step,
     Var,
     axis_order,
@@ -26,10 +27,9 @@ from gradrules.program.ir import (
     identity,
     substituted,
 )
-from gradrules.traces.interpreting import is_internal
 
 
-def evaluate(program: Program, args: Any, kwargs: dict[str, Any]) -> Any:
+def evaluate(program: Block, args: Any, kwargs: dict[str, Any]) -> Any:
     values = _bind(program, args, kwargs)
     last = program._last_uses()
     for position, step in enumerate(program):
@@ -49,7 +49,7 @@ def evaluate(program: Program, args: Any, kwargs: dict[str, Any]) -> Any:
     return program.structure.build(own_copy(substituted(ref, values)) for ref in program.outputs)
 
 
-def _bind(program: Program, args: Any, kwargs: dict[str, Any]) -> dict[Var, Any]:
+def _bind(program: Block, args: Any, kwargs: dict[str, Any]) -> dict[Var, Any]:
     expected, structure, orders = program.parameters
     leaves, given = flatten((args, dict(sorted(kwargs.items()))))
     paths = [f"{'args' if path[1] == '0' else 'kwargs'}{path[3:]}" for path in structure.paths()]
@@ -94,13 +94,13 @@ def _run(step: Step, values: dict[Var, Any]) -> Any:
         return views.assign(np.copy(args[0], order="C"), args[1], args[2], op is with_added)
     if op is operator.getitem:
         return views.getitem(*args)
-    if step.afresh:
+    if step.sealed:
         args = [views.read_only(arg) for arg in args]
     if op is stop_gradient or not is_internal(op):
         return op(*args, **kwargs)
-    if not step.afresh and operation(op).builtin is not None:
+    if not step.sealed and (operation(op).derivative is not None or traits_of(op).constant):
         return operation(op).bind(*args, **kwargs)
-    if step.afresh and holds_tracked((args, kwargs)):
+    if step.sealed and holds_tracked((args, kwargs)):
         raise NoRuleError(
             f"this program calls {step.name}, which cannot be differentiated again as a step. "
             "Differentiate the function first, and trace the result."

@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gradrules.core.containers import COMMON_LEAVES, Structure, flatten
 from gradrules.core.operands import dtype_of
 from gradrules.core.snapshots import identical
+from gradrules.core.values import Handle
 from gradrules.errors import ArgumentError, name_of
 
 
@@ -108,13 +109,13 @@ def is_traceable(value: Any) -> bool:
         return bool(value.dtype.kind in "biufc")
     if type(value) is int:
         return abs(value) < 2**63
-    return type(value) in (float, complex, bool) or hasattr(type(value), "is_handle")
+    return type(value) in (float, complex, bool) or issubclass(type(value), Handle)
 
 
 class Step:
     """`outputs = op(*args, **kwargs)`."""
 
-    __slots__ = ("afresh", "args", "keep", "kwargs", "line", "op", "outputs", "result", "view")
+    __slots__ = ("args", "keep", "kwargs", "line", "op", "outputs", "result", "sealed", "view")
 
     def __init__(
         self,
@@ -126,13 +127,13 @@ class Step:
         self.op, self.args, self.kwargs, self.outputs = op, args, kwargs, outputs
         self.result: Result | None = None  # None if the result is the only output, or ignored
         self.view = False  # the output may share memory with the first argument
-        self.afresh = False  # users' code: never merged with a like call
+        self.sealed = False  # users' code, called on plain values at each replay, and never merged
         self.keep = False  # it runs even if no one uses its outputs
         self.line = ""  # the user's, for a guard or users' code
 
     def replaced(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
         step = Step(self.op, args, kwargs, self.outputs)
-        step.result, step.view, step.afresh = self.result, self.view, self.afresh
+        step.result, step.view, step.sealed = self.result, self.view, self.sealed
         step.keep, step.line = self.keep, self.line
         return step
 
@@ -152,15 +153,12 @@ class Step:
     @property
     def name(self) -> str:
         owner = getattr(self.op, "__self__", None)
-        return repr(owner) if self.afresh and hasattr(owner, "rule") else name_of(self.op)
+        return repr(owner) if self.sealed and hasattr(owner, "rule") else name_of(self.op)
 
 
 @dataclass(repr=False)
-class Program:
-    """What `trace` gives and a pass takes: callable, printable, and a sequence of steps.
-
-    A step has an `op`, its `args` and `kwargs`, and its `outputs`.
-    """
+class Block:
+    """Steps, with the inputs that they start from and the result that they give."""
 
     inputs: list[Var]
     steps: list[Step]
@@ -168,20 +166,6 @@ class Program:
     structure: Structure
     # The arguments' leaves (Vars and constants), their structure, and the axis orders that matter.
     parameters: Any = field(default=None, compare=False)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        from gradrules.program.evaluate import evaluate
-
-        return evaluate(self, args, kwargs)
-
-    def rewrite(self, change: Callable[[Step], Any]) -> Program:
-        """A new program, with each step replaced by what `change(step)` returns.
-
-        That is None to keep it, an earlier value or a constant, or `(f, *args)` for that call.
-        """
-        from gradrules.program.rewrite import rewrite
-
-        return rewrite(self, change)
 
     def producer(self, value: Any) -> Step | None:
         """The step that computes a value; None for an input or a constant."""
@@ -252,3 +236,6 @@ class _Name(str):
 
 def _type_text(value: Any) -> str:
     return f"{value.dtype}{list(value.shape) if value.shape else ''}"
+
+
+B = TypeVar("B", bound=Block)  # a pass returns the kind of block that it is given

@@ -2,45 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
-import os
 import sys
 import threading
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 import numpy as np
 
 from gradrules.arrays.scratch import Scratch, is_scratch, scratch_copy
 from gradrules.arrays.views import read_only
-from gradrules.core.containers import COMMON_LEAVES, flatten, map_leaves
+from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import (
     Box,
-    Fence,
     Trace,
     concrete,
-    decide,
     live_traces,
     this_thread,
     top_trace,
 )
 from gradrules.core.locks import new_lock
-from gradrules.core.operands import is_number, unbox_objects
+from gradrules.core.operands import is_number
 from gradrules.core.operation import Operation
+from gradrules.core.transformed import Transformed
+from gradrules.core.values import Function
 from gradrules.dispatch.pickling import NumpyRules
-from gradrules.dispatch.wrappers import _by_name, _look_up
+from gradrules.dispatch.wrappers import imported_by_name, look_up
 from gradrules.errors import ArgumentError, CompileError, name_of
+from gradrules.program.collector import collector_paused
 from gradrules.program.engines.python import compile_python, describe_calls
-from gradrules.program.ir import GuardMiss, Program, axis_order, guard
-from gradrules.program.passes.simplifying import optimise
-from gradrules.program.rewrite import Pass, run_passes
-from gradrules.program.tracer import Tracer, VerbatimTracer
-from gradrules.traces.debug import debugging, is_debugging
+from gradrules.program.ir import GuardMiss, guard
+from gradrules.program.passes.pipeline import Pass, for_replay
+from gradrules.program.program import Program
+from gradrules.program.recording import read_arguments, record
+from gradrules.program.tracer import Tracer
+from gradrules.traces.debug import NonFiniteError, debugging, fault_in, is_debugging
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -49,9 +48,7 @@ Passes = Sequence[Pass] | None
 
 MAX_TRACES = 16  # for one kind of arguments
 MAX_KINDS = 128
-_ARRAY = np.ndarray
 _warned_of_compiler = False
-_pauses: set[object] = set()  # of the garbage collector
 
 
 class Variant:
@@ -60,7 +57,7 @@ class Variant:
     def __init__(
         self, program: Program, tracer: Tracer, inputs: list[Any], engine: Engine, passes: Passes
     ) -> None:
-        self.program = optimise(program) if passes is None else run_passes(program, passes)
+        self.program = for_replay(program, passes)
         self.run, self.summary = _compile(self.program, engine)
         # Rules that the function itself declares are in its trace. Another thread's may not be.
         thread = threading.get_ident()
@@ -105,7 +102,7 @@ def _compile(program: Program, engine: Engine) -> tuple[Callable[..., Any], list
     return compile_python(program), ["engine: numpy", describe_calls(program.steps)]
 
 
-class Prepared(Generic[P, R]):
+class Prepared(Transformed, Generic[P, R]):
     """The result of `prepare`. It may be called from several threads at once."""
 
     def __init__(self, function: Callable[P, R], engine: Engine, passes: Passes = None) -> None:
@@ -121,8 +118,12 @@ class Prepared(Generic[P, R]):
     def __reduce__(self) -> Any:
         """Traces stay behind. Rules for NumPy's functions go along, as the state."""
         module, name = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
-        if module != "__main__" and _look_up(sys.modules.get(module), name) is self:
-            return _by_name, (module, name), NumpyRules()  # decorated: it has its function's name
+        if module != "__main__" and look_up(sys.modules.get(module), name) is self:
+            return (
+                imported_by_name,
+                (module, name),
+                NumpyRules(),
+            )  # decorated: it has its function's name
         return Prepared, (self._function, self._engine, self._passes), NumpyRules()
 
     def __setstate__(self, rules: NumpyRules) -> None:
@@ -131,11 +132,11 @@ class Prepared(Generic[P, R]):
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def _overdubbed(self, overdub: Any) -> Any:
-        """Inside another trace it is only its function, which overdub goes on into."""
-        return (
-            self if _enclosing_trace((), {}) is None else Prepared(overdub(self._function), "numpy")
-        )
+    def _around(self, change: Callable[[Function], Function]) -> Function:
+        """Inside another trace it is only its function. Outside, it keeps what it has compiled."""
+        if _enclosing_trace((), {}) is None:
+            return self
+        return Prepared(change(self._function), "numpy")
 
     def reset(self) -> None:
         """Forget every trace, and with them what was read from globals, closures and attributes."""
@@ -144,9 +145,7 @@ class Prepared(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if live_traces and _enclosing_trace(args, kwargs) is not None:
             return self._inside(args, kwargs)  # type: ignore[no-any-return]
-        if debugging and is_debugging():
-            return self._uncompiled(args, kwargs)  # type: ignore[no-any-return]
-        key, inputs = _read_arguments(args, kwargs)
+        key, inputs = read_arguments(args, kwargs)
         variants = self._variants.get(key) or []
         for variant in variants:
             if variant.checked != Operation.declarations and not variant.is_current():
@@ -163,8 +162,22 @@ class Prepared(Generic[P, R]):
                 raise
             if variant is not variants[0]:
                 self._variants[key] = [variant, *[v for v in variants if v is not variant]]
-            return result
-        return self._miss(key, inputs, args, kwargs, variants)  # type: ignore[no-any-return]
+            break
+        else:
+            result = self._miss(key, inputs, args, kwargs, variants)
+        if debugging and is_debugging() and fault_in(flatten(result)[0]):
+            self._debug(result, args, kwargs)
+        return result
+
+    def _debug(self, replayed: object, args: Any, kwargs: Any) -> None:
+        """A replay keeps no lines. An eager call finds the source, if it has the same fault."""
+        eager = flatten(self._uncompiled(args, kwargs))[0]
+        if fault_in(eager) is None:
+            raise NonFiniteError(
+                f"the replay of {name_of(self._function)} is {fault_in(flatten(replayed)[0])} "
+                "where its eager call is finite. Something that it read has changed since it was "
+                "traced (call .reset()), or one of its passes is wrong."
+            )
 
     def _inside(self, args: Any, kwargs: Any) -> Any:
         """Within another trace, the function is part of what is being traced."""
@@ -179,7 +192,7 @@ class Prepared(Generic[P, R]):
         current = [variant for variant in tried if variant.is_current()]
         if len(current) >= MAX_TRACES:
             return self._eagerly(current, args, kwargs)
-        with self._tracing, _collector_paused():
+        with self._tracing, collector_paused():
             # Another thread may have traced this path in the meantime.
             if any(variant not in tried for variant in self._variants.get(key, ())):
                 return self(*args, **kwargs)
@@ -198,7 +211,7 @@ class Prepared(Generic[P, R]):
 
     def _trace(self, args: Any, kwargs: Any) -> tuple[Program, Tracer, Any]:
         with Tracer() as tracer:
-            program, result = _record(tracer, self._function, args, kwargs)
+            program, result = record(tracer, self._function, args, kwargs)
         return program, tracer, map_leaves(_plain_copy, result)
 
     def _eagerly(self, tried: Sequence[Variant], args: Any, kwargs: Any) -> Any:
@@ -221,7 +234,7 @@ class Prepared(Generic[P, R]):
 
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
         """What was fused for these arguments, what stayed in Python, and where the guards are."""
-        key, inputs = _read_arguments(args, kwargs)
+        key, inputs = read_arguments(args, kwargs)
         self(*args, **kwargs)
         variants = self._variants.get(key)
         variant = variants[0] if variants else None
@@ -265,33 +278,6 @@ class Prepared(Generic[P, R]):
         return structure.build(b if isinstance(b, np.ndarray) else r for b, r, _ in targets)
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A long trace makes millions of lasting objects, and scanning them would double its time."""
-    if not gc.isenabled():
-        yield
-        return
-    pause = object()
-    try:
-        _pauses.add(pause)
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
-        _pauses.discard(pause)
-
-
-def _resume_collector() -> None:
-    """In a forked child, the thread that paused it may be gone."""
-    if _pauses:
-        gc.enable()
-        _pauses.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_resume_collector)
-
-
 def _culprit(variants: Sequence[Variant]) -> str:
     """The first line at which two traces part."""
     steps = [[s for s in v.program.steps if s.keep and s.line] for v in variants[:2]]
@@ -310,95 +296,9 @@ def _enclosing_trace(args: Any, kwargs: Any) -> Trace | None:
     return found if found is not None and found.closed is None else None
 
 
-def _read_arguments(args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-    """What a trace depends on, and the inputs of its replay."""
-    key: list[Any] = []
-    inputs: list[Any] = []
-    for arg in args:
-        if type(arg) is _ARRAY and arg.dtype.kind == "f" and arg.dtype.isnative:
-            key += arg.shape, arg.dtype
-            inputs.append(arg)
-        else:
-            _read_argument(arg, key, inputs)
-    for name, value in kwargs.items():
-        key.append(name)
-        _read_argument(value, key, inputs)
-    return tuple(key), inputs
-
-
-def _read_argument(argument: Any, key: list[Any], inputs: list[Any]) -> None:
-    leaves, structure = flatten(argument)
-    if type(argument) not in COMMON_LEAVES:
-        key.append(structure)
-    for leaf in leaves:
-        value = _input_of(leaf)
-        if value is None:
-            try:
-                hash(leaf)
-            except TypeError:
-                raise ArgumentError(
-                    f"a prepared function cannot take a {type(leaf).__name__}: an argument is a "
-                    "float, a NumPy array of numbers, something hashable, or a container of these. "
-                    "Convert it with np.asarray, or close over it."
-                ) from None
-            key.append((type(leaf), leaf))
-        else:
-            value = np.asarray(value)[()] if type(value) in (float, complex) else value
-            key += type(leaf), value.shape, value.dtype
-            inputs.append(value)
-
-
-def _input_of(leaf: Any) -> Any:
-    """A leaf's value if it is an input, and None if it is static."""
-    value = decide(leaf.buffer if type(leaf) is Scratch else leaf)
-    if type(value) in (_ARRAY, np.memmap) and value.dtype.kind in "biufc":
-        return np.asarray(value, value.dtype.newbyteorder("="))
-    return value if type(value) in (float, complex) or isinstance(value, np.inexact) else None
-
-
-def _as_traced(argument: Any, tracer: Tracer) -> Any:
-    leaves, structure = flatten(argument)
-    traced = list(leaves)
-    for i, leaf in enumerate(leaves):
-        value = _input_of(leaf)
-        if value is None:
-            continue
-        if type(value) is _ARRAY:
-            value = value.copy("K")
-            value.setflags(write=type(leaf) is Scratch)
-        traced[i] = tracer.input(value)
-        if type(leaf) is Scratch:
-            traced[i]._scratch = True
-    unchanged = all(new is old for new, old in zip(traced, leaves, strict=True))
-    return argument if unchanged else structure.build(traced)
-
-
-def _record(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> tuple[Program, Any]:
-    args = tuple([_as_traced(arg, tracer) for arg in args])
-    kwargs = {name: _as_traced(value, tracer) for name, value in kwargs.items()}
-    leaves, structure = flatten((args, dict(sorted(kwargs.items()))))
-    refs = [leaf._node if isinstance(leaf, Box) else leaf for leaf in leaves]
-    orders = {x._node: axis_order(x._value) for x in leaves if isinstance(x, Box)}
-    result = map_leaves(unbox_objects, function(*args, **kwargs))
-    program = tracer.finish(result)
-    program.parameters = refs, structure, orders if tracer.layout_matters else {}
-    return program, result
-
-
-def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Program:
-    """The operations of one call, as a program for arguments of the same shapes and dtypes."""
-    if not callable(function):
-        raise ArgumentError(f"trace takes a function, not {function!r}.")
-    args, kwargs = map_leaves(lambda leaf: concrete(unbox_objects(leaf)), (args, kwargs))
-    _read_arguments(args, kwargs)  # refuses what is neither an input nor static
-    # A tracked value of its closure would become a constant, and lose its derivative.
-    with Fence(function, None), VerbatimTracer() as tracer:
-        return run_passes(_record(tracer, function, args, kwargs)[0], ())
-
-
 def _plain_copy(leaf: Any) -> Any:
     leaf = concrete(leaf) if isinstance(leaf, Box) else leaf
-    return leaf.copy() if type(leaf) is _ARRAY else leaf
+    return leaf.copy() if type(leaf) is np.ndarray else leaf
 
 
 def prepare(

@@ -1,8 +1,8 @@
-"""Building a changed program, and running users' passes."""
+"""Building a changed program."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +12,12 @@ from gradrules.core.containers import flatten
 from gradrules.core.levels import Fence
 from gradrules.core.operands import dtype_of, is_number, shape_of
 from gradrules.errors import ArgumentError, count, describe
-from gradrules.program.ir import Program, Step, Var, guard, identity, substituted
-from gradrules.program.passes.simplifying import remove_dead_code
+from gradrules.program.ir import B, Block, Step, Var, guard, identity, substituted
 from gradrules.program.tracer import VerbatimTracer
 from gradrules.tracked import box
 
-Pass = Callable[[Program], Program]
 
-
-def rewrite(program: Program, change: Callable[[Step], Any]) -> Program:
+def rewrite(program: B, change: Callable[[Step], Any]) -> B:
     renamed: dict[Var, Any] = {}
     steps: list[Step] = []
     for step in program:
@@ -43,7 +40,7 @@ def rewrite(program: Program, change: Callable[[Step], Any]) -> Program:
             steps.append(each.replaced(args, substituted(each.kwargs, renamed)))
     outputs = [substituted(ref, renamed) for ref in program.outputs]
     changed = replace(program, steps=steps, outputs=outputs)
-    _check(changed, describe(change))
+    check_made(changed, describe(change))
     return changed
 
 
@@ -67,46 +64,22 @@ def _traced(function: Any, *args: Any) -> tuple[list[Step], list[Any]]:
 
 
 def _check_forms(change: Any, step: Step, results: list[Any]) -> None:
-    if list(map(_form, results)) != list(map(_form, step.outputs)):
+    if list(map(form_text, results)) != list(map(form_text, step.outputs)):
         raise ArgumentError(
             f"{describe(change)} replaced {step.name}, which gives "
-            f"{list(map(_form, step.outputs))}, with {list(map(_form, results))}. Return None, or "
-            f"{count(len(step.outputs), 'value')} of the same shape and dtype, or (f, *args)."
+            f"{list(map(form_text, step.outputs))}, with {list(map(form_text, results))}. Return "
+            f"None, or {count(len(step.outputs), 'value')} of the same shape and dtype, or (f, *args)."
         )
 
 
-def _form(value: Any) -> str:
+def form_text(value: Any) -> str:
     if type(value) is not Var and not is_number(value):
         return type(value).__name__
     return f"{dtype_of(value)} of shape {shape_of(value)}"
 
 
-def _check(program: Program, maker: str) -> None:
+def check_made(program: Block, maker: str) -> None:
     try:
         program.check()
     except ValueError as error:
         raise ArgumentError(f"{maker} made a broken program: {error.args[0]}.") from None
-
-
-def run_passes(program: Program, passes: Sequence[Pass]) -> Program:
-    if any(step.afresh and not step.keep for step in program):
-        program = remove_dead_code(program)  # calls that tracing only tried must never be replayed
-    for each in passes:
-        name = f"the pass {describe(each)}"
-        inputs, forms = list(program.inputs), (program.structure, [*map(_form, program.outputs)])
-        try:
-            program = each(program)
-        except Exception as error:
-            error.add_note(f"gradrules: in {name}")
-            raise
-        if not isinstance(program, Program):
-            raise ArgumentError(f"{name} returned a {type(program).__name__}. Return a Program.")
-        _check(program, name)
-        if (program.structure, [*map(_form, program.outputs)]) != forms or (
-            list(map(_form, program.inputs)) != list(map(_form, inputs))
-        ):
-            raise ArgumentError(
-                f"{name} changed the shapes or dtypes of the program's inputs or results. Return "
-                "a program that takes and gives the same."
-            )
-    return program

@@ -6,23 +6,23 @@ import dis
 import enum
 import functools
 import numbers
-import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from types import FrameType
+from typing import Any
 
 import numpy as np
 
 from gradrules.arrays.views import read_only, write_plain
 from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import flatten, map_leaves
-from gradrules.core.levels import ENDED, Box, Trace, concrete, decide
+from gradrules.core.levels import ENDED, Box, Recorder, concrete, decide
 from gradrules.core.operands import unbox_objects
-from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation, interceptors
+from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation
 from gradrules.core.snapshots import identical, snapshot
 from gradrules.custom.foreign import call_plain
-from gradrules.errors import ArgumentError, EscapeError, is_ours, user_line
-from gradrules.program.ir import Program, Result, Step, Var, guard, identity, is_traceable
+from gradrules.errors import ArgumentError, EscapeError, is_ours, outside_frame, stack, user_line
+from gradrules.program.ir import Block, Result, Step, Var, guard, identity, is_traceable
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
 MAX_STEPS = 2_000_000
@@ -32,10 +32,7 @@ _NUMBERS = {np.float64, *_PYTHON_NUMBERS}
 _RESULTS = (Box, np.ndarray, np.generic, numbers.Number, str, bytes, type(None), enum.Enum, type)
 
 
-class Tracer(Trace):
-    differentiates = False
-    records = True
-
+class Tracer(Recorder):
     def __init__(self) -> None:
         super().__init__()
         self.inputs: list[Var] = []
@@ -43,14 +40,14 @@ class Tracer(Trace):
         self.consulted: dict[Operation, int] = {}  # with the version that was first seen
         self.layout_matters = False
         self.catches_errors = False
-        self._first_frame: Any = sys._getframe(1)
+        self._first_frame: FrameType | None = outside_frame()  # the search for a `try` ends here
         self._guards: dict[Var, Step] = {}
 
     def input(self, value: Any) -> Any:
         self.inputs.append(Var.of(value))
         return box(value, self, self.inputs[-1])
 
-    def finish(self, result: Any) -> Program:
+    def finish(self, result: Any) -> Block:
         leaves, structure = flatten(result)
         for leaf, path in zip(leaves, structure.paths("the result"), strict=True):
             if not isinstance(leaf, _RESULTS):
@@ -62,10 +59,10 @@ class Tracer(Trace):
         outputs = [self._reference(unbox_objects(leaf)) for leaf in leaves]
         self._first_frame = None
         steps = [step for step in self.steps if step.op is not guard or step.keep]
-        return Program(self.inputs, steps, outputs, structure)
+        return Block(self.inputs, steps, outputs, structure)
 
-    def note(self, dependency: Any) -> None:
-        self.consulted.setdefault(dependency, dependency.version)
+    def note(self, op: Operation) -> None:
+        self.consulted.setdefault(op, op.version)
 
     def note_layout(self) -> None:
         self.layout_matters = True
@@ -124,7 +121,7 @@ class Tracer(Trace):
 
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
         """Arithmetic on float64 scalars, of which a Python loop records very many."""
-        if op.plain_ufunc is not op.composite or self.closed is not None:
+        if self.closed is not None:
             return None
         values, references = [], []
         for arg in args:
@@ -138,8 +135,8 @@ class Tracer(Trace):
             else:
                 return None
         self.consulted.setdefault(op, op.version)
-        if op.function is np.multiply and type(references[0]) is not Var and references[0] == 1:
-            return args[1]  # as each term of a sum is, in the reverse pass
+        if op.traits.multilinear and type(references[0]) is not Var and references[0] == 1:
+            return args[1]  # a product with 1, as each term of a sum gives in the reverse pass
         result = op.evaluate(*values)
         var = Var((), _FLOAT, False)
         self._add(Step(op.function, references, NO_KEYWORDS, (var,)))
@@ -150,13 +147,16 @@ class Tracer(Trace):
         map_leaves(decide, tuple(args))
 
     def _may_be_caught(self) -> bool:
-        """Whether users' code has a `try` around this step, so that its success is a decision."""
-        frame: Any = sys._getframe(1)
-        while frame is not None and frame is not self._first_frame:
+        """Whether users' code has a `try` around this step, so that its success is a decision.
+
+        Only the frames can tell, since entering a `try` runs no code.
+        """
+        for frame in stack():
+            if frame is self._first_frame:
+                break
             if frame.f_lasti in _protected(frame.f_code) and not is_ours(frame):
                 self.catches_errors = True
                 return True
-            frame = frame.f_back
         return False
 
     def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:
@@ -169,7 +169,6 @@ class Tracer(Trace):
         return self.as_python_number(self.process(op, args, {}))
 
     def as_python_number(self, new: Any) -> Any:
-        """Let a scalar that was just recorded stand for a Python number."""
         if not isinstance(new, Box):  # the trace is closed
             return new.item()
         new._value, new._node.weak = new._value.item(), True
@@ -181,21 +180,21 @@ class Tracer(Trace):
             return op.function(*args, **kwargs)
         if type(op.function) is np.ufunc and not kwargs:
             return self.process(op, args, kwargs)  # its result's form needs no check
-        return self._call(op.function, args, kwargs, afresh=False)
+        return self._call(op.function, args, kwargs, sealed=False)
 
     def process_primitive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.closed is not None:
             return call_plain(function, *map_leaves(decide, (tuple(args), kwargs)))
-        return self._call(function, args, kwargs, afresh=True)
+        return self._call(function, args, kwargs, sealed=True)
 
-    def _call(self, function: Any, args: Sequence[Any], kwargs: Any, afresh: bool) -> Any:
+    def _call(self, function: Any, args: Sequence[Any], kwargs: Any, sealed: bool) -> Any:
         """Record any function. Its arguments are read-only, since a write would go unrecorded."""
         everything = [*args, *kwargs.values()]
         references = [_map_data(self._reference, value) for value in everything]
         values = [_map_data(lambda x: read_only(concrete(x)), value) for value in everything]
         n = len(args)
         step = Step(function, references[:n], dict(zip(kwargs, references[n:], strict=True)), ())
-        step.afresh = step.keep = afresh
+        step.sealed = step.keep = sealed
         step.line = user_line()
         try:
             result = call_plain(function, values[:n], dict(zip(kwargs, values[n:], strict=True)))
@@ -253,7 +252,6 @@ class Tracer(Trace):
         return any(step.op is guard and step.keep for step in self.steps[mark:])
 
     def discard_since(self, mark: int) -> None:
-        """Let the steps since `mark` be dead code, unless something later does use them."""
         for step in self.steps[mark:]:
             if step.op is guard and step.keep:
                 del self._guards[step.args[0]]
@@ -264,11 +262,6 @@ class VerbatimTracer(Tracer):
     """Keeps each call that has a user's rule as one step, so the program has its derivatives."""
 
     verbatim = True
-
-    def __enter__(self) -> Self:
-        interceptors.add(self)
-        self.at_end.append(lambda: interceptors.discard(self))
-        return super().__enter__()
 
     def intercept(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op.rules is None or op.traits.view:

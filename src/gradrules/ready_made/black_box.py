@@ -11,7 +11,7 @@ from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, recording_trace
 from gradrules.core.tangents import Spec
 from gradrules.custom.both_modes import Flags, ReadyMade
-from gradrules.custom.maps import _as_vector, _from_vector, _real_size
+from gradrules.custom.maps import as_vector, from_vector, real_size
 from gradrules.errors import NoRuleError, name_of
 from gradrules.operators.arguments import Leaves, as_output
 from gradrules.operators.differences import _moved, _reach, slope
@@ -40,7 +40,7 @@ class DifferenceRule(ReadyMade):
         outputs = evaluate(point)
         outputs = Leaves(*flatten(outputs.replaced([y.copy() for y in outputs.values])))
         value, specs = outputs.replaced(outputs.values), outputs.specs
-        centre = _as_vector(outputs.values, specs)
+        centre = as_vector(outputs.values, specs)
         # The step must suit the least precise of the results.
         coarsest = min((np.finfo(s.dtype).dtype for s in specs), default=np.dtype(float))
 
@@ -54,7 +54,7 @@ class DifferenceRule(ReadyMade):
                 found = evaluate([changed.get(i, x) for i, x in enumerate(point)])
                 if found.specs != specs:
                     raise ValueError(f"the result of {name_of(call[0])} changes its form nearby")
-                return _as_vector(found.values, specs)
+                return as_vector(found.values, specs)
 
             at, towards = [point[i] for i in used], [directions[i] for i in used]
             found, error = slope(vector, at, towards, np.zeros(centre.shape, coarsest))
@@ -74,21 +74,21 @@ class DifferenceRule(ReadyMade):
 
         def pushforward(*tangents: Any) -> Any:
             _need_plain(tangents)
-            return outputs.like(_from_vector(along(layout.moving(tangents)), specs))
+            return outputs.like(from_vector(along(layout.moving(tangents)), specs))
 
         if forward:
             return value, pushforward
         inputs = [Spec.of(leaf) for leaf in point]
-        size = _real_size(inputs)
+        size = real_size(inputs)
         matrix = np.empty((size, centre.size))
         for i in range(size):
-            matrix[i] = along(_from_vector(np.eye(1, size, i)[0], inputs))
+            matrix[i] = along(from_vector(np.eye(1, size, i)[0], inputs))
 
         def pullback(g: Any) -> tuple[Any, ...]:
             _need_plain(g)
-            vector = _as_vector(outputs.read_tangent(g, "the cotangent"), specs)
+            vector = as_vector(outputs.read_tangent(g, "the cotangent"), specs)
             used = vector != 0  # an unused result may be NaN
-            return layout.tangents(_from_vector(matrix[:, used] @ vector[used], inputs))
+            return layout.tangents(from_vector(matrix[:, used] @ vector[used], inputs))
 
         return value, pullback
 

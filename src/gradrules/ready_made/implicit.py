@@ -14,9 +14,8 @@ import numpy as np
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
-from gradrules.core.snapshots import identical
+from gradrules.core.snapshots import identical, own_copy
 from gradrules.custom.both_modes import Flags, ReadyMade
-from gradrules.custom.foreign import own_copy
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
 from gradrules.operators.api import jvp, vjp

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.custom.maps import _as_vector, _from_vector
+from gradrules.custom.maps import as_vector, from_vector
 from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.operators.products import Parts, Recording, push
 from gradrules.ready_made.krylov import gmres
@@ -24,8 +24,8 @@ class Jacobian:
         self.equations, self.root, self.name = equations, root, name
         self.recording = recording = Recording(equations, root)
         self.columns, self.rows = recording.inputs.specs, recording.outputs.specs
-        self.point = _as_vector(root, self.columns)
-        self.residual = _as_vector(recording.outputs.values, self.rows)
+        self.point = as_vector(root, self.columns)
+        self.residual = as_vector(recording.outputs.values, self.rows)
         self.size = self.point.size
         if self.residual.size != self.size:
             raise ArgumentError(
@@ -61,7 +61,7 @@ class Jacobian:
 
     def solve(self, parts: Parts, adjoint: bool) -> Parts:
         given, found = (self.columns, self.rows) if adjoint else (self.rows, self.columns)
-        return _from_vector(self._solve(_as_vector(parts, given), adjoint, 1e-12), found)
+        return from_vector(self._solve(as_vector(parts, given), adjoint, 1e-12), found)
 
     def _solve(self, b: Any, adjoint: bool, tolerance: float) -> Any:
         if self.diagonal is not None:
@@ -86,11 +86,11 @@ class Jacobian:
         return x + inverse @ (b - matrix @ x)
 
     def _pull(self, vector: Any) -> Any:
-        return _as_vector(self.recording.pull(_from_vector(vector, self.rows)), self.columns)
+        return as_vector(self.recording.pull(from_vector(vector, self.rows)), self.columns)
 
     def _push(self, vector: Any) -> Any:
-        tangents = push(self.equations, self.root, _from_vector(vector, self.columns))[1]
-        return _as_vector(tangents, self.rows)
+        tangents = push(self.equations, self.root, from_vector(vector, self.columns))[1]
+        return as_vector(tangents, self.rows)
 
     def _diagonal(self) -> Any:
         """The adjoint's diagonal, if random probes show nothing off it.
@@ -113,12 +113,12 @@ class Jacobian:
         matrix = np.empty((self.size, self.size))
         for start in range(0, self.size, _CHUNK):
             count = min(_CHUNK, self.size - start)
-            units = [_from_vector(unit, self.rows) for unit in np.eye(count, self.size, start)]
+            units = [from_vector(unit, self.rows) for unit in np.eye(count, self.size, start)]
             seeds = [np.stack(parts) for parts in zip(*units, strict=True)]
             found = self.recording.pull(seeds, count, zeros_drop=True)
             for i in range(count):
                 row = [None if stack is None else stack[i] for stack in found]
-                matrix[start + i] = _as_vector(row, self.columns)
+                matrix[start + i] = as_vector(row, self.columns)
         # Equilibrated, so that the units of equations and unknowns do not look like singularity.
         with np.errstate(all="ignore"):
             rows = np.abs(matrix).max(axis=1, keepdims=True)

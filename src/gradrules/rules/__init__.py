@@ -1,3 +1,1 @@
-"""The built-in rules."""
-
-from gradrules.rules import numpy, special  # noqa: F401
+"""The built-in rules. Importing `loading` puts them in force."""

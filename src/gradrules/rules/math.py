@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete
-from gradrules.core.operands import as_array
-from gradrules.dispatch.standins import first_box, stand_in
+from gradrules.core.operands import as_array, first_box
 
 
 def _scalar(value: Any, dtype: Any) -> Any:
@@ -22,7 +22,7 @@ def _scalar(value: Any, dtype: Any) -> Any:
 
 
 def _declare(original: Any, formula: Callable[..., Any], dtype: Any) -> None:
-    @stand_in(original)
+    @builtin.composite(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         # The original raises its own errors, as for a value outside its domain.
         original(*map_leaves(concrete, args), **map_leaves(concrete, kwargs))
@@ -82,14 +82,14 @@ _declare(
 )
 
 # These take iterables, so the boxes in a generator cannot be seen beforehand.
-stand_in(math.fsum, always=True)(
+builtin.composite(math.fsum, hides_boxes=True)(
     lambda terms: (
         np.sum(as_array(items).astype(float))
         if first_box(items := list(terms)) is not None
         else math.fsum(items)
     )
 )
-stand_in(math.dist)(lambda p, q: np.linalg.norm(as_array(p) - as_array(q)))
+builtin.composite(math.dist)(lambda p, q: np.linalg.norm(as_array(p) - as_array(q)))
 
 for _type in (np.float16, np.float32, np.float64, np.longdouble, np.complex64, np.complex128):
-    stand_in(_type)(lambda value, to=_type: as_array(value).astype(to))
+    builtin.composite(_type)(lambda value, to=_type: as_array(value).astype(to))

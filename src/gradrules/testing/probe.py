@@ -13,7 +13,7 @@ import numpy as np
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import concrete, is_tracked, this_thread
 from gradrules.core.operands import as_array, is_inexact, is_number
-from gradrules.custom.foreign import own_copy
+from gradrules.core.snapshots import own_copy
 
 Parts = list[Any]
 

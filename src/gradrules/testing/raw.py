@@ -6,7 +6,7 @@ import numpy as np
 
 from gradrules.core.containers import flatten
 from gradrules.core.operands import is_inexact
-from gradrules.custom.foreign import own_copy
+from gradrules.core.snapshots import own_copy
 from gradrules.testing.probe import Reached, floats, precision, unvector, vector
 
 
@@ -34,7 +34,7 @@ def raw_fault(call: Reached) -> str | None:
         pairs = zip(parts, linear.inputs, strict=True)
         given = [spec.zeros() if spec and p is None else own_copy(p) for p, spec in pairs]
         before = list(map(own_copy, given))
-        tangents, targets = linear._read(given), linear.targets
+        tangents, targets = linear.read(linear.watch.function, given), linear.targets
         paths = flatten(value)[1].paths("the value") if forward else names
         if any(map(_changed, given, before)):
             what = "the tangents that it is given" if forward else "its cotangent"

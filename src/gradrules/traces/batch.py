@@ -1,21 +1,22 @@
 """Running code that is written for one tangent on a stack of them.
 
-A box's node is the stack, with the batch as its first axis. Its value is a stand-in that has one
-member's shape, dtype and layout, and whose contents mean nothing. An operation that is not listed
-here runs once for each member.
+A box's node is the stack, with the batch as its first axis. Its value is a placeholder that has one
+member's shape, dtype and layout, and whose contents mean nothing.
+
+An operation's `Traits.batch` is called as `batch(trace, *args, **kwargs)`. It returns the result's
+stack or its box, or None to decline. Without one, elementwise operations broadcast, those along an
+axis move it on by one, and the rest run once for each member.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradrules.arrays.views import (
-    READ_ONLY,
     assign,
     bind_view,
     getitem,
@@ -23,13 +24,13 @@ from gradrules.arrays.views import (
     is_view_of,
     was_written,
 )
-from gradrules.arrays.writes import joined, stacked
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import Box, Trace, concrete, top_trace
 from gradrules.core.linear_maps import ElementwiseRule
 from gradrules.core.operands import as_array, dtype_of, is_number, shape_of
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import spread
+from gradrules.core.values import Index
 from gradrules.errors import EscapeError
 from gradrules.tracked import box
 
@@ -50,16 +51,13 @@ class Batch(Trace):
 
     def stack(self, value: Any) -> Any:
         """All members of a value. One that is not batched is the same in each."""
-        if self._owns(value):
+        if self.owns(value):
             return value._node
         return spread(as_array(value), (self.size, *shape_of(value)))
 
-    def _owns(self, value: Any) -> bool:
-        return isinstance(value, Box) and value._trace is self
-
-    def _aligned(self, value: Any, ndim: int) -> Any:
+    def aligned(self, value: Any, ndim: int) -> Any:
         """A value that broadcasts against stacks whose members have `ndim` axes."""
-        if not self._owns(value):
+        if not self.owns(value):
             return value
         if len(value.shape) == ndim:
             return value._node
@@ -89,7 +87,7 @@ class Batch(Trace):
         if type(result) is tuple:
             return tuple(map(self.member, result))
         if not op.traits.view:
-            return self.member(result, op.function is np.copy)
+            return result if self.owns(result) else self.member(result)
         example = op.function(*map_leaves(concrete, tuple(args)), **kwargs)
         if was_written(args[0]) and not is_view_of(example, args[0]):
             result = np.copy(result)  # the stack may be a view where one member is not
@@ -98,12 +96,12 @@ class Batch(Trace):
     def _together(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result's stack, or None if the operation must run member by member."""
         function = op.function
-        if function in _RULES:
-            return _RULES[function](self, *args, **kwargs)
+        if op.traits.batch is not None:
+            return op.traits.batch(self, *args, **kwargs)
         is_ufunc = isinstance(function, np.ufunc) and function.signature is None
-        if is_ufunc or isinstance(op.builtin, ElementwiseRule):
+        if is_ufunc or isinstance(op.derivative, ElementwiseRule):
             ndim = max(len(shape_of(arg)) for arg in args)
-            aligned = [self._aligned(arg, ndim) for arg in args]
+            aligned = [self.aligned(arg, ndim) for arg in args]
             return function(*aligned, **kwargs) if op.is_numpy else op.bind(*aligned, **kwargs)
         axes = {name: kwargs[name] for name in ("axis", "axis1", "axis2") if name in kwargs}
         if len(args) == 1 and axes and None not in axes.values():
@@ -116,7 +114,7 @@ class Batch(Trace):
         leaves, structure = flatten((tuple(args), kwargs))
         results = []
         for i in range(self.size):
-            one, named = structure.build(x._node[i] if self._owns(x) else x for x in leaves)
+            one, named = structure.build(x._node[i] if self.owns(x) else x for x in leaves)
             results.append(flatten(function(*one, **named)))
         columns = zip(*[parts for parts, _ in results], strict=True)
         return results[0][1].build(
@@ -130,17 +128,25 @@ class Batch(Trace):
     def process_primitive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return self._in_turn(function, args, kwargs)
 
+    def picked(self, x: Box, index: Index) -> Any:
+        """The stack of `x[index]`, or None if the members' indices differ."""
+        if top_trace((index,)) is self:
+            return None
+        picked = getitem(x._node, _for_each_member(index))
+        ahead = _axes_ahead_of_batch(index)
+        return np.moveaxis(picked, ahead, 0) if ahead else picked
+
     def write(self, root: Any, index: Any, value: Any, add: bool) -> None:
         if top_trace((index,)) is self:
             self.release(root)
         whole = root._node if root._version else np.copy(root._node)  # it may have been shared
-        if shape_of(value) or self._owns(value):
+        if shape_of(value) or self.owns(value):
             ndim = np.ndim(concrete(root)[map_leaves(concrete, index)])
             if ahead := _axes_ahead_of_batch(index):
-                value = value if self._owns(value) else self.member(self.stack(value))
-                value = np.moveaxis(self._aligned(value, ndim), 0, ahead)
+                value = value if self.owns(value) else self.member(self.stack(value))
+                value = np.moveaxis(self.aligned(value, ndim), 0, ahead)
             else:
-                value = self._aligned(value, ndim)
+                value = self.aligned(value, ndim)
         root._node = assign(whole, _for_each_member(index), value, add)
 
 
@@ -163,50 +169,3 @@ def _axes_ahead_of_batch(index: Any) -> int:
     if places[-1] - places[0] + 1 == len(places):
         return 0
     return max(1 if dtype_of(index[i]).kind == "b" else len(shape_of(index[i])) for i in places)
-
-
-def _getitem(batch: Batch, x: Any, index: Any) -> Any:
-    if top_trace((index,)) is batch:
-        return None
-    picked = getitem(x._node, _for_each_member(index))
-    ahead = _axes_ahead_of_batch(index)
-    return np.moveaxis(picked, ahead, 0) if ahead else picked
-
-
-def _matmul(batch: Batch, a: Any, b: Any) -> Any:
-    if not batch._owns(b) and b.ndim <= 2:
-        return a._node @ b
-    if not batch._owns(a) and a.ndim <= 2 and b.ndim == 1:
-        return b._node @ a.T
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    ndim = max(left.ndim, right.ndim)
-    product = batch._aligned(left, ndim) @ batch._aligned(right, ndim)
-    return product[..., 0 if a.ndim == 1 else _ALL, 0 if b.ndim == 1 else _ALL]
-
-
-def _solve(batch: Batch, a: Any, b: Any) -> Any:
-    """With one matrix for all members, they become more columns and share its factorisation."""
-    if batch._owns(a):
-        return None
-    columns = np.moveaxis(b._node, 0, -1)
-    if b.ndim == 1:
-        return np.moveaxis(np.linalg.solve(a, columns), -1, 0)
-    solved = np.linalg.solve(a, np.reshape(columns, (*b.shape[:-1], b.shape[-1] * batch.size)))
-    return np.moveaxis(np.reshape(solved, (*solved.shape[:-1], b.shape[-1], batch.size)), -1, 0)
-
-
-_RULES: dict[Any, Callable[..., Any]] = {
-    operator.getitem: _getitem,
-    np.matmul: _matmul,
-    np.linalg.solve: _solve,
-    READ_ONLY.function: lambda batch, x: x._node,
-    np.copy: lambda batch, x, order: np.copy(x._node),
-    np.astype: lambda batch, x, dtype: x._node.astype(dtype),
-    np.reshape: lambda batch, x, shape: np.reshape(x._node, (batch.size, *shape)),
-    np.transpose: lambda batch, x, axes: np.transpose(x._node, (0, *[a + 1 for a in axes])),
-    np.broadcast_to: lambda batch, x, shape: np.broadcast_to(
-        batch._aligned(x, len(shape)), (batch.size, *shape)
-    ),
-    stacked: lambda batch, *xs: np.stack(list(map(batch.stack, xs)), axis=1),
-    joined: lambda batch, *xs, axis: np.concatenate(list(map(batch.stack, xs)), axis + 1),
-}

@@ -2,6 +2,9 @@
 
 A box's node is an array of set numbers, one for each element. Operations that only move elements
 move the numbers, and the others take unions, so nothing the size of the dense matrix is formed.
+
+An operation's `Traits.sparsity` is one of the methods here that take `(op, value, args, kwargs)`,
+and returns the numbers of the value. Without one, it is found from the operation's form.
 """
 
 from __future__ import annotations
@@ -13,18 +16,16 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import assign, is_view_of, was_written
-from gradrules.arrays.writes import joined, stacked
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, Trace, decide
-from gradrules.core.linear_maps import Elementwise, NoDerivative
-from gradrules.core.operands import is_inexact, is_number, shape_of
+from gradrules.core.linear_maps import Elementwise, UserCall
+from gradrules.core.operands import is_inexact, shape_of
 from gradrules.core.operation import Operation
+from gradrules.core.values import Array, Plain, Shape
 from gradrules.errors import ArgumentError, EscapeError
 from gradrules.tracked import box
 
 MAX_ENTRIES = 100_000_000
-_MOVES = (np.copy, np.conjugate, np.roll, joined, stacked)
-_SCANS = (np.cumsum, np.cumprod)
 
 
 class Sets:
@@ -109,59 +110,69 @@ class Dependence(Trace):
     def lift(self, value: Any) -> Any:
         return box(value, self, np.zeros(value.shape, np.intp))
 
-    def _owns(self, value: Any) -> bool:
-        return isinstance(value, Box) and value._trace is self
-
     def numbers(self, value: Any) -> Any:
         if self.closed is not None:
             raise EscapeError(str(self.closed))
-        return value._node if self._owns(value) else np.zeros(shape_of(value), np.intp)
+        return value._node if self.owns(value) else np.zeros(shape_of(value), np.intp)
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        tracked = [self.numbers(arg) for arg in args if self._owns(arg)]
+        tracked = [self.numbers(arg) for arg in args if self.owns(arg)]
         values = [self.open(arg) for arg in args]
-        if op.builtin is NoDerivative:
+        if op.derivative is None:
             return op.bind(*values, **kwargs)
-        value, derivative = op.builtin.linearize(op, values, kwargs)
+        value, derivative = op.derivative.linearize(op, values, kwargs)
         is_ufunc = isinstance(op.function, np.ufunc) and op.function.signature is None
         if not is_inexact(value):
             return self._dense(value, tracked)
-        if isinstance(derivative, Elementwise) or is_ufunc or op.function is np.astype:
-            numbers = self.sets.joint(self._unmasked(op, args), value.shape)
+        if op.traits.sparsity is not None:
+            numbers = op.traits.sparsity(self, op, value, args, kwargs)
+        elif isinstance(derivative, Elementwise) or is_ufunc:
+            numbers = self.elementwise(op, value, args, kwargs)
         elif op.traits.view:
             numbers = op.function(tracked[0], *map_leaves(decide, tuple(args[1:])), **kwargs)
-        elif op.function in _MOVES:
-            numbers = op.function(*map(self.numbers, args), **kwargs)
-        elif op.function is np.matmul:
-            numbers = self._product(*args).reshape(value.shape)
         elif len(args) == 1 and kwargs.get("axis") is not None:
-            numbers = self._along(op, tracked[0], kwargs["axis"], value.shape)
+            numbers = self._along_axis(tracked[0], kwargs["axis"], value.shape)
         else:
             return self._dense(value, tracked)
         shared = any(map(was_written, args)) and not is_view_of(value, values[0])
         return box(value, self, np.array(numbers, copy=shared or None))
 
-    def _unmasked(self, op: Operation, args: Sequence[Any]) -> list[Any]:
-        """The arguments' numbers, less those that a constant factor of zero shuts out."""
-        numbers = [self.numbers(arg) if is_number(arg) else 0 for arg in args]
-        if op.function is np.multiply and not all(isinstance(arg, Box) for arg in args):
-            constant = args[1] if isinstance(args[0], Box) else args[0]
-            return [
-                n * (constant != 0) for n, arg in zip(numbers, args, strict=True) if self._owns(arg)
-            ]
-        return [n for n, arg in zip(numbers, args, strict=True) if self._owns(arg)]
+    def elementwise(
+        self, op: Operation, value: Array, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Each element depends on those in its place, unless a constant factor there is zero."""
+        numbers = [self.numbers(arg) for arg in args if self.owns(arg)]
+        if op.traits.multilinear:
+            for constant in [arg for arg in args if not isinstance(arg, Box)]:
+                numbers = [n * (constant != 0) for n in numbers]
+        return self.sets.joint(numbers, value.shape)
 
-    def _along(self, op: Operation, numbers: Any, axis: Any, shape: tuple[int, ...]) -> Any:
-        axes = [a % numbers.ndim for a in np.atleast_1d(axis).tolist()]
-        if op.function in _SCANS:
-            rows = np.moveaxis(numbers, axes[0], -1)
-            n, lines = rows.shape[-1], math.prod(rows.shape[:-1])
-            check_entries(lines * n * n // 2)
-            later, earlier = np.tril_indices(n)
-            groups = np.arange(lines)[:, None] * n + later
-            found = self.sets.unions(groups.ravel(), rows[..., earlier].ravel(), rows.size)
-            return np.moveaxis(found.reshape(rows.shape), -1, axes[0])
-        found = self.sets.along(numbers, axes)
+    def moved(
+        self, op: Operation, value: Array, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Each element is one of the arguments', so the numbers move as the elements do."""
+        return op.function(*map(self.numbers, args), **kwargs)
+
+    def running(
+        self, op: Operation, value: Array, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Each element depends on those up to it along an axis."""
+        rows = np.moveaxis(self.numbers(args[0]), kwargs["axis"], -1)
+        n, lines = rows.shape[-1], math.prod(rows.shape[:-1])
+        check_entries(lines * n * n // 2)
+        later, earlier = np.tril_indices(n)
+        groups = np.arange(lines)[:, None] * n + later
+        found = self.sets.unions(groups.ravel(), rows[..., earlier].ravel(), rows.size)
+        return np.moveaxis(found.reshape(rows.shape), -1, kwargs["axis"])
+
+    def rows_by_columns(
+        self, op: Operation, value: Array, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Each element depends on a row of the first argument and a column of the second."""
+        return self._product(*args).reshape(value.shape)
+
+    def _along_axis(self, numbers: Plain, axis: int | Shape, shape: Shape) -> Any:
+        found = self.sets.along(numbers, [a % numbers.ndim for a in np.atleast_1d(axis).tolist()])
         return np.broadcast_to(found, shape) if len(shape) == found.ndim else found.reshape(shape)
 
     def _product(self, a: Any, b: Any) -> Any:
@@ -198,9 +209,9 @@ class Dependence(Trace):
             lambda y: box(y, self, np.full(y.shape, everything)) if is_inexact(y) else y, value
         )
 
-    def process_rule(self, call: Any) -> Any:
-        tracked = [self.numbers(leaf) for leaf in call.leaves if self._owns(leaf)]
-        value, derivative = call.linearize([self._owns(leaf) or None for leaf in call.leaves])
+    def process_rule(self, call: UserCall) -> Any:
+        tracked = [self.numbers(leaf) for leaf in call.leaves if self.owns(leaf)]
+        value, derivative = call.linearize([self.owns(leaf) or None for leaf in call.leaves])
         if not isinstance(derivative, Elementwise) or not is_inexact(value):
             return self._dense(value, tracked)
         return box(value, self, np.array(self.sets.joint(tracked, value.shape)))

@@ -9,8 +9,8 @@ import numpy as np
 
 from gradrules.arrays.views import assign, is_view_of, was_written
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, Trace
-from gradrules.core.linear_maps import Derivative, NoDerivative, Pullback
+from gradrules.core.levels import Trace
+from gradrules.core.linear_maps import CorePullback, Derivative, UserCall
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import Spec, project, spread
@@ -38,22 +38,22 @@ class Dual(Trace):
     def tangents(self, values: Sequence[Any]) -> list[Any]:
         if self.closed is not None:
             raise EscapeError(str(self.closed))
-        return [v._node if isinstance(v, Box) and v._trace is self else None for v in values]
+        return [v._node if self.owns(v) else None for v in values]
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tangents = self.tangents(args)
         values = [self.open(arg) for arg in args]
-        if op.builtin is NoDerivative:
+        if op.derivative is None:
             return op.bind(*values, **kwargs)
-        value, derivative = op.builtin.linearize(op, values, kwargs)
-        if isinstance(derivative, Pullback):
+        value, derivative = op.derivative.linearize(op, values, kwargs)
+        if isinstance(derivative, CorePullback):
             derivative = _Transposed(derivative, values, value)
         is_view = op.traits.view and is_view_of(value, values[0])
         return self._carry(value, derivative, tangents, not is_view and any(map(was_written, args)))
 
-    def process_rule(self, call: Any) -> Any:
+    def process_rule(self, call: UserCall) -> Any:
         tangents = self.tangents(call.leaves)
-        wanted = [(isinstance(leaf, Box) and leaf._trace is self) or None for leaf in call.leaves]
+        wanted = [(self.owns(leaf)) or None for leaf in call.leaves]
         value, derivative = call.linearize(wanted)
         return self._carry(value, derivative, tangents, any(map(was_written, call.leaves)))
 
@@ -100,7 +100,7 @@ class _Transposed(Derivative):
 
     __slots__ = ("args", "derivative", "value")
 
-    def __init__(self, derivative: Pullback, args: list[Any], value: Any) -> None:
+    def __init__(self, derivative: CorePullback, args: list[Any], value: Any) -> None:
         self.derivative, self.args, self.value = derivative, args, value
 
     def push(self, tangents: Sequence[Any]) -> Sequence[Any]:
@@ -108,7 +108,7 @@ class _Transposed(Derivative):
         traits = op.traits
 
         def applied(changed: Sequence[Any]) -> Any:
-            return op.builtin.rule(*changed, **self.derivative.kwargs)[0]
+            return self.derivative.rerun(changed)[0]
 
         moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
         if traits.multilinear:

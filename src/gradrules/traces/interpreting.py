@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from types import FunctionType, MethodType
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -15,20 +14,12 @@ from gradrules.arrays.scratch import Scratch, scratch_copy
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, Trace, concrete, recording_trace, this_thread, top_trace
 from gradrules.core.operands import is_inexact, is_number, unbox_objects
-from gradrules.core.operation import NO_MATCH, Operation, interceptors
-from gradrules.custom.foreign import stop_gradient
+from gradrules.core.operation import NO_MATCH, Operation, is_internal
+from gradrules.core.stopping import stop_gradient
 from gradrules.errors import ArgumentError
 from gradrules.tracked import TrackedArray, box
 
 P = ParamSpec("P")
-_ABOUT_FORM = {np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj}
-
-
-def is_internal(function: Any) -> bool:
-    """Whether a function is one of our helpers, which users cannot call on boxes."""
-    if type(function) not in (FunctionType, MethodType):
-        return False
-    return str(function.__module__).partition(".")[0] == "gradrules"
 
 
 class Interpreter(Trace):
@@ -46,7 +37,7 @@ class Interpreter(Trace):
         self._handler = handler
 
     def intercept(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if is_internal(op.function) or op.function in _ABOUT_FORM:
+        if is_internal(op.function) or op.traits.about_form:
             return NO_MATCH
         return self._handle(op.function, args, kwargs)
 
@@ -92,14 +83,11 @@ class Interpreter(Trace):
             self.closed = closed
         return result if closed is not None else self.boxed(result, args)
 
-    def _is_mine(self, leaf: Any) -> bool:
-        return isinstance(leaf, Box) and leaf._trace is self
-
     def opened(self, value: Any) -> Any:
         """A container one level down. One that holds none of our boxes keeps its identity."""
         leaves, structure = flatten(value)
         leaves = [unbox_objects(leaf) for leaf in leaves]
-        return structure.build(map(self.open, leaves)) if any(map(self._is_mine, leaves)) else value
+        return structure.build(map(self.open, leaves)) if any(map(self.owns, leaves)) else value
 
     def boxed(self, value: Any, sources: Sequence[Any] = ()) -> Any:
         leaves, structure = flatten(value)
@@ -140,7 +128,7 @@ class Interpreter(Trace):
             for alias in array._node:
                 alias._frozen = None
                 if alias._exposed:
-                    views._refresh_exposed(alias)
+                    views.refresh_exposed(alias)
 
     def release(self, box: Box) -> Any:
         return box._value
@@ -167,8 +155,6 @@ def interpret(f: Callable[P, Any], handler: Callable[..., Any]) -> Callable[P, A
             return trace.boxed(unbox_objects(value))
 
         with Interpreter(handler) as trace:
-            interceptors.add(trace)
-            trace.at_end.append(lambda: interceptors.discard(trace))
             result = f(*map(entered, args), **{k: entered(v) for k, v in kwargs.items()})
             return trace.opened(result)
 

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import numpy as np
 
-from gradrules.arrays.views import GETITEM, assign
+from gradrules.arrays.views import GETITEM, ArrayBox, assign
 from gradrules.arrays.writes import overwritten_by_later
 from gradrules.core.levels import Box
 from gradrules.core.linear_maps import Derivative, Elementwise, force
+from gradrules.core.operation import Operation
 from gradrules.core.tangents import Scatter, project, spread, sum_to
+from gradrules.core.values import Array, Index, Shape
 from gradrules.tracked import TrackedScalar
 
 FLOAT = np.dtype(float)
 _LARGE = 4096
 _COTANGENTS = {np.float64, np.ndarray, TrackedScalar}
 _READY = {int, *_COTANGENTS}
+Kept = Sequence[Array | None]  # the arguments that the partials read
 
 
-class Node:
+class Entry:
+    """Something that happened on a tape."""
+
+    __slots__ = ()
+
+    def backward(self, sweep: Sweep) -> None:
+        """Move the cotangents of what it made on to what it used."""
+        raise NotImplementedError
+
+
+class Node(Entry):
     """A value on the tape, with the derivative of the call that made it, if any.
 
     An array keeps its node when it is written to. The sweep goes strictly backwards, so the
@@ -29,20 +43,30 @@ class Node:
 
     __slots__ = ("computed", "derivative", "dtype", "parents", "shape")
 
-    def __init__(self, value: Any, derivative: Any = None, parents: Sequence[Any] = ()) -> None:
-        self.shape: tuple[int, ...] = value.shape
-        self.dtype: np.dtype[Any] = value.dtype
-        self.derivative: Any = derivative
-        self.parents = parents
+    def __init__(
+        self, value: Array, derivative: Derivative | None = None, parents: Parents = ()
+    ) -> None:
+        self.shape, self.dtype = value.shape, value.dtype
+        self.derivative, self.parents = derivative, parents
         # False for inputs and their rearrangements, where dropping elements can hide no NaN.
         self.computed = derivative is not None
 
     def backward(self, sweep: Sweep) -> None:
-        if self in sweep.cotangents:
+        if self in sweep.cotangents and self.derivative is not None:
             sweep.through(self.derivative, self)
 
 
-class Constant(Node):
+Parents = Sequence[Node | None]  # of a call: None for each argument that is not on the tape
+
+
+class Forgotten(Derivative):
+    """In place of the derivative of a node that was taken off the tape. No cotangent may come."""
+
+    def __init__(self, error: Callable[[], Exception]) -> None:
+        self.error = error
+
+
+class ConstantNode(Node):
     """A plain array that tracked values may be written into."""
 
     __slots__ = ()
@@ -52,29 +76,35 @@ class Constant(Node):
 
 
 class DoubleNode(Node):
-    """The commonest entry, made quick: a built-in elementwise call on float64 values.
+    """The commonest entry, made quick: a smooth built-in ufunc on float64 values.
 
-    They are plain, or else all scalars.
-
-    It stands for an `Elementwise` derivative, which it makes only for masks and boxed arrays.
+    They are plain, or else all scalars. It stands for an `Elementwise` derivative, which it makes
+    only for masks and boxed arrays.
     """
 
-    __slots__ = ("args", "value")
+    __slots__ = ("args", "op", "value")
 
-    def __init__(self, op: Any, shape: Any, value: Any, args: Any, parents: Sequence[Any]) -> None:
-        self.shape, self.dtype, self.computed = shape, FLOAT, True
-        self.derivative, self.value, self.args, self.parents = op, value, args, parents
+    def __init__(
+        self, op: Operation, shape: Shape, value: Array | None, args: Kept, parents: Parents
+    ) -> None:
+        self.shape, self.dtype, self.computed, self.derivative = shape, FLOAT, True, None
+        self.op, self.value, self.args, self.parents = op, value, args, parents
+
+    def in_general(self) -> Derivative:
+        assert self.op.derivative is not None
+        return Elementwise(self.op, self.op.derivative.rule, self.value, self.args)
 
     def backward(self, sweep: Sweep) -> None:
-        sums, op = sweep.cotangents, self.derivative
-        g: Any = sums.get(self)
+        sums, op = sweep.cotangents, self.op
+        g = sums.get(self)
+        if g is None:
+            return
         kind = type(g)
-        if sweep.live is not None or kind not in _COTANGENTS:
-            if g is not None:
-                sweep.through(Elementwise(op, op.builtin.rule, self.value, self.args), self)
+        if sweep.live is not None or kind not in _COTANGENTS or op.derivative is None:
+            sweep.through(self.in_general(), self)
             return
         del sums[self]
-        partials = op.builtin.rule(self.value, *self.args)
+        partials = op.derivative.rule(self.value, *self.args)
         if type(partials) is not tuple:
             partials = (partials,)
         is_large = kind is np.ndarray and g.size > _LARGE
@@ -85,80 +115,76 @@ class DoubleNode(Node):
             if type(p) not in _READY and (p := force(p, op, position)) is None:
                 continue
             if is_large:
-                self._add_large(sums, parent, g, p)
+                sums.add(parent, *self._large_product(g, p, self in sums.owned))
                 continue
-            t: Any = g * p if type(p) is not int else g if p == 1 else -g if p == -1 else g * p
+            t = g * p if type(p) is not int else g if p == 1 else -g if p == -1 else g * p
             if t.shape != parent.shape:
                 sums.add(parent, t)
             else:
                 earlier = sums.get(parent)
                 sums[parent] = t if earlier is None else earlier + t
         if is_large and sweep.is_last:
-            self.value = self.args = None  # the rest of the sweep can reuse the memory
+            self.value, self.args = None, ()  # the rest of the sweep can reuse the memory
 
-    def _add_large(self, sums: Sums, parent: Node, g: Any, p: Any) -> None:
-        """Here new arrays cost more than the arithmetic, so those that are ours are reused."""
-        alone = len(self.parents) - self.parents.count(None) == 1
-        owned = alone and self in sums.owned
-        is_writable = type(p) is np.ndarray and p.flags.writeable
-        # A value on the tape cannot serve as a cotangent: undoing a write would change it.
-        is_shared = type(p) is np.ndarray and (
-            p.base is not None or (is_writable and any(p is v for v in (self.value, *self.args)))
-        )
-        is_temporary = (
-            alone and is_writable and not is_shared and (p.shape, p.dtype) == (self.shape, FLOAT)
-        )
+    def _large_product(self, g: Any, p: Any, owns_g: bool) -> tuple[Array, bool]:
+        """`g * p`, and whether nothing else refers to it.
+
+        A new array would cost more than the arithmetic, so it goes into a spare factor if it can.
+        """
+        spare = None
+        if sum(parent is not None for parent in self.parents) == 1:  # else both are needed again
+            spare = p if self._is_temporary(p) else g if owns_g else None
         if type(p) is int and p == 1:
-            t = g
-        elif not any(g.strides):  # one number throughout, as a sum's pullback gives
-            g, owned = g.flat[0], is_temporary
-            is_result = g == 1 and type(p) is not int and not is_shared
-            t = p if is_result else np.multiply(p, g, out=p if owned else None)
-            t = spread(t, self.shape)
-        else:
-            t, owned = np.multiply(g, p, out=p if is_temporary else g if owned else None), True
-        if owned and parent.shape == self.shape and parent not in sums.owned:
-            if parent in sums:
-                t = np.add(t, sums[parent], out=t if type(sums[parent]) is np.ndarray else None)
-            sums[parent] = t
-            sums.owned.add(parent)
-        else:
-            sums.add(parent, t)
+            return g, spare is g
+        if not any(g.strides):  # one number throughout, as a sum's pullback gives
+            g = g.flat[0]
+            if g == 1 and spare is p:
+                return p, True
+        product = np.multiply(g, p, out=spare)
+        return spread(product, self.shape), product.shape == self.shape
+
+    def _is_temporary(self, p: object) -> bool:
+        """Whether a partial was made for this sweep, and is no value that the tape keeps."""
+        if type(p) is not np.ndarray or p.base is not None or not p.flags.writeable:
+            return False
+        is_kept = any(p is kept for kept in (self.value, *self.args))
+        return not is_kept and p.shape == self.shape and p.dtype == FLOAT
 
 
-class Joint:
+class Joint(Entry):
     """A call with several outputs."""
 
     __slots__ = ("derivative", "outputs", "parents")
 
-    def __init__(self, derivative: Derivative, parents: Sequence[Any], outputs: list[Any]) -> None:
+    def __init__(self, derivative: Derivative, parents: Parents, outputs: Parents) -> None:
         self.derivative, self.parents, self.outputs = derivative, parents, outputs
 
     def backward(self, sweep: Sweep) -> None:
-        g = [sweep.cotangents.pop(node, None) for node in self.outputs]
+        g = [node and sweep.cotangents.pop(node, None) for node in self.outputs]
         if all(part is None for part in g):
             return
         if sweep.live is None:
             sweep.cotangents.add_all(self.parents, self.derivative.pull(g, self.parents))
         else:
-            live = [sweep.live.pop_mask(node) for node in self.outputs]
+            live = [node is None or sweep.live.pop_mask(node) for node in self.outputs]
             sweep.pull_live(self.derivative, g, live, self.parents)
 
 
-class Write:
+class Write(Entry):
     """An in-place write. Passing it undoes it, so that earlier pullbacks see earlier contents."""
 
     __slots__ = ("add", "after", "before", "index", "root", "source")
 
-    def __init__(self, root: Any, index: Any, source: Node | None, add: bool) -> None:
+    def __init__(self, root: ArrayBox, index: Index, source: Node | None, add: bool) -> None:
         self.root, self.index, self.source, self.add = root, index, source, add
-        self.before, self.after = self._read(), None
+        self.before = self._read()
+        self.after: Array | None = None
 
-    def _read(self) -> Any:
-        contents = GETITEM.bind(self.root._value, self.index)
+    def _read(self) -> Array:
+        contents: Array = GETITEM.bind(self.root._value, self.index)
         return np.copy(contents) if contents.shape or isinstance(contents, np.ndarray) else contents
 
-    def put(self, contents: Any) -> None:
+    def put(self, contents: Array | None) -> None:
         """Harmless to repeat, so the next sweep can finish what an interrupt has cut short."""
         self.root._value = assign(self.root._value, self.index, contents)
         self.root._version += 1
@@ -196,7 +222,7 @@ class Sums(dict[Node, Any]):
     def __init__(self) -> None:
         self.owned: set[Node] = set()
 
-    def add_all(self, nodes: Sequence[Any], tangents: Sequence[Any]) -> None:
+    def add_all(self, nodes: Parents, tangents: Sequence[Any]) -> None:
         for node, tangent in zip(nodes, tangents, strict=False):
             if node is None or tangent is None:
                 continue
@@ -206,7 +232,8 @@ class Sums(dict[Node, Any]):
             else:
                 self.add(node, tangent)
 
-    def add(self, node: Node, tangent: Any) -> None:
+    def add(self, node: Node, tangent: Any, owned: bool = False) -> None:
+        """With `owned`, the tangent is an array that nothing else refers to."""
         if type(tangent) is Scatter:
             values = project(tangent.values, node.dtype)
             self[node] = assign(self.own(node), tangent.index, values, add=True)
@@ -214,17 +241,20 @@ class Sums(dict[Node, Any]):
         if type(tangent) is complex:
             tangent = np.complex128(tangent)
         if tangent.shape != node.shape:
-            tangent = sum_to(tangent, node.shape)
+            tangent, owned = sum_to(tangent, node.shape), False
         if tangent.dtype is not node.dtype:
             tangent = project(tangent, node.dtype)
-        if node not in self:
+        earlier = self.get(node)
+        if earlier is None:
             self[node] = tangent
-        elif node in self.owned and type(self[node]) is type(tangent) is np.ndarray:
-            self[node] += tangent
+        elif node in self.owned and type(earlier) is type(tangent) is np.ndarray:
+            earlier += tangent
+        elif owned and type(earlier) is np.ndarray:
+            self[node] = np.add(tangent, earlier, out=tangent)
         else:
-            self[node] = self.whole(node) + tangent
-            if node.shape:
-                self.owned.add(node)
+            self[node], owned = self.whole(node) + tangent, bool(node.shape)
+        if owned:
+            self.owned.add(node)
 
     def whole(self, node: Node) -> Any:
         return self[node] if node.shape else np.copy(self[node])
@@ -259,14 +289,40 @@ class Liveness(Sums):
         return True if not isinstance(mask, Box) and mask.all() else mask
 
 
+class Observer(Protocol):
+    """Extension point for `debug_nans`, which watches a tape without changing what it runs."""
+
+    def recorded(
+        self, entry: Entry, derivative: Derivative, parents: Parents, result: object
+    ) -> None:
+        """Hear of a call that was put on the tape."""
+
+    def passing(self, entry: Entry) -> AbstractContextManager[None]:
+        """The context in which a sweep passes an entry."""
+
+    def screened(self, g: object, tangents: Sequence[Any]) -> Sequence[Any]:
+        """The tangents that a masked sweep goes on with, from those that the entry made of `g`."""
+
+
 class Sweep:
     """The state of one reverse pass."""
 
-    def __init__(self, undone: list[Write], masked: bool, is_last: bool) -> None:
+    def __init__(
+        self, undone: list[Write], masked: bool, is_last: bool, observer: Observer | None
+    ) -> None:
         self.is_last = is_last  # no other sweep will follow
         self.cotangents = Sums()
         self.live = Liveness() if masked else None
-        self.undone = undone
+        self.undone, self.observer = undone, observer
+
+    def run(self, entries: Sequence[Entry]) -> None:
+        if self.observer is None:
+            for entry in reversed(entries):
+                entry.backward(self)
+            return
+        for entry in reversed(entries):
+            with self.observer.passing(entry):
+                entry.backward(self)
 
     def through(self, derivative: Derivative, node: Node) -> None:
         """Move a node's cotangent on to its parents."""
@@ -276,9 +332,11 @@ class Sweep:
         else:
             self.pull_live(derivative, g, self.live.pop_mask(node), node.parents)
 
-    def pull_live(self, derivative: Derivative, g: Any, live: Any, parents: Sequence[Any]) -> None:
+    def pull_live(self, derivative: Derivative, g: object, live: object, parents: Parents) -> None:
         assert self.live is not None
         tangents, masks = derivative.pull_live(g, live, parents)
+        if self.observer is not None:
+            tangents = self.observer.screened(g, tangents)
         self.cotangents.add_all(parents, tangents)
         for parent, tangent, mask in zip(parents, tangents, masks, strict=False):
             if parent is not None and tangent is not None and parent.computed:

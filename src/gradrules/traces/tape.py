@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradrules.arrays.views import assign
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, Trace, decide
-from gradrules.core.linear_maps import Derivative, NoDerivative, Roll, Total, rolled
+from gradrules.core.levels import Trace, decide
+from gradrules.core.linear_maps import Derivative, UserCall
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_inexact
-from gradrules.core.operation import Operation, operation
+from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
+from gradrules.core.values import Array
 from gradrules.errors import EscapeError
-from gradrules.traces.sweep import FLOAT, Constant, DoubleNode, Joint, Node, Sweep, Write
+from gradrules.traces.sweep import (
+    FLOAT,
+    ConstantNode,
+    DoubleNode,
+    Entry,
+    Forgotten,
+    Joint,
+    Node,
+    Observer,
+    Parents,
+    Sweep,
+    Write,
+)
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
-_POWER, _SQUARE = operation(np.power), operation(np.square)
 _ARRAY, _DOUBLE = np.ndarray, np.float64
 _SCALARS = {TrackedScalar, float, int, _DOUBLE}
 
@@ -28,27 +40,23 @@ _SCALARS = {TrackedScalar, float, int, _DOUBLE}
 class Tape(Trace):
     def __init__(self) -> None:
         super().__init__()
-        self.entries: list[Any] = []  # each has a `backward`
+        self.entries: list[Entry] = []
+        self.observer: Observer | None = None
         self.drops_elements = False
         self.sweeps_once = False
         self._undone: list[Write] = []
-        self._sweeping = new_lock()  # a sweep changes the arrays that were written to
+        self.sweeping = new_lock()  # a sweep changes the arrays that were written to
 
     def input(self, value: Any) -> Any:
         return box(value, self, Node(value))
 
     def lift(self, value: Any) -> Any:
-        self.entries.append(node := Constant(value))
+        self.entries.append(node := ConstantNode(value))
         return box(value, self, node)
 
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
-        if self.closed is not None or type(self) is not Tape:
+        if self.closed is not None:
             return None
-        if op.plain_ufunc is not op.composite:
-            return self._whole_array(op.function, *args)
-        if op is _POWER and type(args[1]) is int and args[1] == 2:
-            if type(args[0]._value) is _ARRAY:  # a lower trace must see which rule is needed
-                op, args = _SQUARE, args[:1]
         values, kept, parents = [], [], []
         for arg in args:
             kind, parent = type(arg), None
@@ -77,29 +85,16 @@ class Tape(Trace):
             value, kept[parents[0] is None] = None, None
         node = DoubleNode(op, result.shape, value, tuple(kept), parents)
         self.entries.append(node)
-        return (TrackedArray if type(result) is _ARRAY else TrackedScalar)(result, self, node)
-
-    def _whole_array(self, function: Any, x: Any, *options: Any) -> Any:
-        if type(x) is not TrackedArray or x._trace is not self:
-            return None
-        parents = (x._node,)
-        if type(x._value) is not _ARRAY or x._dtype is not FLOAT:
-            return None
-        derivative: Derivative
-        if function is np.sum and not options:
-            value, derivative = np.add.reduce(x._value, None), Total(x._shape)
-        elif function is np.roll and len(x._shape) == len(options) == 1 and type(options[0]) is int:
-            value, derivative = rolled(x._value, options[0]), Roll(options[0])
-        else:
-            return None
-        self.entries.append(node := Node(value, derivative, parents))
-        return box(value, self, node)
+        result = (TrackedArray if type(result) is _ARRAY else TrackedScalar)(result, self, node)
+        if self.observer is not None:
+            self.observer.recorded(node, node.in_general(), parents, result)
+        return result
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.closed is not None:
             raise EscapeError(str(self.closed))
-        rule, traits = op.builtin, op.traits
-        if rule is NoDerivative:
+        rule, traits = op.derivative, op.traits
+        if rule is None:
             return op.bind(*map(self.open, args), **kwargs)
         values, parents = [], []
         for arg in args:
@@ -111,43 +106,49 @@ class Tape(Trace):
                 parents.append(None)
                 values.append(arg if traits.linear or kind is float else snapshot(arg))
         value, derivative = rule.linearize(op, values, kwargs)
-        result = self._record(value, derivative, parents)
+        result = self.record(value, derivative, parents)
         if traits.selects or traits.rearranges:
-            if any(parent is not None and parent.computed for parent in parents):
-                self.drops_elements |= traits.selects
-            elif traits.rearranges and isinstance(result, Box) and result._trace is self:
+            for parent in parents:
+                if parent is not None and parent.computed:
+                    self.drops_elements |= traits.selects
+                    return result
+            if traits.rearranges and self.owns(result):
                 result._node.computed = False
         return result
 
-    def process_rule(self, call: Any) -> Any:
+    def process_rule(self, call: UserCall) -> Any:
         if self.closed is not None:
             raise EscapeError(str(self.closed))
-        parents = [
-            leaf._node if isinstance(leaf, Box) and leaf._trace is self else None
-            for leaf in call.leaves
-        ]
+        parents = [leaf._node if self.owns(leaf) else None for leaf in call.leaves]
         value, derivative = call.linearize(parents)
-        return self._record(value, derivative, parents)
+        return self.record(value, derivative, parents)
 
-    def _record(self, value: Any, derivative: Derivative, parents: list[Any]) -> Any:
+    def record(self, value: Any, derivative: Derivative, parents: Parents) -> Any:
+        """Put a call on the tape, and box the floats in its value."""
         kind = type(value)
-        if kind is np.float64 or (kind is np.ndarray and value.dtype is FLOAT) or is_inexact(value):
-            node = Node(value, derivative, parents)
-            self.entries.append(node)
-            return (TrackedScalar if kind is np.float64 else box)(value, self, node)
-        leaves, structure = flatten(value)
-        outputs = [Node(leaf) if is_inexact(leaf) else None for leaf in leaves]
-        self.entries.append(Joint(derivative, parents, outputs))
-        for i, output in enumerate(outputs):
-            if output is not None:
-                output.computed = True
-                leaves[i] = box(leaves[i], self, output)
-        return structure.build(leaves)
+        entry: Entry
+        if kind is _DOUBLE or (kind is _ARRAY and value.dtype is FLOAT):
+            entry = Node(value, derivative, parents)
+            result = (TrackedScalar if kind is _DOUBLE else TrackedArray)(value, self, entry)
+        elif is_inexact(value):
+            result = box(value, self, entry := Node(value, derivative, parents))
+        else:
+            leaves, structure = flatten(value)
+            outputs = [Node(leaf) if is_inexact(leaf) else None for leaf in leaves]
+            for i, output in enumerate(outputs):
+                if output is not None:
+                    output.computed = True
+                    leaves[i] = box(leaves[i], self, output)
+            entry, result = Joint(derivative, parents, outputs), structure.build(leaves)
+        self.entries.append(entry)
+        if self.observer is not None:
+            self.observer.recorded(entry, derivative, parents, result)
+        return result
 
     def write(self, root: Any, index: Any, value: Any, add: bool) -> None:
         if self.closed is not None:
             raise EscapeError(str(self.closed))
-        mine = isinstance(value, Box) and value._trace is self
+        mine = self.owns(value)
         entry = Write(root, index, value._node if mine else None, add)
         root._value = assign(root._value, index, self.open(value), add)
         self.entries.append(entry)
@@ -165,24 +166,28 @@ class Tape(Trace):
             self.closed = closed
 
     def sweep(
-        self, seeds: Any, inputs: Sequence[Any], masked: bool, zeros_drop: bool = False
+        self,
+        seeds: Iterable[tuple[Node, Array]],
+        inputs: Parents,
+        masked: bool,
+        zeros_drop: bool = False,
     ) -> list[Any]:
         """The cotangents of `inputs`, with None for zero, given (node, cotangent) of outputs."""
-        with self._sweeping, np.errstate(all="ignore"):
+        with self.sweeping, np.errstate(all="ignore"):
             while self._undone:
                 self._undone[-1].put(self._undone[-1].after)
                 self._undone.pop().after = None
-            sweep = Sweep(self._undone, masked, self.sweeps_once and not self.drops_elements)
+            is_last = self.sweeps_once and not self.drops_elements and self.observer is None
+            sweep = Sweep(self._undone, masked, is_last, self.observer)
             for node, g in seeds:
                 sweep.cotangents.add(node, g)
                 if sweep.live is not None:
                     sweep.live.mark(node, g != 0 if zeros_drop else True)
-            for entry in reversed(self.entries):
-                entry.backward(sweep)
+            sweep.run(self.entries)
         for node in sweep.cotangents:
-            if node.derivative is not None:  # a checkpoint took the node off the tape
-                raise node.derivative.leaked()
-        return [sweep.cotangents.get(node) for node in inputs]
+            if isinstance(node.derivative, Forgotten):
+                raise node.derivative.error()
+        return [node and sweep.cotangents.get(node) for node in inputs]
 
 
 def has_nan(value: Any) -> bool:

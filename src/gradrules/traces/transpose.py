@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.levels import Box
+from gradrules.core.linear_maps import UserCall
 from gradrules.core.operation import Operation
 from gradrules.traces.tape import Tape
 
@@ -18,37 +19,40 @@ Linear = Callable[[list[Any]], Sequence[Any]]
 class LinearTape(Tape):
     """A tape that notices any step which is not linear by construction."""
 
-    doubtful = False
+    may_be_nonlinear = False
+
+    def shortcut(self, op: Operation, args: Sequence[Any]) -> None:
+        return None
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        mine = [i for i, arg in enumerate(args) if isinstance(arg, Box) and arg._trace is self]
+        mine = [i for i, arg in enumerate(args) if self.owns(arg)]
         traits = op.traits
         if traits.linear:  # but adding a constant is not
             arrays = args[:1] if traits.view else args
-            self.doubtful |= len(mine) < len(arrays)
+            self.may_be_nonlinear |= len(mine) < len(arrays)
         else:
             alone = len(mine) == 1 and (traits.multilinear or mine[0] in traits.linear_in)
-            self.doubtful |= not alone
+            self.may_be_nonlinear |= not alone
         return super().process(op, args, kwargs)
 
     def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self.doubtful = True
+        self.may_be_nonlinear = True
         return super().process_whole(op, args, kwargs)
 
-    def process_rule(self, call: Any) -> Any:
-        self.doubtful = True
+    def process_rule(self, call: UserCall) -> Any:
+        self.may_be_nonlinear = True
         return super().process_rule(call)
 
     def write(self, root: Any, index: Any, value: Any, add: bool) -> None:
-        self.doubtful = True
+        self.may_be_nonlinear = True
         super().write(root, index, value, add)
 
     def lift(self, value: Any) -> Any:
-        self.doubtful = True
+        self.may_be_nonlinear = True
         return super().lift(value)
 
     def release(self, box: Box) -> Any:
-        self.doubtful = True
+        self.may_be_nonlinear = True
         return super().release(box)
 
 
@@ -61,10 +65,10 @@ def transpose(function: Linear, point: list[Any], parts: Sequence[Any]) -> tuple
         inputs = [None if value is None else tape.input(value) for value in point]
         seeds = []
         for output, part in zip(function(inputs), parts, strict=False):
-            if isinstance(output, Box) and output._trace is tape:
+            if tape.owns(output):
                 if part is not None:
                     seeds.append((output._node, part))
             elif output is not None:
-                tape.doubtful = True
+                tape.may_be_nonlinear = True
     nodes = [None if value is None else value._node for value in inputs]
-    return tape.sweep(seeds, nodes, masked=False), not tape.doubtful
+    return tape.sweep(seeds, nodes, masked=False), not tape.may_be_nonlinear

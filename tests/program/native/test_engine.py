@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradrules as gr
-from gradrules.program.engines.native.templates import TEMPLATES
+from gradrules.core.operation import registered
+from gradrules.program.engines.native.templates import template_of
 
 SPECIAL = [0.0, -0.0, 0.5, -1.0, 1.0, 2.5, 30.0, -745.0, 1e-30, 1e30, np.inf, -np.inf, np.nan]
 
@@ -27,9 +28,12 @@ def assert_replays(f, *args, native=True, tol=1e-13):
 
 @pytest.mark.parametrize(("dtype", "tol"), [(np.float64, 1e-14), (np.float32, 1e-6)])
 def test_every_template_at_special_values(dtype, tol):
+    ufuncs = [op.function for op in registered() if template_of(op.function, np.dtype(dtype))]
+    assert len(ufuncs) > 50
+
     def f(a, b):
         powers = [a**k for k in (3, -2, 0.5, 1.5)]
-        return *[ufunc(*(a, b)[: ufunc.nin]) for ufunc in TEMPLATES["f"]], *powers
+        return *[ufunc(*(a, b)[: ufunc.nin]) for ufunc in ufuncs], *powers
 
     assert_replays(f, *np.meshgrid(*[np.array(SPECIAL, dtype)] * 2), tol=tol)
 

@@ -15,25 +15,26 @@ import numpy as np
 from gradrules.arrays.views import write_plain
 from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import LEAF, flatten, map_leaves
+from gradrules.core.operation import traits_of
 from gradrules.core.snapshots import snapshot
-from gradrules.program.ir import GuardMiss, Program, Step, Var, guard, identity
+from gradrules.program.ir import Block, GuardMiss, Step, Var, guard, identity
 
 # On scalars, Python's operators are ten times as fast as the ufuncs.
-_OPERATORS = {
-    np.add: "{} + {}",
-    np.subtract: "{} - {}",
-    np.multiply: "{} * {}",
-    np.divide: "{} / {}",
-    np.negative: "-{}",
-    np.less: "{} < {}",
-    np.greater: "{} > {}",
-    np.less_equal: "{} <= {}",
-    np.greater_equal: "{} >= {}",
+_OPERATORS: dict[object, str] = {
+    operator.add: "{} + {}",
+    operator.sub: "{} - {}",
+    operator.mul: "{} * {}",
+    operator.truediv: "{} / {}",
+    operator.neg: "-{}",
+    operator.lt: "{} < {}",
+    operator.gt: "{} > {}",
+    operator.le: "{} <= {}",
+    operator.ge: "{} >= {}",
 }
 _WIDEST = {np.dtype(kind) for kind in (float, complex, int, bool)}
 
 
-def compile_python(program: Program, quiet: bool = True) -> Callable[..., Any]:
+def compile_python(program: Block, quiet: bool = True) -> Callable[..., Any]:
     """`quiet` silences NumPy's warnings, which a replay could not attribute to the user's line."""
     writer = _Writer(program)
     body = writer.body()
@@ -52,7 +53,7 @@ def describe_calls(steps: Iterable[Step]) -> str:
 
 
 class _Writer:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Block) -> None:
         self.program = program
         self.namespace: dict[str, Any] = {"__name__": __name__}
         self._constants: dict[int, str] = {}
@@ -108,16 +109,17 @@ class _Writer:
         as_python = False
         if any(var.weak for var in inputs):
             dtypes = {getattr(leaf, "dtype", None) for leaf in flatten(list(step.args))[0]}
-            as_python = step.afresh or not _WIDEST.issuperset(d for d in dtypes if d is not None)
+            as_python = step.sealed or not _WIDEST.issuperset(d for d in dtypes if d is not None)
         args = [self._text(arg, as_python) for arg in step.args]
         if step.kwargs:
             args.append(f"**{self._text(step.kwargs, as_python)}")
-        if step.afresh:
-            return f"{self.constant(_call_afresh)}({', '.join([self.constant(op), *args])})"
+        if step.sealed:
+            return f"{self.constant(_call_sealed)}({', '.join([self.constant(op), *args])})"
         if step in self._in_place:
             return f"{self.constant(_write)}({', '.join(args)}, {op is with_added})"
-        if op in _OPERATORS and not as_python and type(step.args[0]) is not complex:
-            return _OPERATORS[op].format(*args)
+        infix = _OPERATORS.get(traits_of(op).operator)
+        if infix is not None and not as_python and type(step.args[0]) is not complex:
+            return infix.format(*args)
         if op is operator.getitem:
             return "{}[{}]".format(*args)
         return f"{self.constant(op)}({', '.join(args)})"
@@ -172,7 +174,7 @@ def _write(target: Any, index: Any, value: Any, add: bool) -> Any:
     return target
 
 
-def _call_afresh(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_sealed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Users' code gets snapshots, since its pullback may keep them past a later write."""
 
     def frozen(value: Any) -> Any:

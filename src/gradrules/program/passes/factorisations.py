@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.program.ir import Program, Step, Var
+from gradrules.program.ir import B, Step, Var
+from gradrules.program.passes.dead_code import remove_dead_code
 
 _MIN_SIZE = 32  # below this, the calls cost more than the factorisation
 _SEEN_THROUGH = (np.transpose, np.where)
@@ -65,7 +66,7 @@ def _is_large_product(a: Any, b: Any) -> bool:
     return all(len(x.shape) == 2 and min(x.shape) >= _MIN_SIZE and x.dtype == float for x in (a, b))
 
 
-def share_factorisations(program: Program) -> Program:
+def share_factorisations(program: B) -> B:
     uses = [s for s in program.steps if s.op in (np.linalg.solve, np.linalg.inv, np.linalg.slogdet)]
     if len(uses) < 2:
         return program
@@ -93,7 +94,7 @@ def share_factorisations(program: Program) -> Program:
             step = step.replaced(step.args, {})
             step.op = product
         steps.append(step)
-    return replace(program, steps=steps)
+    return remove_dead_code(replace(program, steps=steps))
 
 
 def _source(step: Step, made_by: dict[Var, Step]) -> tuple[Var, bool, Any] | None:

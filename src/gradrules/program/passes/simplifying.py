@@ -1,4 +1,8 @@
-"""Passes: functions from a program to an equivalent one."""
+"""Dropping steps that change nothing or repeat another.
+
+An operation's `Traits.simplify` is given each of its steps. It returns the argument that the step
+would only hand on, or None, and may instead make the step a cheaper one.
+"""
 
 from __future__ import annotations
 
@@ -7,35 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.views import READ_ONLY
 from gradrules.arrays.writes import with_set
 from gradrules.core.containers import COMMON_LEAVES, map_leaves
-from gradrules.program.ir import Program, Step, Var, guard, identity
-
-_COPIES = {
-    identity,
-    READ_ONLY.function,
-    np.copy,
-    np.positive,
-    np.reshape,
-    np.broadcast_to,
-    np.astype,
-    np.real,
-}
+from gradrules.core.operation import traits_of
+from gradrules.program.ir import B, Step, Var, guard, identity
 
 
-def remove_dead_code(program: Program) -> Program:
-    """Drop the steps that neither a result nor a guard needs."""
-    needed = {ref for ref in program.outputs if type(ref) is Var}
-    steps = []
-    for step in reversed(program.steps):
-        if step.keep or not needed.isdisjoint(step.outputs):
-            needed.update(step.inputs())
-            steps.append(step)
-    return replace(program, steps=steps[::-1])
-
-
-def simplify(program: Program) -> Program:
+def simplify(program: B) -> B:
     """Drop steps that change nothing, and merge those that repeat an earlier one."""
     renamed: dict[Var, Any] = {}
     seen: dict[Any, Step] = {}
@@ -57,14 +39,14 @@ def simplify(program: Program) -> Program:
                     continue
         kwargs = {k: rename(v) for k, v in step.kwargs.items()} if step.kwargs else step.kwargs
         step = step.replaced([rename(arg) for arg in step.args], kwargs)
-        if not step.afresh:
+        if not step.sealed:
             if step.result is None and step.outputs:
                 if (same := _reduce_strength(step)) is not None:
                     renamed[step.outputs[0]] = same
                     continue
             key = (step.op, step.keep, *map(_key, step.args), *map(_key, kwargs.items()))
             earlier = seen.setdefault(key, step)
-            if earlier is not step and all(map(_alike, step.outputs, earlier.outputs)):
+            if earlier is not step and all(map(alike, step.outputs, earlier.outputs)):
                 renamed.update(zip(step.outputs, earlier.outputs, strict=True))
                 continue
         steps.append(step)
@@ -78,30 +60,23 @@ def _rename_inside(value: Any, renamed: dict[Var, Any]) -> Any:
 
 
 def _reduce_strength(step: Step) -> Var | None:
-    """The argument that a step only returns, if any. It may make the step cheaper instead."""
-    op, args, out = step.op, step.args, step.outputs[0]
-    source = None
-    if op is np.multiply:
-        source = args[0] if uniform(args[1]) == 1 else args[1] if uniform(args[0]) == 1 else None
-    elif op is np.divide or op is np.power:
-        source = args[0] if uniform(args[1]) == 1 else None
-        if op is np.power and uniform(args[1]) == 2 and _alike(args[0], out):
-            step.op, step.args = np.square, args[:1]
-    elif op is with_set:
-        source = args[2] if args[1] is Ellipsis else None
-    elif op in _COPIES:
-        source = args[0]
-    # Multiplying an infinite complex number by 1 gives NaN.
-    if (
-        type(source) is Var
-        and _alike(source, out)
-        and not (out.dtype.kind == "c" and op.__class__ is np.ufunc)
-    ):
-        return source
-    return None
+    """The argument that a step only returns, if any."""
+    if step.op is identity:
+        source = step.args[0]
+    elif step.op is with_set:
+        source = step.args[2] if step.args[1] is Ellipsis else None
+    else:
+        rule = traits_of(step.op).simplify
+        source = None if rule is None else rule(step)
+    return source if type(source) is Var and alike(source, step.outputs[0]) else None
 
 
-def _alike(a: Any, b: Var) -> bool:
+def first_argument(step: Step) -> object:
+    """The `simplify` of an operation that changes nothing unless it changes shape or dtype."""
+    return step.args[0]
+
+
+def alike(a: Any, b: Var) -> bool:
     return type(a) is Var and (
         (a.shape, a.dtype, a.is_array, a.weak) == (b.shape, b.dtype, b.is_array, b.weak)
     )
@@ -132,8 +107,3 @@ def _key(value: Any) -> Any:
     if kind in (int, bool, str, complex) or isinstance(value, (np.generic, np.dtype)):
         return kind, repr(value)
     return id(value)
-
-
-def optimise(program: Program) -> Program:
-    """All the built-in passes, as `prepare` runs them by default."""
-    return remove_dead_code(simplify(program))

@@ -4,20 +4,22 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy._core import umath
 
 from gradrules.arrays.views import bind_view
-from gradrules.core.builtin import composite, traits
+from gradrules.core import builtin
 from gradrules.core.levels import Box, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
-from gradrules.decorators import grad, scalar_rule
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.ir import Step
+from gradrules.program.passes.simplifying import alike, first_argument, uniform
 from gradrules.rules.numpy import slopes
 
 
 def pointwise(live: Any, *args: Any, **options: Any) -> tuple[Any, ...]:
-    """The `reach` of an elementwise function that has a `@grad` rule."""
+    """The `pull_mask` of an elementwise function that has a `@grad` rule."""
     return (live,) * len(args)
 
 
@@ -26,62 +28,99 @@ def widened(x: Any, y: Any) -> Any:
     return x if x.dtype == y.dtype else x * y.dtype.type(1)
 
 
-@scalar_rule(of=np.add)
-@traits(linear=True)
+@builtin.scalar_rule(np.add, linear=True, operator=operator.add, c={"fi": "{0} + {1}"})
 def _add(y: Any, a: Any, b: Any) -> Any:
     return 1, 1
 
 
-@scalar_rule(of=np.subtract)
-@traits(linear=True)
+@builtin.scalar_rule(np.subtract, linear=True, operator=operator.sub, c={"fi": "{0} - {1}"})
 def _subtract(y: Any, a: Any, b: Any) -> Any:
     return 1, -1
 
 
-@scalar_rule(of=np.negative)
-@traits(linear=True)
+@builtin.scalar_rule(np.negative, linear=True, operator=operator.neg, c={"fi": "-{0}"})
 def _negative(y: Any, x: Any) -> Any:
     return -1
 
 
-@scalar_rule(of=np.positive)
-@traits(linear=True)
+@builtin.scalar_rule(np.positive, linear=True, simplify=first_argument, c={"fi": "{0}"})
 def _positive(y: Any, x: Any) -> Any:
     return 1
 
 
-@scalar_rule(of=np.multiply)
-@traits(multilinear=True)
+def _over_one(step: Step) -> object:
+    # Multiplying an infinite complex number by 1 gives NaN.
+    is_real = step.outputs[0].dtype.kind != "c"
+    return step.args[0] if is_real and uniform(step.args[1]) == 1 else None
+
+
+def _times_one(step: Step) -> object:
+    is_real = step.outputs[0].dtype.kind != "c"
+    return step.args[1] if is_real and uniform(step.args[0]) == 1 else _over_one(step)
+
+
+@builtin.scalar_rule(
+    np.multiply, multilinear=True, operator=operator.mul, simplify=_times_one, c={"fi": "{0} * {1}"}
+)
 def _multiply(y: Any, a: Any, b: Any) -> Any:
     return b, a
 
 
-@scalar_rule(of=np.divide)
-@traits(linear_in=(0,))
+@builtin.scalar_rule(
+    np.divide, linear_in=(0,), operator=operator.truediv, simplify=_over_one, c="{0} / {1}"
+)
 def _divide(y: Any, a: Any, b: Any) -> Any:
     return Thunk(lambda: 1 / widened(b, y)), Thunk(lambda: -y / b)
 
 
-@scalar_rule(of=np.reciprocal)
+@builtin.scalar_rule(np.reciprocal, c="1 / {0}")
 def _reciprocal(y: Any, x: Any) -> Any:
     return -y * y
 
 
-@scalar_rule(of=np.square)
+@builtin.scalar_rule(np.square, c={"fi": "{0} * {0}"})
 def _square(y: Any, x: Any) -> Any:
     return 2 * x
 
 
-@scalar_rule(of=np.sqrt)
+@builtin.scalar_rule(np.sqrt, c="sqrt#({0})")
 def _sqrt(y: Any, x: Any) -> Any:
     return 0.5 / y
 
 
-@scalar_rule(of=np.cbrt)
+@builtin.scalar_rule(np.cbrt, c="cbrt#({0})")
 def _cbrt(y: Any, x: Any) -> Any:
     return (1 / 3) / (y * y)
 
 
+def _simplify_power(step: Step) -> object:
+    if uniform(step.args[1]) != 2 or not alike(step.args[0], step.outputs[0]):
+        return _over_one(step)
+    step.op, step.args = np.square, step.args[:1]
+    return None
+
+
+def _lower_power(low: Lowering, step: Step, *args: Any, **kwargs: Any) -> GraphNode:
+    def product(n: int) -> str:
+        return "{0}" if n == 1 else f"({product(n // 2)} * {product(n - n // 2)})"
+
+    dtype, n = low.loop_of(step)[1][0], uniform(args[1])
+    if n == 0.5:
+        template = "sqrt({0})"
+    elif n is not None and 0 < abs(n) <= 16 and n == int(n):
+        template = product(int(n)) if n > 0 else f"1 / {product(-int(n))}"
+    else:
+        return low.elementwise(step, *args)
+    return low.map(template, dtype, low.operand(args[0], dtype), shape=step.outputs[0].shape)
+
+
+@builtin.scalar_rule(
+    np.power,
+    operator=operator.pow,
+    simplify=_simplify_power,
+    c="pow#({0}, {1})",
+    lower=_lower_power,
+)
 def _power(y: Any, a: Any, b: Any) -> Any:
     def in_base() -> Any:
         n = widened(b, y)
@@ -98,33 +137,33 @@ def _power(y: Any, a: Any, b: Any) -> Any:
     return Thunk(in_base), Thunk(in_exponent)
 
 
-scalar_rule(of=np.power)(_power)
-scalar_rule(of=np.float_power)(_power)
+builtin.scalar_rule(np.float_power)(_power)
 
 
-@scalar_rule(of=np.hypot)
+@builtin.scalar_rule(np.hypot, c="hypot#({0}, {1})")
 def _hypot(y: Any, a: Any, b: Any) -> Any:
     a, b = widened(a, y), widened(b, y)
-    return Thunk(lambda: slopes.cosine(a, b)), Thunk(lambda: slopes.cosine(b, a))
+    return Thunk(lambda: slopes.cosine.bind(a, b)), Thunk(lambda: slopes.cosine.bind(b, a))
 
 
-@scalar_rule(of=np.absolute)
+@builtin.scalar_rule(np.absolute, c={"f": "fabs#({0})", "i": "{0} < 0 ? -{0} : {0}"})
 def _absolute(y: Any, x: Any) -> Any:
     return conjugate(np.sign(x))
 
 
-@scalar_rule(of=np.fabs)
+@builtin.scalar_rule(np.fabs, c="fabs#({0})")
 def _fabs(y: Any, x: Any) -> Any:
     return np.sign(x)
 
 
-@scalar_rule(of=np.copysign)
+@builtin.scalar_rule(np.copysign, c="copysign#({0}, {1})")
 def _copysign(y: Any, a: Any, b: Any) -> Any:
     return Thunk(lambda: np.sign(a) * np.sign(y)), None
 
 
-@grad(of=np.sign)
-@traits(reach=pointwise)
+@builtin.grad(
+    np.sign, pull_mask=pointwise, c={"fi": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}"}
+)
 def _complex_sign(z: Any) -> Any:
     y = np.sign(z)
 
@@ -136,23 +175,23 @@ def _complex_sign(z: Any) -> Any:
     return y, pullback
 
 
-@composite(np.sign)
+@builtin.composite(np.sign)
 def _sign_form(x: Any) -> Any:
     op = operation(np.sign)
     return op.bind(x) if x.dtype.kind == "c" else op.run_whole((x,), {})
 
 
-@scalar_rule(of=np.remainder)
+@builtin.scalar_rule(np.remainder)
 def _remainder(y: Any, a: Any, b: Any) -> Any:
     return 1, Thunk(lambda: -np.floor_divide(a, b))
 
 
-@scalar_rule(of=np.fmod)
+@builtin.scalar_rule(np.fmod)
 def _fmod(y: Any, a: Any, b: Any) -> Any:
     return 1, Thunk(lambda: np.rint((y - a) / b))  # a / b may round up to the next integer
 
 
-@composite(np.divmod)
+@builtin.composite(np.divmod)
 def _divmod(a: Any, b: Any) -> Any:
     return np.floor_divide(a, b), np.remainder(a, b)
 
@@ -161,57 +200,51 @@ def _by_first_result(live: Any, x: Any) -> tuple[Any, ...]:
     return (live[0],)
 
 
-@grad(of=np.modf)
-@traits(reach=_by_first_result)
+@builtin.grad(np.modf, pull_mask=_by_first_result)
 def _modf(x: Any) -> Any:
     return np.modf(x), lambda g: (g[0],)
 
 
-@grad(of=np.frexp)
-@traits(reach=_by_first_result)
+@builtin.grad(np.frexp, pull_mask=_by_first_result)
 def _frexp(x: Any) -> Any:
     mantissa, exponent = np.frexp(x)
     shift = -exponent  # the caller may write to `exponent`
     return (mantissa, exponent), lambda g: (np.ldexp(g[0], shift),)
 
 
-@grad(of=np.ldexp)
-@traits(linear_in=(0,), reach=pointwise)
+@builtin.grad(np.ldexp, linear_in=(0,), pull_mask=pointwise)
 def _ldexp(x: Any, n: Any) -> Any:
     return np.ldexp(x, n), lambda g: (np.ldexp(g, n), None)
 
 
-@scalar_rule(of=np.nextafter)
+@builtin.scalar_rule(np.nextafter)
 def _nextafter(y: Any, a: Any, b: Any) -> Any:
     return 1, None
 
 
-@grad(of=np.conjugate)
-@traits(linear=True, rearranges=True)
+@builtin.grad(np.conjugate, linear=True, rearranges=True, c={"fi": "{0}"})
 def _conjugate(x: Any) -> Any:
     return np.conjugate(x), lambda g: (np.conjugate(g),)
 
 
 # A real function of a complex argument has the partial p for which dy = Re(p dx).
-@scalar_rule(of=np.real)
-@traits(linear=True, view=True)
+@builtin.scalar_rule(np.real, linear=True, view=True, simplify=first_argument)
 def _real(y: Any, x: Any) -> Any:
     return 1
 
 
-@scalar_rule(of=np.imag)
-@traits(linear=True, view=True)
+@builtin.scalar_rule(np.imag, linear=True, view=True)
 def _imag(y: Any, x: Any) -> Any:
     return np.complex64(-1j)
 
 
-@composite(np.real)
+@builtin.composite(np.real)
 def _real_form(val: Any) -> Any:
     val = as_array(val)
     return bind_view(operation(np.real), val) if val.dtype.kind == "c" else val
 
 
-@composite(np.imag)
+@builtin.composite(np.imag)
 def _imag_form(val: Any) -> Any:
     val = as_array(val)
     if val.dtype.kind == "c":
@@ -221,16 +254,5 @@ def _imag_form(val: Any) -> Any:
 
 # NumPy 2.5 has private ufuncs of these names, which return new arrays.
 for _part in (np.real, np.imag):
-    if isinstance(_private := getattr(umath, _part.__name__, None), np.ufunc):
-        composite(_private)(lambda x, part=_part: np.positive(part(x)))
-
-_OPERATORS: dict[np.ufunc, Any] = {
-    np.add: operator.add,
-    np.subtract: operator.sub,
-    np.multiply: operator.mul,
-    np.divide: operator.truediv,
-    np.power: operator.pow,
-    np.negative: operator.neg,
-}
-for _ufunc, _operator in _OPERATORS.items():
-    operation(_ufunc).evaluate = _operator
+    if isinstance(_private := builtin.optional("numpy._core.umath", _part.__name__), np.ufunc):
+        builtin.composite(_private)(lambda x, part=_part: np.positive(part(x)))

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradrules.arrays.views import getitem
-from gradrules.core.builtin import composite, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.levels import Box
 from gradrules.core.operands import as_array, as_operand, shape_of
 
@@ -21,7 +22,7 @@ def _along(vector: Any, axis: int, ndim: int) -> Any:
     return np.reshape(vector, [vector.size if i == axis else 1 for i in range(ndim)])
 
 
-@composite(np.diff)
+@builtin.composite(np.diff)
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = _ABSENT, append: Any = _ABSENT) -> Any:
     a = as_array(a)
     if n == 0:
@@ -39,7 +40,7 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = _ABSENT, append: An
     return a
 
 
-@composite(np.ediff1d)
+@builtin.composite(np.ediff1d)
 def _ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
     flat = np.reshape(as_array(ary), -1)
     given = (to_begin, flat[1:] - flat[:-1], to_end)
@@ -84,7 +85,7 @@ def _slopes(f: Any, h: Any, axis: int, edge_order: int) -> Any:
     return slopes.astype(f.dtype, copy=False)
 
 
-@composite(np.gradient)
+@builtin.composite(np.gradient)
 def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
     f = as_array(f)
     f = f.astype(float) if f.dtype.kind in "iu" else f
@@ -105,7 +106,7 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> A
     return results[0] if len(results) == 1 else tuple(results)
 
 
-@composite(np.trapezoid)
+@builtin.composite(np.trapezoid)
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     y = as_array(y)
     along = normalize_axis_index(axis, y.ndim)
@@ -141,7 +142,7 @@ def _piecewise_linear(x: Any, xp: Any, fp: Any) -> Any:
     return np.where(np.isnan(y) & ~np.isnan(x), np.where(offset == 0, f0, f0 + f1), y)
 
 
-@composite(np.interp)
+@builtin.composite(np.interp)
 def _interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Any:
@@ -170,7 +171,7 @@ def _interp(
     return y if y.ndim else y[()]
 
 
-@composite(np.unwrap)
+@builtin.composite(np.unwrap)
 def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Any:
     p, period = as_array(p), as_operand(period)
     axis = normalize_axis_index(axis, p.ndim)

@@ -1,25 +1,41 @@
 """Functions with no derivative: comparisons, rounding, and questions about shape and dtype."""
 
+import operator
 from typing import Any
 
 import numpy as np
-from numpy._core import umath
 
-from gradrules.core.builtin import composite, no_derivative
+from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import concrete, this_thread
-from gradrules.core.linear_maps import NoDerivative
-from gradrules.core.operation import operation
+from gradrules.core.levels import concrete, note_layout
 
-no_derivative(np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
-no_derivative(np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
-no_derivative(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert)
-no_derivative(np.isnan, np.isinf, np.isfinite, np.signbit, np.isneginf, np.isposinf, np.isnat)
-no_derivative(np.left_shift, np.right_shift, np.bitwise_count, np.gcd, np.lcm)
-no_derivative(np.isreal, np.iscomplex, np.spacing, np.min_scalar_type)
-no_derivative(np.floor, np.ceil, np.trunc, np.rint, np.floor_divide, np.round, np.around, np.fix)
-no_derivative(np.argmax, np.argmin, np.argsort, np.nonzero, np.unravel_index)
-no_derivative(np.allclose, np.isclose, np.array_equal, np.array_equiv)
+builtin.constant(np.less, operator=operator.lt, c={"fib": "{0} < {1}"})
+builtin.constant(np.less_equal, operator=operator.le, c={"fib": "{0} <= {1}"})
+builtin.constant(np.greater, operator=operator.gt, c={"fib": "{0} > {1}"})
+builtin.constant(np.greater_equal, operator=operator.ge, c={"fib": "{0} >= {1}"})
+builtin.constant(np.equal, c={"fib": "{0} == {1}"})
+builtin.constant(np.not_equal, c={"fib": "{0} != {1}"})
+builtin.constant(np.logical_and, c={"fib": "({0} != 0) & ({1} != 0)"})
+builtin.constant(np.logical_or, c={"fib": "({0} != 0) | ({1} != 0)"})
+builtin.constant(np.logical_xor, c={"fib": "({0} != 0) ^ ({1} != 0)"})
+builtin.constant(np.logical_not, c={"fib": "{0} == 0"})
+builtin.constant(np.bitwise_and, c={"b": "{0} & {1}"})
+builtin.constant(np.bitwise_or, c={"b": "{0} | {1}"})
+builtin.constant(np.bitwise_xor, c={"b": "{0} ^ {1}"})
+builtin.constant(np.invert, c={"b": "!{0}"})
+builtin.constant(np.isnan, c="{0} != {0}")
+builtin.constant(np.isinf, c="fabs#({0}) == INFINITY")
+builtin.constant(np.isfinite, c="fabs#({0}) < INFINITY")
+builtin.constant(np.floor, c="floor#({0})")
+builtin.constant(np.ceil, c="ceil#({0})")
+builtin.constant(np.trunc, c="trunc#({0})")
+builtin.constant(np.rint, c="rint#({0})")
+builtin.constant(np.signbit, np.isneginf, np.isposinf, np.isnat)
+builtin.constant(np.left_shift, np.right_shift, np.bitwise_count, np.gcd, np.lcm)
+builtin.constant(np.isreal, np.iscomplex, np.spacing, np.min_scalar_type)
+builtin.constant(np.floor_divide, np.round, np.around, np.fix)
+builtin.constant(np.argmax, np.argmin, np.argsort, np.nonzero, np.unravel_index)
+builtin.constant(np.allclose, np.isclose, np.array_equal, np.array_equiv)
 
 # The ufuncs behind np.strings, and one that is always 1.
 _PRIVATE = """
@@ -28,18 +44,16 @@ _PRIVATE = """
     _slice _strip_chars _strip_whitespace _zfill count endswith find index isalnum isalpha isdecimal
     isdigit islower isnumeric isspace istitle isupper rfind rindex startswith str_len _ones_like
 """
-no_derivative(*[getattr(umath, name) for name in _PRIVATE.split() if hasattr(umath, name)])
+builtin.constant(*[builtin.optional("numpy._core.umath", name) for name in _PRIVATE.split()])
 
 
 def _about_form(function: Any, layout: bool = False) -> None:
     """Shapes and dtypes are fixed in a trace, so these record nothing."""
 
-    operation(function).builtin = NoDerivative
-
-    @composite(function)
+    @builtin.composite(function, constant=True, about_form=not layout)
     def answer(*args: Any, **kwargs: Any) -> Any:
-        for trace in this_thread.traces if layout else ():
-            trace.note_layout()
+        if layout:
+            note_layout()
         args, kwargs = map_leaves(concrete, (args, kwargs))
         return function(*args, **kwargs)
 

@@ -5,33 +5,48 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import assign
-from gradrules.core.builtin import composite, traits
+from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, decide
-from gradrules.core.linear_maps import NoDerivative
 from gradrules.core.operands import as_array, as_operand, is_inexact, is_number
 from gradrules.core.operation import operation
-from gradrules.decorators import grad
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.passes.simplifying import first_argument
+from gradrules.traces.dependence import Dependence
 
 
-@grad(of=np.copy)
-@traits(linear=True, rearranges=True)
+@builtin.grad(
+    np.copy,
+    linear=True,
+    rearranges=True,
+    batch=lambda batch, a, order: batch.member(np.copy(a._node), is_array=True),
+    sparsity=Dependence.moved,
+    simplify=first_argument,
+    lower=Lowering.convert,
+)
 def _copy(a: Any, *, order: Any = "K") -> Any:
     return np.copy(a, order=order), lambda g: (g,)
 
 
-@composite(np.copy)
+@builtin.composite(np.copy)
 def _copy_form(a: Any, order: Any = "K", subok: bool = False) -> Any:
     return operation(np.copy).bind(as_array(a), order=order)
 
 
-@grad(of=np.astype)
-@traits(linear=True, rearranges=True, view=False)
+@builtin.grad(
+    np.astype,
+    linear=True,
+    rearranges=True,
+    batch=lambda batch, x, dtype: x._node.astype(dtype),
+    sparsity=Dependence.elementwise,
+    simplify=first_argument,
+    lower=Lowering.convert,
+)
 def _astype(x: Any, dtype: Any) -> Any:
     return np.astype(x, dtype), lambda g: (g, None)
 
 
-@composite(np.astype)
+@builtin.composite(np.astype)
 def _astype_form(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
     dtype = np.empty(0, dtype, device=device).dtype if device else np.dtype(dtype)
     if not copy and dtype == x.dtype:
@@ -50,12 +65,10 @@ def lifted(array: Any, like: Any) -> Any:
 
 
 def _like_an_array(function: Any, make: Any) -> None:
-    @composite(function)
+    @builtin.composite(function, constant=True)
     def form(a: Any, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = map_leaves(decide, (args, kwargs))
         return lifted(make(concrete(a), *args, **kwargs), a)
-
-    operation(function).builtin = NoDerivative
 
 
 _like_an_array(np.zeros_like, np.zeros_like)
@@ -72,7 +85,7 @@ def filled(array: Any, fill_value: Any, like: Any) -> Any:
     return assign(lifted(array, like), ..., as_array(value).astype(array.dtype, copy=False))
 
 
-@composite(np.full_like)
+@builtin.composite(np.full_like)
 def _full_like(a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = map_leaves(decide, (args, kwargs))
     return filled(np.zeros_like(concrete(a), *args, **kwargs), fill_value, a)

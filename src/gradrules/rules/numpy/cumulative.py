@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gradrules.core.builtin import composite, core, traits
+from gradrules.core import builtin
 from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate
-from gradrules.decorators import grad
+from gradrules.traces.dependence import Dependence
 
 
 def _flip(a: Any, axis: int = -1) -> Any:
@@ -42,8 +42,7 @@ def _recurrence(a: Any, b: Any) -> Any:
     return b
 
 
-@grad(of=np.cumsum)
-@traits(linear=True, rearranges=True)
+@builtin.grad(np.cumsum, linear=True, rearranges=True, sparsity=Dependence.running)
 def _cumsum(a: Any, *, axis: int) -> Any:
     return np.cumsum(a, axis), lambda g: (_flip(np.cumsum(_flip(g, axis), axis), axis),)
 
@@ -52,8 +51,7 @@ def _up_to_last_live(live: Any, a: Any, *, axis: int) -> tuple[Any, ...]:
     return (_flip(np.cumsum(_flip(live, axis), axis), axis) != 0,)
 
 
-@grad(of=np.cumprod)
-@traits(reach=_up_to_last_live)
+@builtin.grad(np.cumprod, pull_mask=_up_to_last_live, sparsity=Dependence.running)
 def _cumprod(a: Any, *, axis: int) -> Any:
     value = np.cumprod(a, axis)
 
@@ -90,15 +88,14 @@ def _scaled(a: Any, powers: Any) -> Any:
     return result
 
 
-OTHERS = core(products_of_others)
+OTHERS = operation(products_of_others)
 
 
 def _whole_rows(live: Any, a: Any) -> tuple[Any, ...]:
     return (np.broadcast_to(np.any(live, -1, keepdims=True), a.shape),)
 
 
-@grad(of=OTHERS)
-@traits(reach=_whole_rows)
+@builtin.grad(OTHERS, pull_mask=_whole_rows)
 def _others(a: Any) -> Any:
     def pullback(g: Any) -> Any:
         x = conjugate(a)
@@ -111,7 +108,7 @@ def _others(a: Any) -> Any:
 
 
 def _scan(function: Any, standard: Any, identity: int) -> None:
-    @composite(function)
+    @builtin.composite(function)
     def form(a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
         a = as_array(a)
         if a.ndim == 0 or (axis is None and a.ndim > 1):
@@ -125,7 +122,7 @@ def _scan(function: Any, standard: Any, identity: int) -> None:
             y = np.where(head, operation(function).bind(np.where(head, a, 1), axis=axis), y)
         return y if dtype is None or y.dtype == dtype else y.astype(dtype)
 
-    @composite(standard)
+    @builtin.composite(standard)
     def standard_form(
         x: Any,
         /,
@@ -142,5 +139,5 @@ def _scan(function: Any, standard: Any, identity: int) -> None:
         return _prepend(identity, y, axis or 0) if include_initial else y
 
 
-_scan(np.cumsum, np.cumulative_sum, 0)
-_scan(np.cumprod, np.cumulative_prod, 1)
+_scan(np.cumsum, getattr(np, "cumulative_sum", None), 0)
+_scan(np.cumprod, getattr(np, "cumulative_prod", None), 1)

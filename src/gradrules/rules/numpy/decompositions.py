@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import composite, traits, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
-from gradrules.custom.foreign import stop_gradient
-from gradrules.decorators import grad
+from gradrules.core.stopping import stop_gradient
 from gradrules.rules.numpy.matrices import (
     UNDEFINED_AT,
     halved_triangle,
@@ -29,8 +29,7 @@ _DEPENDENT = (
 )
 
 
-@grad(of=np.linalg.cholesky)
-@traits(reach=live_triangles(lambda upper=False: upper))
+@builtin.grad(np.linalg.cholesky, pull_mask=live_triangles(lambda upper=False: upper))
 def _cholesky(a: Any, *, upper: bool = False) -> Any:
     factor = np.linalg.cholesky(a, upper=upper)
 
@@ -50,8 +49,7 @@ def _dependent(r: Any) -> Any:
     return pivots <= resolution(r) * np.sum(size, axis=-2)
 
 
-@grad(of=np.linalg.qr)
-@traits(reach=live_matrices)
+@builtin.grad(np.linalg.qr, pull_mask=live_matrices)
 def _qr(a: Any, *, mode: Any) -> Any:
     result = np.linalg.qr(a, mode)
 
@@ -82,7 +80,7 @@ def _qr(a: Any, *, mode: Any) -> Any:
     return result, pullback
 
 
-@composite(np.linalg.qr)
+@builtin.composite(np.linalg.qr)
 def _qr_form(a: Any, mode: str = "reduced") -> Any:
     if mode in ("raw", "full", "f", "economic", "e"):
         raise unsupported(np.linalg.qr, f"mode={mode!r}, unlike 'reduced', 'complete' and 'r'")

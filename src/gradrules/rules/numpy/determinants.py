@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import core, traits
+from gradrules.core import builtin
+from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
-from gradrules.decorators import grad
 from gradrules.rules.numpy.matrices import identity, live_matrices, nan_if_singular, per_matrix
 from gradrules.rules.numpy.products import adjoint
 
 
-@grad(of=np.linalg.slogdet)
-@traits(reach=live_matrices)
+@builtin.grad(np.linalg.slogdet, pull_mask=live_matrices)
 def _slogdet(a: Any) -> Any:
     result = np.linalg.slogdet(a)
 
@@ -67,23 +66,22 @@ def cofactors_along(a: Any, e: Any) -> Any:
     return phase * (conjugate(u) @ inner @ conjugate(vh))
 
 
-COFACTORS, COFACTORS_ALONG = core(cofactors), core(cofactors_along)
+COFACTORS, COFACTORS_ALONG = operation(cofactors), operation(cofactors_along)
 
 
-@grad(of=np.linalg.det)
-@traits(reach=live_matrices)
+@builtin.grad(np.linalg.det, pull_mask=live_matrices)
 def _det(a: Any) -> Any:
     return np.linalg.det(a), lambda g: (per_matrix(g) * conjugate(COFACTORS.bind(a)),)
 
 
-@grad(of=COFACTORS)
-@traits(reach=live_matrices)
+@builtin.grad(COFACTORS, pull_mask=live_matrices)
 def _cofactors(a: Any) -> Any:
     return COFACTORS.bind(a), lambda g: (COFACTORS_ALONG.bind(conjugate(a), g),)
 
 
-@grad(of=COFACTORS_ALONG)
-@traits(linear_in=(1,), reach=lambda live, a, e: live_matrices(live, a) * 2)
+@builtin.grad(
+    COFACTORS_ALONG, linear_in=(1,), pull_mask=lambda live, a, e: live_matrices(live, a) * 2
+)
 def _cofactors_along(a: Any, e: Any) -> Any:
     def in_a(g: Any) -> Any:
         """A cofactor is the determinant of a minor, so this is a second derivative of each."""

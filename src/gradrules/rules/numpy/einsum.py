@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrules.arrays.views import bind_view
-from gradrules.core.builtin import composite, core, no_derivative, traits, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
+from gradrules.core.operation import operation
 from gradrules.core.tangents import Scatter
-from gradrules.decorators import grad
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 # A letter's place in _LETTERS, or for an axis of the ellipsis its negative place from the right.
@@ -32,11 +33,10 @@ def merge_axes(a: Any, *, into: tuple[int, ...]) -> Any:
     return np.einsum(a, list(into), sorted(set(into)))
 
 
-MERGE_AXES = core(merge_axes)
+MERGE_AXES = operation(merge_axes)
 
 
-@grad(of=MERGE_AXES)
-@traits(linear=True, rearranges=True, selects=True, view=True)
+@builtin.grad(MERGE_AXES, linear=True, rearranges=True, selects=True, view=True)
 def _merge_axes(a: Any, *, into: tuple[int, ...]) -> Any:
     value = bind_view(MERGE_AXES, a, into=into)
     grid = np.indices(value.shape, sparse=True)
@@ -168,7 +168,7 @@ def _contracted(terms: list[Term], output: Labels) -> Any:
     return _ordered(_summed(terms[0], output), output)
 
 
-@composite(np.einsum)
+@builtin.composite(np.einsum)
 def _einsum(
     *operands: Any,
     optimize: Any = False,  # it only picks an order of contraction, and one is always picked here
@@ -196,4 +196,4 @@ def _einsum(
     return result if order == "K" else np.copy(result, order)
 
 
-no_derivative(np.einsum_path)
+builtin.constant(np.einsum_path)

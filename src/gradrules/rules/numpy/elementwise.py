@@ -9,10 +9,9 @@ import numpy as np
 from numpy.lib import scimath
 
 from gradrules.arrays.protocols import store
-from gradrules.core.builtin import composite, core, traits
+from gradrules.core import builtin
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
-from gradrules.decorators import grad, scalar_rule
 from gradrules.rules.numpy.arithmetic import pointwise
 from gradrules.rules.numpy.selection import unwrapped
 
@@ -20,7 +19,7 @@ from gradrules.rules.numpy.selection import unwrapped
 _SINC_SERIES = [(-1) ** k * 2 * k / math.factorial(2 * k + 1) for k in range(11, 0, -1)]
 
 
-@scalar_rule(of=np.sinc)
+@builtin.scalar_rule(np.sinc)
 def _sinc(y: Any, x: Any) -> Any:
     near = np.abs(x) < 1 / math.pi  # where the closed form cancels
     t, far = math.pi * np.where(near, x, 0), np.where(near, 1, x)
@@ -42,11 +41,10 @@ def bessel_i(x: Any, *, order: int) -> Any:
     return total.astype(x.dtype)
 
 
-BESSEL_I = core(bessel_i)
+BESSEL_I = operation(bessel_i)
 
 
-@grad(of=BESSEL_I)
-@traits(reach=pointwise)
+@builtin.grad(BESSEL_I, pull_mask=pointwise)
 def _bessel_i(x: Any, *, order: int) -> Any:
     def pullback(g: Any) -> Any:
         below, above = (BESSEL_I.bind(x, order=abs(order + step)) for step in (-1, 1))
@@ -55,12 +53,12 @@ def _bessel_i(x: Any, *, order: int) -> Any:
     return BESSEL_I.bind(x, order=order), pullback
 
 
-@scalar_rule(of=np.i0)
+@builtin.scalar_rule(np.i0)
 def _i0(y: Any, x: Any) -> Any:
     return BESSEL_I.bind(x, order=1)
 
 
-@composite(np.angle)
+@builtin.composite(np.angle)
 def _angle(z: Any, deg: bool = False) -> Any:
     z = as_array(z)
     if z.dtype.kind != "c":
@@ -76,16 +74,15 @@ def from_parts(real: Any, imag: Any) -> Any:
     return result
 
 
-FROM_PARTS = core(from_parts)
+FROM_PARTS = operation(from_parts)
 
 
-@grad(of=FROM_PARTS)
-@traits(linear=True, reach=lambda live, real, imag: (live, live))
+@builtin.grad(FROM_PARTS, linear=True, pull_mask=lambda live, real, imag: (live, live))
 def _from_parts(real: Any, imag: Any) -> Any:
     return FROM_PARTS.bind(real, imag), lambda g: (np.real(g), np.imag(g))
 
 
-@composite(np.nan_to_num)
+@builtin.composite(np.nan_to_num)
 def _nan_to_num(
     x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
@@ -111,7 +108,7 @@ def _nan_to_num(
     return unwrapped(store(x, y) if not copy and isinstance(given, np.ndarray) else y)
 
 
-@composite(np.real_if_close)
+@builtin.composite(np.real_if_close)
 def _real_if_close(a: Any, tol: Any = 100) -> Any:
     a = as_array(a)
     a = a if isinstance(a, np.ndarray) else np.copy(a)
@@ -130,7 +127,7 @@ def _continued(x: Any, outside: Callable[[Any], Any] = lambda x: x < 0) -> Any:
 
 
 def _on_complex_plane(name: str, *outside: Callable[[Any], Any]) -> None:
-    composite(getattr(scimath, name))(lambda x: getattr(np, name)(_continued(x, *outside)))
+    builtin.composite(getattr(scimath, name))(lambda x: getattr(np, name)(_continued(x, *outside)))
 
 
 for _name in ("sqrt", "log", "log2", "log10"):
@@ -139,12 +136,12 @@ for _name in ("arccos", "arcsin", "arctanh"):
     _on_complex_plane(_name, lambda x: np.abs(x) > 1)
 
 
-@composite(scimath.logn)
+@builtin.composite(scimath.logn)
 def _logn(n: Any, x: Any) -> Any:
     return np.log(_continued(x)) / np.log(_continued(n))
 
 
-@composite(scimath.power)
+@builtin.composite(scimath.power)
 def _power(x: Any, p: Any) -> Any:
     p = as_array(p)
     return np.power(_continued(x), p * 1.0 if p.dtype.kind == "i" and np.any(p < 0) else p)

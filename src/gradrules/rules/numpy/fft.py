@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gradrules.core.builtin import composite, traits, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate, spread
-from gradrules.decorators import grad
 
 _SWAPPED = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
@@ -37,8 +37,7 @@ def _whole_lines(live: Any, a: Any, *, n: int, axis: int, norm: Any) -> tuple[An
 
 
 def _along_one_axis(transform: Any, opposite: Any) -> None:
-    @grad(of=transform)
-    @traits(linear=True, reach=_whole_lines)
+    @builtin.grad(transform, linear=True, pull_mask=_whole_lines)
     def rule(a: Any, *, n: int, axis: int, norm: Any) -> Any:
         length = a.shape[axis]
 
@@ -52,7 +51,7 @@ def _along_one_axis(transform: Any, opposite: Any) -> None:
 
         return transform(a, n, axis, norm), pullback
 
-    @composite(transform)
+    @builtin.composite(transform)
     def form(a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: None = None) -> Any:
         a, from_half = as_array(a), transform is np.fft.irfft
         axis = normalize_axis_index(axis, a.ndim)
@@ -70,12 +69,12 @@ _along_one_axis(np.fft.rfft, np.fft.irfft)
 _along_one_axis(np.fft.irfft, np.fft.rfft)
 
 
-@composite(np.fft.hfft)
+@builtin.composite(np.fft.hfft)
 def _hfft(a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: None = None) -> Any:
     return np.fft.irfft(conjugate(as_array(a)), n, axis, _swapped(norm))
 
 
-@composite(np.fft.ihfft)
+@builtin.composite(np.fft.ihfft)
 def _ihfft(a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: None = None) -> Any:
     return np.conjugate(np.fft.rfft(as_array(a), n, axis, _swapped(norm)))
 
@@ -83,7 +82,7 @@ def _ihfft(a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: None = 
 def _along_many_axes(many: Any, two: Any, last: Any, others: Any) -> None:
     """`last` transforms the last of the axes, and `others` the rest."""
 
-    @composite(many)
+    @builtin.composite(many)
     def form(a: Any, s: Any = None, axes: Any = None, norm: Any = None, out: None = None) -> Any:
         a = as_array(a)
         axes = range(-(a.ndim if s is None else len(s)), 0) if axes is None else axes
@@ -102,7 +101,7 @@ def _along_many_axes(many: Any, two: Any, last: Any, others: Any) -> None:
             a = transform(a, n, axis, norm)
         return a
 
-    @composite(two)
+    @builtin.composite(two)
     def form2(
         a: Any, s: Any = None, axes: Any = (-2, -1), norm: Any = None, out: None = None
     ) -> Any:
@@ -116,7 +115,7 @@ _along_many_axes(np.fft.irfftn, np.fft.irfft2, np.fft.irfft, np.fft.ifft)
 
 
 def _shift(function: Any, direction: int) -> None:
-    @composite(function)
+    @builtin.composite(function)
     def form(x: Any, axes: Any = None) -> Any:
         x = as_array(x)
         axes = tuple(range(x.ndim) if axes is None else axes if np.iterable(axes) else [axes])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import assign
-from gradrules.core.builtin import composite
+from gradrules.core import builtin
 from gradrules.core.levels import holds_tracked, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.rules.numpy.reductions import cast
@@ -17,7 +17,7 @@ def _optional(value: Any) -> Any:
     return None if value is None else as_array(value)
 
 
-@composite(np.bincount)
+@builtin.composite(np.bincount)
 def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     x, weights = as_array(x), _optional(weights)
     totals = on_values(np.bincount, x, weights, minlength)
@@ -61,13 +61,13 @@ def _density(counts: Any, edges: Any) -> Any:
     return counts / math.prod(widths) / np.sum(counts)
 
 
-@composite(np.histogram_bin_edges)
+@builtin.composite(np.histogram_bin_edges)
 def _histogram_bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -> Any:
     a = as_array(a)
     return _edges(on_values(np.histogram_bin_edges, a, bins, range, weights), a, bins, range)
 
 
-@composite(np.histogram)
+@builtin.composite(np.histogram)
 def _histogram(
     a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
@@ -82,7 +82,7 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, (list, tuple)) or np.ndim(value) > 0
 
 
-@composite(np.histogramdd)
+@builtin.composite(np.histogramdd)
 def _histogramdd(
     sample: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
@@ -103,7 +103,7 @@ def _histogramdd(
     return _density(counts, edges) if density else counts, edges
 
 
-@composite(np.histogram2d)
+@builtin.composite(np.histogram2d)
 def _histogram2d(
     x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:

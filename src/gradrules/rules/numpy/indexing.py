@@ -5,26 +5,51 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gradrules.arrays.views import GETITEM, READ_ONLY, bind_view, getitem
-from gradrules.core.builtin import composite, no_derivative, traits
+from gradrules.arrays.views import GETITEM, READ_ONLY, bind_view, getitem, is_basic
+from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import concrete, decide
-from gradrules.core.linear_maps import NoDerivative
 from gradrules.core.operands import as_array, dtype_of, is_inexact
-from gradrules.core.operation import operation
 from gradrules.core.tangents import Scatter
-from gradrules.decorators import grad
+from gradrules.program.engines.native.graph import GatherNode, GraphNode
+from gradrules.program.engines.native.lower import Lowering, basic_index
+from gradrules.program.ir import Step
+from gradrules.program.passes.simplifying import first_argument
 from gradrules.rules.numpy.shapes import along
+from gradrules.traces.batch import Batch
 
 
-@grad(of=GETITEM)
-@traits(linear=True, rearranges=True, selects=True, view=True)
+def _lower_getitem(low: Lowering, step: Step, a: Any, index: Any) -> GraphNode:
+    node = low.operand(a)
+    if is_basic(index):
+        return low.view(node, *basic_index(node.shape, index))
+    positions = low.positions(node.shape, index)
+    base, offset = low.in_memory(node)
+    return low.add(GatherNode(step.outputs[0].shape, base, positions, offset))
+
+
+@builtin.grad(
+    GETITEM,
+    linear=True,
+    rearranges=True,
+    selects=True,
+    view=True,
+    batch=Batch.picked,
+    lower=_lower_getitem,
+)
 def _getitem(x: Any, index: Any) -> Any:
     return getitem(x, index), lambda g: (Scatter(index, g), None)
 
 
-@grad(of=READ_ONLY)
-@traits(linear=True, rearranges=True, view=True)
+@builtin.grad(
+    READ_ONLY,
+    linear=True,
+    rearranges=True,
+    view=True,
+    batch=lambda batch, x: x._node,
+    simplify=first_argument,
+    lower=Lowering.convert,
+)
 def _read_only(x: Any) -> Any:
     return bind_view(READ_ONLY, x), lambda g: (g,)
 
@@ -43,7 +68,7 @@ def positions(indices: Any, size: int, mode: Any) -> Any:
     return indices % size if mode == "wrap" else np.minimum(np.maximum(indices, 0), size - 1)
 
 
-@composite(np.take)
+@builtin.composite(np.take)
 def _take(
     a: Any, indices: Any, axis: int | None = None, out: None = None, mode: Any = "raise"
 ) -> Any:
@@ -69,7 +94,7 @@ def index_along_axis(shape: tuple[int, ...], indices: Any, axis: int) -> tuple[A
     )
 
 
-@composite(np.take_along_axis)
+@builtin.composite(np.take_along_axis)
 def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     arr = as_array(arr)
     if axis is None:
@@ -77,7 +102,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
     return getitem(arr, index_along_axis(arr.shape, as_array(indices), axis))
 
 
-@composite(np.compress)
+@builtin.composite(np.compress)
 def _compress(condition: Any, a: Any, axis: int | None = None, out: None = None) -> Any:
     condition = as_array(condition)
     if condition.ndim != 1:
@@ -85,12 +110,12 @@ def _compress(condition: Any, a: Any, axis: int | None = None, out: None = None)
     return _take(a, np.nonzero(condition)[0], axis)
 
 
-@composite(np.extract)
+@builtin.composite(np.extract)
 def _extract(condition: Any, arr: Any) -> Any:
     return _compress(np.ravel(as_array(condition)), arr)
 
 
-@composite(np.apply_along_axis)
+@builtin.composite(np.apply_along_axis)
 def _apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: Any) -> Any:
     axis = normalize_axis_index(axis, arr.ndim)
     lines = np.moveaxis(arr, axis, -1)
@@ -110,7 +135,7 @@ def _apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any, **kwargs: An
     return np.moveaxis(whole, range(len(outer), whole.ndim), range(axis, axis + len(inner)))
 
 
-@composite(np.apply_over_axes)
+@builtin.composite(np.apply_over_axes)
 def _apply_over_axes(func: Any, a: Any, axes: Any) -> Any:
     a = as_array(a)
     for axis in np.ravel(map_leaves(decide, axes)).tolist():
@@ -123,10 +148,10 @@ def _apply_over_axes(func: Any, a: Any, axes: Any) -> Any:
     return a
 
 
-no_derivative(np.ravel_multi_index, np.argwhere, np.flatnonzero)
+builtin.constant(np.ravel_multi_index, np.argwhere, np.flatnonzero)
 
 
-@composite(np.ix_)
+@builtin.composite(np.ix_)
 def _ix(*args: Any) -> Any:
     lines = []
     for axis, arg in enumerate(args):
@@ -142,12 +167,10 @@ def _ix(*args: Any) -> Any:
 
 
 def _from_the_shape(function: Any) -> None:
-    @composite(function)
+    @builtin.composite(function, constant=True)
     def form(arr: Any, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = map_leaves(decide, (args, kwargs))
         return function(concrete(arr), *args, **kwargs)
-
-    operation(function).builtin = NoDerivative
 
 
 for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gradrules.arrays.views import getitem
-from gradrules.core.builtin import composite
+from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import decide
 from gradrules.core.operands import as_array
@@ -17,33 +17,33 @@ from gradrules.rules.numpy import (
     ranges,  # noqa: F401
 )
 from gradrules.rules.numpy.creation import with_leading_axes
-from gradrules.rules.numpy.shapes import along, stand_in
+from gradrules.rules.numpy.shapes import along, shape_only
 
 
-@composite(np.hstack)
+@builtin.composite(np.hstack)
 def _hstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     arrays = [with_leading_axes(as_array(a), 1) for a in tup]
     return np.concatenate(arrays, 0 if arrays[0].ndim == 1 else 1, dtype=dtype, casting=casting)
 
 
-@composite(np.vstack)
+@builtin.composite(np.vstack)
 def _vstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     arrays = [with_leading_axes(as_array(a), 2) for a in tup]
     return np.concatenate(arrays, 0, dtype=dtype, casting=casting)
 
 
-@composite(np.dstack)
+@builtin.composite(np.dstack)
 def _dstack(tup: Any) -> Any:
     return np.concatenate([np.atleast_3d(as_array(a)) for a in tup], 2)
 
 
-@composite(np.column_stack)
+@builtin.composite(np.column_stack)
 def _column_stack(tup: Any) -> Any:
     arrays = [as_array(a) for a in tup]
     return np.concatenate([a if a.ndim > 1 else np.reshape(a, (a.size, 1)) for a in arrays], 1)
 
 
-@composite(np.block)
+@builtin.composite(np.block)
 def _block(arrays: Any) -> Any:
     def converted(item: Any, convert: Any) -> Any:
         if isinstance(item, list):
@@ -59,7 +59,7 @@ def _block(arrays: Any) -> Any:
         return np.concatenate([joined(part) for part in item], -depth(item))
 
     arrays = converted(arrays, as_array)
-    ndim = np.block(converted(arrays, lambda a: stand_in(a.shape))).ndim
+    ndim = np.block(converted(arrays, lambda a: shape_only(a.shape))).ndim
     return joined(arrays) if isinstance(arrays, list) else np.copy(arrays, order="C")
 
 
@@ -70,12 +70,12 @@ def _with_axis(arr: Any, axis: int | None) -> tuple[Any, int]:
     return arr, normalize_axis_index(axis, arr.ndim)
 
 
-@composite(np.append)
+@builtin.composite(np.append)
 def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
     return np.concatenate((as_array(arr), as_array(values)), axis)
 
 
-@composite(np.insert)
+@builtin.composite(np.insert)
 def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     arr, axis = _with_axis(arr, axis)
     size, obj = arr.shape[axis], map_leaves(decide, obj)
@@ -98,7 +98,7 @@ def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     return getitem(np.concatenate((arr, values), axis), along(axis, sources))
 
 
-@composite(np.delete)
+@builtin.composite(np.delete)
 def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     arr, axis = _with_axis(arr, axis)
     size = arr.shape[axis]
@@ -108,7 +108,7 @@ def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     return getitem(arr, along(axis, np.delete(np.arange(size), map_leaves(decide, obj))))
 
 
-@composite(np.array_split)
+@builtin.composite(np.array_split)
 def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     ary, cuts = as_array(ary), map_leaves(decide, indices_or_sections)
     size = ary.shape[axis]
@@ -121,7 +121,7 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     return [ary[along(axis % ary.ndim, slice(*part))] for part in itertools.pairwise(ends)]
 
 
-@composite(np.split)
+@builtin.composite(np.split)
 def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     ary, cuts = as_array(ary), map_leaves(decide, indices_or_sections)
     if not np.ndim(cuts) and ary.shape[axis] % cuts:
@@ -130,7 +130,7 @@ def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
 
 
 def _split_along(function: Any, ndim: int, axis: int) -> None:
-    @composite(function)
+    @builtin.composite(function)
     def form(ary: Any, indices_or_sections: Any) -> Any:
         ary = as_array(ary)
         if ary.ndim < ndim:
@@ -145,7 +145,7 @@ _split_along(np.vsplit, ndim=2, axis=0)
 _split_along(np.dsplit, ndim=3, axis=2)
 
 
-@composite(np.unstack)
+@builtin.composite(getattr(np, "unstack", None))
 def _unstack(x: Any, /, *, axis: int = 0) -> Any:
     if not x.ndim:
         raise ValueError("Input array must be at least 1-d.")

@@ -5,28 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import F, composite, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import F, unsupported
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, decide, holds_tracked, top_trace
-from gradrules.core.linear_maps import NoDerivative
 from gradrules.core.operands import as_array, as_operand, dtype_of
-from gradrules.core.operation import operation
 from gradrules.rules.numpy.creation import filled, lifted, with_leading_axes
 from gradrules.rules.numpy.shapes import layout
 
 
-def _twins(function: Any) -> list[Any]:
-    """A constructor, and the private dispatcher that NumPy keeps for one written in Python."""
-    twin = getattr(function, "__globals__", {}).get(f"_{function.__name__}_with_like")
-    return [function] if twin is None else [function, twin]
-
-
 def _constructor(function: Any, differentiable: bool = True) -> Callable[[F], F]:
     def decorate(definition: F) -> F:
-        composite(*_twins(function))(definition)
-        for twin in _twins(function):
-            if twin is not function or not differentiable:  # no call ever names the dispatcher
-                operation(twin).builtin = NoDerivative
+        builtin.composite(function, needs_like=True, constant=not differentiable)(definition)
+        # NumPy keeps a private dispatcher for a constructor in Python. No call ever names it.
+        dispatcher = getattr(function, "__globals__", {}).get(f"_{function.__name__}_with_like")
+        builtin.composite(dispatcher, needs_like=True, constant=True)(definition)
         return definition
 
     return decorate

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import composite, no_derivative, traits
+from gradrules.core import builtin
 from gradrules.core.operands import as_array, as_operand
 from gradrules.core.operation import operation
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk, conjugate, spread
-from gradrules.custom.foreign import stop_gradient
-from gradrules.decorators import grad
 from gradrules.rules.numpy import determinants  # noqa: F401
 from gradrules.rules.numpy.matrices import halved_triangle, live_matrices, resolution
 from gradrules.rules.numpy.products import adjoint
 from gradrules.rules.numpy.spectra import pull_singular_values
+from gradrules.traces.batch import Batch
 
 _ABSENT: Any = object()
 
-no_derivative(np.linalg.matrix_rank)
+builtin.constant(np.linalg.matrix_rank)
 
 
 def _live_systems(live: Any, a: Any, b: Any) -> tuple[Any, ...]:
@@ -27,8 +27,18 @@ def _live_systems(live: Any, a: Any, b: Any) -> tuple[Any, ...]:
     return spread(systems, systems.shape[:-2] + a.shape[-2:]), spread(columns, live.shape)
 
 
-@grad(of=np.linalg.solve)
-@traits(linear_in=(1,), reach=_live_systems)
+def _batch_solve(batch: Batch, a: Any, b: Any) -> Any:
+    """With one matrix for all members, they become more columns and share its factorisation."""
+    if batch.owns(a):
+        return None
+    columns = np.moveaxis(b._node, 0, -1)
+    if b.ndim == 1:
+        return np.moveaxis(np.linalg.solve(a, columns), -1, 0)
+    solved = np.linalg.solve(a, np.reshape(columns, (*b.shape[:-1], b.shape[-1] * batch.size)))
+    return np.moveaxis(np.reshape(solved, (*solved.shape[:-1], b.shape[-1], batch.size)), -1, 0)
+
+
+@builtin.grad(np.linalg.solve, linear_in=(1,), pull_mask=_live_systems, batch=_batch_solve)
 def _solve(a: Any, b: Any) -> Any:
     x = np.linalg.solve(a, b)
 
@@ -42,14 +52,13 @@ def _solve(a: Any, b: Any) -> Any:
     return x, pullback
 
 
-@grad(of=np.linalg.inv)
-@traits(reach=live_matrices)
+@builtin.grad(np.linalg.inv, pull_mask=live_matrices)
 def _inv(a: Any) -> Any:
     y = np.linalg.inv(a)
     return y, lambda g: (-adjoint(y) @ g @ adjoint(y),)
 
 
-@composite(np.linalg.tensorinv)
+@builtin.composite(np.linalg.tensorinv)
 def _tensorinv(a: Any, ind: int = 2) -> Any:
     a = as_array(a)
     if ind <= 0:
@@ -58,7 +67,7 @@ def _tensorinv(a: Any, ind: int = 2) -> Any:
     return np.reshape(inverse, a.shape[ind:] + a.shape[:ind])
 
 
-@composite(np.linalg.tensorsolve)
+@builtin.composite(np.linalg.tensorsolve)
 def _tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
     a, b = as_array(a), as_array(b)
     if axes is not None:
@@ -72,8 +81,7 @@ def _tensorsolve(a: Any, b: Any, axes: Any = None) -> Any:
     return np.reshape(np.linalg.solve(np.reshape(a, (n, n)), np.ravel(b)), shape)
 
 
-@grad(of=np.linalg.pinv)
-@traits(reach=live_matrices)
+@builtin.grad(np.linalg.pinv, pull_mask=live_matrices)
 def _pinv(a: Any, *, rcond: Any) -> Any:
     """At constant rank (Golub and Pereyra, 1973), where what is cut off is only rounding."""
     y = operation(np.linalg.pinv).bind(a, rcond=rcond)
@@ -100,7 +108,7 @@ def _truncated_inverse(a: Any, kept: Any) -> Any:
     return scaled @ np.where(kept[..., None], adjoint(u), 0)
 
 
-@composite(np.linalg.pinv)
+@builtin.composite(np.linalg.pinv)
 def _pinv_form(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _ABSENT) -> Any:
     a = as_array(a)
     a = a if a.dtype.kind in "fc" else a.astype(float)
@@ -123,8 +131,7 @@ def _pinv_form(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any 
     return operation(np.linalg.pinv).bind(a, rcond=rcond)
 
 
-@grad(of=np.linalg.lstsq)
-@traits(varies=True)
+@builtin.grad(np.linalg.lstsq, varies=True)
 def _lstsq(a: Any, b: Any, *, rcond: Any) -> Any:
     x, _, rank, s = result = np.linalg.lstsq(a, b, rcond)
 
@@ -164,7 +171,7 @@ def _cut(s: Any, rank: Any) -> Any:
     return (np.min(np.where(kept, s, np.inf)) + np.max(np.where(kept, 0, s))) / (2 * s[0])
 
 
-@composite(np.linalg.lstsq)
+@builtin.composite(np.linalg.lstsq)
 def _lstsq_form(a: Any, b: Any, rcond: Any = None) -> Any:
     a, b = as_array(a), as_array(b)
     rcond = None if rcond is None else stop_gradient(as_operand(rcond))

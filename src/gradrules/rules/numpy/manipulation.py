@@ -9,21 +9,23 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from gradrules.arrays.views import assign, bind_view, getitem, read_only
-from gradrules.core.builtin import composite, traits, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import decide
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Scatter
-from gradrules.decorators import grad
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.ir import Step
 from gradrules.rules.numpy import padding  # noqa: F401
-from gradrules.rules.numpy.shapes import along, stand_in
+from gradrules.rules.numpy.shapes import along, shape_only
 
 _BACKWARDS = slice(None, None, -1)
-_picks_a_view = traits(linear=True, rearranges=True, selects=True, view=True)
 
 
-@composite(np.moveaxis)
+@builtin.composite(np.moveaxis)
 def _moveaxis(a: Any, source: Any, destination: Any) -> Any:
     a = as_array(a)
     source = normalize_axis_tuple(source, a.ndim, "source")
@@ -37,28 +39,28 @@ def _moveaxis(a: Any, source: Any, destination: Any) -> Any:
     return np.transpose(a, [moved[i] if i in moved else next(others) for i in range(a.ndim)])
 
 
-@composite(np.rollaxis)
+@builtin.composite(np.rollaxis)
 def _rollaxis(a: Any, axis: int, start: int = 0) -> Any:
-    return np.transpose(a, np.rollaxis(stand_in(tuple(range(a.ndim))), axis, start).shape)
+    return np.transpose(a, np.rollaxis(shape_only(tuple(range(a.ndim))), axis, start).shape)
 
 
-@composite(np.matrix_transpose, np.linalg.matrix_transpose)
+@builtin.composite(np.matrix_transpose, np.linalg.matrix_transpose)
 def _matrix_transpose(x: Any, /) -> Any:
     if x.ndim < 2:
         raise ValueError(f"Input array must be at least 2-dimensional, but it is {x.ndim}")
     return np.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
-@composite(np.squeeze)
+@builtin.composite(np.squeeze)
 def _squeeze(a: Any, axis: Any = None) -> Any:
-    return np.reshape(a, stand_in(a.shape).squeeze(axis).shape)
+    return np.reshape(a, shape_only(a.shape).squeeze(axis).shape)
 
 
 def _at_least(function: Any, ndim: int) -> None:
     def widened(a: Any) -> Any:
-        return a if a.ndim >= ndim else np.reshape(a, function(stand_in(a.shape)).shape)
+        return a if a.ndim >= ndim else np.reshape(a, function(shape_only(a.shape)).shape)
 
-    @composite(function)
+    @builtin.composite(function)
     def form(*arys: Any) -> Any:
         results = tuple([widened(as_array(a)) for a in arys])
         return results[0] if len(results) == 1 else results
@@ -68,7 +70,7 @@ for _ndim, _function in enumerate((np.atleast_1d, np.atleast_2d, np.atleast_3d),
     _at_least(_function, _ndim)
 
 
-@composite(np.broadcast_arrays)
+@builtin.composite(np.broadcast_arrays)
 def _broadcast_arrays(*args: Any, subok: bool = False) -> Any:
     arrays = [as_array(a) for a in args]
     shape = np.broadcast_shapes(*[a.shape for a in arrays])
@@ -78,10 +80,10 @@ def _broadcast_arrays(*args: Any, subok: bool = False) -> Any:
     )
 
 
-@composite(np.meshgrid)
+@builtin.composite(np.meshgrid)
 def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     arrays = [as_array(x) for x in xi]
-    lines: Any = np.meshgrid(*[stand_in(a.shape) for a in arrays], sparse=True, indexing=indexing)  # type: ignore[call-overload]
+    lines: Any = np.meshgrid(*[shape_only(a.shape) for a in arrays], sparse=True, indexing=indexing)  # type: ignore[call-overload]
     grids: Any = [np.reshape(a, line.shape) for a, line in zip(arrays, lines, strict=True)]
     grids = grids if sparse else np.broadcast_arrays(*grids)
     if copy:
@@ -90,7 +92,7 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
     return container(grids)
 
 
-@composite(np.flip)
+@builtin.composite(np.flip)
 def _flip(m: Any, axis: Any = None) -> Any:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     if not isinstance(m, np.ndarray):
@@ -98,23 +100,23 @@ def _flip(m: Any, axis: Any = None) -> Any:
     return m[tuple([_BACKWARDS if i in axes else slice(None) for i in range(m.ndim)])]
 
 
-@composite(np.fliplr)
+@builtin.composite(np.fliplr)
 def _fliplr(m: Any) -> Any:
     if m.ndim < 2:
         raise ValueError("Input must be >= 2-d.")
     return m[:, ::-1]
 
 
-@composite(np.flipud)
+@builtin.composite(np.flipud)
 def _flipud(m: Any) -> Any:
     if m.ndim < 1:
         raise ValueError("Input must be >= 1-d.")
     return m[::-1]
 
 
-@composite(np.rot90)
+@builtin.composite(np.rot90)
 def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
-    np.rot90(stand_in(m.shape), 0, axes)
+    np.rot90(shape_only(m.shape), 0, axes)
     first, second = axes
     if k % 2 == 0:
         return np.flip(m, (first, second) if k % 4 else ())
@@ -127,28 +129,42 @@ def _on_diagonal(rows: int, columns: int, offset: int) -> tuple[Any, Any]:
     return row + steps, column + steps
 
 
-@grad(of=np.diagonal)
-@_picks_a_view
+def _lower_diagonal(
+    low: Lowering, step: Step, a: Any, *, offset: int, axis1: int, axis2: int
+) -> GraphNode:
+    node, shape = low.operand(a), step.outputs[0].shape
+    ndim = len(node.shape)
+    starts = {axis1 % ndim: max(-offset, 0), axis2 % ndim: max(offset, 0)}
+    others = iter(range(ndim))
+    index = tuple(
+        (ndim - 2, 1, starts[i]) if i in starts else (next(others), 1, 0) for i in range(ndim)
+    )
+    return low.view(node, shape, index)
+
+
+@builtin.grad(
+    np.diagonal, linear=True, rearranges=True, selects=True, view=True, lower=_lower_diagonal
+)
 def _diagonal(a: Any, *, offset: int, axis1: int, axis2: int) -> Any:
     rows, columns = a.shape[-2:]  # the two axes are always the last
     value = np.diagonal(a, offset, axis1, axis2)
     return value, lambda g: (Scatter((..., *_on_diagonal(rows, columns, offset)), g),)
 
 
-@composite(np.diagonal)
+@builtin.composite(np.diagonal)
 def _diagonal_form(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    stand_in(a.shape).diagonal(offset, axis1, axis2)
+    shape_only(a.shape).diagonal(offset, axis1, axis2)
     if (axis1 % a.ndim, axis2 % a.ndim) != (a.ndim - 2, a.ndim - 1):
         a = np.moveaxis(a, (axis1, axis2), (-2, -1))
     return bind_view(operation(np.diagonal), a, offset=operator.index(offset), axis1=-2, axis2=-1)
 
 
-@composite(np.linalg.diagonal)
+@builtin.composite(np.linalg.diagonal)
 def _stacked_diagonal(x: Any, /, *, offset: int = 0) -> Any:
     return np.diagonal(x, offset, -2, -1)
 
 
-@composite(np.diag)
+@builtin.composite(np.diag)
 def _diag(v: Any, k: int = 0) -> Any:
     if v.ndim == 2:
         return np.diagonal(v, k)
@@ -161,7 +177,7 @@ def _diag(v: Any, k: int = 0) -> Any:
     return np.reshape(assign(np.zeros(size * size, v.dtype), places, v), (size, size))
 
 
-@composite(np.diagflat)
+@builtin.composite(np.diagflat)
 def _diagflat(v: Any, k: int = 0) -> Any:
     return np.diag(np.ravel(v), k)
 
@@ -171,18 +187,17 @@ def _lower(m: Any, k: int) -> Any:
     return np.tri(rows, columns, decide(k), bool)
 
 
-@composite(np.tril)
+@builtin.composite(np.tril)
 def _tril(m: Any, k: int = 0) -> Any:
     return np.where(_lower(m, k), m, m.dtype.type(0))
 
 
-@composite(np.triu)
+@builtin.composite(np.triu)
 def _triu(m: Any, k: int = 0) -> Any:
     return np.where(_lower(m, k - 1), m.dtype.type(0), m)
 
 
-@grad(of=sliding_window_view)
-@_picks_a_view
+@builtin.grad(sliding_window_view, linear=True, rearranges=True, selects=True, view=True)
 def _windows(x: Any, *, window_shape: int, axis: int) -> Any:
     value = sliding_window_view(x, window_shape, axis)  # the axis is always the last
     count = value.shape[-2]
@@ -191,7 +206,7 @@ def _windows(x: Any, *, window_shape: int, axis: int) -> Any:
     )
 
 
-@composite(sliding_window_view)
+@builtin.composite(sliding_window_view)
 def _windows_form(
     x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
 ) -> Any:
@@ -212,7 +227,7 @@ def _repeated(a: Any, narrow: Any, wide: Any, shape: Any) -> Any:
     return np.reshape(np.copy(np.broadcast_to(np.reshape(a, narrow), wide), order="C"), shape)
 
 
-@composite(np.tile)
+@builtin.composite(np.tile)
 def _tile(A: Any, reps: Any) -> Any:
     a = as_array(A)
     reps = [operator.index(count) for count in (reps if np.iterable(reps) else [reps])]
@@ -223,7 +238,7 @@ def _tile(A: Any, reps: Any) -> Any:
     return _repeated(a, narrow, wide, [count * size for count, size in pairs])
 
 
-@composite(np.repeat)
+@builtin.composite(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     if axis is None or not a.ndim:
         a, axis = np.ravel(a), axis or 0
@@ -235,16 +250,16 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     return _repeated(a, narrow, wide, (*before, size * repeats, *after))
 
 
-@composite(np.resize)
+@builtin.composite(np.resize)
 def _resize(a: Any, new_shape: Any) -> Any:
-    shape = stand_in(new_shape).shape
+    shape = shape_only(new_shape).shape
     size = math.prod(shape)
     if not a.size or not size:
         return np.zeros_like(a, shape=shape)
     return np.reshape(np.tile(np.ravel(a), -(-size // a.size))[:size], shape)
 
 
-@composite(np.trim_zeros)
+@builtin.composite(np.trim_zeros)
 def _trim_zeros(filt: Any, trim: Any = "fb", axis: Any = None) -> Any:
     if not filt.ndim:
         return filt

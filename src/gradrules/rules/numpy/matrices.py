@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import core, traits
+from gradrules.core import builtin
 from gradrules.core.levels import Box
+from gradrules.core.operation import operation
 from gradrules.core.tangents import spread
-from gradrules.decorators import grad
 from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.products import adjoint
 from gradrules.traces.batch import in_any_member
@@ -53,7 +53,7 @@ def resolution(a: Any) -> float:
 
 
 def live_matrices(live: Any, a: Any, **options: Any) -> tuple[Any, ...]:
-    """The `reach` of a function of one stack: a matrix is live if any of its results is."""
+    """The `pull_mask` of a function of one stack: a matrix is live if any of its results is."""
     found: Any = np.False_
     for mask in live if type(live) is list else [live]:
         if mask is not None:
@@ -74,7 +74,7 @@ def undefined_at(x: Any, mask: Any, *, why: str) -> Any:
     return x.copy(order="K")
 
 
-UNDEFINED_AT = core(undefined_at)
+UNDEFINED_AT = operation(undefined_at)
 
 
 def _refuse_live(live: Any, x: Any, mask: Any, *, why: str) -> tuple[Any, ...]:
@@ -90,8 +90,7 @@ def with_marks(tangent: Any, g: Any) -> Any:
 
 # A zero cotangent does not show that an element is unused: in V f(w) V' it is zero wherever f is,
 # and the true term is 0/0. So the pullback gives NaN, which makes the tape work out what is live.
-@grad(of=UNDEFINED_AT)
-@traits(linear_in=(0,), selects=True, reach=_refuse_live)
+@builtin.grad(UNDEFINED_AT, linear_in=(0,), selects=True, pull_mask=_refuse_live)
 def _undefined_at(x: Any, mask: Any, *, why: str) -> Any:
     def pullback(g: Any) -> Any:
         return g * np.where(mask, x.dtype.type(np.nan), x.dtype.type(1)), None

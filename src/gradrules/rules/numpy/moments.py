@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gradrules.core.builtin import composite
+from gradrules.core import builtin
 from gradrules.core.operands import as_array, as_operand
 from gradrules.rules.numpy.reductions import UNSET, axes_of, cast, given, mask_for, masked
 
@@ -18,7 +18,7 @@ def count_of(a: Any, axis: Any, keepdims: Any, where: Any) -> Any:
     return np.sum(mask_for(where, a), axis, keepdims=keepdims)
 
 
-@composite(np.mean)
+@builtin.composite(np.mean)
 def _mean(
     a: Any,
     axis: Any = None,
@@ -41,7 +41,7 @@ def _mean(
     return cast(total / count, total.dtype if dtype is None else dtype)
 
 
-@composite(np.average)
+@builtin.composite(np.average)
 def _average(
     a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: Any = False
 ) -> Any:
@@ -112,7 +112,7 @@ def deviation(var: Any) -> Any:
 def moment(function: Any, finish: Any, *, skip_nan: bool = False) -> None:
     """Declare one of the functions with the signature of `np.var`."""
 
-    @composite(function)
+    @builtin.composite(function)
     def form(
         a: Any,
         axis: Any = None,

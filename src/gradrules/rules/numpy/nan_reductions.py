@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import composite, no_derivative
+from gradrules.core import builtin
 from gradrules.core.operands import as_array
 from gradrules.rules.numpy.moments import deviation, moment, not_nan
 from gradrules.rules.numpy.reductions import UNSET, farthest, given, masked
 
-no_derivative(np.nanargmax, np.nanargmin)
+builtin.constant(np.nanargmax, np.nanargmin)
 moment(np.nanvar, lambda var: var, skip_nan=True)
 moment(np.nanstd, deviation, skip_nan=True)
 
@@ -19,13 +19,13 @@ def _filled(a: Any, fill: Any) -> Any:
 
 
 def _with_identity(function: Any, plain: Any, identity: int) -> None:
-    @composite(function)
+    @builtin.composite(function)
     def form(a: Any, *args: Any, **kwargs: Any) -> Any:
         return plain(_filled(as_array(a), identity), *args, **kwargs)
 
 
 def _extreme(function: Any, plain: Any, sign: int) -> None:
-    @composite(function)
+    @builtin.composite(function)
     def form(
         a: Any,
         axis: Any = None,
@@ -50,7 +50,7 @@ _extreme(np.nanmax, np.max, 1)
 _extreme(np.nanmin, np.min, -1)
 
 
-@composite(np.nanmean)
+@builtin.composite(np.nanmean)
 def _nanmean(
     a: Any,
     axis: Any = None,

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gradrules.core.builtin import composite, traits, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.levels import Box, decide, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import spread
-from gradrules.custom.foreign import stop_gradient
-from gradrules.decorators import grad
 from gradrules.rules.numpy.matrices import nan_if_singular
 from gradrules.rules.numpy.reductions import axes_of, with_axes
 
@@ -21,8 +21,7 @@ def _live_slices(live: Any, x: Any, *, ord: Any, axis: Any) -> tuple[Any, ...]:
     return (spread(with_axes(live, x.shape, axes_of(x, axis)), x.shape),)
 
 
-@grad(of=np.linalg.norm)
-@traits(reach=_live_slices)
+@builtin.grad(np.linalg.norm, pull_mask=_live_slices)
 def _norm(x: Any, *, ord: Any, axis: Any) -> Any:
     """The p-norms that are smooth away from zero. `ord` is None for the Euclidean one."""
     y = np.linalg.norm(x, ord, axis)
@@ -108,7 +107,7 @@ def _keep(y: Any, x: Any, axes: tuple[int, ...]) -> Any:
     return np.reshape(y, [1 if i in axes else n for i, n in enumerate(x.shape)])
 
 
-@composite(np.linalg.norm)
+@builtin.composite(np.linalg.norm)
 def _norm_form(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if is_tracked(ord):
         raise unsupported(np.linalg.norm, "a tracked ord")
@@ -128,7 +127,7 @@ def _norm_form(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False
     return _keep(y, x, axes) if keepdims else y
 
 
-@composite(np.linalg.vector_norm)
+@builtin.composite(np.linalg.vector_norm)
 def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     x = as_array(x)
     axes = axes_of(x, axis)
@@ -140,12 +139,12 @@ def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: An
     return _keep(y, x, axes) if keepdims else y
 
 
-@composite(np.linalg.matrix_norm)
+@builtin.composite(np.linalg.matrix_norm)
 def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
     return np.linalg.norm(x, ord, (-2, -1), keepdims)
 
 
-@composite(np.linalg.cond)
+@builtin.composite(np.linalg.cond)
 def _cond(x: Any, p: Any = None) -> Any:
     x, p = _inexact(x), p if is_tracked(p) else decide(p)
     if 0 in x.shape[-2:]:

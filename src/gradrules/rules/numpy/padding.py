@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import composite, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.levels import concrete, decide
 from gradrules.core.operands import as_array
 from gradrules.rules.numpy.shapes import along
@@ -17,7 +18,7 @@ _STATISTICS: dict[str, Any] = {
 }
 
 
-@composite(np.pad)
+@builtin.composite(np.pad)
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Any:
     array = as_array(array)
     if callable(mode):

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import polynomial as power_series
 
-from gradrules.core.builtin import composite, traits, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array, as_operand
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
-from gradrules.decorators import grad
 from gradrules.errors import NoRuleError, name_of
 from gradrules.rules.numpy.creation import lifted
 
@@ -24,8 +24,7 @@ def _at_least_1d(a: Any) -> Any:
     return a if a.ndim else np.reshape(a, 1)
 
 
-@grad(of=np.convolve)
-@traits(multilinear=True)
+@builtin.grad(np.convolve, multilinear=True)
 def _convolve(a: Any, v: Any, *, mode: Any) -> Any:
     """`a` is the longer, and the mode is "full" or "valid"."""
 
@@ -51,12 +50,12 @@ def _convolved(a: Any, v: Any, mode: Any, late: bool = False) -> Any:
     return operation(np.convolve).bind(a, v, mode="full")[start : start + len(a)]
 
 
-@composite(np.convolve)
+@builtin.composite(np.convolve)
 def _convolve_form(a: Any, v: Any, mode: Any = "full") -> Any:
     return _convolved(_at_least_1d(a), _at_least_1d(v), mode)
 
 
-@composite(np.correlate)
+@builtin.composite(np.correlate)
 def _correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
     a, v = as_array(a), as_array(v)
     return _convolved(a, conjugate(v[::-1] if v.ndim else v), mode, late=v.size > a.size)
@@ -75,7 +74,7 @@ def _horner(coefficients: Any, x: Any) -> Any:
     return y
 
 
-@composite(np.polyval)
+@builtin.composite(np.polyval)
 def _polyval(p: Any, x: Any) -> Any:
     if isinstance(x, np.poly1d):
         raise unsupported(np.polyval, "a poly1d as x")
@@ -89,12 +88,12 @@ def _aligned(function: Any, a: Any, b: Any) -> list[Any]:
     return [p if len(p) == n else np.concatenate([np.zeros(n - len(p), p.dtype), p]) for p in both]
 
 
-@composite(np.polyadd)
+@builtin.composite(np.polyadd)
 def _polyadd(a1: Any, a2: Any) -> Any:
     return np.add(*_aligned(np.polyadd, a1, a2))
 
 
-@composite(np.polysub)
+@builtin.composite(np.polysub)
 def _polysub(a1: Any, a2: Any) -> Any:
     return np.subtract(*_aligned(np.polysub, a1, a2))
 
@@ -111,7 +110,7 @@ def _trimmed(function: Any, p: Any, fix: str, tolerance: float = 0.0) -> Any:
     return p
 
 
-@composite(np.polymul)
+@builtin.composite(np.polymul)
 def _polymul(a1: Any, a2: Any) -> Any:
     factors = [_coefficients(np.polymul, p) for p in (a1, a2)]
     fix = "Use np.convolve, which keeps it."
@@ -119,7 +118,7 @@ def _polymul(a1: Any, a2: Any) -> Any:
     return np.convolve(a, b)
 
 
-@composite(np.polydiv)
+@builtin.composite(np.polydiv)
 def _polydiv(u: Any, v: Any) -> Any:
     u, v = (_coefficients(np.polydiv, p) + 0.0 for p in (u, v))
     dtype = np.result_type(u, v)
@@ -139,7 +138,7 @@ def _polydiv(u: Any, v: Any) -> Any:
     return np.stack(quotient) if quotient else lifted(np.zeros(1, dtype), u), rest
 
 
-@composite(np.polyder)
+@builtin.composite(np.polyder)
 def _polyder(p: Any, m: Any = 1) -> Any:
     if (m := int(m)) < 0:
         raise ValueError("Order of derivative must be positive (see polyint)")
@@ -149,7 +148,7 @@ def _polyder(p: Any, m: Any = 1) -> Any:
     return p
 
 
-@composite(np.polyint)
+@builtin.composite(np.polyint)
 def _polyint(p: Any, m: Any = 1, k: Any = None) -> Any:
     if (m := int(m)) < 0:
         raise ValueError("Order of integral must be positive (see polyder)")
@@ -163,7 +162,7 @@ def _polyint(p: Any, m: Any = 1, k: Any = None) -> Any:
     return p
 
 
-@composite(np.poly)
+@builtin.composite(np.poly)
 def _poly(seq_of_zeros: Any) -> Any:
     zeros = _at_least_1d(seq_of_zeros)
     if zeros.ndim == 2 and zeros.shape[0] == zeros.shape[1] != 0:
@@ -182,8 +181,7 @@ def _poly(seq_of_zeros: Any) -> Any:
     return p
 
 
-@grad(of=np.roots)
-@traits(varies=True)
+@builtin.grad(np.roots, varies=True)
 def _roots(p: Any) -> Any:
     roots = np.roots(p)
 
@@ -201,14 +199,14 @@ def _roots(p: Any) -> Any:
     return roots, pullback
 
 
-@composite(np.roots)
+@builtin.composite(np.roots)
 def _roots_form(p: Any) -> Any:
     if (p := _at_least_1d(p)).ndim != 1:
         raise ValueError("Input must be a rank-1 array.")
     return operation(np.roots).bind(_trimmed(np.roots, p, "Leave it out: pass p[1:]."))
 
 
-@composite(np.vander)
+@builtin.composite(np.vander)
 def _vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
     if (x := as_array(x)).ndim != 1:
         raise ValueError("x must be a one-dimensional array or sequence.")
@@ -221,7 +219,7 @@ def _vander(x: Any, N: int | None = None, increasing: bool = False) -> Any:
     return np.stack(powers if increasing else powers[::-1], 1)
 
 
-@composite(np.polyfit)
+@builtin.composite(np.polyfit)
 def _polyfit(
     x: Any, y: Any, deg: Any, rcond: Any = None, full: bool = False, w: Any = None, cov: Any = False
 ) -> Any:
@@ -273,18 +271,18 @@ def _series(c: Any, points: Any, grid: bool) -> Any:
     return c
 
 
-@composite(power_series.polyval2d)
+@builtin.composite(power_series.polyval2d)
 def _polyval2d(x: Any, y: Any, c: Any) -> Any:
     return _series(c, (x, y), grid=False)
 
 
-@composite(power_series.polygrid2d)
+@builtin.composite(power_series.polygrid2d)
 def _polygrid2d(x: Any, y: Any, c: Any) -> Any:
     return _series(c, (x, y), grid=True)
 
 
 if (_POLYVALND := getattr(power_series, "polyvalnd", None)) is not None:  # new in NumPy 2.5
 
-    @composite(_POLYVALND)
+    @builtin.composite(_POLYVALND)
     def _polyvalnd(pts: Any, c: Any) -> Any:
         return _series(c, pts, grid=False)

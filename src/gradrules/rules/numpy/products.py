@@ -9,14 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gradrules.core.builtin import composite, traits
+from gradrules.core import builtin
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
-from gradrules.decorators import grad
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering, Unsupported
+from gradrules.program.ir import Step
 from gradrules.rules.numpy.creation import lifted
+from gradrules.traces.batch import Batch
+from gradrules.traces.dependence import Dependence
 
 _MATMUL = operation(np.matmul)
+# Above these numbers of multiplications, BLAS wins back the cost of a Python call.
+_SMALL_MATRIX_VECTOR = 1 << 16
+_SMALL_MATRIX_MATRIX = 1 << 13
 
 
 def adjoint(a: Any) -> Any:
@@ -24,8 +31,41 @@ def adjoint(a: Any) -> Any:
     return conjugate(a.T if a.ndim == 2 else np.swapaxes(a, -1, -2))
 
 
-@grad(of=np.matmul)
-@traits(multilinear=True)
+def _batch_matmul(batch: Batch, a: Any, b: Any) -> Any:
+    if not batch.owns(b) and b.ndim <= 2:
+        return a._node @ b
+    if not batch.owns(a) and a.ndim <= 2 and b.ndim == 1:
+        return b._node @ a.T
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    ndim = max(left.ndim, right.ndim)
+    product = batch.aligned(left, ndim) @ batch.aligned(right, ndim)
+    return product[..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None)]
+
+
+def _lower_matmul(low: Lowering, step: Step, a: Any, b: Any) -> GraphNode:
+    out = step.outputs[0]
+    rows, inner, columns = a.shape[-2:-1], a.shape[-1], b.shape[1:][-1:]
+    batch = out.shape[: len(out.shape) - len(rows) - len(columns)]
+    each = math.prod(rows) * inner * math.prod(columns)
+    is_vector = math.prod(rows) == 1 or math.prod(columns) == 1 or inner == 1
+    is_small = each <= (_SMALL_MATRIX_VECTOR if is_vector else _SMALL_MATRIX_MATRIX)
+    if not (is_small or low.inline_products) or out.dtype.kind != "f":
+        raise Unsupported
+    loops, axis = (*batch, *rows, inner, *columns), len(batch) + len(rows)
+    left = low.reshape(low.operand(a, out.dtype), a.shape + (1,) * len(columns))
+    right_shape = b.shape[:-2] + (1,) * len(rows) + b.shape[-2:] if columns else b.shape
+    right = low.reshape(low.operand(b, out.dtype), right_shape)
+    product = low.map("{0} * {1}", out.dtype, left, right, shape=loops)
+    return low.reduce("sum", product, (axis,), out.shape)
+
+
+@builtin.grad(
+    np.matmul,
+    multilinear=True,
+    batch=_batch_matmul,
+    sparsity=Dependence.rows_by_columns,
+    lower=_lower_matmul,
+)
 def _matmul(a: Any, b: Any) -> Any:
     def left(g: Any) -> Any:
         if b.ndim == 1:
@@ -61,7 +101,7 @@ def _along(
     return np.moveaxis(result, third, axes[2]) if third else result
 
 
-@composite(np.matmul)
+@builtin.composite(np.matmul)
 def _matmul_form(x1: Any, x2: Any, /, *, axes: Any = None) -> Any:
     if axes is None:
         return _MATMUL.bind(x1, x2)
@@ -70,7 +110,7 @@ def _matmul_form(x1: Any, x2: Any, /, *, axes: Any = None) -> Any:
     return _along(np.matmul, a, b, axes, (left, right, left + right - 2))
 
 
-@composite(np.matvec)
+@builtin.composite(getattr(np, "matvec", None))
 def _matvec(x1: Any, x2: Any, /, *, axes: Any = None) -> Any:
     def product(a: Any, x: Any) -> Any:
         return a @ x if x.ndim == 1 else (a @ x[..., None])[..., 0]
@@ -78,7 +118,7 @@ def _matvec(x1: Any, x2: Any, /, *, axes: Any = None) -> Any:
     return _along(product, as_array(x1), as_array(x2), axes, (2, 1, 1))
 
 
-@composite(np.vecmat)
+@builtin.composite(getattr(np, "vecmat", None))
 def _vecmat(x1: Any, x2: Any, /, *, axes: Any = None) -> Any:
     def product(x: Any, a: Any) -> Any:
         return x @ a if x.ndim == 1 else (x[..., None, :] @ a)[..., 0, :]
@@ -86,7 +126,7 @@ def _vecmat(x1: Any, x2: Any, /, *, axes: Any = None) -> Any:
     return _along(product, conjugate(as_array(x1)), as_array(x2), axes, (1, 2, 1))
 
 
-@composite(np.vecdot)
+@builtin.composite(np.vecdot)
 def _vecdot(
     x1: Any, x2: Any, /, *, axes: Any = None, axis: Any = None, keepdims: bool = False
 ) -> Any:
@@ -105,7 +145,7 @@ def _vecdot(
     return _along(product, as_array(x1), as_array(x2), axes, (1, 1, int(keepdims)))
 
 
-@composite(np.dot)
+@builtin.composite(np.dot)
 def _dot(a: Any, b: Any, out: None = None) -> Any:
     a, b = as_array(a), as_array(b)
     if not (a.ndim and b.ndim):
@@ -113,23 +153,23 @@ def _dot(a: Any, b: Any, out: None = None) -> Any:
     return a @ b if b.ndim <= 2 else np.tensordot(a, b, (-1, -2))
 
 
-@composite(np.vdot)
+@builtin.composite(np.vdot)
 def _vdot(a: Any, b: Any, /) -> Any:
     return conjugate(np.reshape(as_array(a), -1)) @ np.reshape(as_array(b), -1)
 
 
-@composite(np.inner)
+@builtin.composite(np.inner)
 def _inner(a: Any, b: Any, /) -> Any:
     a, b = as_array(a), as_array(b)
     return np.dot(a, np.swapaxes(b, -1, -2) if a.ndim and b.ndim > 1 else b)
 
 
-@composite(np.outer)
+@builtin.composite(np.outer)
 def _outer(a: Any, b: Any, out: None = None) -> Any:
     return np.reshape(as_array(a), (-1, 1)) * np.reshape(as_array(b), (1, -1))
 
 
-@composite(np.tensordot)
+@builtin.composite(np.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = as_array(a), as_array(b)
     of_a, of_b = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
@@ -144,7 +184,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return np.reshape(a @ b, rows + columns)
 
 
-@composite(np.kron)
+@builtin.composite(np.kron)
 def _kron(a: Any, b: Any) -> Any:
     a, b = as_array(a), as_array(b)
     if not (a.ndim and b.ndim):
@@ -155,7 +195,7 @@ def _kron(a: Any, b: Any) -> Any:
     return np.reshape(a * b, list(map(operator.mul, blocks, block)))
 
 
-@composite(np.cross)
+@builtin.composite(np.cross)
 def _cross(
     a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
 ) -> Any:
@@ -172,7 +212,7 @@ def _cross(
     return np.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
 
 
-@composite(np.trace)
+@builtin.composite(np.trace)
 def _trace(
     a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: None = None
 ) -> Any:
@@ -180,27 +220,27 @@ def _trace(
     return np.sum(diagonal, -1) if dtype is None else np.sum(diagonal, -1, dtype)
 
 
-@composite(np.linalg.matmul)
+@builtin.composite(np.linalg.matmul)
 def _linalg_matmul(x1: Any, x2: Any, /) -> Any:
     return np.matmul(as_array(x1), as_array(x2))
 
 
-@composite(np.linalg.vecdot)
+@builtin.composite(np.linalg.vecdot)
 def _linalg_vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
-    return operation(np.vecdot)(x1, x2, axis=axis)
+    return operation(np.vecdot).call((x1, x2), {"axis": axis})
 
 
-@composite(np.linalg.tensordot)
+@builtin.composite(np.linalg.tensordot)
 def _linalg_tensordot(x1: Any, x2: Any, /, *, axes: Any = 2) -> Any:
     return np.tensordot(as_array(x1), as_array(x2), axes)
 
 
-@composite(np.linalg.trace)
+@builtin.composite(np.linalg.trace)
 def _linalg_trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Any:
     return np.trace(as_array(x), offset, -2, -1, dtype)
 
 
-@composite(np.linalg.outer)
+@builtin.composite(np.linalg.outer)
 def _linalg_outer(x1: Any, x2: Any, /) -> Any:
     a, b = as_array(x1), as_array(x2)
     if a.ndim != 1 or b.ndim != 1:
@@ -208,7 +248,7 @@ def _linalg_outer(x1: Any, x2: Any, /) -> Any:
     return np.outer(a, b)
 
 
-@composite(np.linalg.cross)
+@builtin.composite(np.linalg.cross)
 def _linalg_cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
     a, b = as_array(x1), as_array(x2)
     if a.shape[axis] != 3 or b.shape[axis] != 3:
@@ -216,7 +256,7 @@ def _linalg_cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
     return np.cross(a, b, axis=axis)
 
 
-@composite(np.linalg.multi_dot)
+@builtin.composite(np.linalg.multi_dot)
 def _multi_dot(arrays: Any) -> Any:
     arrays = [as_array(array) for array in arrays]
     if len(arrays) < 2:
@@ -245,7 +285,7 @@ def _multi_dot(arrays: Any) -> Any:
     return product(0, len(arrays))
 
 
-@composite(np.linalg.matrix_power)
+@builtin.composite(np.linalg.matrix_power)
 def _matrix_power(a: Any, n: Any) -> Any:
     a, n = as_array(a), operator.index(n)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import composite
+from gradrules.core import builtin
 from gradrules.core.levels import concrete, is_tracked
 from gradrules.core.operands import as_array, as_operand
 from gradrules.rules.numpy.moments import aligned
@@ -55,7 +55,7 @@ class _Sample:
 
 
 def _median(function: Any, skip_nan: bool) -> None:
-    @composite(function)
+    @builtin.composite(function)
     def form(
         a: Any,
         axis: Any = None,
@@ -117,7 +117,7 @@ def _weighted(sample: _Sample, q: Any, weights: Any, skip_nan: bool) -> Any:
 
 
 def _quantile(function: Any, whole: int, skip_nan: bool) -> None:
-    @composite(function)
+    @builtin.composite(function)
     def form(
         a: Any,
         q: Any,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import composite
+from gradrules.core import builtin
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, as_operand
 
@@ -21,7 +21,7 @@ def _delivered(rows: Any, axis: int, dtype: Any) -> Any:
     return result if dtype is None else result.astype(dtype, copy=False)
 
 
-@composite(np.linspace)
+@builtin.composite(np.linspace)
 def _linspace(
     start: Any,
     stop: Any,
@@ -51,7 +51,7 @@ def _linspace(
     return (result, step) if retstep else result
 
 
-@composite(np.logspace)
+@builtin.composite(np.logspace)
 def _logspace(
     start: Any,
     stop: Any,
@@ -72,7 +72,7 @@ def _logspace(
     return _delivered(np.power(base, np.linspace(start, stop, num, endpoint)), axis, dtype)
 
 
-@composite(np.geomspace)
+@builtin.composite(np.geomspace)
 def _geomspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Any:

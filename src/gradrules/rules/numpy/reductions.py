@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gradrules.core.builtin import composite, no_derivative, traits
-from gradrules.core.linear_maps import NoDerivative
+from gradrules.core import builtin
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate, spread
-from gradrules.decorators import grad
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering, Unsupported
+from gradrules.program.ir import Step
 from gradrules.rules.numpy.cumulative import OTHERS
 
 Axes = tuple[int, ...]
-UNSET: Any = vars(np)["_NoValue"]  # NumPy's own default, which wrappers pass on
+UNSET: Any = getattr(np, "_NoValue", object())  # NumPy's own default, which wrappers pass on
 
 
 def axes_of(a: Any, axis: Any) -> Axes:
@@ -77,8 +78,14 @@ def _start(initial: Any, dtype: Any) -> Any:
     return cast(initial, dtype)
 
 
-@grad(of=np.sum)
-@traits(linear=True, rearranges=True)
+def _lower_reduction(low: Lowering, step: Step, a: Any, *, axis: Axes, keepdims: bool) -> GraphNode:
+    name, out = step.op.__name__, step.outputs[0]
+    if name in ("max", "min") and out.dtype.kind != "f":
+        raise Unsupported
+    return low.reduce(name, low.operand(a, out.dtype), axis, out.shape)
+
+
+@builtin.grad(np.sum, linear=True, rearranges=True, lower=_lower_reduction)
 def _sum(a: Any, *, axis: Axes, keepdims: bool) -> Any:
     shape = a.shape
     total: Any = np.add.reduce if type(a) is np.ndarray else np.sum
@@ -90,8 +97,7 @@ def _whole_slices(live: Any, a: Any, *, axis: Axes, keepdims: bool) -> tuple[Any
     return (spread(with_axes(live, a.shape, axis), a.shape),)
 
 
-@grad(of=np.prod)
-@traits(reach=_whole_slices)
+@builtin.grad(np.prod, pull_mask=_whole_slices)
 def _prod(a: Any, *, axis: Axes, keepdims: bool) -> Any:
     def pullback(g: Any) -> Any:
         others = OTHERS.bind(as_rows(a, axis))
@@ -107,7 +113,7 @@ def _prod(a: Any, *, axis: Axes, keepdims: bool) -> Any:
 def _total(function: Any, ufunc: np.ufunc) -> None:
     op = operation(function)
 
-    @composite(function)
+    @builtin.composite(function)
     def form(
         a: Any,
         axis: Any = None,
@@ -141,8 +147,7 @@ def _extreme(function: Any, alias: Any, sign: int) -> None:
         y = function(a, axis=axis, keepdims=True)
         return (with_axes(live, a.shape, axis) & ((a == y) | (y != y)),)
 
-    @grad(of=function)
-    @traits(selects=True, reach=chosen)
+    @builtin.grad(function, selects=True, pull_mask=chosen, lower=_lower_reduction)
     def rule(a: Any, *, axis: Axes, keepdims: bool) -> Any:
         value = function(a, axis=axis, keepdims=keepdims)
 
@@ -162,7 +167,7 @@ def _extreme(function: Any, alias: Any, sign: int) -> None:
 
         return value, pullback
 
-    @composite(function, alias)
+    @builtin.composite(function, alias)
     def form(
         a: Any,
         axis: Any = None,
@@ -185,9 +190,8 @@ def _extreme(function: Any, alias: Any, sign: int) -> None:
 
 def _logical(function: Any, identity: bool) -> None:
     op = operation(function)
-    op.builtin = NoDerivative
 
-    @composite(function)
+    @builtin.composite(function, constant=True, lower=_lower_reduction)
     def form(
         a: Any, axis: Any = None, out: None = None, keepdims: Any = False, *, where: Any = True
     ) -> Any:
@@ -201,10 +205,10 @@ _extreme(np.max, np.amax, 1)
 _extreme(np.min, np.amin, -1)
 _logical(np.any, False)
 _logical(np.all, True)
-no_derivative(np.count_nonzero)
+builtin.constant(np.count_nonzero)
 
 
-@composite(np.ptp)
+@builtin.composite(np.ptp)
 def _ptp(a: Any, axis: Any = None, out: None = None, keepdims: Any = False) -> Any:
     a = as_array(a)
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)

@@ -3,26 +3,37 @@
 from typing import Any
 
 import numpy as np
-from numpy._core import umath
 
 from gradrules.arrays.views import assign, getitem
-from gradrules.core.builtin import composite, traits, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array, as_operand
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
-from gradrules.decorators import scalar_rule
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.ir import Step
 
-CLIP: Any = umath.clip  # type: ignore[attr-defined]
+_CLIP = builtin.optional("numpy._core.umath", "clip")
 _UNSET: Any = object()
 
 
-@scalar_rule(of=np.where)
-@traits(selects=True)
+def _lower_where(low: Lowering, step: Step, condition: Any, a: Any, b: Any) -> GraphNode:
+    out = step.outputs[0]
+    inputs = (
+        low.operand(condition, np.dtype(bool)),
+        low.operand(a, out.dtype),
+        low.operand(b, out.dtype),
+    )
+    return low.map("{0} ? {1} : {2}", out.dtype, *inputs, shape=out.shape)
+
+
+@builtin.scalar_rule(np.where, selects=True, lower=_lower_where)
 def _where(y: Any, condition: Any, a: Any, b: Any) -> Any:
     return None, condition, Thunk(lambda: ~condition)
 
 
-@composite(np.where)
+@builtin.composite(np.where)
 def _where_form(condition: Any, /, *branches: Any) -> Any:
     if not branches:
         return np.nonzero(condition)
@@ -45,28 +56,25 @@ def _share(mine: Any, other: Any, y: Any) -> Any:
     return np.where(y != y, y.dtype.type(np.nan), (mine == y) - half * (mine == other))
 
 
-@traits(selects=True)
+@builtin.scalar_rule(np.maximum, selects=True, c={"fi": "({0} > {1}) | ({0} != {0}) ? {0} : {1}"})
+@builtin.scalar_rule(np.minimum, selects=True, c={"fi": "({0} < {1}) | ({0} != {0}) ? {0} : {1}"})
+@builtin.scalar_rule(np.fmax, np.fmin, selects=True)
 def _extreme(y: Any, a: Any, b: Any) -> Any:
     return Thunk(lambda: _share(a, b, y)), Thunk(lambda: _share(b, a, y))
 
 
-for _ufunc in (np.maximum, np.minimum, np.fmax, np.fmin):
-    scalar_rule(of=_ufunc)(_extreme)
-
-
-@scalar_rule(of=np.heaviside)
-@traits(selects=True)
+@builtin.scalar_rule(np.heaviside, selects=True)
 def _heaviside(y: Any, x: Any, at_zero: Any) -> Any:
     return None, Thunk(lambda: x == 0)
 
 
-@composite(CLIP)
+@builtin.composite(_CLIP)
 def _clip_ufunc(a: Any, low: Any, high: Any) -> Any:
     a = as_array(a).astype(np.result_type(a, low, high), copy=False)
     return np.minimum(np.maximum(a, low), high)
 
 
-@composite(np.clip)
+@builtin.composite(np.clip)
 def _clip(
     a: Any,
     a_min: Any = _UNSET,
@@ -96,7 +104,7 @@ def _clip(
         return np.minimum(a, as_operand(a_max), **options)
     if a_max is None:
         return np.maximum(a, as_operand(a_min), **options)
-    return CLIP(a, as_operand(a_min), as_operand(a_max), **options)
+    return (_CLIP or _clip_ufunc)(a, as_operand(a_min), as_operand(a_max), **options)
 
 
 def _first_that_holds(conditions: list[Any], choices: list[Any]) -> Any:
@@ -107,7 +115,7 @@ def _first_that_holds(conditions: list[Any], choices: list[Any]) -> Any:
     return result
 
 
-@composite(np.select)
+@builtin.composite(np.select)
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     if len(condlist) != len(choicelist):
         raise ValueError("list of cases must be same length as list of conditions")
@@ -120,7 +128,7 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return _first_that_holds(conditions, [as_operand(c) for c in (*choicelist, default)])
 
 
-@composite(np.choose)
+@builtin.composite(np.choose)
 def _choose(a: Any, choices: Any, out: None = None, mode: Any = "raise") -> Any:
     choices = [as_operand(choice) for choice in choices]
     numbers = np.arange(len(choices))
@@ -129,7 +137,7 @@ def _choose(a: Any, choices: Any, out: None = None, mode: Any = "raise") -> Any:
     return unwrapped(_first_that_holds(conditions, [*choices, choices[-1]]))
 
 
-@composite(np.piecewise)
+@builtin.composite(np.piecewise)
 def _piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Any:
     x = as_array(x)
     if np.isscalar(condlist) or (x.ndim and not isinstance(condlist[0], (list, np.ndarray))):

@@ -7,24 +7,31 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradrules.arrays.views import bind_view
-from gradrules.arrays.writes import joined, stacked
-from gradrules.core.builtin import composite, core, traits
-from gradrules.core.levels import concrete, this_thread
-from gradrules.core.linear_maps import rolled
+from gradrules.core import builtin
+from gradrules.core.levels import concrete, note_layout
 from gradrules.core.operands import as_array, as_operand, dtype_of
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
-from gradrules.decorators import grad
+from gradrules.core.values import Shape
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering, basic_index
+from gradrules.program.ir import Step
+from gradrules.program.passes.simplifying import first_argument
+from gradrules.traces.dependence import Dependence
 
-_moves = traits(linear=True, rearranges=True)
-_moves_to_view = traits(linear=True, rearranges=True, view=True)
-STACKED, JOINED = core(stacked), core(joined)
 _RESHAPE = operation(np.reshape)
 _NOTHING = np.dtype([])
 
 
-@grad(of=np.reshape)
-@_moves_to_view
+@builtin.grad(
+    np.reshape,
+    linear=True,
+    rearranges=True,
+    view=True,
+    batch=lambda batch, a, shape: np.reshape(a._node, (batch.size, *shape)),
+    simplify=first_argument,
+    lower=lambda low, step, a, shape: low.reshape(low.operand(a), shape),
+)
 def _reshape(a: Any, *, shape: tuple[int, ...]) -> Any:
     original = np.shape(a)
     return np.reshape(a, shape), lambda g: (np.reshape(g, original),)
@@ -32,12 +39,11 @@ def _reshape(a: Any, *, shape: tuple[int, ...]) -> Any:
 
 def layout(a: Any) -> Any:
     """The plain array, for its strides and flags. `prepare` then holds the layout fixed."""
-    for trace in this_thread.traces:
-        trace.note_layout()
+    note_layout()
     return np.asarray(concrete(a))
 
 
-def stand_in(shape: tuple[int, ...]) -> Any:
+def shape_only(shape: tuple[int, ...]) -> Any:
     """An array that takes no memory, on which NumPy can check arguments and work out shapes."""
     return np.empty(shape, _NOTHING)
 
@@ -48,15 +54,15 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
 
 
 def _index_order(a: Any, order: Any) -> str:
-    stand_in(()).ravel(order)
+    shape_only(()).ravel(order)
     letter = "C" if order is None else (order.decode() if type(order) is bytes else order).upper()
     return letter if letter != "A" else "F" if layout(a).flags.fnc else "C"
 
 
-@composite(np.reshape)
+@builtin.composite(np.reshape)
 def _reshape_form(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Any:
     a = as_array(a)
-    shape = stand_in(a.shape).reshape(shape, order=order).shape
+    shape = shape_only(a.shape).reshape(shape, order=order).shape
     if copy is None and order == "C":
         return bind_view(_RESHAPE, a, shape=shape)
     order = _index_order(a, order)
@@ -69,7 +75,7 @@ def _reshape_form(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None 
     return np.transpose(np.reshape(np.transpose(a), shape[::-1]))
 
 
-@composite(np.ravel)
+@builtin.composite(np.ravel)
 def _ravel(a: Any, order: Any = "C") -> Any:
     a = as_array(a)
     if order != "C" and (order := _index_order(a, order)) != "C" and a.ndim > 1:
@@ -85,20 +91,31 @@ def _axes_in_memory_order(a: Any) -> list[int]:
     return sorted(range(a.ndim), key=lambda axis: -strides[axis])
 
 
-@grad(of=np.transpose)
-@_moves_to_view
+def _lower_transpose(low: Lowering, step: Step, a: Any, *, axes: Shape) -> GraphNode:
+    index = tuple((axes.index(axis), 1, 0) for axis in range(len(axes)))
+    return low.view(low.operand(a), step.outputs[0].shape, index)
+
+
+@builtin.grad(
+    np.transpose,
+    linear=True,
+    rearranges=True,
+    view=True,
+    batch=lambda batch, a, axes: np.transpose(a._node, (0, *[axis + 1 for axis in axes])),
+    lower=_lower_transpose,
+)
 def _transpose(a: Any, *, axes: tuple[int, ...]) -> Any:
     return np.transpose(a, axes), lambda g: (np.transpose(g, tuple(map(axes.index, sorted(axes)))),)
 
 
-@composite(np.transpose)
+@builtin.composite(np.transpose)
 def _transpose_form(a: Any, axes: Any = None) -> Any:
     a = as_array(a)
     axes = tuple(range(a.ndim))[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
     return bind_view(operation(np.transpose), a, axes=axes)
 
 
-@composite(np.swapaxes)
+@builtin.composite(np.swapaxes)
 def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
     a = as_array(a)
     axes = list(range(a.ndim))
@@ -107,30 +124,56 @@ def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
     return np.transpose(a, axes)
 
 
-@composite(np.expand_dims)
+@builtin.composite(np.expand_dims)
 def _expand_dims(a: Any, axis: Any) -> Any:
     a = as_array(a)
-    return np.reshape(a, np.expand_dims(stand_in(a.shape), axis).shape)
+    return np.reshape(a, np.expand_dims(shape_only(a.shape), axis).shape)
 
 
-@grad(of=np.broadcast_to)
-@_moves_to_view
+@builtin.grad(
+    np.broadcast_to,
+    linear=True,
+    rearranges=True,
+    view=True,
+    batch=lambda batch, a, shape: np.broadcast_to(
+        batch.aligned(a, len(shape)), (batch.size, *shape)
+    ),
+    simplify=first_argument,
+    lower=Lowering.convert,
+)
 def _broadcast_to(array: Any, *, shape: tuple[int, ...]) -> Any:
     return np.broadcast_to(array, shape), lambda g: (g,)
 
 
-@composite(np.broadcast_to)
+@builtin.composite(np.broadcast_to)
 def _broadcast_to_form(array: Any, shape: Any, subok: bool = False) -> Any:
     return bind_view(operation(np.broadcast_to), as_array(array), shape=np.broadcast_shapes(shape))
 
 
-@grad(of=np.roll)
-@_moves
+def _rolled(a: Any, shift: int, axis: int = 0) -> Any:
+    if type(a) is np.ndarray and a.ndim == 1 and a.size:  # several times as quick as np.roll
+        cut = -shift % a.size
+        return np.concatenate((a[cut:], a[:cut]))
+    return np.roll(a, shift, axis)
+
+
+def _lower_roll(low: Lowering, step: Step, a: Any, *, shift: int, axis: int) -> GraphNode:
+    node = low.operand(a)
+    n = node.shape[axis]
+    if not (shift := shift % n):
+        return node
+    leading = (slice(None),) * axis
+    parts = [slice(n - shift, None), slice(n - shift)]
+    views = [low.view(node, *basic_index(node.shape, (*leading, part))) for part in parts]
+    return low.join(step.outputs[0], views, axis)
+
+
+@builtin.grad(np.roll, linear=True, rearranges=True, sparsity=Dependence.moved, lower=_lower_roll)
 def _roll(a: Any, *, shift: int, axis: int) -> Any:
-    return rolled(a, shift, axis), lambda g: (rolled(g, -shift, axis),)
+    return _rolled(a, shift, axis), lambda g: (_rolled(g, -shift, axis),)
 
 
-@composite(np.roll)
+@builtin.composite(np.roll)
 def _roll_form(a: Any, shift: Any, axis: Any = None) -> Any:
     a = as_array(a)
     if type(shift) is int and axis is None and len(a.shape) == 1:
@@ -156,13 +199,38 @@ def _in_one_dtype(arrays: list[Any], dtype: Any, casting: Any) -> list[Any]:
     return [array.astype(dtype, copy=False) for array in arrays]
 
 
-@grad(of=STACKED)
-@_moves
+def stacked(*arrays: Any) -> Any:
+    """`np.stack(arrays)`, with each array an argument of its own."""
+    return np.array(arrays)
+
+
+def joined(*arrays: Any, axis: int) -> Any:
+    """`np.concatenate(arrays, axis)`, with each array an argument of its own."""
+    return np.concatenate(arrays, axis)
+
+
+STACKED, JOINED = operation(stacked), operation(joined)
+
+
+def _lower_stacked(low: Lowering, step: Step, *arrays: Any) -> GraphNode:
+    out = step.outputs[0]
+    parts = [low.reshape(low.operand(a, out.dtype), (1, *out.shape[1:])) for a in arrays]
+    return low.join(out, parts, 0)
+
+
+@builtin.grad(
+    STACKED,
+    linear=True,
+    rearranges=True,
+    batch=lambda batch, *arrays: np.stack(list(map(batch.stack, arrays)), axis=1),
+    sparsity=Dependence.moved,
+    lower=_lower_stacked,
+)
 def _stacked(*arrays: Any) -> Any:
     return STACKED.bind(*arrays), lambda g: [Thunk(lambda i=i: g[i]) for i in range(len(g))]  # type: ignore[misc]
 
 
-@composite(np.stack)
+@builtin.composite(np.stack)
 def _stack(
     arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
@@ -177,15 +245,26 @@ def _stack(
     )
 
 
-@grad(of=JOINED)
-@_moves
+def _lower_joined(low: Lowering, step: Step, *arrays: Any, axis: int) -> GraphNode:
+    out = step.outputs[0]
+    return low.join(out, [low.operand(a, out.dtype) for a in arrays if 0 not in a.shape], axis)
+
+
+@builtin.grad(
+    JOINED,
+    linear=True,
+    rearranges=True,
+    batch=lambda batch, *arrays, axis: np.concatenate(list(map(batch.stack, arrays)), axis + 1),
+    sparsity=Dependence.moved,
+    lower=_lower_joined,
+)
 def _joined(*arrays: Any, axis: int) -> Any:
     ends = itertools.accumulate([array.shape[axis] for array in arrays], initial=0)
     parts = [along(axis, slice(*bounds)) for bounds in itertools.pairwise(ends)]
     return JOINED.bind(*arrays, axis=axis), lambda g: [Thunk(lambda i=i: g[i]) for i in parts]  # type: ignore[misc]
 
 
-@composite(np.concatenate)
+@builtin.composite(np.concatenate)
 def _concatenate(
     arrays: Any,
     /,

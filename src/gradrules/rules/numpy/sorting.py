@@ -6,16 +6,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gradrules.arrays.views import getitem
-from gradrules.core.builtin import composite, core, no_derivative, refuse, traits
+from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array, unbox_objects
 from gradrules.core.operation import operation
-from gradrules.decorators import grad
 from gradrules.rules.numpy.reductions import UNSET, cast
 
-no_derivative(np.argpartition, np.lexsort, np.searchsorted, np.digitize, np.isin)
-refuse(
+builtin.constant(np.argpartition, np.lexsort, np.searchsorted, np.digitize, np.isin)
+builtin.refuse(
     "a common value belongs to both arrays, so its derivative is ambiguous. Write "
     "np.unique(a[np.isin(a, b)]) to take it from a.",
     np.intersect1d,
@@ -45,15 +44,14 @@ def means_of_runs(a: Any, ordered: Any) -> Any:
     return np.repeat(means, counts).reshape(a.shape)
 
 
-MEANS_OF_RUNS = core(means_of_runs)
+MEANS_OF_RUNS = operation(means_of_runs)
 
 
 def _whole_runs(live: Any, a: Any, ordered: Any) -> tuple[Any, ...]:
     return MEANS_OF_RUNS.bind(live.astype(float), ordered) != 0, None
 
 
-@grad(of=MEANS_OF_RUNS)
-@traits(linear_in=(0,), reach=_whole_runs)
+@builtin.grad(MEANS_OF_RUNS, linear_in=(0,), pull_mask=_whole_runs)
 def _means_of_runs(a: Any, ordered: Any) -> Any:
     return MEANS_OF_RUNS.bind(a, ordered), lambda g: (MEANS_OF_RUNS.bind(g, ordered), None)
 
@@ -70,8 +68,7 @@ def _reordering(function: Any) -> None:
     def sources(live: Any, a: Any, *, axis: int, **options: Any) -> tuple[Any, ...]:
         return (undo(live.astype(float), a, function(a, axis=axis, **options), axis) != 0,)
 
-    @grad(of=function)
-    @traits(reach=sources)
+    @builtin.grad(function, pull_mask=sources)
     def rule(a: Any, *, axis: int, **options: Any) -> Any:
         value = function(a, axis=axis, **options)
         return value, lambda g: (undo(g, a, value, axis),)
@@ -86,7 +83,7 @@ def _along(a: Any, axis: Any) -> tuple[Any, int]:
     return (np.ravel(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
 
 
-@composite(np.sort)
+@builtin.composite(np.sort)
 def _sort(
     a: Any,
     axis: Any = -1,
@@ -105,7 +102,7 @@ def _sort(
     return operation(np.sort).bind(a, axis=axis, kind=kind, stable=stable)
 
 
-@composite(np.partition)
+@builtin.composite(np.partition)
 def _partition(
     a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
 ) -> Any:
@@ -113,7 +110,7 @@ def _partition(
     return operation(np.partition).bind(a, kth=as_array(kth), axis=axis, kind=kind, order=order)
 
 
-@composite(np.sort_complex)
+@builtin.composite(np.sort_complex)
 def _sort_complex(a: Any) -> Any:
     a = as_array(a)
     return cast(np.sort(a), np.sort_complex(np.zeros(0, a.dtype)).dtype)
@@ -124,15 +121,14 @@ def representatives(a: Any, index: Any, inverse: Any, counts: Any) -> Any:
     return a[index]
 
 
-REPRESENTATIVES = core(representatives)
+REPRESENTATIVES = operation(representatives)
 
 
 def _whole_groups(live: Any, a: Any, index: Any, inverse: Any, counts: Any) -> tuple[Any, ...]:
     return getitem(live, inverse), None, None, None
 
 
-@grad(of=REPRESENTATIVES)
-@traits(reach=_whole_groups)
+@builtin.grad(REPRESENTATIVES, pull_mask=_whole_groups)
 def _representatives(a: Any, index: Any, inverse: Any, counts: Any) -> Any:
     def pullback(g: Any) -> Any:
         shares = g / np.reshape(counts, (len(counts), *[1] * (a.ndim - 1))).astype(g.dtype)
@@ -141,7 +137,7 @@ def _representatives(a: Any, index: Any, inverse: Any, counts: Any) -> Any:
     return REPRESENTATIVES.bind(a, index, inverse, counts), pullback
 
 
-@composite(np.unique)
+@builtin.composite(np.unique)
 def _unique(
     ar: Any,
     return_index: bool = False,
@@ -164,7 +160,7 @@ def _unique(
 def _unique_with(function: Any, *wanted: Any) -> None:
     result = type(function(np.zeros(1)))
 
-    @composite(function)
+    @builtin.composite(function)
     def form(x: Any) -> Any:
         found = np.unique(as_array(x), *wanted, equal_nan=False)
         return result(*found) if wanted else found
@@ -176,18 +172,18 @@ _unique_with(np.unique_inverse, False, True)
 _unique_with(np.unique_values)
 
 
-@composite(np.union1d)
+@builtin.composite(np.union1d)
 def _union1d(ar1: Any, ar2: Any) -> Any:
     return np.unique(np.concatenate((as_array(ar1), as_array(ar2)), axis=None))
 
 
-@composite(np.setdiff1d)
+@builtin.composite(np.setdiff1d)
 def _setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Any:
     ar1 = np.ravel(as_array(ar1)) if assume_unique else np.unique(as_array(ar1))
     return getitem(ar1, np.isin(ar1, as_array(ar2), invert=True))
 
 
-@composite(np.setxor1d)
+@builtin.composite(np.setxor1d)
 def _setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Any:
     sets = [as_array(ar) if assume_unique else np.unique(as_array(ar)) for ar in (ar1, ar2)]
     found = np.unique_counts(np.concatenate(sets, axis=None))

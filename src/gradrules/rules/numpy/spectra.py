@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import composite, core, traits
-from gradrules.core.linear_maps import NoDerivative
+from gradrules.core import builtin
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import conjugate
-from gradrules.custom.foreign import stop_gradient
-from gradrules.decorators import grad
 from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.matrices import (
     UNDEFINED_AT,
@@ -46,7 +44,7 @@ _PHASE = (
     "does not choose smoothly at this matrix. Use what the phase cancels from, such as abs(v)**2, "
     "or divide the vector by one of its elements."
 )
-_reads_uplo = traits(reach=live_triangles(lambda UPLO="L": UPLO.upper() == "U"))
+_live_uplo = live_triangles(lambda UPLO="L": UPLO.upper() == "U")
 
 
 def _gaps(w: Any) -> Any:
@@ -92,11 +90,10 @@ def phase_free(g: Any, v: Any, loose: Any) -> Any:
     return g.copy()
 
 
-PHASE_FREE = core(phase_free)
+PHASE_FREE = operation(phase_free)
 
 
-@grad(of=PHASE_FREE)
-@traits(linear_in=(0,), reach=lambda live, g, v, loose: (live, None, None))
+@builtin.grad(PHASE_FREE, linear_in=(0,), pull_mask=lambda live, g, v, loose: (live, None, None))
 def _phase_free(g: Any, v: Any, loose: Any) -> Any:
     return PHASE_FREE.bind(g, v, loose), lambda h: (h, None, None)
 
@@ -128,21 +125,19 @@ def _pull_eigh(w: Any, v: Any, in_w: Any, in_v: Any, upper: bool) -> Any:
     return onto_triangle(v @ inner @ adjoint(v), upper)
 
 
-@grad(of=np.linalg.eigh)
-@_reads_uplo
+@builtin.grad(np.linalg.eigh, pull_mask=_live_uplo)
 def _eigh(a: Any, *, UPLO: Any) -> Any:
     w, v = result = np.linalg.eigh(a, UPLO)
     return result, lambda g: (_pull_eigh(w, v, g[0], g[1], UPLO.upper() == "U"),)
 
 
-@composite(np.linalg.eigh)
+@builtin.composite(np.linalg.eigh)
 def _eigh_form(a: Any, UPLO: str = "L") -> Any:
     w, v = result = operation(np.linalg.eigh).bind(as_array(a), UPLO=UPLO)
     return type(result)(w, UNDEFINED_AT.bind(v, _repeated(w)[..., None, :], why=_REPEATED))
 
 
-@grad(of=np.linalg.eigvalsh)
-@_reads_uplo
+@builtin.grad(np.linalg.eigvalsh, pull_mask=_live_uplo)
 def _eigvalsh(a: Any, *, UPLO: Any = "L") -> Any:
     def pullback(g: Any) -> Any:
         w, v = np.linalg.eigh(a, UPLO)
@@ -151,8 +146,7 @@ def _eigvalsh(a: Any, *, UPLO: Any = "L") -> Any:
     return np.linalg.eigvalsh(a, UPLO), pullback
 
 
-@grad(of=np.linalg.eig)
-@traits(varies=True, reach=live_matrices)
+@builtin.grad(np.linalg.eig, varies=True, pull_mask=live_matrices)
 def _eig(a: Any) -> Any:
     w, v = result = np.linalg.eig(a)
 
@@ -196,11 +190,11 @@ def coalescing(w: Any, v: Any) -> Any:
     return close.any(-1), (close & (both > eps**-0.25)).any(-1)
 
 
-COALESCING = core(coalescing)
-COALESCING.builtin = NoDerivative
+COALESCING = operation(coalescing)
+builtin.constant(COALESCING)
 
 
-@composite(np.linalg.eig)
+@builtin.composite(np.linalg.eig)
 def _eig_form(a: Any) -> Any:
     w, v = result = operation(np.linalg.eig).bind(as_array(a))
     repeated, defective = COALESCING.bind(w, v)
@@ -210,7 +204,7 @@ def _eig_form(a: Any) -> Any:
     )
 
 
-@composite(np.linalg.eigvals)
+@builtin.composite(np.linalg.eigvals)
 def _eigvals(a: Any) -> Any:
     return np.linalg.eig(a).eigenvalues
 
@@ -220,8 +214,7 @@ def pull_singular_values(a: Any, g: Any) -> Any:
     return (u * np.where(s == 0, 0, _shared(g, s))[..., None, :]) @ vh
 
 
-@grad(of=np.linalg.svdvals)
-@traits(reach=live_matrices)
+@builtin.grad(np.linalg.svdvals, pull_mask=live_matrices)
 def _svdvals(x: Any) -> Any:
     return np.linalg.svdvals(x), lambda g: (pull_singular_values(x, g),)
 
@@ -254,8 +247,7 @@ def _pull_tall_svd(u: Any, s: Any, v: Any, in_u: Any, in_s: Any, in_v: Any) -> A
     return tangent @ adjoint(v)
 
 
-@grad(of=np.linalg.svd)
-@traits(reach=live_matrices)
+@builtin.grad(np.linalg.svd, pull_mask=live_matrices)
 def _svd(a: Any, *, full_matrices: bool) -> Any:
     u, s, vh = result = np.linalg.svd(a, full_matrices)
 
@@ -271,7 +263,7 @@ def _svd(a: Any, *, full_matrices: bool) -> Any:
 _SVDResult = type(np.linalg.svd(np.empty((0, 0))))
 
 
-@composite(np.linalg.svd)
+@builtin.composite(np.linalg.svd)
 def _svd_form(
     a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:

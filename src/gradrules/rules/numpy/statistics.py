@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import composite, core, traits, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array
+from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate
-from gradrules.decorators import grad
 from gradrules.rules.numpy import (
     histograms,  # noqa: F401
     quantiles,  # noqa: F401
@@ -28,7 +29,7 @@ def _weights(weights: Any, name: str, n: int) -> Any:
     return weights
 
 
-@composite(np.cov)
+@builtin.composite(np.cov)
 def _cov(
     m: Any,
     y: Any = None,
@@ -83,17 +84,16 @@ def within_one(c: Any) -> Any:
     return c
 
 
-WITHIN_ONE = core(within_one)
+WITHIN_ONE = operation(within_one)
 
 
 # Not np.clip's rule: perfect correlation is no kink.
-@grad(of=WITHIN_ONE)
-@traits(reach=lambda live, c: (live,))
+@builtin.grad(WITHIN_ONE, pull_mask=lambda live, c: (live,))
 def _within_one(c: Any) -> Any:
     return WITHIN_ONE.bind(c), lambda g: (g,)
 
 
-@composite(np.corrcoef)
+@builtin.composite(np.corrcoef)
 def _corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
     c = _cov(x, y, rowvar, dtype=dtype)
     if not c.ndim:

@@ -5,45 +5,44 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import traits
+from gradrules.core import builtin
 from gradrules.core.tangents import Thunk
-from gradrules.decorators import scalar_rule
 from gradrules.rules.numpy import slopes
 
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
 
 
-@scalar_rule(of=np.exp)
+@builtin.scalar_rule(np.exp, c="exp#({0})")
 def _exp(y: Any, x: Any) -> Any:
     return y
 
 
-@scalar_rule(of=np.exp2)
+@builtin.scalar_rule(np.exp2, c="exp2#({0})")
 def _exp2(y: Any, x: Any) -> Any:
     return _LOG_2 * y
 
 
-@scalar_rule(of=np.expm1)
+@builtin.scalar_rule(np.expm1, c="expm1#({0})")
 def _expm1(y: Any, x: Any) -> Any:
     return np.exp(x)  # y + 1 cancels in the left tail
 
 
-@scalar_rule(of=np.log)
+@builtin.scalar_rule(np.log, c="log#({0})")
 def _log(y: Any, x: Any) -> Any:
     return 1 / x
 
 
-@scalar_rule(of=np.log1p)
+@builtin.scalar_rule(np.log1p, c="log1p#({0})")
 def _log1p(y: Any, x: Any) -> Any:
     return 1 / (1 + x)
 
 
-@scalar_rule(of=np.log2)
+@builtin.scalar_rule(np.log2, c="log2#({0})")
 def _log2(y: Any, x: Any) -> Any:
     return (1 / _LOG_2) / x
 
 
-@scalar_rule(of=np.log10)
+@builtin.scalar_rule(np.log10, c="log10#({0})")
 def _log10(y: Any, x: Any) -> Any:
     return (1 / _LOG_10) / x
 
@@ -56,94 +55,91 @@ def _gap(y: Any, a: Any, b: Any) -> Any:
 
 
 def _weights(gap: Any) -> Any:
-    return Thunk(lambda: slopes.logistic(gap)), Thunk(lambda: slopes.logistic(-gap))
+    return Thunk(lambda: slopes.logistic.bind(gap)), Thunk(lambda: slopes.logistic.bind(-gap))
 
 
-@scalar_rule(of=np.logaddexp)
+@builtin.scalar_rule(
+    np.logaddexp, c="({0} > {1} ? {0} : {1}) + log1p#(exp#({0} == {1} ? 0 : -fabs#({0} - {1})))"
+)
 def _logaddexp(y: Any, a: Any, b: Any) -> Any:
     return _weights(_gap(y, a, b))
 
 
-@scalar_rule(of=np.logaddexp2)
+@builtin.scalar_rule(np.logaddexp2)
 def _logaddexp2(y: Any, a: Any, b: Any) -> Any:
     return _weights(_LOG_2 * _gap(y, a, b))
 
 
-@scalar_rule(of=np.sin)
+@builtin.scalar_rule(np.sin, c="sin#({0})")
 def _sin(y: Any, x: Any) -> Any:
     return np.cos(x)
 
 
-@scalar_rule(of=np.cos)
+@builtin.scalar_rule(np.cos, c="cos#({0})")
 def _cos(y: Any, x: Any) -> Any:
     return -np.sin(x)
 
 
-@scalar_rule(of=np.tan)
+@builtin.scalar_rule(np.tan, c="tan#({0})")
 def _tan(y: Any, x: Any) -> Any:
-    return slopes.sech_squared(1j * x) if x.dtype.kind == "c" else 1 + y * y
+    return slopes.sech_squared.bind(1j * x) if x.dtype.kind == "c" else 1 + y * y
 
 
-@scalar_rule(of=np.arctan)
+@builtin.scalar_rule(np.arctan, c="atan#({0})")
 def _arctan(y: Any, x: Any) -> Any:
-    return slopes.of_arctan(x)
+    return slopes.of_arctan.bind(x)
 
 
-@scalar_rule(of=np.arcsin)
+@builtin.scalar_rule(np.arcsin, c="asin#({0})")
 def _arcsin(y: Any, x: Any) -> Any:
-    return slopes.of_arcsin(x)
+    return slopes.of_arcsin.bind(x)
 
 
-@scalar_rule(of=np.arccos)
+@builtin.scalar_rule(np.arccos, c="acos#({0})")
 def _arccos(y: Any, x: Any) -> Any:
-    return -slopes.of_arcsin(x)
+    return -slopes.of_arcsin.bind(x)
 
 
-@scalar_rule(of=np.arctan2)
+@builtin.scalar_rule(np.arctan2, c="atan2#({0}, {1})")
 def _arctan2(y: Any, a: Any, b: Any) -> Any:
     length = np.hypot(a, b)  # its square may overflow
     return Thunk(lambda: b / length / length), Thunk(lambda: -(a / length) / length)
 
 
-@scalar_rule(of=np.sinh)
+@builtin.scalar_rule(np.sinh, c="sinh#({0})")
 def _sinh(y: Any, x: Any) -> Any:
     return np.cosh(x)
 
 
-@scalar_rule(of=np.cosh)
+@builtin.scalar_rule(np.cosh, c="cosh#({0})")
 def _cosh(y: Any, x: Any) -> Any:
     return np.sinh(x)
 
 
-@scalar_rule(of=np.tanh)
+@builtin.scalar_rule(np.tanh, c="tanh#({0})")
 def _tanh(y: Any, x: Any) -> Any:
     if type(y) is not np.ndarray or y.dtype != float:
-        return slopes.sech_squared(x)
+        return slopes.sech_squared.bind(x)
     slope = 1 - y * y
     tails = slope < 0.01  # only there does it cancel, and cosh is slow
-    slope[tails] = slopes.sech_squared(x[tails])
+    slope[tails] = slopes.sech_squared.bind(x[tails])
     return slope
 
 
-@scalar_rule(of=np.arcsinh)
+@builtin.scalar_rule(np.arcsinh, c="asinh#({0})")
 def _arcsinh(y: Any, x: Any) -> Any:
-    return slopes.of_arcsinh(x)
+    return slopes.of_arcsinh.bind(x)
 
 
-@scalar_rule(of=np.arccosh)
+@builtin.scalar_rule(np.arccosh, c="acosh#({0})")
 def _arccosh(y: Any, x: Any) -> Any:
-    return slopes.of_arccosh(x)
+    return slopes.of_arccosh.bind(x)
 
 
-@scalar_rule(of=np.arctanh)
+@builtin.scalar_rule(np.arctanh, c="atanh#({0})")
 def _arctanh(y: Any, x: Any) -> Any:
-    return slopes.of_arctanh(x)
+    return slopes.of_arctanh.bind(x)
 
 
-def _scaling(factor: float, *functions: Any) -> None:
-    for function in functions:
-        scalar_rule(of=function)(traits(linear=True)(lambda y, x: factor))
-
-
-_scaling(math.pi / 180, np.deg2rad, np.radians)
-_scaling(180 / math.pi, np.rad2deg, np.degrees)
+builtin.scalar_rule(np.deg2rad, np.radians, linear=True)(lambda y, x: math.pi / 180)
+builtin.scalar_rule(np.rad2deg, np.degrees, linear=True)(lambda y, x: 180 / math.pi)

@@ -12,14 +12,12 @@ import numpy as np
 
 from gradrules.arrays.protocols import INTO_PLAIN
 from gradrules.arrays.views import assign, getitem, write
-from gradrules.core.builtin import composite, traits, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, decide, is_object_array, is_tracked
-from gradrules.core.linear_maps import NoDerivative
-from gradrules.core.locks import new_lock
 from gradrules.core.operands import as_array, is_inexact
-from gradrules.core.operation import loaders, operation
-from gradrules.decorators import grad
+from gradrules.core.operation import operation
 from gradrules.errors import EscapeError
 from gradrules.rules.numpy.reductions import axes_of
 from gradrules.rules.numpy.selection import unwrapped
@@ -144,8 +142,7 @@ def _running_extreme(method: Any) -> None:
         y = method(a)
         return (((a == y) | (y != y)) & (to_the_end_of_the_run(live.astype(float), y) != 0),)
 
-    @grad(of=method)
-    @traits(selects=True, reach=chosen)
+    @builtin.grad(method, selects=True, pull_mask=chosen)
     def rule(a: Any) -> Any:
         y = method(a)
 
@@ -226,23 +223,15 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "outer": _outer,
     "at": _at,
 }
-_declared: set[Any] = set()
-_declaring = new_lock()
 
 
-def _declare(method: Any) -> None:
-    ufunc = getattr(method, "__self__", None)
-    if type(ufunc) is not np.ufunc or method.__name__ not in _METHODS:
-        return
-    with _declaring:
-        if method in _declared:  # making its operation comes back here
-            return
-        _declared.add(method)
-        composite(method)(functools.partial(_METHODS[method.__name__], ufunc))
-        if operation(ufunc).builtin is NoDerivative:
-            operation(method).builtin = NoDerivative
+def declare(ufunc: np.ufunc, name: str) -> None:
+    if name in _METHODS:
+        definition = functools.partial(_METHODS[name], ufunc)
+        builtin.composite(getattr(ufunc, name), constant=operation(ufunc).traits.constant)(
+            definition
+        )
 
 
-loaders.append(_declare)
 for _ufunc in _EXTREMES:
     _running_extreme(_ufunc.accumulate)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradrules.arrays.protocols import INTO_PLAIN
 from gradrules.arrays.views import write
-from gradrules.core.builtin import composite
+from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, decide, is_object_array, is_tracked
 from gradrules.core.operands import as_array, as_operand
@@ -60,7 +60,7 @@ def _write_flat(target: Any, indices: Any, values: Any) -> None:
     write(target, (indices, *index[::-1]), values)  # the first axis checks the bounds
 
 
-@composite(np.copyto)
+@builtin.composite(np.copyto)
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     if not _is_boxed_array(dst):
         return np.copyto(dst, _for_plain(concrete(dst), src), casting, _decided(where))
@@ -76,14 +76,14 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
     return write(dst, ..., src)
 
 
-@composite(np.put)
+@builtin.composite(np.put)
 def _put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
     if not _is_boxed_array(a):
         return np.put(a, _decided(ind), _for_plain(concrete(a), v), mode)
     return _write_flat(a, np.ravel(positions(ind, a.size, mode)), _cast(v, a))
 
 
-@composite(np.put_along_axis)
+@builtin.composite(np.put_along_axis)
 def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
     if not _is_boxed_array(arr):
         return np.put_along_axis(arr, _decided(indices), _for_plain(concrete(arr), values), axis)
@@ -100,7 +100,7 @@ def _cast_safely(values: Any, target: Any) -> Any:
     return _cast(values, target)
 
 
-@composite(np.putmask)
+@builtin.composite(np.putmask)
 def _putmask(a: Any, /, mask: Any, values: Any) -> None:
     if not _is_boxed_array(a):
         return np.putmask(a, _decided(mask), _for_plain(concrete(a), values))
@@ -110,7 +110,7 @@ def _putmask(a: Any, /, mask: Any, values: Any) -> None:
     return None
 
 
-@composite(np.place)
+@builtin.composite(np.place)
 def _place(arr: Any, mask: Any, vals: Any) -> None:
     if not _is_boxed_array(arr):
         return np.place(arr, _decided(mask), _for_plain(concrete(arr), vals))
@@ -120,7 +120,7 @@ def _place(arr: Any, mask: Any, vals: Any) -> None:
     return _write_flat(arr, indices, vals)
 
 
-@composite(np.fill_diagonal)
+@builtin.composite(np.fill_diagonal)
 def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     if a.ndim < 2:
         raise ValueError("array must be at least 2-d")

@@ -1,1 +1,1 @@
-"""SciPy under `overdub`: a module for each of its packages, which is loaded on first need."""
+"""The rules of SciPy's functions, which `overdub` and primitives lead to."""

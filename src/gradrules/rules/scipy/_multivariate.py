@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from scipy import special, stats
 
-from gradrules import stop_gradient
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array
+from gradrules.core.stopping import stop_gradient
 from gradrules.errors import NoRuleError
 
 

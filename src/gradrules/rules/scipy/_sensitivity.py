@@ -20,10 +20,10 @@ from gradrules.decorators import grad, primitive
 from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.operators.api import jacobian
 from gradrules.program.prepare import prepare
-from gradrules.rules.scipy._solvers import Arguments, Call, evaluate, extra
+from gradrules.rules.scipy._solvers import Arguments, SolverCall, evaluate, extra
 
 
-def real(value: Any, call: Call) -> Any:
+def real(value: Any, call: SolverCall) -> Any:
     value = as_array(value)
     if value.dtype.kind == "c":
         raise NoRuleError(
@@ -38,7 +38,7 @@ class Problem:
 
     solve: Callable[..., Any]
 
-    def __init__(self, call: Call, values: list[Any]) -> None:
+    def __init__(self, call: SolverCall, values: list[Any]) -> None:
         self.call = call
         self.shapes = [np.shape(concrete(value)) for value in values]
         self._prepared: dict[int, Any] = {}

@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.core import builtin
 from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array, is_inexact
-from gradrules.custom.foreign import call_plain, own_copy, stop_gradient
+from gradrules.core.snapshots import own_copy
+from gradrules.core.stopping import stop_gradient
+from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad, primitive
-from gradrules.dispatch.standins import stand_in
 from gradrules.errors import ArgumentError, EscapeError, NoRuleError
 from gradrules.overdubbing.calls import Overdubbed
-from gradrules.rules.scipy._closure import close
+from gradrules.overdubbing.closures import close
 
 Arguments = dict[str, Any]
 
@@ -54,7 +56,7 @@ class Report:
         return self[name] if name in self.keys() else default
 
 
-class Call:
+class SolverCall:
     """A call of a solver, as a function of the boxes in its arguments and callbacks."""
 
     def __init__(self, solver: Any, arguments: Arguments) -> None:
@@ -75,7 +77,7 @@ class Call:
         vars(report).update({k: v for k, v in fields.items() if k not in refused})
         return report
 
-    def run(self, how: Callable[[Call, Arguments], Any], values: Sequence[Any]) -> Any:
+    def run(self, how: Callable[[SolverCall, Arguments], Any], values: Sequence[Any]) -> Any:
         """`how` on plain arguments, with no derivative. `prepare` calls it afresh."""
         return _run(self, how, stop_gradient(list(values)))
 
@@ -87,7 +89,7 @@ class Call:
 
 
 @primitive
-def _run(call: Call, how: Any, values: list[Any]) -> Any:
+def _run(call: SolverCall, how: Any, values: list[Any]) -> Any:
     try:
         return how(call, call.closure.for_solving(values))
     except EscapeError as error:
@@ -104,14 +106,14 @@ def solver(*originals: Any) -> Callable[[Any], Any]:
     def declare(define: Any, original: Any) -> None:
         signature = inspect.signature(original)
 
-        @stand_in(original, always=True)
+        @builtin.composite(original, hides_boxes=True)
         def replacement(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             arguments = dict(bound.arguments)
             if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
                 arguments.update(arguments.pop(list(signature.parameters)[-1]))
-            call = Call(original, arguments)
+            call = SolverCall(original, arguments)
             if values := call.values():
                 return define(call, arguments, values)
             return call_plain(original, args, kwargs)

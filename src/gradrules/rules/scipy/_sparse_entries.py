@@ -9,20 +9,21 @@ from scipy import sparse
 from scipy.sparse import linalg
 
 from gradrules.arrays.views import assign
-from gradrules.core.builtin import add_rule, core, traits
+from gradrules.core import builtin
 from gradrules.core.levels import Box
+from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
 
 
-class Layout:
+class Places:
     """Where the entries are. Entries in one place add up."""
 
     def __init__(self, row: Any, col: Any, shape: Any) -> None:
         self.row, self.col = np.array(row, np.intp), np.array(col, np.intp)
         self.shape = (int(shape[0]), int(shape[1]))
 
-    def transposed(self) -> Layout:
-        return Layout(self.col, self.row, self.shape[::-1])
+    def transposed(self) -> Places:
+        return Places(self.col, self.row, self.shape[::-1])
 
     def filled(self, values: Any) -> Any:
         return sparse.coo_array((values, (self.row, self.col)), shape=self.shape, copy=True)
@@ -36,17 +37,17 @@ def added_at(shape: tuple[int, ...], index: Any, values: Any) -> Any:
     return totals
 
 
-def merged(values: Any, at: Layout, by_column: bool = False) -> tuple[Any, Layout]:
+def merged(values: Any, at: Places, by_column: bool = False) -> tuple[Any, Places]:
     """Sorted, with one entry in each place."""
     order = np.lexsort((at.row, at.col) if by_column else (at.col, at.row))
     row, col = at.row[order], at.col[order]
     first = np.ones(len(order), bool)
     first[1:] = (row[1:] != row[:-1]) | (col[1:] != col[:-1])
     if first.all():
-        return values[order], Layout(row, col, at.shape)
+        return values[order], Places(row, col, at.shape)
     place = np.empty_like(order)
     place[order] = np.cumsum(first) - 1
-    return added_at((int(first.sum()),), place, values), Layout(row[first], col[first], at.shape)
+    return added_at((int(first.sum()),), place, values), Places(row[first], col[first], at.shape)
 
 
 def matches(left: Any, right: Any) -> tuple[Any, Any]:
@@ -58,20 +59,20 @@ def matches(left: Any, right: Any) -> tuple[Any, Any]:
     return i, order[np.arange(len(i)) + np.repeat(start - np.cumsum(counts) + counts, counts)]
 
 
-def times_dense(values: Any, at: Layout, x: Any) -> Any:
+def times_dense(values: Any, at: Places, x: Any) -> Any:
     if x.ndim not in (1, 2) or x.shape[0] != at.shape[1]:
         raise ValueError(f"matmul: dimension mismatch between {at.shape} and {x.shape}")
     terms = (values if x.ndim == 1 else values[:, None]) * x[at.col]
     return added_at((at.shape[0], *x.shape[1:]), at.row, terms)
 
 
-@core
-def sparse_solve(values: Any, b: Any, *, at: Layout) -> Any:
+@operation
+def sparse_solve(values: Any, b: Any, *, at: Places) -> Any:
     return linalg.spsolve(at.filled(values).tocsc(), b).reshape(b.shape)
 
 
-@traits(linear_in=(1,))
-def _solve_rule(values: Any, b: Any, *, at: Layout) -> Any:
+@builtin.grad(sparse_solve, linear_in=(1,))
+def _solve_rule(values: Any, b: Any, *, at: Places) -> Any:
     x = sparse_solve.bind(values, b, at=at)
 
     def pullback(g: Any) -> Any:
@@ -86,12 +87,12 @@ def _solve_rule(values: Any, b: Any, *, at: Layout) -> Any:
     return x, pullback
 
 
-@core
+@operation
 def factored_solve(b: Any, *, lu: Any, trans: str) -> Any:
     return lu.solve(np.array(b), trans)
 
 
-@traits(linear=True)
+@builtin.grad(factored_solve, linear=True)
 def _factored_rule(b: Any, *, lu: Any, trans: str) -> Any:
     def pullback(g: Any) -> Any:
         if trans == "T":
@@ -99,7 +100,3 @@ def _factored_rule(b: Any, *, lu: Any, trans: str) -> Any:
         return (factored_solve.bind(g, lu=lu, trans="H" if trans == "N" else "N"),)
 
     return factored_solve.bind(b, lu=lu, trans=trans), pullback
-
-
-add_rule(sparse_solve, _solve_rule, elementwise=False)
-add_rule(factored_solve, _factored_rule, elementwise=False)

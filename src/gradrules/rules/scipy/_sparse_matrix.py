@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import sparse
 
-from gradrules.core.containers import map_leaves
+from gradrules.core.containers import Provisional, map_leaves
 from gradrules.core.levels import Box, decide
 from gradrules.core.operands import as_array, as_operand
 from gradrules.errors import NoRuleError
-from gradrules.overdubbing.promotion import see
-from gradrules.rules.scipy._sparse_entries import Layout, added_at, matches, merged, times_dense
+from gradrules.overdubbing.calls import for_asarray
+from gradrules.overdubbing.promotion import twin_or_self
+from gradrules.rules.scipy._sparse_entries import Places, added_at, matches, merged, times_dense
 
 
 def refusal(what: str) -> NoRuleError:
@@ -52,9 +53,6 @@ class DenseMatrix(_Closed):
 
     A: Any
 
-    def _as_array(self) -> Any:
-        return self.A
-
     def __getattr__(self, name: str) -> Any:
         if name == "A1":
             return np.ravel(self.A)
@@ -71,10 +69,13 @@ class DenseMatrix(_Closed):
     __matmul__ = __rmatmul__ = __truediv__ = __rtruediv__ = __pow__ = __neg__ = _refuse
 
 
+for_asarray.register(DenseMatrix, lambda matrix: matrix.A)
+
+
 @dataclasses.dataclass(eq=False, repr=False)
-class Sparse(_Closed):
+class TrackedSparse(_Closed, Provisional):
     _values: Any
-    _at: Layout
+    _at: Places
     format: str
     _is_array: bool
     # SciPy drops entries that come out as zero, but they may have a derivative.
@@ -90,7 +91,9 @@ class Sparse(_Closed):
         return f"<tracked {self.__class__.__name__} of shape {self.shape}>"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data" and see(value) is see(self._values):  # the end of `A.data *= t`
+        if name == "data" and twin_or_self(value) is twin_or_self(
+            self._values
+        ):  # the end of `A.data *= t`
             return
         if name not in self.__dataclass_fields__:
             raise refusal(f"setting .{name} of a tracked matrix")
@@ -98,21 +101,23 @@ class Sparse(_Closed):
 
     def _when_rebuilt(self) -> Any:
         """SciPy's own object, once nothing is boxed."""
-        if type(self._values) is np.ndarray and isinstance(self._at, Layout):
+        if type(self._values) is np.ndarray and isinstance(self._at, Places):
             return self._scipy_class()(self._at.filled(self._values))
         return self
 
-    def _with(self, values: Any, at: Layout | None = None, format: str | None = None) -> Sparse:
+    def _with(
+        self, values: Any, at: Places | None = None, format: str | None = None
+    ) -> TrackedSparse:
         stored = self._as_stored and at is None
-        return Sparse(values, at or self._at, format or self.format, self._is_array, stored)
+        return TrackedSparse(values, at or self._at, format or self.format, self._is_array, stored)
 
     def _dense(self, array: Any) -> Any:
         return array if self._is_array else DenseMatrix(array)
 
-    def _merged(self) -> Sparse:
+    def _merged(self) -> TrackedSparse:
         format = "csc" if self.format == "csc" else "csr"
         values, at = merged(self._values, self._at, format == "csc")
-        return Sparse(values, at, format, self._is_array, self._as_stored)
+        return TrackedSparse(values, at, format, self._is_array, self._as_stored)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("to") and name[2:] in ("coo", "csr", "csc", "dia", "lil", "dok", "bsr"):
@@ -141,34 +146,34 @@ class Sparse(_Closed):
     def dtype(self) -> Any:
         return self._values.dtype
 
-    def asformat(self, format: str | None, copy: bool = False) -> Sparse:
+    def asformat(self, format: str | None, copy: bool = False) -> TrackedSparse:
         if format is None or format == self.format:
             return self.copy() if copy else self
         values, at = self._values.copy(), self._at
         if format != "coo":
             values, at = merged(values, at, format == "csc")
         stored = self._as_stored and format in ("coo", "csr", "csc")
-        return Sparse(values, at, format, self._is_array, stored)
+        return TrackedSparse(values, at, format, self._is_array, stored)
 
-    def copy(self) -> Sparse:
+    def copy(self) -> TrackedSparse:
         return self._with(self._values.copy())
 
-    def astype(self, dtype: Any, casting: str = "unsafe", copy: bool = True) -> Sparse:
+    def astype(self, dtype: Any, casting: str = "unsafe", copy: bool = True) -> TrackedSparse:
         if self.dtype == dtype:
             return self.copy() if copy else self
         return self._with(self._values.astype(dtype, casting=casting), self._at)
 
-    def conj(self, copy: bool = True) -> Sparse:
+    def conj(self, copy: bool = True) -> TrackedSparse:
         return self._with(np.conj(self._values))
 
     conjugate = conj
 
-    def transpose(self, axes: None = None, copy: bool = False) -> Sparse:
+    def transpose(self, axes: None = None, copy: bool = False) -> TrackedSparse:
         if axes not in (None, (1, 0)):
-            raise ValueError("Sparse matrices do not support an 'axes' parameter.")
+            raise ValueError("TrackedSparse matrices do not support an 'axes' parameter.")
         format = {"csr": "csc", "csc": "csr"}.get(self.format, self.format)
         values = self._values.copy() if copy else self._values
-        return Sparse(values, self._at.transposed(), format, self._is_array, self._as_stored)
+        return TrackedSparse(values, self._at.transposed(), format, self._is_array, self._as_stored)
 
     T = property(transpose)
 
@@ -199,17 +204,17 @@ class Sparse(_Closed):
             axis
         )
 
-    def power(self, n: Any) -> Sparse:
+    def power(self, n: Any) -> TrackedSparse:
         if np.ndim(n) or n == 0:
             raise refusal("power with an exponent that is zero or an array")
         whole = self._merged()
         return whole._with(whole._values**n, whole._at, self.format)
 
-    def __abs__(self) -> Sparse:
+    def __abs__(self) -> TrackedSparse:
         whole = self._merged()
         return whole._with(np.abs(whole._values), whole._at, self.format)
 
-    def __neg__(self) -> Sparse:
+    def __neg__(self) -> TrackedSparse:
         return self._with(-self._values)
 
     def __getitem__(self, key: Any) -> Any:
@@ -224,17 +229,17 @@ class Sparse(_Closed):
         if found.ndim != 2:
             raise refusal("a one-dimensional slice (index with [[i], :] to keep two)")
         entries = found.tocoo()
-        at = Layout(entries.row, entries.col, found.shape)
+        at = Places(entries.row, entries.col, found.shape)
         return self._with(whole._values[entries.data - 1], at, found.format)
 
     def multiply(self, other: Any) -> Any:
         at, other = self._at, operand(other)
-        if isinstance(other, Sparse):
+        if isinstance(other, TrackedSparse):
             if other.shape != self.shape:
                 raise refusal("multiply of sparse matrices with different shapes")
             i, j = matches(*(m.row * at.shape[1] + m.col for m in (at, other._at)))
             values = self._values[i] * other._values[j]
-            return self._with(values, Layout(at.row[i], at.col[i], at.shape))._merged()
+            return self._with(values, Places(at.row[i], at.col[i], at.shape))._merged()
         if not np.ndim(other):
             return self._with(self._values * other)
         if np.broadcast_shapes(other.shape, self.shape) != self.shape:
@@ -256,17 +261,17 @@ class Sparse(_Closed):
 
     def __matmul__(self, other: Any) -> Any:
         at, other = self._at, operand(other)
-        if not isinstance(other, Sparse):
+        if not isinstance(other, TrackedSparse):
             return times_dense(self._values, at, as_array(other))
         if at.shape[1] != other.shape[0]:
             raise ValueError(f"matmul: dimension mismatch between {at.shape} and {other.shape}")
         i, j = matches(at.col, other._at.row)
-        places = Layout(at.row[i], other._at.col[j], (at.shape[0], other.shape[1]))
+        places = Places(at.row[i], other._at.col[j], (at.shape[0], other.shape[1]))
         return self._with(self._values[i] * other._values[j], places)._merged()
 
     def __rmatmul__(self, other: Any) -> Any:
         other = operand(other)
-        return other @ self if isinstance(other, Sparse) else (self.T @ as_array(other).T).T
+        return other @ self if isinstance(other, TrackedSparse) else (self.T @ as_array(other).T).T
 
     def __mul__(self, other: Any) -> Any:
         other = operand(other)
@@ -276,7 +281,7 @@ class Sparse(_Closed):
 
     def __rmul__(self, other: Any) -> Any:
         other = operand(other)
-        if isinstance(other, Sparse):
+        if isinstance(other, TrackedSparse):
             return other * self
         return (
             self.multiply(other) if self._is_array or not _ndim(other) else self.__rmatmul__(other)
@@ -284,7 +289,7 @@ class Sparse(_Closed):
 
     def __truediv__(self, other: Any) -> Any:
         other = operand(other)
-        if isinstance(other, Sparse):
+        if isinstance(other, TrackedSparse):
             raise refusal("division by a sparse matrix")
         return self.multiply(1 / other)
 
@@ -303,16 +308,16 @@ class Sparse(_Closed):
             if isinstance(other, Box) or other != 0:
                 raise refusal("adding a scalar to a sparse matrix")
             return self.copy()
-        if not isinstance(other, Sparse):
+        if not isinstance(other, TrackedSparse):
             return self._dense(self.toarray() + np.broadcast_to(other, self.shape))
         if other.shape != self.shape:
             raise ValueError("inconsistent shapes")
-        places = Layout(np.r_[at.row, other._at.row], np.r_[at.col, other._at.col], at.shape)
+        places = Places(np.r_[at.row, other._at.row], np.r_[at.col, other._at.col], at.shape)
         return self._with(np.concatenate([self._values, other._values]), places)._merged()
 
     def __radd__(self, other: Any) -> Any:
         other = operand(other)
-        return other + self if isinstance(other, Sparse) else self + other
+        return other + self if isinstance(other, TrackedSparse) else self + other
 
     def __sub__(self, other: Any) -> Any:
         return self + -operand(other)
@@ -324,7 +329,7 @@ class Sparse(_Closed):
 def _plain_index(part: Any) -> Any:
     if type(part) is slice:
         return slice(decide(part.start), decide(part.stop), decide(part.step))
-    return decide(see(part))
+    return decide(twin_or_self(part))
 
 
 def _ndim(value: Any) -> int:
@@ -332,29 +337,29 @@ def _ndim(value: Any) -> int:
 
 
 def operand(value: Any) -> Any:
-    """A `Sparse`, an array or a number."""
-    if isinstance(value, Sparse):
+    """A `TrackedSparse`, an array or a number."""
+    if isinstance(value, TrackedSparse):
         return value
     if not sparse.issparse(value):
-        return as_operand(see(value))
+        return as_operand(twin_or_self(value))
     if value.ndim != 2:
         raise refusal("a sparse array that is not two-dimensional")
     entries = value.tocoo(copy=True)
     values = entries.data
-    if is_written := isinstance(written := see(getattr(value, "data", None)), Box):
+    if is_written := isinstance(written := twin_or_self(getattr(value, "data", None)), Box):
         if value.format not in ("coo", "csr", "csc"):
             raise refusal(f"writing into .data of the {value.format} format")
         values = written
-    at = Layout(entries.row, entries.col, value.shape)
-    return Sparse(values, at, value.format, isinstance(value, sparse.sparray), is_written)
+    at = Places(entries.row, entries.col, value.shape)
+    return TrackedSparse(values, at, value.format, isinstance(value, sparse.sparray), is_written)
 
 
-def as_sparse(value: Any) -> Sparse:
+def as_sparse(value: Any) -> TrackedSparse:
     value = operand(value)
-    if isinstance(value, Sparse):
+    if isinstance(value, TrackedSparse):
         return value
     dense = np.atleast_2d(as_array(value))
     if dense.ndim != 2:
         raise refusal("a sparse array that is not two-dimensional")
     row, col = np.nonzero(np.ones(dense.shape) if isinstance(dense, Box) else dense)
-    return Sparse(dense[row, col], Layout(row, col, dense.shape), "coo", False)
+    return TrackedSparse(dense[row, col], Places(row, col, dense.shape), "coo", False)

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import scipy.fft
 
+from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
 from gradrules.core.tangents import conjugate
 from gradrules.decorators import grad, primitive
-from gradrules.dispatch.standins import stand_in
 from gradrules.rules.numpy.fft import _swapped
 
 _TRANSPOSED = {1: 1, 2: 3, 3: 2, 4: 4}
@@ -32,7 +32,7 @@ def _fourier(name: str, along_many: Any) -> None:
     def declare(suffix: str, default: Any) -> Any:
         original = getattr(scipy.fft, name + suffix)
 
-        @stand_in(original)
+        @builtin.composite(original)
         def many(
             x: Any,
             s: Any = None,
@@ -51,7 +51,7 @@ def _fourier(name: str, along_many: Any) -> None:
     declare("n", None)
     declare("2", (-2, -1))
 
-    @stand_in(getattr(scipy.fft, name))
+    @builtin.composite(getattr(scipy.fft, name))
     def one(
         x: Any,
         n: Any = None,
@@ -71,8 +71,8 @@ for _name in ("fft", "ifft", "rfft", "irfft"):
     _fourier(_name, getattr(np.fft, _name + "n"))
 _fourier("hfft", lambda x, s, axes, norm: np.fft.irfftn(conjugate(x), s, axes, _swapped(norm)))
 _fourier("ihfft", lambda x, s, axes, norm: np.conj(np.fft.rfftn(x, s, axes, _swapped(norm))))
-stand_in(scipy.fft.fftshift)(lambda x, axes=None: np.fft.fftshift(as_array(x), axes))
-stand_in(scipy.fft.ifftshift)(lambda x, axes=None: np.fft.ifftshift(as_array(x), axes))
+builtin.composite(scipy.fft.fftshift)(lambda x, axes=None: np.fft.fftshift(as_array(x), axes))
+builtin.composite(scipy.fft.ifftshift)(lambda x, axes=None: np.fft.ifftshift(as_array(x), axes))
 
 
 def _counts(name: str, type: int, like: Any) -> Any:
@@ -100,7 +100,7 @@ def _transform_rule(x: Any, *, name: str, type: int, norm: Any, orthogonalize: b
 
 
 def _trigonometric(name: str, prefix: str) -> None:
-    @stand_in(getattr(scipy.fft, prefix + name))
+    @builtin.composite(getattr(scipy.fft, prefix + name))
     def one(
         x: Any,
         type: int = 2,
@@ -125,7 +125,7 @@ def _trigonometric(name: str, prefix: str) -> None:
         y = _transform(x, name=name, type=type, norm=norm, orthogonalize=orthogonalize)
         return np.moveaxis(y, -1, axis)
 
-    @stand_in(getattr(scipy.fft, f"{prefix}{name}n"))
+    @builtin.composite(getattr(scipy.fft, f"{prefix}{name}n"))
     def many(
         x: Any,
         type: int = 2,

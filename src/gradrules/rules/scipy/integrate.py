@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from scipy import integrate
 
+from gradrules.core import builtin
 from gradrules.core.levels import holds_tracked
 from gradrules.core.operands import as_array
-from gradrules.custom.foreign import stop_gradient
+from gradrules.core.stopping import stop_gradient
 from gradrules.decorators import primitive
-from gradrules.dispatch.standins import stand_in
 from gradrules.errors import NoRuleError
 from gradrules.rules.scipy._sensitivity import Flow, Integral, integral, real, trajectory
-from gradrules.rules.scipy._solvers import Arguments, Call, solver
+from gradrules.rules.scipy._solvers import Arguments, SolverCall, solver
 
 
-def _solve_quad(call: Call, arguments: Arguments) -> Any:
+def _solve_quad(call: SolverCall, arguments: Arguments) -> Any:
     if arguments["complex_func"]:
         return call.solver(**arguments), True
     value, error, info, *trouble = call.solver(**{**arguments, "full_output": True})
@@ -31,7 +31,7 @@ def _solve_quad(call: Call, arguments: Arguments) -> Any:
 
 
 @solver(integrate.quad)
-def _quad(call: Call, arguments: Arguments, values: list[Any]) -> Any:
+def _quad(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     a, b = arguments["a"], arguments["b"]
     for what, refused in {
         "complex_func=True": call.tracked and arguments["complex_func"],
@@ -52,7 +52,7 @@ def _quad(call: Call, arguments: Arguments, values: list[Any]) -> Any:
     return value, *result[1:]
 
 
-def _states(call: Call, values: list[Any], known: Any, times: Any, converged: Any) -> Any:
+def _states(call: SolverCall, values: list[Any], known: Any, times: Any, converged: Any) -> Any:
     problem = Flow(call, values)
     return trajectory(problem, 0, (real(known, call), converged), times, *problem.pack(values))
 
@@ -61,7 +61,7 @@ def _states(call: Call, values: list[Any], known: Any, times: Any, converged: An
 class _Dense:
     """`sol.sol`. It solves again at each call, since a program cannot keep SciPy's object."""
 
-    call: Call
+    call: SolverCall
     values: list[Any]
     start: Any
     converged: Any
@@ -80,11 +80,11 @@ class _Dense:
 
 
 @primitive
-def _interpolate(call: Call, values: list[Any], times: Any) -> Any:
+def _interpolate(call: SolverCall, values: list[Any], times: Any) -> Any:
     return call.solver(**call.closure(values)).sol(times).T
 
 
-def _solve_ivp(call: Call, arguments: Arguments) -> Any:
+def _solve_ivp(call: SolverCall, arguments: Arguments) -> Any:
     result = call.solver(**arguments)
     report = call.report({**result, "sol": None}, "t", "y")
     if call.tracked and arguments["events"] is not None:
@@ -98,7 +98,7 @@ def _solve_ivp(call: Call, arguments: Arguments) -> Any:
 
 
 @solver(integrate.solve_ivp)
-def _ivp(call: Call, arguments: Arguments, values: list[Any]) -> Any:
+def _ivp(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     report = call.run(_solve_ivp, values)
     start, end = (real(t, call) for t in arguments["t_span"])
     if arguments["dense_output"]:
@@ -116,14 +116,14 @@ def _ivp(call: Call, arguments: Arguments, values: list[Any]) -> Any:
     return report
 
 
-def _solve_odeint(call: Call, arguments: Arguments) -> Any:
+def _solve_odeint(call: SolverCall, arguments: Arguments) -> Any:
     y, info = call.solver(**{**arguments, "full_output": True})
     converged = "successful" in info["message"] or "Nothing was done" in info["message"]
     return y, converged, call.report(info) if arguments["full_output"] else None
 
 
 @solver(integrate.odeint)
-def _odeint(call: Call, arguments: Arguments, values: list[Any]) -> Any:
+def _odeint(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     y, converged, info = call.run(_solve_odeint, values)
     if call.tracked:
         t = real(arguments["t"], call)
@@ -131,13 +131,13 @@ def _odeint(call: Call, arguments: Arguments, values: list[Any]) -> Any:
     return y if info is None else (y, info)
 
 
-@stand_in(integrate.trapezoid)
+@builtin.composite(integrate.trapezoid)
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     y, h = _samples(y, x, dx, axis)
     return np.sum(h * (y[..., 1:] + y[..., :-1]) / 2, axis=-1)
 
 
-@stand_in(integrate.cumulative_trapezoid)
+@builtin.composite(integrate.cumulative_trapezoid)
 def _cumulative_trapezoid(
     y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: Any = None
 ) -> Any:
@@ -150,7 +150,7 @@ def _cumulative_trapezoid(
     return np.moveaxis(sums, -1, axis)
 
 
-@stand_in(integrate.simpson)
+@builtin.composite(integrate.simpson)
 def _simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Any:
     samples, h = _samples(y, x, dx, axis)
     n = samples.shape[-1]

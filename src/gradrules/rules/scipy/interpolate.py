@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from scipy import interpolate
 
+from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array
-from gradrules.dispatch.standins import stand_in
 from gradrules.rules.scipy import _splines
 from gradrules.rules.scipy._splines import (
     Interpolant,
@@ -39,7 +39,7 @@ def _increasing(x: Any) -> Any:
     return x
 
 
-@stand_in(interpolate.CubicSpline)
+@builtin.composite(interpolate.CubicSpline)
 def _cubic_spline(
     x: Any, y: Any, axis: int = 0, bc_type: Any = "not-a-knot", extrapolate: Any = None
 ) -> Any:
@@ -57,22 +57,22 @@ def _piecewise(p: Any) -> Piecewise:
     return Piecewise(p.c, p.x, p.extrapolate, p.axis)
 
 
-stand_in(interpolate.PPoly.__call__)(
+builtin.composite(interpolate.PPoly.__call__)(
     lambda self, x, nu=0, extrapolate=None: _piecewise(self)(x, nu, extrapolate)
 )
-stand_in(interpolate.PPoly.integrate)(
+builtin.composite(interpolate.PPoly.integrate)(
     lambda self, a, b, extrapolate=None: _piecewise(self).integrate(a, b, extrapolate)
 )
 
 
-@stand_in(interpolate.BSpline)
+@builtin.composite(interpolate.BSpline)
 def _bspline(t: Any, c: Any, k: int, extrapolate: Any = True, axis: int = 0) -> Any:
     t, c = floats(t), floats(c)
     plain = _checked(interpolate.BSpline, t, c, k, extrapolate, axis)
     return Spline(t, np.moveaxis(c, axis, 0), plain.k, plain.extrapolate, plain.axis)
 
 
-@stand_in(interpolate.BSpline.__call__)
+@builtin.composite(interpolate.BSpline.__call__)
 def _call_bspline(self: Any, x: Any, nu: int = 0, extrapolate: Any = None) -> Any:
     return Spline(self.t, self.c, self.k, self.extrapolate, self.axis)(x, nu, extrapolate)
 
@@ -119,7 +119,7 @@ class _Interp1d(Interpolant):
         return low + (pick(y, i + 1) - low) * column((q - start) / (pick(x, i + 1) - start), y)
 
 
-@stand_in(interpolate.interp1d)
+@builtin.composite(interpolate.interp1d)
 def _interp1d(
     x: Any,
     y: Any,
@@ -143,7 +143,7 @@ def _interp1d(
     return _Interp1d(x, y, _DEGREES.get(kind, kind), plain.axis, plain.bounds_error, fill_value)
 
 
-@stand_in(interpolate.interp1d.__call__)
+@builtin.composite(interpolate.interp1d.__call__)
 def _call_interp1d(self: Any, x: Any) -> Any:
     if not isinstance(self, interpolate.interp1d):
         raise unsupported(type(self), "a tracked query")
@@ -213,7 +213,7 @@ class _Grid(Interpolant):
         return np.reshape(total, (*xi.shape[:-1], *table.shape[1:]))
 
 
-@stand_in(interpolate.RegularGridInterpolator)
+@builtin.composite(interpolate.RegularGridInterpolator)
 def _regular_grid(
     points: Any,
     values: Any,
@@ -229,13 +229,13 @@ def _regular_grid(
     return _Grid(tuple(map(_increasing, grid)), values, method, bounds_error, fill_value)
 
 
-@stand_in(interpolate.RegularGridInterpolator.__call__)
+@builtin.composite(interpolate.RegularGridInterpolator.__call__)
 def _call_grid(self: Any, xi: Any, method: Any = None, *, nu: Any = None) -> Any:
     grid = _Grid(self.grid, self.values, self.method, self.bounds_error, self.fill_value)
     return grid(xi, method, nu=nu)
 
 
-@stand_in(interpolate.interpn)
+@builtin.composite(interpolate.interpn)
 def _interpn(
     points: Any,
     values: Any,

@@ -8,15 +8,23 @@ import numpy as np
 from scipy import optimize
 
 from gradrules.core.operands import as_array
-from gradrules.custom.foreign import own_copy
+from gradrules.core.snapshots import own_copy
 from gradrules.decorators import grad_from_rule
 from gradrules.operators.api import jvp
 from gradrules.ready_made.implicit import implicit_rule
 from gradrules.ready_made.jacobian import Jacobian
-from gradrules.rules.scipy._solvers import Arguments, Call, Report, checked, evaluate, extra, solver
+from gradrules.rules.scipy._solvers import (
+    Arguments,
+    Report,
+    SolverCall,
+    checked,
+    evaluate,
+    extra,
+    solver,
+)
 
 
-def _equation(x: Any, found: Any, call: Call, values: list[Any]) -> Any:
+def _equation(x: Any, found: Any, call: SolverCall, values: list[Any]) -> Any:
     arguments = call.closure(values)
     function = next(iter(arguments.values()))
     args = extra(arguments) if call.name != "newton" else tuple(arguments["args"])
@@ -29,11 +37,11 @@ def _equation(x: Any, found: Any, call: Call, values: list[Any]) -> Any:
 
 
 @grad_from_rule(rule=implicit_rule(_equation))
-def _root(found: Any, call: Call, values: list[Any]) -> Any:
+def _root(found: Any, call: SolverCall, values: list[Any]) -> Any:
     return own_copy(found)
 
 
-def _check(x: Any, converged: Any, call: Call, values: list[Any]) -> None:
+def _check(x: Any, converged: Any, call: SolverCall, values: list[Any]) -> None:
     """Near a multiple root the Jacobian is small but not zero, and a Newton step halves it."""
     if not np.all(converged):
         raise call.unconverged()
@@ -49,7 +57,7 @@ def _check(x: Any, converged: Any, call: Call, values: list[Any]) -> None:
             raise jacobian._singular()
 
 
-def _solution(x: Any, converged: Any, call: Call, values: list[Any]) -> Any:
+def _solution(x: Any, converged: Any, call: SolverCall, values: list[Any]) -> Any:
     if not call.tracked:
         return x
     x = as_array(x)
@@ -61,7 +69,7 @@ def _residual(value: Any, x: Any) -> Any:
     return value + 0 * np.sum(x)
 
 
-def _solve_scalar(call: Call, arguments: Arguments) -> Any:
+def _solve_scalar(call: SolverCall, arguments: Arguments) -> Any:
     if call.name == "root_scalar":
         result = call.solver(**arguments)
     else:
@@ -76,7 +84,7 @@ def _solve_scalar(call: Call, arguments: Arguments) -> Any:
     *(optimize.brentq, optimize.brenth, optimize.bisect, optimize.ridder, optimize.toms748),
     *(optimize.newton, optimize.root_scalar),
 )
-def _scalar(call: Call, arguments: Arguments, values: list[Any]) -> Any:
+def _scalar(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     report, several = call.run(_solve_scalar, values)
     if several is not None:
         x = _solution(several[0], several[1], call, values)
@@ -93,7 +101,7 @@ class _Roots(NamedTuple):
     zero_der: Any
 
 
-def _solve_fsolve(call: Call, arguments: Arguments) -> Any:
+def _solve_fsolve(call: SolverCall, arguments: Arguments) -> Any:
     x, info, status, message = call.solver(**{**arguments, "full_output": True})
     if arguments["full_output"]:
         return x, status == 1, (call.report(info, "fvec"), status, message)
@@ -103,7 +111,7 @@ def _solve_fsolve(call: Call, arguments: Arguments) -> Any:
 
 
 @solver(optimize.fsolve)
-def _fsolve(call: Call, arguments: Arguments, values: list[Any]) -> Any:
+def _fsolve(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     x, converged, rest = call.run(_solve_fsolve, values)
     x = _solution(x, converged, call, values)
     if rest is None:
@@ -112,12 +120,12 @@ def _fsolve(call: Call, arguments: Arguments, values: list[Any]) -> Any:
     return x, *rest
 
 
-def _solve_system(call: Call, arguments: Arguments) -> Report:
+def _solve_system(call: SolverCall, arguments: Arguments) -> Report:
     return call.report(call.solver(**arguments), "x", "fun")
 
 
 @solver(optimize.root)
-def _system(call: Call, arguments: Arguments, values: list[Any]) -> Any:
+def _system(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     report = call.run(_solve_system, values)
     report.x = _solution(report.x, report.success, call, values)
     report.fun = _residual(report.fun, report.x)

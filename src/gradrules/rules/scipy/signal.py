@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from scipy import signal
 
+from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
 from gradrules.core.tangents import Thunk, conjugate, unbroadcast
 from gradrules.decorators import grad, primitive
-from gradrules.dispatch.standins import stand_in
 
 
 @primitive
@@ -63,22 +63,22 @@ def _convolution(in1: Any, in2: Any, mode: str, method: str, axes: Any = None) -
     return full[tuple(slice((m - n) // 2, (m - n) // 2 + n) for m, n in sizes)]
 
 
-@stand_in(signal.convolve)
+@builtin.composite(signal.convolve)
 def _signal_convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Any:
     return _convolution(in1, in2, mode, method)
 
 
-@stand_in(signal.correlate)
+@builtin.composite(signal.correlate)
 def _correlate(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Any:
     return _convolution(in1, conjugate(np.flip(as_array(in2))), mode, method)
 
 
-@stand_in(signal.fftconvolve)
+@builtin.composite(signal.fftconvolve)
 def _fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Any:
     return _convolution(in1, in2, mode, "fftconvolve", axes)
 
 
-@stand_in(signal.oaconvolve)
+@builtin.composite(signal.oaconvolve)
 def _oaconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Any:
     return _convolution(in1, in2, mode, "oaconvolve", axes)
 
@@ -112,14 +112,14 @@ def _in_plane(a: Any, b: Any, mode: str, boundary: str, fill: Any, late: bool) -
     return _convolution(a, b, mode, "convolve2d")
 
 
-@stand_in(signal.convolve2d)
+@builtin.composite(signal.convolve2d)
 def _convolve2d(
     in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
 ) -> Any:
     return _in_plane(as_array(in1), as_array(in2), mode, boundary, fillvalue, False)
 
 
-@stand_in(signal.correlate2d)
+@builtin.composite(signal.correlate2d)
 def _correlate2d(
     in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
 ) -> Any:
@@ -173,7 +173,7 @@ def _normalized(b: Any, a: Any, *others: Any) -> tuple[Any, Any]:
     return b / a[0], a / a[0]
 
 
-@stand_in(signal.lfilter)
+@builtin.composite(signal.lfilter)
 def _lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
     x = np.moveaxis(as_array(x), axis, -1)
     b, a = _normalized(b, a, x, *([] if zi is None else [zi := as_array(zi)]))
@@ -187,13 +187,13 @@ def _lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
     return y if zi is None else (y, np.moveaxis(out[..., n:], -1, axis))
 
 
-@stand_in(signal.lfilter_zi)
+@builtin.composite(signal.lfilter_zi)
 def _lfilter_zi(b: Any, a: Any) -> Any:
     b, a = _normalized(b, a)
     return np.cumsum((b - a * (np.sum(b) / np.sum(a)))[:0:-1])[::-1]
 
 
-@stand_in(signal.sosfilt)
+@builtin.composite(signal.sosfilt)
 def _sosfilt(sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
     sos = np.atleast_2d(as_array(sos))
     if sos.shape[1:] != (6,) or not np.all(sos[:, 3] == 1):
@@ -208,7 +208,7 @@ def _sosfilt(sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
     return x if zi is None else (x, np.stack(final))
 
 
-@stand_in(signal.filtfilt)
+@builtin.composite(signal.filtfilt)
 def _filtfilt(
     b: Any,
     a: Any,

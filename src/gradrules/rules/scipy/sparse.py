@@ -2,43 +2,41 @@
 
 import dataclasses
 import inspect
-import operator
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
+from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import decide
 from gradrules.core.operands import as_array
-from gradrules.dispatch.standins import operator_hooks, stand_in
-from gradrules.rules.scipy._sparse_entries import Layout, factored_solve, sparse_solve
-from gradrules.rules.scipy._sparse_matrix import Sparse, as_sparse, operand, refusal
-
-_OPERATORS = {getattr(operator, name): name for name in "add sub mul matmul truediv pow".split()}
+from gradrules.overdubbing.promotion import with_twin_inside
+from gradrules.rules.scipy._sparse_entries import Places, factored_solve, sparse_solve
+from gradrules.rules.scipy._sparse_matrix import TrackedSparse, as_sparse, operand, refusal
 
 
-def _operate(python: Any, a: Any, b: Any) -> Any:
-    if python not in _OPERATORS or not (sparse.issparse(a) or sparse.issparse(b)):
-        return NotImplemented
+def _operate(name: str, a: Any, b: Any) -> Any:
     if sparse.issparse(a):
-        return getattr(operand(a), f"__{_OPERATORS[python]}__")(b)
-    return getattr(operand(b), f"__r{_OPERATORS[python]}__", lambda a: NotImplemented)(a)
+        return getattr(operand(a), f"__{name}__")(b)
+    return getattr(operand(b), f"__r{name}__", lambda a: NotImplemented)(a)
 
 
-operator_hooks.append(_operate)
+def _declare_operator(cls: type, name: str) -> None:
+    builtin.composite(getattr(cls, f"__{name}__", None))(lambda a, b: _operate(name, a, b))
+    builtin.composite(getattr(cls, f"__r{name}__", None))(lambda b, a: _operate(name, a, b))
 
 
 def _plain(value: Any) -> Any:
     return map_leaves(decide, value)
 
 
-def _result(matrix: Sparse, format: Any, is_array: bool, dtype: Any = None) -> Any:
+def _result(matrix: TrackedSparse, format: Any, is_array: bool, dtype: Any = None) -> Any:
     values = (
         matrix._values if dtype is None or dtype == matrix.dtype else matrix._values.astype(dtype)
     )
-    whole = Sparse(values, matrix._at, matrix.format, is_array, matrix._as_stored)
+    whole = TrackedSparse(values, matrix._at, matrix.format, is_array, matrix._as_stored)
     return whole.asformat(format)._when_rebuilt()
 
 
@@ -50,16 +48,16 @@ def _placed(values: Any, numbers: Any, dtype: Any = None) -> Any:
     """The values where SciPy put their numbers, which count from 1."""
     entries = numbers.tocoo()
     kept = entries.data != 0
-    at = Layout(entries.row[kept], entries.col[kept], numbers.shape)
+    at = Places(entries.row[kept], entries.col[kept], numbers.shape)
     taken = np.ravel(values)[entries.data[kept].astype(np.intp) - 1]
     is_array = isinstance(numbers, sparse.sparray)
-    return _result(Sparse(taken, at, numbers.format, is_array), None, is_array, dtype)
+    return _result(TrackedSparse(taken, at, numbers.format, is_array), None, is_array, dtype)
 
 
 def _declare_class(format: str, is_array: bool) -> None:
     cls = getattr(sparse, f"{format}_{'array' if is_array else 'matrix'}")
 
-    @stand_in(cls)
+    @builtin.composite(cls)
     def construct(arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False) -> Any:
         shape = _plain(shape)
         if not isinstance(arg1, tuple):
@@ -78,13 +76,16 @@ def _declare_class(format: str, is_array: bool) -> None:
         entries = form((np.ones(values.shape), *places), shape=shape).tocoo()
         if entries.ndim != 2 or entries.nnz != len(values):
             raise refusal(f"this form of {cls.__name__}")
-        at = Layout(entries.row, entries.col, entries.shape)
+        at = Places(entries.row, entries.col, entries.shape)
         given = format if len(places) == 2 else "coo"
-        matrix = Sparse(values.copy() if copy else values, at, given, is_array, True)
+        matrix = TrackedSparse(values.copy() if copy else values, at, given, is_array, True)
         return _result(matrix, format, is_array, dtype)
 
+    with_twin_inside.register(cls, operand)
+    for name in ("add", "sub", "mul", "matmul", "truediv", "pow"):
+        _declare_operator(cls, name)
     for name in ("dot", "multiply"):
-        stand_in(getattr(cls, name))(
+        builtin.composite(getattr(cls, name))(
             lambda self, other, name=name: getattr(operand(self), name)(other)
         )
 
@@ -93,14 +94,14 @@ for _format in ("coo", "csr", "csc", "dia", "lil", "dok", "bsr"):
     _declare_class(_format, True)
     _declare_class(_format, False)
 
-stand_in(sparse.issparse)(sparse.issparse)
+builtin.composite(sparse.issparse)(sparse.issparse)
 for _name in ("", "_coo", "_csr", "_csc", "_dia", "_lil"):
     if (_test := getattr(sparse, f"isspmatrix{_name}", None)) is not None:
-        stand_in(_test)(_test)
+        builtin.composite(_test)(_test)
 
 
 def _declare_diagonals(original: Any) -> None:
-    @stand_in(original)
+    @builtin.composite(original)
     def diags(diagonals: Any, *args: Any, **options: Any) -> Any:
         given = inspect.signature(original).bind(None, *_plain(args), **_plain(options)).arguments
         dtype = given.pop("dtype", None)
@@ -120,7 +121,7 @@ _declare_diagonals(sparse.diags)
 _declare_diagonals(sparse.diags_array)
 
 
-@stand_in(sparse.spdiags)
+@builtin.composite(sparse.spdiags)
 def _spdiags(data: Any, diags: Any, m: Any = None, n: Any = None, format: Any = None) -> Any:
     data = as_array(data)
     return _placed(data, sparse.spdiags(_numbered(data), *_plain((diags, m, n, format))))
@@ -130,19 +131,19 @@ def _any_array(blocks: Any) -> bool:
     return any(isinstance(block, sparse.sparray) for block in blocks)
 
 
-@stand_in(sparse.kron)
+@builtin.composite(sparse.kron)
 def _kron(A: Any, B: Any, format: Any = None) -> Any:
     a, b = as_sparse(A), as_sparse(B)
     (m, n), values = b.shape, np.ravel(np.outer(a._values, b._values))
     row, col = np.add.outer(a._at.row * m, b._at.row), np.add.outer(a._at.col * n, b._at.col)
-    at = Layout(row.ravel(), col.ravel(), (a.shape[0] * m, a.shape[1] * n))
-    return _result(Sparse(values, at, "coo", False), format, _any_array((A, B)))
+    at = Places(row.ravel(), col.ravel(), (a.shape[0] * m, a.shape[1] * n))
+    return _result(TrackedSparse(values, at, "coo", False), format, _any_array((A, B)))
 
 
 def _declare_join(original: Any, nested: bool) -> None:
     first = next(iter(inspect.signature(original).parameters))
 
-    @stand_in(original)
+    @builtin.composite(original)
     def join(*args: Any, **options: Any) -> Any:
         given = inspect.signature(original).bind(*args, **options).arguments
         blocks, dtype = given.pop(first), given.pop("dtype", None)
@@ -165,7 +166,7 @@ for _join in (sparse.hstack, sparse.vstack, sparse.block_diag, sparse.bmat, spar
     _declare_join(_join, nested=_join in (sparse.bmat, sparse.block_array))
 
 
-def _solve(matrix: Sparse, b: Any) -> Any:
+def _solve(matrix: TrackedSparse, b: Any) -> Any:
     if matrix.shape[0] != matrix.shape[1] or b.ndim not in (1, 2) or len(b) != matrix.shape[0]:
         raise ValueError(f"cannot solve a system of shape {matrix.shape} for one of {b.shape}")
     dtype = np.result_type(matrix.dtype, b.dtype, np.float32)
@@ -173,7 +174,7 @@ def _solve(matrix: Sparse, b: Any) -> Any:
     return sparse_solve.bind(values, b, at=matrix._at)
 
 
-@stand_in(linalg.spsolve)
+@builtin.composite(linalg.spsolve)
 def _spsolve(A: Any, b: Any, permc_spec: Any = None, use_umfpack: bool = True) -> Any:
     """The options choose only how the same solution is found."""
     if sparse.issparse(b):
@@ -201,16 +202,16 @@ class _Factors:
         raise refusal(f".{name} of splu of a tracked matrix")
 
 
-@stand_in(linalg.splu)
+@builtin.composite(linalg.splu)
 def _splu(A: Any, permc_spec: Any = None) -> Any:
     return _Factors(as_sparse(A).copy())
 
 
-@stand_in(linalg.factorized)
+@builtin.composite(linalg.factorized)
 def _factorized(A: Any) -> Any:
     return _splu(A).solve
 
 
-@stand_in(linalg.SuperLU.solve)
+@builtin.composite(linalg.SuperLU.solve)
 def _solve_factored(self: Any, rhs: Any, trans: str = "N") -> Any:
     return factored_solve.bind(as_array(rhs), lu=self, trans=trans)

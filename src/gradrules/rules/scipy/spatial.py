@@ -7,10 +7,10 @@ import numpy as np
 import scipy.spatial
 from scipy.spatial import distance
 
+from gradrules.core import builtin
 from gradrules.core.levels import decide, is_tracked
 from gradrules.core.operands import as_array
-from gradrules.custom.foreign import stop_gradient
-from gradrules.dispatch.standins import stand_in
+from gradrules.core.stopping import stop_gradient
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.calls import resolve
 
@@ -97,7 +97,7 @@ _METRICS: dict[str, Callable[..., Any]] = {
 
 
 def _declare(name: str) -> None:
-    @stand_in(getattr(distance, name))
+    @builtin.composite(getattr(distance, name))
     def between(u: Any, v: Any, *args: Any, **options: Any) -> Any:
         u, v = _inexact(u), _inexact(v)
         if u.ndim != 1 or v.ndim != 1 or "c" in (u.dtype.kind, v.dtype.kind):
@@ -141,14 +141,14 @@ def _pairs(u: Any, v: Any, sets: list[Any], metric: Any, out: Any, options: dict
     return _METRICS[name](u, v, **options)
 
 
-@stand_in(distance.pdist)
+@builtin.composite(distance.pdist)
 def _pdist(X: Any, metric: Any = "euclidean", *, out: Any = None, **options: Any) -> Any:
     X = _points(X)
     i, j = np.triu_indices(len(X), 1)
     return _pairs(X[i], X[j], [X], metric, out, options)
 
 
-@stand_in(distance.cdist)
+@builtin.composite(distance.cdist)
 def _cdist(XA: Any, XB: Any, metric: Any = "euclidean", *, out: Any = None, **options: Any) -> Any:
     XA, XB = _points(XA), _points(XB)
     if XA.shape[1] != XB.shape[1]:
@@ -156,12 +156,12 @@ def _cdist(XA: Any, XB: Any, metric: Any = "euclidean", *, out: Any = None, **op
     return _pairs(XA[:, None], XB[None], [XA, XB], metric, out, options)
 
 
-@stand_in(getattr(scipy.spatial, "distance_matrix", None))  # SciPy 1.18 deprecates it
+@builtin.composite(getattr(scipy.spatial, "distance_matrix", None))  # SciPy 1.18 deprecates it
 def _distance_matrix(x: Any, y: Any, p: Any = 2, threshold: int = 1000000) -> Any:
     return _cdist(x, y, "minkowski", p=p)
 
 
-@stand_in(distance.squareform)
+@builtin.composite(distance.squareform)
 def _squareform(X: Any, force: str = "no", checks: bool = True) -> Any:
     X = as_array(X)
     if X.ndim != {"tomatrix": 1, "tovector": 2}.get(force.lower(), X.ndim) or X.ndim not in (1, 2):

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from gradrules import stop_gradient
+from gradrules.core import builtin
 from gradrules.core.levels import concrete, decide, is_tracked
 from gradrules.core.operands import as_array, as_operand
+from gradrules.core.operation import operation
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk
-from gradrules.dispatch.standins import stand_in
 from gradrules.errors import NoRuleError
-from gradrules.rules.special.declare import helper, no_closed_form
+from gradrules.rules.special.formulas import no_closed_form
 
 
 def _refuse(function: str, **unhandled: Any) -> None:
@@ -38,7 +39,7 @@ def _finite(x: Any) -> Any:
     return np.where(np.isfinite(x), x, 0)
 
 
-@stand_in(special.logsumexp)
+@builtin.composite(special.logsumexp)
 def _logsumexp(
     a: Any, axis: Any = None, b: Any = None, keepdims: Any = False, return_sign: Any = False
 ) -> Any:
@@ -73,21 +74,21 @@ def _weighted(a: Any, b: Any, axis: Any, return_sign: Any) -> tuple[Any, Any]:
     return np.log(np.abs(total) if return_sign else total) + top, np.sign(total)
 
 
-@stand_in(special.softmax)
+@builtin.composite(special.softmax)
 def _softmax(x: Any, axis: Any = None) -> Any:
     x = _inexact(x)
     terms = np.exp(x - _largest(x, axis))
     return terms / np.sum(terms, axis=axis, keepdims=True)
 
 
-@stand_in(special.log_softmax)
+@builtin.composite(special.log_softmax)
 def _log_softmax(x: Any, axis: Any = None) -> Any:
     x = _inexact(x)
     shifted = x - _finite(_largest(x, axis))
     return shifted - np.log(np.sum(np.exp(shifted), axis=axis, keepdims=True))
 
 
-@stand_in(special.softplus)
+@builtin.composite(getattr(special, "softplus", None))
 def _softplus(x: Any, **kwargs: Any) -> Any:
     return np.logaddexp(0, as_array(x), **kwargs)
 
@@ -100,16 +101,17 @@ def _zeta_partials(y: Any, s: Any, q: Any) -> Any:
     return no_closed_form("the exponent of zeta"), Thunk(lambda: -s * _hurwitz(s + 1, q))
 
 
-_hurwitz = helper(_zeta_values, _zeta_partials)
+_hurwitz = operation(_zeta_values).bind
+builtin.scalar_rule(_zeta_values, in_double=True)(_zeta_partials)
 
 
-@stand_in(special.zeta)
+@builtin.composite(special.zeta)
 def _zeta(x: Any, q: Any = None, out: Any = None) -> Any:
     _refuse("zeta", a_tracked_exponent=q is None, out=out is not None)
     return _hurwitz(as_operand(x), as_operand(q))
 
 
-@stand_in(special.polygamma)
+@builtin.composite(special.polygamma)
 def _polygamma(n: Any, x: Any) -> Any:
     n, x = as_array(n), as_array(x)
     _refuse("polygamma", a_tracked_order=is_tracked(n))
@@ -119,7 +121,7 @@ def _polygamma(n: Any, x: Any) -> Any:
     )
 
 
-@stand_in(special.multigammaln)
+@builtin.composite(special.multigammaln)
 def _multigammaln(a: Any, d: Any) -> Any:
     _refuse("multigammaln", a_tracked_dimension=is_tracked(d))
     a, d = as_array(a), decide(d)
@@ -133,15 +135,18 @@ def _lambertw_values(z: Any, k: Any, *, tol: float) -> Any:
     return special.lambertw(z, k, tol)
 
 
-_lambert = helper(_lambertw_values, lambda y, z, k, *, tol: (np.exp(-y) / (1 + y), None))
+_lambert = operation(_lambertw_values).bind
+builtin.scalar_rule(_lambertw_values, in_double=True)(
+    lambda y, z, k, *, tol: (np.exp(-y) / (1 + y), None)
+)
 
 
-@stand_in(special.lambertw)
+@builtin.composite(special.lambertw)
 def _lambertw(z: Any, k: Any = 0, tol: Any = 1e-8) -> Any:
     return _lambert(as_array(z), as_array(k), tol=float(decide(tol)))
 
 
-@stand_in(special.factorial)
+@builtin.composite(special.factorial)
 def _factorial(n: Any, exact: Any = False, extend: str = "zero") -> Any:
     n = as_array(n)
     _refuse("factorial", exact=exact, an_integer=n.dtype.kind in "biu")
@@ -152,7 +157,7 @@ def _factorial(n: Any, exact: Any = False, extend: str = "zero") -> Any:
     return np.where(n < 0, 0, special.gamma(np.where(n < 0, 0, n) + 1))[()]
 
 
-@stand_in(special.comb)
+@builtin.composite(special.comb)
 def _comb(N: Any, k: Any, *, exact: Any = False, repetition: Any = False) -> Any:
     _refuse("comb", exact=exact)
     N, k = as_array(N), as_array(k)
@@ -161,7 +166,7 @@ def _comb(N: Any, k: Any, *, exact: Any = False, repetition: Any = False) -> Any
     return np.where((k <= N) & (k >= 0), special.binom(N, k), 0)[()]
 
 
-@stand_in(special.perm)
+@builtin.composite(special.perm)
 def _perm(N: Any, k: Any, exact: Any = False) -> Any:
     _refuse("perm", exact=exact)
     N, k = as_array(N), as_array(k)
@@ -183,13 +188,14 @@ def _spherical_slope(n: Any, z: Any, kind: str) -> Any:
     return (down * n * below + up * (n + 1) * above) / (2 * n + 1)
 
 
-_spherical = helper(
-    _spherical_values, lambda y, n, z, *, kind: (None, _spherical_slope(n, z, kind))
+_spherical = operation(_spherical_values).bind
+builtin.scalar_rule(_spherical_values, in_double=True)(
+    lambda y, n, z, *, kind: (None, _spherical_slope(n, z, kind))
 )
 
 
 def _declare_spherical(kind: str) -> None:
-    @stand_in(getattr(special, f"spherical_{kind}"))
+    @builtin.composite(getattr(special, f"spherical_{kind}"))
     def call(n: Any, z: Any, derivative: Any = False) -> Any:
         n, z = as_array(n), as_array(z)
         _refuse(f"spherical_{kind}", a_tracked_order=is_tracked(n))
@@ -198,7 +204,7 @@ def _declare_spherical(kind: str) -> None:
 
 
 def _declare_bessel_slope(name: str, bessel: Any, down: int, up: int) -> None:
-    @stand_in(getattr(special, name))
+    @builtin.composite(getattr(special, name))
     def call(v: Any, z: Any, n: Any = 1) -> Any:
         v, z, n = as_operand(v), as_operand(z), decide(n)
         getattr(special, name)(0, 1.0, n)  # for its errors
@@ -216,11 +222,11 @@ _declare_bessel_slope("kvp", special.kv, -1, -1)
 _declare_bessel_slope("h1vp", special.hankel1, 1, -1)
 _declare_bessel_slope("h2vp", special.hankel2, 1, -1)
 if special.sinc is not np.sinc:
-    stand_in(special.sinc)(lambda x: np.sinc(as_array(x)))
+    builtin.composite(special.sinc)(lambda x: np.sinc(as_array(x)))
 
 
 def _declare_wrapped(function: Any, ufunc: np.ufunc) -> None:
-    stand_in(function)(lambda *args, **kwargs: ufunc(*map(as_operand, args), **kwargs))
+    builtin.composite(function)(lambda *args, **kwargs: ufunc(*map(as_operand, args), **kwargs))
 
 
 # With SCIPY_ARRAY_API set, some ufuncs become functions that call them.

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from gradrules import stop_gradient
+from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import decide, holds_tracked, is_tracked
-from gradrules.dispatch.standins import find, first_box, run_stand_in, stand_in
+from gradrules.core.operands import first_box
+from gradrules.core.operation import find_operation
+from gradrules.core.stopping import stop_gradient
 from gradrules.errors import NoRuleError
 from gradrules.rules.scipy._families import formulas_of
 from gradrules.rules.scipy._multivariate import as_real, dirichlet_logpdf, normal_logpdf
@@ -130,21 +132,27 @@ class _Frozen:
             raise _refusal(self.dist, name, " when frozen, except for one argument")
         args = (self.dist, *args, *kwargs.values(), *self.args)
         method = getattr(type(self.dist), name)
-        if (found := find(method)) is not None and first_box((args, self.kwds)) is not None:
-            return run_stand_in(found, args, self.kwds)
+        if (
+            (op := find_operation(method))
+            and op.composite
+            and first_box((args, self.kwds)) is not None
+        ):
+            return op.run_builtin(args, self.kwds)
         if holds_tracked((args, self.kwds)):
             raise _refusal(self.dist, name)
         return method(*map_leaves(decide, args), **map_leaves(decide, self.kwds))
 
 
-@stand_in(stats.rv_continuous.__call__, stats.rv_continuous.freeze, type(stats.dirichlet).__call__)
+@builtin.composite(
+    stats.rv_continuous.__call__, stats.rv_continuous.freeze, type(stats.dirichlet).__call__
+)
 def _freeze(dist: Any, /, *args: Any, **kwds: Any) -> _Frozen:
     if dist is stats.dirichlet:
         args, kwds = args[:1], {k: v for k, v in kwds.items() if k != "seed"}
     return _Frozen(dist, args, kwds)
 
 
-@stand_in(type(stats.multivariate_normal).__call__)
+@builtin.composite(type(stats.multivariate_normal).__call__)
 def _freeze_normal(
     dist: Any, mean: Any = None, cov: Any = 1, allow_singular: Any = False, seed: Any = None
 ) -> _Frozen:
@@ -154,9 +162,9 @@ def _freeze_normal(
 
 
 def _declare_univariate(name: str, base: type, frozen: type) -> None:
-    stand_in(getattr(base, name))(functools.partial(_evaluate, name))
+    builtin.composite(getattr(base, name))(functools.partial(_evaluate, name))
 
-    @stand_in(getattr(frozen, name))
+    @builtin.composite(getattr(frozen, name))
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _Frozen(self.dist, self.args, self.kwds)._call(name, *args, **kwargs)
 
@@ -164,10 +172,10 @@ def _declare_univariate(name: str, base: type, frozen: type) -> None:
 def _declare_multivariate(
     dist: Any, frozen: type, logpdf: Callable[..., Any], parameters: Callable[[Any], Any]
 ) -> None:
-    stand_in(type(dist).logpdf)(lambda _, *args, **kwargs: logpdf(*args, **kwargs))
-    stand_in(type(dist).pdf)(lambda _, *args, **kwargs: np.exp(logpdf(*args, **kwargs)))
-    stand_in(vars(frozen)["logpdf"])(lambda self, x: logpdf(x, *parameters(self)))
-    stand_in(vars(frozen)["pdf"])(lambda self, x: np.exp(logpdf(x, *parameters(self))))
+    builtin.composite(type(dist).logpdf)(lambda _, *args, **kwargs: logpdf(*args, **kwargs))
+    builtin.composite(type(dist).pdf)(lambda _, *args, **kwargs: np.exp(logpdf(*args, **kwargs)))
+    builtin.composite(vars(frozen)["logpdf"])(lambda self, x: logpdf(x, *parameters(self)))
+    builtin.composite(vars(frozen)["pdf"])(lambda self, x: np.exp(logpdf(x, *parameters(self))))
 
 
 for _base, _example in ((stats.rv_continuous, stats.norm()), (stats.rv_discrete, stats.poisson(1))):

@@ -4,24 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import _ufuncs as sp
 
+from gradrules.core import builtin
 from gradrules.core.tangents import NotImplementedTangent, Thunk
-from gradrules.rules.special.declare import no_closed_form, rule, several_outputs
+from gradrules.rules.special import ufuncs as sp
+from gradrules.rules.special.formulas import each_output, no_closed_form
 
 _ORDER = no_closed_form("the order")
 _NOT_HOLOMORPHIC = NotImplementedTangent(
     "its scaling is not holomorphic, so for complex arguments scale the unscaled function yourself"
 )
 
-rule("j0")(lambda y, x: -sp.j1(x))
-rule("y0")(lambda y, x: -sp.y1(x))
-rule("i0")(lambda y, x: sp.i1(x))
-rule("k0")(lambda y, x: -sp.k1(x))
-rule("j1")(lambda y, x: (sp.j0(x) - sp.jv(2, x)) / 2)
-rule("y1")(lambda y, x: sp.y0(x) - y / x)
-rule("i1")(lambda y, x: (sp.i0(x) + sp.iv(2, x)) / 2)
-rule("k1")(lambda y, x: -sp.k0(x) - y / x)
+builtin.scalar_rule(sp.j0, in_double=True)(lambda y, x: -sp.j1(x))
+builtin.scalar_rule(sp.y0, in_double=True)(lambda y, x: -sp.y1(x))
+builtin.scalar_rule(sp.i0, in_double=True)(lambda y, x: sp.i1(x))
+builtin.scalar_rule(sp.k0, in_double=True)(lambda y, x: -sp.k1(x))
+builtin.scalar_rule(sp.j1, in_double=True)(lambda y, x: (sp.j0(x) - sp.jv(2, x)) / 2)
+builtin.scalar_rule(sp.y1, in_double=True)(lambda y, x: sp.y0(x) - y / x)
+builtin.scalar_rule(sp.i1, in_double=True)(lambda y, x: (sp.i0(x) + sp.iv(2, x)) / 2)
+builtin.scalar_rule(sp.k1, in_double=True)(lambda y, x: -sp.k0(x) - y / x)
 
 
 def _slope(f: Any, v: Any, x: Any, below: float, above: float) -> Any:
@@ -33,21 +34,25 @@ def _by_recurrence(f: Any, below: int, above: int) -> Callable[..., Any]:
     return lambda y, v, x: (_ORDER, Thunk(lambda: _slope(f, v, x, below, above)))
 
 
-for _name in ("jv", "yv", "hankel1", "hankel2"):
-    rule(_name)(_by_recurrence(getattr(sp, _name), 1, -1))
-rule("iv")(_by_recurrence(sp.iv, 1, 1))
-rule("kv")(_by_recurrence(sp.kv, -1, -1))
+for _ufunc in (sp.jv, sp.yv, sp.hankel1, sp.hankel2):
+    builtin.scalar_rule(_ufunc, in_double=True)(_by_recurrence(_ufunc, 1, -1))
+builtin.scalar_rule(sp.iv, in_double=True)(_by_recurrence(sp.iv, 1, 1))
+builtin.scalar_rule(sp.kv, in_double=True)(_by_recurrence(sp.kv, -1, -1))
 # SciPy truncates the orders of these two.
-rule("yn")(lambda y, n, x: (None, Thunk(lambda: _slope(sp.yv, np.trunc(n), x, 1, -1))))
-rule("kn")(lambda y, n, x: (None, Thunk(lambda: _slope(sp.kv, np.trunc(n), x, -1, -1))))
+builtin.scalar_rule(sp.yn, in_double=True)(
+    lambda y, n, x: (None, Thunk(lambda: _slope(sp.yv, np.trunc(n), x, 1, -1)))
+)
+builtin.scalar_rule(sp.kn, in_double=True)(
+    lambda y, n, x: (None, Thunk(lambda: _slope(sp.kv, np.trunc(n), x, -1, -1)))
+)
 
 
 def _for_real(partials: Callable[..., Any]) -> Callable[..., Any]:
     return lambda y, v, x: (_ORDER, _NOT_HOLOMORPHIC) if x.dtype.kind == "c" else partials(y, v, x)
 
 
-rule("jve")(_for_real(_by_recurrence(sp.jve, 1, -1)))
-rule("yve")(_for_real(_by_recurrence(sp.yve, 1, -1)))
+builtin.scalar_rule(sp.jve, in_double=True)(_for_real(_by_recurrence(sp.jve, 1, -1)))
+builtin.scalar_rule(sp.yve, in_double=True)(_for_real(_by_recurrence(sp.yve, 1, -1)))
 
 
 def _scaled_slope(y: Any, v: Any, x: Any, turn: Any, near: Any, valid: Any = True) -> Any:
@@ -67,18 +72,20 @@ def _i_slope(y: Any, v: Any, x: Any, unscaled: Any) -> Any:
     return _scaled_slope(y, v, x, np.where(x < 0, 1.0, -1.0), unscaled - np.sign(x) * y)
 
 
-rule("i0e")(lambda y, x: _i_slope(y, 0, x, sp.i1e(x)))
-rule("k0e")(lambda y, x: _scaled_slope(y, 0, x, 1, y - sp.k1e(x)))
-rule("k1e")(lambda y, x: _scaled_slope(y, 1, x, 1, y - sp.k0e(x) - y / x))
+builtin.scalar_rule(sp.i0e, in_double=True)(lambda y, x: _i_slope(y, 0, x, sp.i1e(x)))
+builtin.scalar_rule(sp.k0e, in_double=True)(lambda y, x: _scaled_slope(y, 0, x, 1, y - sp.k1e(x)))
+builtin.scalar_rule(sp.k1e, in_double=True)(
+    lambda y, x: _scaled_slope(y, 1, x, 1, y - sp.k0e(x) - y / x)
+)
 
 
-@rule("i1e")
+@builtin.scalar_rule(sp.i1e, in_double=True)
 def _i1e(y: Any, x: Any) -> Any:
     second = sp.ive(2, np.where(np.abs(x) > 50, 0, x))  # not used there, and NaN far out
     return _i_slope(y, 1, x, (sp.i0e(x) + second) / 2)
 
 
-@rule("ive")
+@builtin.scalar_rule(sp.ive, in_double=True)
 @_for_real
 def _ive(y: Any, v: Any, x: Any) -> Any:
     return _ORDER, Thunk(lambda: _i_slope(y, v, x, _slope(sp.ive, v, x, 1, 1)))
@@ -95,12 +102,12 @@ def _scaled_by_exp(f: Any, turn: complex, below: int) -> Callable[..., Any]:
     return partials
 
 
-rule("kve")(_scaled_by_exp(sp.kve, 1, -1))
-rule("hankel1e")(_scaled_by_exp(sp.hankel1e, -1j, 1))
-rule("hankel2e")(_scaled_by_exp(sp.hankel2e, 1j, 1))
+builtin.scalar_rule(sp.kve, in_double=True)(_scaled_by_exp(sp.kve, 1, -1))
+builtin.scalar_rule(sp.hankel1e, in_double=True)(_scaled_by_exp(sp.hankel1e, -1j, 1))
+builtin.scalar_rule(sp.hankel2e, in_double=True)(_scaled_by_exp(sp.hankel2e, 1j, 1))
 
 
-@several_outputs("airy")
+@each_output(sp.airy)
 def _airy(x: Any) -> Any:
     ai, ai_slope, bi, bi_slope = sp.airy(x)
     return ai_slope, Thunk(lambda: x * ai), bi_slope, Thunk(lambda: x * bi)

@@ -4,19 +4,44 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import _ufuncs as sp
 
+from gradrules.core import builtin
+from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
-from gradrules.rules.special.declare import helper, no_closed_form, rule
+from gradrules.rules.special import ufuncs as sp
+from gradrules.rules.special.formulas import no_closed_form, series
 
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+_ARCTANH_TAIL = [1 / (2 * k + 3) for k in range(9)]
 _SHAPE = no_closed_form("a shape parameter")
+
+
+def _stirling_error(n: Any) -> Any:
+    """log(n!) less Stirling's formula."""
+    direct = sp.gammaln(n + 1) - (n + 0.5) * np.log(n) + n - np.log(2 * np.pi) / 2
+    return np.where(n > 15, series(1 / (n * n), _STIRLING) / n, direct)
+
+
+def _deviance(k: Any, mean: Any) -> Any:
+    """k log(k / mean) + mean - k, also where its terms cancel."""
+    v = (k - mean) / (k + mean)
+    near = (k - mean) * v + 2 * k * v**3 * series(v * v, _ARCTANH_TAIL)
+    return np.where(np.abs(v) < 0.1, near, k * np.log(k / mean) + mean - k)
+
+
+def _log_poisson(k: Any, mean: Any) -> Any:
+    """The log of mean**k exp(-mean) / k!, in Loader's saddle-point form, for large arguments."""
+    return -_stirling_error(k) - _deviance(k, mean) - np.log(2 * np.pi * k) / 2
 
 
 def gamma_density(a: Any, x: Any) -> Any:
     large = (a > 20) & (x > 1) & (x < np.inf)  # where the logarithms would cancel
     x_power = sp.xlogy(a - 1, np.where(x == np.inf, 1, x))
-    usual = np.exp(x_power - x - sp.gammaln(a))
-    return np.where(large, sp._igam_fac(a, x) / np.where(large, x, 1), usual)[()]
+    density = np.exp(x_power - x - sp.gammaln(a))
+    if np.any(large):
+        a, x = np.where(large, a, 1.0), np.where(large, x, 1.0)
+        density = np.where(large, np.exp(_log_poisson(a, x)) * (a / x), density)
+    return density[()]
 
 
 def _gamma_partials(y: Any, a: Any, x: Any) -> Any:
@@ -24,17 +49,24 @@ def _gamma_partials(y: Any, a: Any, x: Any) -> Any:
 
 
 def beta_density(a: Any, b: Any, x: Any) -> Any:
-    large = (a + b > 40) & (x > 1e-100) & (x < 1)  # where the logarithms would cancel
-    usual = np.exp(sp.xlogy(a - 1, x) + sp.xlog1py(b - 1, -x) - sp.betaln(a, b))
-    return np.where(large, sp._beta_pdf(np.where(large, x, 0.5), a, b), usual)[()]
+    large = (a + b > 40) & (np.minimum(a, b) > 0) & (x > 1e-100) & (x < 1)  # as for the gamma
+    density = np.exp(sp.xlogy(a - 1, x) + sp.xlog1py(b - 1, -x) - sp.betaln(a, b))
+    if np.any(large):
+        a, b, x = (np.where(large, value, 0.5) for value in (a, b, x))
+        n = a + b
+        binomial = _log_poisson(a, n * x) + _log_poisson(b, n * (1 - x)) - _log_poisson(n, n)
+        density = np.where(large, np.exp(binomial + np.log(a / n * b / x / (1 - x))), density)
+    return density[()]
 
 
 def _beta_partials(y: Any, a: Any, b: Any, x: Any) -> Any:
     return _SHAPE, _SHAPE, Thunk(lambda: y * ((a - 1) / x - (b - 1) / (1 - x)))
 
 
-_gamma_inside = helper(gamma_density, _gamma_partials)
-_beta_inside = helper(beta_density, _beta_partials)
+_gamma_inside = operation(gamma_density).bind
+builtin.scalar_rule(gamma_density, in_double=True)(_gamma_partials)
+_beta_inside = operation(beta_density).bind
+builtin.scalar_rule(beta_density, in_double=True)(_beta_partials)
 
 
 # At the ends of the support only the form with powers has all its derivatives.
@@ -98,7 +130,9 @@ def _family(density: Callable[..., Any], in_parameters: Any, names: str) -> None
 
     for i, name in enumerate(names.split()):
         if name != "-":
-            rule(name)(partials(-1 if i % 2 else 1, inverse=i > 1))
+            builtin.scalar_rule(getattr(sp, name), in_double=True)(
+                partials(-1 if i % 2 else 1, inverse=i > 1)
+            )
 
 
 _family(_gamma, _SHAPE, "gammainc gammaincc gammaincinv gammainccinv")
@@ -122,10 +156,10 @@ def _finite_at_zero(density: Any, x: Any) -> Any:
     return np.where((x == 0) & np.isinf(density), 0, density)
 
 
-rule("gdtr")(lambda y, *args: _gdtr(1, *args))
-rule("gdtrc")(lambda y, *args: _gdtr(-1, *args))
+builtin.scalar_rule(sp.gdtr, in_double=True)(lambda y, *args: _gdtr(1, *args))
+builtin.scalar_rule(sp.gdtrc, in_double=True)(lambda y, *args: _gdtr(-1, *args))
 
 
-@rule("gdtrix")
+@builtin.scalar_rule(sp.gdtrix, in_double=True)
 def _gdtrix(y: Any, rate: Any, shape: Any, p: Any) -> Any:
     return Thunk(lambda: -y / rate), _SHAPE, Thunk(lambda: 1 / (rate * _gamma(shape, rate * y)))

@@ -4,32 +4,35 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import _ufuncs as sp
 
+from gradrules.core import builtin
 from gradrules.core.tangents import Thunk
-from gradrules.rules.special.declare import either, piecewise_constant, rule, series
+from gradrules.rules.special import ufuncs as sp
+from gradrules.rules.special.formulas import either, series
 
 _DEGREE = math.pi / 180
 _EXPREL_SLOPE = [(k + 1) / math.factorial(k + 2) for k in range(19)]
 
-piecewise_constant("round")
-rule("cbrt")(lambda y, x: 1 / (3 * y * y))
-rule("exp2")(lambda y, x: math.log(2) * y)
-rule("exp10")(lambda y, x: math.log(10) * y)
-rule("expm1")(lambda y, x: np.exp(x))
-rule("log1p")(lambda y, x: 1 / (1 + x))
-rule("cosm1")(lambda y, x: -np.sin(x))
-rule("sindg")(lambda y, x: _DEGREE * sp.cosdg(x))
-rule("cosdg")(lambda y, x: -_DEGREE * sp.sindg(x))
-rule("tandg")(lambda y, x: _DEGREE * (1 + y * y))
-rule("cotdg")(lambda y, x: -_DEGREE * (1 + y * y))
-rule("radian")(lambda y, d, m, s: (_DEGREE, _DEGREE / 60, _DEGREE / 3600))
-rule("_sinpi")(lambda y, x: np.pi * sp._cospi(x))
-rule("_cospi")(lambda y, x: -np.pi * sp._sinpi(x))
-rule("expit")(lambda y, x: y * sp.expit(-x))  # 1 - y cancels in the right tail
-rule("log_expit")(lambda y, x: sp.expit(-x))
-rule("logit")(lambda y, x: 1 / (x * (1 - x)))
-rule("entr")(lambda y, x: -1 - np.log(x))
+builtin.constant(sp.round)
+builtin.scalar_rule(sp.cbrt, in_double=True)(lambda y, x: 1 / (3 * y * y))
+builtin.scalar_rule(sp.exp2, in_double=True)(lambda y, x: math.log(2) * y)
+builtin.scalar_rule(sp.exp10, in_double=True)(lambda y, x: math.log(10) * y)
+builtin.scalar_rule(sp.expm1, in_double=True)(lambda y, x: np.exp(x))
+builtin.scalar_rule(sp.log1p, in_double=True)(lambda y, x: 1 / (1 + x))
+builtin.scalar_rule(sp.cosm1, in_double=True)(lambda y, x: -np.sin(x))
+builtin.scalar_rule(sp.sindg, in_double=True)(lambda y, x: _DEGREE * sp.cosdg(x))
+builtin.scalar_rule(sp.cosdg, in_double=True)(lambda y, x: -_DEGREE * sp.sindg(x))
+builtin.scalar_rule(sp.tandg, in_double=True)(lambda y, x: _DEGREE * (1 + y * y))
+builtin.scalar_rule(sp.cotdg, in_double=True)(lambda y, x: -_DEGREE * (1 + y * y))
+builtin.scalar_rule(sp.radian, in_double=True)(
+    lambda y, d, m, s: (_DEGREE, _DEGREE / 60, _DEGREE / 3600)
+)
+builtin.scalar_rule(sp.expit, in_double=True)(
+    lambda y, x: y * sp.expit(-x)
+)  # 1 - y cancels in the right tail
+builtin.scalar_rule(sp.log_expit, in_double=True)(lambda y, x: sp.expit(-x))
+builtin.scalar_rule(sp.logit, in_double=True)(lambda y, x: 1 / (x * (1 - x)))
+builtin.scalar_rule(sp.entr, in_double=True)(lambda y, x: -1 - np.log(x))
 
 
 def _over(x: Any, y: Any) -> Any:
@@ -43,22 +46,22 @@ def _log_ratio(x: Any, y: Any) -> Any:
     return np.where(close, np.log1p(gap), np.log(x) - np.log(y))
 
 
-@rule("xlogy")
+@builtin.scalar_rule(sp.xlogy, in_double=True)
 def _xlogy(result: Any, x: Any, y: Any) -> Any:
     return Thunk(lambda: np.log(y.astype(result.dtype))), Thunk(lambda: _over(x, y))
 
 
-@rule("xlog1py")
+@builtin.scalar_rule(sp.xlog1py, in_double=True)
 def _xlog1py(result: Any, x: Any, y: Any) -> Any:
     return Thunk(lambda: sp.log1p(y.astype(result.dtype))), Thunk(lambda: _over(x, 1 + y))
 
 
-@rule("rel_entr")
+@builtin.scalar_rule(sp.rel_entr, in_double=True)
 def _rel_entr(result: Any, x: Any, y: Any) -> Any:
     return Thunk(lambda: _log_ratio(x, y) + 1), Thunk(lambda: -_over(x, y))
 
 
-@rule("kl_div")
+@builtin.scalar_rule(sp.kl_div, in_double=True)
 def _kl_div(result: Any, x: Any, y: Any) -> Any:
     def in_y() -> Any:
         close = np.abs(x - y) < y / 2
@@ -67,7 +70,7 @@ def _kl_div(result: Any, x: Any, y: Any) -> Any:
     return Thunk(lambda: _log_ratio(x, y)), Thunk(in_y)
 
 
-@rule("huber")
+@builtin.scalar_rule(sp.huber, in_double=True)
 def _huber(y: Any, delta: Any, r: Any) -> Any:
     inside = np.abs(r) <= delta
     return (
@@ -76,7 +79,7 @@ def _huber(y: Any, delta: Any, r: Any) -> Any:
     )
 
 
-@rule("pseudo_huber")
+@builtin.scalar_rule(sp.pseudo_huber, in_double=True)
 def _pseudo_huber(y: Any, delta: Any, r: Any) -> Any:
     h = np.hypot(np.where((delta == 0) & (r == 0), 1, delta), r)
     return Thunk(lambda: h * (r / h * (r / (h + delta))) ** 2), Thunk(lambda: delta * (r / h))
@@ -91,12 +94,12 @@ def _exprel_slope(x: Any) -> Any:
     )
 
 
-@rule("exprel")
+@builtin.scalar_rule(sp.exprel, in_double=True)
 def _exprel(y: Any, x: Any) -> Any:
     return _exprel_slope(x)
 
 
-@rule("powm1")
+@builtin.scalar_rule(sp.powm1, in_double=True)
 def _powm1(result: Any, x: Any, y: Any) -> Any:
     return (
         Thunk(lambda: y * np.where((x == 0) & (y == 0), 1, x) ** (y - 1)),
@@ -109,7 +112,7 @@ def _in_lambda(log: Any, lmbda: Any) -> Any:
     return log * log * _exprel_slope(lmbda * log)
 
 
-@rule("boxcox")
+@builtin.scalar_rule(sp.boxcox, in_double=True)
 def _boxcox(y: Any, x: Any, lmbda: Any) -> Any:
     def in_lambda() -> Any:
         return np.where(x == 0, y * y, _in_lambda(np.log(np.where(x == 0, 1, x)), lmbda))
@@ -117,7 +120,7 @@ def _boxcox(y: Any, x: Any, lmbda: Any) -> Any:
     return Thunk(lambda: x ** (lmbda - 1)), Thunk(in_lambda)
 
 
-@rule("boxcox1p")
+@builtin.scalar_rule(sp.boxcox1p, in_double=True)
 def _boxcox1p(y: Any, x: Any, lmbda: Any) -> Any:
     def in_lambda() -> Any:
         return np.where(x == -1, y * y, _in_lambda(np.log1p(np.where(x == -1, 0, x)), lmbda))
@@ -125,7 +128,7 @@ def _boxcox1p(y: Any, x: Any, lmbda: Any) -> Any:
     return Thunk(lambda: (1 + x) ** (lmbda - 1)), Thunk(in_lambda)
 
 
-@rule("inv_boxcox", "inv_boxcox1p")
+@builtin.scalar_rule(sp.inv_boxcox, sp.inv_boxcox1p, in_double=True)
 def _inv_boxcox(result: Any, y: Any, lmbda: Any) -> Any:
     x = sp.inv_boxcox(y, lmbda)
     small = x < 0.5

@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import _ufuncs as sp
 
+from gradrules.core import builtin
+from gradrules.core.operation import operation
 from gradrules.core.tangents import NotImplementedTangent, Thunk
-from gradrules.rules.special.declare import helper, no_closed_form, rule, several_outputs
+from gradrules.rules.special import ufuncs as sp
+from gradrules.rules.special.formulas import each_output, no_closed_form
 
 _STEP = 0.35
 
@@ -36,17 +38,18 @@ def _carlson_partials(y: Any, *args: Any, powers: tuple[float, ...], scale: floa
     return tuple(partial(i) for i in range(len(args)))
 
 
-_carlson = helper(carlson_integral, _carlson_partials)
+_carlson = operation(carlson_integral).bind
+builtin.scalar_rule(carlson_integral, in_double=True)(_carlson_partials)
 
 
-@rule("elliprd")
+@builtin.scalar_rule(sp.elliprd, in_double=True)
 def _elliprd(y: Any, *args: Any) -> Any:
     if y.dtype.kind == "c":
         return (NotImplementedTangent("it is written only for real arguments"),) * 3
     return _carlson_partials(y, *args, powers=(0.5, 0.5, 1.5), scale=1.5)
 
 
-@rule("elliprf")
+@builtin.scalar_rule(sp.elliprf, in_double=True)
 def _elliprf(result: Any, x: Any, y: Any, z: Any) -> Any:
     return (
         Thunk(lambda: -sp.elliprd(y, z, x) / 6),
@@ -63,9 +66,9 @@ def _e_slope(m: Any) -> Any:
     return -sp.elliprd(0, 1 - m, 1) / 6
 
 
-rule("ellipk")(lambda y, m: _k_slope(m))
-rule("ellipe")(lambda y, m: _e_slope(m))
-rule("ellipkm1")(lambda y, p: -sp.elliprd(0, 1, p) / 6)
+builtin.scalar_rule(sp.ellipk, in_double=True)(lambda y, m: _k_slope(m))
+builtin.scalar_rule(sp.ellipe, in_double=True)(lambda y, m: _e_slope(m))
+builtin.scalar_rule(sp.ellipkm1, in_double=True)(lambda y, p: -sp.elliprd(0, 1, p) / 6)
 
 
 def _reduced(phi: Any, m: Any) -> tuple[Any, Any, Any, Any]:
@@ -75,7 +78,7 @@ def _reduced(phi: Any, m: Any) -> tuple[Any, Any, Any, Any]:
     return turns, sin * np.sign(cos), cos * cos, cos * cos + (1 - m) * sin * sin
 
 
-@rule("ellipkinc")
+@builtin.scalar_rule(sp.ellipkinc, in_double=True)
 def _ellipkinc(y: Any, phi: Any, m: Any) -> Any:
     turns, sin, cos2, delta2 = _reduced(phi, m)
 
@@ -86,7 +89,7 @@ def _ellipkinc(y: Any, phi: Any, m: Any) -> Any:
     return Thunk(lambda: 1 / np.sqrt(delta2)), Thunk(in_m)
 
 
-@rule("ellipeinc")
+@builtin.scalar_rule(sp.ellipeinc, in_double=True)
 def _ellipeinc(y: Any, phi: Any, m: Any) -> Any:
     turns, sin, cos2, delta2 = _reduced(phi, m)
 
@@ -97,7 +100,7 @@ def _ellipeinc(y: Any, phi: Any, m: Any) -> Any:
     return Thunk(lambda: np.sqrt(delta2)), Thunk(in_m)
 
 
-@rule("agm")
+@builtin.scalar_rule(sp.agm, in_double=True)
 def _agm(y: Any, a: Any, b: Any) -> Any:
     def slope(mine: Any, other: Any) -> Any:
         return 2 / (3 * np.pi) * mine * sp.elliprd(0, other * other, mine * mine)
@@ -105,7 +108,7 @@ def _agm(y: Any, a: Any, b: Any) -> Any:
     return Thunk(lambda: slope(a / y, b / y)), Thunk(lambda: slope(b / y, a / y))
 
 
-@several_outputs("ellipj")
+@each_output(sp.ellipj)
 def _ellipj(u: Any, m: Any) -> Any:
     sn, cn, dn, _ = sp.ellipj(u, m)
     in_m = no_closed_form("the parameter m of ellipj")

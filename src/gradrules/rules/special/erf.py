@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import _ufuncs as sp
 
+from gradrules.core import builtin
 from gradrules.core.tangents import Thunk
-from gradrules.rules.special.declare import either, rule, series
+from gradrules.rules.special import ufuncs as sp
+from gradrules.rules.special.formulas import either, series
 
 _PEAK = 2 / math.sqrt(math.pi)  # the slope of erf at 0
 _ROOT_2 = math.sqrt(2)
@@ -18,27 +19,27 @@ def _normal_density(x: Any) -> Any:
     return np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
 
 
-@rule("erf")
+@builtin.scalar_rule(sp.erf, in_double=True)
 def _erf(y: Any, x: Any) -> Any:
     return _PEAK * np.exp(-x * x)
 
 
-@rule("erfc")
+@builtin.scalar_rule(sp.erfc, in_double=True)
 def _erfc(y: Any, x: Any) -> Any:
     return -_PEAK * np.exp(-x * x)
 
 
-@rule("erfi")
+@builtin.scalar_rule(sp.erfi, in_double=True)
 def _erfi(y: Any, x: Any) -> Any:
     return _PEAK * np.exp(x * x)
 
 
-@rule("erfinv")
+@builtin.scalar_rule(sp.erfinv, in_double=True)
 def _erfinv(y: Any, x: Any) -> Any:
     return np.exp(y * y) / _PEAK
 
 
-@rule("erfcinv")
+@builtin.scalar_rule(sp.erfcinv, in_double=True)
 def _erfcinv(y: Any, x: Any) -> Any:
     return -np.exp(y * y) / _PEAK
 
@@ -61,28 +62,28 @@ def _erfcx_slope(x: Any) -> Any:
     return either(is_far, x, (far, 9), (lambda x: 2 * x * sp.erfcx(x) - _PEAK, 0))
 
 
-@rule("erfcx")
+@builtin.scalar_rule(sp.erfcx, in_double=True)
 def _erfcx(y: Any, x: Any) -> Any:
     return _erfcx_slope(x)
 
 
-@rule("wofz")
+@builtin.scalar_rule(sp.wofz, in_double=True)
 def _wofz(y: Any, z: Any) -> Any:
     return -1j * _erfcx_slope(-1j * z)
 
 
-@rule("dawsn")
+@builtin.scalar_rule(sp.dawsn, in_double=True)
 def _dawsn(y: Any, x: Any) -> Any:
     is_far = np.abs(np.real(x)) > np.hypot(8, np.imag(x))
     return either(is_far, x, (lambda x: -_tail(x, 1), 9), (lambda x: 1 - 2 * x * sp.dawsn(x), 0))
 
 
-@rule("ndtr")
+@builtin.scalar_rule(sp.ndtr, in_double=True)
 def _ndtr(y: Any, x: Any) -> Any:
     return _normal_density(x)
 
 
-@rule("ndtri")
+@builtin.scalar_rule(sp.ndtri, in_double=True)
 def _ndtri(y: Any, p: Any) -> Any:
     return 1 / _normal_density(y)
 
@@ -96,17 +97,17 @@ def _log_ndtr_slope(x: Any) -> Any:
     )
 
 
-@rule("log_ndtr")
+@builtin.scalar_rule(sp.log_ndtr, in_double=True)
 def _log_ndtr(y: Any, x: Any) -> Any:
     return _log_ndtr_slope(x)
 
 
-@rule("ndtri_exp")
+@builtin.scalar_rule(sp.ndtri_exp, in_double=True)
 def _ndtri_exp(y: Any, x: Any) -> Any:
     return 1 / _log_ndtr_slope(y)
 
 
-@rule("owens_t")
+@builtin.scalar_rule(sp.owens_t, in_double=True)
 def _owens_t(y: Any, h: Any, a: Any) -> Any:
     return (
         Thunk(lambda: -0.5 * _normal_density(h) * sp.erf(a * h / _ROOT_2)),

@@ -4,27 +4,24 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.special import _ufuncs as sp
+from scipy import special
 
+from gradrules.core import builtin
+from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
-from gradrules.rules.special.declare import (
-    either,
-    helper,
-    no_closed_form,
-    piecewise_constant,
-    rule,
-)
+from gradrules.rules.special import ufuncs as sp
+from gradrules.rules.special.formulas import cos_pi, either, no_closed_form, sin_pi
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
 
-piecewise_constant("gammasgn")
+builtin.constant(sp.gammasgn)
 
 
 def hurwitz_zeta(q: Any, *, s: int) -> Any:
     """SciPy's takes no complex `q`. For that, this is the Euler-Maclaurin formula."""
     if not np.iscomplexobj(q):
-        return sp._zeta(s, q)
+        return special.zeta(s, q)
     r = 1 / (q + 16)
     total = sum((1 / (q + k)) ** s for k in range(16)) + r ** (s - 1) / (s - 1) + r**s / 2
     for k, b in enumerate(_BERNOULLI, 1):
@@ -36,7 +33,8 @@ def _hurwitz_partial(y: Any, q: Any, *, s: int) -> Any:
     return -s * _hurwitz(q, s=s + 1)
 
 
-_hurwitz = helper(hurwitz_zeta, _hurwitz_partial)
+_hurwitz = operation(hurwitz_zeta).bind
+builtin.scalar_rule(hurwitz_zeta, in_double=True)(_hurwitz_partial)
 
 
 def _polygamma(n: int, x: Any) -> Any:
@@ -48,20 +46,20 @@ def digamma(x: Any) -> Any:
     y = np.array(sp.psi(x))
     left = (np.real(x) < 0) & (np.imag(x) == 0) & np.isfinite(y)
     x = np.asarray(x)[left]
-    y[left] = sp.psi(1 - x) - np.pi * sp._cospi(x) / sp._sinpi(x)
+    y[left] = sp.psi(1 - x) - np.pi * cos_pi.bind(x) / sin_pi.bind(x)
     return y[()]
 
 
-@rule("psi")
+@builtin.scalar_rule(sp.psi, digamma, in_double=True)
 def _psi(y: Any, x: Any) -> Any:
     def reflected(x: Any) -> Any:  # the sum for zeta would take -x terms to pass the poles
-        return (np.pi / sp._sinpi(x)) ** 2 - _polygamma(1, 1 - x)
+        return (np.pi / sin_pi.bind(x)) ** 2 - _polygamma(1, 1 - x)
 
     left = (np.real(x) < 0) & (np.abs(np.imag(x)) < 20)
     return either(left, x, (reflected, -0.5), (lambda x: _polygamma(1, x), 1))
 
 
-_digamma = helper(digamma, _psi)
+_digamma = operation(digamma).bind
 
 
 def _near_pole(x: Any) -> Any:
@@ -85,38 +83,39 @@ def _step_partials(y: Any, a: Any, b: Any, *, n: int) -> Any:
     return Thunk(lambda: _step(a, b, n=n + 1)), Thunk(lambda: _polygamma(n + 1, a + b))
 
 
-_step = helper(polygamma_step, _step_partials)
+_step = operation(polygamma_step).bind
+builtin.scalar_rule(polygamma_step, in_double=True)(_step_partials)
 
 
-@rule("gammaln", "loggamma")
+@builtin.scalar_rule(sp.gammaln, sp.loggamma, in_double=True)
 def _gammaln(y: Any, x: Any) -> Any:
     return _digamma(x)
 
 
-@rule("gamma")
+@builtin.scalar_rule(sp.gamma, in_double=True)
 def _gamma(y: Any, x: Any) -> Any:
     return y * _digamma(x)
 
 
 def _rgamma_slope(x: Any) -> Any:
     def reflected(x: Any) -> Any:  # the zeros of rgamma are the poles of psi
-        return sp.gamma(1 - x) * (sp._cospi(x) - _digamma(1 - x) * sp._sinpi(x) / np.pi)
+        return sp.gamma(1 - x) * (cos_pi.bind(x) - _digamma(1 - x) * sin_pi.bind(x) / np.pi)
 
     left = (np.real(x) < 0.5) & (np.abs(np.imag(x)) < 1)
     return either(left, x, (reflected, 0), (lambda x: -_digamma(x) * sp.rgamma(x), 1))
 
 
-@rule("rgamma")
+@builtin.scalar_rule(sp.rgamma, in_double=True)
 def _rgamma(y: Any, x: Any) -> Any:
     return _rgamma_slope(x)
 
 
-@rule("_zeta")
+@builtin.scalar_rule(sp._zeta, in_double=True)
 def _zeta(y: Any, s: Any, q: Any) -> Any:
     return no_closed_form("the exponent"), Thunk(lambda: -s * sp._zeta(s + 1, q))
 
 
-@rule("betaln")
+@builtin.scalar_rule(sp.betaln, in_double=True)
 def _betaln(y: Any, a: Any, b: Any) -> Any:
     return Thunk(lambda: -_step(a, b, n=0)), Thunk(lambda: -_step(b, a, n=0))
 
@@ -126,7 +125,7 @@ def _ratio_slope(top: Any, bottom: Any) -> Any:
     return sp.gamma(top) * (_rgamma_slope(bottom) + _digamma(top) * sp.rgamma(bottom))
 
 
-@rule("beta")
+@builtin.scalar_rule(sp.beta, in_double=True)
 def _beta(y: Any, a: Any, b: Any) -> Any:
     def slope(a: Any, b: Any) -> Any:
         zero = _near_pole(a + b) & ~_near_pole(a) & ~_near_pole(b)
@@ -137,7 +136,7 @@ def _beta(y: Any, a: Any, b: Any) -> Any:
     return Thunk(lambda: slope(a, b)), Thunk(lambda: slope(b, a))
 
 
-@rule("poch")
+@builtin.scalar_rule(sp.poch, in_double=True)
 def _poch(y: Any, z: Any, m: Any) -> Any:
     def in_z() -> Any:
         zero = _near_pole(z) & ~_near_pole(z + m)
@@ -147,14 +146,14 @@ def _poch(y: Any, z: Any, m: Any) -> Any:
     return Thunk(in_z), Thunk(lambda: y * _digamma(z + m))
 
 
-@rule("binom")
+@builtin.scalar_rule(sp.binom, in_double=True)
 def _binom(y: Any, n: Any, k: Any) -> Any:
     # Around its zeros it is beta(n + 1, u) * sin(pi * u) / pi, with u = k - n or u = -k.
     above = _near_pole(n - k + 1) & ~_near_pole(n + 1)
     zero = above | (_near_pole(k + 1) & ~_near_pole(n + 1))
     u, top = np.where(above, k - n, np.where(zero, -k, 1)), np.where(zero, n + 1, 1)
-    size, sine = sp.beta(top, u), sp._sinpi(u) / np.pi
-    in_u = size * (sp._cospi(u) - _step(u, top, n=0) * sine)
+    size, sine = sp.beta(top, u), sin_pi.bind(u) / np.pi
+    in_u = size * (cos_pi.bind(u) - _step(u, top, n=0) * sine)
     k = np.where(zero, 0, k)
 
     def in_n() -> Any:

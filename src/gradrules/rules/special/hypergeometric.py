@@ -4,16 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import _ufuncs as sp
 
+from gradrules.core import builtin
 from gradrules.core.tangents import Thunk
-from gradrules.rules.special.declare import is_pole, no_closed_form, rule
+from gradrules.rules.special import ufuncs as sp
+from gradrules.rules.special.formulas import is_pole, no_closed_form
 
 _PARAMETER = no_closed_form("a degree or parameter")
 
 
 def _in_last(name: str, slope: Callable[..., Any]) -> None:
-    rule(name)(lambda y, *args: (*[_PARAMETER] * (len(args) - 1), Thunk(lambda: slope(*args))))
+    builtin.scalar_rule(getattr(sp, name), in_double=True)(
+        lambda y, *args: (*[_PARAMETER] * (len(args) - 1), Thunk(lambda: slope(*args)))
+    )
 
 
 def _unless_constant(factor: Any, x: Any) -> Any:

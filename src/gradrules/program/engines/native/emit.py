@@ -10,9 +10,9 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+from gradrules.core.values import Shape
 from gradrules.program.engines.native import graph as g
-from gradrules.program.engines.native.graph import Buffer, IndexMap, Node, Shape
-from gradrules.program.engines.native.schedule import Group
+from gradrules.program.engines.native.graph import Buffer, GraphNode, Group, IndexMap
 from gradrules.program.engines.native.templates import C_TYPES, VARIABLE_TYPES
 
 Operand = tuple[Buffer, int]  # and an offset in elements
@@ -60,10 +60,10 @@ class Loop(NamedTuple):
 def kernel_for(group: Group, texts: dict[Any, str]) -> Kernel:
     """A long scalar loop repeats a few blocks, so their text is looked up by their form."""
     form: list[Any] = []
-    places: dict[Node, int] = {}
+    places: dict[GraphNode, int] = {}
     operands: list[Operand] = []
     for node in group.nodes:
-        if node.kind is not g.MAP or node.shape:
+        if not isinstance(node, g.MapNode) or node.shape:
             return Kernel(group)
         for source in node.inputs:
             if source not in places:
@@ -74,7 +74,7 @@ def kernel_for(group: Group, texts: dict[Any, str]) -> Kernel:
                 form.append(source.dtype.char)
             form.append(places[source])
         places[node] = len(places)
-        form += node.detail, node.dtype.char, node.in_memory
+        form += node.template, node.dtype.char, node.in_memory
         if node.in_memory:
             operands.append((node.buffer, 0))
     key = tuple(form)
@@ -97,7 +97,7 @@ class Kernel:
         self._lines: list[str] = []
         self._own_index = g.identity_map(len(group.shape))
         for node in group.nodes:
-            if node.kind is g.REDUCE:
+            if isinstance(node, g.ReduceNode):
                 self._clear(node)
         edges = [
             sorted({0, n, *[at for cut_axis, at in group.cuts if cut_axis == axis]})
@@ -128,15 +128,15 @@ class Kernel:
         name, base = self._pointer(buffer, (offset, strides), first)
         return Access(name, first - base, strides)
 
-    def _at(self, node: Node, index: IndexMap, window: tuple[int, Shape] | None = None) -> Access:
+    def _at(self, node: GraphNode, index: IndexMap, window: g.Window | None = None) -> Access:
         if not index and window is None:  # a scalar
             name = self._pointer(node.buffer, None, 0)[0]
             return Access(name, 0, (0,) * len(self._starts))
         offset, strides = window or (0, g.contiguous_strides(node.shape))
         return self._access(node.buffer, *g.address(index, offset, strides, len(self._starts)))
 
-    def _clear(self, node: Node) -> None:
-        name, start = self._pointer(node.buffer, "whole", 0)[0], _START[node.detail[0]]
+    def _clear(self, node: g.ReduceNode) -> None:
+        name, start = self._pointer(node.buffer, "whole", 0)[0], _START[node.name]
         self._lines.append(
             f"for (int64_t i = 0; i < {math.prod(node.shape)}; i++) {name}[i] = {start};"
         )
@@ -155,13 +155,13 @@ class Kernel:
         }
         self._lines += ["{", *self._nest(self._loops(extents), 0), "}"]
 
-    def _store(self, node: Node) -> None:
-        kind, index = node.kind, self._own_index
-        if kind is g.GUARD:
-            test = node.detail.format(*[self._value(source, ()) for source in node.inputs])
+    def _store(self, node: GraphNode) -> None:
+        index = self._own_index
+        if isinstance(node, g.GuardNode):
+            test = node.template.format(*[self._value(source, ()) for source in node.inputs])
             self._statements.append(Statement(f"if ({test}) return 0;"))
-        elif kind is g.REDUCE:
-            name, axes = node.detail
+        elif isinstance(node, g.ReduceNode):
+            name, axes = node.name, node.axes
             kept = tuple(1 if axis in axes else n for axis, n in enumerate(self.group.shape))
             strides = [
                 0 if n == 1 else s for n, s in zip(kept, g.contiguous_strides(kept), strict=True)
@@ -170,21 +170,21 @@ class Kernel:
             value = self._value(node.inputs[0], index)
             access = self._access(node.buffer, 0, tuple(strides))
             self._reductions.append(Reduction(name, total, value, access))
-        elif kind is g.UPDATE:
-            offset, strides, add = node.detail
+        elif isinstance(node, g.UpdateNode):
+            (offset, strides), add = node.window, node.add
             text = f"@ {'+=' if add else '='} {self._value(node.inputs[1], index)};"
             self._statements.append(Statement(text, self._access(node.buffer, offset, strides)))
-        elif kind is g.SCATTER:
+        elif isinstance(node, g.ScatterNode):
             value, position = (self._value(source, index) for source in node.inputs[1:3])
             target = f"{self._pointer(node.buffer, 'whole', 0)[0]}[{position}]"
-            self._statements.append(Statement(f"{target} {'+=' if node.detail else '='} {value};"))
+            self._statements.append(Statement(f"{target} {'+=' if node.add else '='} {value};"))
             self._serial = True  # positions may repeat
         else:
             value = self._values[node, index] = self._compute(node, index)
             if node.in_memory:
                 self._statements.append(Statement(f"@ = {value};", self._at(node, index)))
 
-    def _value(self, node: Node, index: IndexMap) -> str:
+    def _value(self, node: GraphNode, index: IndexMap) -> str:
         """The variable that holds an element of a node."""
         name = self._values.get((node, index))
         if name is None:
@@ -196,28 +196,29 @@ class Kernel:
             self._values[node, index] = name
         return name
 
-    def _define(self, node: Node, expression: str, access: Access | None = None) -> str:
+    def _define(self, node: GraphNode, expression: str, access: Access | None = None) -> str:
         name = f"t{len(self._statements)}"
         text = f"{VARIABLE_TYPES[node.dtype]} {name} = {expression};"
         self._statements.append(Statement(text, access, access is not None))
         return name
 
-    def _load(self, access: Access, node: Node) -> str:
+    def _load(self, access: Access, node: GraphNode) -> str:
         return self._define(node, "@ != 0" if node.dtype.kind == "b" else "@", access)
 
-    def _compute(self, node: Node, index: IndexMap) -> str:
-        kind, inputs = node.kind, node.inputs
-        if kind is g.MAP:
+    def _compute(self, node: GraphNode, index: IndexMap) -> str:
+        inputs = node.inputs
+        if isinstance(node, g.MapNode):
             values = [self._value(source, index if source.shape else ()) for source in inputs]
-            return self._define(node, node.detail.format(*values))
-        if kind is g.VIEW:
-            return self._value(inputs[0], g.compose(node.detail, index))
-        if kind is g.WINDOW:
-            return self._load(self._at(inputs[0], index, node.detail), node)
-        if kind is g.GATHER:
-            pointer = self._pointer(inputs[0].buffer, ("from", node.detail), node.detail)[0]
+            return self._define(node, node.template.format(*values))
+        if isinstance(node, g.ViewNode):
+            return self._value(inputs[0], g.compose(node.index, index))
+        if isinstance(node, g.WindowNode):
+            return self._load(self._at(inputs[0], index, node.window), node)
+        if isinstance(node, g.GatherNode):
+            pointer = self._pointer(inputs[0].buffer, ("from", node.offset), node.offset)[0]
             return self._define(node, f"{pointer}[{self._value(inputs[1], index)}]")
-        starts, stops, add = node.detail
+        assert isinstance(node, g.PatchNode)
+        starts, stops, add = node.starts, node.stops, node.add
         first = [
             start + (step * self._starts[axis] if axis >= 0 else 0) for axis, step, start in index
         ]

@@ -12,7 +12,6 @@ import functools
 import itertools
 import math
 import operator
-from collections import defaultdict
 from collections.abc import Callable
 from importlib import resources
 from typing import Any
@@ -22,20 +21,18 @@ import numpy as np
 from gradrules.core.containers import map_leaves
 from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native import toolchain
+from gradrules.program.engines.native.arena import ALIGNMENT, plan_arena
 from gradrules.program.engines.native.emit import Kernel, kernel_for
-from gradrules.program.engines.native.graph import Buffer, Node
+from gradrules.program.engines.native.graph import Buffer, GraphNode, Group
 from gradrules.program.engines.native.lower import Lowering
-from gradrules.program.engines.native.schedule import Group, schedule
+from gradrules.program.engines.native.schedule import schedule
 from gradrules.program.engines.native.templates import prelude
 from gradrules.program.engines.python import compile_python, describe_calls
-from gradrules.program.ir import GuardMiss, Program, Step, Var
-from gradrules.program.passes.factorisations import share_factorisations
-from gradrules.program.passes.simplifying import remove_dead_code
+from gradrules.program.ir import Block, GuardMiss, Step, Var
 
 _MAX_LINES = 12_000  # of distinct C, which takes a few seconds to compile
 _LONG_RUN = 20_000  # operations, from which releasing the GIL is worth its cost
-_ALIGNMENT = 64
-_MAX_LASTING = 32
+_MAX_KEPT_ARRAYS = 32
 _API = (
     *("PyObject_GetBuffer", "PyBuffer_Release", "PyLong_AsVoidPtr", "PyLong_FromLong"),
     *("PyObject_CallFunctionObjArgs", "Py_DecRef", "PyErr_Clear", "PyErr_SetNone"),
@@ -43,10 +40,8 @@ _API = (
 )
 
 
-def compile_native(program: Program) -> tuple[Callable[..., Any], list[str]]:
+def compile_native(program: Block) -> tuple[Callable[..., Any], list[str]]:
     """The replay function, and some lines that describe it."""
-    if (shared := share_factorisations(program)) is not program:
-        program = remove_dead_code(shared)
     for fuse in (True, False):
         lowering = Lowering(program)
         groups = schedule(lowering.nodes, lowering.results, fuse)
@@ -64,7 +59,7 @@ def _emit(groups: list[Group]) -> dict[Group, Kernel] | None:
     kernels, texts, lines = {}, set(), 0
     known: dict[Any, str] = {}
     for group in groups:
-        if group.nodes[0].kind is not g.PYTHON:
+        if not isinstance(group.nodes[0], g.PythonNode):
             kernel = kernels[group] = kernel_for(group, known)
             if kernel.text not in texts:
                 texts.add(kernel.text)
@@ -90,31 +85,6 @@ def _runner(library: ctypes.PyDLL) -> Callable[..., Any]:
     return library.gradrules_runner((ctypes.c_void_p * len(pointers))(*pointers))  # type: ignore[no-any-return]
 
 
-def _plan_arena(kernels: list[Kernel]) -> int:
-    """Give each private buffer an offset, reusing the memory of dead ones. Returns the size."""
-    last = {buffer: i for i, kernel in enumerate(kernels) for buffer, _ in kernel.operands}
-    free: dict[int, list[int]] = defaultdict(list)
-    size = 0
-    for i, kernel in enumerate(kernels):
-        dying = {}
-        for buffer, _ in kernel.operands:
-            if buffer.constant is not None or buffer.var is not None or buffer.exported:
-                continue
-            unit = _ALIGNMENT if buffer.shape else 8
-            room = -(-buffer.nbytes // unit) * unit if buffer.shape else 8
-            if buffer.offset < 0:
-                if free[room]:
-                    buffer.offset = free[room].pop()
-                else:
-                    buffer.offset = -(-size // unit) * unit
-                    size = buffer.offset + room
-            if last[buffer] == i:
-                dying[buffer] = room
-        for buffer, room in dying.items():
-            free[room].append(buffer.offset)
-    return size
-
-
 class _Workspaces:
     """An arena with a table that points into it, for each call that runs at the same time."""
 
@@ -127,8 +97,8 @@ class _Workspaces:
         self.free: list[tuple[Any, ...]] = []
 
     def new(self) -> tuple[Any, ...]:
-        arena, table = np.empty(self._size + _ALIGNMENT, np.uint8), self._table.copy()
-        table[self._in_arena] += -(-arena.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        arena, table = np.empty(self._size + ALIGNMENT, np.uint8), self._table.copy()
+        table[self._in_arena] += -(-arena.ctypes.data // ALIGNMENT) * ALIGNMENT
         arrays = [np.empty(var.shape, var.dtype) for var in self._arrays]
         return (table.ctypes.data, *arrays), table, arena
 
@@ -151,7 +121,7 @@ class _Workspaces:
 class _Linker:
     def __init__(
         self,
-        program: Program,
+        program: Block,
         lowering: Lowering,
         groups: list[Group],
         kernels: dict[Group, Kernel],
@@ -170,23 +140,25 @@ class _Linker:
         self.in_arena: list[int] = []
         self.constants: dict[Buffer, int] = {}
         self.keep: list[Any] = []
-        self.lasting: list[Var] = []
+        self.kept_arrays: list[Var] = []
         self.results = {node.buffer for node in lowering.results}
 
     def finish(self) -> tuple[Callable[..., Any], list[str]]:
-        size = _plan_arena(list(self.kernels.values()))
+        size = plan_arena(list(self.kernels.values()))
         calls = []
         for is_native, run in itertools.groupby(self.groups, self.kernels.__contains__):
             if is_native:
                 self._segment([self.kernels[group] for group in run])
                 continue
             for group in run:
-                calls.append(group.nodes[0].detail)
-                self._python(calls[-1])
+                (node,) = group.nodes
+                assert isinstance(node, g.PythonNode)
+                calls.append(node.step)
+                self._python(node.step)
         outputs = [self._in_python(ref) for ref in self.program.outputs]
-        inputs = [self.table_address, *self.lasting, *self.program.inputs]
+        inputs = [self.table_address, *self.kept_arrays, *self.program.inputs]
         replay = compile_python(
-            Program(inputs, self.steps, outputs, self.program.structure), quiet=bool(calls)
+            Block(inputs, self.steps, outputs, self.program.structure), quiet=bool(calls)
         )
         summary = [
             "engine: native",
@@ -194,7 +166,7 @@ class _Linker:
             f"of {len(self.texts)} distinct kernels, with {size:,} bytes of workspace",
             describe_calls(calls),
         ]
-        return _Workspaces(self.table, self.in_arena, size, self.keep, self.lasting).around(
+        return _Workspaces(self.table, self.in_arena, size, self.keep, self.kept_arrays).around(
             replay
         ), summary
 
@@ -234,16 +206,16 @@ class _Linker:
             return buffer.constant.reshape(buffer.shape)
         if buffer.var is None:
             array = Var(buffer.shape, buffer.dtype, True)
-            if not self._lasts(buffer, array):
+            if not self._keeps_in_workspace(buffer, array):
                 self._add(np.empty, (buffer.shape, buffer.dtype), array)
             buffer.var = array
         return buffer.var
 
-    def _lasts(self, buffer: Buffer, array: Var) -> bool:
+    def _keeps_in_workspace(self, buffer: Buffer, array: Var) -> bool:
         """Keep an intermediate array in the workspace, so that a replay need not allocate it."""
-        if buffer in self.results or len(self.lasting) >= _MAX_LASTING:
+        if buffer in self.results or len(self.kept_arrays) >= _MAX_KEPT_ARRAYS:
             return False
-        self.lasting.append(array)
+        self.kept_arrays.append(array)
         return True
 
     def _python(self, step: Step) -> None:
@@ -254,7 +226,7 @@ class _Linker:
         args, kwargs = list(map(translate, step.args)), translate(step.kwargs)
         self.steps.append(step.replaced(args, kwargs))
         if step.op is np.matmul and (node := self.node_of.get(step.outputs[0])) and node.shape:
-            if self._lasts(node.buffer, out := copy.copy(step.outputs[0])):
+            if self._keeps_in_workspace(node.buffer, out := copy.copy(step.outputs[0])):
                 self.steps[-1].args, self.steps[-1].view = [out, *args], True
                 self.steps[-1].op = _product_into
         if step.view and type(step.args[0]) is Var and step.args[0] in self.node_of:
@@ -265,8 +237,8 @@ class _Linker:
 
     def _in_python(self, ref: Any) -> Any:
         """What a Python step, or the caller, is given for a Var."""
-        node: Node | None = self.node_of.get(ref) if type(ref) is Var else None
-        if node is None or (node.kind is g.SOURCE and node.buffer.var is ref):
+        node: GraphNode | None = self.node_of.get(ref) if type(ref) is Var else None
+        if node is None or (isinstance(node, g.SourceNode) and node.buffer.var is ref):
             return ref
         base, offset, strides = g.as_window(node)
         array = self._variable(base.buffer)
@@ -275,7 +247,7 @@ class _Linker:
             size = ref.dtype.itemsize
             layout = (ref.shape, offset * size, tuple(stride * size for stride in strides))
             array = self._add(_window, (array, *layout), like, view=True)
-        elif base.kind is g.SOURCE:
+        elif isinstance(base, g.SourceNode):
             array = self._add(np.asarray, (array,), like, view=True)
         if ref.is_array:
             return array

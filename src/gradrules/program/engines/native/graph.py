@@ -8,33 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from enum import Enum, auto
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from gradrules.core.values import DType, Plain, Shape
+from gradrules.program.ir import Step, Var
+
 # For each axis of an array: (axis of the reader or -1, step, start).
 IndexMap = tuple[tuple[int, int, int], ...]
-
-
-class Kind(Enum):
-    SOURCE = auto()  # already in memory: an input, a constant, or the result of a Python call
-    MAP = auto()  # detail: a C template over the inputs, which have this node's shape or none
-    VIEW = auto()  # detail: an IndexMap
-    WINDOW = auto()  # detail: (offset, strides) into the stored input
-    GATHER = auto()  # inputs: (stored array, flat positions[, the guard that checked them])
-    PATCH = auto()  # inputs: (base, value); detail: (starts, stops, add) of the box that differs
-    REDUCE = auto()  # detail: (name, axes)
-    UPDATE = auto()  # inputs: (base, value); detail: (offset, strides, add). In base's memory.
-    SCATTER = auto()  # inputs: (base, value, flat positions[, guard]); detail: add. Likewise.
-    EMPTY = auto()  # memory that updates will fill
-    GUARD = auto()  # detail: a C template that is true on a miss
-    PYTHON = auto()  # detail: a Step, whose array arguments are the inputs
-
-
-SOURCE, MAP, VIEW, WINDOW, GATHER, PATCH, REDUCE, UPDATE, SCATTER, EMPTY, GUARD, PYTHON = Kind
-IN_PLACE = (UPDATE, SCATTER)
+Window = tuple[int, Shape]  # an offset and strides, in elements
 
 
 class Buffer:
@@ -42,10 +25,10 @@ class Buffer:
 
     __slots__ = ("constant", "dtype", "exported", "offset", "shape", "var")
 
-    def __init__(self, shape: Shape, dtype: np.dtype[Any]) -> None:
+    def __init__(self, shape: Shape, dtype: DType) -> None:
         self.shape, self.dtype = shape, dtype
-        self.constant: Any = None
-        self.var: Any = None
+        self.constant: Plain | None = None
+        self.var: Var | None = None
         self.exported = False  # kernels fill it, and Python reads it
         self.offset = -1
 
@@ -54,46 +37,188 @@ class Buffer:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Node:
+class GraphNode:
     __slots__ = (
-        *("buffer", "cost", "cuts", "detail", "dtype", "expires", "group", "in_memory", "inputs"),
-        *("kind", "last_use", "overwritten", "position", "reads", "shape", "stored", "uses"),
+        *("buffer", "cost", "cuts", "dtype", "expires", "group", "in_memory", "inputs"),
+        *("last_use", "overwritten", "position", "reads", "shape", "stored", "uses"),
     )
+    may_be_lazy: ClassVar[bool] = False
+    buffer: Buffer  # only once it has memory
 
-    def __init__(
-        self,
-        kind: Kind,
-        shape: Shape,
-        dtype: Any,
-        inputs: Sequence[Node],
-        detail: Any,
-        position: int,
-    ) -> None:
-        self.kind, self.shape, self.dtype = kind, shape, dtype
-        self.inputs, self.detail, self.position = inputs, detail, position
-        self.stored = kind not in (MAP, VIEW, WINDOW, GATHER, PATCH)
-        self.buffer: Any = None
+    def __init__(self, shape: Shape, dtype: DType, inputs: Sequence[GraphNode] = ()) -> None:
+        self.shape, self.dtype, self.inputs = shape, dtype, inputs
+        self.position = -1  # among the nodes of the graph
+        self.stored = not self.may_be_lazy
         # Filled in by `schedule`:
         self.uses = 0
-        self.last_use = position
+        self.last_use = -1
         self.overwritten: float = math.inf  # the position of the update that reuses its memory
         self.expires: float = math.inf  # the first such position among what it reads
         self.cost = 0
-        self.reads: dict[Node, bool] = _NOTHING  # stored nodes, and whether only at its own index
-        self.cuts: frozenset[tuple[int, int]] = _NO_CUTS  # (axis, index) where its formula changes
-        self.group: Any = None
+        self.reads = _NOTHING  # stored nodes, and whether only at its own index
+        self.cuts = _NO_CUTS  # (axis, index) where its formula changes
+        self.group: Group | None = None
         self.in_memory = False  # else it lives only in a variable of its kernel
 
     @property
     def loop_shape(self) -> Shape:
         """The indices that its kernel runs over."""
-        if self.kind is REDUCE:
-            return self.inputs[0].shape
-        return self.inputs[1].shape if self.kind in IN_PLACE else self.shape
+        return self.shape
 
 
-_NOTHING: dict[Node, bool] = {}
+_NOTHING: dict[GraphNode, bool] = {}
 _NO_CUTS: frozenset[tuple[int, int]] = frozenset()
+
+
+class SourceNode(GraphNode):
+    """Already in memory: an input, a constant, or the result of a Python call."""
+
+    __slots__ = ()
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        super().__init__(shape, dtype)
+        self.buffer = Buffer(shape, dtype)
+
+
+class MapNode(GraphNode):
+    """A C template over the inputs, which have this node's shape or none."""
+
+    __slots__ = ("template",)
+    may_be_lazy = True
+
+    def __init__(
+        self, shape: Shape, dtype: DType, inputs: Sequence[GraphNode], template: str
+    ) -> None:
+        GraphNode.__init__(self, shape, dtype, inputs)
+        self.template = template
+
+
+class ViewNode(GraphNode):
+    """The input, read at another index."""
+
+    __slots__ = ("index",)
+    may_be_lazy = True
+
+    def __init__(self, shape: Shape, source: GraphNode, index: IndexMap) -> None:
+        super().__init__(shape, source.dtype, (source,))
+        self.index = index
+
+
+class WindowNode(GraphNode):
+    """Strided elements of the input's memory."""
+
+    __slots__ = ("window",)
+    may_be_lazy = True
+
+    def __init__(self, shape: Shape, stored: GraphNode, window: Window) -> None:
+        super().__init__(shape, stored.dtype, (stored,))
+        self.window = window
+
+
+class GatherNode(GraphNode):
+    """Elements of memory, from an offset. `positions` are flat ones, then any guard on them."""
+
+    __slots__ = ("offset",)
+    may_be_lazy = True
+
+    def __init__(
+        self, shape: Shape, stored: GraphNode, positions: Sequence[GraphNode], offset: int
+    ) -> None:
+        super().__init__(shape, stored.dtype, (stored, *positions))
+        self.offset = offset
+
+
+class PatchNode(GraphNode):
+    """`base`, but for a box in which `value` replaces it or is added."""
+
+    __slots__ = ("add", "starts", "stops")
+    may_be_lazy = True
+
+    def __init__(self, base: GraphNode, value: GraphNode, starts: Shape, add: bool) -> None:
+        super().__init__(base.shape, base.dtype, (base, value))
+        self.starts, self.add = starts, add
+        self.stops = tuple(start + n for start, n in zip(starts, value.shape, strict=True))
+
+
+class ReduceNode(GraphNode):
+    __slots__ = ("axes", "name")
+
+    def __init__(self, shape: Shape, source: GraphNode, name: str, axes: Shape) -> None:
+        super().__init__(shape, source.dtype, (source,))
+        self.name, self.axes = name, axes
+
+    @property
+    def loop_shape(self) -> Shape:
+        return self.inputs[0].shape
+
+
+class WriteNode(GraphNode):
+    """`base` after `value` was written or added into it, in the same memory."""
+
+    __slots__ = ("add",)
+
+    def __init__(self, base: GraphNode, value: GraphNode, *more: GraphNode, add: bool) -> None:
+        super().__init__(base.shape, base.dtype, (base, value, *more))
+        self.add = add
+
+    @property
+    def loop_shape(self) -> Shape:
+        return self.inputs[1].shape
+
+
+class UpdateNode(WriteNode):
+    """A write to strided elements."""
+
+    __slots__ = ("window",)
+
+    def __init__(self, base: GraphNode, value: GraphNode, window: Window, add: bool) -> None:
+        super().__init__(base, value, add=add)
+        self.window = window
+
+
+class ScatterNode(WriteNode):
+    """A write at flat positions, which are its third input. Any fourth is their guard."""
+
+    __slots__ = ()
+
+
+class EmptyNode(GraphNode):
+    """Memory that updates will fill."""
+
+    __slots__ = ()
+
+
+class GuardNode(GraphNode):
+    """A C template over scalars, which is true on a miss."""
+
+    __slots__ = ("template",)
+
+    def __init__(self, inputs: Sequence[GraphNode], template: str) -> None:
+        super().__init__((), np.dtype(bool), inputs)
+        self.template = template
+
+
+class PythonNode(GraphNode):
+    """A step that stays a Python call. Its array arguments are the inputs."""
+
+    __slots__ = ("step",)
+
+    def __init__(self, inputs: Sequence[GraphNode], step: Step) -> None:
+        super().__init__((), np.dtype(object), inputs)
+        self.step = step
+
+
+class Group:
+    """Stored nodes that one kernel computes, in one loop over `shape`."""
+
+    __slots__ = ("cost", "cuts", "index", "nodes", "open", "shape")
+
+    def __init__(self, shape: Shape, index: int) -> None:
+        self.shape, self.index = shape, index
+        self.nodes: list[GraphNode] = []
+        self.cuts: frozenset[tuple[int, int]] = frozenset()
+        self.cost = 0
+        self.open = True
 
 
 def contiguous_strides(shape: Shape) -> Shape:
@@ -121,7 +246,7 @@ def compose(inner: IndexMap, outer: IndexMap) -> IndexMap:
     )
 
 
-def address(index: IndexMap, offset: int, strides: Shape, ndim: int) -> tuple[int, Shape]:
+def address(index: IndexMap, offset: int, strides: Shape, ndim: int) -> Window:
     """A strided array read at `index`, as an offset and a stride for each of the reader's axes."""
     result = [0] * ndim
     for (axis, step, start), stride in zip(index, strides, strict=True):
@@ -131,11 +256,11 @@ def address(index: IndexMap, offset: int, strides: Shape, ndim: int) -> tuple[in
     return offset, tuple(result)
 
 
-def as_window(node: Node) -> tuple[Node, int, Shape]:
+def as_window(node: GraphNode) -> tuple[GraphNode, int, Shape]:
     """A chain of views as (what it views, offset, strides)."""
     index, ndim = identity_map(len(node.shape)), len(node.shape)
-    while node.kind is VIEW and not node.stored:
-        index, node = compose(node.detail, index), node.inputs[0]
-    if node.kind is WINDOW and not node.stored:
-        return node.inputs[0], *address(index, node.detail[0], node.detail[1], ndim)
+    while isinstance(node, ViewNode) and not node.stored:
+        index, node = compose(node.index, index), node.inputs[0]
+    if isinstance(node, WindowNode) and not node.stored:
+        return node.inputs[0], *address(index, *node.window, ndim)
     return node, *address(index, 0, contiguous_strides(node.shape), ndim)

@@ -1,34 +1,31 @@
-"""From a program's steps to the graph. A step that has no lowering stays a Python call."""
+"""From a program's steps to the graph. A step that has no lowering stays a Python call.
+
+An operation's `Traits.lower` is called as `lower(lowering, step, *args, **kwargs)`, and returns the
+node of its result or raises `Unsupported`. A ufunc needs only its template.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from gradrules.arrays.views import READ_ONLY, is_basic
-from gradrules.arrays.writes import joined, stacked, with_added, with_set
+from gradrules.arrays.views import is_basic
+from gradrules.arrays.writes import with_added, with_set
+from gradrules.core.operation import traits_of
 from gradrules.core.snapshots import unrepeated
+from gradrules.core.values import DType, Shape
 from gradrules.program.engines.native import graph as g
-from gradrules.program.engines.native.graph import Buffer, IndexMap, Node, Shape
-from gradrules.program.engines.native.templates import C_TYPES, TEMPLATES
-from gradrules.program.ir import Program, Step, Var, guard, identity
-from gradrules.program.passes.simplifying import uniform
+from gradrules.program.engines.native.graph import GraphNode, IndexMap
+from gradrules.program.engines.native.templates import C_TYPES, template_of
+from gradrules.program.ir import Block, Step, Var, guard, identity
 
-# Above these numbers of multiplications, BLAS wins back the cost of a Python call.
-_SMALL_MATRIX_VECTOR = 1 << 16
-_SMALL_MATRIX_MATRIX = 1 << 13
+N = TypeVar("N", bound=GraphNode)
 _INT, _BOOL = np.dtype(np.int64), np.dtype(np.bool_)
 _FLOAT = np.dtype(float)
-_SCALAR_TEMPLATES = {
-    ufunc: template.replace("#", "")
-    for ufunc, template in TEMPLATES["f"].items()
-    if ufunc is not np.power
-}
 
 
 class Unsupported(Exception):
@@ -40,15 +37,16 @@ def is_native(value: Any) -> bool:
 
 
 class Lowering:
-    def __init__(self, program: Program, inline_products: bool = False) -> None:
+    def __init__(self, program: Block, inline_products: bool = False) -> None:
         self.inline_products = inline_products  # also those that BLAS would do faster
-        self.nodes: list[Node] = []
-        self.node_of: dict[Var, Node] = {}
-        self._constants: dict[Any, Node] = {}
+        self.nodes: list[GraphNode] = []
+        self.node_of: dict[Var, GraphNode] = {}
+        self._constants: dict[Any, GraphNode] = {}
+        self._alive: list[object] = []  # the constants, whose ids must stay their own
         self._flat_indices: dict[Shape, Any] = {}
         self._last = program._last_uses()
         self._sole_name: set[Var] = set()  # no other Var stands for the same node
-        self._updated: set[Node] = set()  # an update has taken over their memory
+        self._updated: set[GraphNode] = set()  # an update has taken over their memory
         for var in program.inputs:
             self._source(var)
         for self._position, step in enumerate(program.steps):
@@ -60,7 +58,7 @@ class Lowering:
 
     def _lower_scalar(self, step: Step) -> bool:
         """A quick way for arithmetic on float64 scalars, which is most of a long trace."""
-        template = _SCALAR_TEMPLATES.get(step.op) if type(step.op) is np.ufunc else None
+        template = _double_template(step.op) if type(step.op) is np.ufunc else None
         if template is None or step.kwargs or step.result or (out := step.outputs[0]).shape:
             return False
         inputs = []
@@ -71,12 +69,13 @@ class Lowering:
                 inputs.append(self._constant(arg, _FLOAT))
             else:
                 return False
-        self.node_of[out] = self.add(g.MAP, (), out.dtype, inputs, template)
+        self.node_of[out] = self.add(g.MapNode((), out.dtype, inputs, template))
         return True
 
     def _lower(self, step: Step) -> None:
-        method = _elementwise if type(step.op) is np.ufunc else None
-        method = None if step.afresh else _METHODS.get(step.op, method)
+        method = None if step.sealed else _OWN_STEPS.get(step.op) or traits_of(step.op).lower
+        if method is None and type(step.op) is np.ufunc and not step.sealed:
+            method = Lowering.elementwise
         if method is not None and step.result is None and all(map(is_native, step.outputs)):
             start = len(self.nodes)
             try:
@@ -92,28 +91,21 @@ class Lowering:
                         self._sole_name.difference_update(step.inputs())
                 return
         inputs = [self.node_of[var] for var in step.inputs() if var in self.node_of]
-        self.add(g.PYTHON, (), None, inputs, step)
+        self.add(g.PythonNode(inputs, step))
         for var in step.outputs:
             self._source(var)
 
     def _source(self, var: Var) -> None:
         if is_native(var):
-            node = self.node_of[var] = self.add(g.SOURCE, var.shape, var.dtype)
-            node.buffer = Buffer(var.shape, var.dtype)
+            node = self.node_of[var] = self.add(g.SourceNode(var.shape, var.dtype))
             node.buffer.var = var
 
-    def add(
-        self,
-        kind: g.Kind,
-        shape: Shape,
-        dtype: Any,
-        inputs: Sequence[Node] = (),
-        detail: Any = None,
-    ) -> Node:
-        self.nodes.append(Node(kind, shape, dtype, inputs, detail, len(self.nodes)))
-        return self.nodes[-1]
+    def add(self, node: N) -> N:
+        node.position = node.last_use = len(self.nodes)
+        self.nodes.append(node)
+        return node
 
-    def operand(self, ref: Any, dtype: Any = None) -> Node:
+    def operand(self, ref: Any, dtype: Any = None) -> GraphNode:
         """A step's argument, cast if a dtype is given."""
         if dtype is not None and dtype not in C_TYPES:
             raise Unsupported
@@ -124,14 +116,14 @@ class Lowering:
             raise Unsupported
         return node if dtype is None or node.dtype == dtype else self.cast(node, dtype)
 
-    def cast(self, node: Node, dtype: Any) -> Node:
+    def cast(self, node: GraphNode, dtype: Any) -> GraphNode:
         if node.dtype.kind == "f" and dtype.kind == "i":
             raise Unsupported  # C leaves NaN and overflow undefined
         if node.dtype.kind == "b" and dtype.kind == "f":
             return self.map("{0} ? 1.0 : 0.0", dtype, node)  # unlike a cast, this vectorises
         return self.map("{0} != 0" if dtype.kind == "b" else "{0}", dtype, node)
 
-    def _constant(self, value: Any, dtype: Any) -> Node:
+    def _constant(self, value: Any, dtype: Any) -> GraphNode:
         key: Any = (id(value), dtype)
         if type(value) is float or type(value) is np.float64:
             key = (value or repr(value), dtype)
@@ -144,18 +136,18 @@ class Lowering:
             array = np.array(unrepeated(whole), dtype, order="C")
         if not is_native(array):
             raise Unsupported
-        node = self.add(g.SOURCE, () if array.size == 1 else array.shape, array.dtype, (), value)
-        node.buffer = Buffer(node.shape, array.dtype)
+        node = self.add(g.SourceNode(() if array.size == 1 else array.shape, array.dtype))
+        self._alive.append(value)
         node.buffer.constant = array
         node = self._constants[key] = self.broadcast(node, whole.shape)
         return node
 
-    def view(self, node: Node, shape: Shape, index: IndexMap) -> Node:
+    def view(self, node: GraphNode, shape: Shape, index: IndexMap) -> GraphNode:
         if shape == node.shape and index == g.identity_map(len(shape)):
             return node
-        return self.add(g.VIEW, shape, node.dtype, (node,), index)
+        return self.add(g.ViewNode(shape, node, index))
 
-    def broadcast(self, node: Node, shape: Shape) -> Node:
+    def broadcast(self, node: GraphNode, shape: Shape) -> GraphNode:
         """Also drops leading axes of length 1, as assignment does."""
         if node.shape == shape:
             return node
@@ -163,22 +155,24 @@ class Lowering:
         index = tuple((extra + i, 1, 0) if n > 1 else (-1, 0, 0) for i, n in enumerate(node.shape))
         return self.view(node, shape, index)
 
-    def map(self, template: str, dtype: Any, *inputs: Node, shape: Shape | None = None) -> Node:
+    def map(
+        self, template: str, dtype: Any, *inputs: GraphNode, shape: Shape | None = None
+    ) -> GraphNode:
         shape = inputs[0].shape if shape is None else shape
         if shape:
             inputs = tuple([self.broadcast(x, shape) if x.shape else x for x in inputs])
-        return self.add(g.MAP, shape, dtype, inputs, template)
+        return self.add(g.MapNode(shape, dtype, inputs, template))
 
-    def reshape(self, node: Node, shape: Shape) -> Node:
+    def reshape(self, node: GraphNode, shape: Shape) -> GraphNode:
         axes = [axis for axis, n in enumerate(shape) if n > 1]
         if [n for n in node.shape if n > 1] == [shape[axis] for axis in axes]:
             remaining = iter(axes)
             index = tuple((next(remaining), 1, 0) if n > 1 else (-1, 0, 0) for n in node.shape)
             return self.view(node, shape, index)
         base, offset = self.in_memory(node)
-        return self.add(g.WINDOW, shape, node.dtype, (base,), (offset, g.contiguous_strides(shape)))
+        return self.add(g.WindowNode(shape, base, (offset, g.contiguous_strides(shape))))
 
-    def in_memory(self, node: Node) -> tuple[Node, int]:
+    def in_memory(self, node: GraphNode) -> tuple[GraphNode, int]:
         """A stored node that holds this one's elements in order, from an offset."""
         base, offset, strides = g.as_window(node)
         wanted = g.contiguous_strides(node.shape)
@@ -190,30 +184,68 @@ class Lowering:
         base.stored = True
         return base, offset
 
-    def reduce(self, name: str, node: Node, axes: tuple[int, ...], shape: Shape) -> Node:
+    def reduce(self, name: str, node: GraphNode, axes: tuple[int, ...], shape: Shape) -> GraphNode:
         if node.shape == ():
             return self.reshape(node, shape)
-        return self.add(g.REDUCE, shape, node.dtype, (node,), (name, axes))
+        return self.add(g.ReduceNode(shape, node, name, axes))
 
-    def patch(self, base: Node, value: Node, starts: Any, add: bool = False) -> Node:
-        stops = tuple(map(operator.add, starts, value.shape))
-        return self.add(g.PATCH, base.shape, base.dtype, (base, value), (tuple(starts), stops, add))
+    def patch(
+        self, base: GraphNode, value: GraphNode, starts: Sequence[int], add: bool = False
+    ) -> GraphNode:
+        return self.add(g.PatchNode(base, value, tuple(starts), add))
 
-    def writable(self, step: Step) -> Node:
+    def writable(self, step: Step) -> GraphNode:
         """The array that a write may change: the same memory if nothing else needs it."""
         ref = step.args[0]
         node = self.operand(ref)
         is_last = type(ref) is Var and ref in self._sole_name and self._last[ref] == self._position
-        if not is_last or step.inputs().count(ref) > 1 or node.kind in (g.SOURCE, g.VIEW, g.WINDOW):
+        is_borrowed = isinstance(node, (g.SourceNode, g.ViewNode, g.WindowNode))
+        if not is_last or step.inputs().count(ref) > 1 or is_borrowed:
             node = self.map("{0}", node.dtype, node)
         node.stored = True
         return node
 
-    def update(self, kind: g.Kind, base: Node, inputs: list[Node], detail: Any) -> Node:
-        self._updated.add(base)
-        return self.add(kind, base.shape, base.dtype, (base, *inputs), detail)
+    def update(self, node: g.WriteNode) -> GraphNode:
+        self._updated.add(node.inputs[0])
+        return self.add(node)
 
-    def positions(self, shape: Shape, index: Any) -> list[Node]:
+    def join(self, out: Var, parts: list[GraphNode], axis: int) -> GraphNode:
+        starts, strides = [0] * len(out.shape), g.contiguous_strides(out.shape)
+        as_formula = len(parts) <= 4 and any(math.prod(part.shape) > 1 for part in parts)
+        if as_formula:
+            node = self.broadcast(self.operand(0, out.dtype), out.shape)
+        else:
+            node = self.add(g.EmptyNode(out.shape, out.dtype))
+        for part in parts:
+            if as_formula:
+                node = self.patch(node, part, starts)
+            else:
+                axes = [i for i, n in enumerate(part.shape) if n > 1]
+                value = self.reshape(part, tuple(part.shape[i] for i in axes))
+                window = (starts[axis] * strides[axis], tuple(strides[i] for i in axes))
+                node = self.update(g.UpdateNode(node, value, window, False))
+            starts[axis] += part.shape[axis]
+        return node
+
+    def convert(self, step: Step, a: Any, *_: Any, **__: Any) -> GraphNode:
+        """The `lower` of a step that only copies, casts or broadcasts its first argument."""
+        return self.broadcast(self.operand(a, step.outputs[0].dtype), step.outputs[0].shape)
+
+    def elementwise(self, step: Step, *args: Any, **kwargs: Any) -> GraphNode:
+        """The `lower` of a ufunc, from its template."""
+        template, dtypes = self.loop_of(step)
+        inputs = [self.operand(arg, dtype) for arg, dtype in zip(args, dtypes, strict=False)]
+        return self.map(template, step.outputs[0].dtype, *inputs, shape=step.outputs[0].shape)
+
+    @staticmethod
+    def loop_of(step: Step) -> tuple[str, tuple[DType, ...]]:
+        """The template, and the dtypes of the arguments, of the loop that NumPy would run."""
+        loop = None if step.kwargs else _loop(step.op, tuple(map(_promoted_as, step.args)))
+        if loop is None or any(type(arg) is int and abs(arg) >= 2**63 for arg in step.args):
+            raise Unsupported
+        return loop
+
+    def positions(self, shape: Shape, index: Any) -> list[GraphNode]:
         """The flat positions that an index with arrays picks, and the guard on their bounds."""
         parts = index if type(index) is tuple else (index,)
         if not any(type(part) is Var for part in parts):
@@ -235,7 +267,7 @@ class Lowering:
                 f"{{0}} & ({{1}} >= -{n}) & ({{1}} < {n})", _BOOL, inside, i, shape=picked
             )
         inside = self.reduce("all", inside, tuple(range(len(picked))), ())
-        checked = self.add(g.GUARD, (), _BOOL, (inside,), "!{0}")
+        checked = self.add(g.GuardNode((inside,), "!{0}"))
         if rest:
             within = self._constant(np.arange(math.prod(rest)).reshape(rest), _INT)
             total = self.reshape(total, picked + (1,) * len(rest))
@@ -243,7 +275,7 @@ class Lowering:
         return [total, checked]
 
 
-def _basic_index(shape: Shape, index: Any) -> tuple[Shape, IndexMap]:
+def basic_index(shape: Shape, index: Any) -> tuple[Shape, IndexMap]:
     """The shape that an index without arrays gives, and where it reads."""
     parts = list(index) if type(index) is tuple else [index]
     missing = len(shape) - sum(part is not None and part is not Ellipsis for part in parts)
@@ -264,13 +296,17 @@ def _basic_index(shape: Shape, index: Any) -> tuple[Shape, IndexMap]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _loop(ufunc: np.ufunc, given: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]] | None:
-    """The template, and the dtypes of the arguments, of the loop that NumPy would run."""
-    dtypes = ufunc.resolve_dtypes((*given, None))[:-1]
-    template = TEMPLATES.get(dtypes[0].kind, {}).get(ufunc)
-    if template is None or len(set(dtypes)) > 1:
+def _loop(ufunc: np.ufunc, given: tuple[DType | type, ...]) -> tuple[str, tuple[DType, ...]] | None:
+    if traits_of(ufunc).c is None:
         return None
-    return template.replace("#", "f" if dtypes[0] == np.float32 else ""), dtypes
+    dtypes = ufunc.resolve_dtypes((*given, None))[:-1]
+    template = template_of(ufunc, dtypes[0])
+    return None if template is None or len(set(dtypes)) > 1 else (template, dtypes)
+
+
+@functools.lru_cache(maxsize=256)
+def _double_template(ufunc: np.ufunc) -> str | None:
+    return template_of(ufunc, _FLOAT) if traits_of(ufunc).lower is None else None
 
 
 def _promoted_as(ref: Any) -> Any:
@@ -281,76 +317,14 @@ def _promoted_as(ref: Any) -> Any:
     return _BOOL if type(ref) is bool else ref.dtype
 
 
-def _elementwise(low: Lowering, step: Step, *args: Any, **kwargs: Any) -> Node:
-    op: Any = step.op
-    loop = None if kwargs or op.nout > 1 else _loop(op, tuple(map(_promoted_as, args)))
-    if loop is None or any(type(arg) is int and abs(arg) >= 2**63 for arg in args):
-        raise Unsupported
-    (template, dtypes), out = loop, step.outputs[0]
-    if op is np.power and (exponent := uniform(args[1])) is not None:
-        if exponent == 0.5:
-            template, args = TEMPLATES["f"][np.sqrt].replace("#", ""), args[:1]
-        elif 0 < abs(exponent) <= 16 and exponent == int(exponent):
-            return _integer_power(low, low.operand(args[0], dtypes[0]), int(exponent), out.shape)
-    inputs = [low.operand(arg, dtype) for arg, dtype in zip(args, dtypes, strict=False)]
-    return low.map(template, out.dtype, *inputs, shape=out.shape)
-
-
-def _integer_power(low: Lowering, base: Node, exponent: int, shape: Shape) -> Node:
-    def product(n: int) -> str:
-        return "{0}" if n == 1 else f"({product(n // 2)} * {product(n - n // 2)})"
-
-    template = product(exponent) if exponent > 0 else f"1 / {product(-exponent)}"
-    return low.map(template, base.dtype, base, shape=shape)
-
-
-def _where(low: Lowering, step: Step, condition: Any, a: Any, b: Any) -> Node:
-    out = step.outputs[0]
-    inputs = low.operand(condition, _BOOL), low.operand(a, out.dtype), low.operand(b, out.dtype)
-    return low.map("{0} ? {1} : {2}", out.dtype, *inputs, shape=out.shape)
-
-
-def _convert(low: Lowering, step: Step, a: Any, *_: Any, **__: Any) -> Node:
-    return low.broadcast(low.operand(a, step.outputs[0].dtype), step.outputs[0].shape)
-
-
-def _reshape(low: Lowering, step: Step, a: Any, *, shape: Shape) -> Node:
-    return low.reshape(low.operand(a), shape)
-
-
-def _transpose(low: Lowering, step: Step, a: Any, *, axes: Shape) -> Node:
-    index = tuple((axes.index(axis), 1, 0) for axis in range(len(axes)))
-    return low.view(low.operand(a), step.outputs[0].shape, index)
-
-
-def _diagonal(low: Lowering, step: Step, a: Any, *, offset: int, axis1: int, axis2: int) -> Node:
-    node, shape = low.operand(a), step.outputs[0].shape
-    ndim = len(node.shape)
-    starts = {axis1 % ndim: max(-offset, 0), axis2 % ndim: max(offset, 0)}
-    others = iter(range(ndim))
-    index = tuple(
-        (ndim - 2, 1, starts[i]) if i in starts else (next(others), 1, 0) for i in range(ndim)
-    )
-    return low.view(node, shape, index)
-
-
-def _getitem(low: Lowering, step: Step, a: Any, index: Any) -> Node:
-    node = low.operand(a)
-    if is_basic(index):
-        return low.view(node, *_basic_index(node.shape, index))
-    positions = low.positions(node.shape, index)
-    base, offset = low.in_memory(node)
-    return low.add(g.GATHER, step.outputs[0].shape, node.dtype, (base, *positions), offset)
-
-
-def _write(low: Lowering, step: Step, a: Any, index: Any, value: Any) -> Node:
+def _write(low: Lowering, step: Step, a: Any, index: Any, value: Any) -> GraphNode:
     out, add = step.outputs[0], step.op is with_added
     value = low.operand(value, out.dtype)
     if not is_basic(index):
         positions = low.positions(out.shape, index)
         inputs = [low.broadcast(value, positions[0].shape), *positions]
-        return low.update(g.SCATTER, low.writable(step), inputs, add)
-    shape, reads = _basic_index(out.shape, index)
+        return low.update(g.ScatterNode(low.writable(step), *inputs, add=add))
+    shape, reads = basic_index(out.shape, index)
     if 0 in shape:
         raise Unsupported
     value = low.broadcast(value, shape)
@@ -360,98 +334,21 @@ def _write(low: Lowering, step: Step, a: Any, index: Any, value: Any) -> Node:
         box = tuple(1 if axis < 0 else shape[axis] for axis, _, _ in reads)
         return low.patch(low.operand(a), low.reshape(value, box), [r[2] for r in reads], add)
     window = g.address(reads, 0, g.contiguous_strides(out.shape), len(shape))
-    return low.update(g.UPDATE, low.writable(step), [value], (*window, add))
+    return low.update(g.UpdateNode(low.writable(step), value, window, add))
 
 
-def _join(low: Lowering, out: Var, parts: list[Node], axis: int) -> Node:
-    starts, strides = [0] * len(out.shape), g.contiguous_strides(out.shape)
-    as_formula = len(parts) <= 4 and any(math.prod(part.shape) > 1 for part in parts)
-    if as_formula:
-        node = low.broadcast(low.operand(0, out.dtype), out.shape)
-    else:
-        node = low.add(g.EMPTY, out.shape, out.dtype)
-    for part in parts:
-        if as_formula:
-            node = low.patch(node, part, starts)
-        else:
-            axes = [i for i, n in enumerate(part.shape) if n > 1]
-            value = low.reshape(part, tuple(part.shape[i] for i in axes))
-            window = (starts[axis] * strides[axis], tuple(strides[i] for i in axes))
-            node = low.update(g.UPDATE, node, [value], (*window, False))
-        starts[axis] += part.shape[axis]
-    return node
-
-
-def _joined(low: Lowering, step: Step, *arrays: Any, axis: int) -> Node:
-    out = step.outputs[0]
-    return _join(low, out, [low.operand(a, out.dtype) for a in arrays if 0 not in a.shape], axis)
-
-
-def _stacked(low: Lowering, step: Step, *arrays: Any) -> Node:
-    out = step.outputs[0]
-    parts = [low.reshape(low.operand(a, out.dtype), (1, *out.shape[1:])) for a in arrays]
-    return _join(low, out, parts, 0)
-
-
-def _roll(low: Lowering, step: Step, a: Any, *, shift: int, axis: int) -> Node:
-    node = low.operand(a)
-    n = node.shape[axis]
-    if not (shift := shift % n):
-        return node
-    leading = (slice(None),) * axis
-    parts = [slice(n - shift, None), slice(n - shift)]
-    views = [low.view(node, *_basic_index(node.shape, (*leading, part))) for part in parts]
-    return _join(low, step.outputs[0], views, axis)
-
-
-def _reduction(name: str) -> Callable[..., Node]:
-    def method(low: Lowering, step: Step, a: Any, *, axis: tuple[int, ...], keepdims: bool) -> Node:
-        out = step.outputs[0]
-        if name in ("max", "min") and out.dtype.kind != "f":
-            raise Unsupported
-        return low.reduce(name, low.operand(a, out.dtype), axis, out.shape)
-
-    return method
-
-
-def _matmul(low: Lowering, step: Step, a: Any, b: Any) -> Node:
-    out = step.outputs[0]
-    rows, inner, columns = a.shape[-2:-1], a.shape[-1], b.shape[1:][-1:]
-    batch = out.shape[: len(out.shape) - len(rows) - len(columns)]
-    each = math.prod(rows) * inner * math.prod(columns)
-    is_vector = math.prod(rows) == 1 or math.prod(columns) == 1 or inner == 1
-    is_small = each <= (_SMALL_MATRIX_VECTOR if is_vector else _SMALL_MATRIX_MATRIX)
-    if not (is_small or low.inline_products) or out.dtype.kind != "f":
-        raise Unsupported
-    loops, axis = (*batch, *rows, inner, *columns), len(batch) + len(rows)
-    left = low.reshape(low.operand(a, out.dtype), a.shape + (1,) * len(columns))
-    right_shape = b.shape[:-2] + (1,) * len(rows) + b.shape[-2:] if columns else b.shape
-    right = low.reshape(low.operand(b, out.dtype), right_shape)
-    product = low.map("{0} * {1}", out.dtype, left, right, shape=loops)
-    return low.reduce("sum", product, (axis,), out.shape)
-
-
-def _guard(low: Lowering, step: Step, value: Var, expected: Any) -> Node:
+def _guard(low: Lowering, step: Step, value: Var, expected: Any) -> GraphNode:
     if math.prod(value.shape) != 1:
         raise Unsupported
     inputs = [low.reshape(low.operand(ref, value.dtype), ()) for ref in (value, expected)]
     differ = "memcmp(&{0}, &{1}, sizeof {0})" if value.dtype.kind == "f" else "{0} != {1}"
-    return low.add(g.GUARD, (), _BOOL, inputs, differ)
+    return low.add(g.GuardNode(inputs, differ))
 
 
-_METHODS: dict[Any, Callable[..., Node]] = {
-    **dict.fromkeys((identity, READ_ONLY.function, np.copy, np.astype, np.broadcast_to), _convert),
-    **{getattr(np, name): _reduction(name) for name in ("sum", "max", "min", "any", "all")},
-    np.where: _where,
-    np.reshape: _reshape,
-    np.transpose: _transpose,
-    np.diagonal: _diagonal,
-    np.roll: _roll,
-    np.matmul: _matmul,
-    operator.getitem: _getitem,
+# The steps that a tracer makes itself, and which are no operations.
+_OWN_STEPS: dict[object, Callable[..., GraphNode]] = {
+    identity: Lowering.convert,
     with_set: _write,
     with_added: _write,
-    joined: _joined,
-    stacked: _stacked,
     guard: _guard,
 }

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native import templates
-from gradrules.program.engines.native.graph import Buffer, Node, Shape
+from gradrules.program.engines.native.graph import Buffer, GraphNode, Group
 
 _FITS_CACHE = 4096  # elements; below this, storing a value is cheaper than computing it again
 _MAX_RECOMPUTED = 10
@@ -21,31 +21,20 @@ _MAX_LOOP_BODY = 96
 _LOOK_BACK = 6  # groups; a short memory keeps the groups of a repeated loop body alike
 _BLOCK = (24, 96)  # scalar operations in one kernel
 _MANY = 1 << 20  # the uses of a node that is broadcast
-_POINTWISE = (g.MAP, g.REDUCE, g.GUARD)
+_POINTWISE = (g.MapNode, g.ReduceNode, g.GuardNode)
 
 _cost = functools.lru_cache(maxsize=1024)(templates.cost)
 
 
-class Group:
-    """Stored nodes that one kernel computes, in one loop over `shape`."""
-
-    __slots__ = ("cost", "cuts", "index", "nodes", "open", "shape")
-
-    def __init__(self, shape: Shape, index: int) -> None:
-        self.shape, self.index = shape, index
-        self.nodes: list[Node] = []
-        self.cuts: frozenset[tuple[int, int]] = frozenset()
-        self.cost = 0
-        self.open = True
-
-
-def schedule(nodes: list[Node], results: list[Node], fuse: bool) -> list[Group]:
+def schedule(nodes: list[GraphNode], results: list[GraphNode], fuse: bool) -> list[Group]:
     """Groups in the order in which they run. A Python call is a group of its own."""
     nodes = _count_uses(nodes, results)
     # A node that is stored late, for a later reader's sake, changes what its earlier ones read.
     while any([_decide(node, fuse) for node in nodes]):  # noqa: C419
         pass
-    groups = _group([node for node in nodes if node.stored and node.kind is not g.SOURCE], fuse)
+    groups = _group(
+        [node for node in nodes if node.stored and not isinstance(node, g.SourceNode)], fuse
+    )
     groups = [block for group in groups for block in _cut(group)]
     for group in groups:
         for node in group.nodes:
@@ -54,7 +43,7 @@ def schedule(nodes: list[Node], results: list[Node], fuse: bool) -> list[Group]:
     return groups
 
 
-def _count_uses(nodes: list[Node], results: list[Node]) -> list[Node]:
+def _count_uses(nodes: list[GraphNode], results: list[GraphNode]) -> list[GraphNode]:
     """Returns the nodes that are needed."""
     for node in results:
         node.uses += 1
@@ -62,30 +51,28 @@ def _count_uses(nodes: list[Node], results: list[Node]) -> list[Node]:
         node.stored = True
     needed = []
     for node in reversed(nodes):
-        kind = node.kind
-        if not node.uses and kind is not g.GUARD and kind is not g.PYTHON:
+        if not node.uses and not isinstance(node, (g.GuardNode, g.PythonNode)):
             continue
         needed.append(node)
         weight = 1
-        if kind is g.VIEW and not node.stored:
+        if isinstance(node, g.ViewNode) and not node.stored:
             repeats = math.prod(node.shape) > math.prod(node.inputs[0].shape)
             weight = _MANY if repeats else node.uses
-        elif kind in g.IN_PLACE:
+        elif isinstance(node, g.WriteNode):
             node.inputs[0].overwritten = node.position
         for source in node.inputs:
             source.uses += weight
             source.last_use = max(source.last_use, node.position)
-            if kind is g.PYTHON:
+            if isinstance(node, g.PythonNode):
                 g.as_window(source)[0].stored = True
     return needed[::-1]
 
 
-def _decide(node: Node, fuse: bool) -> bool:
+def _decide(node: GraphNode, fuse: bool) -> bool:
     """Store the node, unless its readers had better compute it. True if it stored its inputs."""
-    kind = node.kind
-    if kind is g.SOURCE or kind is g.PYTHON:
+    if isinstance(node, (g.SourceNode, g.PythonNode)):
         return False
-    if kind is g.MAP and not node.shape and all([source.stored for source in node.inputs]):  # noqa: C419
+    if isinstance(node, g.MapNode) and not node.shape and all(x.stored for x in node.inputs):
         node.stored, node.reads = True, dict.fromkeys(node.inputs, True)
         return False
     _summarise(node)
@@ -98,7 +85,7 @@ def _decide(node: Node, fuse: bool) -> bool:
     # A lazy node must not be read after an update has changed the memory that it reads.
     if node.last_use >= node.expires:
         node.stored = True
-    elif kind is g.MAP or kind is g.PATCH or kind is g.GATHER:
+    elif isinstance(node, (g.MapNode, g.PatchNode, g.GatherNode)):
         if not fuse or not node.shape or node.cost % templates.EXPENSIVE > _MAX_FORMULA:
             node.stored = True
         elif node.uses > 1:
@@ -107,14 +94,20 @@ def _decide(node: Node, fuse: bool) -> bool:
     return bool(late)
 
 
-def _summarise(node: Node) -> None:
+def _summarise(node: GraphNode) -> None:
     """What the node's formula reads and costs, with its lazy inputs written out."""
-    kind = node.kind
-    reads: dict[Node, bool] = {}
-    cost, expires = _cost(node.detail) if kind is g.MAP else int(kind is g.GATHER), math.inf
+    reads: dict[GraphNode, bool] = {}
+    cost, expires = (
+        _cost(node.template)
+        if isinstance(node, g.MapNode)
+        else int(isinstance(node, g.GatherNode)),
+        math.inf,
+    )
     cuts: set[tuple[int, int]] = set()
     for i, source in enumerate(node.inputs):
-        aligned = kind in _POINTWISE or (i == 0 if kind is g.PATCH else i > 0)
+        aligned = isinstance(node, _POINTWISE) or (
+            i == 0 if isinstance(node, g.PatchNode) else i > 0
+        )
         if source.stored:
             reads[source] = aligned and reads.get(source, True)
             expires = min(expires, source.overwritten)
@@ -125,22 +118,26 @@ def _summarise(node: Node) -> None:
         expires = min(expires, source.expires)
         if source.cuts:
             cuts.update(_cuts_through(node, i, source.cuts))
-    if kind is g.PATCH:
+    if isinstance(node, g.PatchNode):
         cost += 1
-        cuts.update((axis, at) for bounds in node.detail[:2] for axis, at in enumerate(bounds))
+        cuts.update(
+            (axis, at) for bounds in (node.starts, node.stops) for axis, at in enumerate(bounds)
+        )
     node.reads, node.cost, node.expires = reads, cost, expires
     if cuts or node.cuts:
         shape = node.loop_shape
         node.cuts = frozenset((axis, at) for axis, at in cuts if 0 < at < shape[axis])
 
 
-def _cuts_through(node: Node, i: int, cuts: Iterable[tuple[int, int]]) -> Iterable[tuple[int, int]]:
+def _cuts_through(
+    node: GraphNode, i: int, cuts: Iterable[tuple[int, int]]
+) -> Iterable[tuple[int, int]]:
     """The cuts of an input, in the node's own indices."""
-    if node.kind is g.PATCH and i == 1:
-        return [(axis, at + node.detail[0][axis]) for axis, at in cuts]
-    if node.kind is not g.VIEW:
+    if isinstance(node, g.PatchNode) and i == 1:
+        return [(axis, at + node.starts[axis]) for axis, at in cuts]
+    if not isinstance(node, g.ViewNode):
         return cuts
-    moved = [(node.detail[axis], at) for axis, at in cuts]
+    moved = [(node.index[axis], at) for axis, at in cuts]
     return [
         (axis, -((start - at) // step) if step > 0 else (start - at) // -step + 1)
         for (axis, step, start), at in moved
@@ -153,29 +150,35 @@ def _regions(cuts: frozenset[tuple[int, int]]) -> int:
     return math.prod(axes.count(axis) + 1 for axis in set(axes))
 
 
-def _group(stored: list[Node], fuse: bool) -> list[Group]:
+def _group(stored: list[GraphNode], fuse: bool) -> list[Group]:
     groups: list[Group] = []
     barrier = 0  # nothing moves across a Python call
     for node in stored:
-        shape, kind = node.loop_shape, node.kind
-        if kind is g.MAP and not shape and fuse and len(groups) > barrier and not groups[-1].shape:
+        shape = node.loop_shape
+        if (
+            isinstance(node, g.MapNode)
+            and not shape
+            and fuse
+            and len(groups) > barrier
+            and not groups[-1].shape
+        ):
             node.group = groups[-1]  # the usual step of a scalar loop
             node.group.nodes.append(node)
             continue
         group = None
-        if kind in g.IN_PLACE:
+        if isinstance(node, g.WriteNode):
             # It comes after everything that reads the old contents.
             if not shape and len(groups) > barrier and not groups[-1].shape:
                 group = groups[-1]
-        elif kind is g.EMPTY:
+        elif isinstance(node, g.EmptyNode):
             continue
-        elif kind is not g.PYTHON:
+        elif not isinstance(node, g.PythonNode):
             group = _joinable(node, groups, max(barrier, len(groups) - _LOOK_BACK))
         if group is None or not fuse:
             group = Group(shape, len(groups))
-            group.open = not (shape and kind in g.IN_PLACE)
+            group.open = not (shape and isinstance(node, g.WriteNode))
             groups.append(group)
-        if kind is g.PYTHON:
+        if isinstance(node, g.PythonNode):
             barrier = len(groups)
         group.nodes.append(node)
         group.cost += 1 + node.cost % templates.EXPENSIVE
@@ -185,11 +188,11 @@ def _group(stored: list[Node], fuse: bool) -> list[Group]:
     return groups
 
 
-def _joinable(node: Node, groups: list[Group], first: int) -> Group | None:
+def _joinable(node: GraphNode, groups: list[Group], first: int) -> Group | None:
     shape = node.loop_shape
     for read, same_index in node.reads.items():
         if read.group is not None:
-            in_variable = not shape or (same_index and read.kind is not g.REDUCE)
+            in_variable = not shape or (same_index and not isinstance(read, g.ReduceNode))
             first = max(first, read.group.index + (not in_variable))
     for group in groups[first:] if shape else reversed(groups[first:]):
         if group.shape == shape and group.open:
@@ -209,7 +212,9 @@ def _cut(group: Group) -> list[Group]:
     nodes, (shortest, longest) = group.nodes, _BLOCK
     if group.shape or len(nodes) <= 2 * longest:
         return [group]
-    tokens = np.array([_token(n.detail if n.kind is g.MAP else n.kind.name) for n in nodes])
+    tokens = np.array(
+        [_token(n.template if isinstance(n, g.MapNode) else type(n).__name__) for n in nodes]
+    )
     hashes = tokens.copy()
     for distance in range(1, 12):
         hashes[:-distance] = (hashes[:-distance] * 1_000_003 + tokens[distance:]) % 2_147_483_647
@@ -228,27 +233,29 @@ def _token(text: str) -> int:
     return zlib.crc32(text.encode())  # hash() differs between processes, and would spoil the cache
 
 
-def _give_memory(groups: list[Group], results: list[Node]) -> None:
+def _give_memory(groups: list[Group], results: list[GraphNode]) -> None:
     """A stored node needs memory if it is read from another kernel, or at another index."""
     exported = list(results)
     for group in groups:
         for node in group.nodes:
-            if node.kind is g.PYTHON:
+            if isinstance(node, g.PythonNode):
                 exported += [g.as_window(source)[0] for source in node.inputs]
                 continue
             for read, same_index in node.reads.items():
                 read.in_memory |= read.group is not group or not same_index
-            if node.kind in g.IN_PLACE:
+            if isinstance(node, g.WriteNode):
                 node.inputs[0].in_memory = True
-            node.in_memory |= node.kind in g.IN_PLACE or node.kind is g.REDUCE
+            node.in_memory |= isinstance(node, (g.WriteNode, g.ReduceNode))
     for node in exported:
         node.in_memory = True
     for group in groups:
         for node in group.nodes:
-            if node.kind in g.IN_PLACE:
+            if isinstance(node, g.WriteNode):
                 base = node.inputs[0]
-                node.buffer = base.buffer = base.buffer or Buffer(base.shape, base.dtype)
-            elif node.in_memory and node.kind is not g.GUARD:
+                if isinstance(base, g.EmptyNode):
+                    base.buffer = Buffer(base.shape, base.dtype)
+                node.buffer = base.buffer
+            elif node.in_memory and not isinstance(node, g.GuardNode):
                 node.buffer = Buffer(node.shape, node.dtype)
     for node in exported:
-        node.buffer.exported = node.kind is not g.SOURCE
+        node.buffer.exported = not isinstance(node, g.SourceNode)

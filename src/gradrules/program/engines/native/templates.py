@@ -1,8 +1,15 @@
-"""The C for each elementwise function. `#` becomes `f` in single precision."""
+"""The C that templates may use, and what it costs.
+
+A ufunc's `Traits.c` is a C expression in which `{0}` and `{1}` are its arguments, and `#` becomes
+`f` in single precision.
+"""
 
 from typing import Any
 
 import numpy as np
+
+from gradrules.core.operation import traits_of
+from gradrules.core.values import DType
 
 C_TYPES = {
     np.dtype(np.float64): "double",
@@ -20,68 +27,16 @@ LIBRARY = {
     **dict.fromkeys("asin acos atan asinh acosh atanh cbrt".split(), 1),
     **dict.fromkeys("pow atan2 hypot".split(), 2),
 }
-_COMPARISONS = {
-    np.less: "{0} < {1}",
-    np.less_equal: "{0} <= {1}",
-    np.greater: "{0} > {1}",
-    np.greater_equal: "{0} >= {1}",
-    np.equal: "{0} == {1}",
-    np.not_equal: "{0} != {1}",
-}
-_LOGIC = {
-    np.logical_and: "({0} != 0) & ({1} != 0)",
-    np.logical_or: "({0} != 0) | ({1} != 0)",
-    np.logical_xor: "({0} != 0) ^ ({1} != 0)",
-    np.logical_not: "{0} == 0",
-}
-_RING = {
-    np.add: "{0} + {1}",
-    np.subtract: "{0} - {1}",
-    np.multiply: "{0} * {1}",
-    np.negative: "-{0}",
-    np.square: "{0} * {0}",
-    np.positive: "{0}",
-    np.conjugate: "{0}",
-    np.maximum: "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
-    np.minimum: "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
-    np.sign: "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}",
-}
-_FLOATING: dict[Any, str] = {
-    np.divide: "{0} / {1}",
-    np.reciprocal: "1 / {0}",
-    np.sqrt: "sqrt#({0})",
-    np.absolute: "fabs#({0})",
-    np.fabs: "fabs#({0})",
-    np.copysign: "copysign#({0}, {1})",
-    np.floor: "floor#({0})",
-    np.ceil: "ceil#({0})",
-    np.trunc: "trunc#({0})",
-    np.rint: "rint#({0})",
-    np.isnan: "{0} != {0}",
-    np.isinf: "fabs#({0}) == INFINITY",
-    np.isfinite: "fabs#({0}) < INFINITY",
-    np.logaddexp: "({0} > {1} ? {0} : {1}) + log1p#(exp#({0} == {1} ? 0 : -fabs#({0} - {1})))",
-    np.power: "pow#({0}, {1})",
-}
-for _name, _count in LIBRARY.items():
-    _ufunc = getattr(np, _name)  # NumPy 2 has C's names too
-    _FLOATING[_ufunc] = f"{_name}#({', '.join(f'{{{i}}}' for i in range(_count))})"
-
-# By the kind of the arguments' dtype.
-TEMPLATES: dict[str, dict[Any, str]] = {
-    "f": _COMPARISONS | _LOGIC | _RING | _FLOATING,
-    "i": _COMPARISONS | _LOGIC | _RING | {np.absolute: "{0} < 0 ? -{0} : {0}"},
-    "b": _COMPARISONS
-    | _LOGIC
-    | {
-        np.bitwise_and: "{0} & {1}",
-        np.bitwise_or: "{0} | {1}",
-        np.bitwise_xor: "{0} ^ {1}",
-        np.invert: "!{0}",
-    },
-}
 
 EXPENSIVE = 1000
+
+
+def template_of(ufunc: np.ufunc, dtype: DType) -> str | None:
+    """The C for a ufunc whose arguments have this dtype."""
+    declared = traits_of(ufunc).c or {}
+    by_kinds = {"f": declared} if isinstance(declared, str) else declared
+    found = next((text for kinds, text in by_kinds.items() if dtype.kind in kinds), None)
+    return found and found.replace("#", "f" if dtype == np.float32 else "")
 
 
 def cost(template: str) -> int:

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from gradrules.core.builtin import core
+from gradrules.core import builtin
+from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
-from gradrules.dispatch.standins import stand_in
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.scipy.linalg.common import by_columns, floats, rule_of
+from gradrules.rules.scipy.linalg.common import by_columns, floats
 
 
 def _rows(ab: Any, upper: int) -> tuple[Any, Any]:
@@ -31,10 +31,10 @@ def banded(ab: Any, b: Any, *, upper: int, definite: bool = False) -> Any:
     return linalg.solve_banded((ab.shape[-2] - 1 - upper, upper), ab, b, check_finite=False)
 
 
-BANDED = core(banded)
+BANDED = operation(banded)
 
 
-@rule_of(BANDED, linear_in=(1,))
+@builtin.grad(BANDED, linear_in=(1,))
 def _banded(ab: Any, b: Any, *, upper: int, definite: bool = False) -> Any:
     x = BANDED.bind(ab, b, upper=upper, definite=definite)
 
@@ -56,7 +56,7 @@ def _both_halves(ab: Any, lower: bool) -> tuple[Any, Any]:
     return (ab, _adjoint_band(ab, 0)) if lower else (_adjoint_band(ab, ab.shape[-2] - 1), ab)
 
 
-@stand_in(linalg.solve_banded)
+@builtin.composite(linalg.solve_banded)
 def _solve_banded(
     l_and_u: Any,
     ab: Any,
@@ -72,7 +72,7 @@ def _solve_banded(
     return by_columns(lambda b: BANDED.bind(ab, b, upper=upper), b)
 
 
-@stand_in(linalg.solveh_banded)
+@builtin.composite(linalg.solveh_banded)
 def _solveh_banded(
     ab: Any,
     b: Any,
@@ -87,7 +87,7 @@ def _solveh_banded(
     return by_columns(lambda b: BANDED.bind(whole, b, upper=ab.shape[-2] - 1, definite=True), b)
 
 
-@stand_in(linalg.cho_solve_banded)
+@builtin.composite(linalg.cho_solve_banded)
 def _cho_solve_banded(
     cb_and_lower: Any, b: Any, overwrite_b: bool = False, check_finite: bool = True
 ) -> Any:
@@ -97,7 +97,7 @@ def _cho_solve_banded(
     return by_columns(lambda b: BANDED.bind(above, BANDED.bind(below, b, upper=0), upper=upper), b)
 
 
-@stand_in(linalg.cholesky_banded)
+@builtin.composite(linalg.cholesky_banded)
 def _cholesky_banded(
     ab: Any, overwrite_ab: bool = False, lower: bool = False, check_finite: bool = True
 ) -> Any:

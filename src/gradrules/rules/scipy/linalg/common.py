@@ -1,28 +1,22 @@
-"""What the stand-ins of `scipy.linalg` share."""
+"""What the rules of `scipy.linalg` share."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gradrules.core.builtin import add_rule, core, traits
+from gradrules.core import builtin
 from gradrules.core.levels import concrete
-from gradrules.core.linear_maps import NoDerivative
 from gradrules.core.operands import as_array
-from gradrules.core.operation import Operation
+from gradrules.core.operation import Operation, operation
 from gradrules.rules.numpy.matrices import halved_triangle
 from gradrules.rules.numpy.products import adjoint
 
 
-def rule_of(op: Operation, **promises: Any) -> Callable[[Any], None]:
-    """Declare the trusted rule of a core operation, with its `Traits`."""
-    return lambda rule: add_rule(op, traits(**promises)(rule), elementwise=False)
-
-
 def constant(function: Callable[..., Any]) -> Operation:
     """A core operation through which no derivative passes."""
-    op = core(function)
-    op.builtin = NoDerivative
+    op = operation(function)
+    builtin.constant(op)
     return op
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
 from gradrules.core.tangents import conjugate
-from gradrules.dispatch.standins import stand_in
 
 
 def _vector(value: Any) -> Any:
@@ -20,7 +20,7 @@ def _joined(first: Any, second: Any) -> Any:
     return np.concatenate([np.broadcast_to(x, (*stack, x.shape[-1])) for x in (first, second)], -1)
 
 
-@stand_in(linalg.toeplitz)
+@builtin.composite(linalg.toeplitz)
 def _toeplitz(c: Any, r: Any = None) -> Any:
     c = _vector(c)
     r = conjugate(c) if r is None else _vector(r)
@@ -28,7 +28,7 @@ def _toeplitz(c: Any, r: Any = None) -> Any:
     return _joined(c[..., ::-1], r[..., 1:])[..., index]
 
 
-@stand_in(linalg.hankel)
+@builtin.composite(linalg.hankel)
 def _hankel(c: Any, r: Any = None) -> Any:
     c = _vector(c)
     r = np.zeros(c.shape, c.dtype) if r is None else _vector(r)
@@ -37,14 +37,14 @@ def _hankel(c: Any, r: Any = None) -> Any:
     return _joined(c, r[1:])[np.arange(len(c))[:, None] + np.arange(len(r))]
 
 
-@stand_in(linalg.circulant)
+@builtin.composite(linalg.circulant)
 def _circulant(c: Any) -> Any:
     c = _vector(c)
     index = np.arange(c.shape[-1])
     return c[..., index[:, None] - index]
 
 
-@stand_in(linalg.block_diag)
+@builtin.composite(linalg.block_diag)
 def _block_diag(*arrs: Any) -> Any:
     blocks = [np.atleast_2d(as_array(block)) for block in arrs]
     stack = np.broadcast_shapes(*[block.shape[:-2] for block in blocks])

@@ -5,27 +5,28 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from gradrules.core.builtin import core, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
-from gradrules.custom.foreign import stop_gradient
-from gradrules.dispatch.standins import stand_in
+from gradrules.core.operation import operation
+from gradrules.core.stopping import stop_gradient
 from gradrules.rules.numpy.matrices import live_matrices, triangle
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.scipy.linalg.common import by_columns, constant, floats, matrix, rule_of
+from gradrules.rules.scipy.linalg.common import by_columns, constant, floats, matrix
 from gradrules.rules.scipy.linalg.solves import TRIANGULAR, oriented
 
 # Some versions of SciPy leave the input in the other triangle, and some clear it.
 _KEEPS_OTHER_TRIANGLE = bool(linalg.cho_factor(np.eye(2) + 1)[0][1, 0])
 
 
-@stand_in(linalg.cholesky)
+@builtin.composite(linalg.cholesky)
 def _cholesky(
     a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Any:
     return np.linalg.cholesky(matrix(a, check_finite), upper=not lower)
 
 
-@stand_in(linalg.cho_factor)
+@builtin.composite(linalg.cho_factor)
 def _cho_factor(
     a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Any:
@@ -54,7 +55,11 @@ def column_order(a: Any) -> Any:
     return linalg.qr(a, mode="r", pivoting=True, check_finite=False)[1]
 
 
-ROW_ORDER, COLUMN_ORDER, PACKED_LU = constant(row_order), constant(column_order), core(packed_lu)
+ROW_ORDER, COLUMN_ORDER, PACKED_LU = (
+    constant(row_order),
+    constant(column_order),
+    operation(packed_lu),
+)
 
 
 def _take_rows(a: Any, order: Any) -> Any:
@@ -65,7 +70,7 @@ def _take_rows(a: Any, order: Any) -> Any:
     return np.take_along_axis(a[(None,) * (ndim - a.ndim)], order, -2)
 
 
-@rule_of(PACKED_LU, reach=live_matrices)
+@builtin.grad(PACKED_LU, pull_mask=live_matrices)
 def _packed_lu(a: Any) -> Any:
     lu, pivots = result = PACKED_LU.bind(a)
 
@@ -85,12 +90,12 @@ def _packed_lu(a: Any) -> Any:
     return result, pullback
 
 
-@stand_in(linalg.lu_factor)
+@builtin.composite(linalg.lu_factor)
 def _lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     return PACKED_LU.bind(*floats(a, check_finite=check_finite))
 
 
-@stand_in(linalg.lu)
+@builtin.composite(linalg.lu)
 def _lu(
     a: Any,
     permute_l: bool = False,
@@ -110,7 +115,7 @@ def _lu(
     return (order[..., None] == np.arange(m)).astype(np.finfo(lu.dtype).dtype), lower, upper
 
 
-@stand_in(linalg.lu_solve)
+@builtin.composite(linalg.lu_solve)
 def _lu_solve(
     lu_and_piv: Any, b: Any, trans: int = 0, overwrite_b: bool = False, check_finite: bool = True
 ) -> Any:
@@ -131,7 +136,7 @@ def _lu_solve(
     return by_columns(solve, b)
 
 
-@stand_in(linalg.qr)
+@builtin.composite(linalg.qr)
 def _qr(
     a: Any,
     overwrite_a: bool = False,

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from gradrules.core.builtin import core
+from gradrules.core import builtin
+from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
-from gradrules.dispatch.standins import stand_in
 from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.matrices import live_matrices
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.scipy.linalg.common import floats, matrix, rule_of
+from gradrules.rules.scipy.linalg.common import floats, matrix
 
 
 def matrix_function(a: Any, *, name: str) -> Any:
@@ -53,20 +53,24 @@ def exponential(a: Any) -> Any:
     return linalg.expm(a)
 
 
-EXPONENTIAL, MATRIX_FUNCTION, FRECHET = core(exponential), core(matrix_function), core(frechet)
+EXPONENTIAL, MATRIX_FUNCTION, FRECHET = (
+    operation(exponential),
+    operation(matrix_function),
+    operation(frechet),
+)
 
 
-@rule_of(EXPONENTIAL, reach=live_matrices)
+@builtin.grad(EXPONENTIAL, pull_mask=live_matrices)
 def _exponential(a: Any) -> Any:
     return EXPONENTIAL.bind(a), lambda g: (FRECHET.bind(adjoint(a), g, name="expm"),)
 
 
-@rule_of(MATRIX_FUNCTION, varies=True, reach=live_matrices)
+@builtin.grad(MATRIX_FUNCTION, varies=True, pull_mask=live_matrices)
 def _matrix_function(a: Any, *, name: str) -> Any:
     return MATRIX_FUNCTION.bind(a, name=name), lambda g: (FRECHET.bind(adjoint(a), g, name=name),)
 
 
-@rule_of(FRECHET, linear_in=(1,))
+@builtin.grad(FRECHET, linear_in=(1,))
 def _frechet(a: Any, e: Any, *, name: str) -> Any:
     def pullback(g: Any) -> Any:
         def in_a() -> Any:
@@ -79,9 +83,11 @@ def _frechet(a: Any, e: Any, *, name: str) -> Any:
     return FRECHET.bind(a, e, name=name), pullback
 
 
-stand_in(linalg.expm)(lambda A: EXPONENTIAL.bind(matrix(A, check_finite=False)))
-stand_in(linalg.sqrtm)(lambda A: MATRIX_FUNCTION.bind(matrix(A, check_finite=False), name="sqrtm"))
-stand_in(linalg.logm)(lambda A: MATRIX_FUNCTION.bind(matrix(A), name="logm"))
+builtin.composite(linalg.expm)(lambda A: EXPONENTIAL.bind(matrix(A, check_finite=False)))
+builtin.composite(linalg.sqrtm)(
+    lambda A: MATRIX_FUNCTION.bind(matrix(A, check_finite=False), name="sqrtm")
+)
+builtin.composite(linalg.logm)(lambda A: MATRIX_FUNCTION.bind(matrix(A), name="logm"))
 
 
 def sylvester(a: Any, b: Any, q: Any, *, checked: bool = False) -> Any:
@@ -100,10 +106,10 @@ def stein(a: Any, q: Any, *, method: str | None) -> Any:
     return linalg.solve_discrete_lyapunov(a, q, method=method)
 
 
-SYLVESTER, STEIN = core(sylvester), core(stein)
+SYLVESTER, STEIN = operation(sylvester), operation(stein)
 
 
-@rule_of(SYLVESTER, linear_in=(2,))
+@builtin.grad(SYLVESTER, linear_in=(2,))
 def _sylvester(a: Any, b: Any, q: Any, *, checked: bool = False) -> Any:
     x = SYLVESTER.bind(a, b, q, checked=checked)
 
@@ -114,7 +120,7 @@ def _sylvester(a: Any, b: Any, q: Any, *, checked: bool = False) -> Any:
     return x, pullback
 
 
-@rule_of(STEIN, linear_in=(1,))
+@builtin.grad(STEIN, linear_in=(1,))
 def _stein(a: Any, q: Any, *, method: str | None) -> Any:
     x = STEIN.bind(a, q, method=method)
 
@@ -125,17 +131,17 @@ def _stein(a: Any, q: Any, *, method: str | None) -> Any:
     return x, pullback
 
 
-@stand_in(linalg.solve_sylvester)
+@builtin.composite(linalg.solve_sylvester)
 def _solve_sylvester(a: Any, b: Any, q: Any) -> Any:
     return SYLVESTER.bind(*floats(a, b, q))
 
 
-@stand_in(linalg.solve_continuous_lyapunov)
+@builtin.composite(linalg.solve_continuous_lyapunov)
 def _solve_continuous_lyapunov(a: Any, q: Any) -> Any:
     a, q = np.atleast_2d(*floats(a, q))
     return SYLVESTER.bind(a, adjoint(a), q)
 
 
-@stand_in(linalg.solve_discrete_lyapunov)
+@builtin.composite(linalg.solve_discrete_lyapunov)
 def _solve_discrete_lyapunov(a: Any, q: Any, method: str | None = None) -> Any:
     return STEIN.bind(*np.atleast_2d(*floats(a, q)), method=method)

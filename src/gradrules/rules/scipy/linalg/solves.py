@@ -5,31 +5,25 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from gradrules.core.builtin import core, unsupported
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
+from gradrules.core.operation import operation
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk
-from gradrules.custom.foreign import stop_gradient
-from gradrules.dispatch.standins import stand_in
 from gradrules.rules.numpy.matrices import identity, triangle
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.scipy.linalg.common import (
-    by_columns,
-    floats,
-    hermitian,
-    matrix,
-    rule_of,
-    transposed,
-)
+from gradrules.rules.scipy.linalg.common import by_columns, floats, hermitian, matrix, transposed
 
 
 def triangular(a: Any, b: Any, *, lower: bool, unit: bool = False) -> Any:
     return linalg.solve_triangular(a, b, lower=lower, unit_diagonal=unit, check_finite=False)
 
 
-TRIANGULAR = core(triangular)
+TRIANGULAR = operation(triangular)
 
 
-@rule_of(TRIANGULAR, linear_in=(1,))
+@builtin.grad(TRIANGULAR, linear_in=(1,))
 def _triangular(a: Any, b: Any, *, lower: bool, unit: bool = False) -> Any:
     x = TRIANGULAR.bind(a, b, lower=lower, unit=unit)
 
@@ -50,7 +44,7 @@ def oriented(a: Any, trans: Any) -> tuple[Any, bool]:
     return transposed(a) if trans in (1, "T") else adjoint(a), True
 
 
-@stand_in(linalg.solve_triangular)
+@builtin.composite(linalg.solve_triangular)
 def _solve_triangular(
     a: Any,
     b: Any,
@@ -66,7 +60,7 @@ def _solve_triangular(
     return by_columns(lambda b: TRIANGULAR.bind(a, b, **options), b)
 
 
-@stand_in(linalg.cho_solve)
+@builtin.composite(linalg.cho_solve)
 def _cho_solve(
     c_and_lower: Any, b: Any, overwrite_b: bool = False, check_finite: bool = True
 ) -> Any:
@@ -101,10 +95,10 @@ def definite(a: Any, b: Any) -> Any:
     return linalg.solve(a, b, assume_a="pos", check_finite=False)
 
 
-DEFINITE = core(definite)
+DEFINITE = operation(definite)
 
 
-@rule_of(DEFINITE, linear_in=(1,))
+@builtin.grad(DEFINITE, linear_in=(1,))
 def _definite(a: Any, b: Any) -> Any:
     """`a` is a whole Hermitian matrix, and moves only as one."""
     x = DEFINITE.bind(a, b)
@@ -120,7 +114,7 @@ def _solver(assume_a: str | None) -> Any:
     return DEFINITE.bind if assume_a in ("pos", "positive definite") else np.linalg.solve
 
 
-@stand_in(linalg.solve)
+@builtin.composite(linalg.solve)
 def _solve(
     a: Any,
     b: Any,
@@ -138,7 +132,7 @@ def _solve(
     return by_columns(lambda b: _solver(assume_a)(a, b), b)
 
 
-@stand_in(linalg.inv)
+@builtin.composite(linalg.inv)
 def _inv(
     a: Any,
     overwrite_a: bool = False,
@@ -153,20 +147,20 @@ def _inv(
     return _solver(assume_a)(_as_assumed(a, assume_a, lower), np.eye(a.shape[-1], dtype=a.dtype))
 
 
-@stand_in(linalg.det)
+@builtin.composite(linalg.det)
 def _det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     (a,) = floats(a, check_finite=check_finite)
     return np.linalg.det(floats(a, np.float64(0), check_finite=False)[0])  # always double
 
 
-@stand_in(linalg.norm)
+@builtin.composite(linalg.norm)
 def _norm(
     a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
 ) -> Any:
     return np.linalg.norm(floats(a, check_finite=check_finite)[0], ord, axis, keepdims)
 
 
-@stand_in(linalg.pinv)
+@builtin.composite(linalg.pinv)
 def _pinv(
     a: Any,
     *,
@@ -191,7 +185,7 @@ def _pinv(
     return inverse
 
 
-@stand_in(linalg.lstsq)
+@builtin.composite(linalg.lstsq)
 def _lstsq(
     a: Any,
     b: Any,

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from gradrules.core.builtin import core, unsupported
-from gradrules.custom.foreign import stop_gradient
-from gradrules.dispatch.standins import stand_in
+from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
+from gradrules.core.operation import operation
+from gradrules.core.stopping import stop_gradient
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.scipy.linalg.common import constant, floats, hermitian, rule_of
+from gradrules.rules.scipy.linalg.common import constant, floats, hermitian
 from gradrules.rules.scipy.linalg.solves import TRIANGULAR
 
 
@@ -38,7 +39,7 @@ def _is_single(a: Any) -> bool:
     return bool(np.finfo(a.dtype).bits == 32)
 
 
-@stand_in(linalg.svd)
+@builtin.composite(linalg.svd)
 def _svd(
     a: Any,
     full_matrices: bool = True,
@@ -59,7 +60,7 @@ def _svd(
     return u, s, vh
 
 
-@stand_in(linalg.svdvals)
+@builtin.composite(linalg.svdvals)
 def _svdvals(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     return np.linalg.svdvals(*floats(a, check_finite=check_finite))
 
@@ -73,10 +74,10 @@ def with_value(x: Any, value: Any) -> Any:
     return value.copy(order="K")
 
 
-CHOSEN_VECTORS, WITH_VALUE = constant(chosen_vectors), core(with_value)
+CHOSEN_VECTORS, WITH_VALUE = constant(chosen_vectors), operation(with_value)
 
 
-@rule_of(WITH_VALUE, reach=lambda live, x, value: (live, None))
+@builtin.grad(WITH_VALUE, pull_mask=lambda live, x, value: (live, None))
 def _with_value(x: Any, value: Any) -> Any:
     return WITH_VALUE.bind(x, value), lambda g: (g, None)
 
@@ -88,7 +89,7 @@ def _standard_form(a: Any, factor: Any, kind: int) -> Any:
     return TRIANGULAR.bind(factor, adjoint(TRIANGULAR.bind(factor, a, lower=True)), lower=True)
 
 
-@stand_in(linalg.eigh)
+@builtin.composite(linalg.eigh)
 def _eigh(
     a: Any,
     b: Any = None,
@@ -131,12 +132,12 @@ def _eigh(
     return w, WITH_VALUE.bind(v * (overlap / np.abs(overlap)), chosen)
 
 
-@stand_in(linalg.eigvalsh)
+@builtin.composite(linalg.eigvalsh)
 def _eigvalsh(a: Any, b: Any = None, **options: Any) -> Any:
     return _eigh(a, b, eigvals_only=True, **options)
 
 
-@stand_in(linalg.eig)
+@builtin.composite(linalg.eig)
 def _eig(
     a: Any,
     b: Any = None,
@@ -161,6 +162,6 @@ def _eig(
     return w, np.real(v) if a.dtype.kind != "c" and np.all(np.imag(w) == 0) else v
 
 
-@stand_in(linalg.eigvals)
+@builtin.composite(linalg.eigvals)
 def _eigvals(a: Any, b: Any = None, overwrite_a: bool = False, **options: Any) -> Any:
     return _eig(a, b, right=False, **options)

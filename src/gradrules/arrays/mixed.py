@@ -1,0 +1,79 @@
+"""Python's operators where the other operand is no box of the same trace and no ordinary number."""
+
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from gradrules.arrays import callers, labelled
+from gradrules.arrays.protocols import store
+from gradrules.arrays.views import ArrayBox
+from gradrules.core.levels import Box, Recorder, concrete, decide, is_tracked
+from gradrules.core.operands import as_operand, computes_as_an_array, dtype_of
+from gradrules.core.operation import Operation
+from gradrules.core.values import Function
+
+NUMBER_TYPES = {float, int, np.float64}
+_COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
+_PASSING_NAN = {operator.add, operator.sub, operator.mul, operator.truediv}
+
+
+def operate(op: Operation, python: Function, box: Box, other: Any, reflected: bool) -> Any:
+    """`python(box, other)`, or with the operands swapped, as the operator's method returns it."""
+    args = (other, box) if reflected else (box, other)
+    kind, is_scalar = type(other), not isinstance(box, ArrayBox)
+    if not isinstance(other, Box) and kind is not np.ndarray:
+        if kind in NUMBER_TYPES and other != other and python in _PASSING_NAN and is_scalar:
+            if callers.is_pandas(depth=2) or callers.is_pandas(depth=3):
+                return other  # in a column of objects, pandas would not skip a tracked NaN
+        if kind is complex and box._trace.made_object_arrays and is_scalar:
+            if python not in _COMPARISONS and is_tracked(box):
+                callers.check_complex(box, depth=2)
+        if labelled.has_labels(other):
+            return labelled.call_ufunc(op.function, *args)
+        if not computes_as_an_array(other) or (python is operator.mul and _repeats(box, other)):
+            return _with_foreign(python, box, other, reflected)
+    return op.call((as_operand(args[0]), as_operand(args[1])), {})
+
+
+def store_result(array: ArrayBox, result: Any) -> Any:
+    """The end of `array += other`."""
+    if not isinstance(result, Box) and labelled.has_labels(result):
+        # The array is written to, and the name is bound to a Series, as in pandas.
+        result = labelled.labelled(result)
+        return labelled.Labelled(store(array, result._data).copy(), result._labels)
+    return store(array, result)
+
+
+def as_pythons(result: Any) -> Any:
+    """What an operator gives on Python's floats. Their bools add up, as in (x > 0) - (x < 0)."""
+    if dtype_of(result).kind != "b":
+        return result._as(python=True) if isinstance(result, Box) else result
+    if isinstance(result, Box) and isinstance(result._trace, Recorder):
+        return result._trace.as_python_number(result)
+    return bool(result)
+
+
+def _repeats(count: Any, items: Any) -> bool:
+    """Whether this is `[0.0] * n`."""
+    return isinstance(items, (list, tuple)) and isinstance(count, numbers.Integral)
+
+
+def _with_foreign(python: Any, box: Any, other: Any, reflected: bool) -> Any:
+    """An operator whose other operand is no number or array."""
+    if python in _COMPARISONS and (other is None or isinstance(other, str)):
+        mine = concrete(box)  # the answer is the same for every value
+    elif python in _COMPARISONS or not is_tracked(box):
+        mine = decide(box)
+    elif isinstance(other, numbers.Rational):
+        mine, other = box, float(other)
+    elif (
+        not isinstance(box, ArrayBox)
+        or hasattr(type(other), "__array_ufunc__")
+        or getattr(other, "__array_priority__", 0) > 0
+    ):
+        return NotImplemented
+    else:
+        mine = np.asarray(box)  # NumPy gives such an object one element at a time
+    return python(other, mine) if reflected else python(mine, other)

@@ -1,0 +1,127 @@
+"""Copying what a function reaches, with some of it exchanged. The original is never touched."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Container, Mapping
+from types import CellType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+from gradrules.core.ownership import is_users
+from gradrules.core.reachable import (
+    MISSING,
+    Reachable,
+    Reference,
+    instance_dict,
+    load,
+    slots_of,
+    store,
+)
+from gradrules.core.transformed import HoldsUsersValues
+
+Variable = tuple[int, str]  # the id of its place, and its key there
+
+
+class Copier:
+    """A deep copy along the references of a walk. What cannot be copied is shared.
+
+    `exchange(value)` gives what to use in a value's place, or MISSING to have it copied. With
+    `only`, every value whose id is not in it is shared. `rebound` gives variables other values.
+    """
+
+    def __init__(
+        self,
+        reachable: Reachable,
+        exchange: Callable[[Any], Any] = lambda value: MISSING,
+        only: Container[int] | None = None,
+        rebound: Mapping[Variable, object] | None = None,
+    ) -> None:
+        self._exchange, self._only, self._rebound = exchange, only, rebound or {}
+        self._references: dict[int, list[Reference]] = defaultdict(list)
+        self._changing: set[int] = set()  # the places that cannot be shared
+        for reference in reachable.references:
+            holder, place, key, value = reference
+            if only is None or id(value) in only or (id(place), key) in self._rebound:
+                self._references[id(holder)].append(reference)
+                self._changing.add(id(place))
+        self._copies: dict[int, Any] = {}  # of values and of places
+        self._unfilled: list[object] = []  # a loop fills them, so that depth is no limit
+
+    def copy(self, root: object) -> Any:
+        result = self._copy(root)
+        while self._unfilled:
+            holder = self._unfilled.pop()
+            for _, place, key, value in self._references[id(holder)]:
+                if place is None:
+                    self._copies[id(holder)][key] = self._copy(value)
+                else:
+                    new = self._copy(self._rebound.get((id(place), key), value))
+                    store(self._copies[id(place)], key, new)
+        return result
+
+    def _copy(self, value: Any) -> Any:
+        if self._only is not None and id(value) not in self._only:
+            return value
+        if id(value) not in self._copies:
+            new = self._exchange(value)
+            self._copies[id(value)] = self._new(value) if new is MISSING else new
+        return self._copies[id(value)]
+
+    def _new(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if kind is MethodType:
+            return MethodType(self._copy(value.__func__), self._copy(value.__self__))
+        if issubclass(kind, functools.partial):
+            keywords = {name: self._copy(part) for name, part in value.keywords.items()}
+            return kind(self._copy(value.func), *map(self._copy, value.args), **keywords)
+        if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+            return tuple.__new__(kind, map(self._copy, value))
+        if kind is FunctionType:
+            new: Any = self._function(value)
+        elif kind in (list, dict, OrderedDict, defaultdict, deque):
+            new = copy.copy(value)
+        elif _is_record(kind):
+            if instance_dict(value) == {} and not slots_of(value):
+                return value  # a sentinel, which is nothing but its identity
+            new = kind.__new__(kind)
+            self._copy_attributes(value, new)
+        else:
+            return value
+        self._unfilled.append(value)
+        return new
+
+    def _function(self, f: FunctionType) -> FunctionType:
+        def own(place: Any) -> Any:
+            if id(place) in self._changing and id(place) not in self._copies:
+                is_cell = type(place) is CellType
+                self._copies[id(place)] = CellType(place.cell_contents) if is_cell else dict(place)
+            return self._copies.get(id(place), place)
+
+        cells = tuple(map(own, f.__closure__ or ()))
+        new = FunctionType(f.__code__, own(f.__globals__), f.__name__, f.__defaults__, cells)
+        new.__kwdefaults__, new.__qualname__ = f.__kwdefaults__, f.__qualname__
+        self._copy_attributes(f, new)
+        return new
+
+    def _copy_attributes(self, old: object, new: object) -> None:
+        if (attributes := instance_dict(old)) is not None:
+            self._copies[id(attributes)] = vars(new)
+            vars(new).update(attributes)
+        for name in slots_of(old):
+            if (value := load(old, name)) is not MISSING:
+                store(new, name, value)
+
+
+def _is_record(kind: Any) -> bool:
+    """Whether its attributes are all there is to an instance."""
+    if kind is SimpleNamespace:
+        return True
+    if kind.__new__ is not object.__new__ or hasattr(kind, "__del__"):
+        return False
+    return (
+        issubclass(kind, HoldsUsersValues)
+        or hasattr(kind, "__dataclass_fields__")
+        or is_users(kind)
+    )

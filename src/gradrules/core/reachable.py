@@ -1,0 +1,270 @@
+"""The one walk of what a function can reach: its closure, its globals, and what those hold.
+
+It has no limit of depth or size, and runs none of the user's code. It goes into containers, and
+into the attributes and methods that some code on the way mentions. Library code is not read, so
+every attribute of an object of NumPy's or SciPy's counts.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import wrapt
+
+from gradrules.core.levels import Box
+from gradrules.core.mentions import mentions
+from gradrules.core.ownership import has_users_code, is_users, is_users_module
+from gradrules.core.transformed import HoldsUsersValues
+from gradrules.core.values import Plain
+from gradrules.errors import PACKAGE, package_of
+
+MISSING = object()
+ATOMS = {float, int, complex, str, bytes, bool, type(None), np.float64, np.ufunc, type(np.sum)}
+_CONTAINERS = (tuple, list, dict, set, frozenset, deque)
+# The parts of these are fixed when they are made.
+_FIXED_PARTS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    functools.cached_property: ("func",),
+    wrapt.CallableObjectProxy: ("__wrapped__",),
+    memoryview: ("obj",),
+}
+_NEVER_CALLED = {"__repr__", "__str__", "__del__", "__annotate_func__"}
+
+# (holder, place, key, value). The place is a cell, a dict of globals or attributes, or an object
+# with slots; `load(place, key)` gives the value. It is None for an item or a fixed part.
+Reference = tuple[Any, Any, Any, Any]
+
+
+class Reachable:
+    """All that some roots lead to. With `skip_logs`, not the lists that are only appended to."""
+
+    def __init__(
+        self, *roots: object, known: Iterable[object] = (), skip_logs: bool = False
+    ) -> None:
+        self.references: list[Reference] = []
+        self.arrays: list[Plain] = []
+        self.functions: list[FunctionType] = []  # those whose code was read
+        self._skip_logs = skip_logs
+        self._seen = set(map(id, known))
+        self._waiting = list(roots)
+        self._root = roots[0]
+        self._objects: list[object] = []
+        self._visit_waiting()
+        # An object's methods mention more attributes, of any object met so far.
+        followed: set[tuple[int, str]] = set()
+        while self._objects and self._follow_attributes(followed):
+            self._visit_waiting()
+
+    def _visit_waiting(self) -> None:
+        waiting, seen = self._waiting, self._seen
+        while waiting:
+            value: Any = waiting.pop()
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            kind = type(value)
+            if kind is FunctionType:
+                self._visit_function(value)
+            elif issubclass(kind, np.ndarray):
+                self.arrays.append(value)
+                if not value.flags.writeable and value.base is not None:
+                    waiting.append(value.base)
+            elif not issubclass(kind, Box):
+                self._visit_other(value)
+
+    def _add(self, holder: object, place: object, key: object, value: object) -> None:
+        self.references.append((holder, place, key, value))
+        if type(value) not in ATOMS:
+            self._waiting.append(value)
+
+    def _visit_function(self, f: FunctionType) -> None:
+        code = f.__code__
+        names = mentions(code)
+        wanted = names.used if self._skip_logs else names.loaded
+        if f.__closure__ is not None:
+            for name, cell in zip(code.co_freevars, f.__closure__, strict=True):
+                if name in wanted and (value := load(cell, name)) is not MISSING:
+                    self._add(f, cell, name, value)
+        if f.__defaults__ or f.__kwdefaults__:
+            self._add(f, f, "__defaults__", f.__defaults__)
+            self._add(f, f, "__kwdefaults__", f.__kwdefaults__)
+        if f.__dict__:
+            self._objects.append(f)
+        self.functions.append(f)
+        if f is self._root or has_users_code(f):
+            scope = f.__globals__
+            for name in names.globals:
+                if (value := scope.get(name, np)) is not np and name in wanted:
+                    self._add(f, scope, name, value)
+            if names.imports:
+                self._waiting += map(sys.modules.get, names.imports)
+
+    def _visit_other(self, value: Any) -> None:
+        kind = type(value)
+        if kind is BuiltinFunctionType:
+            if not isinstance(value.__self__, ModuleType):  # as `work.dot`
+                self._waiting.append(value.__self__)
+            return
+        if kind is ModuleType and not is_users_module(value.__name__):
+            return
+        if issubclass(kind, _CONTAINERS):
+            self._visit_items(value)
+        for name in _form(kind).fixed_parts:
+            self._add(value, None, name, getattr(value, name))
+        if _form(kind).attributes != "none" and kind not in _CONTAINERS:
+            self._objects.append(value)
+
+    def _visit_items(self, container: Any) -> None:
+        # Through the built-in class, and in one step, since another thread may be adding to it.
+        base: Any = next(base for base in _CONTAINERS if issubclass(type(container), base))
+        items = list(dict.values(container) if base is dict else base.__iter__(container))
+        if not ATOMS.issuperset(map(type, items)):
+            keys = list(dict.keys(container)) if base is dict else range(len(items))
+            for key, item in zip(keys, items, strict=False):
+                if type(item) not in ATOMS:
+                    self._add(container, None, key, item)
+
+    def _follow_attributes(self, followed: set[tuple[int, str]]) -> bool:
+        """Whether any was new."""
+        wanted: set[str] = set()
+        reflects = False
+        for f in self.functions:
+            names = mentions(f.__code__)
+            wanted |= names.used if self._skip_logs else names.loaded
+            reflects |= names.reflects and has_users_code(f)
+        count = len(followed)
+        for owner in self._objects:
+            kind = type(owner)
+            is_whole = _form(kind).attributes == "all" or (reflects and kind is not ModuleType)
+            for place, stored in _places(owner):
+                is_class = issubclass(type(place), type)
+                for name in stored:
+                    if name[:2] == "__" == name[-2:]:  # called without being mentioned
+                        is_wanted = name == "__wrapped__" or (
+                            is_class and _is_called(owner, place, name)
+                        )
+                    else:
+                        is_wanted = is_whole or f".{name}" in wanted
+                    if is_wanted and (id(place), name) not in followed:
+                        followed.add((id(place), name))
+                        if (value := load(place, name)) is not MISSING:
+                            self._add(place if is_class else owner, place, name, value)
+        return len(followed) > count
+
+    def holders(self, values: Iterable[object]) -> dict[int, object]:
+        """These values and whatever leads to them, by id. A class counts as its own root."""
+        parents: dict[int, list[object]] = {}
+        for holder, _, _, value in self.references:
+            parents.setdefault(id(value), []).append(holder)
+        found: dict[int, object] = {}
+        waiting = list(values)
+        while waiting:
+            if id(value := waiting.pop()) not in found:
+                found[id(value)] = value
+                waiting += parents.get(id(value), ())
+        return found
+
+
+class _Form(NamedTuple):
+    """Where the instances of a class keep things."""
+
+    fixed_parts: tuple[str, ...]
+    attributes: Literal["none", "mentioned", "all"]
+    slots: frozenset[str]
+
+
+@functools.lru_cache(maxsize=1024)
+def _form(kind: Any) -> _Form:
+    bases: tuple[type, ...] = kind.__mro__
+    fixed = next((parts for base, parts in _FIXED_PARTS.items() if base in bases), ())
+    slots = frozenset(
+        name
+        for base in bases
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if type(member) is MemberDescriptorType
+    )
+    if package_of(kind) == PACKAGE:
+        is_open = HoldsUsersValues in bases or hasattr(kind, "__dataclass_fields__")
+        return _Form(fixed, "all" if is_open else "none", slots)
+    if fixed or kind in ATOMS:
+        return _Form(fixed, "none", slots)
+    is_unread = any(package_of(base) in ("numpy", "scipy", "functools") for base in bases)
+    return _Form(fixed, "all" if is_unread else "mentioned", slots)
+
+
+def _places(owner: object) -> list[tuple[Any, Collection[str]]]:
+    """Where an attribute of an object may be stored, each with the names that are there."""
+    kind = type(owner)
+    is_class = issubclass(kind, type)
+    bases: tuple[type, ...] = owner.__mro__ if is_class else kind.__mro__  # type: ignore[attr-defined]
+    places: list[tuple[Any, Collection[str]]] = [(b, list(vars(b))) for b in bases if _is_read(b)]
+    if not is_class and (attributes := instance_dict(owner)) is not None:
+        places.append((attributes, [name for name in list(attributes) if type(name) is str]))
+    if slots := _form(kind).slots:
+        places.append((owner, slots))
+    return places
+
+
+def _is_read(cls: type) -> bool:
+    """A class that `exec` made says that it is built in, but unlike those it has a `__module__`."""
+    return is_users(cls) or vars(cls).get("__module__") == "builtins"
+
+
+def _is_called(owner: object, base: type, special: str) -> bool:
+    """Whether using an object, or calling a class, may run this special method of a base."""
+    if special in ("__init__", "__post_init__") and not issubclass(type(owner), type):
+        return False
+    return special not in _NEVER_CALLED and type(vars(base).get(special)) is FunctionType
+
+
+def instance_dict(owner: object) -> dict[str, Any] | None:
+    try:
+        attributes = object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return None
+    return attributes if type(attributes) is dict else None
+
+
+def slots_of(owner: object) -> frozenset[str]:
+    return _form(type(owner)).slots
+
+
+def load(place: Any, key: str) -> Any:
+    """What a variable holds now, or MISSING."""
+    kind = type(place)
+    try:
+        if kind is CellType:
+            return place.cell_contents
+        if kind is dict:
+            return place[key]
+        return vars(place)[key] if issubclass(kind, type) else object.__getattribute__(place, key)
+    except (ValueError, KeyError, AttributeError):
+        return MISSING
+
+
+def store(place: Any, key: str, value: object) -> None:
+    kind = type(place)
+    if kind is CellType:
+        place.cell_contents = value
+    elif kind is dict:
+        place[key] = value
+    else:
+        (type if issubclass(kind, type) else object).__setattr__(place, key, value)

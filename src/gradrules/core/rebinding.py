@@ -1,0 +1,122 @@
+"""Calling a function while some of the variables that it reaches have other values.
+
+Other threads may use those variables meanwhile. So where only functions lead to one, the call goes
+to copies of those functions, and nothing is written. Any other is changed in place for the call,
+and then put back unless it has been assigned again.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Iterable
+from types import CellType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from gradrules.core.copying import Copier, Variable
+from gradrules.core.mentions import mentions
+from gradrules.core.reachable import MISSING, Reachable, load, store
+from gradrules.errors import describe
+
+_REBUILT = (FunctionType, MethodType, functools.partial, tuple)
+
+
+class Setting(NamedTuple):
+    """A value for a variable."""
+
+    place: object
+    key: str
+    value: object
+
+
+class Usage:
+    """What the code that was reached does with variables. An attribute counts by name alone."""
+
+    def __init__(self, reachable: Reachable) -> None:
+        self.assigned: set[Variable | str] = set()
+        self.updated: set[Variable | str] = set()
+        self.assigns_globals = False
+        self._of_code: set[int] = set()  # the places that are cells or globals
+        for f in reachable.functions:
+            names = mentions(f.__code__)
+            cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+            self._of_code.update(map(id, (f.__globals__, *cells.values())))
+            self.assigns_globals |= names.assigns_globals
+            for name in names.assigned:
+                variable = name if name[0] == "." else (id(cells.get(name, f.__globals__)), name)
+                self.assigned.add(variable)
+                if name in names.updated:
+                    self.updated.add(variable)
+
+    def assigns(self, setting: Setting) -> bool:
+        return self._among(self.assigned, setting)
+
+    def updates(self, setting: Setting) -> bool:
+        """Whether the variable is the code's own running state, as a counter or a cache is."""
+        return self._among(self.updated, setting)
+
+    def _among(self, variables: set[Variable | str], setting: Setting) -> bool:
+        place, key, _ = setting
+        is_attribute = id(place) not in self._of_code
+        return (id(place), key) in variables or (is_attribute and f".{key}" in variables)
+
+
+class Rebinding:
+    """A context that gives the function to call. What it then `updates` is thrown away."""
+
+    def __init__(
+        self, function: Any, reachable: Reachable, usage: Usage, settings: Iterable[Setting]
+    ) -> None:
+        self._function, self._reachable, self._usage = function, reachable, usage
+        self._settings = {(id(s.place), s.key): s for s in settings}
+        self._replaced: list[tuple[Setting, object]] = []
+
+    def __enter__(self) -> Any:
+        users: dict[Variable, list[object]] = {variable: [] for variable in self._settings}
+        for holder, place, key, _ in self._reachable.references:
+            if place is not None and (id(place), key) in users:
+                users[id(place), key].append(holder)
+        copied: dict[int, object] = {}
+        rebound: dict[Variable, object] = {}
+        for variable, setting in self._settings.items():
+            holders = self._reachable.holders(users[variable])
+            if self._can_copy(setting, holders):
+                copied |= holders
+                rebound[variable] = setting.value
+            elif (present := load(setting.place, setting.key)) is not MISSING:
+                self._replaced.append((setting, present))
+                store(*setting)
+        if not rebound:
+            return self._function
+        return Copier(self._reachable, only=copied, rebound=rebound).copy(self._function)
+
+    def _can_copy(self, setting: Setting, holders: dict[int, Any]) -> bool:
+        usage = self._usage
+        if usage.assigns(setting) and not usage.updates(setting):
+            return False
+        if usage.assigns_globals and (type(setting.place) is not CellType or len(holders) > 1):
+            return False  # that write would go to a copy of the globals
+        scope = getattr(self._function, "__globals__", None)
+        return all(
+            # Rules are found by a function's identity, and another module's may have some.
+            (holder.__globals__ is scope and not holder.__dict__) or holder is self._function
+            if type(holder) is FunctionType
+            else type(holder) in _REBUILT
+            for holder in holders.values()
+        )
+
+    def __exit__(self, *error: object) -> None:
+        contested = []
+        for setting, present in reversed(self._replaced):
+            if load(setting.place, setting.key) is setting.value or self._usage.updates(setting):
+                store(setting.place, setting.key, present)
+            elif not self._usage.assigns(setting):
+                contested.append(setting.key)
+        if contested:
+            warnings.warn(
+                f"{', '.join(contested)} was assigned, perhaps by another thread, while "
+                f"{describe(self._function)} was being shown an earlier value of it. The new value "
+                "is kept, but the derivative may have used it. Copy it to a local variable first.",
+                RuntimeWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,101 @@
+"""Declaring the rules of NumPy and `math` at once, and the others when they are first needed."""
+
+# ruff: noqa: F401 (importing a module declares its rules)
+
+from types import MethodDescriptorType
+
+import numpy as np
+
+from gradrules.core.builtin import optional
+from gradrules.core.operation import set_rule_loader
+from gradrules.dispatch.unwrapping import underlying
+from gradrules.rules import math
+from gradrules.rules.numpy import (
+    arithmetic,
+    calculus,
+    constant,
+    creation,
+    cumulative,
+    decompositions,
+    einsum,
+    elementwise,
+    fft,
+    indexing,
+    joining,
+    linalg,
+    manipulation,
+    nan_reductions,
+    norms,
+    polynomials,
+    products,
+    reductions,
+    refused,
+    selection,
+    shapes,
+    sorting,
+    statistics,
+    transcendental,
+    ufunc_methods,
+    writing,
+)
+
+
+def load_special_ufuncs() -> None:
+    from gradrules.rules.special import (
+        bessel,
+        distributions,
+        elementary,
+        elliptic,
+        erf,
+        gamma,
+        hypergeometric,
+        integrals,
+    )
+
+
+def _load_for(function: object) -> None:
+    if type(function) is np.ufunc:
+        places = ("scipy.special._ufuncs", "scipy.special")  # a ufunc may not say where it is from
+        if any(underlying(optional(place, function.__name__)) is function for place in places):
+            load_special_ufuncs()
+    elif type(function) is MethodDescriptorType:
+        if function.__objclass__ is optional("scipy.sparse.linalg", "SuperLU"):  # nor may this
+            _load_scipy("sparse")
+    elif isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
+        ufunc_methods.declare(ufunc, getattr(function, "__name__", ""))
+    elif (module := str(getattr(function, "__module__", None))).startswith("scipy."):
+        _load_scipy(module.split(".")[1])
+
+
+def _load_scipy(subpackage: str) -> None:
+    match subpackage:
+        case "fft":
+            from gradrules.rules.scipy import fft
+        case "integrate":
+            from gradrules.rules.scipy import integrate
+        case "interpolate":
+            from gradrules.rules.scipy import interpolate
+        case "linalg":
+            from gradrules.rules.scipy.linalg import (
+                banded,
+                construction,
+                factors,
+                functions,
+                solves,
+                spectra,
+            )
+        case "optimize":
+            from gradrules.rules.scipy import optimize
+        case "signal":
+            from gradrules.rules.scipy import signal
+        case "sparse":
+            from gradrules.rules.scipy import sparse
+        case "spatial":
+            from gradrules.rules.scipy import spatial
+        case "special":
+            from gradrules.rules.scipy import special
+        case "stats":
+            from gradrules.rules.scipy import stats
+
+
+set_rule_loader(_load_for)

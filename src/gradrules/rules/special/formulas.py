@@ -1,0 +1,79 @@
+"""The tools that the formulas of special functions share."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.core import builtin
+from gradrules.core.builtin import F
+from gradrules.core.operation import operation
+from gradrules.core.tangents import NotImplementedTangent
+from gradrules.rules.special import ufuncs as sp
+
+Formula = Callable[[Any], Any]
+
+
+def each_output(ufunc: np.ufunc) -> Callable[[F], F]:
+    """Split a ufunc into an operation for each output, so that a dropped one's pole harms no other.
+
+    The def is `partials(*args)`, with an entry for each output.
+    """
+
+    def special_function(*args: Any, index: int) -> Any:
+        return ufunc(*args)[index]
+
+    def decorate(partials: F) -> F:
+        builtin.scalar_rule(special_function, in_double=True)(
+            lambda y, *args, index: partials(*args)[index]
+        )
+        output = operation(special_function).bind
+        builtin.composite(ufunc)(
+            lambda *args: tuple(output(*args, index=i) for i in range(ufunc.nout))
+        )
+        return partials
+
+    return decorate
+
+
+def _reduced(x: Any) -> tuple[Any, Any]:
+    """`x` less the nearest integer n, which is exact, and (-1)**n."""
+    n = np.rint(np.real(x))
+    return x - n, 1 - 2 * (n % 2)
+
+
+@operation
+def sin_pi(x: Any) -> Any:
+    """sin(pi x), accurate next to its zeros."""
+    rest, sign = _reduced(x)
+    return sign * np.sin(np.pi * rest)
+
+
+@operation
+def cos_pi(x: Any) -> Any:
+    rest, sign = _reduced(x)
+    return sign * np.sin(np.pi * (0.5 - np.where(np.real(rest) < 0, -rest, rest)))
+
+
+builtin.scalar_rule(sin_pi, sp._sinpi, in_double=True)(lambda y, x: np.pi * cos_pi.bind(x))
+builtin.scalar_rule(cos_pi, sp._cospi, in_double=True)(lambda y, x: -np.pi * sin_pi.bind(x))
+
+
+def no_closed_form(parameter: str) -> NotImplementedTangent:
+    return NotImplementedTangent(f"the derivative in {parameter} has no usable closed form")
+
+
+def either(test: Any, x: Any, yes: tuple[Formula, float], no: tuple[Formula, float]) -> Any:
+    """One of two formulas in `x`. Each comes with a harmless input, for where it is not used."""
+    return np.where(test, yes[0](np.where(test, x, yes[1])), no[0](np.where(test, no[1], x)))
+
+
+def series(x: Any, coefficients: Sequence[float]) -> Any:
+    """The polynomial with these coefficients, the constant first."""
+    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+
+
+def is_pole(x: Any) -> Any:
+    """Whether `x` is 0, -1, -2 and so on."""
+    return x <= 0 if x.dtype.kind == "i" else (x <= 0) & (x == np.floor(x))
