@@ -1,6 +1,25 @@
 """What several test modules need."""
 
 import numpy as np
+import pytest
+import scipy
+
+
+def _version(module):
+    return tuple(map(int, module.__version__.split(".")[:2]))
+
+
+NUMPY, SCIPY = _version(np), _version(scipy)
+
+
+def since(version, have=NUMPY):
+    """Marks a test of something that older versions of NumPy or SciPy do not have."""
+    return pytest.mark.skipif(have < version, reason=f"the plain call needs version {version}")
+
+
+def if_numpy(version, make):
+    """`make()`, a list of cases or results, if the plain calls in it work in this NumPy."""
+    return make() if NUMPY >= version else []
 
 
 def central_differences(f, x, step=1e-3):
@@ -21,11 +40,18 @@ def central_differences(f, x, step=1e-3):
     return gradient
 
 
-def assert_close(actual, expected, tol=1e-12):
-    """Equal shapes, and equal values relative to the largest one."""
+def assert_close(actual, expected, tol=1e-12, noise=0.0):
+    """Equal shapes, and values within `tol` of the largest one and `sqrt(tol)` of their own size.
+
+    A zero has no size, so only the first holds for it. Where the reference leaves rounding errors
+    in place of zeros, `noise` says up to what share of the largest value they count as such.
+    """
     assert np.shape(actual) == np.shape(expected)
-    scale = np.max(np.abs(expected), initial=0.0, where=np.isfinite(expected))
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tol * (scale or 1.0))
+    actual, expected = np.asarray(actual) * 1.0, np.asarray(expected) * 1.0
+    scale = np.max(np.abs(expected), initial=0.0, where=np.isfinite(expected)) or 1.0
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tol * scale)
+    sized = np.abs(expected) > noise * scale
+    np.testing.assert_allclose(actual[sized], expected[sized], rtol=tol**0.5, atol=0)
 
 
 def foreign(x):

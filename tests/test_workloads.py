@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from support import assert_close
 from workloads import WORKLOADS
 
 import gradrules as gr
@@ -19,4 +20,4 @@ def test_eager_and_both_engines_agree_with_differences(name):
         prepared(x + 0.01 * direction)
         again, replayed = prepared(x)
         np.testing.assert_allclose(again, value, rtol=1e-12)
-        np.testing.assert_allclose(replayed, gradient, atol=1e-10 * np.max(abs(gradient)))
+        assert_close(replayed, gradient, 1e-10)

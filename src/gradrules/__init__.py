@@ -52,7 +52,6 @@ from gradrules.ready_made.linear import linear_rule
 from gradrules.rules import loading as _loading  # noqa: F401
 from gradrules.traces.debug import debug_nans
 from gradrules.traces.interpreting import interpret
-from gradrules.tracked import Tracked, TrackedArray, TrackedScalar
 
 __all__ = [
     "AmbiguousRuleError",
@@ -119,7 +118,9 @@ if _typing.TYPE_CHECKING:  # a type checker that saw __getattr__ would accept an
     from gradrules import bridges as bridges
     from gradrules import distributed as distributed
     from gradrules import testing as testing
+    from gradrules.core.annotations import Tracked, TrackedArray, TrackedScalar
 else:
+    from gradrules.tracked import Tracked, TrackedArray, TrackedScalar
 
     def __getattr__(name):
         if name in ("bridges", "distributed", "testing"):

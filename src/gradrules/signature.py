@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrules.core.numpy_signatures import signature_of
 from gradrules.core.patterns import ANYTHING, Parser, Pattern
 from gradrules.errors import SignatureError, describe, name_of, stack
 
@@ -69,7 +70,7 @@ class Signature:
 
     def __init__(self, function: Any, skip: int = 0, scope: Scope | None = None) -> None:
         self.function, self._scope = function, scope
-        self.declared = inspect.signature(function)
+        self.declared = signature_of(function)
         parameters = list(self.declared.parameters.values())
         positional = [p for p in parameters if p.kind in _POSITIONAL]
         self.skipped, self.positional = positional[:skip], positional[skip:]

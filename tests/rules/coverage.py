@@ -1,4 +1,7 @@
-"""Which class each function is in, read from the registry. Run it to rewrite docs/coverage.md."""
+"""Which class each function is in, read from the registry.
+
+`PYTHONPATH=tests python -m rules.coverage` rewrites docs/coverage.md.
+"""
 
 from pathlib import Path
 

@@ -82,6 +82,8 @@ def assert_same(found, expected, tol):
             continue
         scale = np.max(np.abs(b * 1.0), initial=1e-3, where=np.isfinite(b))
         np.testing.assert_allclose(a, b, rtol=0, atol=tol * scale, strict=True)
+        sized = np.abs(b * 1.0) > 100 * np.finfo(np.result_type(b, 1.0)).eps * scale  # not rounding
+        np.testing.assert_allclose(np.asarray(a)[sized], np.asarray(b)[sized], rtol=tol**0.5)
 
 
 @pytest.mark.parametrize(("name", "is_complex"), REAL_AND_COMPLEX)

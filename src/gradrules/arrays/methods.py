@@ -1,6 +1,7 @@
 """The methods and attributes of `ndarray`, each spelled as the NumPy function that does its job."""
 
 import operator
+import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -233,6 +234,8 @@ class ScalarMethods:
 
     as_integer_ratio, hex = _on_value("as_integer_ratio"), _on_value("hex")
     fromhex = np.float64.fromhex
+    if sys.version_info >= (3, 14):
+        from_number = np.float64.from_number
 
     def is_integer(self: Any) -> bool:
         return bool(np.isfinite(self) & (np.floor(self) == self))

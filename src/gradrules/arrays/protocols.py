@@ -1,7 +1,6 @@
 """The options that NumPy's functions share, such as `out=`, reduced to a bare call and a write."""
 
 import functools
-import inspect
 import sys
 from typing import Any
 
@@ -11,6 +10,7 @@ from gradrules.arrays import labelled
 from gradrules.arrays.views import write
 from gradrules.core.containers import COMMON_LEAVES, map_leaves
 from gradrules.core.levels import Box, concrete, decide, is_object_array, is_tracked, top_trace
+from gradrules.core.numpy_signatures import signature_of
 from gradrules.core.operands import as_array, as_operand, dtype_of, overrides_ufuncs, shape_of
 from gradrules.core.operation import operation
 from gradrules.errors import EscapeError, NoRuleError, name_of
@@ -31,7 +31,7 @@ def call_function(function: Any, receiver: Box, args: Any, kwargs: dict[str, Any
         if function is np.clip or type(args[0]) is labelled.Labelled:
             return labelled.call_function(function, args, kwargs)
         args = [as_operand(arg) if labelled.has_labels(arg) else arg for arg in args]
-    out = kwargs.pop("out", None)
+    out = kwargs.pop("out", None) if kwargs else None
     if len(args) > (position := position_of_out(function)):
         out, args = args[position], (*args[:position], None, *args[position + 1 :])
     result = op.call(args, kwargs)
@@ -44,7 +44,10 @@ def call_function(function: Any, receiver: Box, args: Any, kwargs: dict[str, Any
 
 @functools.cache
 def position_of_out(function: Any) -> int:
-    parameters = list(inspect.signature(function).parameters.values())
+    try:
+        parameters = list(signature_of(function).parameters.values())
+    except ValueError:  # it is in C, and private or refused
+        return sys.maxsize
     found = [i for i, p in enumerate(parameters) if p.name == "out" and p.kind < p.VAR_POSITIONAL]
     return found[0] if found else sys.maxsize
 

@@ -42,7 +42,7 @@ def replaced(values: Sequence[Any], positions: Sequence[int], others: Sequence[A
     return result
 
 
-class Flat:
+class ArrayFunction:
     """A function from arrays to a list of arrays."""
 
     name: str
@@ -54,7 +54,7 @@ class Flat:
         return self.name
 
 
-class Call(Flat):
+class ExportedCall(ArrayFunction):
     """One call of `f`, as a function of the leaves of its arguments that are a framework's.
 
     It returns the numbers in the result. The other leaves are constants.
@@ -96,14 +96,14 @@ class Call(Flat):
         return structure.build(replaced(others, positions, outputs))
 
 
-class Linear(Flat):
+class LinearisedCall(ArrayFunction):
     """The derivative of `base`, which takes `count` arrays, in those at the positions `moving`.
 
     It takes base's arguments, and then a tangent for each moving one; it gives a tangent for each
     float output. If `pulls`, it takes the cotangents of the latter and gives those of the former.
     """
 
-    def __init__(self, base: Flat, count: int, moving: Sequence[int], pulls: bool) -> None:
+    def __init__(self, base: ArrayFunction, count: int, moving: Sequence[int], pulls: bool) -> None:
         self.base, self.count, self.moving, self.pulls = base, count, tuple(moving), pulls
         self.name = f"{'vjp' if pulls else 'jvp'} of {base.name}"
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradrules.bridges._common import Flat, Linear, replaced
+from gradrules.bridges._common import ArrayFunction, LinearisedCall, replaced
 from gradrules.core.tangents import Spec
 from gradrules.errors import ArgumentError, NoRuleError
 
@@ -35,7 +35,7 @@ def conjugated(values: Sequence[Any]) -> list[Any]:
 class Typed:
     """A flat function, and the specs of its outputs once they are known."""
 
-    def __init__(self, flat: Flat, outputs: list[Spec] | None = None) -> None:
+    def __init__(self, flat: ArrayFunction, outputs: list[Spec] | None = None) -> None:
         self.flat, self.outputs = flat, outputs
 
     def __repr__(self) -> str:
@@ -158,7 +158,7 @@ def _jvp(operands: Any, tangents: Any, *, function: Typed, batch: Shape) -> Any:
     zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
     if not floats:
         return outputs, zeros
-    linear = Linear(function.flat, len(operands), moving, pulls=False)
+    linear = LinearisedCall(function.flat, len(operands), moving, pulls=False)
     typed = Typed(linear, _inner([outputs[i] for i in floats], batch))
     found = _PRIMITIVE.bind(*operands, *[tangents[i] for i in moving], function=typed, batch=batch)
     return outputs, replaced(zeros, floats, found)
@@ -166,11 +166,15 @@ def _jvp(operands: Any, tangents: Any, *, function: Typed, batch: Shape) -> Any:
 
 def _transpose(cotangents: Any, *operands: Any, function: Typed, batch: Shape) -> list[Any]:
     flat = function.flat
-    if not isinstance(flat, Linear) or any(map(ad.is_undefined_primal, operands[: flat.count])):
+    if not isinstance(flat, LinearisedCall) or any(
+        map(ad.is_undefined_primal, operands[: flat.count])
+    ):
         raise NoRuleError(f"{function} is not known to be linear. Transpose it with jax.vjp.")
     point, vectors = operands[: flat.count], operands[flat.count :]
     avals = [v.aval if ad.is_undefined_primal(v) else v for v in vectors]
-    typed = Typed(Linear(flat.base, flat.count, flat.moving, not flat.pulls), _inner(avals, batch))
+    typed = Typed(
+        LinearisedCall(flat.base, flat.count, flat.moving, not flat.pulls), _inner(avals, batch)
+    )
     seeds = conjugated([ad.instantiate_zeros(g) for g in cotangents])
     found = conjugated(_PRIMITIVE.bind(*point, *seeds, function=typed, batch=batch))
     tangents: list[Any] = [None] * flat.count
@@ -189,7 +193,7 @@ def _batch(operands: Any, axes: Any, *, function: Typed, batch: Shape) -> Any:
     return outputs, [0] * len(outputs)
 
 
-def apply(flat: Flat, operands: Sequence[Any]) -> Any:
+def apply(flat: ArrayFunction, operands: Sequence[Any]) -> Any:
     bind = _PRIMITIVE.bind if operands else _evaluate
     return bind(*operands, function=Typed(flat), batch=())
 

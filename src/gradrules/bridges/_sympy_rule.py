@@ -31,14 +31,14 @@ def rule_from(expr: Any, *symbols: Any) -> Callable[..., Any]:
     entries = [_checked(e, symbols) for e in (expr if is_matrix or is_sequence else [expr])]
 
     @functools.cache
-    def formulas(complex_flags: tuple[bool, ...]) -> list[_Formula]:
+    def formulas(complex_flags: tuple[bool, ...]) -> list[_Expression]:
         # SymPy differentiates |x| only if it knows that x is real.
         variables = [
             sympy.Dummy(s.name) if is_complex else sympy.Dummy(s.name, real=True)
             for s, is_complex in zip(symbols, complex_flags, strict=True)
         ]
         renamed = dict(zip(symbols, variables, strict=True))
-        return [_Formula(entry.xreplace(renamed), variables) for entry in entries]
+        return [_Expression(entry.xreplace(renamed), variables) for entry in entries]
 
     def rule(f: Any, /, *args: Any) -> tuple[Any, Any]:
         if len(args) != len(symbols):
@@ -84,22 +84,22 @@ def _checked(entry: Any, symbols: tuple[Any, ...]) -> Any:
     return entry
 
 
-class _Formula:
+class _Expression:
     """An expression, and its derivatives as they come to be needed."""
 
     def __init__(self, expr: Any, variables: list[Any]) -> None:
         self.expr, self.variables = expr, variables
         self.evaluate = evaluator(expr, variables)
-        self._partials: dict[int, _Formula] = {}
+        self._partials: dict[int, _Expression] = {}
 
-    def partial(self, i: int) -> _Formula:
+    def partial(self, i: int) -> _Expression:
         if i not in self._partials:
             if not self.variables[i].is_real:
                 _check_holomorphic(self.expr, self.variables[i])
             slope = self.expr.diff(self.variables[i]).replace(_is_jump, lambda _: sympy.S.Zero)
             # SymPy writes n * x**n / x, which is NaN at zero.
             slope = sympy.powsimp(slope.doit(), combine="exp")
-            self._partials[i] = _Formula(slope, self.variables)
+            self._partials[i] = _Expression(slope, self.variables)
         return self._partials[i]
 
 
@@ -126,7 +126,7 @@ def _check_holomorphic(expr: Any, z: Any) -> None:
 
 
 @primitive
-def _value(formula: _Formula, *args: Any) -> Any:
+def _value(formula: _Expression, *args: Any) -> Any:
     dtype = np.result_type(*args, 1.0)
     wide = [np.asarray(arg, np.promote_types(dtype_of(arg), float)) for arg in args]
     value = formula.evaluate(wide)
@@ -136,7 +136,7 @@ def _value(formula: _Formula, *args: Any) -> Any:
 
 
 @scalar_rule(of=_value)
-def _partials(value: Any, formula: _Formula, *args: Any) -> tuple[Any, ...]:
+def _partials(value: Any, formula: _Expression, *args: Any) -> tuple[Any, ...]:
     def slope(i: int) -> Any:
         return _value(formula.partial(i), *args)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 import torch
@@ -18,10 +18,11 @@ from gradrules.errors import ArgumentError
 from gradrules.operators.arguments import as_output
 from gradrules.operators.products import Recording, push
 
-Flat = Callable[[Sequence[Any]], Sequence[Any]]  # from a list of arrays to another
+P = ParamSpec("P")
+OnArrays = Callable[[Sequence[Any]], Sequence[Any]]  # from a list of arrays to another
 
 
-def export(f: Callable[..., Any]) -> Callable[..., Any]:
+def export(f: Callable[P, object]) -> Callable[P, Any]:
     """`f`, which computes with NumPy, as a function of tensors that PyTorch can differentiate.
 
     Tensors, also in containers and keywords, reach `f` as arrays, and other arguments as they are.
@@ -30,9 +31,9 @@ def export(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f, updated=())
     def exported(*args: Any, **kwargs: Any) -> Any:
-        call = _Call(f, args, kwargs)
+        call = _TensorCall(f, args, kwargs)
         wanted = [i for i, tensor in enumerate(call.tensors) if tensor.requires_grad]
-        node = _Node(call.run, wanted if torch.is_grad_enabled() else [])
+        node = _AutogradState(call.run, wanted if torch.is_grad_enabled() else [])
         tensors = iter(_apply(node, call.tensors))
         return call.structure.build([next(tensors) if x is _SLOT else x for x in call.outputs])
 
@@ -42,7 +43,7 @@ def export(f: Callable[..., Any]) -> Callable[..., Any]:
 _SLOT = object()
 
 
-class _Call:
+class _TensorCall:
     """One call of `f` as a function of its tensors' values. It learns the result's structure."""
 
     def __init__(self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -73,10 +74,12 @@ class _Call:
         return [as_array(leaf) for leaf in result.leaves if is_number(leaf)]
 
 
-class _Node:
+class _AutogradState:
     """A flat function. Evaluating it keeps its pullback in the arguments at `wanted`."""
 
-    def __init__(self, function: Flat, wanted: list[int], shortcut: Flat | None = None) -> None:
+    def __init__(
+        self, function: OnArrays, wanted: list[int], shortcut: OnArrays | None = None
+    ) -> None:
         self.function, self.wanted = function, wanted
         self.shortcut = shortcut  # the same on plain values, and quicker
         self.recording: Recording | None = None
@@ -101,7 +104,7 @@ class _Node:
 
         return partial, [arrays[i] for i in moving]
 
-    def pulled(self, count: int, moving: list[int], seeded: list[int]) -> _Node:
+    def pulled(self, count: int, moving: list[int], seeded: list[int]) -> _AutogradState:
         """From the `count` arguments and the `seeded` outputs' cotangents, to the tangents."""
 
         def pull(recording: Recording, arrays: Sequence[Any]) -> list[Any]:
@@ -113,22 +116,22 @@ class _Node:
             return pull(Recording(*self._at(arrays[:count], moving)), arrays)
 
         if self.recording is None or moving != self.wanted:
-            return _Node(function, [])
-        return _Node(function, [], functools.partial(pull, self.recording))
+            return _AutogradState(function, [])
+        return _AutogradState(function, [], functools.partial(pull, self.recording))
 
-    def pushed(self, count: int, moving: list[int]) -> _Node:
+    def pushed(self, count: int, moving: list[int]) -> _AutogradState:
         """From the `count` arguments and the `moving` ones' tangents, to the float outputs'."""
 
         def function(arrays: Sequence[Any]) -> list[Any]:
             value, parts = push(*self._at(arrays[:count], moving), list(arrays[count:]))
             return _dense(parts, [leaf for leaf in value if is_inexact(leaf)])
 
-        return _Node(function, [])
+        return _AutogradState(function, [])
 
-    def mapped(self, axes: Sequence[int | None], size: int) -> _Node:
+    def mapped(self, axes: Sequence[int | None], size: int) -> _AutogradState:
         """One call for each member of a batch, with the results stacked."""
 
-        def over(each: Flat, arrays: Sequence[Any]) -> list[Any]:
+        def over(each: OnArrays, arrays: Sequence[Any]) -> list[Any]:
             pairs = [*zip(arrays, axes, strict=True)]
             rows = [
                 each([x if a is None else own_copy(x[(*[slice(None)] * a, i)]) for x, a in pairs])
@@ -141,7 +144,7 @@ class _Node:
 
         if not size:
             raise ArgumentError("an exported function cannot be mapped over an empty batch.")
-        return _Node(function, [], functools.partial(over, self.plain))
+        return _AutogradState(function, [], functools.partial(over, self.plain))
 
 
 def _dense(parts: Sequence[Any], values: Sequence[Any]) -> list[Any]:
@@ -149,7 +152,7 @@ def _dense(parts: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     return [np.zeros(x.shape, x.dtype) if part is None else part for part, x in pairs]
 
 
-def _evaluate(node: _Node, tensors: Sequence[Any]) -> tuple[Any, ...]:
+def _evaluate(node: _AutogradState, tensors: Sequence[Any]) -> tuple[Any, ...]:
     # As in torch's own operations, a number on the CPU may join tensors that are elsewhere.
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
     return tuple([to_tensor(y, device) for y in node.evaluate([*map(to_array, tensors)])])
@@ -208,7 +211,7 @@ class Transformable(Exported):
     setup_context = staticmethod(_remember)
 
     @staticmethod
-    def vmap(info: Any, axes: Any, node: _Node, *tensors: Any) -> Any:
+    def vmap(info: Any, axes: Any, node: _AutogradState, *tensors: Any) -> Any:
         outputs = _apply(node.mapped(axes[1:], info.batch_size), tensors)
         return outputs, (0,) * len(outputs)
 
@@ -216,7 +219,7 @@ class Transformable(Exported):
 _is_transforming = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
 
 
-def _apply(node: _Node, tensors: Sequence[Any]) -> Any:
+def _apply(node: _AutogradState, tensors: Sequence[Any]) -> Any:
     if _is_transforming():
         return Transformable.apply(node, *tensors)
     if torch.is_grad_enabled() or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0:

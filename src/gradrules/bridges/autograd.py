@@ -9,6 +9,7 @@ import numpy as _np
 from gradrules.bridges import _common, _imported
 from gradrules.core import containers as _containers
 from gradrules.core import operands as _operands
+from gradrules.core.values import Function as _Function
 
 try:
     import autograd.builtins as _builtins
@@ -20,7 +21,7 @@ except ImportError as _error:
 
 __all__ = ["Backend", "export", "rule_from"]
 
-_Function = _t.Callable[..., _t.Any]
+_P = _t.ParamSpec("_P")
 
 
 def _conjugated(values: _t.Iterable[_t.Any]) -> list[_t.Any]:
@@ -76,7 +77,9 @@ class Backend(_imported.ImportedBackend):
     _framework = _AUTOGRAD
 
 
-def _floats(flat: _common.Flat, others: list[_t.Any], *values: _t.Any) -> tuple[_t.Any, ...]:
+def _floats(
+    flat: _common.ArrayFunction, others: list[_t.Any], *values: _t.Any
+) -> tuple[_t.Any, ...]:
     """The float outputs. `others` receives them all, since autograd cannot box an integer."""
     others[:] = flat(*values)
     return tuple(filter(_operands.is_inexact, others))
@@ -86,7 +89,7 @@ def _derivative(
     argnums: _t.Sequence[int], args: _t.Sequence[_t.Any], vectors: _t.Any, pulls: bool
 ) -> list[_t.Any]:
     flat, _, *point = args
-    linear = _common.Linear(flat, len(point), [i - 2 for i in argnums], pulls)
+    linear = _common.LinearisedCall(flat, len(point), [i - 2 for i in argnums], pulls)
     return list(_opened(_apply(linear, [], *point, *vectors)))
 
 
@@ -105,13 +108,13 @@ _core.defjvp_argnums(
 )
 
 
-def export(f: _Function) -> _Function:
+def export(f: _t.Callable[_P, object]) -> _t.Callable[_P, _t.Any]:
     """`f` as a function that autograd differentiates, in both modes and to any order."""
     _common.check_callable(f, "export")
 
     @_functools.wraps(f, updated=())
     def exported(*args: _t.Any, **kwargs: _t.Any) -> _t.Any:
-        call = _common.Call(f, _opened((args, kwargs)), _tracer.isbox)
+        call = _common.ExportedCall(f, _opened((args, kwargs)), _tracer.isbox)
         outputs: list[_t.Any] = []
         floats = iter(_opened(_apply(call, outputs, *call.take_operands())))
         return call.result([next(floats) if _operands.is_inexact(y) else y for y in outputs])

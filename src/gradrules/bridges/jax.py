@@ -9,6 +9,7 @@ from gradrules import errors as _errors
 from gradrules.bridges import _common, _imported
 from gradrules.core import containers as _containers
 from gradrules.core import operands as _operands
+from gradrules.core.values import Function as _Function
 
 try:
     import jax as _jax
@@ -20,7 +21,7 @@ from gradrules.bridges import _jax_primitive
 
 __all__ = ["Backend", "export", "rule_from"]
 
-_Function = _t.Callable[..., _t.Any]
+_P = _t.ParamSpec("_P")
 
 
 def _to_jax(leaf: _t.Any) -> _t.Any:
@@ -81,13 +82,15 @@ def _constant(leaf: _t.Any) -> _t.Any:
     return leaf if _is_tracer(leaf) else _to_numpy(leaf)
 
 
-def export(f: _Function) -> _Function:
+def export(f: _t.Callable[_P, object]) -> _t.Callable[_P, _t.Any]:
     """`f` as a function that JAX can compile, batch, and differentiate to any order."""
     _common.check_callable(f, "export")
 
     @_functools.wraps(f, updated=())
     def exported(*args: _t.Any, **kwargs: _t.Any) -> _t.Any:
-        call = _common.Call(f, _containers.map_leaves(_constant, (args, kwargs)), _is_tracer)
+        call = _common.ExportedCall(
+            f, _containers.map_leaves(_constant, (args, kwargs)), _is_tracer
+        )
         return call.result(_jax_primitive.apply(call, call.take_operands()))
 
     return exported

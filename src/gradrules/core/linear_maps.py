@@ -274,8 +274,7 @@ class PullbackRule(BuiltinRule):
     ) -> tuple[Any, Derivative]:
         if op.traits.linear:
             value, pullback = self.rule(*args, **kwargs)
-            keep = op.traits.pull_mask is not None
-            return value, CorePullback(op, pullback, args if keep else (), kwargs)
+            return value, CorePullback(op, pullback, args if op.traits.pull_mask else (), kwargs)
         for name, option in kwargs.items():
             if type(option) is np.ndarray or isinstance(option, Box):
                 kwargs[name] = snapshot(option)

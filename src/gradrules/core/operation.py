@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 import numpy as np
 
 from gradrules.core.containers import flatten, map_leaves
-from gradrules.core.levels import call_watchers, decide, holds_tracked, this_thread, top_trace
+from gradrules.core.levels import Box, call_watchers, decide, holds_tracked, this_thread, top_trace
 from gradrules.core.locks import declaring
 from gradrules.core.values import Function
 from gradrules.errors import PACKAGE, NoRuleError, name_of, package_of
@@ -149,7 +149,7 @@ class Operation:
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """The call in its core form: arrays by position, options by keyword."""
-        trace = top_trace(args)
+        trace = args[0]._trace if len(args) == 1 and isinstance(args[0], Box) else top_trace(args)
         if trace is None or (self.traits.inlined and not trace.differentiates):
             return self.evaluate(*args, **kwargs)
         return trace.process(self, args, kwargs)

@@ -79,7 +79,7 @@ class Reachable:
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            kind = type(value)
+            kind: Any = type(value)
             if kind is FunctionType:
                 self._visit_function(value)
             elif issubclass(kind, np.ndarray):
@@ -117,7 +117,7 @@ class Reachable:
                 self._waiting += map(sys.modules.get, names.imports)
 
     def _visit_other(self, value: Any) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is BuiltinFunctionType:
             if not isinstance(value.__self__, ModuleType):  # as `work.dot`
                 self._waiting.append(value.__self__)
@@ -151,7 +151,7 @@ class Reachable:
             reflects |= names.reflects and has_users_code(f)
         count = len(followed)
         for owner in self._objects:
-            kind = type(owner)
+            kind: Any = type(owner)
             is_whole = _form(kind).attributes == "all" or (reflects and kind is not ModuleType)
             for place, stored in _places(owner):
                 is_class = issubclass(type(place), type)
@@ -212,7 +212,7 @@ def _form(kind: Any) -> _Form:
 
 def _places(owner: object) -> list[tuple[Any, Collection[str]]]:
     """Where an attribute of an object may be stored, each with the names that are there."""
-    kind = type(owner)
+    kind: Any = type(owner)
     is_class = issubclass(kind, type)
     bases: tuple[type, ...] = owner.__mro__ if is_class else kind.__mro__  # type: ignore[attr-defined]
     places: list[tuple[Any, Collection[str]]] = [(b, list(vars(b))) for b in bases if _is_read(b)]
@@ -244,7 +244,8 @@ def instance_dict(owner: object) -> dict[str, Any] | None:
 
 
 def slots_of(owner: object) -> frozenset[str]:
-    return _form(type(owner)).slots
+    kind: Any = type(owner)
+    return _form(kind).slots
 
 
 def load(place: Any, key: str) -> Any:

@@ -83,8 +83,9 @@ def spread(value: Any, shape: tuple[int, ...]) -> Any:
     """`np.broadcast_to`, quick where it has little or nothing to do."""
     if value.shape == shape:
         return value
-    if not value.shape and not isinstance(value, Box):
-        return np.ndarray(shape, value.dtype, value.tobytes(), 0, (0,) * len(shape))
+    if not value.shape and not issubclass(type(value), Box):
+        scalar = value[()] if type(value) is np.ndarray else value  # a read-only buffer
+        return np.ndarray(shape, value.dtype, scalar, 0, (0,) * len(shape))
     return np.broadcast_to(value, shape)
 
 

@@ -8,7 +8,9 @@ from gradrules.core.containers import flatten
 from gradrules.core.operands import is_inexact
 from gradrules.custom.rule import Rule
 
-Flags = Sequence[Sequence[bool]]  # for `f` and each positional argument, which leaves are tracked
+TrackedFlags = Sequence[
+    Sequence[bool]
+]  # for `f` and each positional argument, which leaves are tracked
 
 
 class ReadyMade:
@@ -17,12 +19,12 @@ class ReadyMade:
     def __call__(self, f: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         return self.linearize(False, self.presumed(args), (f, *args), kwargs)
 
-    def presumed(self, args: Sequence[Any]) -> Flags:
+    def presumed(self, args: Sequence[Any]) -> TrackedFlags:
         """What counts as tracked when other code calls the rule."""
         return [[False], *[list(map(is_inexact, flatten(arg)[0])) for arg in args]]
 
     def linearize(
-        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
+        self, forward: bool, flags: TrackedFlags, call: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, Callable[..., Any]]:
         """The value of `call`, which is `(f, *args)`, and its pushforward or pullback."""
         raise NotImplementedError

@@ -92,7 +92,8 @@ def attempt(
             warnings.warn(
                 f"gradrules failed in its own code while following the call at {user_line()}, and "
                 "runs that call on plain values instead. If it works on those, this is a bug in "
-                "gradrules: please report it.\n" + "".join(traceback.format_exception(error, -1)),
+                "gradrules: please report it.\n"
+                + "".join(traceback.format_exception(error, limit=-1)),
                 RuntimeWarning,
                 stacklevel=2,
             )

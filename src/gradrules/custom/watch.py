@@ -46,7 +46,7 @@ class Watch:
         for _, place, key, old in self._reachable.references:
             if place is not None and (now := load(place, key)) is not old and now is not MISSING:
                 rebound.append(Setting(place, key, old))
-        overwritten = self._arrays and [
+        overwritten = [
             (array, old, array.copy())
             for array, old in self._arrays
             if array.shape == old.shape and array.flags.writeable and not identical(array, old)

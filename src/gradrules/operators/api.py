@@ -55,7 +55,7 @@ class Derived(Transformed, HoldsUsersValues):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         partial = Partial(self._f, self._argnums, self._has_aux, args, kwargs)
-        if self._operator.endswith("derivative"):
+        if self._operator in ("derivative", "value_and_derivative"):
             _check_scalar(partial)
         elif self._operator == "hessian" and not isinstance(self._backend, Sparse):
             size = dense.coordinates(Leaves(*flatten(partial.x)).specs)

@@ -23,6 +23,7 @@ from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import NoTangent, Spec, ZeroTangent, project
 from gradrules.core.transformed import HoldsUsersValues
 from gradrules.errors import ArgumentError, EscapeError, TangentError, count, name_of
+from gradrules.traces.sweep import FLOAT
 
 Argnums = int | Sequence[int]
 
@@ -41,6 +42,8 @@ class Leaves(HoldsUsersValues):
 
     def opened(self, trace: Trace) -> Leaves:
         """Copies of the leaves, with the trace's boxes opened."""
+        if self._is_bare:
+            return Leaves([own_copy(trace.open(self.leaves[0]))], LEAF)
         return Leaves([own_copy(trace.open(leaf)) for leaf in self.leaves], self.structure)
 
     @property
@@ -159,6 +162,8 @@ def as_input(argument: Any, name: str) -> Any:
 
 def as_output(result: Any, function: Any) -> Leaves:
     """A function's result, taken apart. What could hide a tracked value is refused."""
+    if isinstance(result, Box) and result._trace.closed is None:
+        return Leaves([result], LEAF)
     leaves, structure = flatten(result)
     for i, leaf in enumerate(leaves):
         if type(leaf) is np.ndarray and leaf.dtype.kind == "O":
@@ -200,7 +205,7 @@ class Partial(HoldsUsersValues):
         self._aux: Any = None
         self._depth = len(this_thread.traces)
         self.single = not isinstance(argnums, tuple)
-        if argnums == 0 and args and type(args[0]) is np.ndarray and args[0].dtype == float:
+        if argnums == 0 and args and type(args[0]) is np.ndarray and args[0].dtype is FLOAT:
             self.positions = [0]
             self.x: Any = args[0]
         else:

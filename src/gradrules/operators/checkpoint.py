@@ -90,7 +90,7 @@ class Checkpoint(Entry):
         for i, leaf in enumerate(leaves):
             output = None
             if self.tape.owns(leaf) and _root(leaf)._node in inside:
-                output = Node(leaf)
+                output = Node(leaf._value)
                 output.computed = True
                 leaves[i] = box(own_copy(leaf._value), self.tape, output)
             elif self.tape.owns(leaf) and leaf._node in inside:

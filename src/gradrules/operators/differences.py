@@ -13,7 +13,7 @@ from gradrules.errors import ArgumentError, name_of
 from gradrules.operators.backend import Backend
 
 
-def _moved(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], step: Any) -> Any:
+def at_step(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], step: Any) -> Any:
     """`f` at new arrays, which it may write to."""
     point = []
     for x, t in zip(args, tangents, strict=True):
@@ -26,7 +26,7 @@ def _precision(values: Sequence[Any]) -> float:
     return max(float(np.finfo(value.dtype).eps) for value in values)
 
 
-def _reach(args: Sequence[Any], tangents: Sequence[Any], floor: float) -> Any:
+def safe_step(args: Sequence[Any], tangents: Sequence[Any], floor: float) -> Any:
     """The step that moves no element by more than its size, taken as at least `floor`."""
     rates = [
         np.max(np.abs(t) / np.where(x == 0, 1, np.maximum(np.abs(x), floor)), initial=0)
@@ -46,9 +46,9 @@ def slope(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], v
     best_error: Any = np.inf
     with np.errstate(all="ignore"):
         for floor in (1.0, 0.0):
-            h = eps**0.2 * _reach(args, tangents, floor)
+            h = eps**0.2 * safe_step(args, tangents, floor)
             try:
-                a, b, c, d = (_moved(f, args, tangents, k * h) for k in (-1, -0.5, 0.5, 1))
+                a, b, c, d = (at_step(f, args, tangents, k * h) for k in (-1, -0.5, 0.5, 1))
             except (ValueError, ArithmeticError):  # the longer step may leave the domain
                 if floor:
                     continue
@@ -94,7 +94,7 @@ class ComplexStep(Backend):
                 "another backend."
             )
         h = _precision(args) ** 2
-        tangent = np.imag(_moved(f, args, tangents, 1j * h)) / h
+        tangent = np.imag(at_step(f, args, tangents, 1j * h)) / h
         # abs, real and the like spoil the step without a word, so it is checked.
         rough, error = slope(f, args, tangents, value)
         if np.any(np.abs(tangent - rough) > 100 * error + 1e-4 * np.max(np.abs(rough), initial=0)):

@@ -52,11 +52,10 @@ class Reverse(_Native):
         return recording.value, found
 
     def value_and_gradient(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
-        recording = Recording(f, x)
-        recording.tape.sweeps_once = True
+        recording = Recording(f, x, once=True)
         try:
             value = real_scalar(recording.value, f)
-            seeds = [value.dtype.type(1) for _ in recording.outputs.values]
+            seeds = [value.dtype.type(1)] * len(recording.outputs.values)
             return value, recording.inputs.tangent(recording.pull(seeds))
         finally:
             recording.tape.entries.clear()  # writes refer back to their arrays, which would linger

@@ -13,6 +13,7 @@ from gradrules.operators.arguments import Leaves, as_output, untracked
 from gradrules.traces.batch import Batch
 from gradrules.traces.debug import NanSearch, debugging, fault_in, is_debugging, raise_blame
 from gradrules.traces.dual import Dual, Undefined
+from gradrules.traces.sweep import Node
 from gradrules.traces.tape import Tape, has_nan
 from gradrules.tracked import box
 
@@ -32,16 +33,19 @@ def over_batch(apply: Callable[[Parts], Parts], seeds: Parts, size: int | None) 
 class Recording:
     """One call of `f(x)` on a tape."""
 
-    def __init__(self, f: Unary, x: Any, transposes: bool = False) -> None:
+    def __init__(self, f: Unary, x: Any, transposes: bool = False, once: bool = False) -> None:
         self.inputs = Leaves(*flatten(x))
-        with Tape() as tape:
+        with Tape(sweeps_once=once) as tape:
             tape.transposes = transposes
             if debugging and is_debugging() and not transposes:
                 tape.observer = NanSearch()
-            boxes = [tape.input(value.copy("K")) for value in self.inputs.values]
-            self._sources = [box._node for box in boxes]
+            boxes, self._sources, self._targets = [], [], []
+            for value in self.inputs.values:
+                self._sources.append(node := Node(value))
+                boxes.append(box(value.copy("K"), tape, node))
             result = as_output(f(self.inputs.replaced(boxes)), f)
-            self._targets = [value._node if tape.owns(value) else None for value in result.values]
+            for value in result.values:
+                self._targets.append(value._node if tape.owns(value) else None)
             self.outputs = result.opened(tape)
         self.value = self.outputs.replaced(self.outputs.values)
         self.tape = tape
@@ -51,8 +55,7 @@ class Recording:
     ) -> Parts:
         if size is not None:
             return over_batch(lambda g: self.sweep(g, masked, zeros_drop), cotangents, size)
-        pairs = zip(self._targets, cotangents, strict=True)
-        seeds = [(node, g) for node, g in pairs if node is not None and g is not None]
+        seeds = zip(self._targets, cotangents, strict=True)
         return self.tape.sweep(seeds, self._sources, masked, zeros_drop)
 
     def pull(self, cotangents: Parts, size: int | None = None, zeros_drop: bool = False) -> Parts:

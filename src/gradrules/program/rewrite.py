@@ -68,7 +68,8 @@ def _check_forms(change: Any, step: Step, results: list[Any]) -> None:
         raise ArgumentError(
             f"{describe(change)} replaced {step.name}, which gives "
             f"{list(map(form_text, step.outputs))}, with {list(map(form_text, results))}. Return "
-            f"None, or {count(len(step.outputs), 'value')} of the same shape and dtype, or (f, *args)."
+            f"None, or {count(len(step.outputs), 'value')} of the same shape and dtype, or "
+            "(f, *args)."
         )
 
 

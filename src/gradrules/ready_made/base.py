@@ -5,7 +5,7 @@ from typing import Any
 
 from gradrules.core.containers import LEAF, Structure, flatten
 from gradrules.core.operands import as_array
-from gradrules.custom.both_modes import Flags
+from gradrules.custom.both_modes import TrackedFlags
 from gradrules.errors import SignatureError
 
 
@@ -34,7 +34,7 @@ class Layout:
         return [leaf for leaf, flag in zip(leaves, self.tracked, strict=True) if flag]
 
 
-def split(call: Sequence[Any], flags: Flags) -> tuple[Layout, list[Any], list[Any]]:
+def split(call: Sequence[Any], flags: TrackedFlags) -> tuple[Layout, list[Any], list[Any]]:
     """The layout of a call, its tracked leaves, and the rest."""
     layout, moving, fixed = Layout([], []), [], []
     for argument, marks in zip(call, flags, strict=True):

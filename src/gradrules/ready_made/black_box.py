@@ -10,11 +10,11 @@ import numpy as np
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, recording_trace
 from gradrules.core.tangents import Spec
-from gradrules.custom.both_modes import Flags, ReadyMade
+from gradrules.custom.both_modes import ReadyMade, TrackedFlags
 from gradrules.custom.maps import as_vector, from_vector, real_size
 from gradrules.errors import NoRuleError, name_of
 from gradrules.operators.arguments import Leaves, as_output
-from gradrules.operators.differences import _moved, _reach, slope
+from gradrules.operators.differences import at_step, safe_step, slope
 from gradrules.ready_made.base import split
 
 
@@ -28,7 +28,7 @@ class DifferenceRule(ReadyMade):
         self.__name__ = "finite_difference_rule()"
 
     def linearize(
-        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
+        self, forward: bool, flags: TrackedFlags, call: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, Callable[..., Any]]:
         _need_plain((call, kwargs))
         layout, point, fixed = split(call, flags)
@@ -58,7 +58,7 @@ class DifferenceRule(ReadyMade):
 
             at, towards = [point[i] for i in used], [directions[i] for i in used]
             found, error = slope(vector, at, towards, np.zeros(centre.shape, coarsest))
-            reach = _reach(at, towards, 1.0)
+            reach = safe_step(at, towards, 1.0)
 
             def settles(typical: float) -> bool:
                 scale = np.abs(found) + (typical + np.abs(centre)) / reach
@@ -97,7 +97,7 @@ def _typical(vector: Callable[..., Any], at: Any, towards: Any, reach: Any) -> f
     """The size of the results around a point, up to 1."""
     try:
         with np.errstate(all="ignore"):
-            size = np.max(np.abs([_moved(vector, at, towards, k * reach) for k in (-0.5, 0.5)]))
+            size = np.max(np.abs([at_step(vector, at, towards, k * reach) for k in (-0.5, 0.5)]))
     except (ValueError, ArithmeticError):  # outside the domain
         return 1.0
     return float(np.fmin(1, 4 * size))

@@ -15,7 +15,7 @@ from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.snapshots import identical, own_copy
-from gradrules.custom.both_modes import Flags, ReadyMade
+from gradrules.custom.both_modes import ReadyMade, TrackedFlags
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
 from gradrules.operators.api import jvp, vjp
@@ -99,7 +99,7 @@ class ImplicitRule(ReadyMade):
         self.residual, self.__name__ = residual, f"implicit_rule({name_of(residual)})"
 
     def linearize(
-        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
+        self, forward: bool, flags: TrackedFlags, call: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, Callable[..., Any]]:
         f, args = call[0], tuple(call[1:])
         if any(flags[0]):
@@ -131,7 +131,7 @@ class _SolveRule(ReadyMade):
     """With A = J or its adjoint, A x = b gives dx = A^-1 d(b - A x) at a fixed x."""
 
     def linearize(
-        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
+        self, forward: bool, flags: TrackedFlags, call: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, Callable[..., Any]]:
         f, _, *where, adjoint = call
         x = f(*call[1:])

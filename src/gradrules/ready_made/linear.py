@@ -9,7 +9,7 @@ import numpy as np
 
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import concrete
-from gradrules.custom.both_modes import Flags, ReadyMade
+from gradrules.custom.both_modes import ReadyMade, TrackedFlags
 from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
@@ -30,11 +30,11 @@ class LinearRule(ReadyMade):
     def __init__(self, adjoint: Callable[..., Any]) -> None:
         self.adjoint, self.__name__ = adjoint, f"linear_rule({name_of(adjoint)})"
 
-    def presumed(self, args: Sequence[Any]) -> Flags:
+    def presumed(self, args: Sequence[Any]) -> TrackedFlags:
         return [[False], [True], *[[False]] * (len(args) - 1)]
 
     def linearize(
-        self, forward: bool, flags: Flags, call: Sequence[Any], kwargs: dict[str, Any]
+        self, forward: bool, flags: TrackedFlags, call: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, Callable[..., Any]]:
         f, x, *rest = call
         for position, marks in enumerate(flags):

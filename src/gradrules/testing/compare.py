@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.testing.probe import Parts, floats, precision, unvector, vector
+from gradrules.operators.products import Parts
+from gradrules.testing.probe import floats, precision, unvector, vector
 
 _MAX_BASIS = 24  # larger arguments are moved along random directions
 _RATIO = 4.0

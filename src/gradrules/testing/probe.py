@@ -14,8 +14,7 @@ from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import concrete, is_tracked, this_thread
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.snapshots import own_copy
-
-Parts = list[Any]
+from gradrules.operators.products import Parts
 
 
 def plain(leaf: Any) -> Any:

@@ -14,9 +14,10 @@ from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.errors import ArgumentError, EscapeError, NoRuleError, describe, name_of
 from gradrules.operators.api import jvp, vjp
 from gradrules.operators.arguments import Leaves
+from gradrules.operators.products import Parts
 from gradrules.program.prepare import prepare
 from gradrules.testing.compare import Comparison, tolerance
-from gradrules.testing.probe import Parts, Probe, Reached, floats, precision, unvector, vector
+from gradrules.testing.probe import Probe, Reached, floats, precision, unvector, vector
 from gradrules.testing.raw import raw_fault
 
 Subset = tuple[int, ...]

@@ -118,7 +118,7 @@ class DoubleNode(Node):
                 sums.add(parent, *self._large_product(g, p, self in sums.owned))
                 continue
             t = g * p if type(p) is not int else g if p == 1 else -g if p == -1 else g * p
-            if t.shape != parent.shape:
+            if parent.shape != self.shape:
                 sums.add(parent, t)
             else:
                 earlier = sums.get(parent)
@@ -131,7 +131,7 @@ class DoubleNode(Node):
 
         A new array would cost more than the arithmetic, so it goes into a spare factor if it can.
         """
-        spare = None
+        spare: Any = None
         if sum(parent is not None for parent in self.parents) == 1:  # else both are needed again
             spare = p if self._is_temporary(p) else g if owns_g else None
         if type(p) is int and p == 1:
@@ -223,11 +223,13 @@ class Sums(dict[Node, Any]):
         self.owned: set[Node] = set()
 
     def add_all(self, nodes: Parents, tangents: Sequence[Any]) -> None:
-        for node, tangent in zip(nodes, tangents, strict=False):
+        for node, tangent in zip(nodes, tangents):  # noqa: B905 (a keyword would double its cost)
             if node is None or tangent is None:
                 continue
-            if type(tangent) is np.float64 and node.dtype is FLOAT and not node.shape:
-                earlier = self.get(node)
+            kind = type(tangent)
+            is_small = kind is np.float64 or (kind is np.ndarray and tangent.size <= _LARGE)
+            if is_small and tangent.dtype is node.dtype and tangent.shape == node.shape:
+                earlier = self.get(node)  # the usual case, in which nothing needs fitting
                 self[node] = tangent if earlier is None else earlier + tangent
             else:
                 self.add(node, tangent)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from gradrules.arrays.views import assign
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Trace, decide
+from gradrules.core.levels import Box, Trace, decide
 from gradrules.core.linear_maps import Derivative, UserCall
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_inexact
@@ -34,18 +35,20 @@ from gradrules.traces.sweep import (
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
 _ARRAY, _DOUBLE = np.ndarray, np.float64
+_UNREAD = [(None,) * count for count in range(3)]
 _SCALARS = {TrackedScalar, float, int, _DOUBLE}
 
 
 class Tape(Trace):
-    def __init__(self) -> None:
+    def __init__(self, sweeps_once: bool = False) -> None:
         super().__init__()
         self.entries: list[Entry] = []
         self.observer: Observer | None = None
         self.drops_elements = False
-        self.sweeps_once = False
+        self.sweeps_once = sweeps_once
         self._undone: list[Write] = []
-        self.sweeping = new_lock()  # a sweep changes the arrays that were written to
+        # A sweep changes the arrays that were written to. No fork can go on with a single sweep.
+        self.sweeping = threading.RLock() if sweeps_once else new_lock()
 
     def input(self, value: Any) -> Any:
         return box(value, self, Node(value))
@@ -57,35 +60,38 @@ class Tape(Trace):
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
         if self.closed is not None:
             return None
+        is_linear = op.traits.linear  # then its partials read nothing
         values, kept, parents = [], [], []
         for arg in args:
             kind, parent = type(arg), None
             if (kind is TrackedScalar or kind is TrackedArray) and arg._trace is self:
-                parent = arg._node
+                parent = arg._node if kind is TrackedScalar or arg._view else arg._slot
                 arg = stored = arg._value
-                if parent.dtype is not FLOAT or type(arg) is TrackedArray:
+                if parent.dtype is not FLOAT or (kind := type(arg)) is TrackedArray:
                     return None
-                if type(arg) is TrackedScalar and not _SCALARS.issuperset(map(type, args)):
+                if kind is TrackedScalar and not _SCALARS.issuperset(map(type, args)):
                     return None
             elif kind is float or kind is int or kind is _DOUBLE:
                 if arg != arg:
                     return None
-                stored = None if op.traits.linear else _DOUBLE(arg)
+                stored = None if is_linear else _DOUBLE(arg)
             elif kind is _ARRAY and arg.dtype is FLOAT:
-                stored = None if op.traits.linear else snapshot(arg)
+                stored = None if is_linear else snapshot(arg)
             else:
                 return None
             values.append(arg)
             kept.append(stored)
             parents.append(parent)
-        value = result = op.evaluate(*values)
-        if op.traits.linear:
-            value, kept = None, [None] * len(kept)
+        value = op.evaluate(*values)
+        if is_linear:
+            node = DoubleNode(op, value.shape, None, _UNREAD[len(kept)], parents)
         elif op.traits.multilinear and None in parents:  # only the constant factor is needed
-            value, kept[parents[0] is None] = None, None
-        node = DoubleNode(op, result.shape, value, tuple(kept), parents)
+            kept[parents[0] is None] = None
+            node = DoubleNode(op, value.shape, None, tuple(kept), parents)
+        else:
+            node = DoubleNode(op, value.shape, value, tuple(kept), parents)
         self.entries.append(node)
-        result = (TrackedArray if type(result) is _ARRAY else TrackedScalar)(result, self, node)
+        result: Box = (TrackedArray if type(value) is _ARRAY else TrackedScalar)(value, self, node)
         if self.observer is not None:
             self.observer.recorded(node, node.in_general(), parents, result)
         return result
@@ -107,7 +113,7 @@ class Tape(Trace):
                 values.append(arg if traits.linear or kind is float else snapshot(arg))
         value, derivative = rule.linearize(op, values, kwargs)
         result = self.record(value, derivative, parents)
-        if traits.selects or traits.rearranges:
+        if traits.rearranges or traits.selects:
             for parent in parents:
                 if parent is not None and parent.computed:
                     self.drops_elements |= traits.selects
@@ -127,6 +133,7 @@ class Tape(Trace):
         """Put a call on the tape, and box the floats in its value."""
         kind = type(value)
         entry: Entry
+        result: Any
         if kind is _DOUBLE or (kind is _ARRAY and value.dtype is FLOAT):
             entry = Node(value, derivative, parents)
             result = (TrackedScalar if kind is _DOUBLE else TrackedArray)(value, self, entry)
@@ -165,21 +172,24 @@ class Tape(Trace):
         finally:
             self.closed = closed
 
+    @np.errstate(all="ignore")
     def sweep(
         self,
-        seeds: Iterable[tuple[Node, Array]],
+        seeds: Iterable[tuple[Node | None, Array | None]],
         inputs: Parents,
         masked: bool,
         zeros_drop: bool = False,
     ) -> list[Any]:
         """The cotangents of `inputs`, with None for zero, given (node, cotangent) of outputs."""
-        with self.sweeping, np.errstate(all="ignore"):
+        with self.sweeping:
             while self._undone:
                 self._undone[-1].put(self._undone[-1].after)
                 self._undone.pop().after = None
             is_last = self.sweeps_once and not self.drops_elements and self.observer is None
             sweep = Sweep(self._undone, masked, is_last, self.observer)
             for node, g in seeds:
+                if node is None or g is None:
+                    continue
                 sweep.cotangents.add(node, g)
                 if sweep.live is not None:
                     sweep.live.mark(node, g != 0 if zeros_drop else True)
@@ -187,7 +197,7 @@ class Tape(Trace):
         for node in sweep.cotangents:
             if isinstance(node.derivative, Forgotten):
                 raise node.derivative.error()
-        return [node and sweep.cotangents.get(node) for node in inputs]
+        return list(map(sweep.cotangents.get, inputs))  # type: ignore[arg-type]
 
 
 def has_nan(value: Any) -> bool:

@@ -1,5 +1,6 @@
 import numpy as np
 from numpy.polynomial import polynomial as P
+from support import if_numpy
 
 from . import case, positive, values
 
@@ -113,14 +114,24 @@ CASES = [
         ],
         *(values(2, 3, 4), values(4, 3), values(4)),
     ),
-    case(
-        (np.matvec, np.vecmat),
-        lambda s, m: [
-            *(np.matvec(s, m[0]), np.matvec(s, m), np.vecmat(m[0, 1:], s), np.vecmat(m[:, 1:], s)),
-            np.matvec(s, m.T, axes=[(1, 2), 0, 0]),
-            np.vecmat(m, s, axes=[1, (2, 1), 0]),
+    *if_numpy(
+        (2, 2),
+        lambda: [
+            case(
+                (np.matvec, np.vecmat),
+                lambda s, m: [
+                    *(
+                        np.matvec(s, m[0]),
+                        np.matvec(s, m),
+                        np.vecmat(m[0, 1:], s),
+                        np.vecmat(m[:, 1:], s),
+                    ),
+                    np.matvec(s, m.T, axes=[(1, 2), 0, 0]),
+                    np.vecmat(m, s, axes=[1, (2, 1), 0]),
+                ],
+                *(values(2, 3, 4), values(2, 4)),
+            )
         ],
-        *(values(2, 3, 4), values(2, 4)),
     ),
     case(
         (np.vecdot, np.linalg.vecdot, np.vdot),

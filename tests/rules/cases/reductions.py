@@ -1,4 +1,5 @@
 import numpy as np
+from support import if_numpy
 
 from . import case, positive, values
 
@@ -50,11 +51,13 @@ def scanned(function, standard):
             function(x, -1, complex),
             function(x[0, 0]),
             function(x[:0], 0),
-            standard(x[0]),
-            standard(x, axis=1, include_initial=True),
         )
 
-    return case((function, standard), f, values(2, 3))
+    def standard_case():
+        g = getattr(np, standard)
+        return [case(g, lambda x: (g(x[0]), g(x, axis=1, include_initial=True)), values(2, 3))]
+
+    return case(function, f, values(2, 3)), *if_numpy((2, 1), standard_case)
 
 
 def skipping(*functions, **options):
@@ -93,8 +96,8 @@ CASES = [
     ),
     spread(np.var, np.std),
     spread(np.nanvar, np.nanstd),
-    scanned(np.cumsum, np.cumulative_sum),
-    scanned(np.cumprod, np.cumulative_prod),
+    *scanned(np.cumsum, "cumulative_sum"),
+    *scanned(np.cumprod, "cumulative_prod"),
     skipping(np.nansum, np.nanprod, np.nancumsum, np.nancumprod),
     skipping(np.nanmean, np.nanvar, np.nanstd),
     skipping(np.nanmax, np.nanmin, np.nanmedian),

@@ -1,5 +1,6 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from support import if_numpy
 
 from . import case, values
 
@@ -165,17 +166,17 @@ CASES = [
         VECTOR,
     ),
     case(
-        (np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit, np.unstack),
+        (np.split, np.array_split, np.hsplit, np.vsplit, np.dsplit),
         lambda x: (
             np.split(x, [1], -1),
             np.array_split(x, 2, 1),
             np.hsplit(x, [2]),
             np.vsplit(x, 2),
             np.dsplit(x, 2),
-            np.unstack(x, axis=2),
         ),
         values(2, 3, 2),
     ),
+    *if_numpy((2, 1), lambda: [case(np.unstack, lambda x: np.unstack(x, axis=2), values(2, 3, 2))]),
     case(
         np.take,
         each(np.take, [5], [[[0, 0], [-1, 2]], 1], [[7, -5], 0, None, "wrap"]),

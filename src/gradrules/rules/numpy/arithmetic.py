@@ -134,6 +134,8 @@ def _power(y: Any, a: Any, b: Any) -> Any:
     def in_exponent() -> Any:
         return y * np.log(np.where(y == 0, 1, widened(a, y)))
 
+    if type(b) is np.float64 and b == 2:  # the usual power, which needs no care
+        return 2.0 * widened(a, y), Thunk(in_exponent)
     return Thunk(in_base), Thunk(in_exponent)
 
 

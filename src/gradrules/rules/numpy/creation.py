@@ -12,6 +12,7 @@ from gradrules.core.operands import as_array, as_operand, is_inexact, is_number
 from gradrules.core.operation import operation
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.passes.simplifying import first_argument
+from gradrules.rules.numpy.shapes import IS_NUMPY_2_0
 from gradrules.traces.dependence import Dependence
 
 
@@ -33,8 +34,16 @@ def _copy_form(a: Any, order: Any = "K", subok: bool = False) -> Any:
     return operation(np.copy).bind(as_array(a), order=order)
 
 
+def astype(x: Any, dtype: Any) -> Any:
+    """For NumPy 2.0, whose own refuses scalars."""
+    return x.astype(dtype)
+
+
+_ASTYPE = operation(astype if IS_NUMPY_2_0 else np.astype)
+
+
 @builtin.grad(
-    np.astype,
+    _ASTYPE,
     linear=True,
     rearranges=True,
     batch=lambda batch, x, dtype: x._node.astype(dtype),
@@ -43,7 +52,7 @@ def _copy_form(a: Any, order: Any = "K", subok: bool = False) -> Any:
     lower=Lowering.convert,
 )
 def _astype(x: Any, dtype: Any) -> Any:
-    return np.astype(x, dtype), lambda g: (g, None)
+    return x.astype(dtype), lambda g: (g, None)
 
 
 @builtin.composite(np.astype)
@@ -53,7 +62,7 @@ def _astype_form(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None
         return x
     if dtype.kind not in "biufc":
         return np.array(x, dtype)
-    return operation(np.astype).bind(x, dtype)
+    return _ASTYPE.bind(x, dtype)
 
 
 def lifted(array: Any, like: Any) -> Any:

@@ -266,7 +266,7 @@ def _trim_zeros(filt: Any, trim: Any = "fb", axis: Any = None) -> Any:
     nonzero = decide(filt != 0)
     # The same trimming of a view of the mask shows where it starts.
     nonzero = np.ascontiguousarray(nonzero)
-    kept: Any = np.trim_zeros(nonzero, trim, axis)
+    kept: Any = np.trim_zeros(nonzero, trim, *[] if axis is None else [axis])
     offset = kept.ctypes.data - nonzero.ctypes.data
     starts = np.unravel_index(offset, filt.shape) if kept.size else [0] * filt.ndim
     return filt[tuple(slice(i, i + n) for i, n in zip(starts, kept.shape, strict=True))]

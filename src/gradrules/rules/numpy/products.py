@@ -134,7 +134,7 @@ def _vecdot(
         if a.shape[-1] != b.shape[-1]:
             raise ValueError(f"vecdot: the lengths {a.shape[-1]} and {b.shape[-1]} differ")
         terms = conjugate(a) * b
-        return np.astype(np.sum(terms, -1, keepdims=keepdims), terms.dtype, copy=False)
+        return np.sum(terms, -1, keepdims=keepdims).astype(terms.dtype, copy=False)
 
     if axis is not None:
         if axes is not None:

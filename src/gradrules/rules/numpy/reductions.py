@@ -21,7 +21,7 @@ UNSET: Any = getattr(np, "_NoValue", object())  # NumPy's own default, which wra
 
 def axes_of(a: Any, axis: Any) -> Axes:
     if axis is None:
-        return tuple(range(a.ndim))
+        return tuple(range(len(a.shape)))
     if not a.ndim and axis in (0, -1):
         return ()
     return tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
@@ -89,8 +89,8 @@ def _lower_reduction(low: Lowering, step: Step, a: Any, *, axis: Axes, keepdims:
 def _sum(a: Any, *, axis: Axes, keepdims: bool) -> Any:
     shape = a.shape
     total: Any = np.add.reduce if type(a) is np.ndarray else np.sum
-    value = total(a, axis, keepdims=keepdims)
-    return value, lambda g: (spread(with_axes(g, shape, axis), shape),)
+    value = total(a, axis, keepdims=True) if keepdims else total(a, axis)
+    return value, lambda g: (spread(with_axes(g, shape, axis) if g.shape else g, shape),)
 
 
 def _whole_slices(live: Any, a: Any, *, axis: Axes, keepdims: bool) -> tuple[Any, ...]:
@@ -127,9 +127,9 @@ def _total(function: Any, ufunc: np.ufunc) -> None:
         if where is not True or dtype is not None:
             a = cast(masked(a, where, ufunc.identity), dtype)
         total = op.bind(a, axis=axes_of(a, axis), keepdims=keeps(keepdims))
-        if given(initial):
+        if initial is not UNSET and initial is not None:
             total = ufunc(total, _start(initial, total.dtype))
-        return cast(total, dtype)
+        return total if dtype is None else cast(total, dtype)
 
 
 def farthest(dtype: Any, sign: int) -> Any:

@@ -1,5 +1,6 @@
 """The core operations that move elements without changing them."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -19,12 +20,22 @@ from gradrules.program.ir import Step
 from gradrules.program.passes.simplifying import first_argument
 from gradrules.traces.dependence import Dependence
 
-_RESHAPE = operation(np.reshape)
+_ROLL = operation(np.roll)
+_SHORT = 256
+IS_NUMPY_2_0 = np.__version__.startswith("2.0.")
 _NOTHING = np.dtype([])
 
 
+def reshape(a: Any, *, shape: Shape) -> Any:
+    """For NumPy 2.0, whose own has another name for `shape`."""
+    return np.reshape(a, shape)
+
+
+_RESHAPE = operation(reshape if IS_NUMPY_2_0 else np.reshape)
+
+
 @builtin.grad(
-    np.reshape,
+    _RESHAPE,
     linear=True,
     rearranges=True,
     view=True,
@@ -60,8 +71,10 @@ def _index_order(a: Any, order: Any) -> str:
 
 
 @builtin.composite(np.reshape)
-def _reshape_form(a: Any, /, shape: Any, order: Any = "C", *, copy: bool | None = None) -> Any:
-    a = as_array(a)
+def _reshape_form(
+    a: Any, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: bool | None = None
+) -> Any:
+    a, shape = as_array(a), shape if newshape is None else newshape
     shape = shape_only(a.shape).reshape(shape, order=order).shape
     if copy is None and order == "C":
         return bind_view(_RESHAPE, a, shape=shape)
@@ -150,11 +163,19 @@ def _broadcast_to_form(array: Any, shape: Any, subok: bool = False) -> Any:
     return bind_view(operation(np.broadcast_to), as_array(array), shape=np.broadcast_shapes(shape))
 
 
-def _rolled(a: Any, shift: int, axis: int = 0) -> Any:
-    if type(a) is np.ndarray and a.ndim == 1 and a.size:  # several times as quick as np.roll
-        cut = -shift % a.size
-        return np.concatenate((a[cut:], a[:cut]))
-    return np.roll(a, shift, axis)
+def _rolled(a: Any, shift: int, axis: int) -> Any:
+    """np.roll takes several times as long over a vector."""
+    if type(a) is not np.ndarray or a.ndim != 1 or not a.size:
+        return np.roll(a, shift, axis)
+    if a.size <= _SHORT:
+        return a[_rolled_positions(a.size, shift)]
+    cut = -shift % a.size
+    return np.concatenate((a[cut:], a[:cut]))
+
+
+@functools.lru_cache(maxsize=64)
+def _rolled_positions(size: int, shift: int) -> Any:
+    return np.roll(np.arange(size), shift)
 
 
 def _lower_roll(low: Lowering, step: Step, a: Any, *, shift: int, axis: int) -> GraphNode:
@@ -177,7 +198,7 @@ def _roll(a: Any, *, shift: int, axis: int) -> Any:
 def _roll_form(a: Any, shift: Any, axis: Any = None) -> Any:
     a = as_array(a)
     if type(shift) is int and axis is None and len(a.shape) == 1:
-        return operation(np.roll).bind(a, shift=shift, axis=0)
+        return _ROLL.bind(a, shift=shift, axis=0)
     if axis is None and a.ndim != 1:
         return np.reshape(np.roll(np.ravel(a), shift, 0), a.shape)
     axis = 0 if axis is None else axis
@@ -187,7 +208,7 @@ def _roll_form(a: Any, shift: Any, axis: Any = None) -> Any:
     result = a
     for step, which in pairs:
         which = normalize_axis_index(which, a.ndim)
-        result = operation(np.roll).bind(result, shift=int(step), axis=which)
+        result = _ROLL.bind(result, shift=int(step), axis=which)
     return np.copy(a) if result is a else result
 
 

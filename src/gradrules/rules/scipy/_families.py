@@ -8,10 +8,10 @@ import numpy as np
 from scipy import special as sp
 from scipy import stats
 
-Formula = Callable[..., Any]
+Density = Callable[..., Any]
 _LOG_2, _LOG_PI, _LOG_ROOT_2PI = math.log(2), math.log(math.pi), math.log(2 * math.pi) / 2
 _ROOT_2 = math.sqrt(2)
-_families: dict[Any, dict[str, Formula]] = {}
+_families: dict[Any, dict[str, Density]] = {}
 
 
 def _key(dist: Any) -> Any:
@@ -19,7 +19,7 @@ def _key(dist: Any) -> Any:
     return type(dist), float(dist.a), float(dist.b)
 
 
-def formulas_of(dist: Any) -> dict[str, Formula]:
+def formulas_of(dist: Any) -> dict[str, Density]:
     return _families.get(_key(dist), {})
 
 
@@ -30,7 +30,7 @@ def _positive(*shapes: Any) -> Any:
     return valid
 
 
-def _family(name: str, inside: float = 0.5, **given: Formula) -> None:
+def _family(name: str, inside: float = 0.5, **given: Density) -> None:
     """`valid`, `support` and `point` (one inside the support) take the shape parameters."""
     dist = getattr(stats, name)
     f = _families[_key(dist)] = {
@@ -40,7 +40,7 @@ def _family(name: str, inside: float = 0.5, **given: Formula) -> None:
         **given,
     }
 
-    def log_of(mine: Formula, other: Formula) -> Formula:
+    def log_of(mine: Density, other: Density) -> Density:
         def log(*args: Any) -> Any:
             p = mine(*args)
             large = p > 0.5
@@ -65,7 +65,7 @@ def _symmetric(name: str, **given: Any) -> None:
 
 
 def _by_hazard(
-    name: str, hazard: Formula, inverse: Formula, *, left: bool = False, **given: Any
+    name: str, hazard: Density, inverse: Density, *, left: bool = False, **given: Any
 ) -> None:
     """One whose sf, or with `left` whose cdf, is `exp(-hazard(x))`."""
     tail, rest, of_tail, of_rest = (

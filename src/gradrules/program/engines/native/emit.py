@@ -171,9 +171,8 @@ class Kernel:
             access = self._access(node.buffer, 0, tuple(strides))
             self._reductions.append(Reduction(name, total, value, access))
         elif isinstance(node, g.UpdateNode):
-            (offset, strides), add = node.window, node.add
-            text = f"@ {'+=' if add else '='} {self._value(node.inputs[1], index)};"
-            self._statements.append(Statement(text, self._access(node.buffer, offset, strides)))
+            text = f"@ {'+=' if node.add else '='} {self._value(node.inputs[1], index)};"
+            self._statements.append(Statement(text, self._access(node.buffer, *node.window)))
         elif isinstance(node, g.ScatterNode):
             value, position = (self._value(source, index) for source in node.inputs[1:3])
             target = f"{self._pointer(node.buffer, 'whole', 0)[0]}[{position}]"

@@ -150,7 +150,7 @@ np.testing.assert_allclose(gr.hessian(kepler)(M[1], e), -e * np.sin(E[1]) * slop
 
 def test_the_example_builds_installs_and_differentiates(tmp_path):
     # A copy, since building leaves files beside the source.
-    source = shutil.copytree(Path(__file__).parents[1] / "examples/orbits", tmp_path / "source")
+    source = shutil.copytree(Path(__file__).parents[2] / "examples/orbits", tmp_path / "source")
     home = tmp_path / "env"
     venv.create(home, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))

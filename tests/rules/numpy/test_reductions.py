@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gradrules as gr
 
-from .cases.reductions import METHODS
+from ..cases.reductions import METHODS
 
 
 def gradient(f, x):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import assert_close
 
 import gradrules as gr
 from gradrules.core.operation import registered
@@ -113,7 +114,7 @@ def test_one_factorisation_serves_solve_slogdet_and_their_pullbacks():
     prepared = gr.prepare(gr.value_and_gradient(f), engine="native")
     for a in np.random.default_rng(0).normal(size=(4, 40, 40)):
         for found, expected in zip(prepared(a), gr.value_and_gradient(f)(a), strict=True):
-            np.testing.assert_allclose(found, expected, atol=1e-10 * np.max(abs(expected)))
+            assert_close(found, expected, 1e-10)
     assert re.findall(r"lu_factors[^,]*|np\.linalg", prepared.explain(a)) == ["lu_factors"]
     with pytest.raises(np.linalg.LinAlgError):
         prepared(0 * a)

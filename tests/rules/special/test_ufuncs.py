@@ -12,8 +12,8 @@ from scipy.special import _ufuncs as sp
 
 import gradrules as gr
 
-from .cases.special import CASES
-from .coverage import classify, special_ufuncs
+from ..cases.special import CASES
+from ..coverage import classify, special_ufuncs
 
 X = object()  # stands for the argument that is differentiated
 

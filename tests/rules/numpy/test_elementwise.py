@@ -8,7 +8,7 @@ from numpy.testing.overrides import get_overridable_numpy_ufuncs
 
 import gradrules as gr
 
-from .coverage import classify
+from ..coverage import classify
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
