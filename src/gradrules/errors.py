@@ -66,6 +66,8 @@ def name_of(function: Any) -> str:
     if type(owner := getattr(function, "__self__", None)).__name__ == "ufunc":
         return f"{name_of(owner)}.{function.__name__}"
     module = str(getattr(function, "__module__", ""))
+    if type(function).__name__ == "ufunc" and getattr(sys.modules["numpy"], name, None) is function:
+        module = "numpy"  # before NumPy 2.2 it does not say so
     if module in ("numpy", "numpy.linalg", "numpy.fft"):
         return f"np{module.removeprefix('numpy')}.{name}"
     return name.rpartition("<locals>.")[2]

@@ -70,7 +70,8 @@ def test_methods_that_write(statement):
     ("plain", "kind"), [(np.ndarray, gr.TrackedArray), (np.float64, gr.TrackedScalar)]
 )
 def test_every_public_name_is_there(plain, kind):
-    names = [name for name in dir(plain) if not name.startswith("_")]
+    removed = ("itemset", "newbyteorder", "ptp")  # older versions list them, but they only raise
+    names = [name for name in dir(plain) if not name.startswith("_") and name not in removed]
     assert [name for name in names if not hasattr(kind, name)] == []
 
     def probe(x):

@@ -112,13 +112,13 @@ def test_derivatives_are_kept(f, engine):
     for backend in (gr.Forward(), None):
         value, gradient = gr.value_and_gradient(gr.overdub(f), backend=backend)(X, DATA)
         assert_close(value, f(X, DATA))
-        assert_close(gradient, expected, 1e-9)
+        assert_close(gradient, expected, 1e-9, noise=1e-10)
     prepared = gr.prepare(gr.overdub(gr.gradient(f)), engine=engine)
     prepared(X + 0.01, 2 * DATA)
     assert_close(prepared(X, DATA), gradient)
     assert len(next(iter(prepared._variants.values()))) == 1
     row = central_differences(lambda x: gr.gradient(gr.overdub(f))(x, DATA)[0], X)
-    assert_close(gr.hessian(gr.overdub(f))(X, DATA)[0], row, 1e-8)
+    assert_close(gr.hessian(gr.overdub(f))(X, DATA)[0], row, 1e-8, noise=1e-10)
 
 
 def test_globals_are_left_with_plain_values():

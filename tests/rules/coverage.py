@@ -31,6 +31,8 @@ def classify(function):
 def functions():
     np.fft.fft, np.linalg.inv  # noqa: B018, since NumPy lists only what has been imported
     found = overrides.get_overridable_numpy_array_functions()
+    # Older versions list a constructor's private dispatcher in its place.
+    found = [getattr(np, f.__name__, f) if f.__module__ == "numpy" else f for f in found]
     return [function for function in found if function.__module__ in MODULES]
 
 

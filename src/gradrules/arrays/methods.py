@@ -278,8 +278,9 @@ _FORWARDED = """
 """
 for _name in _FORWARDED.split():
     setattr(NumPyMethods, _name, _calling(getattr(np, _name)))
-for _name in ("dump", "dumps", "tobytes", "tofile"):
-    setattr(NumPyMethods, _name, _on_value(_name))
+for _name in ("dump", "dumps", "tobytes", "tofile", "tostring"):
+    if hasattr(np.ndarray, _name):
+        setattr(NumPyMethods, _name, _on_value(_name))
 for _name in ("fill", "put", "sort"):
     setattr(ScalarMethods, _name, _refused(_name, "This is a scalar: make it an array first."))
 

@@ -16,7 +16,7 @@ class HasRules:
 def underlying(function: Any) -> Any:
     """The function inside a primitive, which may be a class's static or class method."""
     inner = function
-    if type(function) is FunctionType and function.__module__ == "scipy.special":
+    if type(function) is FunctionType and str(function.__module__).startswith("scipy.special"):
         # With SCIPY_ARRAY_API set, some ufuncs become functions that call them.
         inner = getattr(function, "__wrapped__", None)
         return inner if type(inner) is np.ufunc else function

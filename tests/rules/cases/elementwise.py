@@ -1,6 +1,7 @@
 import numpy as np
 from numpy._core import umath
 from numpy.lib import scimath
+from support import if_numpy
 
 from . import case, positive, values
 
@@ -15,8 +16,8 @@ def clips(x, low, high):
     return (
         np.clip(x, low, high),
         np.clip(x, -0.5, None),
-        np.clip(x, max=[x[0, 1] + 0.01, 0.1, 0.2]),
-        np.clip(x, None, None),
+        *if_numpy((2, 1), lambda: [np.clip(x, max=[x[0, 1] + 0.01, 0.1, 0.2])]),
+        *if_numpy((2, 1), lambda: [np.clip(x, None, None)]),
         np.clip(x, -1, 1, np.zeros_like(x)),
         umath.clip(x, 0, high),
     )

@@ -101,7 +101,11 @@ CASES = [
     ),
     case(la.lstsq, lambda a, b: la.lstsq(a / 2 + GRADED, b, 0.45), values(3, 3), values(3)),
     case((la.tensorinv, la.tensorsolve), tensors, values(2, 2, 4), values(2, 2)),
-    case(la.cond, lambda a: [la.cond(a + SHIFT, p) for p in (None, -2, 1, "fro")], values(2, 3, 3)),
+    case(
+        la.cond,
+        lambda a: [la.cond(a + SHIFT, p).real for p in (None, -2, 1, "fro")],
+        values(2, 3, 3),
+    ),
     case(la.norm, norms, values(2, 3, 2)),
     case(la.matrix_norm, matrix_norms, values(2, 3, 2)),
     case(la.vector_norm, vector_norms, values(2, 3, 2)),

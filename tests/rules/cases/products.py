@@ -290,14 +290,17 @@ CASES = [
         values(4),
     ),
     case(np.polyfit, fits, values(6), values(6, 2), positive(6), complex=False),
-    case(
-        (P.polyval2d, P.polygrid2d),
-        lambda x, y, c: [
-            *(P.polyval2d(x, y, c), P.polyval2d(x[0], 0.5, c[..., 0])),
-            *(P.polygrid2d(x, y[:1], c), P.polygrid2d(0.5, y, c[:1, :, 0])),
-        ],
-        *(values(2), values(2), values(3, 2, 2)),
-    ),
 ]
+if type(P.polyval2d) is type(np.sum):  # older ones do not dispatch
+    CASES.append(
+        case(
+            (P.polyval2d, P.polygrid2d),
+            lambda x, y, c: [
+                *(P.polyval2d(x, y, c), P.polyval2d(x[0], 0.5, c[..., 0])),
+                *(P.polygrid2d(x, y[:1], c), P.polygrid2d(0.5, y, c[:1, :, 0])),
+            ],
+            *(values(2), values(2), values(3, 2, 2)),
+        )
+    )
 if hasattr(P, "polyvalnd"):
     CASES.append(case(P.polyvalnd, lambda x, c: P.polyvalnd(x, c), values(3, 2), values(2, 3, 2)))

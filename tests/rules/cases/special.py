@@ -1,5 +1,6 @@
 import numpy as np
 from scipy.special import _ufuncs as sp
+from support import SCIPY
 
 from . import case, positive, values
 
@@ -53,7 +54,7 @@ CASES = [
     real("elliprf elliprd", (), POSITIVE, POSITIVE, positive()),
     real("ellipkinc ellipeinc", (), values(3, low=-6, high=6), UNIT),
     case(sp.ellipj, lambda u: sp.ellipj(u, 0.3), X, complex=False),
-    group("hyp1f1", (0.5, 1.7), X),
+    group("hyp1f1", (0.5, 1.7), X, complex=SCIPY >= (1, 14)),  # before, its own value is wrong
     group("hyp2f1", (0.5, 1.2, 2.3), values(3, low=-0.5, high=0.4)),
     group("eval_legendre eval_chebyt eval_chebyu eval_chebyc eval_chebys", (DEGREES,), UNIT),
     group("eval_sh_legendre eval_sh_chebyt eval_sh_chebyu eval_laguerre", (3,), UNIT),

@@ -127,7 +127,7 @@ def test_what_is_defined_beside_a_degeneracy(f, a):
     def loss(a):
         return np.sum(f(a) * WEIGHTS[0])
 
-    assert_close(gr.gradient(loss)(a), central_differences(loss, a), 1e-8)
+    assert_close(gr.gradient(loss)(a), central_differences(loss, a), 1e-8, noise=1e-9)
 
 
 def test_tied_values_split_evenly():

@@ -7,6 +7,7 @@ import pytest
 from numpy.polynomial import chebyshev, legendre
 from numpy.polynomial import polynomial as P
 from numpy.testing import assert_allclose, assert_array_equal
+from support import if_numpy
 
 import gradrules as gr
 
@@ -55,7 +56,7 @@ def test_traced_integers_keep_numpys_values_and_dtypes(dtype, engine):
         lambda a: np.einsum("...j->j", a),
         lambda a: np.einsum("i1", a),
         lambda a: np.vecdot(a, a[:, :1]),
-        lambda a: np.matvec(a[0], a[0]),
+        *if_numpy((2, 2), lambda: [lambda a: np.matvec(a[0], a[0])]),
         lambda a: np.inner(a, a.T),
         lambda a: np.tensordot(a, a.T),
         lambda a: np.fft.fft(a, 0),

@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from support import if_numpy
 
 import gradrules as gr
 from gradrules.core.containers import flatten
@@ -26,7 +27,9 @@ PADS = [
 ]
 CALLS = [
     lambda x: [np.reshape(a, (6, 4), order) for a in (x, x.T) for order in "CFA"],
-    lambda x: [np.reshape(x, -1, copy=True), np.reshape(x, -1, copy=False)],
+    *if_numpy(
+        (2, 1), lambda: [lambda x: [np.reshape(x, -1, copy=True), np.reshape(x, -1, copy=False)]]
+    ),
     lambda x: [
         np.ravel(a, order)
         for a in (
@@ -49,8 +52,14 @@ CALLS = [
     lambda x: [sliding_window_view(x, 2, 1), sliding_window_view(x[0, 0], 4)],
     lambda x: [np.tile(x, 1), np.tile(x[0, 0, 0], 2), np.repeat(x, 1), np.repeat(x[0, 0, 0], 2)],
     lambda x: [np.resize(x, x.shape), np.resize(x, 0), np.resize(x[:0], 2), np.pad(x, 0)],
-    lambda x: [np.pad(x, {1: 1, -1: (0, 2)}), np.pad(x[:0], 1), np.pad(x[0, 0, 0], 1)],
-    lambda x: [np.trim_zeros(np.pad(x[0], 1), t, axis=a) for t in "fb" for a in (None, 1)],
+    *if_numpy((2, 4), lambda: [lambda x: [np.pad(x, {1: 1, -1: (0, 2)})]]),
+    lambda x: [np.pad(x[:0], 1), np.pad(x[0, 0, 0], 1)],
+    *if_numpy(
+        (2, 2),
+        lambda: [
+            lambda x: [np.trim_zeros(np.pad(x[0], 1), t, axis=a) for t in "fb" for a in (None, 1)]
+        ],
+    ),
     lambda x: [np.trim_zeros(x[0, 0]), np.trim_zeros(0 * x[0, 0])],
     lambda x: [np.take(x, 1, 0), np.take(x, [], 1), np.take(x, [-9, 9], 1, mode="clip")],
     lambda x: [np.take(x, True), np.take_along_axis(x, np.array([3, 3]), None)],
@@ -58,7 +67,8 @@ CALLS = [
     lambda x: [np.insert(x, i, 7, 1) for i in (0, [1], [], slice(2), X[0, :, 0] > 2)],
     lambda x: [np.insert(x[0], 1, x[1, :2], 0), np.insert(x[0], [1], x[1, :, :2], 1)],
     lambda x: [np.delete(x, i, -1) for i in (1, [], slice(0, 4, 2), x[0, 0] > 2)],
-    lambda x: [np.array_split(x, 5, 1), np.split(x, [3, 1, -1], 2), np.unstack(x[0, 0])],
+    lambda x: [np.array_split(x, 5, 1), np.split(x, [3, 1, -1], 2)],
+    *if_numpy((2, 1), lambda: [lambda x: [np.unstack(x[0, 0])]]),
     lambda x: np.apply_along_axis(np.sum, 0, x[0, 0]),
     lambda x: [np.linspace(x[0, 0], 3, n, e, True) for n in (0, 1, 3) for e in (True, False)],
     lambda x: [np.linspace(-x[0, 0], 3, 4, dtype=int), np.full_like(x, x[1, 1, 1], int)],

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from scipy import linalg as sl
-from support import assert_close, central_differences
+from support import SCIPY, assert_close, central_differences
 
 import gradrules as gr
 
@@ -52,7 +52,8 @@ CASES = {
     "eigh types": lambda a: (*sl.eigh(a, a.T + SHIFT, type=2), *sl.eigh(a, a + SHIFT, type=3)),
     "eigvalsh": lambda a: sl.eigvalsh(a, a.T + SHIFT, lower=False),
     "eig": lambda a: (*sl.eig(a), sl.eigvals(a + a.T)),
-    "inv": lambda a: (sl.inv(a), sl.inv(a + SHIFT, assume_a="pos"), sl.det(a), sl.norm(a, 1)),
+    "inv": lambda a: (sl.inv(a), sl.det(a), sl.norm(a, 1)),
+    "inv definite": lambda a: sl.inv(a + SHIFT, assume_a="pos"),
     "pinv": lambda a: (sl.pinv(a[:3]), *sl.pinv(a, atol=1.0, return_rank=True)),
     "lstsq": lambda a: [sl.lstsq(a[:, :2], a[3])[i] for i in (0, 1, 3)],
     "expm": lambda a: sl.expm(np.stack([a, a.T / 9])),
@@ -65,6 +66,12 @@ CASES = {
     "toeplitz": lambda a: (sl.toeplitz(a[0]), sl.toeplitz(a[:2], a[1, :3]), sl.circulant(a[0])),
     "hankel": lambda a: (sl.hankel(a[0]), sl.hankel(a[0], a[1, :2])),
 }
+# The versions of SciPy from which the plain calls work.
+SINCE = {
+    **{f"solve {s}": (1, 15) for s in [*STRUCTURES.split(",")[4:], "transposed"]},
+    **{"solve stack": (1, 16), "lu_solve stack": (1, 16), "inv definite": (1, 17)},
+}
+CASES = {name: case for name, case in CASES.items() if SCIPY >= SINCE.get(name, (1, 13))}
 
 
 def total(result):
@@ -84,7 +91,7 @@ def test_value_and_derivatives(name, kind):
     g = gr.overdub(f)
     value, gradient = gr.value_and_gradient(g)(X)
     assert_close(value, f(X), 1e-10)
-    slope = central_differences(lambda t: f(X + t * STEP), 0.0, 1e-4)
+    slope = central_differences(lambda t: f(X + t * STEP), 0.0, 1e-3 if name == "sqrtm" else 1e-4)
     assert_close(np.sum(gradient * STEP), slope, 1e-7)
     assert_close(gr.jvp(g, (X,), (STEP,))[1], slope, 1e-7)
     first = gr.gradient(g)

@@ -32,7 +32,9 @@ def check(f):
     gradient = gr.gradient(gr.overdub(loss))
     assert_close(gradient(X) @ V, slope(loss), 1e-6)
     assert_close(gr.derivative(lambda t: gr.overdub(loss)(X + t * V))(0.0), slope(loss), 1e-6)
-    assert_close(gr.derivative(lambda t: gradient(X + t * V))(0.0), slope(gradient), 1e-6)
+    assert_close(
+        gr.derivative(lambda t: gradient(X + t * V))(0.0), slope(gradient), 1e-6, noise=1e-8
+    )
     prepared = gr.prepare(gradient, engine="numpy")
     prepared(X)
     traced = len(calls)

@@ -31,6 +31,7 @@ def finite_sum(y):
     return np.sum(np.where(np.isfinite(y), y, 0))
 
 
+softplus = getattr(special, "softplus", np.exp)  # it came with SciPy 1.15
 CONTINUOUS = {
     **dict.fromkeys(
         "norm expon uniform cauchy laplace logistic halfnorm halfcauchy gumbel_r gumbel_l "
@@ -109,7 +110,7 @@ PROGRAMS = {
     "dirichlet": lambda p: stats.dirichlet(p).logpdf(special.softmax(p)),
     "logsumexp": lambda p: special.logsumexp([[p[0], -np.inf, p[0]], p], axis=1).sum(),
     "signed": lambda p: np.prod(special.logsumexp(p, b=[p[0] - 0.7, 1, -p[1]], return_sign=True)),
-    "softmax": lambda p: special.log_softmax(p)[0] * special.softplus(p[1]) + special.sinc(p[2]),
+    "softmax": lambda p: special.log_softmax(p)[0] * softplus(p[1]) + special.sinc(p[2]),
     "gammas": lambda p: (
         special.polygamma([0, 1, 2], p).sum()
         + special.multigammaln(p[2], 3)
@@ -161,7 +162,7 @@ def test_wrapped_ufuncs(tmp_path):
         "import gradrules as gr\nfrom scipy import special, stats\n"
         "def f(x):\n"
         "    y = special.expit(x)\n"
-        "    return y + stats.norm.cdf(x) - special.ndtr(x) + special.softplus(x)\n"
+        "    return y + stats.norm.cdf(x) - special.ndtr(x) + special.logsumexp([0, x])\n"
         "assert abs(gr.gradient(gr.overdub(f))(0.0) - 0.75) < 1e-14\n"
     )
     subprocess.run([sys.executable, script], env={**os.environ, "SCIPY_ARRAY_API": "1"}, check=True)

@@ -19,6 +19,8 @@ _POSITIONS = {
     "median_unbiased": (1 / 3, 1 / 3),
     "normal_unbiased": (3 / 8, 3 / 8),
 }
+# A tie goes to the even observation. NumPy 2.0.0 counts them from 0, and later versions from 1.
+_TIES_FROM_ONE = np.quantile([0, 1, 2, 3], 0.375, method="closest_observation") == 1
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}
 
 
@@ -94,7 +96,7 @@ def _unweighted(sample: _Sample, q: Any, method: str) -> Any:
     if method == "inverted_cdf":
         return sample.at(np.ceil(n * q - 1))
     if method == "closest_observation":
-        return sample.at(np.rint(n * q) - 1)
+        return sample.at(np.rint(n * q) - 1 if _TIES_FROM_ONE else np.rint(n * q - 1))
     position = (n - 1) * q if method == "midpoint" else n * q - 1
     below = np.floor(position)
     on_element, otherwise = (0, 0.5) if method == "midpoint" else (0.5, 1)

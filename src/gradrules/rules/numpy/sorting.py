@@ -14,6 +14,7 @@ from gradrules.core.operation import operation
 from gradrules.rules.numpy.reductions import UNSET, cast
 
 builtin.constant(np.argpartition, np.lexsort, np.searchsorted, np.digitize, np.isin)
+builtin.constant(vars(np).get("in1d"))
 builtin.refuse(
     "a common value belongs to both arrays, so its derivative is ambiguous. Write "
     "np.unique(a[np.isin(a, b)]) to take it from a.",

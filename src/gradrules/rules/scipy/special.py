@@ -150,7 +150,7 @@ def _lambertw(z: Any, k: Any = 0, tol: Any = 1e-8) -> Any:
 def _factorial(n: Any, exact: Any = False, extend: str = "zero") -> Any:
     n = as_array(n)
     _refuse("factorial", exact=exact, an_integer=n.dtype.kind in "biu")
-    special.factorial(concrete(n), extend=extend)  # for its errors
+    special.factorial(concrete(n), **{} if extend == "zero" else {"extend": extend})  # may raise
     n = n.astype(np.promote_types(n.dtype, float))
     if extend == "complex":
         return special.gamma(n + 1)

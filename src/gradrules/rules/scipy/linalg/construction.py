@@ -6,42 +6,41 @@ import numpy as np
 from scipy import linalg
 
 from gradrules.core import builtin
-from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
 from gradrules.core.tangents import conjugate
+from gradrules.core.values import Function
 
 
 def _vector(value: Any) -> Any:
     return np.atleast_1d(as_array(value))
 
 
-def _joined(first: Any, second: Any) -> Any:
-    stack = np.broadcast_shapes(first.shape[:-1], second.shape[:-1])
-    return np.concatenate([np.broadcast_to(x, (*stack, x.shape[-1])) for x in (first, second)], -1)
+def _arranged(function: Function, *vectors: Any) -> Any:
+    """The elements where SciPy puts their numbers. Its versions differ over stacks of vectors."""
+    ends = np.cumsum([vector.size for vector in vectors])
+    numbers = [
+        np.arange(e - v.size, e).reshape(v.shape) for v, e in zip(vectors, ends, strict=True)
+    ]
+    return np.concatenate([np.ravel(vector) for vector in vectors])[
+        function(*numbers).astype(np.intp)
+    ]
 
 
 @builtin.composite(linalg.toeplitz)
 def _toeplitz(c: Any, r: Any = None) -> Any:
     c = _vector(c)
-    r = conjugate(c) if r is None else _vector(r)
-    index = np.arange(c.shape[-1])[::-1, None] + np.arange(r.shape[-1])
-    return _joined(c[..., ::-1], r[..., 1:])[..., index]
+    return _arranged(linalg.toeplitz, c, conjugate(c) if r is None else _vector(r))
 
 
 @builtin.composite(linalg.hankel)
 def _hankel(c: Any, r: Any = None) -> Any:
     c = _vector(c)
-    r = np.zeros(c.shape, c.dtype) if r is None else _vector(r)
-    if c.ndim > 1 or r.ndim > 1:  # some versions of SciPy flatten them
-        raise unsupported(linalg.hankel, "arguments with more than one axis")
-    return _joined(c, r[1:])[np.arange(len(c))[:, None] + np.arange(len(r))]
+    return _arranged(linalg.hankel, c, np.zeros(c.shape, c.dtype) if r is None else _vector(r))
 
 
 @builtin.composite(linalg.circulant)
 def _circulant(c: Any) -> Any:
-    c = _vector(c)
-    index = np.arange(c.shape[-1])
-    return c[..., index[:, None] - index]
+    return _arranged(linalg.circulant, _vector(c))
 
 
 @builtin.composite(linalg.block_diag)
