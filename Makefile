@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: example test test-core test-oldest lint docs bench
+.PHONY: example test test-core test-quick test-oldest lint docs bench
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/fit_real_data.py
@@ -14,14 +14,15 @@ test: $(VENV)/.test $(VENV)/.frameworks
 test-core: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --ignore tests/bridges
 
-# The lower bounds in pyproject.toml, in an environment of their own.
-OLDEST = numpy==2.4.0 scipy==1.17.0 typeguard==4.4.2 wrapt==2.0.0
+# For use between commits: all but the slowest files.
+SLOW = bridges stress rules/test_table.py testing/test_backends.py test_package.py \
+	test_real_jobs.py test_workloads.py program/engines/native/test_toolchain.py
+test-quick: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto $(addprefix --ignore tests/,$(SLOW))
+
+# The lower bounds in pyproject.toml, in an environment of their own. PYTHON must be 3.11 or 3.12.
 test-oldest:
-	$(PYTHON) -m venv $(VENV)-oldest
-	$(VENV)-oldest/bin/python -m pip install --quiet --editable . $(OLDEST) \
-		cloudpickle hypothesis mpmath pytest
-	$(VENV)-oldest/bin/python -m pytest -q tests/test_decorators.py tests/test_dispatch.py \
-		tests/custom tests/rules/test_coverage.py tests/test_cases.py
+	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.oldest test-core
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

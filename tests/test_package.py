@@ -33,6 +33,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import gradrules as gr
+from gradrules.bridges import autograd, jax, torch
 
 T = TypeVar("T")
 Pulled = tuple[float, Callable[[float], tuple[float]]]
@@ -88,6 +89,16 @@ class Model:
     @gr.grad_from_rule
     def static(x: float) -> float: return x
 
+@gr.grad_from_rule
+def narrow(x: gr.TrackedArray[np.float64], s: gr.TrackedScalar[float], t: gr.Tracked) -> Any:
+    return np.sum(np.sin(x[1:]) * s) @ t + x.shape[0]
+@gr.grad
+def narrow_rule(x: gr.Tracked) -> Pulled: return 1.0, lambda g: (g,)
+
+narrow(np.ones(2), 1.0, np.float32(1))
+narrow_rule(1.0)
+isinstance(narrow_rule, (gr.Tracked, gr.TrackedArray))
+
 def use(a: gr.TrackedArray[np.float32], t: gr.Tracked, x: NDArray[np.float32]) -> None:
     assert_type(reverse_rule(t), Pulled)
     assert_type(forward_rule(a), Pushed)
@@ -111,8 +122,25 @@ assert_type({0}(1.0, k=2), float)
 """
 
 
-def test_the_decorators_keep_static_types(tmp_path):
-    (tmp_path / "user.py").write_text(TYPED + "".join(map(CALLS.format, ALIKE)))
-    command = [sys.executable, "-m", "mypy", "--strict", "user.py"]
+OPERATORS = [
+    *(f"gr.{prefix}{name}" for prefix in ("", "value_and_") for name in ("gradient", "jacobian")),
+    *("gr.derivative", "gr.hessian", "jax.export", "torch.export", "autograd.export"),
+]
+OPERATOR_CALLS = """
+{0}(solver)(1.0, k=2)
+{0}(solver)(1.0, k="2")  # type: ignore[arg-type]
+"""
+
+
+@pytest.mark.parametrize(
+    "checker",
+    [["mypy", "--strict"], ["pyright", "--pythonpath", sys.executable]],
+    ids=lambda c: c[0],
+)
+def test_static_types_are_kept(checker, tmp_path):
+    calls = [*map(CALLS.format, ALIKE), *map(OPERATOR_CALLS.format, OPERATORS)]
+    (tmp_path / "user.py").write_text(TYPED + "".join(calls))
+    (tmp_path / "pyrightconfig.json").write_text('{"reportUnnecessaryTypeIgnoreComment": true}')
+    command = [sys.executable, "-m", *checker, "user.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

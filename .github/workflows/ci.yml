@@ -18,6 +18,6 @@ jobs:
         with:
           # The last is `python3`; .ci/run finds the other by name.
           python-version: |
-            3.13
+            3.14
             3.11
       - run: .ci/run

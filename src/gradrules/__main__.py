@@ -8,11 +8,12 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gradrules.core.operation import registered
+from gradrules.core.values import Function
 from gradrules.dispatch import installed
 from gradrules.dispatch.library import RuleLibrary, default_library
 from gradrules.errors import name_of
@@ -32,7 +33,7 @@ class _Source(NamedTuple):
     failed: bool = False
 
 
-def _full_name(function: Any) -> str:
+def _full_name(function: Function) -> str:
     name, module = name_of(function), getattr(function, "__module__", None)
     if name.startswith("np."):
         return "numpy" + name.removeprefix("np")

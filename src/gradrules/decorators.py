@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from gradrules.core.levels import Mode
 from gradrules.core.operation import operation
+from gradrules.core.values import Function
 from gradrules.custom.checks import value_and_map
 from gradrules.custom.rule import Rule, RuleKind, check_synchronous
 from gradrules.dispatch.library import RuleLibrary, as_library
@@ -33,7 +34,7 @@ def primitive(function: F, /) -> F:
     return _keeping_method_kind(_primitive, function)  # type: ignore[no-any-return]
 
 
-def _primitive(function: Any) -> Any:
+def _primitive(function: Callable[..., Any]) -> Any:
     if type(function) is Primitive:
         return function
     _check_function(function, "primitive")
@@ -50,7 +51,7 @@ def _primitive(function: Any) -> Any:
 def nondifferentiable(function: F, /) -> F:
     """Make a function that gets plain values, and through which no derivative passes."""
 
-    def wrap(inner: Any) -> Any:
+    def wrap(inner: Function) -> Function:
         _check_function(inner, "nondifferentiable", needs_arguments=False)
         return Nondifferentiable(inner, _calling_module())
 
@@ -86,13 +87,13 @@ def grad(
     if of is not None:
         _check_reachable(of, "grad")
 
-    def decorate(definition: Any) -> Any:
+    def decorate(definition: Any) -> Function:
         if of is not None:
             return _add_rule(of, definition, mode, "@gr.grad", opaque)
         rule = Rule.declared(definition, mode, "@gr.grad", opaque=opaque)
 
         @functools.wraps(definition)
-        def value_only(*args: Any, **kwargs: Any) -> Any:
+        def value_only(*args: object, **kwargs: object) -> object:
             return value_and_map(definition(*args, **kwargs), rule)[0]
 
         wrapper = Primitive(value_only, _calling_module())
@@ -113,7 +114,7 @@ def scalar_rule(*function: Any, of: Any = None, opaque: bool = False) -> Callabl
             "scalar_rule needs the function that the partials belong to: @gr.scalar_rule(of=f)."
         )
     _check_reachable(of, "scalar_rule")
-    return _decorator(  # type: ignore[no-any-return]
+    return _decorator(
         lambda definition: _add_rule(of, definition, "scalar", "@gr.scalar_rule", opaque), ()
     )
 
@@ -150,7 +151,7 @@ def grad_from_rule(
     if rule is not None:
         source = Rule.declared(rule, "reverse", "rule=", takes_function=True)
 
-    def decorate(definition: Any) -> Any:
+    def decorate(definition: Function) -> Function:
         stub = Rule.declared(
             definition, "import", "@gr.grad_from_rule", opaque=opaque, source=source
         )
@@ -171,7 +172,7 @@ def grad_from_rule(
     return _decorator(decorate, function)
 
 
-def _decorator(decorate: Callable[[Any], Any], given: tuple[Any, ...]) -> Any:
+def _decorator(decorate: Callable[[Any], Any], given: tuple[Any, ...]) -> Function:
     """Serve both `@decorator` and `@decorator(...)`."""
     apply = functools.partial(_keeping_method_kind, decorate)
     return apply(*given) if given else apply
@@ -183,12 +184,14 @@ def _keeping_method_kind(decorate: Callable[[Any], Any], function: Any) -> Any:
     return decorate(function)
 
 
-def _add_rule(function: Any, definition: Any, kind: RuleKind, decorator: str, opaque: bool) -> Any:
+def _add_rule(
+    function: Function, definition: Function, kind: RuleKind, decorator: str, opaque: bool
+) -> Function:
     _declare(function, Rule.declared(definition, kind, decorator, opaque=opaque))
     return definition
 
 
-def _declare(function: Any, rule: Rule) -> None:
+def _declare(function: Function, rule: Rule) -> None:
     function = underlying(function)
     if (original := Signature.of_function(function)) is not None:
         rule.signature.check_defaults(original)
@@ -225,7 +228,7 @@ def _check_reachable(function: Any, decorator: str) -> None:
             )
 
 
-def _is_empty(definition: Any) -> bool:
+def _is_empty(definition: Function) -> bool:
     """Whether a def's body is `...`, `pass` or a docstring."""
     body = [i for i in dis.get_instructions(definition) if i.opname not in ("RESUME", "NOP")]
     return all(

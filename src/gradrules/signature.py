@@ -20,6 +20,7 @@ import numpy as np
 
 from gradrules.core.numpy_signatures import signature_of
 from gradrules.core.patterns import ANYTHING, Parser, Pattern
+from gradrules.core.values import Function
 from gradrules.errors import SignatureError, describe, name_of, stack
 
 _NO_DEFAULT = Parameter.empty
@@ -54,7 +55,7 @@ class Binding(NamedTuple):
         return Binding(positional, {name: Argument(name, name) for name in keywords})
 
 
-def _is_placeholder(default: Any) -> bool:
+def _is_placeholder(default: object) -> bool:
     return default is Ellipsis or type(default).__name__ == "_NoValueType"
 
 
@@ -68,7 +69,7 @@ def same_default(a: Any, b: Any) -> bool:
 class Signature:
     """A callable's parameters, less the first `skip`, which gradrules itself fills."""
 
-    def __init__(self, function: Any, skip: int = 0, scope: Scope | None = None) -> None:
+    def __init__(self, function: Function, skip: int = 0, scope: Scope | None = None) -> None:
         self.function, self._scope = function, scope
         self.declared = signature_of(function)
         parameters = list(self.declared.parameters.values())
@@ -80,7 +81,7 @@ class Signature:
         self._patterns: tuple[Pattern, ...] | None = None
 
     @staticmethod
-    def of_function(function: Any) -> Signature | None:
+    def of_function(function: Function) -> Signature | None:
         """The signature that calls of a function are bound to, if it has one."""
         try:
             return None if isinstance(function, np.ufunc) else Signature(function)
@@ -203,7 +204,7 @@ def _or_default(given: Argument | None, parameter: Parameter) -> Argument | None
 class Scope:
     """The names that a def's string annotations mention, which may be local."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Function) -> None:
         function = inspect.unwrap(function)
         hints = getattr(function, "__annotations__", {}).values()
         quoted = [str(hint) for hint in hints if isinstance(hint, str) or "'" in repr(hint)]

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from gradrules.core.containers import COMMON_LEAVES
 from gradrules.core.levels import Box, Trace, concrete, decide, is_tracked
 from gradrules.core.operands import dtype_of
 from gradrules.core.operation import operation
-from gradrules.core.values import Function
+from gradrules.core.values import DType, Function, Plain
 from gradrules.errors import EscapeError, NoRuleError
 
 T = TypeVar("T")
@@ -79,16 +79,20 @@ class Tracked(Box, NumPyMethods):
             # Code that asks isinstance(x, np.ndarray) must take the path that the plain call takes.
             return type(concrete(self))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, /, *inputs: object, **kwargs: Any
+    ) -> object:
         if method == "__call__" and not kwargs and (op := operation(ufunc)).is_smooth_ufunc:
             if op.rules is None and (result := self._trace.shortcut(op, inputs)) is not None:
                 return result
         return call_ufunc(ufunc, method, inputs, kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self, function: Function, types: object, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         return call_function(function, self, args, kwargs)
 
-    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> object:
         return callers.array_namespace()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -113,7 +117,9 @@ class Tracked(Box, NumPyMethods):
         self._trace.made_object_arrays = True
         return self._as_plain(_objects, copy, None)
 
-    def _as_plain(self, contents: Callable[[Any], Any], copy: bool | None, dtype: Any) -> Any:
+    def _as_plain(
+        self, contents: Callable[[Any], Any], copy: bool | None, dtype: DType | None
+    ) -> Any:
         return contents(self)
 
     def _plain(self, how: str, fix: str) -> Any:
@@ -153,13 +159,13 @@ class Tracked(Box, NumPyMethods):
         operator.index(concrete(self))  # a float is refused before it can become a guard
         return operator.index(decide(self))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return self._plain("pickling a tracked value", f"Keep it here, {_KEEP}.").__reduce_ex__(2)
 
     def __copy__(self) -> Any:
         return self.copy("K")
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Any:
         return self.copy("K")
 
     def __repr__(self) -> str:
@@ -175,10 +181,10 @@ class Tracked(Box, NumPyMethods):
         # Text can be returned or parsed again, so under `prepare` making it is a decision.
         return decide(self) if self._trace.closed is None else concrete(self)
 
-    def __divmod__(self, other: Any) -> Any:
+    def __divmod__(self, other: object) -> tuple[Any, ...]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> Any:
+    def __rdivmod__(self, other: object) -> tuple[Any, Any]:
         return other // self, other % self
 
     __neg__ = _unary(np.negative, operator.neg)
@@ -214,7 +220,7 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
     ndim = 0
     size = 1
 
-    def __init__(self, value: Any, trace: Trace, node: Any) -> None:
+    def __init__(self, value: object, trace: Trace, node: object) -> None:
         self._value, self._trace, self._node = value, trace, node
         self._is_python = False
 
@@ -233,7 +239,7 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
     def __hash__(self) -> int:
         return hash(self._plain("using a tracked value as a key", f"Do not cache on it, {_KEEP}."))
 
-    def __round__(self, ndigits: int | None = None) -> Any:
+    def __round__(self, ndigits: int | None = None) -> object:
         return int(np.rint(self)) if ndigits is None else np.round(self, ndigits)
 
     def __trunc__(self) -> int:
@@ -245,7 +251,7 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
     def __ceil__(self) -> int:
         return int(np.ceil(self))
 
-    def copy(self, order: str = "C") -> Any:
+    def copy(self, order: object = "C") -> Self:
         return self
 
 
@@ -256,7 +262,7 @@ class TrackedArray(Tracked, views.ArrayBox, ArrayMethods, Generic[T]):
     _plain_class = np.ndarray
     __hash__ = None  # type: ignore[assignment]
 
-    def _relabel(self, value: Any) -> None:
+    def _relabel(self, value: object) -> None:
         raise NoRuleError(
             "the shape or dtype of a tracked array cannot be assigned. Write x = x.reshape(shape) "
             "or x = x.astype(dtype)."
@@ -265,7 +271,9 @@ class TrackedArray(Tracked, views.ArrayBox, ArrayMethods, Generic[T]):
     shape: Any = property(operator.attrgetter("_shape"), _relabel)
     dtype: Any = property(operator.attrgetter("_dtype"), _relabel)
 
-    def _as_plain(self, contents: Callable[[Any], Any], copy: bool | None, dtype: Any) -> Any:
+    def _as_plain(
+        self, contents: Callable[[Any], Any], copy: bool | None, dtype: DType | None
+    ) -> Any:
         if copy or (dtype is not None and dtype != self.dtype):
             return contents(self)
         return views.expose(self, contents)
@@ -285,17 +293,17 @@ class TrackedArray(Tracked, views.ArrayBox, ArrayMethods, Generic[T]):
         iter(concrete(self))
         return (views.getitem(self, i) for i in range(self.shape[0]))
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return bool(np.any(self == value))
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         return views.getitem(self, index)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         views.write(self, index, value)
 
 
-def _objects(value: Any) -> Any:
+def _objects(value: Any) -> Plain:
     """An object array of the tracked scalars in a tracked value."""
     array = np.empty_like(concrete(value), object)
     for index in np.ndindex(value.shape):
@@ -303,7 +311,7 @@ def _objects(value: Any) -> Any:
     return array
 
 
-def box(value: Any, trace: Trace, node: Any) -> Any:
+def box(value: Any, trace: Trace, node: object) -> Any:
     kind = type(value)
     if kind is np.ndarray or kind is TrackedArray:
         return TrackedArray(value, trace, node)

@@ -27,7 +27,7 @@ def test_names_the_operation_and_line(backend, operator):
     assert isinstance(caught.value, gr.GradRulesError)
 
 
-def test_prepared_functions_run_eagerly():
+def test_the_source_is_found_for_a_prepared_function():
     prepared = gr.prepare(gr.gradient(model), engine="numpy")
     assert np.isinf(prepared(X)[0])
     with gr.debug_nans(), pytest.raises(FloatingPointError, match=BAD):
@@ -65,3 +65,41 @@ def test_other_threads_are_unaffected():
         thread.start()
         thread.join()
     assert np.isinf(found[0][0])
+
+
+def test_the_same_code_runs():
+    """A checkpoint still computes again, and a prepared function still replays."""
+    calls = []
+    step = gr.checkpoint(lambda x: calls.append(1) or np.sin(x))
+    gradient = gr.gradient(lambda x: np.sum(step(x)))
+    prepared = gr.prepare(gradient, engine="numpy")
+    prepared(X)
+    calls.clear()
+    with gr.debug_nans():
+        assert (gradient(X) == np.cos(X)).all() and len(calls) == 2
+        assert (prepared(X) == np.cos(X)).all() and len(calls) == 2
+
+
+def test_the_source_is_found_inside_a_checkpoint():
+    with gr.debug_nans(), pytest.raises(FloatingPointError, match=BAD):
+        gr.gradient(gr.checkpoint(model))(X)
+
+
+def test_a_fault_of_the_replay_alone_is_told():
+    def spoil(program):
+        return program.rewrite(lambda step: np.full(2, np.nan) if step.op is np.cos else None)
+
+    prepared = gr.prepare(gr.gradient(lambda x: np.sum(np.sin(x))), engine="numpy", passes=[spoil])
+    with gr.debug_nans(), pytest.raises(FloatingPointError, match=r"replay .* is NaN"):
+        prepared(X)
+
+
+def test_any_number_of_harmless_sources():
+    def f(x):
+        total = model(x)
+        for _ in range(80):
+            total = total + np.sum(np.sqrt(np.where(x > 1, x, 0.0)))
+        return total
+
+    with gr.debug_nans(), pytest.raises(FloatingPointError, match=BAD):
+        gr.gradient(f)(X)

@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gradrules.arrays import views
 from gradrules.core.levels import concrete
@@ -33,7 +34,7 @@ class FlatIterator(HoldsArray):
     def coords(self) -> tuple[int, ...]:
         return tuple(map(int, np.unravel_index(self.index, self.base.shape)))
 
-    def _positions(self, index: Any) -> Any:
+    def _positions(self, index: object) -> Any:
         if type(index) is int:
             return range(len(self))[index]
         if type(index) is slice:
@@ -43,14 +44,14 @@ class FlatIterator(HoldsArray):
     def _locate(self, positions: Any) -> Any:
         return np.unravel_index(positions, self.base.shape)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         self.index = 0  # as in NumPy
         positions = self._positions(index)
         if not self.base.ndim or not np.size(positions):
             return self.copy()[positions]
         return self.base[self._locate(positions)]
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: Any) -> None:
         self.index = 0
         positions, value = self._positions(index), as_array(value)
         if not (count := np.size(positions)) or not value.size:
@@ -67,7 +68,7 @@ class FlatIterator(HoldsArray):
 
     _as_operand = copy
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         return np.array(self.copy(), dtype)
 
 
@@ -88,7 +89,7 @@ class ArrayFlags:
     def __setattr__(self, name: str, value: Any) -> None:
         self._array.setflags(**{"write" if name == "writeable" else name: value})
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         setattr(self, "writeable" if name == "W" else name.lower(), value)
 
     def __repr__(self) -> str:

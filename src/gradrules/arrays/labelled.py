@@ -10,14 +10,16 @@ import dataclasses
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gradrules.arrays import callers, views
 from gradrules.core.levels import Box, concrete, decide
 from gradrules.core.operands import HoldsArray, as_array, as_operand, dtype_of, is_inexact, shape_of
+from gradrules.core.values import Function, Plain
 from gradrules.errors import NoRuleError, name_of
 
 FIX = "Convert the columns with .to_numpy(), and compute on the arrays."
@@ -45,17 +47,17 @@ class Labels(str):
 
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
-    def __new__(cls, *_: Any) -> Labels:
+    def __new__(cls, *_: object) -> Labels:
         return super().__new__(cls, "labels")
 
-    def __init__(self, axes: list[Any], name: Any = None) -> None:
+    def __init__(self, axes: list[Any], name: object = None) -> None:
         self.axes, self.name, self.shape = axes, name, tuple(map(len, axes))
 
     @staticmethod
     def of(plain: Any) -> Labels:
         return Labels(plain.axes, plain.name if plain.ndim == 1 else None)
 
-    def attach(self, array: Any) -> Any:
+    def attach(self, array: Plain) -> Any:
         if len(self.axes) == 1:
             return sys.modules["pandas"].Series(array, self.axes[0], name=self.name)
         return sys.modules["pandas"].DataFrame(array, *self.axes)
@@ -111,7 +113,7 @@ def elementwise(function: Callable[..., Any], *args: Any, align: bool = False) -
     return _result(result, labels)
 
 
-def _weakly(ufunc: Any, a: Any, b: Any) -> Any:
+def _weakly(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     """To pandas' operators, NumPy's scalars are Python's: they do not widen a column."""
     scalar, column = (b, a) if shape_of(a) else (a, b)
     if not shape_of(scalar) and is_inexact(column) and dtype_of(scalar).kind in "fiu":
@@ -121,7 +123,7 @@ def _weakly(ufunc: Any, a: Any, b: Any) -> Any:
     return ufunc(a, b)
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def _matmul(a: object, b: Any) -> Any:
     left, right = (labelled(x)._labels.axes if has_labels(x) else None for x in (a, b))
     if left and right and not left[-1].equals(right[0]):
         raise UnsupportedError("a matrix product over different labels")
@@ -192,7 +194,7 @@ class Indexer:
         indexer = getattr(positions, self._name) if self._name else positions
         return self._owner._gather(indexer[_as_pandas(key)])
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         raise UnsupportedError("assigning to elements")
 
 
@@ -224,14 +226,14 @@ class Labelled(HoldsArray):
             raise UnsupportedError(f".{name}")
         return getattr(_as_pandas(self), name)
 
-    def __array_ufunc__(self, ufunc: Any, method: str, /, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
         function = ufunc if method == "__call__" else getattr(ufunc, method)
         return call_ufunc(function, *inputs, **options)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(self, function: object, types: object, args: Any, kwargs: Any) -> Any:
         return call_function(function, args, kwargs)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
         self._keep_from_pandas()
         return np.array(self._data, dtype, copy=copy)
 
@@ -246,17 +248,18 @@ class Labelled(HoldsArray):
     def __len__(self) -> int:
         return len(self._data)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Any]:
         self._keep_from_pandas()
-        return iter(self.tolist() if self.ndim == 1 else self._labels.axes[1])
+        items: Iterable[Any] = self.tolist() if self.ndim == 1 else self._labels.axes[1]
+        return iter(items)
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._labels.axes[-1]
 
     def __bool__(self) -> bool:
         return bool(self._labels.positions)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return Indexer(self, "")[key]
 
     __setitem__ = Indexer.__setitem__
@@ -278,7 +281,7 @@ class Labelled(HoldsArray):
         data = np.where(missing, np.nan, data) if missing.any() else data
         return _result(data, Labels.of(positions))
 
-    def _reduce(self, name: str, axis: Any = 0, skipna: bool = True, **options: Any) -> Any:
+    def _reduce(self, name: str, axis: object = 0, skipna: bool = True, **options: Any) -> Any:
         options = {key: value for key, value in options.items() if value is not None}
         if name in ("std", "var"):
             options.setdefault("ddof", 1)
@@ -297,37 +300,37 @@ class Labelled(HoldsArray):
             return function(data, **options)
         return _result(function(data, int(axis in (1, "columns")), **options), Labels.of(form))
 
-    def _accumulate(self, name: str, axis: Any = 0) -> Any:
+    def _accumulate(self, name: str, axis: object = 0) -> Any:
         data = getattr(np, f"nan{name}")(self._data, int(axis in (1, "columns")))
         if is_inexact(data):
             data = np.where(np.isnan(self._data), np.nan, data)
         return _result(data, self._labels)
 
-    def _move(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _move(self, name: str, /, *args: object, **kwargs: Any) -> Any:
         if extra := set(kwargs) - {"n", "periods", "axis", "index", "labels", "ascending", "drop"}:
             raise UnsupportedError(f".{name}({extra.pop()}=...)")
         if len(args) > 1 or (name == "reset_index" and not kwargs.get("drop")):
             raise UnsupportedError(f".{name}() with these arguments")
         return self._gather(getattr(self._labels.positions, name)(*args, **kwargs))
 
-    def _update(self, ufunc: Any, other: Any) -> Any:
+    def _update(self, ufunc: Function, other: Any) -> Labelled:
         result = labelled(call_ufunc(ufunc, self, other))
         if not result._labels.equals(self._labels):
             raise UnsupportedError("an in-place operator on different labels")
         self._data = result._data
         return self
 
-    def to_numpy(self, dtype: Any = None, copy: bool = False) -> Any:
+    def to_numpy(self, dtype: object = None, copy: bool = False) -> Any:
         data = self._data.astype(self._data.dtype if dtype is None else dtype, copy=copy)
         return views.read_only(data) if data is self._data else data
 
     def tolist(self) -> Any:
         return self._data.tolist()
 
-    def copy(self, deep: bool = True) -> Any:
+    def copy(self, deep: bool = True) -> Labelled:
         return Labelled(self._data, self._labels)  # the data is replaced, never written to
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: object) -> Any:
         return _result(self._data.astype(dtype), self._labels)
 
     def round(self, decimals: int = 0) -> Any:
@@ -339,13 +342,13 @@ class Labelled(HoldsArray):
     def notna(self) -> Any:
         return ~self.isna()
 
-    def count(self, axis: Any = 0) -> Any:
+    def count(self, axis: object = 0) -> Any:
         return self.notna().sum(axis=axis)
 
     def dropna(self) -> Any:
         return self[self.notna() if self.ndim == 1 else self.notna().all(axis=1)]
 
-    def fillna(self, value: Any) -> Any:
+    def fillna(self, value: object) -> Any:
         return self.mask(self.isna(), value)
 
     def where(self, cond: Any, other: Any = np.nan) -> Any:
@@ -402,7 +405,7 @@ _CONVERTING = set(
 )
 
 
-def _define(name: str, function: Callable[..., Any], *first: Any) -> None:
+def _define(name: str, function: Callable[..., Any], *first: object) -> None:
     setattr(
         Labelled, name, lambda self, /, *args, **kwargs: function(self, *first, *args, **kwargs)
     )

@@ -2,15 +2,19 @@
 
 import operator
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gradrules.arrays.flat import ArrayFlags, FlatIterator
 from gradrules.core.levels import Recorder, concrete, decide, is_tracked, note_layout
 from gradrules.core.operands import as_operand, dtype_of, is_inexact, shape_of
+from gradrules.core.values import Array, Function, Operand
 from gradrules.errors import EscapeError, NoRuleError
 
+Order = Literal["K", "A", "C", "F"] | None
 _STOP = "Apply it to gr.stop_gradient(x) if no derivative should pass, or give the caller a rule."
 
 
@@ -23,21 +27,21 @@ def _sequence(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _calling(function: Any) -> Any:
+def _calling(function: Function) -> Function:
     return lambda self, /, *args, **kwargs: function(self, *args, **kwargs)
 
 
-def _on_value(name: str) -> Any:
+def _on_value(name: str) -> Function:
     """A method whose result cannot carry a derivative."""
 
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, /, *args: object, **kwargs: object) -> object:
         return getattr(self._plain(f"x.{name}() of a tracked value", _STOP), name)(*args, **kwargs)
 
     return method
 
 
-def _refused(name: str, fix: str) -> Any:
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _refused(name: str, fix: str) -> Function:
+    def method(self: object, /, *args: object, **kwargs: object) -> NoReturn:
         error = EscapeError if is_tracked(self) else NoRuleError
         raise error(f"x.{name}() changes an array in a way that cannot be followed. {fix}")
 
@@ -51,7 +55,7 @@ def _laid_out(value: Any) -> Any:
     return value if hasattr(value, "strides") else np.asarray(value)[()]
 
 
-def _as_python(number: Any) -> Any:
+def _as_python(number: Any) -> object:
     """What stands for `number.item()`. Python's floats are doubles."""
     if not is_inexact(number):
         return np.asarray(decide(number)).item()
@@ -61,44 +65,54 @@ def _as_python(number: Any) -> Any:
     return (number if wide == dtype_of(number) else number.astype(wide))._as(python=True)
 
 
-class NumPyMethods:
+class _Mixin:
+    """What the methods here rely on from the tracked class that they are mixed into."""
+
+    __slots__ = ()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any: ...
+        def __getitem__(self, index: object) -> Any: ...
+        def __iter__(self) -> Iterator[Any]: ...
+        def __setitem__(self, index: object, value: object) -> None: ...
+
+
+class NumPyMethods(_Mixin):
     """What arrays and NumPy's scalars have in common."""
 
     __slots__ = ()
     device = "cpu"
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
-
     @property
-    def T(self: Any) -> Any:
+    def T(self) -> Array:
         return np.transpose(self)
 
     @property
-    def real(self: Any) -> Any:
+    def real(self) -> Array:
         return np.real(self)
 
     @real.setter
-    def real(self: Any, value: Any) -> None:
-        np.real(self)[...] = value
+    def real(self, value: Operand) -> None:
+        self.real[...] = value  # type: ignore[index]
 
     @property
-    def imag(self: Any) -> Any:
+    def imag(self) -> Array:
         return np.imag(self)
 
     @imag.setter
-    def imag(self: Any, value: Any) -> None:
+    def imag(self, value: Operand) -> None:
         if dtype_of(self).kind != "c":
             raise TypeError("array does not have imaginary part to set")
-        np.imag(self)[...] = value
+        self.imag[...] = value  # type: ignore[index]
 
     @property
-    def flat(self: Any) -> Any:
+    def flat(self) -> Any:
         return FlatIterator(self if isinstance(self, np.ndarray) else np.copy(self))
 
     @flat.setter
-    def flat(self: Any, value: Any) -> None:
+    def flat(self, value: Operand) -> None:
         self.flat[:] = value
 
     @property
@@ -110,31 +124,31 @@ class NumPyMethods:
         return np.asarray(concrete(self)).nbytes
 
     @property
-    def strides(self) -> Any:
+    def strides(self) -> object:
         return _laid_out(self).strides
 
     @property
-    def flags(self) -> Any:
+    def flags(self) -> object:
         return ArrayFlags(self) if type(plain := _laid_out(self)) is np.ndarray else plain.flags
 
     @property
-    def base(self) -> Any:
+    def base(self) -> object:
         _laid_out(self)
         view = getattr(self, "_view", None)
         return None if view is None else view.root
 
     @property
-    def data(self) -> Any:
+    def data(self) -> object:
         if is_tracked(self):
             raise HiddenAttributeError(f"x.data would drop a derivative. {_STOP}")
         return np.asarray(self).data
 
-    def copy(self: Any, order: Any = "C") -> Any:
+    def copy(self, order: Order = "C") -> Array:
         return np.copy(self, order=order)
 
     def astype(
-        self: Any,
-        dtype: Any,
+        self,
+        dtype: DTypeLike,
         order: Any = "K",
         casting: Any = "unsafe",
         subok: bool = True,
@@ -143,7 +157,7 @@ class NumPyMethods:
         if casting != "unsafe":  # NumPy raises what it would; only "same_value" reads the values
             plain = decide(self) if casting == "same_value" else np.empty(0, dtype_of(self))
             np.asarray(plain).astype(dtype, casting=casting)
-        result = np.astype(self, dtype, copy=copy)
+        result = np.astype(self, dtype, copy=copy)  # type: ignore[call-overload]
         if order in ("K", None) or not self.shape:
             return result
         flags = _laid_out(self).flags
@@ -151,7 +165,7 @@ class NumPyMethods:
             order = "F" if flags.f_contiguous else "C"
         return result if result is self and flags[order.upper()] else np.copy(result, order=order)
 
-    def view(self: Any, dtype: Any = None, type: Any = None) -> Any:
+    def view(self, dtype: DTypeLike | None = None, type: type | None = None) -> object:
         if dtype is np.ndarray:
             dtype, type = None, dtype
         if type in (None, np.ndarray) and (dtype is None or dtype_of(self) == dtype):
@@ -159,10 +173,10 @@ class NumPyMethods:
         given = [option for option in (dtype, type) if option is not None]
         return self._reinterpreted("view", *given)
 
-    def getfield(self, dtype: Any, offset: int = 0) -> Any:
+    def getfield(self, dtype: type, offset: int = 0) -> object:
         return self._reinterpreted("getfield", dtype, offset)
 
-    def _reinterpreted(self, name: str, *args: Any) -> Any:
+    def _reinterpreted(self, name: str, *args: object) -> object:
         def contents(box: Any) -> Any:
             fix = f"Use x.astype(dtype), x.real or x.imag. {_STOP}"
             plain = np.array(box._plain(f"x.{name}() of a tracked value's bytes", fix))
@@ -170,12 +184,14 @@ class NumPyMethods:
 
         return self._as_plain(contents, None, None)
 
-    def byteswap(self, inplace: bool = False) -> Any:
+    def byteswap(self, inplace: bool = False) -> object:
         if inplace:
             _refused("byteswap", "Leave out inplace=True.")(self)
         return _on_value("byteswap")(self)
 
-    def setflags(self, write: Any = None, align: Any = None, uic: Any = None) -> None:
+    def setflags(
+        self, write: bool | None = None, align: bool | None = None, uic: bool | None = None
+    ) -> None:
         writeable = np.asarray(concrete(self)).flags.writeable
         if align is not None or uic or (write is not None and bool(write) != writeable):
             raise NoRuleError(
@@ -183,11 +199,11 @@ class NumPyMethods:
                 "write to a copy if it is read-only."
             )
 
-    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+    def to_device(self, device: Literal["cpu"], /, *, stream: None = None) -> Self:
         np.empty(0).to_device(device, stream=stream)
         return self
 
-    def __array_namespace__(self, /, *, api_version: Any = None) -> Any:
+    def __array_namespace__(self, /, *, api_version: Any = None) -> object:
         return np.empty(0).__array_namespace__(api_version=api_version)
 
     def item(self, *index: Any) -> Any:
@@ -196,32 +212,38 @@ class NumPyMethods:
         if not index and not isinstance(self, np.ndarray):
             return _as_python(self)
         where = _sequence(index) if index else 0
-        return _as_python(self[where] if type(where) is tuple else self.flat[where])  # type: ignore[index]
+        return _as_python(self[where] if type(where) is tuple else self.flat[where])
 
-    def tolist(self: Any) -> Any:
+    def tolist(self) -> object:
         if not is_inexact(self):
             return np.asarray(decide(self)).tolist()
         return [part.tolist() for part in self] if self.shape else self.item()
 
-    def reshape(self: Any, *shape: Any, **kwargs: Any) -> Any:
+    def reshape(self, *shape: Any, **kwargs: Any) -> Array:
         return np.reshape(self, _sequence(shape), **kwargs)
 
-    def transpose(self: Any, *axes: Any) -> Any:
+    def transpose(self, *axes: Any) -> Array:
         return np.transpose(self, _sequence(axes) if axes else None)
 
-    def flatten(self: Any, order: Any = "C") -> Any:
+    def flatten(self, order: Order = "C") -> Array:
         return np.copy(np.ravel(self, order))
 
-    def compress(self: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
         return np.compress(condition, self, *args, **kwargs)
 
-    def choose(self: Any, *choices: Any, **kwargs: Any) -> Any:
+    def choose(self, *choices: Any, **kwargs: Any) -> Any:
         return np.choose(self, _sequence(choices), **kwargs)
 
-    def clip(self: Any, min: Any = None, max: Any = None, out: Any = None, **kwargs: Any) -> Any:
+    def clip(
+        self,
+        min: Operand | None = None,
+        max: Operand | None = None,
+        out: Any = None,
+        **kwargs: Any,
+    ) -> Any:
         return np.clip(self, min, max, out=out, **kwargs)
 
-    def conjugate(self: Any, out: Any = None, /) -> Any:
+    def conjugate(self, out: Any = None, /) -> Array:
         return self if out is None and dtype_of(self).kind != "c" else np.conjugate(self, out)
 
     conj = conjugate
@@ -229,7 +251,7 @@ class NumPyMethods:
     setfield = _refused("setfield", "Assign to x[...], x.real or x.imag.")
 
 
-class ScalarMethods:
+class ScalarMethods(_Mixin):
     __slots__ = ()
 
     as_integer_ratio, hex = _on_value("as_integer_ratio"), _on_value("hex")
@@ -237,21 +259,21 @@ class ScalarMethods:
     if sys.version_info >= (3, 14):
         from_number = np.float64.from_number
 
-    def is_integer(self: Any) -> bool:
+    def is_integer(self) -> bool:
         return bool(np.isfinite(self) & (np.floor(self) == self))
 
 
-class ArrayMethods:
+class ArrayMethods(_Mixin):
     __slots__ = ()
 
     argpartition, dot, put = _calling(np.argpartition), _calling(np.dot), _calling(np.put)
 
     @property
-    def mT(self: Any) -> Any:
+    def mT(self) -> Array:
         return np.matrix_transpose(self)
 
     @property
-    def ctypes(self) -> Any:
+    def ctypes(self) -> object:
         if is_tracked(self) or concrete(self).flags.writeable:
             raise HiddenAttributeError(
                 "x.ctypes would let foreign code read or write this array unseen. Call that code "
@@ -260,15 +282,15 @@ class ArrayMethods:
         _laid_out(self)
         return decide(self).ctypes
 
-    def fill(self: Any, value: Any) -> None:
+    def fill(self, value: Operand) -> None:
         if shape_of(value := as_operand(value)):
             raise ValueError("setting an array element with a sequence.")
         self[...] = value
 
-    def sort(self: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+    def sort(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
         self[...] = np.sort(self, operator.index(axis), *args, **kwargs)
 
-    def partition(self: Any, kth: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+    def partition(self, kth: Any, axis: int = -1, *args: Any, **kwargs: Any) -> None:
         self[...] = np.partition(self, kth, operator.index(axis), *args, **kwargs)
 
 

@@ -2,7 +2,6 @@
 
 import numbers
 import operator
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ _COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq,
 _PASSING_NAN = {operator.add, operator.sub, operator.mul, operator.truediv}
 
 
-def operate(op: Operation, python: Function, box: Box, other: Any, reflected: bool) -> Any:
+def operate(op: Operation, python: Function, box: Box, other: object, reflected: bool) -> object:
     """`python(box, other)`, or with the operands swapped, as the operator's method returns it."""
     args = (other, box) if reflected else (box, other)
     kind, is_scalar = type(other), not isinstance(box, ArrayBox)
@@ -37,7 +36,7 @@ def operate(op: Operation, python: Function, box: Box, other: Any, reflected: bo
     return op.call((as_operand(args[0]), as_operand(args[1])), {})
 
 
-def store_result(array: ArrayBox, result: Any) -> Any:
+def store_result(array: ArrayBox, result: object) -> object:
     """The end of `array += other`."""
     if not isinstance(result, Box) and labelled.has_labels(result):
         # The array is written to, and the name is bound to a Series, as in pandas.
@@ -46,7 +45,7 @@ def store_result(array: ArrayBox, result: Any) -> Any:
     return store(array, result)
 
 
-def as_pythons(result: Any) -> Any:
+def as_pythons(result: object) -> object:
     """What an operator gives on Python's floats. Their bools add up, as in (x > 0) - (x < 0)."""
     if dtype_of(result).kind != "b":
         return result._as(python=True) if isinstance(result, Box) else result
@@ -55,12 +54,12 @@ def as_pythons(result: Any) -> Any:
     return bool(result)
 
 
-def _repeats(count: Any, items: Any) -> bool:
+def _repeats(count: Box, items: object) -> bool:
     """Whether this is `[0.0] * n`."""
     return isinstance(items, (list, tuple)) and isinstance(count, numbers.Integral)
 
 
-def _with_foreign(python: Any, box: Any, other: Any, reflected: bool) -> Any:
+def _with_foreign(python: Function, box: Box, other: object, reflected: bool) -> object:
     """An operator whose other operand is no number or array."""
     if python in _COMPARISONS and (other is None or isinstance(other, str)):
         mine = concrete(box)  # the answer is the same for every value

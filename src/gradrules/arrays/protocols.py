@@ -2,9 +2,11 @@
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gradrules.arrays import labelled
 from gradrules.arrays.views import write
@@ -13,6 +15,7 @@ from gradrules.core.levels import Box, concrete, decide, is_object_array, is_tra
 from gradrules.core.numpy_signatures import signature_of
 from gradrules.core.operands import as_array, as_operand, dtype_of, overrides_ufuncs, shape_of
 from gradrules.core.operation import operation
+from gradrules.core.values import Array, Function, Operand
 from gradrules.errors import EscapeError, NoRuleError, name_of
 
 INTO_PLAIN = (
@@ -22,7 +25,9 @@ INTO_PLAIN = (
 )
 
 
-def call_function(function: Any, receiver: Box, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_function(
+    function: Function, receiver: Box, args: Sequence[Any], kwargs: dict[str, Any]
+) -> object:
     op = operation(function)
     if not op.is_numpy:
         # np.zeros(3, like=x): NumPy has taken `like` out of the call.
@@ -43,7 +48,7 @@ def call_function(function: Any, receiver: Box, args: Any, kwargs: dict[str, Any
 
 
 @functools.cache
-def position_of_out(function: Any) -> int:
+def position_of_out(function: Function) -> int:
     try:
         parameters = list(signature_of(function).parameters.values())
     except ValueError:  # it is in C, and private or refused
@@ -52,7 +57,9 @@ def position_of_out(function: Any) -> int:
     return found[0] if found else sys.maxsize
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
+def call_ufunc(
+    ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]
+) -> object:
     if not COMMON_LEAVES.issuperset(map(type, inputs)):
         if any(map(overrides_ufuncs, inputs)):
             return NotImplemented
@@ -87,7 +94,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any
     return tuple(stored) if ufunc.nout > 1 else stored[0]
 
 
-def _cast(ufunc: Any, operands: list[Any], dtype: Any, casting: str) -> list[Any]:
+def _cast(ufunc: np.ufunc, operands: list[Any], dtype: DTypeLike, casting: Any) -> list[Any]:
     """The operands in the dtypes of the loop that NumPy would run."""
     given = [
         type(value) if type(value) in (int, float, complex) else dtype_of(value)
@@ -100,7 +107,7 @@ def _cast(ufunc: Any, operands: list[Any], dtype: Any, casting: str) -> list[Any
     return [as_array(value).astype(to) for value, to in zip(operands, loop, strict=False)]
 
 
-def _deliver(result: Any, out: Any, where: Any, casting: str, order: Any) -> Any:
+def _deliver(result: Array, out: Array | None, where: Operand, casting: str, order: Any) -> Any:
     if out is not None:
         return store(out, result, where, casting)
     if where is not True:
@@ -108,7 +115,9 @@ def _deliver(result: Any, out: Any, where: Any, casting: str, order: Any) -> Any
     return result if order is None or not result.shape else np.copy(result, order=order)
 
 
-def _call_method(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
+def _call_method(
+    ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]
+) -> Any:
     outs = options.pop("out", None)
     result = operation(getattr(ufunc, method)).call(inputs, options)
     if outs is None:

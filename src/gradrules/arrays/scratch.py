@@ -7,6 +7,7 @@ import numpy as np
 from gradrules.arrays.views import ArrayBox
 from gradrules.core.levels import this_thread
 from gradrules.core.operands import is_inexact
+from gradrules.core.values import Array
 from gradrules.errors import ArgumentError
 
 
@@ -32,7 +33,7 @@ def is_scratch(value: Any) -> bool:
     return type(value) is Scratch or (issubclass(type(value), ArrayBox) and value._scratch)
 
 
-def tracked_buffer(array: Any) -> Any:
+def tracked_buffer(array: Array) -> Array:
     """A new array on the innermost trace, so that any value of the running function can fill it."""
     traces = [trace for trace in this_thread.traces if trace.closed is None]
     return traces[-1].lift(array) if traces and is_inexact(array) else array

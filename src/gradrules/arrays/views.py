@@ -7,9 +7,10 @@ and a view that finds itself behind derives its node again.
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from gradrules.core.levels import Box, Trace, concrete, decide, is_tracked, top_
 from gradrules.core.operands import as_operand, dtype_of, shape_of
 from gradrules.core.operation import NO_KEYWORDS, Operation, operation
 from gradrules.core.snapshots import snapshot
-from gradrules.core.values import Array, DType, Plain, Shape
+from gradrules.core.values import Array, DType, Index, Plain, Shape
 from gradrules.errors import ArgumentError, EscapeError
 
 GETITEM = operation(operator.getitem)
@@ -94,7 +95,9 @@ class View:
 
     __slots__ = ("args", "kwargs", "op", "parent", "part", "root")
 
-    def __init__(self, parent: Any, op: Operation, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, parent: Any, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
         self.parent, self.op, self.args, self.kwargs = parent, op, args, kwargs
         earlier: View | None = parent._view
         self.root: ArrayBox = parent._root
@@ -131,7 +134,7 @@ def bind_view(op: Operation, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def is_view_of(result: Any, array: Any) -> bool:
+def is_view_of(result: Array, array: object) -> bool:
     memory = concrete(result)
     if type(memory) is not np.ndarray or memory.base is None:
         return False
@@ -144,11 +147,11 @@ def was_written(value: Any) -> bool:
     return issubclass(type(value), ArrayBox) and bool(value._root._version)
 
 
-def mark_stale(view: Any) -> None:
+def mark_stale(view: ArrayBox) -> None:
     view._version = _STALE
 
 
-def read_only(value: Any) -> Any:
+def read_only(value: object) -> Any:
     """A view that refuses writes. Anything but an array is returned as it is."""
     if type(value) is np.ndarray:
         return _without_write_access(value) if value.flags.writeable else value
@@ -157,14 +160,15 @@ def read_only(value: Any) -> Any:
     return value
 
 
-def refresh(array: Any) -> None:
+def refresh(array: ArrayBox) -> None:
     """Bring a view up to date with its root."""
-    view: View = array._view
+    view = array._view
+    assert view is not None
     root = view.root
     array._version = root._version
     if array._trace.refreshed is not None:
         array._trace.refreshed.append(array)
-    if _is_small_part(view, array.size):
+    if _is_small_part(view, math.prod(array._shape)):
         # Through the parents, its derivative would cost their size after every write.
         array._slot = GETITEM.bind(root, _in_root(array, ...))._node
         array._value = view.replay(root._value, lambda parent: None)
@@ -189,17 +193,17 @@ def _positions(array: Any) -> Any:
     return array._positions
 
 
-def _in_root(array: Any, index: Any) -> Any:
+def _in_root(array: ArrayBox, index: Any) -> Any:
     """The index into the root that picks `array[index]`."""
     positions = GETITEM.bind(_positions(array), index)
-    shape = array._view.root.shape
+    shape = array._root._shape
     if not shape:
         return np.ones(positions.shape, bool).any() if positions.shape else ()
     found = (positions,) if len(shape) == 1 else np.unravel_index(positions, shape)
     return canonical_index(found[0] if len(shape) == 1 else found)
 
 
-def canonical_index(index: Any) -> Any:
+def canonical_index(index: object) -> Index:
     """An index of ints, slices of ints, `None`, `...` and arrays that no one can change."""
     if type(index) is int:
         return index
@@ -231,14 +235,14 @@ def _canonical_parts(item: Any) -> tuple[Any, ...]:
     return (snapshot(array),)
 
 
-def is_basic(index: Any) -> bool:
+def is_basic(index: Index) -> bool:
     """Whether a canonical index has no arrays, and so never picks an element twice."""
     if type(index) is tuple:
         return all(map(is_basic, index))
     return type(index) is int or type(index) is slice or index is None or index is Ellipsis
 
 
-def _checked_index(array: Any, index: Any) -> Any:
+def _checked_index(array: object, index: object) -> Index:
     if (
         type(index) is slice
         and {type(index.start), type(index.stop), type(index.step)} <= _PLAIN_BOUNDS
@@ -252,7 +256,7 @@ def _checked_index(array: Any, index: Any) -> Any:
     return canonical
 
 
-def getitem(array: Any, index: Any) -> Any:
+def getitem(array: Any, index: object) -> Any:
     """`array[index]`, where either may be boxed."""
     if type(index) is not int:
         index = _checked_index(array, index)
@@ -270,7 +274,7 @@ def getitem(array: Any, index: Any) -> Any:
     return result
 
 
-def write(target: Any, index: Any, value: Any, add: bool = False) -> None:
+def write(target: Any, index: Any, value: object, add: bool = False) -> None:
     """`target[index] = value` on a boxed array, or with `add` as `np.add.at` does it."""
     if not concrete(target).flags.writeable:
         raise ArgumentError(
@@ -302,11 +306,11 @@ def write(target: Any, index: Any, value: Any, add: bool = False) -> None:
         refresh_exposed(target)
 
 
-def _is_everything(index: Any) -> bool:
+def _is_everything(index: Index) -> bool:
     return index is Ellipsis or (type(index) is slice and index == _ALL)
 
 
-def _through_view(target: Any, index: Any, value: Any, add: bool) -> tuple[Any, Any, Any]:
+def _through_view(target: Any, index: Index, value: Any, add: bool) -> tuple[Any, Any, Any]:
     view: View = target._view
     root, index = view.root, _in_root(target, index)
     if not root.shape and shape_of(value):
@@ -331,7 +335,7 @@ def assign(target: Any, index: Any, value: Any, add: bool = False) -> Any:
     return target
 
 
-def write_plain(target: Any, index: Any, value: Any, add: bool) -> None:
+def write_plain(target: Plain, index: Any, value: Any, add: bool) -> None:
     if type(value) is np.ndarray and np.may_share_memory(target, value):
         value = value.copy()  # NumPy reads some overlapping values while it is writing them
     if not add:
@@ -346,7 +350,7 @@ def write_plain(target: Any, index: Any, value: Any, add: bool) -> None:
         np.add.at(target, index, np.broadcast_to(value, target[index].shape))
 
 
-def _picks_rows(target: Any, index: Any, value: Any) -> bool:
+def _picks_rows(target: Any, index: Index, value: Array) -> bool:
     if type(index) is not np.ndarray or index.dtype.kind != "i" or not target.flags.c_contiguous:
         return False
     fits = index.ndim == 1 and target.ndim == 2 and shape_of(value) == (len(index), target.shape[1])

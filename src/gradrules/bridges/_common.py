@@ -23,7 +23,7 @@ def missing(framework: str, extra: str) -> ImportError:
     return ImportError(f"this bridge needs {framework}: pip install 'gradrules[{extra}]'")
 
 
-def check_callable(function: Any, who: str) -> None:
+def check_callable(function: object, who: str) -> None:
     if not callable(function):
         raise ArgumentError(f"{who} takes a function, not {function!r}.")
 

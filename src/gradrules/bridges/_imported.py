@@ -45,14 +45,14 @@ class _Foreign:
         function = functools.partial(self._pull, position)
         return _Foreign(self.framework, function, self.name, self.order + 1)
 
-    def _pull(self, position: int, *given: Any) -> Any:
+    def _pull(self, position: int, *given: object) -> Any:
         *args, cotangent = given
         is_float = self.framework.is_float
         leaves, structure = flatten(args[position])
         moving = [i for i, leaf in enumerate(leaves) if is_float(leaf)]
         seeds = list(filter(is_float, flatten(cotangent)[0]))
 
-        def floats(*values: Any) -> list[Any]:
+        def floats(*values: object) -> list[Any]:
             argument = structure.build(replaced(leaves, moving, values))
             result = _ordered(self.function(*replaced(args, [position], [argument])), cotangent)
             outputs = list(filter(is_float, result))
@@ -68,7 +68,7 @@ class _Foreign:
         return structure.build(replaced([None] * len(leaves), moving, tangents))
 
 
-def _ordered(value: Any, like: Any) -> list[Any]:
+def _ordered(value: object, like: object) -> list[Any]:
     """The leaves of `value` in the order of `like`'s, since JAX sorts the keys of a dict."""
     if isinstance(value, dict) and isinstance(like, dict) and value.keys() == like.keys():
         return [leaf for key in like for leaf in _ordered(value[key], like[key])]
@@ -79,7 +79,7 @@ def _ordered(value: Any, like: Any) -> list[Any]:
 
 
 @primitive
-def _run(foreign: _Foreign, *args: Any) -> Any:
+def _run(foreign: _Foreign, *args: object) -> Any:
     framework = foreign.framework
     try:
         result = foreign.function(*map_leaves(framework.to_framework, args))
@@ -94,13 +94,13 @@ def _run(foreign: _Foreign, *args: Any) -> Any:
         ) from error
 
 
-def _tangents(foreign: _Foreign, args: Sequence[Any], g: Any) -> list[Thunk]:
+def _tangents(foreign: _Foreign, args: Sequence[Any], g: object) -> list[Thunk]:
     # One product for each tracked argument: the framework may lack the others' derivatives.
     return [Thunk(functools.partial(_run, foreign.pulled(i), *args, g)) for i in range(len(args))]
 
 
 @grad(of=_run)
-def _run_rule(foreign: _Foreign, *args: Any) -> tuple[Any, Pullback]:
+def _run_rule(foreign: _Foreign, *args: object) -> tuple[Any, Pullback]:
     return _run(foreign, *args), lambda g: (None, *_tangents(foreign, args, g))
 
 
@@ -112,13 +112,13 @@ class ImportedRule:
         self.__name__ = f"rule_from({name_of(fn)})"
         self._foreign = _Foreign(framework, functools.partial(_with_keywords, fn), name_of(fn))
 
-    def __call__(self, f: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
+    def __call__(self, f: Function, /, *args: Any, **kwargs: object) -> tuple[Any, Pullback]:
         foreign = self._foreign
         value = map_leaves(foreign.framework.to_numpy, f(*args, **kwargs))
         return value, lambda g: (own_tangent(f), *_tangents(foreign, (kwargs, *args), g)[1:])
 
 
-def _with_keywords(fn: Function, kwargs: dict[str, Any], /, *args: Any) -> Any:
+def _with_keywords(fn: Function, kwargs: dict[str, Any], /, *args: object) -> Any:
     return fn(*args, **kwargs)
 
 
@@ -138,7 +138,7 @@ class ImportedBackend(Backend):
         return Reverse()  # which reaches the framework's derivative of its own pullback
 
     def _imported(self, f: Function) -> Function:
-        def call(*args: Any) -> Any:
+        def call(*args: object) -> Any:
             closure = _WithBoxesFirst(f)
             return _run(_Foreign(self._framework, closure, name_of(f)), *closure.boxes, *args)
 

@@ -115,7 +115,7 @@ def _inner(values: Sequence[Any], batch: Shape) -> list[Spec]:
     return [Spec(tuple(value.shape[len(batch) :]), np.dtype(value.dtype)) for value in values]
 
 
-def _on_host(*operands: Any, function: Typed, batch: Shape) -> list[Any]:
+def _on_host(*operands: object, function: Typed, batch: Shape) -> list[Any]:
     values = [np.asarray(operand) for operand in operands]
     if not batch:
         return function.run(values)
@@ -127,16 +127,16 @@ def _on_host(*operands: Any, function: Typed, batch: Shape) -> list[Any]:
     ]
 
 
-def _evaluate(*operands: Any, **params: Any) -> list[Any]:
+def _evaluate(*operands: object, **params: Any) -> list[Any]:
     return [jnp.asarray(result) for result in _on_host(*operands, **params)]
 
 
-def _abstract(*operands: Any, function: Typed, batch: Shape) -> list[Any]:
+def _abstract(*operands: object, function: Typed, batch: Shape) -> list[Any]:
     specs = function.specs(_inner(operands, batch))
     return [jax.core.ShapedArray(batch + spec.shape, spec.dtype) for spec in specs]
 
 
-def _lower(context: Any, *operands: Any, **params: Any) -> Any:
+def _lower(context: Any, *operands: object, **params: Any) -> Any:
     # jax.pure_callback would first make JAX arrays of the operands, at several times the cost.
     results, _, _ = mlir.emit_python_callback(
         context,

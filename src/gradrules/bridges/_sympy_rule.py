@@ -103,7 +103,7 @@ class _Expression:
         return self._partials[i]
 
 
-def _is_jump(node: Any) -> bool:
+def _is_jump(node: object) -> bool:
     """The derivative of a step, which is zero wherever it exists."""
     if isinstance(node, sympy.Derivative):
         steps = (sympy.floor, sympy.ceiling)
@@ -136,7 +136,7 @@ def _value(formula: _Expression, *args: Any) -> Any:
 
 
 @scalar_rule(of=_value)
-def _partials(value: Any, formula: _Expression, *args: Any) -> tuple[Any, ...]:
+def _partials(value: object, formula: _Expression, *args: Any) -> tuple[Any, ...]:
     def slope(i: int) -> Any:
         return _value(formula.partial(i), *args)
 

@@ -51,7 +51,7 @@ def _special() -> dict[str, Function]:
             "SymPy's special functions need SciPy. Install it with: pip install 'gradrules[scipy]'"
         ) from error
 
-    def lambert(x: Any, k: Any = 0) -> Any:
+    def lambert(x: Any, k: object = 0) -> Any:
         w = sp.lambertw(x, np.asarray(k, int))
         return w if np.iscomplexobj(x) else np.where(w.imag == 0, w.real, np.nan)
 
@@ -86,7 +86,7 @@ def evaluator(expr: Any, variables: Sequence[Any]) -> Callable[[Sequence[Any]], 
     slots = {variable: i for i, variable in enumerate(variables)}
     steps: list[tuple[Function, list[int]]] = []
 
-    def visit(node: Any) -> int:
+    def visit(node: object) -> int:
         if node not in slots:
             function, parts = _step(node)
             steps.append((function, [visit(part) for part in parts]))

@@ -51,7 +51,7 @@ class _TensorCall:
         self.tensors: list[Any] = []
         self.templates = [self._template(value) for value in (*args, *kwargs.values())]
 
-    def _template(self, value: Any) -> tuple[list[Any], Any]:
+    def _template(self, value: object) -> tuple[list[Any], Any]:
         leaves, structure = ([value], LEAF) if type(value) is torch.Tensor else flatten(value)
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         if not tensors and not any(type(leaf) is np.ndarray for leaf in leaves):
@@ -91,7 +91,8 @@ class _AutogradState:
         if not self.wanted:
             return self.plain(arrays)
         self.recording = Recording(*self._at(arrays, self.wanted))
-        return self.recording.value  # type: ignore[no-any-return]
+        outputs: Sequence[Any] = self.recording.value
+        return outputs
 
     def _at(self, arrays: Sequence[Any], moving: list[int]) -> tuple[Any, list[Any]]:
         """The function of only the `moving` arguments, and those."""

@@ -65,7 +65,7 @@ def _hand_written(outputs: Tensors) -> set[str]:
 
 
 def _disagrees(
-    function: Function, values: Tensors, position: int, seeds: Tensors, tangent: Any
+    function: Function, values: Tensors, position: int, seeds: Tensors, tangent: object
 ) -> bool:
     """Whether differences along a random direction contradict a tangent.
 
@@ -75,7 +75,7 @@ def _disagrees(
     x = to_array(values[position])
     rng, eps = np.random.default_rng(0), float(np.finfo(x.dtype).eps)
 
-    def terms(step: Any) -> Any:
+    def terms(step: object) -> Any:
         point = replaced(values, [position], [to_tensor((x + step).astype(x.dtype))])
         pairs = zip(function(*[value.clone() for value in point]), seeds, strict=True)
         return np.concatenate([np.ravel(to_array(y * g.conj()).real) for y, g in pairs])
@@ -98,7 +98,7 @@ def _disagrees(
     return False
 
 
-def _to_torch(leaf: Any) -> Any:
+def _to_torch(leaf: object) -> Any:
     if isinstance(leaf, (np.ndarray, np.inexact, float, complex)):
         return to_tensor(leaf) if np.asarray(leaf).dtype.kind in "biufc" else leaf
     return leaf
@@ -110,7 +110,7 @@ def _to_numpy(leaf: Any) -> Any:
     return to_array(leaf).copy() if torch.is_tensor(leaf) else leaf
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: object) -> bool:
     return torch.is_tensor(leaf) and is_differentiable(leaf)
 
 
@@ -123,7 +123,7 @@ def rule_from(fn: Any) -> Function:
     is_class = isinstance(fn, type) and issubclass(fn, torch.autograd.Function)
 
     @functools.wraps(fn, updated=())
-    def attached(*args: Any, **kwargs: Any) -> Any:
+    def attached(*args: object, **kwargs: Any) -> Any:
         def call(args: Any) -> Any:
             result = (fn.apply if is_class else fn)(*args, **kwargs)
             return tuple(result) if type(result).__module__ == "torch.return_types" else result
@@ -140,7 +140,7 @@ def rule_from(fn: Any) -> Function:
     return ImportedRule(_TORCH, attached)
 
 
-def _is_detached(result: Any) -> bool:
+def _is_detached(result: object) -> bool:
     return not any(y.requires_grad for y in flatten(result)[0] if _is_float(y))
 
 
@@ -152,7 +152,7 @@ def _pull_attached(function: Function, values: list[Any], seeds: list[Any]) -> T
     """A result that does not require grad must be a constant."""
     detached = []
 
-    def watched(*inputs: Any) -> Any:
+    def watched(*inputs: object) -> Any:
         outputs = function(*inputs)
         detached.append(_is_detached(outputs))
         return outputs

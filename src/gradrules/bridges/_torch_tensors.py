@@ -27,7 +27,7 @@ def to_array(tensor: Any) -> Any:
     return array if array.ndim else array[()]
 
 
-def to_tensor(array: Any, device: Any = None) -> Any:
+def to_tensor(array: object, device: object = None) -> Any:
     """Always a copy: torch takes no negative strides, and writes to what it is given."""
     tensor = torch.from_numpy(np.array(array, order="C"))
     return tensor if device is None else tensor.to(device)

@@ -55,11 +55,11 @@ def _pull(function: _Function, values: list[_t.Any], seeds: list[_t.Any]) -> lis
     return _conjugated(_opened(pullback(tuple(_conjugated(seeds)))))
 
 
-def _unchanged(leaf: _t.Any) -> _t.Any:
+def _unchanged(leaf: object) -> _t.Any:
     return leaf
 
 
-def _is_float(leaf: _t.Any) -> bool:
+def _is_float(leaf: object) -> bool:
     return _operands.is_inexact(_tracer.getval(leaf))
 
 
@@ -78,7 +78,7 @@ class Backend(_imported.ImportedBackend):
 
 
 def _floats(
-    flat: _common.ArrayFunction, others: list[_t.Any], *values: _t.Any
+    flat: _common.ArrayFunction, others: list[_t.Any], *values: object
 ) -> tuple[_t.Any, ...]:
     """The float outputs. `others` receives them all, since autograd cannot box an integer."""
     others[:] = flat(*values)
@@ -113,7 +113,7 @@ def export(f: _t.Callable[_P, object]) -> _t.Callable[_P, _t.Any]:
     _common.check_callable(f, "export")
 
     @_functools.wraps(f, updated=())
-    def exported(*args: _t.Any, **kwargs: _t.Any) -> _t.Any:
+    def exported(*args: object, **kwargs: object) -> _t.Any:
         call = _common.ExportedCall(f, _opened((args, kwargs)), _tracer.isbox)
         outputs: list[_t.Any] = []
         floats = iter(_opened(_apply(call, outputs, *call.take_operands())))

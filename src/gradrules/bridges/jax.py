@@ -24,14 +24,14 @@ __all__ = ["Backend", "export", "rule_from"]
 _P = _t.ParamSpec("_P")
 
 
-def _to_jax(leaf: _t.Any) -> _t.Any:
+def _to_jax(leaf: object) -> _t.Any:
     if not isinstance(leaf, (_np.ndarray, _np.inexact)) or not _operands.is_number(leaf):
         return leaf
     _check_precision(leaf)
     return _jnp.array(leaf)
 
 
-def _check_precision(leaf: _t.Any) -> None:
+def _check_precision(leaf: object) -> None:
     if _jax_primitive.is_narrowed(dtype := _operands.dtype_of(leaf)):
         raise _errors.ArgumentError(
             f"JAX would round a {dtype} value to single precision, because its x64 mode is off. "
@@ -39,11 +39,11 @@ def _check_precision(leaf: _t.Any) -> None:
         )
 
 
-def _to_numpy(leaf: _t.Any) -> _t.Any:
+def _to_numpy(leaf: object) -> _t.Any:
     return _np.array(leaf)[()] if isinstance(leaf, _jax.Array) else leaf
 
 
-def _is_float(leaf: _t.Any) -> bool:
+def _is_float(leaf: object) -> bool:
     if isinstance(leaf, _jax.Array):
         return bool(_jnp.issubdtype(leaf.dtype, _jnp.inexact))
     return _operands.is_inexact(leaf)
@@ -71,7 +71,7 @@ class Backend(_imported.ImportedBackend):
     _framework = _JAX
 
 
-def _is_tracer(leaf: _t.Any) -> bool:
+def _is_tracer(leaf: object) -> bool:
     return isinstance(leaf, _jax.core.Tracer)
 
 
@@ -87,7 +87,7 @@ def export(f: _t.Callable[_P, object]) -> _t.Callable[_P, _t.Any]:
     _common.check_callable(f, "export")
 
     @_functools.wraps(f, updated=())
-    def exported(*args: _t.Any, **kwargs: _t.Any) -> _t.Any:
+    def exported(*args: object, **kwargs: object) -> _t.Any:
         call = _common.ExportedCall(
             f, _containers.map_leaves(_constant, (args, kwargs)), _is_tracer
         )

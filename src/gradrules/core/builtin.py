@@ -30,17 +30,17 @@ F = TypeVar("F", bound=Function)
 Target = Function | Operation | None
 
 
-def scalar_rule(*functions: Target, **traits: Any) -> Callable[[F], F]:
+def scalar_rule(*functions: Target, **traits: object) -> Callable[[F], F]:
     """Give elementwise functions the rule `partials(result, *args)`."""
     return functools.partial(_with_derivative, ElementwiseRule, functions, traits)
 
 
-def grad(*functions: Target, **traits: Any) -> Callable[[F], F]:
+def grad(*functions: Target, **traits: object) -> Callable[[F], F]:
     """Give functions a rule that returns `(value, pullback)`."""
     return functools.partial(_with_derivative, PullbackRule, functions, traits)
 
 
-def composite(*functions: Target, **traits: Any) -> Callable[[F], F]:
+def composite(*functions: Target, **traits: object) -> Callable[[F], F]:
     """Spell functions, classes or unbound methods in terms of others, or of their own core form."""
 
     def decorate(definition: F) -> F:
@@ -51,7 +51,7 @@ def composite(*functions: Target, **traits: Any) -> Callable[[F], F]:
     return decorate
 
 
-def constant(*functions: Target, **traits: Any) -> None:
+def constant(*functions: Target, **traits: object) -> None:
     """Declare functions whose results are constant almost everywhere. They run on values."""
     for op in _described(functions, {"constant": True, **traits}):
         is_ufunc = isinstance(op.function, np.ufunc)
@@ -73,7 +73,7 @@ def unsupported(function: Function, what: str) -> NoRuleError:
     return operation(function).no_rule(f" for {what}")
 
 
-def optional(module: str, name: str) -> Any:
+def optional(module: str, name: str) -> Function | None:
     """A name that is private or recent, in a module that is loaded. None if it is not there."""
     return getattr(sys.modules.get(module), name, None)
 
@@ -102,7 +102,7 @@ def _with_derivative(
     return rule
 
 
-def _on_values(op: Operation, /, *args: object, **kwargs: object) -> Any:
+def _on_values(op: Operation, /, *args: object, **kwargs: object) -> object:
     return op.run_whole(*map_leaves(unbox_objects, (args, kwargs)))
 
 

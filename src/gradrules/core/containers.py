@@ -35,7 +35,7 @@ class Structure(NamedTuple):
     def build(self, leaves: Iterable[Any]) -> Any:
         return self._build(iter(leaves))
 
-    def _build(self, leaves: Iterator[Any]) -> Any:
+    def _build(self, leaves: Iterator[Any]) -> object:
         kind = self.kind
         if kind is None:
             return next(leaves)
@@ -74,7 +74,7 @@ class Structure(NamedTuple):
         labelled = zip(self.labels(), self.children, strict=True)
         return [path for label, child in labelled for path in child.paths(prefix + label)]
 
-    def parts_of(self, value: Any) -> list[Any] | None:
+    def parts_of(self, value: object) -> list[Any] | None:
         """The parts of a container of this kind, in this order. None if it is another."""
         is_dict = self.kind is not None and issubclass(self.kind, dict)
         if type(value) is not self.kind and not (is_dict and isinstance(value, dict)):
@@ -130,6 +130,6 @@ def _flatten(value: Any, leaves: list[Any], depth: int) -> Structure:
     return Structure(kind, keys, children, value.default_factory if kind is defaultdict else None)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: object) -> Any:
     leaves, structure = flatten(value)
     return structure.build(map(function, leaves))

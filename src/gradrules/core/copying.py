@@ -61,7 +61,7 @@ class Copier:
                     store(self._copies[id(place)], key, new)
         return result
 
-    def _copy(self, value: Any) -> Any:
+    def _copy(self, value: object) -> Any:
         if self._only is not None and id(value) not in self._only:
             return value
         if id(value) not in self._copies:
@@ -69,7 +69,7 @@ class Copier:
             self._copies[id(value)] = self._new(value) if new is MISSING else new
         return self._copies[id(value)]
 
-    def _new(self, value: Any) -> Any:
+    def _new(self, value: Any) -> object:
         kind: Any = type(value)
         if kind is MethodType:
             return MethodType(self._copy(value.__func__), self._copy(value.__self__))

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeGuard
 import numpy as np
 
 from gradrules.core.containers import flatten, map_leaves
-from gradrules.core.values import Shape
+from gradrules.core.values import Function, Shape
 from gradrules.errors import EscapeError, GradRulesError, describe, outside_frame
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ class Trace:
         """The result of a bare call, if this trace has a quicker way, else None."""
         return None
 
-    def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:
+    def process_operator(self, op: Operation, python: Function, args: Sequence[Any]) -> Any:
         """The same, when it was spelled with the operator `python` on boxes and numbers."""
         return self.process(op, args, {})
 
@@ -165,7 +165,9 @@ class Trace:
         """Run a user's rule. Only traces that differentiate are asked to."""
         raise NotImplementedError
 
-    def process_primitive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def process_primitive(
+        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         """Call users' code on plain values. Only traces that do not differentiate are asked to."""
         raise NotImplementedError
 
@@ -250,11 +252,11 @@ def is_tracked(value: Any) -> bool:
     return is_object_array(value) and any(is_tracked(item) for item in value.flat)
 
 
-def is_object_array(value: Any) -> bool:
+def is_object_array(value: object) -> bool:
     return type(value) is np.ndarray and value.dtype.kind == "O"
 
 
-def holds_tracked(value: Any) -> bool:
+def holds_tracked(value: object) -> bool:
     return any(is_tracked(leaf) for leaf in flatten(value)[0])
 
 
@@ -267,7 +269,7 @@ class Fence:
 
     __slots__ = ("_closed", "_function", "_level")
 
-    def __init__(self, function: Any, above: Trace | None) -> None:
+    def __init__(self, function: Function, above: Trace | None) -> None:
         self._function = function
         self._level = 0 if above is None else above.level
 

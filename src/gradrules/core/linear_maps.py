@@ -11,7 +11,7 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.tangents import NotImplementedTangent, Scatter, Thunk, conjugate, spread
-from gradrules.core.values import Array, Function
+from gradrules.core.values import Array, Function, Operand
 from gradrules.errors import NoRuleError, name_of
 
 # One entry for each argument, which is None unless its tangent is needed.
@@ -57,7 +57,7 @@ class UserCall(Protocol):
         """Run the rule on the leaves, with the wanted ones opened."""
 
 
-def force(tangent: Any, op: Operation, position: int) -> Any:
+def force(tangent: Any, op: Operation, position: int) -> object:
     while type(tangent) is Thunk:
         tangent = tangent._compute()
     if type(tangent) is NotImplementedTangent:
@@ -73,7 +73,9 @@ class Elementwise(Derivative):
 
     __slots__ = ("args", "op", "partials", "value")
 
-    def __init__(self, op: Operation, partials: Callable[..., Any], value: Any, args: Any) -> None:
+    def __init__(
+        self, op: Operation, partials: Callable[..., Any], value: Any, args: Sequence[Any]
+    ) -> None:
         self.op, self.partials, self.value, self.args = op, partials, value, args
 
     def describe(self) -> str:
@@ -96,7 +98,7 @@ class Elementwise(Derivative):
             for i, p in enumerate(partials)
         ]
 
-    def _scale(self, g: Any, factor: Any) -> Any:
+    def _scale(self, g: Array, factor: Any) -> Any:
         if type(factor) is int:
             return g if factor == 1 else -g if factor == -1 else g * factor
         if self.op.traits.selects:
@@ -161,7 +163,7 @@ class CorePullback(Derivative):
             return (tangent if type(tangent) is np.ndarray else force(tangent, self.op, 0),)
         return self._forced(self.pullback, g, wanted)
 
-    def _forced(self, pullback: Any, g: Any, wanted: Wanted) -> list[Any]:
+    def _forced(self, pullback: Function, g: object, wanted: Wanted) -> list[Any]:
         return [
             None if wanted[i] is None else force(tangent, self.op, i)
             for i, tangent in enumerate(pullback(g))
@@ -188,7 +190,7 @@ class CorePullback(Derivative):
         ]
         return tangents, masks
 
-    def _pull_products(self, g: Any, live: Any, wanted: Wanted) -> tuple[list[Any], list[Any]]:
+    def _pull_products(self, g: Array, live: object, wanted: Wanted) -> tuple[list[Any], list[Any]]:
         """A sum of products is NaN only where a live element meets a factor that is not finite."""
 
         def pulled(cotangent: Any, factors: Sequence[Any]) -> list[Any]:
@@ -206,7 +208,7 @@ class CorePullback(Derivative):
         return tangents, terms
 
 
-def _as_mask(live: Any, g: Any) -> Any:
+def _as_mask(live: Operand, g: Array) -> Any:
     return spread(np.True_, g.shape) if live is True else live
 
 
@@ -241,7 +243,7 @@ class ElementwiseRule(BuiltinRule):
             return value, Elementwise(op, self.rule, None, (None,) * len(args))
         return value, Elementwise(op, self.rule, value, args)
 
-    def _in_double(self, op: Operation, kwargs: dict[str, Any], y: Array, *args: Array) -> Any:
+    def _in_double(self, op: Operation, kwargs: dict[str, Any], y: Array, *args: Array) -> object:
         """Giving numbers the result's dtype would make a degree a float, and an order complex."""
         integers = _integer_positions(op.function)
         wide = [_widened(arg, i in integers) for i, arg in enumerate(args)]

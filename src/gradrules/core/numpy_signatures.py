@@ -1,7 +1,6 @@
 """The signatures of NumPy's C functions, which before version 2.4 `inspect` cannot read."""
 
 import inspect
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +27,7 @@ _ALIKE: dict[object, Function] = {
 }
 
 
-def signature_of(function: Any) -> inspect.Signature:
+def signature_of(function: Function) -> inspect.Signature:
     """`inspect.signature`, which raises as that does for any other function that has none."""
     try:
         return inspect.signature(function)

@@ -7,7 +7,7 @@ import numpy as np
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operation import operation
-from gradrules.core.values import Array
+from gradrules.core.values import Array, Plain
 from gradrules.errors import PACKAGE, NoRuleError, package_of
 
 _PYTHON_NUMBERS = {float, complex, int, bool}
@@ -48,7 +48,7 @@ def as_operand(value: Any) -> Any:
     )
 
 
-def as_array(value: Any) -> Any:
+def as_array(value: object) -> Any:
     """An operand that has `shape` and `dtype`: `np.asarray`, for values that may be tracked."""
     if isinstance(value, Box) and type(value._value) not in _PYTHON_NUMBERS:
         return value._as(python=False) if value._is_python else value
@@ -58,7 +58,7 @@ def as_array(value: Any) -> Any:
     return operand if hasattr(operand, "shape") else np.asarray(operand)[()]
 
 
-def computes_as_an_array(value: Any) -> bool:
+def computes_as_an_array(value: object) -> bool:
     """Whether NumPy's operators would convert a value, and not leave the operation to it."""
     if isinstance(value, (*NUMBERS, list, tuple, range)):
         return True
@@ -71,7 +71,7 @@ def computes_as_an_array(value: Any) -> bool:
     )
 
 
-def overrides_ufuncs(value: Any) -> bool:
+def overrides_ufuncs(value: object) -> bool:
     """Whether a value gives arithmetic its own meaning, as one with units does."""
     kind, default = type(value), np.ndarray.__array_ufunc__
     if getattr(kind, "__array_ufunc__", default) is default:
@@ -90,7 +90,7 @@ def _holds_box(items: Any) -> bool:
     return False
 
 
-def _from_objects(array: Any) -> Any:
+def _from_objects(array: Plain) -> Any:
     items = array.ravel().tolist()
     flat = as_operand(items) if _holds_box(items) else np.asarray(items)
     return np.reshape(flat, array.shape)
@@ -103,7 +103,7 @@ def unbox_objects(value: Any) -> Any:
     return value
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     """Whether a leaf is a number or a numeric array, boxed or not."""
     value = concrete(value)
     if type(value) is np.ndarray:
@@ -127,11 +127,11 @@ def dtype_of(value: Any) -> np.dtype[Any]:
         return np.asarray(value).dtype
 
 
-def shape_of(value: Any) -> tuple[int, ...]:
+def shape_of(value: object) -> tuple[int, ...]:
     return getattr(value, "shape", ())
 
 
-def first_box(value: Any) -> Box | None:
+def first_box(value: object) -> Box | None:
     """A box inside containers or object arrays, whether it is tracked or only traced."""
     try:
         leaves = flatten(value)[0]

@@ -16,6 +16,7 @@ import numpy as np
 
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, is_tracked
+from gradrules.core.values import Function
 
 _INTEGERS = (int, np.integer, np.bool_)
 _REALS = (float, np.floating, *_INTEGERS)
@@ -63,7 +64,7 @@ class Instance:
 
 
 @dataclass(frozen=True)
-class Variable:
+class TypeVariable:
     """A TypeVar: one type across the call, out of `options`."""
 
     number: int  # in order of appearance, so that renaming it changes no signature
@@ -97,7 +98,7 @@ class Delegated:
         return self._answers[kind]
 
 
-Pattern = tuple[Instance | Variable | Delegated, ...]  # a union
+Pattern = tuple[Instance | TypeVariable | Delegated, ...]  # a union
 ANYTHING: Pattern = (Instance(object),)
 
 
@@ -105,7 +106,7 @@ def _is_abstract(cls: type) -> bool:
     return cls.__module__ == "collections.abc"
 
 
-def _typeguard(value: Any, annotation: Any) -> bool:
+def _typeguard(value: object, annotation: Function) -> bool:
     import typeguard
 
     every_item = typeguard.CollectionCheckStrategy.ALL_ITEMS
@@ -119,7 +120,7 @@ def _typeguard(value: Any, annotation: Any) -> bool:
     return True
 
 
-def accepts(pattern: Pattern, value: Any, bindings: Bindings) -> bool:
+def accepts(pattern: Pattern, value: object, bindings: Bindings) -> bool:
     if len(pattern) == 1:
         return pattern[0].accepts(value, bindings)
     for option in pattern:
@@ -140,7 +141,7 @@ def _bounds(pattern: Pattern) -> list[Instance | Delegated]:
         bound
         for x in pattern
         for bound in (
-            [b for o in x.options for b in _bounds(o)] if isinstance(x, Variable) else [x]
+            [b for o in x.options for b in _bounds(o)] if isinstance(x, TypeVariable) else [x]
         )
     ]
 
@@ -170,7 +171,7 @@ def _option_within(a: Instance | Delegated, b: Instance | Delegated) -> bool:
     return all(within(x, y) for x, y in zip(mine, theirs, strict=False))
 
 
-def _protocol_members(protocol: Any) -> set[str]:
+def _protocol_members(protocol: type) -> set[str]:
     bases = [base for base in protocol.__mro__ if base.__module__ not in ("builtins", "typing")]
     names = {name for base in bases for name in getattr(base, "__annotations__", ())}
     return names | {
@@ -189,7 +190,7 @@ def _has_members(cls: type, protocol: Any) -> bool:
 def variables(pattern: Pattern) -> set[int]:
     found: set[int] = set()
     for option in pattern:
-        if isinstance(option, Variable):
+        if isinstance(option, TypeVariable):
             found.add(option.number)
         elif isinstance(option, Instance):
             found.update(*map(variables, option.parts))
@@ -218,7 +219,7 @@ class Parser:
                 return aliased.get(hint, ANYTHING)
             options = hint.__constraints__ or (hint.__bound__ or object,)
             number = self._numbers.setdefault(hint, len(self._numbers))
-            return (Variable(number, tuple(map(inner, options)), bool(hint.__constraints__)),)
+            return (TypeVariable(number, tuple(map(inner, options)), bool(hint.__constraints__)),)
         if type(origin).__name__ == "TypeAliasType":
             given = dict(zip(origin.__type_params__, map(inner, args), strict=False))
             return self.parse(origin.__value__, given, depth + 1)
@@ -241,7 +242,7 @@ class Parser:
             return (Delegated(hint, by_type=all(map(callable, members))),)
         return self._parse_class(origin, args, inner)
 
-    def _parse_class(self, cls: type, args: tuple[Any, ...], inner: Any) -> Pattern:
+    def _parse_class(self, cls: type, args: tuple[Any, ...], inner: Function) -> Pattern:
         if cls in _NUMBER_TOWER:
             return tuple(Instance(member) for member in _NUMBER_TOWER[cls])
         if issubclass(cls, Box):

@@ -191,7 +191,7 @@ class _Form(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _form(kind: Any) -> _Form:
+def _form(kind: type) -> _Form:
     bases: tuple[type, ...] = kind.__mro__
     fixed = next((parts for base, parts in _FIXED_PARTS.items() if base in bases), ())
     slots = frozenset(
@@ -248,7 +248,7 @@ def slots_of(owner: object) -> frozenset[str]:
     return _form(kind).slots
 
 
-def load(place: Any, key: str) -> Any:
+def load(place: Any, key: str) -> object:
     """What a variable holds now, or MISSING."""
     kind = type(place)
     try:

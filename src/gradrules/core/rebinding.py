@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from gradrules.core.copying import Copier, Variable
 from gradrules.core.mentions import mentions
 from gradrules.core.reachable import MISSING, Reachable, load, store
+from gradrules.core.values import Function
 from gradrules.errors import describe
 
 _REBUILT = (FunctionType, MethodType, functools.partial, tuple)
@@ -65,7 +66,7 @@ class Rebinding:
     """A context that gives the function to call. What it then `updates` is thrown away."""
 
     def __init__(
-        self, function: Any, reachable: Reachable, usage: Usage, settings: Iterable[Setting]
+        self, function: Function, reachable: Reachable, usage: Usage, settings: Iterable[Setting]
     ) -> None:
         self._function, self._reachable, self._usage = function, reachable, usage
         self._settings = {(id(s.place), s.key): s for s in settings}

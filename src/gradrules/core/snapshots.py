@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.levels import Box
+from gradrules.core.values import Plain
 
 _SMALL_BYTES = 2048
 # A large array that a loop uses again and again is stored once, for as long as it is unchanged.
 _large: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
 
-def snapshot(value: Any) -> Any:
+def snapshot(value: object) -> Any:
     """A read-only copy of an array, boxed or not. Anything else is returned as it is."""
     if type(value) is not np.ndarray:
         return value._snapshot() if isinstance(value, Box) else value
@@ -27,7 +28,7 @@ def snapshot(value: Any) -> Any:
     return earlier
 
 
-def _key(array: Any) -> Any:
+def _key(array: Plain) -> Any:
     return id(array if array.base is None else array.base), array.shape, array.strides
 
 
@@ -37,12 +38,12 @@ def _frozen_copy(array: Any) -> Any:
     return copy
 
 
-def unrepeated(array: Any) -> Any:
+def unrepeated(array: Plain) -> Plain:
     """A broadcast array with its repeated axes cut to length 1."""
     return array[(*[slice(None) if stride else slice(1) for stride in array.strides], ...)]
 
 
-def identical(a: Any, b: Any) -> bool:
+def identical(a: Plain, b: Plain) -> bool:
     """Whether two plain arrays hold the same bits, so that NaN equals NaN and 0 is not -0."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return False

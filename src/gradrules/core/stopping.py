@@ -18,7 +18,7 @@ def stop_gradient(value: T, /) -> T:
     return structure.build(map(_constant, leaves))  # type: ignore[no-any-return]
 
 
-def _must_stop(leaf: Any) -> bool:
+def _must_stop(leaf: object) -> bool:
     return is_tracked(leaf) or (isinstance(leaf, Box) and leaf._trace.verbatim)
 
 

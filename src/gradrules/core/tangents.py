@@ -8,6 +8,7 @@ import numpy as np
 
 from gradrules.core.levels import Box
 from gradrules.core.operands import as_array, dtype_of, shape_of
+from gradrules.core.values import Array
 from gradrules.errors import TangentError
 
 
@@ -58,7 +59,7 @@ class Spec(NamedTuple):
         return np.zeros(self.shape, self.dtype) if self.shape else self.dtype.type(0)
 
 
-def unbroadcast(g: Any, like: Any) -> Any:
+def unbroadcast(g: object, like: Any) -> object:
     """Sum `g` over the axes that broadcasting added to `like`, giving it the shape of `like`."""
     return sum_to(as_array(g), np.shape(like))
 
@@ -89,7 +90,7 @@ def spread(value: Any, shape: tuple[int, ...]) -> Any:
     return np.broadcast_to(value, shape)
 
 
-def project(tangent: Any, dtype: np.dtype[Any]) -> Any:
+def project(tangent: Array, dtype: np.dtype[Any]) -> Array:
     """A tangent in its argument's dtype. A real argument can only move along the real axis."""
     if tangent.dtype.kind == "c" and dtype.kind != "c":
         tangent = tangent.real

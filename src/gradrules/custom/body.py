@@ -79,7 +79,7 @@ class Body:
         linear = RuleMap(self, Watch(function, leaves), leaves, outputs, structure, top)
         return structure.build(outputs), linear
 
-    def partials(self, value: Any, *leaves: Any) -> list[Any]:
+    def partials(self, value: object, *leaves: Any) -> list[Any]:
         """For each leaf, its partial derivative or None."""
         who = f"the scalar rule {describe(self.rule.function)}"
         if not is_number(value):

@@ -16,7 +16,7 @@ TrackedFlags = Sequence[
 class ReadyMade:
     """A library's reverse rule. gradrules itself calls `linearize`, which can do more."""
 
-    def __call__(self, f: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def __call__(self, f: Any, /, *args: object, **kwargs: object) -> tuple[Any, Any]:
         return self.linearize(False, self.presumed(args), (f, *args), kwargs)
 
     def presumed(self, args: Sequence[Any]) -> TrackedFlags:

@@ -22,6 +22,7 @@ from gradrules.core.operation import Operation, operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Spec, Thunk
+from gradrules.core.values import Array, Function
 from gradrules.custom.body import Body, RuleMap
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt
 from gradrules.custom.maps import apply_sealed, scattered
@@ -46,7 +47,7 @@ class RuleCall:
         self.body = Body(rule, structures, list(kwargs))
         self.opaque, self.one_level_down = opaque, one_level_down
 
-    def _take_apart(self, value: Any) -> Structure:
+    def _take_apart(self, value: object) -> Structure:
         leaves, structure = ([value], LEAF) if type(value) in COMMON_LEAVES else flatten(value)
         # What holds no data keeps its identity: it may be a log, a cache or a solver.
         if structure is not LEAF and not any(isinstance(leaf, Box) for leaf in leaves):
@@ -178,7 +179,7 @@ class RuleDerivative(Derivative):
             apply = followed.transposed_by_tracing if transposed else followed
             nested = any(map(is_tracked, (*parts, *self.leaves)))
 
-            def follow() -> Any:
+            def follow() -> list[Any]:
                 if not transposed and getattr(top_trace(parts), "transposes", False):
                     followed.check_transposable()
                 return apply(parts)
@@ -192,7 +193,9 @@ class RuleDerivative(Derivative):
         return _unknown_beyond(result, self.leaves, self.body, self.causes)
 
 
-def _unknown_beyond(values: Any, leaves: list[Any], body: Body, causes: list[Exception]) -> Any:
+def _unknown_beyond(
+    values: Sequence[Any], leaves: list[Any], body: Body, causes: list[Exception]
+) -> Any:
     """Mark values as depending on the tracked leaves in a way that no one knows."""
     tracked = [leaf for leaf in leaves if is_tracked(leaf)]
     if not tracked:
@@ -201,7 +204,7 @@ def _unknown_beyond(values: Any, leaves: list[Any], body: Body, causes: list[Exc
     return [None if v is None else _UNKNOWN.bind(v, *tracked, reason=reason) for v in values]
 
 
-def _tracked_through(linear: Any, value: Any, leaves: list[Any], body: Body) -> Any:
+def _tracked_through(linear: object, value: Array, leaves: list[Any], body: Body) -> Any:
     """A plain value as a function of tracked leaves, whose derivative is the sealed map."""
     parts, structure = flatten(value)
     floats = [part for part in parts if is_inexact(part)]
@@ -209,11 +212,11 @@ def _tracked_through(linear: Any, value: Any, leaves: list[Any], body: Body) -> 
     return structure.build(next(results) if is_inexact(part) else part for part in parts)
 
 
-def _through_map(linear: Any, *values: Any, about: Any) -> tuple[Any, ...]:
+def _through_map(linear: Function, *values: Any, about: Any) -> tuple[Any, ...]:
     return tuple(value.copy() for value in values[: about[1]])
 
 
-def _through_map_rule(linear: Any, *values: Any, about: Any) -> tuple[Any, Any]:
+def _through_map_rule(linear: object, *values: object, about: Sequence[Any]) -> tuple[Any, Any]:
     body, count = about
     forward = body.rule.kind == "forward"
 
@@ -225,11 +228,11 @@ def _through_map_rule(linear: Any, *values: Any, about: Any) -> tuple[Any, Any]:
     return _THROUGH.bind(linear, *values, about=about), pullback
 
 
-def _first_order_only(value: Any, *leaves: Any, reason: Any) -> Any:
+def _first_order_only(value: Array, *leaves: Any, reason: Sequence[Any]) -> Array:
     return value.copy()
 
 
-def _first_order_only_rule(value: Any, *leaves: Any, reason: Any) -> tuple[Any, Any]:
+def _first_order_only_rule(value: Array, *leaves: object, reason: Sequence[Any]) -> tuple[Any, Any]:
     body, cause = reason
 
     def refuse() -> Any:

@@ -9,12 +9,13 @@ from gradrules.core.containers import LEAF, Structure, flatten
 from gradrules.core.levels import Box
 from gradrules.core.operands import as_array, is_number, unbox_objects
 from gradrules.core.tangents import NoTangent, NotImplementedTangent, Spec, Thunk, ZeroTangent
+from gradrules.core.values import Array, Function
 from gradrules.errors import NoRuleError, TangentError, count, describe
 
 _ZEROS = (type(None), ZeroTangent, NoTangent)
 
 
-def value_and_map(result: Any, rule: Any) -> tuple[Any, Callable[..., Any]]:
+def value_and_map(result: object, rule: Any) -> tuple[Any, Callable[..., Any]]:
     if type(result) is tuple and len(result) == 2 and callable(result[1]):
         return result
     second = "pushforward" if rule.kind == "forward" else "pullback"
@@ -25,7 +26,7 @@ def value_and_map(result: Any, rule: Any) -> tuple[Any, Callable[..., Any]]:
     )
 
 
-def checked_value(value: Any, rule: Any) -> tuple[list[Any], Structure]:
+def checked_value(value: object, rule: Any) -> tuple[list[Any], Structure]:
     """The leaves of a rule's value, copied, since foreign code reuses its buffers."""
     leaves, structure = flatten(value)
     for i, leaf in enumerate(leaves):
@@ -45,7 +46,7 @@ def checked_value(value: Any, rule: Any) -> tuple[list[Any], Structure]:
     return leaves, structure
 
 
-def check_count(result: Any, names: Callable[[], list[str]], wanted: int, who: Any) -> None:
+def check_count(result: object, names: Callable[[], list[str]], wanted: int, who: Function) -> None:
     """`who()` names the function that returned `result`, and what it should have returned."""
     if isinstance(result, tuple) and len(result) == wanted:
         return
@@ -72,7 +73,7 @@ class TangentReader:
         self.specs, self.culprit = specs, culprit
         self.leaves: list[Any] = []
 
-    def read(self, tangent: Any, structure: Structure, path: Callable[[], str]) -> None:
+    def read(self, tangent: object, structure: Structure, path: Callable[[], str]) -> None:
         start = len(self.leaves)
         size = 1 if structure is LEAF else structure.size()
         if not any(self.specs[start : start + size]):
@@ -93,7 +94,7 @@ class TangentReader:
         else:
             self._read_container(tangent, structure, path)
 
-    def forced(self, tangent: Any, path: Callable[[], str]) -> Any:
+    def forced(self, tangent: object, path: Callable[[], str]) -> object:
         while type(tangent) is Thunk:
             tangent = tangent._compute()
         if type(tangent) is NotImplementedTangent:
@@ -103,7 +104,7 @@ class TangentReader:
             )
         return None if type(tangent) in _ZEROS else tangent
 
-    def number(self, tangent: Any, path: Callable[[], str]) -> Any:
+    def number(self, tangent: Any, path: Callable[[], str]) -> Array:
         """A tangent as a number or an array of our own."""
         if type(tangent) is np.ndarray and tangent.dtype.kind == "f":
             return tangent.copy("K")
@@ -116,7 +117,9 @@ class TangentReader:
             )
         return tangent.copy("K") if isinstance(tangent, np.ndarray) else as_array(tangent)
 
-    def _read_container(self, tangent: Any, structure: Structure, path: Callable[[], str]) -> None:
+    def _read_container(
+        self, tangent: object, structure: Structure, path: Callable[[], str]
+    ) -> None:
         parts = structure.parts_of(tangent)
         if parts is None:
             raise TangentError(
@@ -128,7 +131,7 @@ class TangentReader:
             self.read(part, child, lambda i=i: path() + structure.labels()[i])  # type: ignore[misc]
 
 
-def _form(value: Any) -> str:
+def _form(value: object) -> str:
     if isinstance(value, np.ndarray):
         return f"an array of shape {value.shape} and dtype {value.dtype}"
     if isinstance(value, dict):

@@ -38,7 +38,7 @@ def call_plain(
         return without_closed_boxes(function(*args, **kwargs))
 
 
-def without_closed_boxes(result: Any) -> Any:
+def without_closed_boxes(result: object) -> Any:
     """Inside a fence: a result with no box that came straight from a closure."""
     leaves, structure = flatten(result)
     leaves = [unbox_objects(leaf) if is_tracked(leaf) else leaf for leaf in leaves]
@@ -47,11 +47,11 @@ def without_closed_boxes(result: Any) -> Any:
     return structure.build(decide(leaf) if _is_closed(leaf) else leaf for leaf in leaves)
 
 
-def _is_closed(leaf: Any) -> bool:
+def _is_closed(leaf: object) -> bool:
     return isinstance(leaf, Box) and leaf._trace.closed is not None
 
 
-def agrees_with_plain(result: Any, function: Callable[..., Any], args: Sequence[Any]) -> bool:
+def agrees_with_plain(result: object, function: Callable[..., Any], args: Sequence[Any]) -> bool:
     """Whether code that `prepare` followed gives the same on plain values.
 
     It does not if it has state or randomness, or tells boxes from arrays by `type(x)`.

@@ -11,7 +11,7 @@ from gradrules.core import builtin
 from gradrules.core.levels import concrete, unrecorded
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Spec, project
-from gradrules.core.values import Handle
+from gradrules.core.values import Handle, Plain
 from gradrules.custom.foreign import FAILED, attempt
 from gradrules.errors import NoRuleError
 from gradrules.traces.transpose import transpose
@@ -66,7 +66,7 @@ class LinearMap(Handle):
         used = vector != 0
         return from_vector(self._matrix[:, used] @ vector[used], self.sources)
 
-    def _from_basis(self, causes: list[Exception]) -> Any:
+    def _from_basis(self, causes: list[Exception]) -> Plain:
         size = real_size(self.sources)
         if size > MAX_BASIS:
             raise NoRuleError(
@@ -111,7 +111,7 @@ def real_size(specs: Sequence[Spec | None]) -> int:
     return sum(int(np.prod(s.shape)) * (1 + (s.dtype.kind == "c")) for s in specs if s is not None)
 
 
-def as_vector(parts: Sequence[Any], specs: Sequence[Spec | None]) -> Any:
+def as_vector(parts: Sequence[Any], specs: Sequence[Spec | None]) -> Plain:
     """Real coordinates, in which a conjugate transpose is a plain one."""
     pieces = [
         np.ravel(part).astype(complex if spec.dtype.kind == "c" else float).view(float)
@@ -120,7 +120,7 @@ def as_vector(parts: Sequence[Any], specs: Sequence[Spec | None]) -> Any:
     return np.concatenate([np.zeros(0), *pieces])
 
 
-def from_vector(vector: Any, specs: Sequence[Spec | None]) -> list[Any]:
+def from_vector(vector: Plain, specs: Sequence[Spec | None]) -> list[Any]:
     parts: list[Any] = []
     start = 0
     for spec in specs:
@@ -153,13 +153,13 @@ def _ends(linear: Any, transposed: bool) -> tuple[Sequence[Spec | None], Sequenc
     return (linear.targets, linear.sources) if transposed else (linear.sources, linear.targets)
 
 
-def _apply_map(linear: LinearMap, *values: Any, transposed: bool) -> tuple[Any, ...]:
+def _apply_map(linear: LinearMap, *values: object, transposed: bool) -> tuple[Any, ...]:
     sources, targets = _ends(linear, transposed)
     parts = scattered(values, sources)
     return tuple(dense(linear.transposed(parts) if transposed else linear(parts), targets))
 
 
-def _apply_map_rule(linear: Any, *values: Any, transposed: bool) -> tuple[Any, Any]:
+def _apply_map_rule(linear: object, *values: object, transposed: bool) -> tuple[Any, Any]:
     targets = list(filter(None, _ends(linear, transposed)[1]))
 
     def pullback(g: Sequence[Any]) -> tuple[Any, ...]:
@@ -172,7 +172,7 @@ APPLY_MAP = operation(_apply_map)
 builtin.grad(APPLY_MAP)(_apply_map_rule)
 
 
-def apply_sealed(linear: Any, parts: Sequence[Any], transposed: bool) -> list[Any]:
+def apply_sealed(linear: object, parts: Sequence[Any], transposed: bool) -> list[Any]:
     """Apply a map that only takes plain values, to values that may be boxed."""
     sources, targets = _ends(linear, transposed)
     return scattered(APPLY_MAP.bind(linear, *dense(parts, sources), transposed=transposed), targets)

@@ -6,6 +6,7 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gradrules.core.values import Function
 from gradrules.errors import SignatureError, describe
 from gradrules.signature import Scope, Signature
 
@@ -25,7 +26,7 @@ class Rule:
     _signature: Signature | None = field(default=None, repr=False)
 
     @staticmethod
-    def declared(function: Any, kind: RuleKind, decorator: str, **options: Any) -> Rule:
+    def declared(function: Function, kind: RuleKind, decorator: str, **options: Any) -> Rule:
         """A rule whose def is checked now, where the user's mistake is."""
         takes_function = options.get("takes_function", False)
         if not (callable(function) if takes_function else inspect.isfunction(function)):
@@ -74,7 +75,7 @@ _NOT_A_DEF = {
 }
 
 
-def check_synchronous(function: Any, decorator: str) -> None:
+def check_synchronous(function: Function, decorator: str) -> None:
     tests = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
     if any(test(function) for test in tests):
         raise SignatureError(

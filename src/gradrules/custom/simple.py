@@ -34,7 +34,7 @@ _ARRAY, _DOUBLE = np.ndarray, np.float64
 _CONSTANTS = {float, int, _DOUBLE, str, bool, type(None)}
 
 
-def call_simply(rule: Rule, tape: Tape, args: Sequence[Any]) -> Any:
+def call_simply(rule: Rule, tape: Tape, args: Sequence[Any]) -> object:
     """The tracked result, or NotImplemented if the call is not of this kind."""
     leaves, parents = [], []
     for arg in args:
@@ -125,7 +125,7 @@ class SimpleDerivative(Derivative):
         return self.general(Watch(lambda _: result, ())).pull(g, self.parents)
 
 
-def _is_plainly_right(tangent: Any, shape: tuple[int, ...]) -> bool:
+def _is_plainly_right(tangent: object, shape: tuple[int, ...]) -> bool:
     if type(tangent) is not _ARRAY and type(tangent) is not _DOUBLE:
         return False
     return tangent.shape == shape and tangent.dtype is FLOAT

@@ -103,7 +103,9 @@ def best(candidates: Sequence[Candidate], mode: Mode) -> list[Candidate]:
     return [b for b in candidates if not any(a is not b and beats(a, b) for a in candidates)]
 
 
-def settling_signature(tied: Sequence[Candidate], args: Sequence[Any], kwargs: Any) -> str:
+def settling_signature(
+    tied: Sequence[Candidate], args: Sequence[Any], kwargs: dict[str, Any]
+) -> str:
     """A signature that is at least as narrow as each of the tied ones."""
     parameters = []
     for i in range(min(len(candidate.binding.positional) for candidate in tied)):
@@ -121,7 +123,7 @@ def settling_signature(tied: Sequence[Candidate], args: Sequence[Any], kwargs: A
     return f"({', '.join(parameters)})"
 
 
-def type_text(value: Any) -> str:
+def type_text(value: object) -> str:
     """The narrowest annotation for a value."""
     plain = concrete(value)
     if is_tracked(value):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradrules.core.levels import this_thread
 from gradrules.core.locks import new_lock
+from gradrules.core.values import Function
 from gradrules.custom.rule import Rule
 from gradrules.dispatch.library import RuleLibrary, as_library, rules_of_function
 from gradrules.dispatch.unwrapping import underlying
@@ -52,11 +53,11 @@ class Installed:
             names.update(".".join(parts[: i + 1]) for i in range(len(parts)))
         return names
 
-    def owns(self, function: Any) -> bool:
+    def owns(self, function: Function) -> bool:
         module = getattr(function, "__module__", None)
         return isinstance(module, str) and _package_of(module) in self._contents
 
-    def rules(self, function: Any) -> list[Rule]:
+    def rules(self, function: Function) -> list[Rule]:
         self.load()
         return [] if self.library is None else rules_of_function(self.library, function)
 
@@ -73,7 +74,7 @@ class Installed:
         finally:
             this_thread.traces = traces
 
-    def _publish(self, shipped: Any) -> None:
+    def _publish(self, shipped: object) -> None:
         if not isinstance(shipped, RuleLibrary | Mapping):
             raise TypeError(
                 "the entry point must name a RuleLibrary or a {function: rule} mapping, not a "
@@ -128,7 +129,7 @@ def _scan() -> list[Installed]:
     return sorted(found, key=lambda library: library.entry.name)
 
 
-def undeclared(function: Any) -> Installed | None:
+def undeclared(function: object) -> Installed | None:
     """The library whose rules apply to a function with no declaration: its own package's.
 
     Only that package's libraries are loaded, and nothing is registered for the function.
@@ -139,13 +140,13 @@ def undeclared(function: Any) -> Installed | None:
     return _only(function, [library for library in everything if library.owns(function)])
 
 
-def requested(function: Any) -> list[Rule]:
+def requested(function: Function) -> list[Rule]:
     """The rules for a `grad_from_rule` that names no library, from whichever package has them."""
     library = _only(function, libraries())
     return [] if library is None else library.rules(function)
 
 
-def advice(function: Any) -> str:
+def advice(function: Function) -> str:
     """Lines for a `NoRuleError`: the libraries that failed, and those that could be asked."""
     lines = []
     for library in libraries():
@@ -161,7 +162,7 @@ def failures() -> str:
     return "".join(f"\n{library.failure}" for library in _scanned[1] if library.failure)
 
 
-def _only(function: Any, candidates: list[Installed]) -> Installed | None:
+def _only(function: Function, candidates: list[Installed]) -> Installed | None:
     # Two entry points that name one object are no tie.
     found = {id(library.shipped): library for library in candidates if library.rules(function)}
     if len(found) > 1:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from gradrules.core.locks import declaring
 from gradrules.core.operation import Operation, operation
+from gradrules.core.values import Function
 from gradrules.custom.rule import Rule, RuleKind
 from gradrules.dispatch.candidates import without_replaced
 from gradrules.dispatch.unwrapping import underlying
@@ -45,7 +46,9 @@ class RuleLibrary:
         """
         return self._declare(function, "forward", "frule", opaque)
 
-    def _declare(self, function: Any, kind: RuleKind, name: str, opaque: bool) -> Callable[[R], R]:
+    def _declare(
+        self, function: Function, kind: RuleKind, name: str, opaque: bool
+    ) -> Callable[[R], R]:
         if not callable(underlying(function)):
             raise SignatureError(
                 f"{name} takes the function that the rule is for, as in @lib.{name}(f), not "
@@ -69,7 +72,7 @@ def add_rule(library: RuleLibrary, op: Operation, rule: Rule) -> None:
         op.rules_changed()
 
 
-def as_library(source: Any) -> RuleLibrary:
+def as_library(source: object) -> RuleLibrary:
     """A library, or one with the rules of a `{function: rule}` mapping."""
     if isinstance(source, RuleLibrary):
         return source
@@ -95,7 +98,7 @@ def rules_for(op: Operation, source: Rule | RuleLibrary | None) -> list[Rule]:
         return rules.get(op, [])
 
 
-def rules_of_function(library: RuleLibrary, function: Any) -> list[Rule]:
+def rules_of_function(library: RuleLibrary, function: Function) -> list[Rule]:
     """A library's rules for a function, without making an operation for one that has none."""
     is_bound = hasattr(function, "__self__")  # each access makes a new, equal object
     for op, rules in list(library._rules.items()):

@@ -26,6 +26,7 @@ from gradrules.core.levels import (
 from gradrules.core.locks import declaring
 from gradrules.core.operands import unbox_objects
 from gradrules.core.operation import NO_MATCH, Operation
+from gradrules.core.values import Function
 from gradrules.custom.both_modes import with_both_modes
 from gradrules.custom.call import RuleCall
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, call_plain
@@ -134,8 +135,8 @@ class RuleSet:
         return self._differentiate(top, self.op.function, args, kwargs)
 
     def _differentiate(
-        self, top: Trace, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
+        self, top: Trace, function: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> object:
         """The call by a declared or an installed rule. NO_MATCH if the built-in one is left."""
         version = self.op.version  # another thread may declare a rule from here on
         choices = self._fitted(args, kwargs)
@@ -172,7 +173,7 @@ class RuleSet:
                 "__call__ method."
             )
 
-        def one_level_down() -> Any:
+        def one_level_down() -> object:
             callee, below, named = map_leaves(top.open, (function, tuple(args), kwargs))
             if self.op.is_numpy:
                 return self.op.function(*below, **named)
@@ -224,7 +225,12 @@ class RuleSet:
         return choices
 
     def _settle(
-        self, found: list[Candidate], choices: Choices, args: Any, kwargs: Any, mode: Mode
+        self,
+        found: list[Candidate],
+        choices: Choices,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        mode: Mode,
     ) -> Candidate:
         """The one rule that the best candidates lead to."""
         reached = [
@@ -243,7 +249,12 @@ class RuleSet:
         return first
 
     def _imported(
-        self, stub: Candidate, choices: Choices, args: Any, kwargs: Any, mode: Mode
+        self,
+        stub: Candidate,
+        choices: Choices,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        mode: Mode,
     ) -> Candidate:
         name = name_of(self.op.function)
         if stub.rule not in choices.imports:
@@ -280,7 +291,9 @@ class RuleSet:
         required = [p for p in mine.positional if p.default is p.empty]
         return len(required) + 1 == sum(p.default is p.empty for p in method.positional)
 
-    def _no_match(self, choices: Choices, args: Any, kwargs: Any) -> NoRuleError:
+    def _no_match(
+        self, choices: Choices, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> NoRuleError:
         name = name_of(self.op.function)
         if not choices.fitted:
             return NoRuleError(
@@ -294,17 +307,19 @@ class RuleSet:
         )
 
 
-def _inlined(function: Any, args: Sequence[Any], kwargs: dict[str, Any], top: Trace) -> Any:
+def _inlined(function: Function, args: Sequence[Any], kwargs: dict[str, Any], top: Trace) -> object:
     result = call_plain(function, args, kwargs, above=top)
     agrees = agrees_with_plain(result, functools.partial(call_plain, function), (args, kwargs))
     return result if agrees else FAILED
 
 
-def _has_fields(function: Any) -> bool:
+def _has_fields(function: object) -> bool:
     return dataclasses.is_dataclass(function) and not isinstance(function, type)
 
 
-def _gather(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Trace | None]:
+def _gather(
+    function: object, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, Trace | None]:
     """The arguments with object arrays turned into tracked ones, and the highest trace in them."""
     if not kwargs and COMMON_LEAVES.issuperset(map(type, args)) and not _has_fields(function):
         args = [unbox_objects(arg) for arg in args]

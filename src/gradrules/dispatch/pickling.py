@@ -26,7 +26,7 @@ def _this_process() -> tuple[bytes, int]:
 class NumpyRules:
     """Pickles as the rules now in force, which unpickling declares."""
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
         rules = [
             (op, op.rules.rules, list(rules_for(op, None)))
             for op in registered()

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import wrapt
@@ -15,6 +16,7 @@ from gradrules.core.levels import holds_tracked, live_traces, recording_trace, t
 from gradrules.core.operands import unbox_objects
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
+from gradrules.core.values import Function
 from gradrules.custom.foreign import call_plain
 from gradrules.dispatch.library import add_rule, default_library, rules_for
 from gradrules.dispatch.lookup import RuleSet
@@ -22,7 +24,7 @@ from gradrules.dispatch.unwrapping import HasRules
 
 
 class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
-    def __init__(self, function: Any, module: str | None) -> None:
+    def __init__(self, function: Function, module: str | None) -> None:
         super().__init__(function)
         self._self_function = function
         self._self_module = module  # where the user made it, and so where it may have a name
@@ -35,17 +37,17 @@ class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
     def __repr__(self) -> str:
         return f"<gradrules {type(self).__name__.lower()} of {self._self_function!r}>"
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: Function, owner: object = None) -> Function:
         binds = instance is not None and hasattr(type(self._self_function), "__get__")
         return types.MethodType(self, instance) if binds else self
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> Function:
         return self
 
-    def __deepcopy__(self, memo: Any) -> Any:
+    def __deepcopy__(self, memo: object) -> Function:
         return self
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """By name where an import finds it; else by value, as far as the pickler is able."""
         module, name = self._self_module, self._name_in_module()
         if name is not None and module != "__main__":
@@ -78,7 +80,7 @@ class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
     def _state(self, beyond: str | None) -> Any:
         return None if beyond else (self._self_function, self._self_module)
 
-    def __setstate__(self, carrier: Any) -> None:
+    def __setstate__(self, carrier: Function) -> None:
         if (state := carrier()) is not None:
             Wrapper.__init__(self, *state)
 
@@ -91,7 +93,7 @@ class _Constant:
         return self.value
 
 
-def look_up(module: Any, name: str) -> Any:
+def look_up(module: object, name: str) -> object:
     found = module
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -111,7 +113,7 @@ def _blank(cls: Any) -> Any:
 class Primitive(Wrapper, HasRules):
     __slots__ = ("_self_call",)
 
-    def __init__(self, function: Any, module: str | None) -> None:
+    def __init__(self, function: Function, module: str | None) -> None:
         super().__init__(function, module)
         self._join_rules()
 
@@ -121,7 +123,7 @@ class Primitive(Wrapper, HasRules):
             rules.public = self
         function = self._self_function
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: Any) -> Any:
             if not live_traces:
                 return function(*args, **kwargs) if kwargs else function(*args)
             if is_numpy:
@@ -134,13 +136,13 @@ class Primitive(Wrapper, HasRules):
         """With `beyond`, only what importing that module does not declare again."""
         rules = self._self_rules
 
-        def carried(candidates: Any) -> list[Any]:
+        def carried(candidates: Sequence[Any]) -> list[Any]:
             return [r for r in candidates if getattr(r.function, "__module__", "") != beyond]
 
         own, defaults = carried(rules.rules), carried(rules_for(rules.op, None))
         return super()._state(beyond), own, defaults, rules.is_own_rule
 
-    def __setstate__(self, carrier: Any) -> None:
+    def __setstate__(self, carrier: Function) -> None:
         base, own, defaults, is_own_rule = carrier()
         super().__setstate__(_Constant(base))
         self._join_rules()
@@ -157,7 +159,7 @@ Primitive.__call__ = vars(Primitive)["_self_call"]  # type: ignore[method-assign
 
 
 class Nondifferentiable(Wrapper):
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if not live_traces:
             return self._self_function(*args, **kwargs)
         args = tuple(map(stop_gradient, args))
@@ -195,7 +197,7 @@ class Construction:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self._cls.__init__ if self._new is object.__new__ else self._new)
 
-    def __call__(self, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, cls: Any, /, *args: Any, **kwargs: object) -> Any:
         if cls is self._cls and live_traces and holds_tracked((args, kwargs)):
             value = RuleSet.of(operation(cls)).call(args, kwargs)
             if isinstance(value, cls):
@@ -211,7 +213,7 @@ class Construction:
             return
         if getattr(init, "_gradrules_skips", None) is not built:
 
-            def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+            def __init__(self: object, /, *args: Any, **kwargs: Any) -> None:
                 if id(self) in built:
                     built.discard(id(self))
                 else:

@@ -12,7 +12,7 @@ from gradrules.arrays.scratch import tracked_buffer
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.operands import dtype_of, is_inexact, shape_of
 from gradrules.core.transformed import HoldsUsersValues, Transformed
-from gradrules.core.values import Function
+from gradrules.core.values import Function, Plain
 from gradrules.errors import ArgumentError, TangentError, count, name_of
 from gradrules.operators import dense
 from gradrules.operators.arguments import Argnums, Leaves, Partial, checked_argnums
@@ -31,7 +31,9 @@ def _checked(f: Any, backend: Backend | None) -> Backend:
     return _AUTOMATIC if backend is None else check_backend_type(backend)
 
 
-def _spread(f: Any, backend: Backend | None, executor: Any, progress: bool) -> Backend | None:
+def _spread(
+    f: Function, backend: Backend | None, executor: object, progress: bool
+) -> Backend | None:
     if executor is None and not progress:
         return backend
     return Spread(_checked(f, backend), executor, progress)
@@ -53,7 +55,7 @@ class Derived(Transformed, HoldsUsersValues):
     def __repr__(self) -> str:
         return f"<{self._operator} of {name_of(self._f)}>"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         partial = Partial(self._f, self._argnums, self._has_aux, args, kwargs)
         if self._operator in ("derivative", "value_and_derivative"):
             _check_scalar(partial)
@@ -176,7 +178,9 @@ def hvp(f: Function, *, backend: Backend | None = None) -> Function:
     return _Applied(_hvp, f, _checked(f, backend))
 
 
-def _hvp(f: Function, backend: Backend, x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _hvp(
+    f: Function, backend: Backend, x: object, v: object, /, *args: object, **kwargs: object
+) -> object:
     partial = Partial(f, 0, False, (x, *args), kwargs)
     inputs = Leaves(*flatten(partial.x))
     return backend.hvp(partial, partial.x, inputs.tangent(inputs.read_tangent(v, "v")))
@@ -226,11 +230,11 @@ def from_inplace(f: Function, like: Any) -> Function:
     return _Applied(_filled, f, like)
 
 
-def _filled(f: Function, like: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _filled(f: Function, like: Plain, /, *args: object, **kwargs: object) -> Any:
     floats = [leaf for leaf in flatten(args[:1])[0] if is_inexact(leaf)]
     is_complex = any(dtype_of(leaf).kind == "c" for leaf in floats)
 
-    def blank(leaf: Any) -> Any:
+    def blank(leaf: Plain) -> Any:
         dtype = leaf.dtype if is_inexact(leaf) else np.dtype(float)
         return tracked_buffer(
             np.zeros(leaf.shape, np.result_type(dtype, 1j if is_complex else 1.0))

@@ -22,6 +22,7 @@ from gradrules.core.operands import (
 from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import NoTangent, Spec, ZeroTangent, project
 from gradrules.core.transformed import HoldsUsersValues
+from gradrules.core.values import Array, Function
 from gradrules.errors import ArgumentError, EscapeError, TangentError, count, name_of
 from gradrules.traces.sweep import FLOAT
 
@@ -61,7 +62,7 @@ class Leaves(HoldsUsersValues):
         """The container with `parts` for the values, and None for the other leaves."""
         return self._build([None] * len(self.leaves), parts)
 
-    def _build(self, leaves: list[Any], parts: Sequence[Any]) -> Any:
+    def _build(self, leaves: list[Any], parts: Sequence[Any]) -> object:
         for position, part in zip(self.positions, parts, strict=True):
             leaves[position] = part
         return leaves[0] if self.structure is LEAF else self.structure.build(leaves)
@@ -72,7 +73,7 @@ class Leaves(HoldsUsersValues):
             return fresh(parts[0], self.values[0])
         return self.like([fresh(*pair) for pair in zip(parts, self.values, strict=True)])
 
-    def read_tangent(self, tangent: Any, what: str) -> list[Any]:
+    def read_tangent(self, tangent: object, what: str) -> list[Any]:
         """The parts of a user's tangent or cotangent for this container. None is zero."""
         leaves: list[Any] = []
         _match(tangent, self.structure, leaves, what)
@@ -92,18 +93,18 @@ class Leaves(HoldsUsersValues):
         return parts
 
 
-def _in_place_of(leaf: Any, value: Any) -> Any:
+def _in_place_of(leaf: object, value: Array) -> Array:
     is_python = type(concrete(leaf)) is float or (isinstance(leaf, Box) and leaf._is_python)
     return value._as(python=True) if is_python and isinstance(value, Box) else value
 
 
-def _is_float(leaf: Any) -> bool:
+def _is_float(leaf: object) -> bool:
     """A quick test for the usual leaves."""
     plain = leaf._value if isinstance(leaf, Box) and not leaf._is_python else leaf
     return type(plain) is np.float64 or (type(plain) is np.ndarray and plain.dtype.kind == "f")
 
 
-def _match(tangent: Any, structure: Structure, leaves: list[Any], path: str) -> None:
+def _match(tangent: object, structure: Structure, leaves: list[Any], path: str) -> None:
     if tangent is None or type(tangent) in (ZeroTangent, NoTangent):
         leaves += [None] * structure.size()
     elif structure.kind is None:
@@ -119,7 +120,7 @@ def _match(tangent: Any, structure: Structure, leaves: list[Any], path: str) -> 
             _match(part, child, leaves, path + label)
 
 
-def fresh(part: Any, value: Any) -> Any:
+def fresh(part: Any, value: Any) -> Array:
     """A tangent of `value` that is new, and an array or a number as `value` is."""
     if part is None:
         part = Spec.of(value).zeros()
@@ -128,7 +129,7 @@ def fresh(part: Any, value: Any) -> Any:
     return part[()] if isinstance(part, np.ndarray) else part
 
 
-def as_input(argument: Any, name: str) -> Any:
+def as_input(argument: object, name: str) -> object:
     """An argument to differentiate, with integers as floats and anything unfit refused."""
     if type(argument) is np.ndarray and argument.dtype.kind == "f" and argument.dtype.isnative:
         return argument
@@ -160,7 +161,7 @@ def as_input(argument: Any, name: str) -> Any:
     return float(leaf) if type(leaf) is int else as_array(leaf).astype(float)
 
 
-def as_output(result: Any, function: Any) -> Leaves:
+def as_output(result: object, function: Function) -> Leaves:
     """A function's result, taken apart. What could hide a tracked value is refused."""
     if isinstance(result, Box) and result._trace.closed is None:
         return Leaves([result], LEAF)
@@ -180,7 +181,7 @@ def as_output(result: Any, function: Any) -> Leaves:
     return Leaves(leaves, structure)
 
 
-def untracked(value: Any, trace: Trace) -> Any:
+def untracked(value: object, trace: Trace) -> object:
     """A copy of a container with the trace's boxes opened."""
     leaves, structure = flatten(value)
     opened = [trace.open(unbox_objects(leaf)) for leaf in leaves]
@@ -254,17 +255,17 @@ class Partial(HoldsUsersValues):
             self._aux = untracked(self._aux, trace)
         return result[0]
 
-    def aux(self, last_call_was_at_x: bool) -> Any:
+    def aux(self, last_call_was_at_x: bool) -> object:
         if not last_call_was_at_x:
             self(map_leaves(own_copy, self.x))
         return self._aux
 
 
-def _is_complex(value: Any) -> bool:
+def _is_complex(value: object) -> bool:
     return any(is_inexact(leaf) and dtype_of(leaf).kind == "c" for leaf in flatten(value)[0])
 
 
-def _with_scratch(value: Any, widen: Callable[[], bool]) -> Any:
+def _with_scratch(value: Any, widen: Callable[[], bool]) -> object:
     if is_scratch(value):
         return scratch_copy(value, widen())
     if type(value) not in (tuple, list, dict):
@@ -276,7 +277,7 @@ def _with_scratch(value: Any, widen: Callable[[], bool]) -> Any:
     return dict(zip(value, copies, strict=True)) if type(value) is dict else type(value)(copies)
 
 
-def real_scalar(value: Any, f: Any) -> Any:
+def real_scalar(value: Any, f: Function) -> Any:
     if type(value) is np.float64:
         return value
     if is_number(value) and not shape_of(value) and dtype_of(value).kind in "fiu":

@@ -12,6 +12,7 @@ from gradrules.core.operands import as_array, unbox_objects
 from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import Spec, project
 from gradrules.core.transformed import HoldsUsersValues
+from gradrules.core.values import Array
 from gradrules.errors import ArgumentError, TangentError, name_of
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, real_scalar
@@ -64,13 +65,13 @@ class Backend:
 
         return value, outputs.tangent(dense.gradient_of(slope, outputs.specs))
 
-    def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
+    def value_and_jacobian(self, f: Unary, x: object, /) -> tuple[Any, Any]:
         if self.mode == "forward":
             return dense.by_columns(lambda seeds, _: self._push(f, x, seeds), x, chunk=1)
         value, pull = self._pullback(f, x)
         return value, dense.by_rows(lambda seeds, _: pull(seeds), value, x, chunk=1)
 
-    def value_and_gradient(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
+    def value_and_gradient(self, f: Unary, x: object, /) -> tuple[Any, Any]:
         if self.mode == "forward":
             value, gradient = self.value_and_jacobian(_scalar_valued(f), x)
             return real_scalar(value, f), gradient
@@ -78,22 +79,22 @@ class Backend:
         seeds = [spec.dtype.type(1) for spec in Leaves(*flatten(value)).specs]
         return real_scalar(value, f), Leaves(*flatten(x)).tangent(pull(seeds))
 
-    def value_and_derivative(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
+    def value_and_derivative(self, f: Unary, x: object, /) -> tuple[Any, Any]:
         return self.value_and_jacobian(f, x)
 
-    def jacobian(self, f: Unary, x: Any, /) -> Any:
+    def jacobian(self, f: Unary, x: object, /) -> Any:
         return self.value_and_jacobian(f, x)[1]
 
-    def gradient(self, f: Unary, x: Any, /) -> Any:
+    def gradient(self, f: Unary, x: object, /) -> Any:
         return self.value_and_gradient(f, x)[1]
 
-    def derivative(self, f: Unary, x: Any, /) -> Any:
+    def derivative(self, f: Unary, x: object, /) -> Any:
         return self.value_and_derivative(f, x)[1]
 
-    def hessian(self, f: Unary, x: Any, /) -> Any:
+    def hessian(self, f: Unary, x: object, /) -> Any:
         return self._outer().jacobian(lambda point: self.gradient(f, point), x)
 
-    def hvp(self, f: Unary, x: Any, v: Any, /) -> Any:
+    def hvp(self, f: Unary, x: object, v: object, /) -> Any:
         return self._outer()._along(lambda point: self.gradient(f, point), x, v)
 
     def fallback(self) -> Backend:
@@ -116,7 +117,7 @@ class Backend:
                 "implement the other product."
             )
 
-    def _along(self, gradient: Unary, x: Any, v: Any) -> Any:
+    def _along(self, gradient: Unary, x: object, v: object) -> object:
         """A Hessian is symmetric, so either product with it will do."""
         inputs = Leaves(*flatten(x))
         seeds = inputs.read_tangent(v, "v")
@@ -124,7 +125,7 @@ class Backend:
             return inputs.tangent(self._push(gradient, x, seeds)[1])
         return inputs.tangent(self._pullback(gradient, x)[1](seeds))
 
-    def _push(self, f: Unary, x: Any, seeds: Parts) -> tuple[Any, Parts]:
+    def _push(self, f: Unary, x: object, seeds: Parts) -> tuple[Any, Parts]:
         """`jvp` for containers, and with its result checked."""
         pieces = _Pieces(f, x)
         args = tuple(pieces.inputs.values)
@@ -136,7 +137,7 @@ class Backend:
         parts = [self._fitted(tangent, value, "jvp") for value, tangent in found]
         return pieces.value([value for value, _ in found]), parts
 
-    def _pullback(self, f: Unary, x: Any) -> tuple[Any, Callable[[Parts], Parts]]:
+    def _pullback(self, f: Unary, x: object) -> tuple[Any, Callable[[Parts], Parts]]:
         """`vjp` for containers, and with its results checked."""
         if self.mode == "forward" and type(self).vjp is Backend.vjp:
             # The generic one takes containers itself, and must see the result's true dtypes.
@@ -165,7 +166,7 @@ class Backend:
 
         return pieces.value([value for value, _ in found]), pull
 
-    def _fitted(self, tangent: Any, value: Any, method: str) -> Any:
+    def _fitted(self, tangent: Array, value: Array, method: str) -> Array:
         if tangent is None:
             return None
         tangent, spec = as_array(tangent), Spec.of(as_array(value))
@@ -180,14 +181,14 @@ class Backend:
 class _Pieces(HoldsUsersValues):
     """`f` as functions from the float leaves of `x` to one float leaf of its result each."""
 
-    def __init__(self, f: Unary, x: Any) -> None:
+    def __init__(self, f: Unary, x: object) -> None:
         self.f, self.inputs = f, Leaves(*flatten(x))
         self.leaves: list[Any] = []
         self.structure = LEAF
         self.positions: list[int] | None = None  # of the float leaves, known from the first call
 
     def piece(self, number: int) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
+        def call(*args: Any) -> object:
             leaves, structure = flatten(self.f(self.inputs.replaced(args)))
             if self.positions is None:
                 self.leaves, self.structure = leaves, structure
@@ -212,7 +213,7 @@ class _Pieces(HoldsUsersValues):
         return self.structure.build(leaves)
 
 
-def _has_derivative(leaf: Any) -> bool:
+def _has_derivative(leaf: object) -> bool:
     """Also true of object arrays, and of the arrays of another framework."""
     if isinstance(leaf, (np.ndarray, np.generic)):
         return leaf.dtype.kind in "fcO"
@@ -220,7 +221,7 @@ def _has_derivative(leaf: Any) -> bool:
 
 
 def _scalar_valued(f: Unary) -> Unary:
-    def checked(x: Any) -> Any:
+    def checked(x: object) -> object:
         value = f(x)
         if flatten(value)[1] is not LEAF or getattr(value, "shape", ()) != () or value is None:
             real_scalar(value, f)  # raises, before a whole Jacobian is computed
@@ -229,7 +230,7 @@ def _scalar_valued(f: Unary) -> Unary:
     return checked
 
 
-def _real_vector(value: Any, specs: list[Spec]) -> Any:
+def _real_vector(value: object, specs: list[Spec]) -> Array:
     """The real coordinates of a value. ComplexStep makes real leaves complex, so `specs` decide."""
     floats = zip(Leaves(*flatten(map_leaves(unbox_objects, value))).values, specs, strict=True)
     parts = [[y.real, y.imag] if spec.dtype.kind == "c" else [y] for y, spec in floats]

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from gradrules.arrays.views import mark_stale
+from gradrules.arrays.views import ArrayBox, mark_stale
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import Box, concrete, this_thread
 from gradrules.core.operands import is_number, unbox_objects
@@ -47,7 +47,9 @@ class Checkpoint(Entry):
     The call runs on the tape itself both times, so tracked values in its closure need no care.
     """
 
-    def __init__(self, tape: Tape, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, tape: Tape, f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
         self.tape, self.f, self.line = tape, f, user_line()
         # The tape restores its own arrays on the way back.
         self.arguments = map_leaves(
@@ -58,7 +60,7 @@ class Checkpoint(Entry):
         self.outputs: list[Any] = []
         self.values: list[Any] = []
 
-    def _record(self, f: Function, call: Any) -> tuple[Any, list[Entry], list[Box]]:
+    def _record(self, f: Function, call: Sequence[Any]) -> tuple[Any, list[Entry], list[Box]]:
         """The result, the entries that it added, and the views whose nodes are among them."""
         tape = self.tape
         start, outer_views = len(tape.entries), tape.refreshed
@@ -74,7 +76,7 @@ class Checkpoint(Entry):
             outer_views += views
         return result, tape.entries[start:], views
 
-    def run(self, args: Any, kwargs: Any) -> Any:
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result, entries, views = self._record(self.f, (args, kwargs))
         inside = set(_nodes(entries))
         if any(type(e) is Write and e.root._slot not in inside for e in entries):
@@ -149,9 +151,8 @@ class Checkpoint(Entry):
         )
 
 
-def _root(value: Any) -> Any:
-    view = getattr(value, "_view", None)
-    return value if view is None else view.root
+def _root(value: Box) -> Box:
+    return value._root if isinstance(value, ArrayBox) else value
 
 
 def _nodes(entries: Sequence[Entry]) -> Iterator[Node]:

@@ -12,6 +12,7 @@ import numpy as np
 from gradrules.core.containers import flatten
 from gradrules.core.operands import is_inexact, is_number, shape_of
 from gradrules.core.tangents import Spec
+from gradrules.core.values import Array
 from gradrules.errors import ArgumentError
 from gradrules.operators.arguments import Leaves, fresh
 from gradrules.operators.products import Parts
@@ -98,7 +99,7 @@ def _responses(
 
 
 def by_columns(
-    product: Callable[[Parts, int | None], tuple[Any, Parts]], x: Any, chunk: int
+    product: Callable[[Parts, int | None], tuple[Any, Parts]], x: object, chunk: int
 ) -> tuple[Any, Any]:
     """The value and the Jacobian, where `product` gives the value and pushes tangents forward."""
     inputs = Leaves(*flatten(x))
@@ -122,7 +123,7 @@ def by_columns(
     return values[0], _nested(blocks, values[0], inputs)
 
 
-def by_rows(product: Product, value: Any, x: Any, chunk: int) -> Any:
+def by_rows(product: Product, value: object, x: object, chunk: int) -> object:
     """The Jacobian, where `product` pulls cotangents back."""
     inputs, outputs = Leaves(*flatten(x)), Leaves(*flatten(value)).specs
     check_size(coordinates(outputs), coordinates(inputs.specs))
@@ -148,11 +149,11 @@ def _combined(parts: list[Any], conjugate: bool = False) -> Any:
     return np.conjugate(real) if conjugate else real
 
 
-def _outputs_first(block: Any, input_ndim: int) -> Any:
+def _outputs_first(block: Array, input_ndim: int) -> Array:
     return np.transpose(block, (*range(input_ndim, block.ndim), *range(input_ndim)))
 
 
-def _nested(blocks: list[list[Any]], value: Any, inputs: Leaves) -> Any:
+def _nested(blocks: list[list[Any]], value: object, inputs: Leaves) -> object:
     """The output's container, holding the input's container for each of its numbers."""
     leaves, structure = flatten(value)
     rows = iter(blocks)
@@ -170,7 +171,7 @@ def _nested(blocks: list[list[Any]], value: Any, inputs: Leaves) -> Any:
     return structure.build(results)
 
 
-def _finished(block: Any, x: Any) -> Any:
+def _finished(block: Array, x: Array) -> Array:
     """In the argument's precision, and a float where both it and the output are scalars."""
     dtype = np.result_type(x.dtype, np.complex64) if block.dtype.kind == "c" else x.dtype
     block = block if block.dtype == dtype else block.astype(dtype)

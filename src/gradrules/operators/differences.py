@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.operands import as_array
+from gradrules.core.values import Array
 from gradrules.errors import ArgumentError, name_of
 from gradrules.operators.backend import Backend
 
 
-def at_step(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], step: Any) -> Any:
+def at_step(
+    f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], step: object
+) -> Any:
     """`f` at new arrays, which it may write to."""
     point = []
     for x, t in zip(args, tangents, strict=True):
@@ -26,7 +29,7 @@ def _precision(values: Sequence[Any]) -> float:
     return max(float(np.finfo(value.dtype).eps) for value in values)
 
 
-def safe_step(args: Sequence[Any], tangents: Sequence[Any], floor: float) -> Any:
+def safe_step(args: Sequence[Any], tangents: Sequence[Any], floor: float) -> Array:
     """The step that moves no element by more than its size, taken as at least `floor`."""
     rates = [
         np.max(np.abs(t) / np.where(x == 0, 1, np.maximum(np.abs(x), floor)), initial=0)
@@ -36,7 +39,9 @@ def safe_step(args: Sequence[Any], tangents: Sequence[Any], floor: float) -> Any
     return 1 / np.where(fastest > 0, fastest, 1)[()]
 
 
-def slope(f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], value: Any) -> Any:
+def slope(
+    f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], value: Any
+) -> tuple[Any, ...]:
     """A directional derivative by extrapolated central differences, with a bound on its error.
 
     Small arguments may or may not set the scale on which `f` varies, so both are tried.

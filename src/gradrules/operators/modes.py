@@ -28,7 +28,7 @@ class _Native(Backend):
         value, parts = self._push(lambda xs: f(*xs), tuple(args), seeds)
         return value, Leaves(*flatten(value)).tangent(parts)
 
-    def _push(self, f: Unary, x: Any, seeds: Parts) -> tuple[Any, Parts]:
+    def _push(self, f: Unary, x: object, seeds: Parts) -> tuple[Any, Parts]:
         return push(f, x, seeds)
 
 
@@ -41,11 +41,11 @@ class Reverse(_Native):
     def vjp(self, f: Callable[..., Any], /, *args: Any) -> tuple[Any, Pullback]:
         return pullback_of(self, lambda xs: f(*xs), args)
 
-    def _pullback(self, f: Unary, x: Any) -> tuple[Any, Callable[[Parts], Parts]]:
+    def _pullback(self, f: Unary, x: object) -> tuple[Any, Callable[[Parts], Parts]]:
         recording = Recording(f, x)
         return recording.value, recording.pull
 
-    def _push(self, f: Unary, x: Any, seeds: Parts) -> tuple[Any, Parts]:
+    def _push(self, f: Unary, x: object, seeds: Parts) -> tuple[Any, Parts]:
         recording = Recording(f, x)
         found = recording.push(seeds)
         check_push(lambda: recording, seeds, found, None)
@@ -129,7 +129,7 @@ class Automatic(Reverse):
         backend = Reverse() if rows < columns else Forward(dense.chunk_for(largest + columns))
         return backend.value_and_jacobian(f, x)
 
-    def _along(self, gradient: Unary, x: Any, v: Any) -> Any:
+    def _along(self, gradient: Unary, x: object, v: object) -> object:
         return Forward()._along(gradient, x, v)
 
 
@@ -138,7 +138,7 @@ def pullback_of(backend: Backend, f: Unary, x: tuple[Any, ...]) -> tuple[Any, Pu
     value, pull = backend._pullback(f, x)
     inputs, outputs = Leaves(*flatten(x)), Leaves(*flatten(value))
 
-    def pullback(cotangent: Any) -> Any:
+    def pullback(cotangent: object) -> Any:
         return inputs.tangent(pull(outputs.read_tangent(cotangent, "the cotangent")))
 
     return value, pullback
@@ -153,7 +153,7 @@ class _Measuring(Dual):
         return result
 
 
-def measure(f: Unary, x: Any) -> tuple[int, int]:
+def measure(f: Unary, x: object) -> tuple[int, int]:
     """The sizes of `f(x)` and of the largest array on the way, from a pass with no tangents."""
     inputs = Leaves(*flatten(x))
     with unrecorded(), _Measuring() as dual:
@@ -161,7 +161,7 @@ def measure(f: Unary, x: Any) -> tuple[int, int]:
     return dense.coordinates(result.specs), dual.largest
 
 
-def check_backend_type(backend: Any) -> Backend:
+def check_backend_type(backend: object) -> Backend:
     if not isinstance(backend, Backend):
         raise ArgumentError(
             f"a backend is an instance of gr.Backend, such as gr.Forward(), not {backend!r}."

@@ -56,7 +56,7 @@ class Spread(Backend):
         with contextlib.closing(self._run(backend, f, x, rows, chunk)) as found:
             return value, dense.by_rows(lambda *_: next(found), value, x, chunk)
 
-    def _plan(self, f: Unary, x: Any, columns: int) -> tuple[Backend, int]:
+    def _plan(self, f: Unary, x: object, columns: int) -> tuple[Backend, int]:
         """The backend that the tasks use, and how many seeds one pass carries."""
         backend = self._backend
         if not isinstance(backend, (Forward, Reverse)):
@@ -78,7 +78,7 @@ class Spread(Backend):
         return backend, min(dense.chunk_for(largest + columns), -(-seeds // _CHUNKS))
 
     def _run(
-        self, backend: Backend, f: Unary, x: Any, seeds: int, chunk: int
+        self, backend: Backend, f: Unary, x: object, seeds: int, chunk: int
     ) -> Generator[Any, None, None]:
         """The product with each chunk of unit seeds, in order."""
         passes = max(1, -(-seeds // (chunk * _MAX_TASKS)))
@@ -117,7 +117,7 @@ def _tqdm() -> Any:
 
 
 def _products(
-    rules: NumpyRules, backend: Backend, f: Unary, x: Any, first: int, chunk: int, passes: int
+    rules: NumpyRules, backend: Backend, f: Unary, x: object, first: int, chunk: int, passes: int
 ) -> list[Any]:
     f = copy.copy(f)  # it keeps the aux of its latest call, which threads must not share
     product: Callable[[Parts, int | None], Any]

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradrules.core.containers import flatten
 from gradrules.core.levels import concrete, is_differentiating
+from gradrules.core.values import Array
 from gradrules.operators.arguments import Leaves, as_output, untracked
 from gradrules.traces.batch import Batch
 from gradrules.traces.debug import NanSearch, debugging, fault_in, is_debugging, raise_blame
@@ -136,14 +137,14 @@ def check_push(
     raise_blame(recording.tape, masked_pass, forward=True)
 
 
-def _like(seed: Any, value: Any) -> Any:
+def _like(seed: Array | None, value: object) -> Array | None:
     """A tangent is an array where its value is, and is never the user's own."""
     if seed is None or not isinstance(value, np.ndarray):
         return seed[()] if isinstance(seed, np.ndarray) else seed
     return seed if seed.shape else np.copy(seed)
 
 
-def _without_nan(tangent: Any, other: Any) -> Any:
+def _without_nan(tangent: Array, other: Array) -> Array:
     if tangent is None:
         return None
     return np.where(np.isnan(tangent), 0 if other is None else other, tangent)

@@ -12,6 +12,7 @@ from gradrules.arrays.views import assign
 from gradrules.core.containers import Provisional, flatten
 from gradrules.core.levels import is_tracked, recording_trace
 from gradrules.core.operands import as_array, is_number
+from gradrules.core.values import Array, Plain
 from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, as_output, untracked
@@ -50,21 +51,21 @@ class Sparse(Backend):
     def fallback(self) -> Backend:
         return Sparse((self.inner or Forward()).fallback(), self.pattern)
 
-    def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
+    def value_and_jacobian(self, f: Unary, x: object, /) -> tuple[Any, Any]:
         imported = self._first._imported(f)
         return self._matrix(imported, imported, x, self.inner if imported is f else Reverse())
 
-    def hessian(self, f: Unary, x: Any, /) -> Any:
+    def hessian(self, f: Unary, x: object, /) -> Any:
         outer = None if self.inner is None else self.inner._outer()
         structure = lambda point: Reverse().gradient(self._first._imported(f), point)  # noqa: E731
         return self._matrix(lambda point: self._first.gradient(f, point), structure, x, outer)[1]
 
-    def _matrix(self, f: Unary, alike: Unary, x: Any, by: Backend | None) -> tuple[Any, Any]:
+    def _matrix(self, f: Unary, alike: Unary, x: object, by: Backend | None) -> tuple[Any, Any]:
         """`alike` is the same function, in a form whose dependence can be followed."""
         inputs = Leaves(*flatten(x))
         point = _ravelled(inputs.values)
 
-        def flat(vector: Any) -> Any:
+        def flat(vector: Array) -> Any:
             return _ravelled(flatten(f(inputs.replaced(_split(vector, inputs))))[0])
 
         if self.pattern is None:
@@ -100,7 +101,7 @@ class Sparse(Backend):
         )._when_rebuilt()
 
 
-def _csr(*args: Any, **kwargs: Any) -> Any:
+def _csr(*args: object, **kwargs: object) -> Any:
     try:
         from scipy.sparse import csr_array
     except ImportError as error:
@@ -112,9 +113,9 @@ def _csr(*args: Any, **kwargs: Any) -> Any:
 class Compressed(Provisional):
     """A `csr_array` whose entries `prepare` is tracing. Each replay builds the real one."""
 
-    data: Any
-    indices: Any
-    indptr: Any
+    data: Array
+    indices: Plain
+    indptr: Plain
     shape: tuple[int, int]
 
     def _when_rebuilt(self) -> Any:
@@ -132,7 +133,7 @@ def _ravelled(leaves: list[Any]) -> Any:
     return arrays[0] if len(arrays) == 1 else np.concatenate([np.zeros(0, np.float16), *arrays])
 
 
-def _split(vector: Any, inputs: Leaves) -> list[Any]:
+def _split(vector: Array, inputs: Leaves) -> list[Any]:
     parts, start = [], 0
     for value in inputs.values:
         part = np.reshape(vector[start : (start := start + value.size)], value.shape)
@@ -157,7 +158,7 @@ def _detect(f: Unary, inputs: Leaves) -> tuple[Any, Any]:
     return value, _csr((np.ones(len(members), bool), members, indptr), shape=(len(rows), size))
 
 
-def colour_rows(pattern: Any) -> Any:
+def colour_rows(pattern: Any) -> Plain:
     """Greedy colours for the rows of a CSR pattern, so that rows of one colour share no column."""
     used = [0] * pattern.shape[1]  # for each column, its colours as bits
     indices, colours = pattern.indices.tolist(), []
@@ -187,7 +188,7 @@ def _rows_for_reverse(pattern: Any, by: Backend | None) -> Any:
     return lengths > min(reversed(limits), key=colours)
 
 
-def _entries(f: Unary, x: Any, pattern: Any, by: Backend | None) -> Any:
+def _entries(f: Unary, x: Array, pattern: Any, by: Backend | None) -> Array:
     rows, columns = np.repeat(np.arange(pattern.shape[0]), np.diff(pattern.indptr)), pattern.indices
     reverse = _rows_for_reverse(pattern, by)
     data = np.zeros(len(rows), x.dtype)
@@ -205,7 +206,7 @@ def _entries(f: Unary, x: Any, pattern: Any, by: Backend | None) -> Any:
     return data
 
 
-def _columns(f: Unary, x: Any, colours: Any, by: Backend) -> Any:
+def _columns(f: Unary, x: Array, colours: Plain, by: Backend) -> Any:
     """For each colour, the sum of the Jacobian's columns that have it."""
     count = colours.max() + 1
     if by._uses_traces:
@@ -216,15 +217,15 @@ def _columns(f: Unary, x: Any, colours: Any, by: Backend) -> Any:
     )
 
 
-def _places(mask: Any) -> Any:
+def _places(mask: Plain) -> object:
     return ... if mask.all() else np.flatnonzero(mask)
 
 
-def _sums(values: Any, groups: Any, count: int) -> Any:
+def _sums(values: Array, groups: Plain, count: int) -> Any:
     return assign(np.zeros(count, values.dtype), groups, values, add=True)
 
 
-def _probe(f: Unary, x: Any, pattern: Any, data: Any, by: Backend) -> None:
+def _probe(f: Unary, x: Array, pattern: Any, data: Array, by: Backend) -> None:
     """An entry outside the pattern is lost, and spoils others. A random product shows it."""
     (m, n), columns = pattern.shape, pattern.indices
     rows = np.repeat(np.arange(m), np.diff(pattern.indptr))

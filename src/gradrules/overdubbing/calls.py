@@ -10,7 +10,7 @@ import itertools
 import math
 import sys
 import types
-from collections.abc import Callable, Iterator, ValuesView
+from collections.abc import Callable, Iterator, Sequence, ValuesView
 from typing import Any
 
 import numpy as np
@@ -155,7 +155,7 @@ def _builtin(f: object) -> Operation | None:
     return op if op is not None and op.needs_wrapper else None
 
 
-def _rewritten_function(f: Any) -> Any:
+def _rewritten_function(f: Function) -> Function:
     code = rewritten(f.__code__, f.__globals__)
     if code is f.__code__:
         return f
@@ -166,7 +166,7 @@ def _rewritten_function(f: Any) -> Any:
     return new
 
 
-def _call_as_it_is(f: Any, reason: str, /, *args: Any, **kwargs: Any) -> Any:
+def _call_as_it_is(f: Function, reason: str, /, *args: object, **kwargs: object) -> Any:
     try:
         return f(*map(twins_inside, exposed(args)), **twins_inside(exposed(kwargs)))
     except EscapeError as error:
@@ -174,11 +174,11 @@ def _call_as_it_is(f: Any, reason: str, /, *args: Any, **kwargs: Any) -> Any:
         raise
 
 
-def _call_ruled(rules: RuleSet, /, *args: Any, **kwargs: Any) -> Any:
+def _call_ruled(rules: RuleSet, /, *args: object, **kwargs: object) -> object:
     return rules.call(twins_inside(args), twins_inside(kwargs))
 
 
-def _constructor(cls: type) -> Any:
+def _constructor(cls: type) -> Function:
     init = inspect.getattr_static(cls, "__init__")
     if type(cls).__call__ is not type.__call__ or type(init) is not types.FunctionType:
         return cls
@@ -189,7 +189,7 @@ def _constructor(cls: type) -> Any:
     else:
         init = resolve(init)
 
-    def construct(*args: Any, **kwargs: Any) -> Any:
+    def construct(*args: object, **kwargs: object) -> object:
         new: Any = cls.__new__
         instance = new(cls) if new is object.__new__ else resolve(new)(cls, *args, **kwargs)
         if type(instance) is cls:
@@ -201,7 +201,7 @@ def _constructor(cls: type) -> Any:
     return construct
 
 
-def _init_dataclass(instance: Any, /, *args: Any, **kwargs: Any) -> None:
+def _init_dataclass(instance: Any, /, *args: object, **kwargs: object) -> None:
     """The generated `__init__` has no source, and would call the original `__post_init__`."""
     cls = type(instance)
     given = inspect.signature(cls.__init__).bind(instance, *args, **kwargs).arguments
@@ -219,7 +219,7 @@ def _init_dataclass(instance: Any, /, *args: Any, **kwargs: Any) -> None:
     resolve(instance.__post_init__)(*extra)
 
 
-def users_method(value: Any, name: str) -> Any:
+def users_method(value: object, name: str) -> Function | None:
     """A special method that is worth rewriting, bound; else None."""
     kind = type(value)
     if isinstance(value, (Box, float)) or kind is np.ndarray or not is_users(kind):
@@ -228,18 +228,18 @@ def users_method(value: Any, name: str) -> Any:
     return types.MethodType(resolve(method), value) if type(method) is types.FunctionType else None
 
 
-def _call_special(f: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_special(f: Function, /, *args: object, **kwargs: object) -> object:
     if len(args) == 1 and (method := users_method(args[0], _SPECIAL_METHODS[id(f)])) is not None:
         return f(method()) if f is iter else method()
     return _adapted(f)(*args, **kwargs)
 
 
-def _call_numpy_with_functions(f: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_numpy_with_functions(f: Any, /, *args: object, **kwargs: object) -> Any:
     args, kwargs = _calling(f, args, kwargs)
     return call_numpy(f, *args, **kwargs)
 
 
-def _calling(f: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _calling(f: object, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The arguments, with functions that `f` will call overdubbed."""
     if package_of(f) == "concurrent" and name_of(f).endswith(("map", "submit")) and args[1:]:
         if type(args[0]).__name__ == "ThreadPoolExecutor":
@@ -279,7 +279,7 @@ def _adapted(f: Any) -> Any:
     return functools.partial(_call_other, f)
 
 
-def _call_builtin(op: Operation, /, *args: Any, **kwargs: Any) -> Any:
+def _call_builtin(op: Operation, /, *args: object, **kwargs: Any) -> object:
     if twins and args and package_of(type(args[0])) == "scipy":  # it may have kept such an array
         kept = vars(exposed(args[0])) if hasattr(args[0], "__dict__") else {}
         if first_box((kept.get("args"), kept.get("kwds"))) is not None:  # a frozen distribution
@@ -290,7 +290,7 @@ def _call_builtin(op: Operation, /, *args: Any, **kwargs: Any) -> Any:
     return op.function(*args, **kwargs)
 
 
-def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> object:
     if id(f) in _ITERATE:
         args = tuple(arg if f is reversed else iterable(arg) for arg in args)
     elif id(f) in _COMBINE and args and isinstance(args[0], (Iterator, ValuesView)):
@@ -336,12 +336,14 @@ def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.singledispatch
-def for_asarray(value: object) -> Any:
+def for_asarray(value: object) -> object:
     """Extension point for `rules`: the array in an object that only `np.asarray` may take apart."""
     return value
 
 
-def _vectorized(function: Any, options: Any, args: Any, kwargs: Any) -> Any:
+def _vectorized(
+    function: Function, options: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     if kwargs or options.excluded:
         return options(*args, **kwargs)
     arrays = np.broadcast_arrays(*map(as_array, args))
@@ -374,7 +376,7 @@ class Overdubbed(Transformed, HoldsUsersValues):
     def __repr__(self) -> str:
         return f"<overdubbed {name_of(self._function)}>"
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
@@ -385,7 +387,7 @@ class Overdubbed(Transformed, HoldsUsersValues):
             else (Overdubbed, (self._function,))
         )
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: object) -> Any:
         return twins_inside(resolve(self._function)(*args, **kwargs))
 
     def _around(self, change: Callable[[Function], Function]) -> Function:

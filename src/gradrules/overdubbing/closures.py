@@ -43,7 +43,7 @@ class Closure:
 
         return Copier(self._reachable, _at_leaves(fill)).copy(self._template)
 
-    def for_solving(self, values: Sequence[Any]) -> Any:
+    def for_solving(self, values: Sequence[Any]) -> object:
         """The first solve shares all that holds no box, so that the caller's logs get filled."""
         return self._original.pop() if self._original else self(values)
 
@@ -53,7 +53,7 @@ def close(value: object) -> tuple[Closure, list[Any]]:
     taken: list[object] = []
     plain: dict[int, Any] = {}
 
-    def take(leaf: object) -> Any:
+    def take(leaf: object) -> object:
         seen = unbox_objects(twin_or_self(leaf))
         if not isinstance(seen, Box):
             return own_copy(leaf)
@@ -69,7 +69,7 @@ def close(value: object) -> tuple[Closure, list[Any]]:
 
 
 def _at_leaves(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def exchange(value: object) -> Any:
+    def exchange(value: object) -> object:
         if issubclass(type(value), (Box, np.ndarray, _Gap)):
             return change(value)
         if type(value) is FunctionType:  # rules are found by its identity

@@ -9,6 +9,7 @@ from gradrules.arrays.protocols import call_function, position_of_out
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box
 from gradrules.core.operands import as_array, as_operand, dtype_of, first_box, unbox_objects
+from gradrules.core.values import Function
 from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside, writable
 
 DISPATCHER = type(np.sum)
@@ -22,7 +23,7 @@ _TAKE_SEQUENCES = {
 }
 
 
-def _as_one_array(value: Any) -> Any:
+def _as_one_array(value: object) -> Any:
     found = first_box(value) if type(value) in (list, tuple) else None
     if found is None or dtype_of(found).kind not in "fc":  # a traced shape is no array
         return value
@@ -32,7 +33,7 @@ def _as_one_array(value: Any) -> Any:
         return value
 
 
-def call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_numpy(f: Function, /, *args: object, **kwargs: object) -> object:
     """NumPy's own dispatch would miss boxes in lists and options, and cannot fill a plain array."""
     if not twins and not kwargs and args and isinstance(args[0], Box):
         if len(args) == 1 or (_NUMBERS.issuperset(map(type, args[1:])) and f not in _WRITERS):
@@ -67,7 +68,7 @@ def call_numpy(f: Any, /, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def call_array_method(array: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_array_method(array: object, name: str, /, *args: Any, **kwargs: object) -> object:
     args, kwargs = twins_inside(args), twins_inside(kwargs)
     array = (
         writable(array, map_leaves(unbox_objects, args))

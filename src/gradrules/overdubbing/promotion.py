@@ -19,6 +19,7 @@ from gradrules.core.levels import Box, Trace, concrete, top_trace
 from gradrules.core.operands import dtype_of
 from gradrules.core.operation import find_operation, operation
 from gradrules.core.tangents import Scatter
+from gradrules.core.values import Array, Plain
 from gradrules.errors import EscapeError
 from gradrules.overdubbing.syntax import in_runtime
 from gradrules.tracked import TrackedArray
@@ -26,7 +27,7 @@ from gradrules.tracked import TrackedArray
 twins: dict[int, Twin] = {}  # by the id of the array that owns the memory, which the twin keeps
 
 
-def window(array: Any, *, shape: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> Any:
+def window(array: Any, *, shape: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> Plain:
     """A view by its place among the elements in C order."""
     size = array.itemsize
     layout = offset * size, [stride * size for stride in strides]
@@ -37,7 +38,7 @@ WINDOW = operation(window)
 
 
 @builtin.grad(WINDOW, linear=True, rearranges=True, selects=True, view=True)
-def _window_rule(array: Any, **layout: Any) -> Any:
+def _window_rule(array: Array, **layout: Any) -> tuple[Any, ...]:
     whole = array.shape
 
     def pullback(g: Any) -> Any:
@@ -132,7 +133,7 @@ def with_twin_inside(value: object) -> Any:
     )
 
 
-def twins_inside(value: Any) -> Any:
+def twins_inside(value: object) -> Any:
     """`twin_or_self` for each leaf. A container in which nothing changes keeps its identity."""
     if not twins:
         return value
@@ -146,7 +147,7 @@ def twins_inside(value: Any) -> Any:
     )
 
 
-def writable(array: Any, *incoming: Any) -> Any:
+def writable(array: object, *incoming: object) -> Any:
     """What to write into, so that the boxes among `incoming` are kept."""
     array = twin_or_self(array)
     if type(array) is not np.ndarray and type(array) is not TrackedArray:

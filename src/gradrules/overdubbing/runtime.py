@@ -15,6 +15,7 @@ from gradrules.core.levels import holds_tracked, is_tracked, live_traces, top_tr
 from gradrules.core.operands import as_array, first_box, unbox_objects
 from gradrules.core.operation import find_operation
 from gradrules.core.ownership import is_users
+from gradrules.core.values import Function, Operand
 from gradrules.errors import ArgumentError, NoRuleError, package_of
 from gradrules.overdubbing.calls import Overdubbed, iterable, resolve, users_method
 from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside, writable
@@ -47,7 +48,7 @@ def _is_sparse(value: Any) -> bool:
 def _binary(name: str) -> Callable[[Any, Any], Any]:
     python = getattr(operator, f"__{name}__")
 
-    def apply(a: Any, b: Any) -> Any:
+    def apply(a: object, b: object) -> Any:
         if twins:
             a, b = twin_or_self(a), twin_or_self(b)
         if type(a) in _NUMERIC and type(b) in _NUMERIC:
@@ -57,7 +58,7 @@ def _binary(name: str) -> Callable[[Any, Any], Any]:
     return apply
 
 
-def _with_objects(name: str, python: Any, a: Any, b: Any) -> Any:
+def _with_objects(name: str, python: Function, a: object, b: object) -> object:
     for mine, other in ((a, b), (b, a)):
         from_scipy = package_of(other.__class__) == "scipy"  # or standing in for such an object
         if live_traces and from_scipy and first_box(mine) is not None:
@@ -83,7 +84,7 @@ def _with_objects(name: str, python: Any, a: Any, b: Any) -> Any:
 def _in_place(name: str) -> Callable[[Any, Any], Any]:
     python, binary = getattr(operator, f"__i{name}__"), _binary(name)
 
-    def apply(a: Any, b: Any) -> Any:
+    def apply(a: object, b: Any) -> Any:
         if type(a) in _ARRAYS:
             b = unbox_objects(twins_inside(b))
             python(writable(a, b), twin_or_self(b))
@@ -109,7 +110,7 @@ def _in_place(name: str) -> Callable[[Any, Any], Any]:
 def _unary(name: str) -> Callable[[Any], Any]:
     python = getattr(operator, name)
 
-    def apply(a: Any) -> Any:
+    def apply(a: object) -> Any:
         method = users_method(a, name)
         return python(twin_or_self(a)) if method is None else method()
 
@@ -149,7 +150,7 @@ for _node, _name in {"USub": "__neg__", "UAdd": "__pos__", "Invert": "__invert__
 
 
 @in_runtime
-def unpacked(value: Any, pattern: tuple[Any, ...]) -> Any:
+def unpacked(value: object, pattern: tuple[Any, ...]) -> Any:
     """What to unpack. The pattern has a tuple for each nested target, and "*" for a starred one."""
     if not live_traces:
         return value
@@ -178,22 +179,22 @@ class _Managed:
     def __enter__(self) -> Any:
         return self.enter()
 
-    def __exit__(self, *error: Any) -> Any:
+    def __exit__(self, *error: object) -> object:
         return self.leave(*error)
 
 
 @in_runtime
-def managed(value: Any) -> Any:
+def managed(value: Any) -> object:
     enter, leave = users_method(value, "__enter__"), users_method(value, "__exit__")
     return value if enter is None or leave is None else _Managed(enter, leave)
 
 
-class _Index:
-    def __getitem__(self, index: Any) -> Any:
+class _Subscript:
+    def __getitem__(self, index: Any) -> object:
         return index
 
 
-in_runtime(_Index(), "index")
+in_runtime(_Subscript(), "index")
 
 
 @in_runtime
@@ -219,7 +220,7 @@ def item(container: Any, key: Any) -> Any:
     return (twin_or_self(container) if twins else container)[key]
 
 
-def _set_item(container: Any, key: Any, value: Any) -> None:
+def _set_item(container: object, key: Any, value: object) -> None:
     if type(container) in _ARRAYS:
         value = unbox_objects(twins_inside(value))
         writable(container, value, key)[key] = twins_inside(value)
@@ -237,19 +238,21 @@ def _set_item(container: Any, key: Any, value: Any) -> None:
         twin_or_self(container)[key] = value
 
 
-class _Target:
+class _ItemTarget:
     __slots__ = ("container",)
 
     def __init__(self, container: Any) -> None:
         self.container = container
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         _set_item(self.container, key, value)
 
 
 @in_runtime
 def target(container: Any) -> Any:
-    return container if type(container) is list or type(container) is dict else _Target(container)
+    return (
+        container if type(container) is list or type(container) is dict else _ItemTarget(container)
+    )
 
 
 def _cached(member: Any, instance: Any) -> Any:
@@ -290,7 +293,7 @@ class _Owner:
             else resolve(member.fget)(value)
         )
 
-    def __setattr__(self, name: str, new: Any) -> None:
+    def __setattr__(self, name: str, new: Operand) -> None:
         value = object.__getattribute__(self, "value")
         cls: Any = type(value)
         if _is_sparse(value) and holds_tracked(twin_or_self(new)):
@@ -306,7 +309,7 @@ class _Owner:
 
 
 @in_runtime
-def owner(value: Any) -> Any:
+def owner(value: object) -> Any:
     """What to take an attribute from."""
     kind = type(value)
     if kind in _PLAIN_OWNERS:
@@ -330,11 +333,11 @@ class Augmenting:
     def __getattribute__(self, name: str) -> Any:
         return _Augmented(getattr(owner(object.__getattribute__(self, "value")), name))
 
-    def __setattr__(self, name: str, new: Any) -> None:
+    def __setattr__(self, name: str, new: object) -> None:
         setattr(owner(object.__getattribute__(self, "value")), name, new)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return _Augmented(item(object.__getattribute__(self, "value"), key))
 
-    def __setitem__(self, key: Any, new: Any) -> None:
+    def __setitem__(self, key: object, new: Operand) -> None:
         _set_item(object.__getattribute__(self, "value"), key, new)

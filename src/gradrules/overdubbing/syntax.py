@@ -122,7 +122,7 @@ def _with_runtime(code: CodeType) -> CodeType:
     return result
 
 
-def _is_marker(constant: Any) -> bool:
+def _is_marker(constant: object) -> bool:
     return type(constant) is str and constant == _RUNTIME
 
 

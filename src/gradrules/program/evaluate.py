@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from gradrules.program.ir import (
 )
 
 
-def evaluate(program: Block, args: Any, kwargs: dict[str, Any]) -> Any:
+def evaluate(program: Block, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     values = _bind(program, args, kwargs)
     last = program._last_uses()
     for position, step in enumerate(program):
@@ -49,7 +50,7 @@ def evaluate(program: Block, args: Any, kwargs: dict[str, Any]) -> Any:
     return program.structure.build(own_copy(substituted(ref, values)) for ref in program.outputs)
 
 
-def _bind(program: Block, args: Any, kwargs: dict[str, Any]) -> dict[Var, Any]:
+def _bind(program: Block, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[Var, Any]:
     expected, structure, orders = program.parameters
     leaves, given = flatten((args, dict(sorted(kwargs.items()))))
     paths = [f"{'args' if path[1] == '0' else 'kwargs'}{path[3:]}" for path in structure.paths()]
@@ -108,7 +109,7 @@ def _run(step: Step, values: dict[Var, Any]) -> Any:
     return operation(op).run_whole(args, kwargs)
 
 
-def _outputs(step: Step, result: Any) -> list[Any]:
+def _outputs(step: Step, result: object) -> list[Any]:
     if step.result is None:
         if step.outputs and type(result) in (float, complex, int, bool):
             result = step.outputs[0].dtype.type(result)

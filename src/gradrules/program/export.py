@@ -95,7 +95,7 @@ _LOOP = """\
 
 
 def export_c(
-    f: Callable[..., Any], /, *args: Any, name: str, directory: str | os.PathLike[str] = "."
+    f: Callable[..., Any], /, *args: object, name: str, directory: str | os.PathLike[str] = "."
 ) -> tuple[Path, Path]:
     """Write `f`, for arguments of these shapes and dtypes, as `name.c` and `name.h`.
 

@@ -16,7 +16,7 @@ import numpy as np
 from gradrules.core.containers import COMMON_LEAVES, Structure, flatten
 from gradrules.core.operands import dtype_of
 from gradrules.core.snapshots import identical
-from gradrules.core.values import Handle
+from gradrules.core.values import Handle, Plain
 from gradrules.errors import ArgumentError, name_of
 
 
@@ -45,7 +45,7 @@ class Var:
 COMMON_LEAVES.add(Var)
 
 
-def substituted(value: Any, values: dict[Var, Any]) -> Any:
+def substituted(value: object, values: dict[Var, Any]) -> Any:
     """An argument with its Vars looked up. A container with none of them keeps its identity."""
     leaves, structure = flatten(value)
     if not any(type(leaf) is Var and leaf in values for leaf in leaves):
@@ -68,7 +68,7 @@ def guard(value: Any, expected: Any) -> None:
         raise GuardMiss
 
 
-def identity(value: Any) -> Any:
+def identity(value: Plain) -> Plain:
     return value
 
 
@@ -80,7 +80,7 @@ class Result:
     leaves: tuple[Any, ...]  # Vars, and what must be the same at each replay
     checked: bool
 
-    def __call__(self, result: Any) -> list[Any]:
+    def __call__(self, result: object) -> list[Any]:
         """The values of the Vars."""
         leaves, structure = flatten(result)
         if not self.checked:
@@ -103,7 +103,7 @@ class Result:
         return values
 
 
-def is_traceable(value: Any) -> bool:
+def is_traceable(value: object) -> bool:
     """Whether a plain value can be a Var."""
     if type(value) is np.ndarray or isinstance(value, np.generic):
         return bool(value.dtype.kind in "biufc")
@@ -209,11 +209,11 @@ class Block:
             names[var] = _Name(f"v{len(names)}")
             return f"{names[var]}: {_type_text(var)}"
 
-        def show(value: Any) -> str:
+        def show(value: object) -> str:
             leaves, structure = flatten(value)
             return repr(structure.build(map(shown, leaves)))
 
-        def shown(leaf: Any) -> Any:
+        def shown(leaf: object) -> object:
             if type(leaf) is Var:
                 return names.get(leaf, _Name("?"))
             if type(leaf) is np.ndarray:

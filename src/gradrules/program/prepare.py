@@ -169,7 +169,7 @@ class Prepared(Transformed, Generic[P, R]):
             self._debug(result, args, kwargs)
         return result
 
-    def _debug(self, replayed: object, args: Any, kwargs: Any) -> None:
+    def _debug(self, replayed: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """A replay keeps no lines. An eager call finds the source, if it has the same fault."""
         eager = flatten(self._uncompiled(args, kwargs))[0]
         if fault_in(eager) is None:
@@ -179,7 +179,7 @@ class Prepared(Transformed, Generic[P, R]):
                 "traced (call .reset()), or one of its passes is wrong."
             )
 
-    def _inside(self, args: Any, kwargs: Any) -> Any:
+    def _inside(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Within another trace, the function is part of what is being traced."""
         if any(map(is_scratch, flatten((args, kwargs))[0])):
             args, kwargs = map_leaves(
@@ -188,7 +188,14 @@ class Prepared(Transformed, Generic[P, R]):
             )
         return self._function(*args, **kwargs)
 
-    def _miss(self, key: Any, inputs: list[Any], args: Any, kwargs: Any, tried: Any) -> Any:
+    def _miss(
+        self,
+        key: Sequence[Any],
+        inputs: list[Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tried: Sequence[Any],
+    ) -> Any:
         current = [variant for variant in tried if variant.is_current()]
         if len(current) >= MAX_TRACES:
             return self._eagerly(current, args, kwargs)
@@ -209,12 +216,14 @@ class Prepared(Transformed, Generic[P, R]):
         except GuardMiss:
             return traced_result
 
-    def _trace(self, args: Any, kwargs: Any) -> tuple[Program, Tracer, Any]:
+    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Tracer, Any]:
         with Tracer() as tracer:
             program, result = record(tracer, self._function, args, kwargs)
         return program, tracer, map_leaves(_plain_copy, result)
 
-    def _eagerly(self, tried: Sequence[Variant], args: Any, kwargs: Any) -> Any:
+    def _eagerly(
+        self, tried: Sequence[Variant], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> object:
         if not self._gave_up:
             self._gave_up = True
             warnings.warn(
@@ -226,7 +235,7 @@ class Prepared(Transformed, Generic[P, R]):
             )
         return self._uncompiled(args, kwargs)
 
-    def _uncompiled(self, args: Any, kwargs: Any) -> Any:
+    def _uncompiled(self, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if any(map(is_scratch, flatten((args, kwargs))[0])):
             return self._trace(args, kwargs)[2]
         args, kwargs = map_leaves(read_only, (args, kwargs))
@@ -288,7 +297,7 @@ def _culprit(variants: Sequence[Variant]) -> str:
     return f"the result of the call at {varying[0].line}" if varying else "the arguments' layout"
 
 
-def _enclosing_trace(args: Any, kwargs: Any) -> Trace | None:
+def _enclosing_trace(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace | None:
     for trace in reversed(this_thread.traces):
         if trace.closed is None:
             return trace
@@ -296,7 +305,7 @@ def _enclosing_trace(args: Any, kwargs: Any) -> Trace | None:
     return found if found is not None and found.closed is None else None
 
 
-def _plain_copy(leaf: Any) -> Any:
+def _plain_copy(leaf: object) -> object:
     leaf = concrete(leaf) if isinstance(leaf, Box) else leaf
     return leaf.copy() if type(leaf) is np.ndarray else leaf
 

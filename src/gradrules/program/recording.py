@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from gradrules.arrays.scratch import Scratch
 from gradrules.core.containers import COMMON_LEAVES, flatten, map_leaves
 from gradrules.core.levels import Box, Fence, concrete, decide
 from gradrules.core.operands import unbox_objects
+from gradrules.core.values import Function
 from gradrules.errors import ArgumentError
 from gradrules.program.ir import axis_order
 from gradrules.program.passes.pipeline import run_passes
@@ -20,7 +21,7 @@ from gradrules.program.tracer import Tracer, VerbatimTracer
 _ARRAY = np.ndarray
 
 
-def read_arguments(args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+def read_arguments(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
     """What a trace depends on, and the inputs of its replay."""
     key: list[Any] = []
     inputs: list[Any] = []
@@ -36,7 +37,7 @@ def read_arguments(args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
     return tuple(key), inputs
 
 
-def _read_argument(argument: Any, key: list[Any], inputs: list[Any]) -> None:
+def _read_argument(argument: object, key: list[Any], inputs: list[Any]) -> None:
     leaves, structure = flatten(argument)
     if type(argument) not in COMMON_LEAVES:
         key.append(structure)
@@ -58,7 +59,7 @@ def _read_argument(argument: Any, key: list[Any], inputs: list[Any]) -> None:
             inputs.append(value)
 
 
-def _input_of(leaf: Any) -> Any:
+def _input_of(leaf: object) -> Any:
     """A leaf's value if it is an input, and None if it is static."""
     value = decide(leaf.buffer if type(leaf) is Scratch else leaf)
     if type(value) in (_ARRAY, np.memmap) and value.dtype.kind in "biufc":
@@ -66,7 +67,7 @@ def _input_of(leaf: Any) -> Any:
     return value if type(value) in (float, complex) or isinstance(value, np.inexact) else None
 
 
-def _as_traced(argument: Any, tracer: Tracer) -> Any:
+def _as_traced(argument: object, tracer: Tracer) -> object:
     leaves, structure = flatten(argument)
     traced = list(leaves)
     for i, leaf in enumerate(leaves):
@@ -83,7 +84,9 @@ def _as_traced(argument: Any, tracer: Tracer) -> Any:
     return argument if unchanged else structure.build(traced)
 
 
-def record(tracer: Tracer, function: Any, args: Any, kwargs: Any) -> tuple[Program, Any]:
+def record(
+    tracer: Tracer, function: Function, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Program, Any]:
     args = tuple([_as_traced(arg, tracer) for arg in args])
     kwargs = {name: _as_traced(value, tracer) for name, value in kwargs.items()}
     leaves, structure = flatten((args, dict(sorted(kwargs.items()))))

@@ -11,6 +11,7 @@ import numpy as np
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Fence
 from gradrules.core.operands import dtype_of, is_number, shape_of
+from gradrules.core.values import Function
 from gradrules.errors import ArgumentError, count, describe
 from gradrules.program.ir import B, Block, Step, Var, guard, identity, substituted
 from gradrules.program.tracer import VerbatimTracer
@@ -44,7 +45,7 @@ def rewrite(program: B, change: Callable[[Step], Any]) -> B:
     return changed
 
 
-def _traced(function: Any, *args: Any) -> tuple[list[Step], list[Any]]:
+def _traced(function: Function, *args: object) -> tuple[list[Step], list[Any]]:
     """The steps and results of a call, in the forms that engines expect. Values are made up."""
     random = np.random.default_rng(0)
     with Fence(function, None), VerbatimTracer() as tracer, np.errstate(all="ignore"):
@@ -63,7 +64,7 @@ def _traced(function: Any, *args: Any) -> tuple[list[Step], list[Any]]:
     return part.steps, part.outputs
 
 
-def _check_forms(change: Any, step: Step, results: list[Any]) -> None:
+def _check_forms(change: Function, step: Step, results: list[Any]) -> None:
     if list(map(form_text, results)) != list(map(form_text, step.outputs)):
         raise ArgumentError(
             f"{describe(change)} replaced {step.name}, which gives "
@@ -73,7 +74,7 @@ def _check_forms(change: Any, step: Step, results: list[Any]) -> None:
         )
 
 
-def form_text(value: Any) -> str:
+def form_text(value: object) -> str:
     if type(value) is not Var and not is_number(value):
         return type(value).__name__
     return f"{dtype_of(value)} of shape {shape_of(value)}"

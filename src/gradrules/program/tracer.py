@@ -20,6 +20,7 @@ from gradrules.core.levels import ENDED, Box, Recorder, concrete, decide
 from gradrules.core.operands import unbox_objects
 from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation
 from gradrules.core.snapshots import identical, snapshot
+from gradrules.core.values import Function, Plain
 from gradrules.custom.foreign import call_plain
 from gradrules.errors import ArgumentError, EscapeError, is_ours, outside_frame, stack, user_line
 from gradrules.program.ir import Block, Result, Step, Var, guard, identity, is_traceable
@@ -47,7 +48,7 @@ class Tracer(Recorder):
         self.inputs.append(Var.of(value))
         return box(value, self, self.inputs[-1])
 
-    def finish(self, result: Any) -> Block:
+    def finish(self, result: object) -> Block:
         leaves, structure = flatten(result)
         for leaf, path in zip(leaves, structure.paths("the result"), strict=True):
             if not isinstance(leaf, _RESULTS):
@@ -67,7 +68,7 @@ class Tracer(Recorder):
     def note_layout(self) -> None:
         self.layout_matters = True
 
-    def _reference(self, leaf: Any) -> Any:
+    def _reference(self, leaf: object) -> object:
         """A leaf as a step's argument."""
         if isinstance(leaf, Box):
             if leaf._trace is self:
@@ -142,7 +143,7 @@ class Tracer(Recorder):
         self._add(Step(op.function, references, NO_KEYWORDS, (var,)))
         return TrackedScalar(result, self, var)
 
-    def _pin(self, args: Any) -> None:
+    def _pin(self, args: Sequence[Any]) -> None:
         """The function may catch the error that these arguments gave, and go another way."""
         map_leaves(decide, tuple(args))
 
@@ -159,7 +160,7 @@ class Tracer(Recorder):
                 return True
         return False
 
-    def process_operator(self, op: Operation, python: Any, args: Sequence[Any]) -> Any:
+    def process_operator(self, op: Operation, python: Function, args: Sequence[Any]) -> Any:
         for arg in args:
             if type(getattr(arg, "_value", arg)) not in _PYTHON_NUMBERS:
                 return self.process(op, args, {})
@@ -182,12 +183,16 @@ class Tracer(Recorder):
             return self.process(op, args, kwargs)  # its result's form needs no check
         return self._call(op.function, args, kwargs, sealed=False)
 
-    def process_primitive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def process_primitive(
+        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         if self.closed is not None:
             return call_plain(function, *map_leaves(decide, (tuple(args), kwargs)))
         return self._call(function, args, kwargs, sealed=True)
 
-    def _call(self, function: Any, args: Sequence[Any], kwargs: Any, sealed: bool) -> Any:
+    def _call(
+        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], sealed: bool
+    ) -> Any:
         """Record any function. Its arguments are read-only, since a write would go unrecorded."""
         everything = [*args, *kwargs.values()]
         references = [_map_data(self._reference, value) for value in everything]
@@ -204,7 +209,7 @@ class Tracer(Recorder):
         step.keep |= self._may_be_caught()
         return self._record(step, map_leaves(_own, result), checked=True)
 
-    def _record(self, step: Step, result: Any, checked: bool) -> Any:
+    def _record(self, step: Step, result: Any, checked: bool) -> object:
         kind = type(result)
         if not checked and (kind is np.ndarray or isinstance(result, np.generic)):
             var = Var(result.shape, result.dtype, kind is np.ndarray)
@@ -278,7 +283,7 @@ def _protected(code: types.CodeType) -> frozenset[int]:
     return frozenset(at for e in bytecode.exception_entries for at in range(e.start, e.end))
 
 
-def _map_data(function: Callable[[Any], Any], value: Any) -> Any:
+def _map_data(function: Callable[[Any], Any], value: object) -> object:
     """`map_leaves`, but a container with no arrays or boxes keeps its identity."""
     leaves, structure = flatten(value)
     if not any(isinstance(leaf, (Box, np.ndarray, float)) for leaf in leaves):
@@ -286,11 +291,11 @@ def _map_data(function: Callable[[Any], Any], value: Any) -> Any:
     return structure.build(map(function, leaves))
 
 
-def _own(leaf: Any) -> Any:
+def _own(leaf: object) -> object:
     return leaf.copy("K") if type(leaf) is np.ndarray else leaf
 
 
-def _constant(array: Any) -> Any:
+def _constant(array: Plain) -> Any:
     """An array as it is now. One that repeats a single value takes no memory."""
     if array.size > 1 and array.dtype.kind in "biufc" and array.flat[0] == array.flat[-1]:
         uniform = np.broadcast_to(array.flat[0], array.shape)

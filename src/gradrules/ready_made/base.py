@@ -5,6 +5,7 @@ from typing import Any
 
 from gradrules.core.containers import LEAF, Structure, flatten
 from gradrules.core.operands import as_array
+from gradrules.core.values import Function
 from gradrules.custom.both_modes import TrackedFlags
 from gradrules.errors import SignatureError
 
@@ -49,6 +50,6 @@ def split(call: Sequence[Any], flags: TrackedFlags) -> tuple[Layout, list[Any], 
     return layout, moving, fixed
 
 
-def check_callable(function: Any, usage: str) -> None:
+def check_callable(function: Function, usage: str) -> None:
     if not callable(function):
         raise SignatureError(f"{usage}, not {function!r}.")

@@ -10,6 +10,7 @@ import numpy as np
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, recording_trace
 from gradrules.core.tangents import Spec
+from gradrules.core.values import Array
 from gradrules.custom.both_modes import ReadyMade, TrackedFlags
 from gradrules.custom.maps import as_vector, from_vector, real_size
 from gradrules.errors import NoRuleError, name_of
@@ -49,7 +50,7 @@ class DifferenceRule(ReadyMade):
             if not used:
                 return np.zeros_like(centre)
 
-            def vector(*moved: Any) -> Any:
+            def vector(*moved: object) -> Any:
                 changed = dict(zip(used, moved, strict=True))
                 found = evaluate([changed.get(i, x) for i, x in enumerate(point)])
                 if found.specs != specs:
@@ -72,7 +73,7 @@ class DifferenceRule(ReadyMade):
                 )
             return found
 
-        def pushforward(*tangents: Any) -> Any:
+        def pushforward(*tangents: object) -> Any:
             _need_plain(tangents)
             return outputs.like(from_vector(along(layout.moving(tangents)), specs))
 
@@ -93,7 +94,9 @@ class DifferenceRule(ReadyMade):
         return value, pullback
 
 
-def _typical(vector: Callable[..., Any], at: Any, towards: Any, reach: Any) -> float:
+def _typical(
+    vector: Callable[..., Any], at: Sequence[Any], towards: Sequence[Any], reach: Array
+) -> float:
     """The size of the results around a point, up to 1."""
     try:
         with np.errstate(all="ignore"):
@@ -103,7 +106,7 @@ def _typical(vector: Callable[..., Any], at: Any, towards: Any, reach: Any) -> f
     return float(np.fmin(1, 4 * size))
 
 
-def _need_plain(values: Any) -> None:
+def _need_plain(values: object) -> None:
     """Failing on boxes makes the caller seal the rule, and run it on plain values."""
     if recording_trace() is not None or any(isinstance(v, Box) for v in flatten(values)[0]):
         raise NoRuleError("differences of finite differences would be inaccurate")

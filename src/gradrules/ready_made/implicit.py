@@ -15,6 +15,7 @@ from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.snapshots import identical, own_copy
+from gradrules.core.values import Plain
 from gradrules.custom.both_modes import ReadyMade, TrackedFlags
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
@@ -35,7 +36,12 @@ def implicit_rule(residual: Callable[..., Any]) -> Callable[..., tuple[Any, Any]
 
 
 def multiplier(
-    residual: Callable[..., Any], solution: Any, cotangent: Any, /, *args: Any, **kwargs: Any
+    residual: Callable[..., Any],
+    solution: Plain,
+    cotangent: Plain,
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     """The `m`, shaped like the residual, for which `J^H m = -cotangent`.
 
@@ -52,7 +58,7 @@ def multiplier(
 class System:
     """A residual as a function of lists of arrays, with its Jacobian at the latest point."""
 
-    def __init__(self, residual: Callable[..., Any], solution: Any) -> None:
+    def __init__(self, residual: Callable[..., Any], solution: object) -> None:
         self.residual = residual
         self.form = Leaves(*flatten(map_leaves(concrete, solution)))
         self._latest: Any = None
@@ -79,14 +85,14 @@ class System:
         return latest[1]  # type: ignore[no-any-return]
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
     if not is_number(a) or not is_number(b):
         return a is b
     a, b = np.asarray(a), np.asarray(b)
     return a.shape == b.shape and a.dtype == b.dtype and identical(a, b)
 
 
-def _floats(value: Any) -> Parts:
+def _floats(value: object) -> Parts:
     return [as_array(leaf) for leaf in flatten(value)[0] if is_inexact(leaf)]
 
 
@@ -116,7 +122,7 @@ class ImplicitRule(ReadyMade):
                 list(map(own_copy, root)), layout.join(moved, fixed)[1:], kwargs
             )
 
-        def pushforward(*tangents: Any) -> Any:
+        def pushforward(*tangents: object) -> Any:
             change = jvp(equations, (parameters,), (layout.moving(tangents),))[1]
             return system.form.like(_solve(_negated(change), root, args, kwargs, system, False))
 
@@ -148,7 +154,7 @@ class _SolveRule(ReadyMade):
             product = vjp(equations, root)[1](x)[0] if adjoint else jvp(equations, (root,), (x,))[1]
             return [left - right for left, right in zip(b, product, strict=True)]
 
-        def pushforward(*tangents: Any) -> Any:
+        def pushforward(*tangents: object) -> Any:
             return f(jvp(defect, (moving,), (layout.moving(tangents),))[1], *where, adjoint)
 
         def pullback(g: Parts) -> tuple[Any, ...]:
@@ -159,6 +165,11 @@ class _SolveRule(ReadyMade):
 
 @grad_from_rule(rule=_SolveRule())
 def _solve(
-    b: Parts, root: Parts, args: Any, kwargs: dict[str, Any], system: System, adjoint: bool
+    b: Parts,
+    root: Parts,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    system: System,
+    adjoint: bool,
 ) -> Parts:
     return system.jacobian(root, args, kwargs).solve(b, adjoint) if root else []

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.core.values import Plain
 from gradrules.custom.maps import as_vector, from_vector
 from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.operators.products import Parts, Recording, push
@@ -63,7 +64,7 @@ class Jacobian:
         given, found = (self.columns, self.rows) if adjoint else (self.rows, self.columns)
         return from_vector(self._solve(as_vector(parts, given), adjoint, 1e-12), found)
 
-    def _solve(self, b: Any, adjoint: bool, tolerance: float) -> Any:
+    def _solve(self, b: Plain, adjoint: bool, tolerance: float) -> Any:
         if self.diagonal is not None:
             divisor = self.diagonal if adjoint else self.diagonal.conj()
             return (b.view(self.field) / divisor).view(float)
@@ -85,10 +86,10 @@ class Jacobian:
         x = inverse @ b
         return x + inverse @ (b - matrix @ x)
 
-    def _pull(self, vector: Any) -> Any:
+    def _pull(self, vector: Plain) -> Any:
         return as_vector(self.recording.pull(from_vector(vector, self.rows)), self.columns)
 
-    def _push(self, vector: Any) -> Any:
+    def _push(self, vector: Plain) -> Plain:
         tangents = push(self.equations, self.root, from_vector(vector, self.columns))[1]
         return as_vector(tangents, self.rows)
 

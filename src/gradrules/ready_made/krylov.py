@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.core.values import Plain
+
 _MAX_BASIS = 300
 _MAX_ENTRIES = 30_000_000
 _MAX_RESTARTS = 50
 
 
-def gmres(product: Callable[[Any], Any], b: Any, tolerance: float) -> tuple[Any, float]:
+def gmres(product: Callable[[Any], Any], b: Plain, tolerance: float) -> tuple[Any, float]:
     """A solution of `product(x) = b`, and the norm of its true residual relative to that of `b`."""
     x = np.zeros_like(b)
     if not (scale := np.abs(b).max()):
@@ -27,7 +29,7 @@ def gmres(product: Callable[[Any], Any], b: Any, tolerance: float) -> tuple[Any,
     return x * scale, left / norm
 
 
-def _correction(product: Callable[[Any], Any], residual: Any, steps: int, goal: float) -> Any:
+def _correction(product: Callable[[Any], Any], residual: Plain, steps: int, goal: float) -> Any:
     basis = np.empty((steps + 1, residual.size))
     hessenberg, rotation = np.zeros((steps + 1, steps)), np.eye(steps + 1)
     norm = np.linalg.norm(residual)

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import concrete
+from gradrules.core.values import Array, Function, Plain
 from gradrules.custom.both_modes import ReadyMade, TrackedFlags
 from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad_from_rule
@@ -53,7 +54,9 @@ class LinearRule(ReadyMade):
         return value, lambda g: (None, _apply(g, back, rest, kwargs), *[None] * len(rest))
 
 
-def _check_odd(f: Any, x: Any, value: Any, rest: Sequence[Any], kwargs: dict[str, Any]) -> None:
+def _check_odd(
+    f: Function, x: Array, value: Array, rest: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
     """Forward mode applies `f` itself to the tangent, so an added constant would get into it."""
     x, value, rest, kwargs = map_leaves(concrete, (x, value, tuple(rest), kwargs))
     inputs = Leaves(*flatten(x))
@@ -69,12 +72,12 @@ def _check_odd(f: Any, x: Any, value: Any, rest: Sequence[Any], kwargs: dict[str
 class _Map:
     """A linear function and its adjoint, with examples of what it takes and returns."""
 
-    def __init__(self, function: Any, adjoint: Any, source: Any, target: Any) -> None:
+    def __init__(self, function: Function, adjoint: Any, source: Any, target: Any) -> None:
         self.function, self.adjoint = function, adjoint
         self.source, self.target = (map_leaves(concrete, end) for end in (source, target))
 
 
-def _apply_adjoint(g: Any, linear: _Map, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _apply_adjoint(g: Plain, linear: _Map, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     swapped = _Map(linear.adjoint, linear.function, linear.target, linear.source)
     return _apply(g, swapped, rest, kwargs)
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradrules.arrays.scratch import Scratch, is_scratch, scratch_copy
 from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.values import Array, Plain
 from gradrules.operators import api
 from gradrules.operators.backend import Backend
 from gradrules.operators.modes import check_backend_type
@@ -20,7 +21,7 @@ from gradrules.testing.scenarios import Scenario, scenarios
 Check = tuple[Callable[..., Any], Callable[..., Any]]  # an operator's result, and the truth
 
 
-def check_backend(backend: Backend, *, xp: Any = np, tolerance: float = 1e-5) -> None:
+def check_backend(backend: Backend, *, xp: object = np, tolerance: float = 1e-5) -> None:
     """Raise an AssertionError unless every operator gives the known answers with this backend.
 
     Each runs eagerly and prepared, with the backend's own methods and with the generic ones. The
@@ -34,7 +35,7 @@ def check_backend(backend: Backend, *, xp: Any = np, tolerance: float = 1e-5) ->
             where = f"{backend!r} ({variant} methods), scenario '{scenario.name}'"
             moved = map_leaves(lambda leaf: 0.9 * leaf + 0.05, scenario.x)
 
-            def run(*args: Any, checks: dict[str, Check] = checks) -> dict[str, Any]:
+            def run(*args: object, checks: dict[str, Check] = checks) -> dict[str, Any]:
                 return {name: _found(name, check[0], args) for name, check in checks.items()}
 
             prepared = prepare(run)
@@ -50,7 +51,7 @@ def check_backend(backend: Backend, *, xp: Any = np, tolerance: float = 1e-5) ->
                     _compare(results[name], truth(*args), allowed, f"{name} of {where}, {how}")
 
 
-def _found(name: str, operator: Callable[..., Any], args: Any) -> Any:
+def _found(name: str, operator: Callable[..., Any], args: Sequence[Any]) -> object:
     try:
         return operator(*args)
     except Exception as error:
@@ -63,7 +64,7 @@ def _checks(s: Scenario, backend: Backend, xp: Any) -> dict[str, Check]:
         plain = [c.buffer.copy() if type(c) is Scratch else c for c in constants]
         return map_leaves(np.asarray, s.f(map_leaves(lambda a: xp.asarray(a)[()], x), *plain))
 
-    def both(*args: Any) -> Any:
+    def both(*args: object) -> tuple[Any, ...]:
         return value(*args), s.jacobian(*args)
 
     rng = np.random.default_rng(0)
@@ -72,11 +73,11 @@ def _checks(s: Scenario, backend: Backend, xp: Any) -> dict[str, Check]:
         for t in (s.x, value(s.x, *s.constants))
     )
 
-    def pushed(x: Any, *constants: Any) -> Any:
+    def pushed(x: object, *constants: object) -> tuple[Any, ...]:
         return api.jvp(s.f, (x, *constants), (v, *[None] * len(constants)), backend=backend)
 
     def pulled(x: Any, *constants: Any) -> Any:
-        def of_x(x: Any) -> Any:
+        def of_x(x: object) -> object:
             return s.f(
                 x,
                 *[
@@ -111,7 +112,7 @@ def _checks(s: Scenario, backend: Backend, xp: Any) -> dict[str, Check]:
     return checks
 
 
-def _product(jacobian: Any, g: Any, v: Any, forward: bool) -> Any:
+def _product(jacobian: Array, g: Array, v: object, forward: bool) -> Any:
     """`jacobian @ v`, or `g @ jacobian`, for containers."""
     (gs, outputs), (vs, inputs) = flatten(g), flatten(v)
     blocks = flatten(jacobian)[0]
@@ -127,7 +128,7 @@ def _product(jacobian: Any, g: Any, v: Any, forward: bool) -> Any:
     )
 
 
-def _as_matrix(jacobian: Any, shape: tuple[int, int]) -> Any:
+def _as_matrix(jacobian: Any, shape: tuple[int, int]) -> Plain:
     """The blocks of a Jacobian, laid out as Sparse does."""
     rows = jacobian if type(jacobian) is tuple else ((jacobian,),)
     if len(rows) == 1:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.core.values import Array, Plain
 from gradrules.operators.products import Parts
 from gradrules.testing.probe import floats, precision, unvector, vector
 
@@ -50,7 +51,7 @@ class Differences:
         if np.all(cancelled | np.isclose(y, self.y, 1e-2, 1e-2 * _largest(y), True)):
             self.like, self.y, self.step_eps = wide, y, precision(outputs)
 
-    def _at(self, step: Any) -> Any:
+    def _at(self, step: Plain) -> Any:
         try:
             y = vector(floats(self.f(unvector(self.x + step, [self.like])[0])))
         except (ValueError, ArithmeticError, RuntimeError, AssertionError):  # outside the domain
@@ -73,7 +74,7 @@ class Differences:
             best, bound = np.where(settled, smooth, best), np.where(settled, doubt, bound)
         return best, bound
 
-    def _stair(self, v: Any, steps: Any, ends: Any) -> Any:
+    def _stair(self, v: Plain, steps: Plain, ends: Plain) -> Plain:
         """The first move of each value that is flat here and, unlike past a kink, flat again."""
         moves, each = np.abs(ends[:, 1] - self.y), np.arange(self.y.size)
         first = np.argmax(moves > 0, axis=0)
@@ -81,7 +82,7 @@ class Differences:
         is_flat = np.array([self._at((h + steps[0]) * v) for h in steps]) == ends[:, 1]
         return np.where(is_flat[past, each].any(axis=0), moves[first, each], 0)
 
-    def _extrapolated(self, central: Any, rounding: Any, length: float) -> tuple[Any, Any]:
+    def _extrapolated(self, central: Plain, rounding: Plain, length: float) -> tuple[Any, Any]:
         slopes = central[:-1] + (central[:-1] - central[1:]) / (_RATIO**2 - 1)
         errors = np.abs(slopes[1:] - slopes[:-1]) + rounding[:-2]
         best, bound = self.y * np.nan, np.full(self.y.shape, np.inf)
@@ -91,7 +92,7 @@ class Differences:
         # A right formula may cancel, as 1 - tanh(x)**2 does.
         return best, 10 * (bound + self.eps * np.abs(self.y) * min(1, length))
 
-    def bend(self, v: Any, w: Any) -> float:
+    def bend(self, v: Plain, w: Plain) -> float:
         """How much the slopes on the two sides differ, unless that shrinks with the step."""
         wide, narrow = (
             float(abs(np.nan_to_num(self._at(h * v) + self._at(-h * v) - 2 * self.y) @ w) / h)
@@ -100,7 +101,7 @@ class Differences:
         return wide if narrow > wide / _RATIO else 0.0
 
 
-def _largest(values: Any) -> float:
+def _largest(values: Plain) -> float:
     return float(np.max(np.abs(values), initial=0, where=np.isfinite(values)))
 
 
@@ -134,7 +135,7 @@ class Comparison:
                 found.append(unvector(vector(found[0]) * (least / sizes), outputs))
         return found
 
-    def _excess(self, tangent: Any, w: Any, v: Any, slopes: Any, errors: Any) -> Any:
+    def _excess(self, tangent: Plain, w: Plain, v: Plain, slopes: Plain, errors: Array) -> Plain:
         """The error along each direction, as a multiple of what is allowed."""
         eps, used = self.differences.eps, w != 0
         slopes, errors, w = slopes[:, used], errors[:, used], w[used]
@@ -160,14 +161,14 @@ class Comparison:
     def _coarse(self) -> Comparison:
         return Comparison(self.differences.f, self.x, self.name, coarse=True)
 
-    def _worst(self, tangent: Any, w: Any, excess: Any) -> int:
+    def _worst(self, tangent: Array, w: Plain, excess: Plain) -> int:
         d = self.differences
         if self.is_whole:
             gaps = np.nan_to_num(np.abs(tangent - self.slopes @ w / d.sizes), nan=np.inf)
             return int(np.argmax(np.where(excess > 1, gaps, -1)))
         entries, direction = np.arange(d.x.size), self.directions[np.argmax(excess)]
 
-        def gap(half: Any) -> float:
+        def gap(half: Plain) -> float:
             v = np.zeros(d.x.size)
             v[half] = direction[half]
             return float(np.nan_to_num(abs(v[half] @ tangent[half] - d.along(v)[0] @ w), nan=1e300))
@@ -176,7 +177,9 @@ class Comparison:
             entries = max(np.array_split(entries, 2), key=gap)
         return int(entries[0])
 
-    def _explain(self, pull: Callable[[Parts], Any], tangent: Any, w: Any, excess: Any) -> str:
+    def _explain(
+        self, pull: Callable[[Parts], Any], tangent: Plain, w: Plain, excess: Plain
+    ) -> str:
         d, k = self.differences, self._worst(tangent, w, excess)
         v = np.where(np.arange(d.x.size) == k, d.sizes, 0)
         w = w / w[0] if w.size == 1 else w  # so that a scalar's derivative is shown as it is
@@ -201,7 +204,7 @@ class Comparison:
         if not tangent.any():
             return "The tangent is zero or None, but the value depends on this argument."
 
-        def fits(candidate: Any) -> bool:
+        def fits(candidate: Plain) -> bool:
             return bool(
                 np.all(self._excess(candidate, w, self.directions, self.slopes, self.errors) <= 1)
             )

@@ -16,7 +16,7 @@ from gradrules.testing.rules import RuleCheck
 _MAX_CALLS = 200  # of one rule at one line
 
 
-def check_gradient(f: Callable[..., Any], /, *args: Any) -> None:
+def check_gradient(f: Callable[..., Any], /, *args: object) -> None:
     """Raise an AssertionError unless the gradient of `f` in `args[0]` matches finite differences.
 
     The error names the rule at fault. Further arguments are checked too, where they are floats

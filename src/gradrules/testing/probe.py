@@ -14,6 +14,7 @@ from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import concrete, is_tracked, this_thread
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.snapshots import own_copy
+from gradrules.core.values import Function, Plain
 from gradrules.operators.products import Parts
 
 
@@ -21,7 +22,7 @@ def plain(leaf: Any) -> Any:
     return own_copy(concrete(leaf))
 
 
-def floats(value: Any) -> Parts:
+def floats(value: object) -> Parts:
     return [as_array(leaf) for leaf in flatten(value)[0] if is_inexact(leaf)]
 
 
@@ -31,7 +32,7 @@ def vector(parts: Sequence[Any]) -> Any:
     return np.concatenate([np.zeros(0), *[piece.view(float) for piece in pieces]])
 
 
-def unvector(coordinates: Any, like: Sequence[Any]) -> Parts:
+def unvector(coordinates: Plain, like: Sequence[Any]) -> Parts:
     parts, start = [], 0
     for x in like:
         piece = coordinates[start : (start := start + vector([x]).size)].copy()
@@ -59,7 +60,9 @@ class Reached(NamedTuple):
 def listen(log: list[Reached]) -> None:
     """Log the rules that the innermost operator calls from now on."""
 
-    def listener(rules: Any, callee: Any, args: Any, kwargs: Any, call: Any) -> None:
+    def listener(
+        rules: Any, callee: Function, args: Sequence[Any], kwargs: dict[str, Any], call: Any
+    ) -> None:
         def function(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
             return (
                 callee(*args, **kwargs) if rules.op.is_numpy else rules.call(args, kwargs, callee)
@@ -121,7 +124,7 @@ class Probe:
     def of(self, subset: Sequence[int], log: list[Reached] | None = None) -> Callable[..., Any]:
         """The call as a function of a list of some leaves."""
 
-        def function(parts: Parts) -> Any:
+        def function(parts: Parts) -> object:
             if log is not None:
                 listen(log)
             return self(dict(zip(subset, parts, strict=True)))
@@ -129,7 +132,7 @@ class Probe:
         return function
 
 
-def _parameter_names(f: Any, count: int) -> list[str]:
+def _parameter_names(f: Function, count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(f).parameters.values())
     except (TypeError, ValueError):

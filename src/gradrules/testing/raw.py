@@ -10,7 +10,7 @@ from gradrules.core.snapshots import own_copy
 from gradrules.testing.probe import Reached, floats, precision, unvector, vector
 
 
-def _changed(now: Any, before: Any) -> bool:
+def _changed(now: object, before: Any) -> bool:
     return isinstance(now, np.ndarray) and now.tobytes() != before.tobytes()
 
 

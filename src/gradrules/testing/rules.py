@@ -11,6 +11,7 @@ import numpy as np
 
 from gradrules.core.containers import flatten
 from gradrules.core.operands import as_array, is_inexact, is_number
+from gradrules.core.values import Array, Plain
 from gradrules.errors import ArgumentError, EscapeError, NoRuleError, describe, name_of
 from gradrules.operators.api import jvp, vjp
 from gradrules.operators.arguments import Leaves
@@ -24,7 +25,7 @@ Subset = tuple[int, ...]
 _MAX_EXHAUSTIVE = 5  # of more leaves, only each alone, all but each, and all are tracked
 
 
-def check_rule(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+def check_rule(f: Callable[..., Any], /, *args: object, **kwargs: object) -> None:
     """Raise an AssertionError unless the rules of `f(*args, **kwargs)` match finite differences.
 
     Every float and complex argument is checked, in both modes, to second order and in replay.
@@ -52,13 +53,13 @@ def _random(like: Parts, seed: int) -> Parts:
     return unvector(np.random.default_rng(seed).normal(size=vector(like).size), like)
 
 
-def _differ(a: Any, b: Any, rtol: float, size: Any = None) -> bool:
+def _differ(a: Array, b: Array, rtol: float, size: Any = None) -> bool:
     size = np.abs(b) if size is None else size
     atol = rtol * np.max(size, initial=0, where=np.isfinite(size))
     return not np.allclose(a, b, rtol=0, atol=atol, equal_nan=True)
 
 
-def _worst(a: Any, b: Any, name: str) -> str:
+def _worst(a: Plain, b: Plain, name: str) -> str:
     a, b = np.asarray(a), np.asarray(b)
     gaps = np.nan_to_num(np.abs(a * 1.0 - b), nan=np.inf)
     index = np.unravel_index(np.argmax(gaps), a.shape)
@@ -194,7 +195,7 @@ class RuleCheck:
                         + _worst(found, expected, name)
                     )
 
-    def _is_noise(self, leaf: int, tangent: Any) -> bool:
+    def _is_noise(self, leaf: int, tangent: Array) -> bool:
         truth = self.truth(leaf)
         sizes = np.repeat(np.ravel(tangent), 1 + np.iscomplexobj(truth.x))
         return bool(np.all(np.abs(truth.directions) @ sizes <= truth.errors.sum(axis=1)))
@@ -247,7 +248,7 @@ class RuleCheck:
 
         for k, leaf in enumerate(subset):
 
-            def gradient(x: Any, k: int = k) -> Any:
+            def gradient(x: Array, k: int = k) -> Any:
                 return self._vjp(subset, [*point[:k], x, *point[k + 1 :]])[1](w)
 
             with self.blaming("at second order"):

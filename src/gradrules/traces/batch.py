@@ -30,7 +30,7 @@ from gradrules.core.linear_maps import ElementwiseRule
 from gradrules.core.operands import as_array, dtype_of, is_number, shape_of
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import spread
-from gradrules.core.values import Index
+from gradrules.core.values import Array, Function, Index
 from gradrules.errors import EscapeError
 from gradrules.tracked import box
 
@@ -55,7 +55,7 @@ class Batch(Trace):
             return value._node
         return spread(as_array(value), (self.size, *shape_of(value)))
 
-    def aligned(self, value: Any, ndim: int) -> Any:
+    def aligned(self, value: object, ndim: int) -> Any:
         """A value that broadcasts against stacks whose members have `ndim` axes."""
         if not self.owns(value):
             return value
@@ -110,7 +110,9 @@ class Batch(Trace):
             return bind(args[0]._node, **(kwargs | shifted))
         return None
 
-    def _in_turn(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    def _in_turn(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> object:
         leaves, structure = flatten((tuple(args), kwargs))
         results = []
         for i in range(self.size):
@@ -125,7 +127,9 @@ class Batch(Trace):
     def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return self._in_turn(op.function, args, kwargs)
 
-    def process_primitive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def process_primitive(
+        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         return self._in_turn(function, args, kwargs)
 
     def picked(self, x: Box, index: Index) -> Any:
@@ -150,18 +154,18 @@ class Batch(Trace):
         root._node = assign(whole, _for_each_member(index), value, add)
 
 
-def in_any_member(condition: Any) -> bool:
+def in_any_member(condition: Array) -> bool:
     """Whether a mask has a true element, in any member if it is batched."""
     while isinstance(condition, Box) and type(condition._trace) is Batch:
         condition = condition._node
     return bool(np.any(condition))
 
 
-def _for_each_member(index: Any) -> tuple[Any, ...]:
+def _for_each_member(index: Index) -> tuple[Any, ...]:
     return (_ALL, *index) if type(index) is tuple else (_ALL, index)
 
 
-def _axes_ahead_of_batch(index: Any) -> int:
+def _axes_ahead_of_batch(index: Index) -> int:
     """NumPy moves the axes of index arrays to the front unless the arrays stand together."""
     if type(index) is not tuple or is_basic(index):
         return 0

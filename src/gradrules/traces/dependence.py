@@ -47,7 +47,7 @@ class Sets:
             np.repeat(starts + sizes - np.cumsum(sizes), sizes) + np.arange(total)
         ]
 
-    def unions(self, groups: Any, numbers: Any, count: int) -> Any:
+    def unions(self, groups: Plain, numbers: Plain, count: int) -> Plain:
         """For each of `count` groups, the number of the union of the sets in it."""
         pairs = _distinct(groups * self.count + numbers)
         groups, numbers = np.divmod(pairs[pairs % self.count > 0], self.count)
@@ -74,7 +74,7 @@ class Sets:
             return arrays[0]
         return self.along(np.stack(arrays), (0,))[0]
 
-    def along(self, numbers: Any, axes: Sequence[int]) -> Any:
+    def along(self, numbers: Plain, axes: Sequence[int]) -> Plain:
         """The unions along some axes, which stay with length 1."""
         kept = tuple(1 if axis in axes else n for axis, n in enumerate(numbers.shape))
         groups = np.broadcast_to(np.arange(math.prod(kept)).reshape(kept), numbers.shape)
@@ -90,12 +90,12 @@ def check_entries(count: int) -> None:
         )
 
 
-def _distinct(keys: Any) -> Any:
+def _distinct(keys: Plain) -> Plain:
     keys = np.sort(keys)
     return keys[np.append(True, keys[1:] != keys[:-1])] if keys.size else keys
 
 
-def _stored(array: Any, at: int, values: Any) -> Any:
+def _stored(array: Plain, at: int, values: Plain) -> Plain:
     if at + len(values) > len(array):
         array = np.append(array[:at], np.empty(at + len(values), array.dtype))
     array[at : at + len(values)] = values
@@ -155,7 +155,7 @@ class Dependence(Trace):
 
     def running(
         self, op: Operation, value: Array, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
+    ) -> Plain:
         """Each element depends on those up to it along an axis."""
         rows = np.moveaxis(self.numbers(args[0]), kwargs["axis"], -1)
         n, lines = rows.shape[-1], math.prod(rows.shape[:-1])
@@ -171,7 +171,7 @@ class Dependence(Trace):
         """Each element depends on a row of the first argument and a column of the second."""
         return self._product(*args).reshape(value.shape)
 
-    def _along_axis(self, numbers: Plain, axis: int | Shape, shape: Shape) -> Any:
+    def _along_axis(self, numbers: Plain, axis: int | Shape, shape: Shape) -> Plain:
         found = self.sets.along(numbers, [a % numbers.ndim for a in np.atleast_1d(axis).tolist()])
         return np.broadcast_to(found, shape) if len(shape) == found.ndim else found.reshape(shape)
 
@@ -193,7 +193,7 @@ class Dependence(Trace):
         )
         return self.sets.joint([rows, columns], shape)
 
-    def _by_matrix(self, matrix: Any, numbers: Any) -> Any:
+    def _by_matrix(self, matrix: Plain, numbers: Any) -> Plain:
         """`matrix @ numbers`, where the zeros of a constant matrix count."""
         shape = (*numbers.shape[:-2], len(matrix), numbers.shape[-1])
         rows, inner = np.nonzero(matrix)
@@ -202,7 +202,7 @@ class Dependence(Trace):
         found = self.sets.unions(groups.ravel(), numbers[..., inner, :].ravel(), math.prod(shape))
         return found.reshape(shape)
 
-    def _dense(self, value: Any, tracked: list[Any]) -> Any:
+    def _dense(self, value: object, tracked: list[Any]) -> object:
         """Each element of the value depends on every element of the arguments."""
         everything = self.sets.along(np.concatenate([n.ravel() for n in tracked]), [0])[0]
         return map_leaves(

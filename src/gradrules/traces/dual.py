@@ -57,7 +57,9 @@ class Dual(Trace):
         value, derivative = call.linearize(wanted)
         return self._carry(value, derivative, tangents, any(map(was_written, call.leaves)))
 
-    def _carry(self, value: Any, derivative: Derivative, tangents: list[Any], copy: bool) -> Any:
+    def _carry(
+        self, value: object, derivative: Derivative, tangents: list[Any], copy: bool
+    ) -> object:
         """With `copy`, an argument's tangent is being changed in place, and must not be shared."""
         leaves, structure = flatten(value)
         results: Sequence[Any] = [None] * len(leaves)
@@ -100,7 +102,7 @@ class _Transposed(Derivative):
 
     __slots__ = ("args", "derivative", "value")
 
-    def __init__(self, derivative: CorePullback, args: list[Any], value: Any) -> None:
+    def __init__(self, derivative: CorePullback, args: list[Any], value: object) -> None:
         self.derivative, self.args, self.value = derivative, args, value
 
     def push(self, tangents: Sequence[Any]) -> Sequence[Any]:

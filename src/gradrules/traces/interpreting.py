@@ -16,6 +16,7 @@ from gradrules.core.levels import Box, Trace, concrete, recording_trace, this_th
 from gradrules.core.operands import is_inexact, is_number, unbox_objects
 from gradrules.core.operation import NO_MATCH, Operation, is_internal
 from gradrules.core.stopping import stop_gradient
+from gradrules.core.values import Array, Function
 from gradrules.errors import ArgumentError
 from gradrules.tracked import TrackedArray, box
 
@@ -51,13 +52,15 @@ class Interpreter(Trace):
             return self._below(lambda *a, **k: op.run_whole(a, k), args, kwargs)
         return self._handle(op.function, args, kwargs)
 
-    def process_primitive(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def process_primitive(
+        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         if function is stop_gradient:
             return self._below(function, args, kwargs)
         if not is_internal(function):
             return self._handle(function, args, kwargs)
 
-        def sealed(*args: Any, **kwargs: Any) -> Any:
+        def sealed(*args: object, **kwargs: object) -> Any:
             top = top_trace(flatten((args, kwargs))[0]) or recording_trace()
             if top is None:
                 return function(*args, **kwargs)
@@ -65,7 +68,7 @@ class Interpreter(Trace):
 
         return self._below(sealed, args, kwargs)
 
-    def _handle(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _handle(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if self.closed is None:
             function = functools.partial(self._handler, function)
         result = self._below(function, args, kwargs)
@@ -73,7 +76,7 @@ class Interpreter(Trace):
             self._written(args[0])
         return result
 
-    def _below(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _below(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         closed = self.closed
         self.closed = closed or "its handler is running"
         try:
@@ -95,7 +98,7 @@ class Interpreter(Trace):
             return value
         return structure.build(self._box(x, sources) if _is_data(x) else x for x in leaves)
 
-    def _box(self, value: Any, sources: Sequence[Any]) -> Any:
+    def _box(self, value: Array, sources: Sequence[Any]) -> Any:
         result = box(value, self, None)
         if type(result) is TrackedArray:
             result._node = []
@@ -122,7 +125,7 @@ class Interpreter(Trace):
         else:
             self._handle(operator.setitem, (root, index, value), {})
 
-    def _written(self, array: Any) -> None:
+    def _written(self, array: Array) -> None:
         """Copies that were made of any of its aliases are out of date."""
         if type(array) is TrackedArray and array._trace is self:
             for alias in array._node:
@@ -134,7 +137,7 @@ class Interpreter(Trace):
         return box._value
 
 
-def _is_data(leaf: Any) -> bool:
+def _is_data(leaf: object) -> bool:
     return is_number(leaf) and type(leaf) not in (int, bool)
 
 

@@ -14,7 +14,7 @@ from gradrules.core.levels import Box
 from gradrules.core.linear_maps import Derivative, Elementwise, force
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import Scatter, project, spread, sum_to
-from gradrules.core.values import Array, Index, Shape
+from gradrules.core.values import Array, Index, Operand, Plain, Shape
 from gradrules.tracked import TrackedScalar
 
 FLOAT = np.dtype(float)
@@ -126,7 +126,7 @@ class DoubleNode(Node):
         if is_large and sweep.is_last:
             self.value, self.args = None, ()  # the rest of the sweep can reuse the memory
 
-    def _large_product(self, g: Any, p: Any, owns_g: bool) -> tuple[Array, bool]:
+    def _large_product(self, g: Plain, p: Operand, owns_g: bool) -> tuple[Array, bool]:
         """`g * p`, and whether nothing else refers to it.
 
         A new array would cost more than the arithmetic, so it goes into a spare factor if it can.
@@ -283,7 +283,7 @@ class Liveness(Sums):
         elif mask is not None:
             self.add(node, mask if type(mask) is Scatter else mask.astype(float))
 
-    def pop_mask(self, node: Node) -> Any:
+    def pop_mask(self, node: Node) -> Operand:
         counts = self.pop(node, None)
         if counts is None:
             return True

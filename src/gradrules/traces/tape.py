@@ -129,7 +129,7 @@ class Tape(Trace):
         value, derivative = call.linearize(parents)
         return self.record(value, derivative, parents)
 
-    def record(self, value: Any, derivative: Derivative, parents: Parents) -> Any:
+    def record(self, value: Any, derivative: Derivative, parents: Parents) -> object:
         """Put a call on the tape, and box the floats in its value."""
         kind = type(value)
         entry: Entry
@@ -200,6 +200,6 @@ class Tape(Trace):
         return list(map(sweep.cotangents.get, inputs))  # type: ignore[arg-type]
 
 
-def has_nan(value: Any) -> bool:
+def has_nan(value: Array) -> bool:
     """Also true where infinities of both signs meet, which costs only a needless second look."""
     return bool(decide(np.isnan(np.sum(value) if value.shape else value)))

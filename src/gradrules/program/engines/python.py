@@ -17,6 +17,7 @@ from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import LEAF, flatten, map_leaves
 from gradrules.core.operation import traits_of
 from gradrules.core.snapshots import snapshot
+from gradrules.core.values import Function, Index, Plain
 from gradrules.program.ir import Block, GuardMiss, Step, Var, guard, identity
 
 # On scalars, Python's operators are ten times as fast as the ufuncs.
@@ -86,14 +87,14 @@ class _Writer:
                         late = [v for v in views[target] if self._last.get(v, -1) >= position]
                         self._detached.update(late)
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         name = self._constants.get(id(value))
         if name is None:
             name = self._constants[id(value)] = f"c{len(self._constants)}"
             self.namespace[name] = value
         return name
 
-    def _text(self, value: Any, as_python: bool = False) -> str:
+    def _text(self, value: object, as_python: bool = False) -> str:
         if type(value) is Var:
             return self._names[value] + (".item()" if as_python and value.weak else "")
         leaves, structure = flatten(value)
@@ -169,15 +170,15 @@ class _Writer:
         return f"{self.constant(structure.build)}([{', '.join(parts)}])"
 
 
-def _write(target: Any, index: Any, value: Any, add: bool) -> Any:
+def _write(target: Plain, index: Index, value: object, add: bool) -> Plain:
     write_plain(target, index, value, add)
     return target
 
 
-def _call_sealed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_sealed(function: Function, /, *args: object, **kwargs: object) -> object:
     """Users' code gets snapshots, since its pullback may keep them past a later write."""
 
-    def frozen(value: Any) -> Any:
+    def frozen(value: object) -> object:
         has_arrays = any(type(leaf) is np.ndarray for leaf in flatten(value)[0])
         return map_leaves(snapshot, value) if has_arrays else value
 

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import importlib.util
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from gradrules.core.values import Array, Plain
 from gradrules.program.ir import B, Step, Var
 from gradrules.program.passes.dead_code import remove_dead_code
 
@@ -20,25 +22,25 @@ _SEEN_THROUGH = (np.transpose, np.where)
 _SlogdetResult: Any = type(np.linalg.slogdet(np.eye(0)))
 
 
-def lu_factors(a: Any) -> Any:
+def lu_factors(a: Plain) -> tuple[Any, ...]:
     """Of the transpose, which is the matrix as LAPACK reads C's order."""
     from scipy.linalg import lapack
 
     return lapack, *lapack.dgetrf(a.T)
 
 
-def _regular(factors: Any) -> Any:
+def _regular(factors: Sequence[Any]) -> Any:
     if factors[3] > 0:
         raise np.linalg.LinAlgError("Singular matrix")
     return factors[:3]
 
 
-def lu_solve(factors: Any, b: Any, transposed: bool) -> Any:
+def lu_solve(factors: Sequence[Any], b: object, transposed: bool) -> Any:
     lapack, lu, pivots = _regular(factors)
     return lapack.dgetrs(lu, pivots, b, trans=int(not transposed))[0]
 
 
-def lu_inverse(factors: Any, transposed: bool, unless: Any = False) -> Any:
+def lu_inverse(factors: Sequence[Any], transposed: bool, unless: Any = False) -> Any:
     if unless:
         return np.full(factors[1].shape, np.nan)
     lapack, lu, pivots = _regular(factors)
@@ -46,7 +48,7 @@ def lu_inverse(factors: Any, transposed: bool, unless: Any = False) -> Any:
     return inverse if transposed else inverse.T
 
 
-def lu_slogdet(factors: Any) -> Any:
+def lu_slogdet(factors: Sequence[Any]) -> object:
     _, lu, pivots, singular = factors
     if singular > 0:
         return _SlogdetResult(np.float64(0), np.float64(-np.inf))
@@ -55,14 +57,14 @@ def lu_slogdet(factors: Any) -> Any:
     return _SlogdetResult(np.float64(1 - 2 * (flips % 2)), np.sum(np.log(np.abs(diagonal))))
 
 
-def product(a: Any, b: Any) -> Any:
+def product(a: Plain, b: Array) -> Any:
     """SciPy's wheel has a BLAS of its own, whose threads would fight with those of NumPy's."""
     from scipy.linalg import blas
 
     return blas.dgemm(1.0, b.T, a.T).T
 
 
-def _is_large_product(a: Any, b: Any) -> bool:
+def _is_large_product(a: Any, b: Var) -> bool:
     return all(len(x.shape) == 2 and min(x.shape) >= _MIN_SIZE and x.dtype == float for x in (a, b))
 
 

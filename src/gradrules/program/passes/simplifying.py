@@ -23,7 +23,7 @@ def simplify(program: B) -> B:
     seen: dict[Any, Step] = {}
     steps = []
 
-    def rename(value: Any) -> Any:
+    def rename(value: object) -> object:
         if type(value) is Var:
             return renamed.get(value, value)
         return value if type(value) in COMMON_LEAVES else _rename_inside(value, renamed)
@@ -53,7 +53,7 @@ def simplify(program: B) -> B:
     return replace(program, steps=steps, outputs=[rename(ref) for ref in program.outputs])
 
 
-def _rename_inside(value: Any, renamed: dict[Var, Any]) -> Any:
+def _rename_inside(value: object, renamed: dict[Var, Any]) -> object:
     if not any(var in renamed for var in Step(guard, (value,), {}, ()).inputs()):
         return value
     return map_leaves(lambda leaf: renamed.get(leaf, leaf) if type(leaf) is Var else leaf, value)
@@ -76,7 +76,7 @@ def first_argument(step: Step) -> object:
     return step.args[0]
 
 
-def alike(a: Any, b: Var) -> bool:
+def alike(a: Var, b: Var) -> bool:
     return type(a) is Var and (
         (a.shape, a.dtype, a.is_array, a.weak) == (b.shape, b.dtype, b.is_array, b.weak)
     )

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import math
 import re
-from typing import Any
 
 from gradrules.errors import ArgumentError
 from gradrules.program.engines.native.templates import LIBRARY
@@ -46,7 +45,7 @@ _DECLARATION = re.compile(
 _SELF_COMPARISON = re.compile(r"\b(t\d+) ([<>]=?|[!=]=) \1\b")
 
 
-def check_name(name: Any) -> None:
+def check_name(name: str | None) -> None:
     if type(name) is not str or not (name.isascii() and name.isidentifier()):
         raise ArgumentError(
             f"name={name!r} is not a C identifier. Use ASCII letters, digits and underscores, "

@@ -109,7 +109,7 @@ class Kernel:
             [*self._declarations, *self._lines, f"return p + {len(self.operands)};"]
         )
 
-    def _pointer(self, buffer: Buffer, key: Any, offset: int) -> tuple[str, int]:
+    def _pointer(self, buffer: Buffer, key: object, offset: int) -> tuple[str, int]:
         """The name of a pointer into a buffer, and the offset that it points at."""
         found = self._pointers.get((buffer, key))
         if found is None:

@@ -12,13 +12,14 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
 import numpy as np
 
 from gradrules.core.containers import map_leaves
+from gradrules.core.values import Function, Operand, Plain, Shape
 from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native import toolchain
 from gradrules.program.engines.native.arena import ALIGNMENT, plan_arena
@@ -73,7 +74,7 @@ def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _contiguous_copy(array: Any) -> Any:
+def _contiguous_copy(array: Operand) -> Plain:
     return np.array(array, order="C")
 
 
@@ -105,7 +106,7 @@ class _Workspaces:
     def around(self, replay: Callable[..., Any]) -> Callable[..., Any]:
         free = self.free
 
-        def run(*inputs: Any) -> Any:
+        def run(*inputs: object) -> Any:
             try:
                 workspace = free.pop()
             except IndexError:
@@ -170,7 +171,7 @@ class _Linker:
             replay
         ), summary
 
-    def _add(self, op: Any, args: Any, output: Var, view: bool = False) -> Var:
+    def _add(self, op: Function, args: Sequence[Any], output: Var, view: bool = False) -> Var:
         self.steps.append(Step(op, args, {}, (output,)))
         self.steps[-1].view = view
         return output
@@ -201,7 +202,7 @@ class _Linker:
         args = [segment.ctypes.data, self.table_address, *map(self._variable, arrays)]
         self.steps.append(Step(self.run, args, {}, ()))
 
-    def _variable(self, buffer: Buffer) -> Any:
+    def _variable(self, buffer: Buffer) -> object:
         if buffer.constant is not None:
             return buffer.constant.reshape(buffer.shape)
         if buffer.var is None:
@@ -219,7 +220,7 @@ class _Linker:
         return True
 
     def _python(self, step: Step) -> None:
-        def translate(value: Any) -> Any:
+        def translate(value: object) -> Any:
             has_vars = Step(step.op, (value,), {}, ()).inputs()
             return map_leaves(self._in_python, value) if has_vars else value
 
@@ -235,7 +236,7 @@ class _Linker:
             self.steps[-1].outputs = (view,)
             self._add(operator.methodcaller("copy"), (view,), step.outputs[0])
 
-    def _in_python(self, ref: Any) -> Any:
+    def _in_python(self, ref: Any) -> object:
         """What a Python step, or the caller, is given for a Var."""
         node: GraphNode | None = self.node_of.get(ref) if type(ref) is Var else None
         if node is None or (isinstance(node, g.SourceNode) and node.buffer.var is ref):
@@ -254,9 +255,9 @@ class _Linker:
         return self._add(operator.getitem, (array, ()), Var((), ref.dtype, False, ref.weak))
 
 
-def _product_into(out: Any, a: Any, b: Any) -> Any:
+def _product_into(out: Plain, a: Plain, b: Plain) -> Plain:
     return np.matmul(a, b, out)
 
 
-def _window(array: Any, shape: Any, offset: int, strides: Any) -> Any:
+def _window(array: Plain, shape: Shape, offset: int, strides: Shape) -> Plain:
     return np.ndarray(shape, array.dtype, np.ascontiguousarray(array), offset, strides)

@@ -12,12 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gradrules.arrays.views import is_basic
 from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.operation import traits_of
 from gradrules.core.snapshots import unrepeated
-from gradrules.core.values import DType, Shape
+from gradrules.core.values import DType, Index, Shape
 from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native.graph import GraphNode, IndexMap
 from gradrules.program.engines.native.templates import C_TYPES, template_of
@@ -123,7 +124,7 @@ class Lowering:
             return self.map("{0} ? 1.0 : 0.0", dtype, node)  # unlike a cast, this vectorises
         return self.map("{0} != 0" if dtype.kind == "b" else "{0}", dtype, node)
 
-    def _constant(self, value: Any, dtype: Any) -> GraphNode:
+    def _constant(self, value: Any, dtype: DTypeLike) -> GraphNode:
         key: Any = (id(value), dtype)
         if type(value) is float or type(value) is np.float64:
             key = (value or repr(value), dtype)
@@ -317,7 +318,7 @@ def _promoted_as(ref: Any) -> Any:
     return _BOOL if type(ref) is bool else ref.dtype
 
 
-def _write(low: Lowering, step: Step, a: Any, index: Any, value: Any) -> GraphNode:
+def _write(low: Lowering, step: Step, a: Any, index: Index, value: Any) -> GraphNode:
     out, add = step.outputs[0], step.op is with_added
     value = low.operand(value, out.dtype)
     if not is_basic(index):

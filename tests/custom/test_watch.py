@@ -1,0 +1,130 @@
+"""What a pullback is shown."""
+
+import ctypes
+import threading
+import types
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+import gradrules as gr
+
+X = np.array([1.0, 2.0])
+SCALE = 0.0
+
+
+def squared_twice(slope, store):
+    """The gradient of x**4, by a rule for x**2 that keeps its slope where the test says."""
+
+    @gr.grad
+    def square(x):
+        store(2 * x)
+        return x * x, lambda g: (g * slope(),)
+
+    return gr.gradient(lambda x: np.sum(square(square(x))))(X).tolist()
+
+
+@pytest.mark.parametrize("count", [1, 64, 65, 5000])
+def test_a_buffer_in_a_list_of_any_length(count):
+    buffers = [np.zeros(2) for _ in range(count)]
+    assert squared_twice(lambda: buffers[-1], lambda s: np.copyto(buffers[-1], s)) == [4, 32]
+    assert buffers[-1].tolist() == [2, 8]
+
+
+@pytest.mark.parametrize("depth", [1, 5, 3000])
+def test_a_buffer_at_any_depth(depth):
+    nest = buffer = np.zeros(2)
+    for _ in range(depth):
+        nest = [nest]
+
+    def slope():
+        found = nest
+        while type(found) is list:
+            (found,) = found
+        return found
+
+    assert squared_twice(slope, lambda s: np.copyto(buffer, s)) == [4, 32]
+
+
+def test_a_sparse_matrix_that_is_refilled_or_replaced():
+    matrix = sparse.csr_array(np.eye(2))
+    assert squared_twice(lambda: matrix.diagonal(), lambda s: np.copyto(matrix.data, s)) == [4, 32]
+
+    def replace(s):
+        nonlocal matrix
+        matrix = sparse.csr_array(np.diag(s))
+
+    assert squared_twice(lambda: matrix.diagonal(), replace) == [4, 32]
+
+
+def test_a_buffer_is_put_back_where_c_points():
+    work = np.zeros(2)
+    address = work.ctypes.data
+
+    def slope():
+        return np.frombuffer(ctypes.string_at(address, work.nbytes))
+
+    assert squared_twice(slope, lambda s: np.copyto(work, s)) == [4, 32]
+
+
+def test_a_pullbacks_own_counters_go_on():
+    state, count = types.SimpleNamespace(count=0, slope=None), 0
+
+    def slope():
+        nonlocal count
+        count += 1
+        state.count += 1
+        return state.slope
+
+    assert squared_twice(slope, lambda s: setattr(state, "slope", s)) == [4, 32]
+    assert (count, state.count) == (2, 2)
+
+
+def in_another_thread(action):
+    thread = threading.Thread(target=action)
+    thread.start()
+    thread.join()
+
+
+def pulled_while(slope, change, meanwhile):
+    """Pull back, after `change()`, through a rule whose pullback lets another thread run."""
+    pause = iter(lambda: in_another_thread(meanwhile), 0)  # the walk cannot see into this
+
+    @gr.grad
+    def scaled(x):
+        return slope() * x, lambda g: (next(pause) or g * slope(),)
+
+    pullback = gr.vjp(scaled, 1.0)[1]
+    change()
+    return pullback(1.0)[0]
+
+
+def test_another_threads_writes_to_variables_all_count():
+    cell = 3.0
+
+    def count_up():
+        global SCALE
+        nonlocal cell
+        cell, SCALE = cell + 1, SCALE + 1
+
+    start = SCALE
+    assert pulled_while(lambda: cell + SCALE, count_up, count_up) == 3 + start
+    assert (cell, SCALE) == (5, start + 2)
+
+
+def test_another_threads_write_to_an_attribute_is_kept_and_told():
+    state = types.SimpleNamespace(scale=3.0)
+    with pytest.warns(RuntimeWarning, match="scale was assigned, perhaps by another thread"):
+        pulled_while(
+            lambda: state.scale,
+            lambda: setattr(state, "scale", 4.0),
+            lambda: setattr(state, "scale", 5.0),
+        )
+    assert state.scale == 5
+
+
+def test_another_threads_write_to_an_array_is_kept():
+    work = np.array([3.0, 0.0])
+    assert pulled_while(lambda: work[0], lambda: work.fill(4), lambda: work.put(1, 7)) == 3
+    assert work.tolist() == [4, 7]
