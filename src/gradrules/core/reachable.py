@@ -67,10 +67,8 @@ class Reachable:
         self._root = roots[0]
         self._objects: list[object] = []
         self._visit_waiting()
-        # An object's methods mention more attributes, of any object met so far.
-        followed: set[tuple[int, str]] = set()
-        while self._objects and self._follow_attributes(followed):
-            self._visit_waiting()
+        if self._objects:
+            self._visit_objects()
 
     def _visit_waiting(self) -> None:
         waiting, seen = self._waiting, self._seen
@@ -141,32 +139,41 @@ class Reachable:
                 if type(item) not in ATOMS:
                     self._add(container, None, key, item)
 
-    def _follow_attributes(self, followed: set[tuple[int, str]]) -> bool:
-        """Whether any was new."""
+    def _visit_objects(self) -> None:
         wanted: set[str] = set()
-        reflects = False
-        for f in self.functions:
-            names = mentions(f.__code__)
-            wanted |= names.used if self._skip_logs else names.loaded
-            reflects |= names.reflects and has_users_code(f)
-        count = len(followed)
-        for owner in self._objects:
-            kind: Any = type(owner)
-            is_whole = _form(kind).attributes == "all" or (reflects and kind is not ModuleType)
-            for place, stored in _places(owner):
-                is_class = issubclass(type(place), type)
-                for name in stored:
-                    if name[:2] == "__" == name[-2:]:  # called without being mentioned
-                        is_wanted = name == "__wrapped__" or (
-                            is_class and _is_called(owner, place, name)
-                        )
-                    else:
-                        is_wanted = is_whole or f".{name}" in wanted
-                    if is_wanted and (id(place), name) not in followed:
-                        followed.add((id(place), name))
-                        if (value := load(place, name)) is not MISSING:
-                            self._add(place if is_class else owner, place, name, value)
-        return len(followed) > count
+        followed: set[tuple[int, str]] = set()
+        reflects, read, done = False, 0, 0
+        while read < len(self.functions) or done < len(self._objects):
+            before = len(wanted), reflects
+            for f in self.functions[read:]:
+                names = mentions(f.__code__)
+                wanted |= names.used if self._skip_logs else names.loaded
+                reflects |= names.reflects and has_users_code(f)
+            if (len(wanted), reflects) != before:
+                done = 0  # a method mentions more attributes, of any object met so far
+            for owner in self._objects[done:]:
+                self._follow_attributes(owner, wanted, reflects, followed)
+            read, done = len(self.functions), len(self._objects)
+            self._visit_waiting()
+
+    def _follow_attributes(
+        self, owner: object, wanted: set[str], reflects: bool, followed: set[tuple[int, str]]
+    ) -> None:
+        kind: Any = type(owner)
+        is_whole = _form(kind).attributes == "all" or (reflects and kind is not ModuleType)
+        for place, stored in _places(owner):
+            is_class = issubclass(type(place), type)
+            for name in stored:
+                if name[:2] == "__" == name[-2:]:  # called without being mentioned
+                    is_wanted = name == "__wrapped__" or (
+                        is_class and _is_called(owner, place, name)
+                    )
+                else:
+                    is_wanted = is_whole or f".{name}" in wanted
+                if is_wanted and (id(place), name) not in followed:
+                    followed.add((id(place), name))
+                    if (value := load(place, name)) is not MISSING:
+                        self._add(place if is_class else owner, place, name, value)
 
     def holders(self, values: Iterable[object]) -> dict[int, object]:
         """These values and whatever leads to them, by id. A class counts as its own root."""
