@@ -104,8 +104,8 @@ def test_what_no_code_mentions_is_left_out():
 def test_a_log_can_be_left_out():
     log = [np.ones(2)]
     assert reaches(lambda g: log.append(g), log[0])
-    assert not reaches(lambda g: log.append(g), log[0], skip_logs=True)
-    assert reaches(lambda g: log.append(log[0]), log[0], skip_logs=True)
+    assert not reaches(lambda g: log.append(g), log[0], watching=True)
+    assert reaches(lambda g: log.append(log[0]), log[0], watching=True)
 
 
 def test_the_walk_runs_no_users_code():

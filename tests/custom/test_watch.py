@@ -7,6 +7,7 @@ import types
 import numpy as np
 import pytest
 from scipy import sparse
+from scipy.sparse.linalg import spsolve
 
 import gradrules as gr
 
@@ -128,3 +129,60 @@ def test_another_threads_write_to_an_array_is_kept():
     work = np.array([3.0, 0.0])
     assert pulled_while(lambda: work[0], lambda: work.fill(4), lambda: work.put(1, 7)) == 3
     assert work.tolist() == [4, 7]
+
+
+def test_a_method_that_updates_an_attribute_of_the_same_name():
+    class Counter:
+        value = 0
+
+        def tick(self):
+            self.value += 1
+
+    state, counter = Counter(), Counter()
+    counter.tick()
+
+    def slope():
+        counter.tick()
+        return state.value
+
+    assert squared_twice(slope, lambda s: setattr(state, "value", s)) == [4, 32]
+    assert counter.value == 3
+
+
+def test_a_checkpoint_leaves_the_state_of_the_last_call():
+    position, last = np.zeros(1), None
+
+    @gr.checkpoint
+    def step(x):
+        nonlocal last
+        position[0] += 1
+        last = position[0]
+        return x * position[0]
+
+    gradient = gr.gradient(lambda x: step(step(step(x))))
+    assert (gradient(1.0), last, gradient(1.0), last) == (6, 3, 120, 6)
+
+
+def test_a_matrix_that_scipy_tidies_in_place():
+    matrix = sparse.csc_array(([1.0, 2, 3, 1, 4], [1, 0, 0, 0, 1], [0, 3, 5]), shape=(2, 2))
+    dense = matrix.toarray()
+
+    @gr.grad
+    def apply(x):
+        return matrix.T @ x, lambda g: (spsolve(matrix, matrix @ (matrix @ g)),)
+
+    found = gr.gradient(lambda x: np.sum(apply(apply(x))))(X)
+    np.testing.assert_allclose(found, dense @ dense @ np.ones(2))
+    assert matrix.toarray().tolist() == dense.tolist()
+
+
+def test_an_output_that_is_replaced_gets_what_the_pullback_writes():
+    sink = {}
+
+    @gr.grad
+    def tapped(x):
+        return x, lambda g: (sink.setdefault("g", g),)
+
+    pullback = gr.vjp(tapped, 1.0)[1]
+    sink = {}
+    assert pullback(3.0) == (3,) and sink == {"g": 3}

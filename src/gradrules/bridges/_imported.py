@@ -156,7 +156,7 @@ class _WithBoxesFirst:
     _lock = new_lock()
 
     def __init__(self, f: Function) -> None:
-        self._f, self._reachable = f, Reachable(f, skip_logs=True)
+        self._f, self._reachable = f, Reachable(f, watching=True)
         self._usage = Usage(self._reachable)
         self._variables: dict[Variable, Setting] = {}
         self.boxes: list[Box] = []

@@ -11,6 +11,7 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Collection, Iterable
+from itertools import repeat
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -45,6 +46,7 @@ _FIXED_PARTS: dict[type, tuple[str, ...]] = {
     wrapt.CallableObjectProxy: ("__wrapped__",),
     memoryview: ("obj",),
 }
+_MANY = 16
 _NEVER_CALLED = {"__repr__", "__str__", "__del__", "__annotate_func__"}
 
 # (holder, place, key, value). The place is a cell, a dict of globals or attributes, or an object
@@ -53,15 +55,21 @@ Reference = tuple[Any, Any, Any, Any]
 
 
 class Reachable:
-    """All that some roots lead to. With `skip_logs`, not the lists that are only appended to."""
+    """All that some roots lead to.
+
+    With `watching`, not the lists that are only appended to; and the arrays of a long container
+    are in `collections` alone.
+    """
 
     def __init__(
-        self, *roots: object, known: Iterable[object] = (), skip_logs: bool = False
+        self, *roots: object, known: Iterable[object] = (), watching: bool = False
     ) -> None:
         self.references: list[Reference] = []
         self.arrays: list[Plain] = []
+        self.collections: list[list[Plain]] = []
         self.functions: list[FunctionType] = []  # those whose code was read
-        self._skip_logs = skip_logs
+        self.unread: list[dict[str, Any]] = []  # the attributes of SciPy's objects
+        self._watching = watching
         self._seen = set(map(id, known))
         self._waiting = list(roots)
         self._root = roots[0]
@@ -95,7 +103,7 @@ class Reachable:
     def _visit_function(self, f: FunctionType) -> None:
         code = f.__code__
         names = mentions(code)
-        wanted = names.used if self._skip_logs else names.loaded
+        wanted = names.used if self._watching else names.loaded
         if f.__closure__ is not None:
             for name, cell in zip(code.co_freevars, f.__closure__, strict=True):
                 if name in wanted and (value := load(cell, name)) is not MISSING:
@@ -128,16 +136,22 @@ class Reachable:
             self._add(value, None, name, getattr(value, name))
         if _form(kind).attributes != "none" and kind not in _CONTAINERS:
             self._objects.append(value)
+            if package_of(kind) == "scipy" and (attributes := instance_dict(value)):
+                self.unread.append(attributes)
 
     def _visit_items(self, container: Any) -> None:
         # Through the built-in class, and in one step, since another thread may be adding to it.
         base: Any = next(base for base in _CONTAINERS if issubclass(type(container), base))
         items = list(dict.values(container) if base is dict else base.__iter__(container))
-        if not ATOMS.issuperset(map(type, items)):
+        kinds = set(map(type, items)) - ATOMS
+        if self._watching and kinds == {np.ndarray} and len(items) > _MANY:
+            arrays = [item for item in items if type(item) is np.ndarray]
+            self.collections.append(arrays)
+        elif kinds:
             keys = list(dict.keys(container)) if base is dict else range(len(items))
-            for key, item in zip(keys, items, strict=False):
-                if type(item) not in ATOMS:
-                    self._add(container, None, key, item)
+            found = zip(repeat(container), repeat(None), keys, items, strict=False)
+            self.references += [each for each in found if type(each[3]) not in ATOMS]
+            self._waiting += [item for item in items if type(item) not in ATOMS]
 
     def _visit_objects(self) -> None:
         wanted: set[str] = set()
@@ -147,7 +161,7 @@ class Reachable:
             before = len(wanted), reflects
             for f in self.functions[read:]:
                 names = mentions(f.__code__)
-                wanted |= names.used if self._skip_logs else names.loaded
+                wanted |= names.used if self._watching else names.loaded
                 reflects |= names.reflects and has_users_code(f)
             if (len(wanted), reflects) != before:
                 done = 0  # a method mentions more attributes, of any object met so far

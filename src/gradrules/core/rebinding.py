@@ -31,43 +31,66 @@ class Setting(NamedTuple):
 
 
 class Usage:
-    """What the code that was reached does with variables. An attribute counts by name alone."""
+    """What the code that was reached may do with variables.
+
+    An attribute is known only by its name, and a method that was reached may never run.
+    """
 
     def __init__(self, reachable: Reachable) -> None:
         self.assigned: set[Variable | str] = set()
         self.updated: set[Variable | str] = set()
         self.assigns_globals = False
         self._of_code: set[int] = set()  # the places that are cells or globals
+        self._surely_updated: set[Variable | str] = set()
+        methods = {
+            id(v) for holder, _, _, v in reachable.references if type(holder) is not FunctionType
+        }
         for f in reachable.functions:
             names = mentions(f.__code__)
             cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
             self._of_code.update(map(id, (f.__globals__, *cells.values())))
-            self.assigns_globals |= names.assigns_globals
+            self.assigns_globals |= names.assigns_globals or "globals" in names.globals
             for name in names.assigned:
                 variable = name if name[0] == "." else (id(cells.get(name, f.__globals__)), name)
                 self.assigned.add(variable)
                 if name in names.updated:
                     self.updated.add(variable)
+                    if name[0] != "." or id(f) not in methods:
+                        self._surely_updated.add(variable)
+        owners: dict[str, int] = {}
+        for _, place, key, _ in reachable.references:
+            if place is not None and id(place) not in self._of_code:
+                if owners.setdefault(key, id(place)) != id(place):
+                    self._surely_updated.discard(f".{key}")
 
     def assigns(self, setting: Setting) -> bool:
         return self._among(self.assigned, setting)
 
     def updates(self, setting: Setting) -> bool:
-        """Whether the variable is the code's own running state, as a counter or a cache is."""
         return self._among(self.updated, setting)
 
+    def owns(self, setting: Setting) -> bool:
+        """Whether the variable is surely the code's running state, as a counter or a cache is."""
+        return self._among(self._surely_updated, setting)
+
     def _among(self, variables: set[Variable | str], setting: Setting) -> bool:
-        place, key, _ = setting
-        is_attribute = id(place) not in self._of_code
-        return (id(place), key) in variables or (is_attribute and f".{key}" in variables)
+        is_attribute = id(setting.place) not in self._of_code
+        found = (id(setting.place), setting.key) in variables
+        return found or (is_attribute and f".{setting.key}" in variables)
 
 
 class Rebinding:
-    """A context that gives the function to call. What it then `updates` is thrown away."""
+    """A context that gives the function to call. With `again`, what it assigns is thrown away."""
 
     def __init__(
-        self, function: Function, reachable: Reachable, usage: Usage, settings: Iterable[Setting]
+        self,
+        function: Function,
+        reachable: Reachable,
+        usage: Usage,
+        settings: Iterable[Setting],
+        again: bool = False,
     ) -> None:
+        self._again = again
         self._function, self._reachable, self._usage = function, reachable, usage
         self._settings = {(id(s.place), s.key): s for s in settings}
         self._replaced: list[tuple[Setting, object]] = []
@@ -93,7 +116,7 @@ class Rebinding:
 
     def _can_copy(self, setting: Setting, holders: dict[int, Any]) -> bool:
         usage = self._usage
-        if usage.assigns(setting) and not usage.updates(setting):
+        if usage.assigns(setting) and not self._again:
             return False
         if usage.assigns_globals and (type(setting.place) is not CellType or len(holders) > 1):
             return False  # that write would go to a copy of the globals
@@ -109,8 +132,12 @@ class Rebinding:
     def __exit__(self, *error: object) -> None:
         contested = []
         for setting, present in reversed(self._replaced):
-            if load(setting.place, setting.key) is setting.value or self._usage.updates(setting):
+            now = load(setting.place, setting.key)
+            if now is setting.value or (self._again and self._usage.assigns(setting)):
                 store(setting.place, setting.key, present)
+            elif self._usage.updates(setting):
+                if all(isinstance(v, (int, float)) for v in (now, present, setting.value)):
+                    store(setting.place, setting.key, _counted_on(present, setting.value, now))
             elif not self._usage.assigns(setting):
                 contested.append(setting.key)
         if contested:
@@ -121,3 +148,19 @@ class Rebinding:
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+
+def _counted_on(present: Any, shown: Any, now: Any) -> object:
+    """A counter that was shown its earlier value goes on from its present one."""
+    return present + (now - shown)
+
+
+def present_values(reachable: Reachable) -> list[Setting]:
+    """Of the cells and globals that the code assigns."""
+    settings = []
+    for f in reachable.functions:
+        cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+        for name in mentions(f.__code__).assigned:
+            if (value := load(place := cells.get(name, f.__globals__), name)) is not MISSING:
+                settings.append(Setting(place, name, value))
+    return settings

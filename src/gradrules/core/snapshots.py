@@ -8,7 +8,7 @@ import numpy as np
 from gradrules.core.levels import Box
 from gradrules.core.values import Plain
 
-_SMALL_BYTES = 2048
+SMALL_BYTES = 2048
 # A large array that a loop uses again and again is stored once, for as long as it is unchanged.
 _large: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 
@@ -17,7 +17,7 @@ def snapshot(value: object) -> Any:
     """A read-only copy of an array, boxed or not. Anything else is returned as it is."""
     if type(value) is not np.ndarray:
         return value._snapshot() if isinstance(value, Box) else value
-    if value.nbytes <= _SMALL_BYTES:
+    if value.nbytes <= SMALL_BYTES:
         return _frozen_copy(value)
     if 0 in value.strides and (compact := unrepeated(value)).size < value.size:
         return np.broadcast_to(snapshot(compact), value.shape)
@@ -47,7 +47,7 @@ def identical(a: Plain, b: Plain) -> bool:
     """Whether two plain arrays hold the same bits, so that NaN equals NaN and 0 is not -0."""
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    if a.nbytes <= _SMALL_BYTES or a.itemsize not in (1, 2, 4, 8) or a.dtype.hasobject:
+    if a.nbytes <= SMALL_BYTES or a.itemsize not in (1, 2, 4, 8) or a.dtype.hasobject:
         return bool(a.tobytes() == b.tobytes())
     bits = f"u{a.itemsize}"
     return bool((a.view(bits) == b.view(bits)).all())

@@ -56,7 +56,7 @@ class Checkpoint(Entry):
             lambda x: x if self.tape.owns(x) else snapshot(x), (args, kwargs)
         )
         # Its closure may have moved on by then, as a loop's variable does.
-        self.watch = Watch(f, (), every_cell=True)
+        self.watch = Watch(f, (), again=True)
         self.outputs: list[Any] = []
         self.values: list[Any] = []
 
