@@ -17,6 +17,7 @@ from gradrules.decorators import grad, grad_from_rule, nondifferentiable, primit
 from gradrules.dispatch.library import RuleLibrary, default_library
 from gradrules.errors import (
     AmbiguousRuleError,
+    DerivativeWarning,
     EscapeError,
     GradRulesError,
     NoRuleError,
@@ -57,6 +58,7 @@ __all__ = [
     "AmbiguousRuleError",
     "Backend",
     "ComplexStep",
+    "DerivativeWarning",
     "EscapeError",
     "FiniteDifference",
     "Forward",

@@ -2,12 +2,17 @@
 
 import functools
 import os
+import re
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Self
 
 PACKAGE = __name__.partition(".")[0]
+RUNTIME = f"{PACKAGE}._runtime"  # the module of the helpers that rewritten code calls
+_STANDARD = os.path.dirname(os.__file__)
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _NOT_THE_USERS = {PACKAGE, "numpy", "scipy", "pandas", "wrapt", "copy", "contextlib"}
 
 
@@ -44,8 +49,13 @@ def outside_frame() -> FrameType:
 
 
 @functools.lru_cache(maxsize=1024)
-def _users_file(module: Any, path: str) -> str | None:
-    return None if str(module).partition(".")[0] in _NOT_THE_USERS else os.path.basename(path)
+def _users_file(module: object, path: str) -> str | None:
+    """The name of a file, unless it is of the standard library or of an installed package."""
+    package = str(module).partition(".")[0]
+    is_standard = package in sys.stdlib_module_names and path.startswith((_STANDARD, "<frozen"))
+    if package in _NOT_THE_USERS or is_standard or _INSTALLED.search(path):
+        return None
+    return os.path.basename(path)
 
 
 def user_line() -> str:
@@ -55,7 +65,41 @@ def user_line() -> str:
         if file := _users_file(frame.f_globals.get("__name__"), frame.f_code.co_filename):
             return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
+    for frame in stack():  # the whole program is installed
+        if frame_package(frame) not in _NOT_THE_USERS:
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
     return "an unknown line"
+
+
+def user_place(frames: Iterable[tuple[FrameType, int]] = ()) -> str:
+    """An error's last lines: the user's, after that of each package between it and the fault.
+
+    `frames`, with their lines and the innermost first, come before those of the stack.
+    """
+    packages: dict[str, str] = {}
+    for frame, line in [*frames, *[(frame, frame.f_lineno) for frame in stack()]]:
+        path, package = frame.f_code.co_filename, frame_package(frame)
+        if file := _users_file(frame.f_globals.get("__name__"), path):
+            return f"{''.join(packages.values())}\n  at {file}:{line}"
+        if package not in (PACKAGE, "wrapt", "contextlib"):
+            packages.setdefault(package, f"\n  in {package}, {os.path.basename(path)}:{line}")
+    return f"\n  at {user_line()}"
+
+
+def is_rewritten(frame: FrameType) -> bool:
+    """Whether `overdub` made a frame's code. No other code has a module as a constant."""
+    runtime = sys.modules.get(RUNTIME, False)
+    return any(constant is runtime for constant in frame.f_code.co_consts)
+
+
+def overdub_advice() -> str:
+    """The first fix for an escape. Only the stack shows, in any thread, who is inside already."""
+    if any(is_rewritten(f) or f.f_code.co_qualname == "Overdubbed.__call__" for f in stack()):
+        return (
+            "The code that does this cannot be followed: give the function around it a rule, with "
+            "gr.finite_difference_rule or @gr.grad."
+        )
+    return "Wrap your function in gr.overdub."
 
 
 def name_of(function: Any) -> str:
@@ -90,10 +134,19 @@ class GradRulesError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
-        self._line = user_line()
+        self._place = user_place()
 
     def __str__(self) -> str:
-        return f"{self.args[0]}\n  at {self._line}"
+        return f"{self.args[0]}{self._place}"
+
+    def at(self, place: str) -> Self:
+        """This error, as if it had been raised where `user_place` gave this."""
+        self._place = place
+        return self
+
+    def where_raised(self, error: BaseException) -> Self:
+        """This error, in the place of another."""
+        return self.at(user_place(list(traceback.walk_tb(error.__traceback__))[::-1]))
 
 
 class SignatureError(GradRulesError, TypeError):
@@ -126,3 +179,7 @@ class CompileError(GradRulesError, RuntimeError):
 
 class MissingExtraError(GradRulesError, ImportError):
     """A feature whose optional dependency is not installed."""
+
+
+class DerivativeWarning(RuntimeWarning):
+    """The result is the derivative of the path that ran, and may not be the function's."""

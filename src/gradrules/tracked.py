@@ -16,14 +16,15 @@ import numpy as np
 from gradrules.arrays import callers, mixed, views
 from gradrules.arrays.methods import ArrayMethods, NumPyMethods, ScalarMethods
 from gradrules.arrays.protocols import call_function, call_ufunc
-from gradrules.core.containers import COMMON_LEAVES
+from gradrules.core.containers import COMMON_LEAVES, map_leaves
 from gradrules.core.levels import Box, Trace, concrete, decide, is_tracked
 from gradrules.core.operands import dtype_of
 from gradrules.core.operation import operation
 from gradrules.core.values import DType, Function, Plain
-from gradrules.errors import EscapeError, NoRuleError
+from gradrules.errors import EscapeError, NoRuleError, overdub_advice
 
 T = TypeVar("T")
+_PYTHONS = {np.float64: float, np.complex128: complex}
 _KEEP = "or gr.stop_gradient(x) if no derivative should pass"
 
 
@@ -32,9 +33,7 @@ def _binary(ufunc: np.ufunc, python: Function, reflected: bool = False) -> Funct
 
     def method(self: Tracked, other: Any) -> Any:
         if self._is_python:
-            result = method(self._as(python=False), other)
-            is_python = type(other) in (float, int, bool) or getattr(other, "_is_python", 0) is True
-            return mixed.as_pythons(result) if is_python else result
+            return mixed.as_float(method, python, self, other, reflected)
         if op.rules is None:
             trace, args = self._trace, (other, self) if reflected else (self, other)
             if op.is_smooth_ufunc and (result := trace.shortcut(op, args)) is not None:
@@ -77,7 +76,8 @@ class Tracked(Box, NumPyMethods):
         @property
         def __class__(self):
             # Code that asks isinstance(x, np.ndarray) must take the path that the plain call takes.
-            return type(concrete(self))
+            kind = type(concrete(self))
+            return _PYTHONS.get(kind, kind) if self._is_python else kind
 
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, /, *inputs: object, **kwargs: Any
@@ -104,17 +104,16 @@ class Tracked(Box, NumPyMethods):
         if dtype is not None and np.dtype(dtype).kind != "O":
             raise self._trace.refuse(
                 f"a tracked value was converted to a plain {np.dtype(dtype)} array, or written "
-                "into one, so its derivative would be lost. Wrap your function in gr.overdub. Or "
+                f"into one, so its derivative would be lost. {overdub_advice()} Or "
                 "make arrays to fill with np.zeros_like(x), join values with np.stack, and give a "
                 "function that is not NumPy's a rule with @gr.grad."
             )
         if concrete(self).dtype.kind == "c":
             raise EscapeError(
                 "a complex tracked value cannot go into np.array or np.asarray, where NumPy would "
-                "take its .real and .imag wrongly. Wrap your function in gr.overdub, or use "
-                "np.stack."
+                f"take its .real and .imag wrongly. {overdub_advice()} Or use np.stack."
             )
-        self._trace.made_object_arrays = True
+        self._trace.made_object_arrays = self._trace.made_object_arrays or overdub_advice()
         return self._as_plain(_objects, copy, None)
 
     def _as_plain(
@@ -139,14 +138,14 @@ class Tracked(Box, NumPyMethods):
             self._plain(
                 "converting a tracked value to a float, as float(x), math.sin(x) and "
                 "plain_array[i] = x do,",
-                "Wrap your function in gr.overdub. Or use NumPy's function in place of math's, "
+                f"{overdub_advice()} Or use NumPy's function in place of math's, "
                 f"np.zeros_like(x) for an array to fill, {_KEEP}.",
             )
         )
 
     def __complex__(self) -> complex:
         return complex(
-            self._plain("complex(x) of a tracked value", f"Use gr.overdub, x + 0j, {_KEEP}.")
+            self._plain("complex(x) of a tracked value", f"{overdub_advice()} Or x + 0j, {_KEEP}.")
         )
 
     def __bool__(self) -> bool:
@@ -208,17 +207,14 @@ class Tracked(Box, NumPyMethods):
 
 
 class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
-    """A tracked number. `TrackedScalar[np.float32]` also demands a dtype.
-
-    It has no `__len__` or `__getitem__`: with either, NumPy takes it for a sequence and hides our
-    errors behind its own.
-    """
+    """A tracked number. `TrackedScalar[np.float32]` also demands a dtype."""
 
     __slots__ = ("_is_python", "_node")
     _plain_class = np.inexact
     shape = ()
     ndim = 0
     size = 1
+    __iter__ = None  # type: ignore[assignment]
 
     def __init__(self, value: object, trace: Trace, node: object) -> None:
         self._value, self._trace, self._node = value, trace, node
@@ -238,6 +234,10 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
 
     def __hash__(self) -> int:
         return hash(self._plain("using a tracked value as a key", f"Do not cache on it, {_KEEP}."))
+
+    def __getitem__(self, index: object) -> Any:
+        concrete(self)[map_leaves(concrete, index)]  # for NumPy's errors
+        return self if type(index) is tuple and not index else views.getitem(np.copy(self), index)
 
     def __round__(self, ndigits: int | None = None) -> object:
         return int(np.rint(self)) if ndigits is None else np.round(self, ndigits)

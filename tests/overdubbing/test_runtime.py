@@ -132,7 +132,8 @@ def test_code_that_is_not_rewritten_cannot_use_a_stale_alias():
         gr.overdub(_fill)(buffer, x)
         return np.sum(buffer * x)
 
-    assert np.isnan(gr.value_and_gradient(f)(X)[0])
+    with pytest.raises(gr.EscapeError, match="read by code that overdub does not follow"):
+        gr.gradient(f)(X)
 
 
 def theirs(x):

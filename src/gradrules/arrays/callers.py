@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.errors import EscapeError, GradRulesError, frame_package
+from gradrules.errors import EscapeError, GradRulesError, frame_package, overdub_advice
 
 _PERCENT = next(
     bytes((i.opcode, i.arg or 0))
@@ -68,7 +68,7 @@ def check_complex(scalar: object, depth: int) -> None:
             return
     raise EscapeError(
         "this may put complex tracked values into an object array, whose .real, .imag and norm "
-        "NumPy takes wrongly. Wrap your function in gr.overdub, or make arrays of tracked values "
+        f"NumPy takes wrongly. {overdub_advice()} Or make arrays of tracked values "
         "with np.stack or np.asarray(x, like=x), and not with plain np.array or np.asarray."
     )
 

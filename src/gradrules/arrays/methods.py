@@ -55,7 +55,7 @@ def _laid_out(value: Any) -> Any:
     return value if hasattr(value, "strides") else np.asarray(value)[()]
 
 
-def _as_python(number: Any) -> object:
+def as_python(number: Any) -> object:
     """What stands for `number.item()`. Python's floats are doubles."""
     if not is_inexact(number):
         return np.asarray(decide(number)).item()
@@ -210,9 +210,9 @@ class NumPyMethods(_Mixin):
         if not index and self.size != 1:
             raise ValueError("can only convert an array of size 1 to a Python scalar")
         if not index and not isinstance(self, np.ndarray):
-            return _as_python(self)
+            return as_python(self)
         where = _sequence(index) if index else 0
-        return _as_python(self[where] if type(where) is tuple else self.flat[where])
+        return as_python(self[where] if type(where) is tuple else self.flat[where])
 
     def tolist(self) -> object:
         if not is_inexact(self):

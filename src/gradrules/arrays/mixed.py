@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +10,13 @@ from gradrules.arrays import callers, labelled
 from gradrules.arrays.protocols import store
 from gradrules.arrays.views import ArrayBox
 from gradrules.core.levels import Box, Recorder, concrete, decide, is_tracked
-from gradrules.core.operands import as_operand, computes_as_an_array, dtype_of
+from gradrules.core.operands import as_operand, computes_as_an_array, dtype_of, is_inexact
 from gradrules.core.operation import Operation
 from gradrules.core.values import Function
 
 NUMBER_TYPES = {float, int, np.float64}
 _COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
+_RAISING = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
 _PASSING_NAN = {operator.add, operator.sub, operator.mul, operator.truediv}
 
 
@@ -43,6 +45,33 @@ def store_result(array: ArrayBox, result: object) -> object:
         result = labelled.labelled(result)
         return labelled.Labelled(store(array, result._data).copy(), result._labels)
     return store(array, result)
+
+
+def as_float(method: Function, python: Function, box: Any, other: Any, reflected: bool) -> object:
+    """An operator of a box that stands for a Python number. `method` is that of NumPy's."""
+    mine = box._as(python=False)
+    if type(other) not in (float, int, bool, complex) and not (
+        isinstance(other, Box) and other._is_python
+    ):
+        if isinstance(other, (np.ndarray, np.generic)) and is_inexact(other):
+            weak = np.result_type(concrete(box).item(), other.dtype)  # it does not widen float32
+            mine = mine.astype(weak) if weak.itemsize < dtype_of(mine).itemsize else mine
+        return method(mine, other)
+    if python in _RAISING:
+        a, b = (other, box) if reflected else (box, other)
+        if python is operator.pow and type(b) is not int and dtype_of(a).kind == "f":
+            if a < 0 and b % 1 != 0:  # Python goes on in complex numbers
+                return as_pythons(np.power(as_operand(a) + 0j, as_operand(b)))
+        if python is not operator.pow or type(b) is not int or b < 0:
+            if (a if python is operator.pow else b) == 0:  # under `prepare`, a guard
+                python(_number(a), _number(b))
+        if python is operator.pow:
+            python(_number(a), _number(b))  # it may overflow
+    return as_pythons(method(mine, other))
+
+
+def _number(value: Any) -> object:
+    return np.asarray(concrete(value)).item()
 
 
 def as_pythons(result: object) -> object:

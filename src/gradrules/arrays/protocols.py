@@ -16,13 +16,15 @@ from gradrules.core.numpy_signatures import signature_of
 from gradrules.core.operands import as_array, as_operand, dtype_of, overrides_ufuncs, shape_of
 from gradrules.core.operation import operation
 from gradrules.core.values import Array, Function, Operand
-from gradrules.errors import EscapeError, NoRuleError, name_of
+from gradrules.errors import EscapeError, NoRuleError, name_of, overdub_advice
 
-INTO_PLAIN = (
-    "a tracked value was written into a plain array, so its derivative would be lost. Wrap your "
-    "function in gr.overdub. Or write `y = y + t` instead of `y += t`, or make the array with "
-    "np.zeros_like(x) or np.zeros(shape, like=x), where x is tracked."
-)
+
+def into_plain() -> EscapeError:
+    return EscapeError(
+        "a tracked value was written into a plain array, so its derivative would be lost. "
+        f"{overdub_advice()} Or write `y = y + t` instead of `y += t`, or make the array with "
+        "np.zeros_like(x) or np.zeros(shape, like=x), where x is tracked."
+    )
 
 
 def call_function(
@@ -142,7 +144,7 @@ def store(out: Any, result: Any, where: Any = True, casting: Any = "same_kind") 
     if top_trace((out,)) is not None:
         write(out, ..., result if where is True else np.where(where, result, out))
     elif is_tracked(result):
-        raise EscapeError(INTO_PLAIN)
+        raise into_plain()
     else:
         np.copyto(out, decide(result), casting="unsafe", where=map_leaves(decide, where))
     return out

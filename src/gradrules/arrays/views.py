@@ -20,7 +20,7 @@ from gradrules.core.operands import as_operand, dtype_of, shape_of
 from gradrules.core.operation import NO_KEYWORDS, Operation, operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.values import Array, DType, Index, Plain, Shape
-from gradrules.errors import ArgumentError, EscapeError
+from gradrules.errors import ArgumentError, EscapeError, overdub_advice
 
 GETITEM = operation(operator.getitem)
 _ALL = slice(None)
@@ -290,7 +290,7 @@ def write(target: Any, index: Any, value: object, add: bool = False) -> None:
     if top is not None and top.level > target._trace.level:
         raise EscapeError(
             "a tracked value was written into an array that is not tracked by the same call, so "
-            "its derivative would be lost. Wrap your function in gr.overdub, or make the array "
+            f"its derivative would be lost. {overdub_advice()} Or make the array "
             "with np.zeros_like(x) or np.zeros(shape, like=x), where x is the argument being "
             "differentiated."
         )

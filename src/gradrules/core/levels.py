@@ -35,8 +35,8 @@ ENDED = (
 )
 OBJECT_ARRAYS = (
     "gradrules: np.array and np.asarray make object arrays of tracked values, which some functions "
-    "refuse, and np.asarray's is read-only. Wrap the function in gr.overdub. Or join tracked "
-    "values with np.stack, and give a function that is not NumPy's a rule."
+    "refuse, and np.asarray's is read-only. {} Or join tracked values with np.stack, and give a "
+    "function that is not NumPy's a rule."
 )
 
 
@@ -91,7 +91,7 @@ class Trace:
     def __init__(self) -> None:
         self.level = _next_level()
         self.closed: object = None  # why its boxes may not be used now
-        self.made_object_arrays = False
+        self.made_object_arrays = ""  # if it has, the advice for where that was
         self.at_end: list[Callable[[], None]] = []
         self.transposes = False  # its boxes are cotangents, and what is done to them must be linear
         self.refreshed: list[Box] | None = None  # while it is a list, views add themselves to it
@@ -110,8 +110,8 @@ class Trace:
         live_traces.discard(self)
         call_watchers.discard(self)
         this_thread.traces.remove(self)
-        while self.at_end:
-            self.at_end.pop()()
+        if self.at_end:
+            self._finish()
         refused, self._refused = self._refused, None
         is_foreign = isinstance(error, Exception) and not isinstance(error, GradRulesError)
         if refused and is_foreign and traceback is not None:
@@ -121,7 +121,22 @@ class Trace:
                 raise refused[0] from error
         if self.made_object_arrays and isinstance(error, (TypeError, ValueError, AttributeError)):
             if not isinstance(error, GradRulesError):
-                error.add_note(OBJECT_ARRAYS)
+                error.add_note(OBJECT_ARRAYS.format(self.made_object_arrays))
+
+    def _finish(self) -> None:
+        """Run all of `at_end`, whatever happens. One that is interrupted runs again."""
+        try:
+            while self.at_end:
+                last = len(self.at_end) - 1
+                try:
+                    self.at_end[last]()
+                except Exception:
+                    del self.at_end[last]
+                    raise
+                del self.at_end[last]
+        finally:
+            if self.at_end:
+                self._finish()
 
     def refuse(self, message: str) -> EscapeError:
         """The error for a conversion. C code, such as brentq's, may replace it with its own, so

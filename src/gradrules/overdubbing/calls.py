@@ -2,38 +2,54 @@
 
 from __future__ import annotations
 
-import builtins
-import dataclasses
 import functools
-import inspect
-import itertools
-import math
+import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence, ValuesView
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.protocols import call_function
-from gradrules.core.levels import Box, holds_tracked, live_traces
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import Box, concrete, live_traces
 from gradrules.core.operands import as_array, first_box
 from gradrules.core.operation import Operation, find_operation, operation
 from gradrules.core.ownership import has_users_code, is_users
+from gradrules.core.reachable import Reachable
 from gradrules.core.transformed import HoldsUsersValues, Transformed
 from gradrules.core.values import Function
-from gradrules.dispatch.installed import undeclared
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.wrappers import Construction, Wrapper
-from gradrules.errors import EscapeError, NoRuleError, describe, name_of, package_of
+from gradrules.errors import (
+    PACKAGE,
+    EscapeError,
+    GradRulesError,
+    NoRuleError,
+    describe,
+    is_ours,
+    name_of,
+    package_of,
+    stack,
+)
 from gradrules.operators import api
 from gradrules.operators.checkpoint import checkpoint
+from gradrules.overdubbing import frames, libraries, python_calls
+from gradrules.overdubbing.compiled import call_compiled, call_solver
+from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.exposure import exposed
-from gradrules.overdubbing.numpy_calls import DISPATCHER, call_array_method, call_numpy
-from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside
-from gradrules.overdubbing.syntax import in_runtime, rewritten
+from gradrules.overdubbing.following import INERT, followed, has_rules, meet, meet_class
+from gradrules.overdubbing.numpy_calls import (
+    DISPATCHER,
+    call_array_method,
+    call_numpy,
+    construct,
+)
+from gradrules.overdubbing.promotion import twin_of, twins, twins_inside
+from gradrules.overdubbing.subclasses import bare, has_twin
+from gradrules.overdubbing.syntax import in_runtime
 from gradrules.program.prepare import prepare
-from gradrules.tracked import TrackedArray
 
 _CONSTRUCTORS = {
     id(getattr(np, name))
@@ -41,46 +57,12 @@ _CONSTRUCTORS = {
         "array asarray asanyarray ascontiguousarray asfortranarray require full arange fromiter"
     ).split()
 }
-_CALL_THEIR_ARGUMENTS = {
+_OPERATORS = {
     id(f)
     for f in (
-        map,
-        filter,
-        sorted,
-        min,
-        max,
-        functools.reduce,
-        itertools.starmap,
-        itertools.accumulate,
-        np.apply_along_axis,
-        np.apply_over_axes,
-        np.piecewise,
-        np.fromfunction,
-        np.vectorize,
-    )
-}
-_ITERATE = {id(f) for f in (enumerate, zip, iter, map, filter, reversed)}
-# They compute with the items of an iterable, which may be arrays that have twins.
-_COMBINE = {id(f) for f in (sum, min, max, math.prod, itertools.accumulate)}
-_SPECIAL_METHODS = {id(abs): "__abs__", id(float): "__float__", id(iter): "__iter__"}
-# They must see the object itself, or the caller's frame.
-_UNTOUCHED = {
-    id(f)
-    for f in (
-        *(
-            getattr(builtins, name)
-            for name in "super locals globals vars dir eval exec breakpoint len id range".split()
-        ),
-        *(
-            isinstance,
-            issubclass,
-            getattr,
-            setattr,
-            hasattr,
-            callable,
-            sys._getframe,
-            functools.partial,
-        ),
+        *(api.gradient, api.jacobian, api.derivative, api.hessian, api.hvp, api.jvp, api.vjp),
+        *(api.value_and_gradient, api.value_and_jacobian, api.value_and_derivative),
+        *(api.from_inplace, checkpoint, prepare),
     )
 }
 _LOOK_AT_THEIR_CALLER = {
@@ -92,62 +74,101 @@ _LOOK_AT_THEIR_CALLER = {
     "traceback",
     "typing",
 }
-
-
-_OPERATORS = {
-    id(f)
-    for f in (
-        *(api.gradient, api.jacobian, api.derivative, api.hessian, api.hvp, api.jvp, api.vjp),
-        *(api.value_and_gradient, api.value_and_jacobian, api.value_and_derivative),
-        *(api.from_inplace, checkpoint, prepare),
-    )
-}
+# They read a function's code, to compile it or to differentiate it in their own way.
+_FRAMEWORKS = {"jax", "torch", "autograd", "sympy", "numba", "dask", "matplotlib"}
+_C_METHODS = (BuiltinFunctionType, types.MethodWrapperType)
+_C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_NUMBERS = frozenset((float, int, np.float64))
+_NAMES_A_BOX = re.compile(r"Tracked(Array|Scalar)")
+_CACHE = type(functools.cache(len))
+# By id, for the callables that live as long as the process and whose treatment cannot change.
+_settled: dict[int, tuple[int, object, Function]] = {}
 
 
 @in_runtime
 def resolve(f: Any) -> Any:
     kind = type(f)
+    if not live_traces:
+        return f if kind is BuiltinFunctionType or kind is np.ufunc else _while_idle(f)
     if kind is np.ufunc or kind is DISPATCHER:
-        if live_traces and id(f) in _CALL_THEIR_ARGUMENTS:
-            return functools.partial(_call_numpy_with_functions, f)
-        return functools.partial(call_numpy, f) if live_traces else f
-    if live_traces and id(f) in _SPECIAL_METHODS:
-        return functools.partial(_call_special, f)
-    if id(f) in _UNTOUCHED:
-        return f
-    if kind is types.MethodType:
-        if isinstance(f.__self__, Box) and not twins:
-            return f
-        return types.MethodType(resolve(f.__func__), f.__self__)
-    if live_traces and not isinstance(f, type) and has_rules(f):
+        return functools.partial(call_numpy, f)
+    if (known := _settled.get(id(f))) is not None and known[0] == Operation.declarations:
+        return known[2]
+    if kind is MethodType:
+        return _method(f)
+    if not issubclass(kind, type) and has_rules(f):
         return functools.partial(_call_ruled, RuleSet.of(operation(f)))
-    if kind is types.FunctionType and has_users_code(f):
-        return _rewritten_function(f)
+    if kind is FunctionType and has_users_code(f):
+        return _followed(f)
+    if issubclass(kind, Transformed):
+        return functools.partial(_call_with_twins, f._around(Overdubbed))
+    if id(f) in _OPERATORS or kind is functools.partial:
+        return _while_idle(f)
+    found = _adapted(f)
+    is_global = kind is BuiltinFunctionType and type(f.__self__) is types.ModuleType
+    if is_global or (kind is type and f.__module__ == "builtins" and not is_users(f)):
+        _settled[id(f)] = Operation.declarations, f, found
+    return found
+
+
+def _while_idle(f: Any) -> Any:
+    """Nothing is tracked. All that matters is to reach, rewritten, any operator that is called."""
+    kind = type(f)
+    if kind is FunctionType and has_users_code(f):
+        return found if callable(found := followed(f)) else f
+    if kind is MethodType:
+        return MethodType(resolve(f.__func__), f.__self__)
     if kind is functools.partial:
         return functools.partial(resolve(f.func), *f.args, **f.keywords)
-    if isinstance(f, type) and is_users(f):
-        return _constructor(f)
-    if isinstance(f, Wrapper):
-        return functools.partial(_call_other, f) if twins else f
+    if id(f) in _OPERATORS:
+        return lambda function, *args, **kwargs: _call_with_twins(
+            f, Overdubbed(function), *args, **kwargs
+        )
     if issubclass(kind, Transformed):
         return f._around(Overdubbed)
+    if issubclass(kind, type):
+        return _idle_constructor(f) if is_users(f) else f
+    if is_users(kind) and type(method := _class_member(kind, "__call__")) is FunctionType:
+        return MethodType(resolve(method), f)
+    return f
+
+
+def _idle_constructor(cls: Any) -> Any:
+    init = _class_member(cls, "__init__")
+    if type(cls).__call__ is not type.__call__ or cls.__new__ is not object.__new__:
+        return cls
+
+    def construct(*args: object, **kwargs: object) -> object:
+        resolve(init)(instance := object.__new__(cls), *args, **kwargs)
+        return instance
+
+    return construct if type(init) is FunctionType else cls
+
+
+def _class_member(cls: type, name: str) -> object:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+
+
+def _method(f: Any) -> Any:
+    owner, function = f.__self__, f.__func__
+    if issubclass(type(owner), Box):
+        name = _names(type(owner))[function]  # many are made by a factory, and do not know it
+        is_plain = not twins and name not in ("view", "dot", "__array_wrap__")
+        return f if is_plain else functools.partial(call_array_method, owner, name)
     if (
-        not isinstance(f, type)
-        and type(method := inspect.getattr_static(kind, "__call__", None)) is types.FunctionType
+        type(function) is not FunctionType
+        and _builtin(function) is None
+        and not has_rules(function)
     ):
-        if is_users(kind) or (live_traces and _builtin(method) is not None):
-            return types.MethodType(resolve(method), f)
-    if id(f) in _OPERATORS:
-        return lambda function, *args, **kwargs: f(Overdubbed(function), *args, **kwargs)
-    return _adapted(f) if live_traces else f
+        if _is_compiled(function):
+            return functools.partial(_call_compiled, f, owner)
+    return MethodType(resolve(function), owner)
 
 
-def has_rules(f: object) -> bool:
-    """Whether calls of it go to rules that a user declared, or that its package ships."""
-    op = find_operation(f)
-    if op is not None and isinstance(op.rules, RuleSet) and not op.is_numpy:
-        return bool(op.rules.rules) or not op.needs_wrapper
-    return is_users(f) and undeclared(f) is not None
+@functools.cache
+def _names(cls: type) -> dict[object, str]:
+    members = [item for base in cls.__mro__ for item in vars(base).items()]
+    return {member: name for name, member in members if type(member) is FunctionType}
 
 
 def _builtin(f: object) -> Operation | None:
@@ -155,18 +176,16 @@ def _builtin(f: object) -> Operation | None:
     return op if op is not None and op.needs_wrapper else None
 
 
-def _rewritten_function(f: Function) -> Function:
-    code = rewritten(f.__code__, f.__globals__)
-    if code is f.__code__:
-        return f
-    if isinstance(code, str):
-        return functools.partial(_call_as_it_is, f, code)
-    new = types.FunctionType(code, f.__globals__, f.__name__, f.__defaults__, f.__closure__)
-    new.__kwdefaults__, new.__qualname__ = f.__kwdefaults__, f.__qualname__
-    return new
+def _followed(f: FunctionType) -> Function:
+    found = followed(f)
+    return functools.partial(_call_as_it_is, f, found) if isinstance(found, str) else found
 
 
-def _call_as_it_is(f: Function, reason: str, /, *args: object, **kwargs: object) -> Any:
+def _call_as_it_is(f: FunctionType, reason: str, /, *args: object, **kwargs: object) -> Any:
+    meet((f, args, kwargs), whole=True)
+    if twins:
+        for array in Reachable(f, args, kwargs).arrays:
+            twin_of(array)  # which seals a view
     try:
         return f(*map(twins_inside, exposed(args)), **twins_inside(exposed(kwargs)))
     except EscapeError as error:
@@ -174,109 +193,196 @@ def _call_as_it_is(f: Function, reason: str, /, *args: object, **kwargs: object)
         raise
 
 
+def _for_rule(value: object) -> Any:
+    """A rule gets an array where its function would get one of a subclass."""
+    if not twins:
+        return value
+    if has_twin(value):
+        return _plain_result(value)
+    return twins_inside(value)
+
+
 def _call_ruled(rules: RuleSet, /, *args: object, **kwargs: object) -> object:
-    return rules.call(twins_inside(args), twins_inside(kwargs))
+    return rules.call(tuple(map(_for_rule, args)), twins_inside(kwargs))
 
 
-def _constructor(cls: type) -> Function:
-    init = inspect.getattr_static(cls, "__init__")
-    if type(cls).__call__ is not type.__call__ or type(init) is not types.FunctionType:
-        return cls
-    if isinstance(cls.__new__, Construction):  # a primitive
-        return functools.partial(_call_other, cls)
-    if hasattr(cls, "__post_init__") and init.__code__.co_filename == "<string>":
-        init = _init_dataclass
-    else:
-        init = resolve(init)
-
-    def construct(*args: object, **kwargs: object) -> object:
-        new: Any = cls.__new__
-        instance = new(cls) if new is object.__new__ else resolve(new)(cls, *args, **kwargs)
-        if type(instance) is cls:
-            init(instance, *args, **kwargs)
-        elif isinstance(instance, cls):
-            resolve(type(instance).__init__)(instance, *args, **kwargs)
-        return instance
-
-    return construct
-
-
-def _init_dataclass(instance: Any, /, *args: object, **kwargs: object) -> None:
-    """The generated `__init__` has no source, and would call the original `__post_init__`."""
-    cls = type(instance)
-    given = inspect.signature(cls.__init__).bind(instance, *args, **kwargs).arguments
-    stored, extra = {field.name for field in dataclasses.fields(cls)}, []
-    for name, field in cls.__dataclass_fields__.items():
-        value = given.get(name, field.default) if field.init else field.default
-        if value is dataclasses.MISSING and field.default_factory is not dataclasses.MISSING:
-            value = field.default_factory()
-        if name in stored and value is not dataclasses.MISSING:
-            (object.__setattr__ if cls.__dataclass_params__.frozen else setattr)(
-                instance, name, value
-            )
-        elif name in inspect.signature(cls.__init__).parameters:
-            extra.append(value)
-    resolve(instance.__post_init__)(*extra)
-
-
-def users_method(value: object, name: str) -> Function | None:
-    """A special method that is worth rewriting, bound; else None."""
-    kind = type(value)
-    if isinstance(value, (Box, float)) or kind is np.ndarray or not is_users(kind):
-        return None
-    method = inspect.getattr_static(kind, name, None)
-    return types.MethodType(resolve(method), value) if type(method) is types.FunctionType else None
-
-
-def _call_special(f: Function, /, *args: object, **kwargs: object) -> object:
-    if len(args) == 1 and (method := users_method(args[0], _SPECIAL_METHODS[id(f)])) is not None:
-        return f(method()) if f is iter else method()
-    return _adapted(f)(*args, **kwargs)
-
-
-def _call_numpy_with_functions(f: Any, /, *args: object, **kwargs: object) -> Any:
-    args, kwargs = _calling(f, args, kwargs)
-    return call_numpy(f, *args, **kwargs)
-
-
-def _calling(f: object, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The arguments, with functions that `f` will call overdubbed."""
-    if package_of(f) == "concurrent" and name_of(f).endswith(("map", "submit")) and args[1:]:
-        if type(args[0]).__name__ == "ThreadPoolExecutor":
-            return (args[0], Overdubbed(args[1]), *args[2:]), kwargs
-    if id(f) not in _CALL_THEIR_ARGUMENTS:
-        return args, kwargs
-    named = {
-        k: Overdubbed(v) if k in ("key", "func") and callable(v) else v for k, v in kwargs.items()
-    }
-    return tuple(Overdubbed(a) if callable(a) and not i else a for i, a in enumerate(args)), named
+def _call_with_twins(f: Function, /, *args: object, **kwargs: object) -> object:
+    return f(*map(_for_rule, args), **twins_inside(kwargs))
 
 
 def _adapted(f: Any) -> Any:
-    """A function whose body cannot be rewritten."""
-    owner = getattr(f, "__self__", None) if type(f) is types.BuiltinFunctionType else None
-    if type(owner) is np.ufunc:
-        return functools.partial(call_numpy, f)
-    if type(owner) is np.ndarray or isinstance(owner, np.generic):
-        return functools.partial(call_array_method, owner, f.__name__)
-    if type(f) is types.MethodDescriptorType and f.__objclass__ is np.ndarray:
-        return lambda array, *args, **kwargs: call_array_method(array, f.__name__, *args, **kwargs)
-    if type(owner) is list and f.__name__ == "extend":
-        return lambda items: f(iterable(items))
-    if type(owner) is list and f.__name__ == "sort":
-        exposed(owner)
-        return lambda **options: f(**_calling(sorted, (), options)[1])
-    if owner is itertools.chain:
-        return lambda parts: f(map(iterable, iterable(parts)))
-    if type(owner) in (list, dict, set):
-        return f  # they only keep what they are given
+    """Anything but a user's function."""
+    kind = type(f)
+    if (found := python_calls.adapted(f)) is not None:
+        return found
+    if (op := _builtin(f)) is not None:
+        return (
+            _on_numbers(op)
+            if package_of(f) in ("math", "cmath", "builtins")
+            else functools.partial(_call_builtin, op)
+        )
+    if id(f) in _CONSTRUCTORS:
+        return functools.partial(construct, f)
+    if kind in _C_METHODS or kind in _C_DESCRIPTORS:
+        return _c_function(f)
+    if issubclass(kind, type):
+        return _class(f)
+    if kind is FunctionType:
+        return _library_function(f)
+    if issubclass(kind, Wrapper):
+        return functools.partial(_call_with_twins, f) if twins else f
+    if kind is _CACHE:
+        return functools.partial(_call_cached, f)
+    if kind is np.vectorize:
+        return functools.partial(_call_vectorized, f)
+    if type(method := _class_member(kind, "__call__")) is FunctionType:
+        meet_class(kind)
+        return MethodType(resolve(method), f)
+    return functools.partial(_call_compiled, f, None)
+
+
+def _c_function(f: Any) -> Any:
+    if type(f) in _C_DESCRIPTORS:
+        if f.__objclass__ is np.ndarray or issubclass(f.__objclass__, np.generic):
+            return lambda array, /, *args, **kwargs: call_array_method(
+                array, f.__name__, *args, **kwargs
+            )
+        return lambda owner, /, *args, **kwargs: resolve(_bound(f, owner))(*args, **kwargs)
+    owner = f.__self__
+    kind = type(owner)
     if package_of(f) in _LOOK_AT_THEIR_CALLER:
         return f
-    if (op := _builtin(f)) is not None:
-        return functools.partial(_call_builtin, op)
-    if owner is not None and (op := _builtin(getattr(type(owner), f.__name__, None))) is not None:
-        return functools.partial(_call_builtin, op, owner)  # a method of a compiled class
-    return functools.partial(_call_other, f)
+    if kind is np.ufunc:
+        return functools.partial(call_numpy, f)
+    if issubclass(kind, (np.ndarray, np.generic)) and hasattr(np.ndarray, f.__name__):
+        return functools.partial(call_array_method, owner, f.__name__)
+    if owner is None or issubclass(kind, (types.ModuleType, type)):
+        return functools.partial(_call_compiled, f, None)
+    if (op := _builtin(getattr(kind, f.__name__, None))) is not None:
+        return functools.partial(_call_builtin, op, owner)
+    return functools.partial(_call_compiled, f, owner)
+
+
+def _bound(descriptor: Any, owner: Any) -> Any:
+    if issubclass(type(owner), Box):  # as in float.__add__(t, 1)
+        return getattr(owner, descriptor.__name__)
+    return descriptor.__get__(owner, type(owner))
+
+
+def _is_compiled(f: Any) -> bool:
+    """Whether a callable is neither a Python function nor a wrapper of one."""
+    return type(_class_member(type(f), "__call__")) is not FunctionType and not (
+        issubclass(type(f), (Wrapper, functools.partial, _CACHE, MethodType, type))
+    )
+
+
+def _class(cls: Any) -> Any:
+    meet_class(cls)
+    if isinstance(cls.__new__, Construction):
+        return functools.partial(_call_with_twins, cls)
+    if package_of(cls) == "pandas":
+        return functools.partial(_call_pandas, cls)
+    if libraries.is_solver(cls):
+        return functools.partial(_call_solver, cls)
+    init, new = (_class_member(cls, name) for name in ("__init__", "__new__"))
+    if is_users(cls) and type(init) is FunctionType and callable(followed(init)):
+        if has_users_code(init):
+            return cls
+    if package_of(cls) in _LOOK_AT_THEIR_CALLER or issubclass(cls, BaseException):
+        return cls
+    if type(init) is FunctionType or type(new) is staticmethod:
+        return functools.partial(_call_class, cls)
+    return functools.partial(_call_compiled, cls, None)
+
+
+def _call_class(cls: Any, /, *args: object, **kwargs: object) -> object:
+    """One whose constructor is not a user's own code."""
+    meet((args, kwargs))
+    bases = [base for base in cls.__mro__ if libraries.is_followed_library(base)]
+    if bases and is_involved(args, kwargs):
+        meet_class(cls, library=True)
+    if bases or is_users(cls) or package_of(cls) in sys.stdlib_module_names:
+        return cls(*args, **kwargs)
+    return cls(*map(twins_inside, exposed(args)), **twins_inside(exposed(kwargs)))
+
+
+def _library_function(f: FunctionType) -> Function:
+    module = libraries.module_of(f)
+    package = module.partition(".")[0]
+    if package in _LOOK_AT_THEIR_CALLER:
+        return f
+    if package in libraries.STANDARD:
+        return _followed(f)
+    if libraries.is_solver(f):
+        return functools.partial(_call_solver, f)
+    if package == "pandas":
+        return functools.partial(_call_pandas, f)
+    if package in _FRAMEWORKS or package == PACKAGE:
+        return functools.partial(_call_exposed, f) if twins else f
+    return functools.partial(_call_library, f)
+
+
+def _call_library(f: FunctionType, /, *args: object, **kwargs: object) -> object:
+    if libraries.is_followed_library(f):
+        if is_involved(f, args, kwargs):
+            return _followed(f)(*args, **kwargs)
+        return f(*args, **kwargs)
+    meet((f, args, kwargs), whole=True)
+    if package_of(f) in ("concurrent", "multiprocessing", "asyncio"):
+        args = tuple(Overdubbed(arg) if _cannot_be_diverted(arg) else arg for arg in args)
+    return _call_exposed(f, *args, **kwargs)
+
+
+def _cannot_be_diverted(f: object) -> bool:
+    is_ruled = callable(f) and not isinstance(f, type) and (has_rules(f) or _builtin(f) is not None)
+    return is_ruled or type(f) in (np.ufunc, DISPATCHER)
+
+
+def _call_pandas(f: Function, /, *args: object, **kwargs: object) -> object:
+    meet([value for value in (*args, *kwargs.values()) if callable(value)])
+    return frames.call_function(f, *args, **kwargs)
+
+
+def _call_exposed(f: Function, /, *args: object, **kwargs: object) -> object:
+    return f(*map(twins_inside, exposed(args)), **twins_inside(exposed(kwargs)))
+
+
+def _call_solver(f: Function, /, *args: object, **kwargs: object) -> object:
+    meet((args, kwargs), whole=True)
+    return call_solver(f, *twins_inside(args), **twins_inside(kwargs))
+
+
+def _call_compiled(f: Function, owner: object, /, *args: object, **kwargs: object) -> object:
+    if not INERT.issuperset(map(type, args)) or kwargs:
+        meet((args, kwargs), whole=True)
+    return call_compiled(f, owner, tuple(map(_for_rule, args)), twins_inside(kwargs))
+
+
+def _on_numbers(op: Operation) -> Function:
+    """A function of `math`, or `float`, which loops call on plain numbers too."""
+    function = op.function
+
+    def call(*args: Any, **kwargs: object) -> object:
+        for arg in args:
+            if type(arg) not in _NUMBERS:
+                return _call_builtin(op, *map(_as_number, args), **kwargs)
+        return _call_builtin(op, *args, **kwargs) if kwargs else function(*args)
+
+    def _as_number(value: Any) -> object:
+        if type(value) in INERT:
+            return value
+        meet((value,))
+        names = (
+            ("__complex__", "__float__")
+            if package_of(function) == "cmath" or function is complex
+            else ("__float__",)
+        )
+        for name in names:
+            if hasattr(type(value), name) and is_involved(value, _class_member(type(value), name)):
+                return resolve(getattr(value, name))()
+        return value
+
+    return call
 
 
 def _call_builtin(op: Operation, /, *args: object, **kwargs: Any) -> object:
@@ -284,86 +390,73 @@ def _call_builtin(op: Operation, /, *args: object, **kwargs: Any) -> object:
         kept = vars(exposed(args[0])) if hasattr(args[0], "__dict__") else {}
         if first_box((kept.get("args"), kept.get("kwds"))) is not None:  # a frozen distribution
             return op.run_builtin(twins_inside(args), twins_inside(kwargs))
-    args, kwargs = twins_inside(args), twins_inside(kwargs)
+    args, kwargs = tuple(map(_for_rule, args)), twins_inside(kwargs)
     if op.traits.hides_boxes or first_box((args, kwargs)) is not None:
         return op.run_builtin(args, kwargs)
     return op.function(*args, **kwargs)
 
 
-def _call_other(f: Any, /, *args: Any, **kwargs: Any) -> object:
-    if id(f) in _ITERATE:
-        args = tuple(arg if f is reversed else iterable(arg) for arg in args)
-    elif id(f) in _COMBINE and args and isinstance(args[0], (Iterator, ValuesView)):
-        args = (map(exposed, args[0]), *args[1:])
-    args, kwargs = _calling(
-        f, tuple(map(twins_inside, exposed(args))), twins_inside(exposed(kwargs))
+def _call_cached(f: Any, /, *args: object, **kwargs: object) -> object:
+    if first_box(twins_inside((args, kwargs))) is not None:  # a cache must not keep them
+        return resolve(f.__wrapped__)(*args, **kwargs)
+    meet((f.__wrapped__, args, kwargs))
+    result = f(*args, **kwargs)
+    if (found := first_box(twins_inside(result))) is not None:  # from a global or an attribute
+        found._trace.at_end.append(f.cache_clear)
+    return result
+
+
+def _call_vectorized(f: Any, /, *args: object, **kwargs: object) -> Any:
+    """NumPy would convert the results to floats in C."""
+    args, kwargs = tuple(map(_for_rule, args)), twins_inside(kwargs)
+    if f.signature or not is_involved(f.pyfunc, args, kwargs) or not all(map(np.size, args)):
+        return resolve(MethodType(type(f).__call__, f))(*args, **kwargs)
+    given = {**dict(enumerate(args)), **kwargs}
+    keys = [key for key in given if key not in f.excluded]
+    arrays = np.broadcast_arrays(
+        *[
+            given[k]
+            if isinstance(given[k], Box)
+            else np.asarray(given[k])
+            if first_box(given[k]) is None
+            else as_array(given[k])
+            for k in keys
+        ]
     )
-    if f is type and len(args) == 1:
-        return args[0].__class__ if isinstance(args[0], Box) else type(args[0])
-    if id(f) in _CONSTRUCTORS:
-        if f in (np.array, np.asarray) and args:
-            args = (for_asarray(args[0]), *args[1:])
-        if f is np.fromiter and args:
-            args = (
-                list(
-                    itertools.islice(
-                        args[0], kwargs["count"] if kwargs.get("count", -1) >= 0 else None
-                    )
-                ),
-                *args[1:],
-            )
-        if (found := first_box((args, kwargs))) is not None:
-            return call_function(f, found, args, {k: v for k, v in kwargs.items() if k != "like"})
-    elif type(f) is np.vectorize and first_box((args, kwargs)) is not None and not f.signature:
-        return _vectorized(resolve(f.pyfunc), f, args, kwargs)
-    elif hasattr(f, "cache_info") and hasattr(f, "__wrapped__"):
-        if first_box((args, kwargs)) is not None:  # a cache must not keep them
-            return resolve(f.__wrapped__)(*args, **kwargs)
-        result = f(*args, **kwargs)
-        if (found := first_box(result)) is not None:  # from a global, a closure or an attribute
-            found._trace.at_end.append(f.cache_clear)
-        return result
-    elif hasattr(f, "dispatch") and hasattr(f, "registry") and args:  # functools.singledispatch
-        return resolve(f.dispatch(args[0].__class__))(*args, **kwargs)
-    elif package_of(f) == "scipy" and holds_tracked((args, kwargs)):
-        public = ".".join(part for part in f.__module__.split(".") if not part.startswith("_"))
+    function, results = resolve(f.pyfunc), []
+    shape = arrays[0].shape if arrays else ()
+    for index in np.ndindex(shape):
+        here = given | {
+            key: np.copy(array).item() if not shape else array.item(index)
+            for key, array in zip(keys, arrays, strict=True)
+        }
+        results.append(
+            function(*[here[i] for i in range(len(args))], **{k: here[k] for k in kwargs})
+        )
+    columns = list(zip(*results, strict=True)) if type(results[0]) is tuple else [results]
+    outputs = []
+    for i, column in enumerate(columns):
+        dtype = f.otypes[i] if f.otypes else np.result_type(np.asarray(concrete(column[0])))
+        stacked: Any = construct(np.array, list(column), dtype)
+        outputs.append(np.reshape(stacked, shape))
+    return tuple(outputs) if type(results[0]) is tuple else outputs[0]
+
+
+def _plain_result(value: Any) -> object:
+    """An instance of a subclass, for code that takes boxes."""
+    if not has_twin(value):
+        return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise NoRuleError(
-            f"{public}.{name_of(f)} has no derivative rule. Give gr.primitive of it one with "
-            "@gr.grad(of=...), or pass it gr.stop_gradient(x) if no derivative should flow through "
-            "it."
+            "a masked array with tracked values cannot be returned or given to a rule, since its "
+            "mask would be lost. Call .filled() or .compressed() first."
         )
-    return f(*args, **kwargs)
+    return bare(value)
 
 
-@functools.singledispatch
-def for_asarray(value: object) -> object:
-    """Extension point for `rules`: the array in an object that only `np.asarray` may take apart."""
-    return value
-
-
-def _vectorized(
-    function: Function, options: Any, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
-    if kwargs or options.excluded:
-        return options(*args, **kwargs)
-    arrays = np.broadcast_arrays(*map(as_array, args))
-    results = [function(*[a[i] for a in arrays]) for i in np.ndindex(arrays[0].shape)]
-    if results and type(results[0]) is tuple:
-        return tuple(
-            np.reshape(as_array(list(r)), arrays[0].shape) for r in zip(*results, strict=True)
-        )
-    return np.reshape(as_array(results), arrays[0].shape)
-
-
-@in_runtime
-def iterable(value: Any) -> Any:
-    """An array may get its twin while it is being iterated over."""
-    if live_traces and type(value) in (np.ndarray, TrackedArray) and value.shape:
-        if value.dtype.kind in "fc":
-            return (twin_or_self(value)[i] for i in range(len(value)))
-    if live_traces and (method := users_method(value, "__iter__")) is not None:
-        return method()
-    return value
+def _is_called_by_user() -> bool:
+    """Whether an operator is not about to end the trace. Only the stack tells."""
+    return not is_ours(next(frame for frame in stack() if frame.f_globals is not globals()))
 
 
 class Overdubbed(Transformed, HoldsUsersValues):
@@ -388,7 +481,24 @@ class Overdubbed(Transformed, HoldsUsersValues):
         )
 
     def __call__(self, /, *args: Any, **kwargs: object) -> Any:
-        return twins_inside(resolve(self._function)(*args, **kwargs))
+        try:
+            result = resolve(self._function)(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            if isinstance(error, GradRulesError) or not _NAMES_A_BOX.search(str(error)):
+                raise
+            raise NoRuleError(
+                f"a tracked value was not accepted where a plain one is: {error}. Give the "
+                "function around it a rule, with gr.finite_difference_rule or @gr.grad."
+            ).where_raised(error) from error
+        if not twins:
+            return result
+        for array in Reachable(self._function, args, kwargs).arrays if _is_called_by_user() else ():
+            twin_of(array)  # which seals a view, since the caller may not be rewritten
+        try:
+            seen = twins_inside(result)
+            return map_leaves(_plain_result, seen) if any(map(has_twin, flatten(seen)[0])) else seen
+        except ValueError:  # it contains itself
+            return result
 
     def _around(self, change: Callable[[Function], Function]) -> Function:
         return resolve(self._function)  # type: ignore[no-any-return]

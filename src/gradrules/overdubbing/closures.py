@@ -19,7 +19,7 @@ from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import MISSING, Reachable
 from gradrules.core.snapshots import own_copy
 from gradrules.errors import PACKAGE
-from gradrules.overdubbing.calls import has_rules
+from gradrules.overdubbing.following import has_rules
 from gradrules.overdubbing.promotion import twin_or_self
 
 

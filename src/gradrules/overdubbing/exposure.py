@@ -1,4 +1,4 @@
-"""Tracked values in places that code which is not rewritten reads, during a trace and after it."""
+"""Showing twins to Python code that is not rewritten, in the containers and objects it is given."""
 
 import collections
 import functools
@@ -7,19 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import flatten, map_leaves
-from gradrules.core.levels import Box, Trace, live_traces, top_trace
-from gradrules.core.operands import first_box
+from gradrules.core.containers import flatten
+from gradrules.core.levels import Box, top_trace
 from gradrules.core.ownership import is_users
 from gradrules.errors import package_of
 from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside
-from gradrules.overdubbing.syntax import in_runtime
 from gradrules.tracked import TrackedArray
 
 _ATOMS = (float, int, str, Box, np.ndarray, np.generic, type, types.ModuleType, types.FunctionType)
 
 
-@in_runtime
 def exposed(value: Any) -> Any:
     """`twin_or_self(value)`, with twins put inside it until their trace ends."""
     if twins:
@@ -56,29 +53,3 @@ def _put_back(holder: Any, twin: Any, array: Any) -> None:
     for key, item in _slots(holder):  # it may have been moved
         if item is twin:
             holder[key] = array
-
-
-@in_runtime
-def assigning_globals(scope: dict[str, Any], *names: str) -> None:
-    """Have these globals of the caller left with plain values."""
-    for trace in tuple(live_traces):
-        trace.at_end.append(functools.partial(_release, trace, scope, names))
-
-
-@in_runtime
-def appended_to(value: Any, scope: dict[str, Any], name: str) -> Any:
-    """If this is a global list of the caller, have what is added to it left plain."""
-    if type(value) is list and id(scope.get(name)) == id(value):
-        for trace in tuple(live_traces):
-            trace.at_end.append(functools.partial(_release, trace, value, (len(value),)))
-    return value
-
-
-def _release(trace: Trace, holder: Any, keys: tuple[Any, ...]) -> None:
-    def lowered(leaf: Any) -> Any:
-        return leaf._value if isinstance(leaf, Box) and leaf._trace is trace else leaf
-
-    for key in keys:
-        present = key in holder if isinstance(holder, dict) else key < len(holder)
-        if present and first_box(holder[key]) is not None:
-            holder[key] = map_leaves(lowered, holder[key])

@@ -1,20 +1,48 @@
 """Calls of NumPy's functions and array methods from overdubbed code."""
 
+import functools
 import sys
+from collections.abc import Sequence
+from enum import Enum
+from itertools import islice
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.labelled import has_labels
 from gradrules.arrays.protocols import call_function, position_of_out
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import Box
-from gradrules.core.operands import as_array, as_operand, dtype_of, first_box, unbox_objects
+from gradrules.core.levels import Box, holds_tracked
+from gradrules.core.operands import (
+    as_array,
+    as_operand,
+    dtype_of,
+    first_box,
+    is_number,
+    unbox_objects,
+)
+from gradrules.core.operation import NO_MATCH, operation
 from gradrules.core.values import Function
-from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside, writable
+from gradrules.errors import PACKAGE, name_of, package_of
+from gradrules.overdubbing import subclasses
+from gradrules.overdubbing.contents import is_involved
+from gradrules.overdubbing.following import INERT, followed, meet, meet_class
+from gradrules.overdubbing.leftovers import check_recall, left
+from gradrules.overdubbing.promotion import (
+    is_sparse,
+    is_subclassed,
+    twin_or_self,
+    twins,
+    twins_inside,
+    writable,
+)
+from gradrules.overdubbing.syntax import in_runtime, runtime
 
 DISPATCHER = type(np.sum)
 _NUMBERS = {int, float, np.float64}
 _WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
+_COMPARE = {np.equal, np.not_equal, np.array_equal, np.array_equiv, np.allclose, np.isclose}
 # For these a list is several arrays, and not one.
 _TAKE_SEQUENCES = {
     np.linalg.multi_dot,
@@ -37,11 +65,152 @@ def call_numpy(f: Function, /, *args: object, **kwargs: object) -> object:
     """NumPy's own dispatch would miss boxes in lists and options, and cannot fill a plain array."""
     if not twins and not kwargs and args and isinstance(args[0], Box):
         if len(args) == 1 or (_NUMBERS.issuperset(map(type, args[1:])) and f not in _WRITERS):
-            return f(*args)
+            if not left and (type(f) is np.ufunc or operation(f).composite is not None):
+                return f(*args)
     args, kwargs = twins_inside(args), twins_inside(kwargs)
-    found = first_box((args, kwargs))
+    leaves = _leaves(args, kwargs)
+    if left and f in _COMPARE and len(args) > 1:
+        check_recall(*args[:2])
+    if not INERT.issuperset(map(type, leaves)):
+        meet(leaves)
+        if (result := _with_objects(f, args, kwargs, leaves)) is not NO_MATCH:
+            return result
+    return _with_arrays(f, args, kwargs)
+
+
+def _leaves(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Only through lists and tuples, since any other object may have a meaning of its own."""
+    leaves, waiting, visited = [], [*kwargs.values(), *args[::-1]], set()
+    while waiting:
+        if type(value := waiting.pop()) not in (list, tuple):
+            leaves.append(value)
+        elif id(value) not in visited and not _NUMBERS.issuperset(map(type, value)):
+            visited.add(id(value))
+            waiting += value[::-1]
+    return leaves
+
+
+def _is_foreign(value: object) -> bool:
+    """Whether a value is an object that NumPy would ask for its numbers, or for its own result."""
+    kind = type(value)
+    if kind in INERT or issubclass(kind, (type, np.generic, np.dtype, dict, str, Enum)):
+        return False
+    return package_of(kind) not in (PACKAGE, "pandas", "builtins") and not is_sparse(value)
+
+
+def _with_objects(f: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: list[Any]) -> object:
+    objects = list(filter(_is_foreign, leaves))
+    is_dispatcher = type(f) is DISPATCHER
+    protocol = "__array_function__" if is_dispatcher else "__array_ufunc__"
+    overriding = [value for value in objects if subclasses.overrides(value, protocol)]
+    if overriding and not any(map(is_subclassed, objects)) and not first_box(leaves):
+        return f(*args, **kwargs)
+    if not objects or not is_involved(*leaves):
+        return NO_MATCH
+    for value in objects:
+        meet_class(type(value), library=True)
+    if overriding and not is_dispatcher:
+        return f(*args, **kwargs)  # a box gives way to them
+    kinds = tuple(dict.fromkeys(x.__class__ for x in leaves if hasattr(type(x), protocol)))
+    for value in sorted(overriding, key=lambda value: -len(type(value).__mro__)):
+        if (
+            result := value.__array_function__(f, kinds, tuple(args), kwargs)
+        ) is not NotImplemented:
+            return result
+    if overriding:
+        raise TypeError(f"no implementation of {name_of(f)} was found for the types {kinds}")
+    if is_dispatcher:
+        return call_implementation(f, args, kwargs)
+    args = [converted(arg) for arg in args]
+    if any(map(is_subclassed, (*args, *objects))):
+        return subclasses.call_ufunc(f, args, kwargs)
+    return _with_arrays(f, args, kwargs)
+
+
+@in_runtime
+def call_implementation(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    """What a NumPy function does when no argument overrides it."""
+    if (body := _python_body(f)) is not None:
+        return body(*args, **kwargs)
+    args = [converted(arg) for arg in args]
+    source = subclasses.wrapper_among(_leaves(args, {}))
+    out = kwargs.get("out")
+    result = _with_arrays(f, *map_leaves(subclasses.bare, (tuple(args), kwargs)))
+    keeps_class = f in (np.dot, np.inner, np.empty_like) and kwargs.get("subok", True)
+    if f is np.concatenate and source is not None and source.__array_priority__ > 0:
+        return subclasses.viewed(result, type(source)) if out is None else out
+    if source is not None and keeps_class and isinstance(result, np.ndarray):
+        return subclasses.like(source, result) if out is None else out
+    return result if out is None else out
+
+
+def _python_body(f: Function) -> Function | None:
+    body = getattr(f, "_implementation", None)
+    found = followed(body) if type(body) is FunctionType else None
+    return found if callable(found) else None
+
+
+def converted(value: Any, to_float: bool = False) -> Any:
+    """An argument, with the objects in it that hold tracked values made arrays as NumPy would."""
+    kind = type(value)
+    if kind in (list, tuple):
+        if _NUMBERS.issuperset(map(type, value)):
+            return value
+        return kind([subclasses.bare(converted(item, to_float)) for item in value])
+    if kind is np.flatiter:
+        return value if (twin := twin_or_self(value.base)) is value.base else np.ravel(twin)
+    if is_subclassed(value) or not _is_foreign(value) or not is_involved(value):
+        return value
+    meet_class(kind, library=True)
+    if hasattr(kind, "__array__"):
+        return twin_or_self(value.__array__())
+    if hasattr(kind, "__len__") and hasattr(kind, "__getitem__"):
+        return converted(list(value), to_float)
+    return value.__float__() if to_float and hasattr(kind, "__float__") else value
+
+
+def construct(f: Function, /, *args: Any, **kwargs: Any) -> object:
+    """`np.array` and its kind, which NumPy does not send to a box."""
+    if f is np.fromiter and args:
+        count = kwargs.get("count", args[2] if args[2:] else -1)
+        args = (list(islice(runtime.iterable(args[0]), count if count >= 0 else None)), *args[1:])
+    given, source = (args, kwargs), None
+    args, kwargs = twins_inside(args), twins_inside(kwargs)
+    dtype = kwargs.get("dtype", args[1] if args[1:] and f not in (np.full, np.arange) else None)
+    if not INERT.issuperset(map(type, leaves := _leaves(args, {}))):
+        meet(leaves)
+        keeps = f is np.asanyarray or kwargs.get("subok") or f is np.require
+        source = args[0] if keeps and subclasses.has_twin(args[0]) else None
+        if f is np.full:
+            args = (args[0], *[subclasses.bare(converted(arg)) for arg in args[1:]])
+        elif dtype is None or np.dtype(dtype).kind != "O" or subclasses.has_twin(args[0]):
+            first = converted(for_asarray(args[0]), to_float=dtype is not None)
+            args = (subclasses.bare(first) if subclasses.has_twin(first) else first, *args[1:])
+    if (found := first_box(_leaves(args, kwargs))) is None:
+        return f(*args, **kwargs)
+    if not all(is_number(leaf) or type(leaf) is np.ndarray for leaf in _leaves(args[:1], {})):
+        if f in (np.array, np.asarray) and not any(map(has_labels, _leaves(args[:1], {}))):
+            if (dtype is None or np.dtype(dtype).kind == "O") and type(args[0]) in (list, tuple):
+                return f(*given[0], **given[1])  # of mixed objects
+    result = call_function(f, found, args, {k: v for k, v in kwargs.items() if k != "like"})
+    if source is None:
+        return result
+    return source if result is args[0] else subclasses.like(source, result)
+
+
+@functools.singledispatch
+def for_asarray(value: object) -> object:
+    """Extension point for `rules`: the array in an object that only `np.asarray` may take apart."""
+    return value
+
+
+def _with_arrays(f: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    found = first_box((tuple(args), kwargs))
     if found is None:
         return f(*args, **kwargs)
+    if type(f) is DISPATCHER and (op := operation(f)).composite is None and op.rules is None:
+        if (body := _python_body(f)) is not None and holds_tracked((args, kwargs)):
+            return body(*args, **kwargs)
     incoming = map_leaves(unbox_objects, [args, list(kwargs.values())])
     if "out" in kwargs:
         kwargs["out"] = map_leaves(lambda out: writable(out, incoming), kwargs["out"])
@@ -69,7 +238,26 @@ def call_numpy(f: Function, /, *args: object, **kwargs: object) -> object:
 
 
 def call_array_method(array: object, name: str, /, *args: Any, **kwargs: object) -> object:
+    """One of the methods of ndarray, or of NumPy's scalars."""
+    if is_subclassed(array):
+        if not is_involved(subclasses.bare(array), args, kwargs):
+            meet((array, args))
+            return getattr(np.ndarray, name)(array, *args, **kwargs)
+        return subclasses.call_method(array, name, args, kwargs)
     args, kwargs = twins_inside(args), twins_inside(kwargs)
+    if not INERT.issuperset(map(type, _leaves(args, kwargs))):
+        if name == "view" and isinstance(twin_or_self(array), Box):
+            return subclasses.viewed(array, *args, **kwargs)
+        if name in ("__array_function__", "__array_ufunc__") or (
+            name.startswith("__") and name != "__setitem__" and any(map(is_subclassed, args))
+        ):
+            return subclasses.call_method(array, name, args, kwargs)
+        meet((args, kwargs))
+        if name == "dot":
+            return call_numpy(np.dot, array, *args, **kwargs)
+        args = tuple(subclasses.bare(converted(a)) if is_involved(a) else a for a in args)
+    if name == "__array_wrap__" and first_box((array, args)) is not None:
+        return subclasses.bare(args[0])[()] if args[2:] and args[2] else subclasses.bare(args[0])
     array = (
         writable(array, map_leaves(unbox_objects, args))
         if name in ("fill", "put", "__setitem__")

@@ -2,12 +2,15 @@
 
 The array stays what it is, in every variable that holds it. It gets a tracked twin, which rewritten
 code uses in its place, and in place of its views. When the trace ends, the twin's contents go back.
-Until then a plain array holds NaN, so that code which was not rewritten cannot miss the difference.
+Until then the array is a placeholder: its dtype is one that no computation accepts, so that code
+which was not rewritten fails if it reads it. A raw pointer finds NaN.
 """
 
 from __future__ import annotations
 
 import functools
+import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -19,11 +22,12 @@ from gradrules.core.levels import Box, Trace, concrete, top_trace
 from gradrules.core.operands import dtype_of
 from gradrules.core.operation import find_operation, operation
 from gradrules.core.tangents import Scatter
-from gradrules.core.values import Array, Plain
-from gradrules.errors import EscapeError
-from gradrules.overdubbing.syntax import in_runtime
+from gradrules.core.values import Array, DType, Plain
+from gradrules.errors import EscapeError, GradRulesError
 from gradrules.tracked import TrackedArray
 
+_SEAL = "holds tracked values"
+_SIGNS_OF_A_SEAL = re.compile(f"{_SEAL}|[Vv]oid|structured|the input types|not 'tuple'|a sequence")
 twins: dict[int, Twin] = {}  # by the id of the array that owns the memory, which the twin keeps
 
 
@@ -49,79 +53,168 @@ def _window_rule(array: Array, **layout: Any) -> tuple[Any, ...]:
     return bind_view(WINDOW, array, **layout), pullback
 
 
-class Twin:
-    def __init__(self, owner: Any, trace: Trace) -> None:
-        self.owner = owner
-        self._views: dict[Any, Any] = {}
-        if isinstance(owner, Box):
-            self.root = trace.lift(np.copy(self.owner))
-        else:
-            if not (owner.flags.c_contiguous or owner.ravel("K").base is not None):
-                raise EscapeError(
-                    "a tracked value was written into an array whose memory has gaps. Copy it "
-                    "first."
-                )
-            # Its elements in the order of memory, in which its views are located.
-            self._in_order = np.atleast_1d(owner) if owner.flags.c_contiguous else owner.ravel("K")
-            self.root = trace.lift(self._in_order.copy())
-            owner[...] = np.nan
-        twins[id(owner)] = self
-        trace.at_end.append(self._give_back)
+@functools.cache
+def _sealed(dtype: DType) -> DType:
+    """With two fields, NumPy will not cast it to a number."""
+    fields = {"names": [_SEAL, dtype.str], "formats": ["V1", "V1"], "offsets": [0, 0]}
+    return np.dtype({**fields, "itemsize": dtype.itemsize})  # type: ignore[call-overload,no-any-return]
 
-    def _give_back(self) -> None:
-        del twins[id(self.owner)]
-        if isinstance(self.owner, Box):
-            write(self.owner, ..., self.root._value)
+
+# Since NumPy 2.5, the setter warns.
+_set_dtype = getattr(np.ndarray, "_set_dtype", vars(np.ndarray)["dtype"].__set__)
+
+
+def plain_view(array: Any) -> Plain:
+    """Without any code of a subclass."""
+    return np.ndarray.view(array, np.ndarray)
+
+
+class Twin:
+    """The tracked contents of an array of a lower level, and of its views."""
+
+    def __init__(self, owner: Any, root: Any) -> None:
+        self.owner, self.root = owner, root
+        root._trace.at_end.append(self._end)  # first, so that no interrupt leaves a placeholder
+        twins[id(owner)] = self
+
+    def _end(self) -> None:
+        below = self.root._value
+        if isinstance(below, Box) and below._trace.level > self.owner._trace.level:
+            self.root = below  # a trace in between is still to see these values
+            below._trace.at_end.append(self._end)
         else:
-            self._in_order[...] = concrete(self.root)
+            twins.pop(id(self.owner), None)
+            write(self.owner, ..., below)
 
     def of(self, array: Any) -> Any:
         """The twin of the owner, or of a view of it."""
-        if isinstance(array, Box):
-            view = array._view  # type: ignore[attr-defined]
-            return self.root if view is None else view.replay(self.root, lambda parent: None)
-        if array is self._in_order:
-            return self.root
-        if array.dtype != self.owner.dtype:
+        view = array._view
+        return self.root if view is None else view.replay(self.root, lambda parent: None)
+
+
+class Placeholder(Twin):
+    """The twin of a plain array."""
+
+    def __init__(self, owner: Plain, memory: Plain, root: Any) -> None:
+        """`memory` has the owner's elements in the order in which they lie, as `root` has."""
+        self._memory = memory
+        self._known: dict[int, Plain] = {}  # the views that are sealed
+        self._views: dict[int, Any] = {}
+        super().__init__(owner, root)
+        self.seal(owner)
+
+    def seal(self, array: Plain) -> None:
+        dtype = self._memory.dtype
+        if plain_view(array).dtype not in (dtype, _sealed(dtype)):
             raise EscapeError(
-                f"a {array.dtype} view of a {self.owner.dtype} array was made before tracked "
+                f"a {plain_view(array).dtype} view of a {dtype} array was made before tracked "
                 "values were written into it. Take the view afterwards."
             )
-        size = array.itemsize
-        offset = (array.ctypes.data - self._in_order.ctypes.data) // size
-        key = (array.shape, offset, tuple(stride // size for stride in array.strides))
-        if key not in self._views:
-            self._views[key] = bind_view(
-                WINDOW, self.root, shape=key[0], offset=offset, strides=key[2]
-            )
-        return self._views[key]
+        self._known[id(array)] = array
+        _set_dtype(array, _sealed(dtype))
+
+    def _end(self) -> None:
+        if self.root._trace.closed is not None and isinstance(below := self.root._value, Box):
+            self.root, self._views = below, {}  # an outer trace is still to see these values
+            below._trace.at_end.append(self._end)
+        elif self.root._trace.closed is not None:
+            self._memory[...] = below
+            for array in self._known.values():
+                _set_dtype(array, self._memory.dtype)
+            twins.pop(id(self.owner), None)
+            _blame_placeholder(sys.exception())
+
+    def of(self, array: Plain) -> Any:
+        if (found := self._views.get(id(array))) is None:
+            self.seal(array)
+            view, memory = plain_view(array), self._memory
+            offset = (view.ctypes.data - memory.ctypes.data) // view.itemsize
+            if (view.shape, view.strides, offset) == (memory.shape, memory.strides, 0):
+                found = self.root
+            elif not view.size:
+                found = np.reshape(np.ravel(self.root)[:0], view.shape)
+            else:
+                strides = tuple(stride // view.itemsize for stride in view.strides)
+                found = bind_view(
+                    WINDOW, self.root, shape=view.shape, offset=offset, strides=strides
+                )
+            self._views[id(array)] = found
+        return found
+
+
+def _blame_placeholder(error: BaseException | None) -> None:
+    if isinstance(error, (TypeError, ValueError)) and not isinstance(error, GradRulesError):
+        if _SIGNS_OF_A_SEAL.search(str(error)):
+            raise EscapeError(
+                "an array that was filled with tracked values was read by code that overdub does "
+                "not follow: a rule, a caller of the overdubbed function, or code that has no "
+                "source. Pass the array as an argument, return it, or overdub that code too."
+            ).where_raised(error) from error
+
+
+def _promote(owner: Any, trace: Trace) -> None:
+    if type(owner) is TrackedArray:
+        Twin(owner, trace.lift(np.copy(owner)))
+        return
+    view = plain_view(owner)
+    memory = np.atleast_1d(view) if view.flags.c_contiguous else view.ravel("K")
+    if not np.may_share_memory(memory, view):
+        raise EscapeError(
+            "a tracked value was written into an array whose memory has gaps. Copy it first."
+        )
+    Placeholder(owner, memory, trace.lift(memory.copy()))
+    memory[...] = np.nan
+
+
+def placeholder_for(array: Any) -> Plain:
+    """A real array whose twin is this box, for where NumPy itself must be given one."""
+    owner = np.empty(array.shape, array.dtype)
+    Placeholder(owner, owner.view(), array)
+    return owner
+
+
+_base = vars(np.ndarray)["base"].__get__
 
 
 def _owner(array: Any) -> Any:
     if type(array) is TrackedArray:
         return array if array._view is None else array._view.root
     # `as_strided` puts an object of its own between a view and its base.
-    while isinstance(base := array.base, np.ndarray) or isinstance(
-        base := getattr(base, "base", None), np.ndarray
-    ):
+    while (base := _base(array)) is not None:
+        if not issubclass(type(base), np.ndarray):
+            if not issubclass(type(base := getattr(base, "base", None)), np.ndarray):
+                break
         array = base
     return array
 
 
-@in_runtime
+def twin_of(array: Any) -> Any:
+    """The box that stands for an array now, or else the array, which may be of a subclass."""
+    while twins and (twin := twins.get(id(_owner(array)))) is not None:
+        array = twin.of(array)
+    return array
+
+
+def is_subclassed(value: object) -> bool:
+    return type(value) is not np.ndarray and issubclass(type(value), np.ndarray)
+
+
+def is_sparse(value: object) -> bool:
+    return str(type(value).__module__).startswith("scipy.sparse")
+
+
 def twin_or_self(value: Any) -> Any:
-    """What stands for a value now: itself, unless it is an array that has a twin."""
-    while twins and (type(value) is np.ndarray or type(value) is TrackedArray):
-        twin = twins.get(id(_owner(value)))
-        if twin is None or not value.size:
-            break
-        value = twin.of(value)
-    if twins and str(type(value).__module__).startswith("scipy.sparse"):
-        if isinstance(
-            twin_or_self(getattr(value, "data", None)), Box
-        ):  # its entries were written to
-            find_operation(type(value))  # loads its rules
-            return with_twin_inside(value)
+    """What stands for a value now: itself, unless it is an array that has a twin.
+
+    An instance of a subclass stays, since its class and attributes matter. See `subclasses.py`.
+    """
+    if not twins:
+        return value
+    if type(value) is np.ndarray or type(value) is TrackedArray:
+        return twin_of(value)
+    if is_sparse(value) and type(twin_or_self(getattr(value, "data", None))) is TrackedArray:
+        find_operation(type(value))  # loads its rules
+        return with_twin_inside(value)
     return value
 
 
@@ -157,6 +250,8 @@ def writable(array: object, *incoming: object) -> Any:
         return array
     if isinstance(array, Box) and array._trace.level >= top.level:
         return array
-    if concrete(array).flags.writeable and array.size:
-        Twin(_owner(array), top)
+    if not array.size:  # nothing is written, but the write must be accepted
+        return top.lift(np.copy(array))
+    if concrete(array).flags.writeable:
+        _promote(_owner(array), top)
     return twin_or_self(array)

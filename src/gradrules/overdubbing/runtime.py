@@ -1,152 +1,100 @@
-"""What rewritten code calls for its operators, attributes and items, and `overdub` itself."""
+"""What rewritten code calls for attributes, items and iteration, and `overdub` itself."""
 
 from __future__ import annotations
 
-import functools
 import operator
-import types
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from gradrules.arrays import views
-from gradrules.core.levels import holds_tracked, is_tracked, live_traces, top_trace
-from gradrules.core.operands import as_array, first_box, unbox_objects
-from gradrules.core.operation import find_operation
-from gradrules.core.ownership import is_users
-from gradrules.core.values import Function, Operand
-from gradrules.errors import ArgumentError, NoRuleError, package_of
-from gradrules.overdubbing.calls import Overdubbed, iterable, resolve, users_method
-from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside, writable
+from gradrules.arrays.labelled import has_labels
+from gradrules.core.levels import holds_tracked, live_traces, top_trace
+from gradrules.core.operands import unbox_objects
+from gradrules.errors import ArgumentError, NoRuleError
+from gradrules.overdubbing import frames, subclasses
+from gradrules.overdubbing.calls import Overdubbed, resolve
+from gradrules.overdubbing.compiled import read_opaque
+from gradrules.overdubbing.contents import is_involved, opaque
+from gradrules.overdubbing.following import INERT, meet, meet_class, met
+from gradrules.overdubbing.leftovers import storing_in, storing_on
+from gradrules.overdubbing.libraries import is_followed_library
+from gradrules.overdubbing.numpy_calls import converted
+from gradrules.overdubbing.operators import ARRAYS, Augmented
+from gradrules.overdubbing.promotion import (
+    is_sparse,
+    is_subclassed,
+    twin_or_self,
+    twins,
+    twins_inside,
+    writable,
+)
 from gradrules.overdubbing.syntax import in_runtime
-from gradrules.tracked import TrackedArray, TrackedScalar
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_ARRAYS = {np.ndarray, TrackedArray}
-_NUMERIC = {float, int, np.float64, TrackedScalar, *_ARRAYS}
-_PLAIN_OWNERS = {types.ModuleType, list, dict, tuple, str, TrackedScalar}
+_PLAIN = frozenset(INERT - ARRAYS | {list, dict, tuple})
 
 
 def overdub(f: Callable[P, R], /) -> Callable[P, R]:
-    """`f`, rewritten as it runs, with the Python functions that it calls.
+    """`f`, rewritten as it runs, with every Python function that it leads to.
 
     Then filling `np.zeros`, `math.sin(x)`, `float(x)`, `np.asarray(x, dtype=float)`, SciPy, and any
-    function that has a rule, all keep the derivative. Nothing is changed in place.
+    function that has a rule, all keep the derivative.
     """
     if not callable(f):
         raise ArgumentError(f"overdub takes a function, not {f!r}.")
     return f if type(f) is Overdubbed else Overdubbed(f)
 
 
-def _is_sparse(value: Any) -> bool:
-    return str(type(value).__module__).startswith("scipy.sparse")
+@in_runtime
+def used(value: Any) -> Any:
+    """What to use for a value, any special method of which Python may now call."""
+    kind = type(value)
+    if kind in _PLAIN or not live_traces:
+        return value
+    if kind not in ARRAYS:
+        if id(kind) not in met or (issubclass(kind, type) and id(value) not in met):
+            meet_class(value if issubclass(kind, type) else kind)
+            meet_class(kind)
+        if twins and subclasses.has_twin(value):
+            meet_class(kind, library=True)
+    return twin_or_self(value) if twins else value
 
 
-def _binary(name: str) -> Callable[[Any, Any], Any]:
-    python = getattr(operator, f"__{name}__")
-
-    def apply(a: object, b: object) -> Any:
-        if twins:
-            a, b = twin_or_self(a), twin_or_self(b)
-        if type(a) in _NUMERIC and type(b) in _NUMERIC:
-            return python(a, b)
-        return _with_objects(name, python, a, b)
-
-    return apply
+@in_runtime
+def searched(container: Any) -> Any:
+    """The right side of `in`. A search of a sequence compares with each item."""
+    if live_traces and type(container) in (list, tuple, deque):
+        if not _PLAIN.issuperset(kinds := set(map(type, container))) or kinds & {list, tuple}:
+            meet(container)
+            return twins_inside(container)
+    return used(container)
 
 
-def _with_objects(name: str, python: Function, a: object, b: object) -> object:
-    for mine, other in ((a, b), (b, a)):
-        from_scipy = package_of(other.__class__) == "scipy"  # or standing in for such an object
-        if live_traces and from_scipy and first_box(mine) is not None:
-            method = getattr(other.__class__, f"__{name}__" if other is a else f"__r{name}__", None)
-            if (op := find_operation(method)) is not None and op.needs_wrapper:
-                if (result := op.run_builtin((other, mine), {})) is not NotImplemented:
-                    return result
-        if type(other) is np.ndarray and type(mine) in (list, tuple):
-            if first_box(seen := twins_inside(mine)) is not None:
-                return python(as_array(seen), b) if mine is a else python(a, as_array(seen))
-    if type(b) is type(a) or not isinstance(b, type(a)):  # a subclass's reflected method goes first
-        first = users_method(a, f"__{name}__")
-        if first is None and type(a) in (float, int, TrackedScalar):
-            second = users_method(b, f"__r{name}__")
-            if second is not None and not isinstance(b, (float, int, np.ndarray)):
-                if (result := second(a)) is not NotImplemented:
-                    return result
-        elif first is not None and (result := first(b)) is not NotImplemented:
-            return result
-    return python(a, b)
+@in_runtime
+def iterable(value: Any) -> Any:
+    kind = type(value)
+    if kind in _PLAIN or not live_traces:
+        return value
+    if kind in ARRAYS and value.shape:  # it may get its twin while it is being iterated over
+        if twin_or_self(value).dtype.kind in "fc":
+            return (twin_or_self(value)[i] for i in range(len(value)))
+    elif kind is np.flatiter:
+        return _flat_items(value)
+    elif is_subclassed(value) and subclasses.has_twin(value):
+        return resolve(used(value).__iter__)()
+    elif is_followed_library(kind):
+        meet_class(kind, library=True)
+    return used(value)
 
 
-def _in_place(name: str) -> Callable[[Any, Any], Any]:
-    python, binary = getattr(operator, f"__i{name}__"), _binary(name)
-
-    def apply(a: object, b: Any) -> Any:
-        if type(a) in _ARRAYS:
-            b = unbox_objects(twins_inside(b))
-            python(writable(a, b), twin_or_self(b))
-            return a
-        a = twin_or_self(a)
-        if name in ("mul", "truediv") and _is_sparse(a):
-            if isinstance(b, TrackedScalar) and is_tracked(b):  # an alias would keep the old values
-                raise NoRuleError(
-                    f"a plain {type(a).__name__} cannot be scaled in place by a tracked value. "
-                    "Write A = A * t."
-                )
-        if not hasattr(type(a), f"__i{name}__") or (
-            package_of(type(a)) == "scipy" and first_box(b) is not None
-        ):
-            return binary(a, b)
-        method = users_method(a, f"__i{name}__")
-        result = NotImplemented if method is None else method(b)
-        return python(a, twin_or_self(b)) if result is NotImplemented else result
-
-    return apply
-
-
-def _unary(name: str) -> Callable[[Any], Any]:
-    python = getattr(operator, name)
-
-    def apply(a: object) -> Any:
-        method = users_method(a, name)
-        return python(twin_or_self(a)) if method is None else method()
-
-    return apply
-
-
-class _Augmented:
-    """The left side of `a[i] += b` or `a.x += b`."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-# Under the names of their nodes in the syntax tree.
-for _node, _name in {
-    "Add": "add",
-    "Sub": "sub",
-    "Mult": "mul",
-    "MatMult": "matmul",
-    "Div": "truediv",
-    "FloorDiv": "floordiv",
-    "Mod": "mod",
-    "Pow": "pow",
-    "LShift": "lshift",
-    "RShift": "rshift",
-    "BitAnd": "and",
-    "BitOr": "or",
-    "BitXor": "xor",
-}.items():
-    in_runtime(_binary(_name), _node)
-    _apply = in_runtime(_in_place(_name), f"In{_node}")
-    setattr(_Augmented, f"__i{_name}__", lambda self, b, apply=_apply: apply(self.value, b))
-for _node, _name in {"USub": "__neg__", "UAdd": "__pos__", "Invert": "__invert__"}.items():
-    in_runtime(_unary(_name), _node)
+def _flat_items(flat: Any) -> Iterator[object]:
+    for _ in range(flat.index, len(flat)):
+        yield resolve(next)(flat)
 
 
 @in_runtime
@@ -154,39 +102,21 @@ def unpacked(value: object, pattern: tuple[Any, ...]) -> Any:
     """What to unpack. The pattern has a tuple for each nested target, and "*" for a starred one."""
     if not live_traces:
         return value
-    if not (twins and isinstance(value, (tuple, list)) and tuple in map(type, pattern)):
-        return iterable(twin_or_self(value)) if is_users(type(value)) else twin_or_self(value)
+    if type(value) not in (tuple, list) or tuple not in map(type, pattern):
+        return iterable(value)
+    items: Any = value
     parts = list(pattern)
     if "*" in parts:
         star = parts.index("*")
-        parts[star : star + 1] = [None] * (len(value) - len(parts) + 1)
-    if len(parts) != len(value):
+        parts[star : star + 1] = [None] * (len(items) - len(parts) + 1)
+    if len(parts) != len(items):
         return value
-    return [unpacked(v, part) if part else v for v, part in zip(value, parts, strict=True)]
+    return [unpacked(v, part) if part else v for v, part in zip(items, parts, strict=True)]
 
 
 @in_runtime
 def each_unpacked(values: Any, pattern: tuple[Any, ...]) -> Any:
     return (unpacked(value, pattern) for value in values) if live_traces else values
-
-
-class _Managed:
-    """A context manager whose methods are rewritten."""
-
-    def __init__(self, enter: Any, leave: Any) -> None:
-        self.enter, self.leave = enter, leave
-
-    def __enter__(self) -> Any:
-        return self.enter()
-
-    def __exit__(self, *error: object) -> object:
-        return self.leave(*error)
-
-
-@in_runtime
-def managed(value: Any) -> object:
-    enter, leave = users_method(value, "__enter__"), users_method(value, "__exit__")
-    return value if enter is None or leave is None else _Managed(enter, leave)
 
 
 class _Subscript:
@@ -197,128 +127,151 @@ class _Subscript:
 in_runtime(_Subscript(), "index")
 
 
+def _key(key: Any) -> Any:
+    if type(key) is tuple:
+        return key if INERT.issuperset(map(type, key)) and not twins else _keys(key)
+    return used(key)
+
+
+def _keys(key: tuple[object, ...]) -> tuple[object, ...]:
+    parts = tuple(map(used, key))
+    return key if all(a is b for a, b in zip(parts, key, strict=True)) else parts
+
+
 @in_runtime
 def item(container: Any, key: Any) -> Any:
     kind = type(container)
-    if kind in _ARRAYS:
+    if type(key) is not int and live_traces:
+        key = _key(key)
+    if kind is list or kind is dict or kind is tuple or not live_traces:
+        return container[key]
+    if kind in ARRAYS:
         container = twin_or_self(container)
-        if (
-            type(key) is not int
-            and type(container) is np.ndarray
-            and container.dtype.kind in "biufc"
-        ):
-            # The plain array would ask a traced index for its value.
-            if top_trace((key,)) is not None:
+        if type(key) is not int and container.dtype.kind in "biufc":
+            key = _bare_index(key)
+            if top_trace((key,)) is not None:  # a plain array would ask it for its value
                 return views.getitem(container, key)
-    elif container is np.r_ or container is np.c_:
-        parts = twins_inside(key if type(key) is tuple else (key,))
-        if first_box(parts) is not None and not isinstance(parts[0], str):
-            arrays = [as_array(np.r_[part] if type(part) is slice else part) for part in parts]
-            return np.hstack(arrays) if container is np.r_ else np.column_stack(arrays)
-    elif kind is not list and (method := users_method(container, "__getitem__")) is not None:
-        return method(key)
-    return (twin_or_self(container) if twins else container)[key]
+        return container[key]
+    if kind is np.flatiter:
+        return (
+            item(twin_or_self(container.base).flat, key)
+            if is_involved(container)
+            else container[key]
+        )
+    if (is_subclassed(container) or is_followed_library(kind)) and is_involved(container, key):
+        return resolve(container.__getitem__)(key)
+    if id(container) in frames.holding:
+        return frames.call_pandas(operator.getitem, "this index", container, key)
+    return used(container)[key]
 
 
-def _set_item(container: object, key: Any, value: object) -> None:
-    if type(container) in _ARRAYS:
-        value = unbox_objects(twins_inside(value))
-        writable(container, value, key)[key] = twins_inside(value)
-    elif type(container) is np.flatiter:
-        value = unbox_objects(twins_inside(value))
-        writable(container.base, value).flat[key] = value
-    elif _is_sparse(container) and holds_tracked(twins_inside(value)):
+def _bare_index(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_bare_index, key)) if twins else key
+    return subclasses.bare(key) if twins and is_subclassed(key) else key
+
+
+@in_runtime
+def set_item(container: Any, key: Any, value: Any) -> None:
+    kind, key = type(container), _key(key)
+    if kind in ARRAYS and twin_or_self(container).dtype.kind == "O":
+        storing_in(container)
+        container[key] = twins_inside(value)
+    elif kind in ARRAYS or kind is np.flatiter:
+        if type(value) not in INERT:
+            meet((value,))
+            value = subclasses.bare(converted(twins_inside(value), to_float=True))
+        value, key = unbox_objects(twin_or_self(value)), _bare_index(key)
+        array = writable(container.base if kind is np.flatiter else container, value, key)
+        (array.flat if kind is np.flatiter else array)[key] = twin_or_self(value)
+    elif is_sparse(container) and holds_tracked(twins_inside(value)):
         raise NoRuleError(
-            f"a tracked value cannot be written into a {type(container).__name__}. Collect the "
+            f"a tracked value cannot be written into a {kind.__name__}. Collect the "
             "entries in lists, and build it with coo_array((values, (rows, columns)))."
         )
-    elif (method := users_method(container, "__setitem__")) is not None:
-        method(key, value)
+    elif has_labels(container) and frames.involves(container, value):
+        frames.call_pandas(operator.setitem, "this assignment", container, key, value)
+    elif is_subclassed(container) or is_followed_library(kind):
+        resolve(container.__setitem__)(key, value)
     else:
-        twin_or_self(container)[key] = value
+        storing_in(container)
+        used(container)[key] = value
 
 
 class _ItemTarget:
     __slots__ = ("container",)
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: object) -> None:
         self.container = container
 
     def __setitem__(self, key: object, value: object) -> None:
-        _set_item(self.container, key, value)
+        set_item(self.container, key, value)
 
 
 @in_runtime
 def target(container: Any) -> Any:
-    return (
-        container if type(container) is list or type(container) is dict else _ItemTarget(container)
-    )
+    return _ItemTarget(container) if live_traces else container
 
 
-def _cached(member: Any, instance: Any) -> Any:
-    if member.attrname not in vars(instance):
-        vars(instance)[member.attrname] = resolve(member.func)(instance)
-    return vars(instance)[member.attrname]
-
-
-def _find_properties(cls: Any) -> dict[str, property]:
-    members = {
-        name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()
-    }
-    found = {name: member for name, member in members.items() if type(member) is property}
-    for name, member in members.items():
-        if type(member) is functools.cached_property:
-            found[name] = property(functools.partial(_cached, member))
-    overridden = cls.__getattribute__ is not object.__getattribute__ or hasattr(cls, "__getattr__")
-    return found if is_users(cls) and not overridden else {}
-
-
-_properties: Any = functools.lru_cache(maxsize=1024)(_find_properties)
-
-
-class _Owner:
-    """An object whose properties are rewritten."""
+class _Guarded:
+    """A sparse matrix or an opaque object, for reading or setting an attribute."""
 
     __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         object.__setattr__(self, "value", value)
 
-    def __getattribute__(self, name: str) -> Any:
-        value = object.__getattribute__(self, "value")
-        member = _properties(type(value)).get(name)
-        return (
-            getattr(value, name)
-            if member is None or not member.fget
-            else resolve(member.fget)(value)
-        )
+    def __getattribute__(self, name: str) -> object:
+        return read_opaque(object.__getattribute__(self, "value"), name)
 
-    def __setattr__(self, name: str, new: Operand) -> None:
+    def __setattr__(self, name: str, new: object) -> None:
         value = object.__getattribute__(self, "value")
-        cls: Any = type(value)
-        if _is_sparse(value) and holds_tracked(twin_or_self(new)):
+        if holds_tracked(twin_or_self(new)):
             raise NoRuleError(
-                f".{name} of a plain {cls.__name__} cannot be set to a tracked value. Write "
-                "A.data[:] = t, or build a new matrix from it."
+                f".{name} of a plain {type(value).__name__} cannot be set to a tracked value. "
+                "Write A.data[:] = t, or build a new matrix from it."
             )
-        member = _properties(cls).get(name)
-        if member is None or not member.fset or cls.__setattr__ is not object.__setattr__:
-            setattr(value, name, new)
-        else:
-            resolve(member.fset)(value, new)
+        setattr(value, name, new)
 
 
 @in_runtime
-def owner(value: object) -> Any:
+def owner(value: Any) -> Any:
     """What to take an attribute from."""
     kind = type(value)
-    if kind in _PLAIN_OWNERS:
+    if kind in _PLAIN or not live_traces:
         return value
-    if kind in _ARRAYS or (twins and twin_or_self(value) is not value):
-        return twin_or_self(value)
-    if live_traces and _is_sparse(value):
-        return _Owner(value)
-    return _Owner(value) if isinstance(kind, Hashable) and _properties(kind) else value
+    if twins and subclasses.has_twin(value.__self__ if kind is super else value):
+        return subclasses.Attributes(used(value))
+    if frames.is_frame(value):
+        return frames.Attributes(value)
+    return _Guarded(value) if id(value) in opaque else used(value)
+
+
+@in_runtime
+def changed_owner(value: Any) -> Any:
+    """What to set an attribute of."""
+    if not live_traces:
+        return value
+    if is_sparse(value):
+        return _Guarded(value)
+    if type(value) is np.ndarray and twin_or_self(value) is value:
+        return _PlainArray(value)
+    meet_class(type(value), library=True)
+    storing_on(value)
+    return subclasses.Attributes(value) if subclasses.has_twin(value) else used(value)
+
+
+class _PlainArray:
+    """For `a.real = t`, which is a write."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: object) -> None:
+        object.__setattr__(self, "array", array)
+
+    def __setattr__(self, name: str, new: object) -> None:
+        new = twins_inside(new)
+        setattr(writable(self.array, new), name, new)
 
 
 @in_runtime
@@ -327,17 +280,17 @@ class Augmenting:
 
     __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         object.__setattr__(self, "value", value)
 
     def __getattribute__(self, name: str) -> Any:
-        return _Augmented(getattr(owner(object.__getattribute__(self, "value")), name))
+        return Augmented(getattr(owner(object.__getattribute__(self, "value")), name))
 
     def __setattr__(self, name: str, new: object) -> None:
-        setattr(owner(object.__getattribute__(self, "value")), name, new)
+        setattr(changed_owner(object.__getattribute__(self, "value")), name, new)
 
     def __getitem__(self, key: object) -> Any:
-        return _Augmented(item(object.__getattribute__(self, "value"), key))
+        return Augmented(item(object.__getattribute__(self, "value"), key))
 
-    def __setitem__(self, key: object, new: Operand) -> None:
-        _set_item(object.__getattribute__(self, "value"), key, new)
+    def __setitem__(self, key: object, new: object) -> None:
+        target(object.__getattribute__(self, "value"))[key] = new

@@ -54,10 +54,13 @@ def load_special_ufuncs() -> None:
 
 
 def _load_for(function: object) -> None:
+    home = function.__objclass__ if type(function) is MethodDescriptorType else function
     if type(function) is np.ufunc:
         places = ("scipy.special._ufuncs", "scipy.special")  # a ufunc may not say where it is from
         if any(underlying(optional(place, function.__name__)) is function for place in places):
             load_special_ufuncs()
+    elif str(getattr(home, "__module__", None)).startswith("numpy.random"):
+        from gradrules.rules.numpy import random
     elif type(function) is MethodDescriptorType:
         if function.__objclass__ is optional("scipy.sparse.linalg", "SuperLU"):  # nor may this
             _load_scipy("sparse")

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.methods import as_python
 from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import Box, concrete
+from gradrules.core.levels import Box, concrete, recording_trace
 from gradrules.core.operands import as_array, first_box
+
+_MAY_RAISE = set("sqrt log log2 log10 log1p asin acos acosh atanh pow exp gamma fmod".split())
 
 
 def _scalar(value: Any, dtype: Any) -> Any:
@@ -27,7 +30,9 @@ def _declare(original: Any, formula: Callable[..., Any], dtype: Any) -> None:
         # The original raises its own errors, as for a value outside its domain.
         original(*map_leaves(concrete, args), **map_leaves(concrete, kwargs))
         result = formula(*[_scalar(arg, dtype) for arg in args], **kwargs)
-        return result._as(python=True) if isinstance(result, Box) else result
+        if original.__name__ in _MAY_RAISE and recording_trace() is not None:
+            bool(np.isfinite(result))  # a guard, so that a replay does not pass the error by
+        return as_python(result) if isinstance(result, Box) else result
 
 
 def _special(name: str) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """NumPy's constructors when given `like=`. What they make can be filled with tracked values."""
 
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,8 @@ def _array(
     like: Any,
 ) -> Any:
     a = as_operand(object)
+    if isinstance(copy, Enum):  # np._CopyMode
+        copy = {"ALWAYS": True, "NEVER": False}.get(copy.name)
     if top_trace((a,)) is None:
         array = np.array(object, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin)
         # Memory that is shared with a plain array must not receive tracked values.

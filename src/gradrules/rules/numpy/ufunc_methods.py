@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.protocols import INTO_PLAIN
+from gradrules.arrays.protocols import into_plain
 from gradrules.arrays.views import assign, getitem, write
 from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
@@ -18,7 +18,6 @@ from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, decide, is_object_array, is_tracked
 from gradrules.core.operands import as_array, is_inexact
 from gradrules.core.operation import operation
-from gradrules.errors import EscapeError
 from gradrules.rules.numpy.reductions import axes_of
 from gradrules.rules.numpy.selection import unwrapped
 
@@ -188,7 +187,7 @@ def _at(ufunc: Any, target: Any, index: Any, *operands: Any) -> None:
         if is_object_array(target):
             operands = tuple(np.asarray(b, dtype=object) for b in operands)
         elif any(map(is_tracked, operands)):
-            raise EscapeError(INTO_PLAIN)
+            raise into_plain()
         ufunc.at(target, *map_leaves(decide, (index, *operands)))
     elif ufunc in (np.add, np.subtract) and np.can_cast(operands[0].dtype, target.dtype):
         b = operands[0].astype(target.dtype, copy=False)

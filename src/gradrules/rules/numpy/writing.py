@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.protocols import INTO_PLAIN
+from gradrules.arrays.protocols import into_plain
 from gradrules.arrays.views import write
 from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, decide, is_object_array, is_tracked
 from gradrules.core.operands import as_array, as_operand
-from gradrules.errors import EscapeError
 from gradrules.rules.numpy.indexing import index_along_axis, positions
 
 
@@ -22,7 +21,7 @@ def _for_plain(target: Any, values: Any) -> Any:
     if is_object_array(target):
         return np.asarray(values, dtype=object)
     if target.dtype.kind not in "biu" and is_tracked(as_operand(values)):
-        raise EscapeError(INTO_PLAIN)
+        raise into_plain()
     return _decided(values)
 
 

@@ -13,7 +13,7 @@ from gradrules.core.containers import Provisional, map_leaves
 from gradrules.core.levels import Box, decide
 from gradrules.core.operands import as_array, as_operand
 from gradrules.errors import NoRuleError
-from gradrules.overdubbing.calls import for_asarray
+from gradrules.overdubbing.numpy_calls import for_asarray
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.rules.scipy._sparse_entries import Places, added_at, matches, merged, times_dense
 

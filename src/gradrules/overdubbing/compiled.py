@@ -1,0 +1,189 @@
+"""Calls of code that cannot be followed: compiled functions, and solvers that have no rule."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.core import builtin
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import Box, decide, is_tracked, this_thread, top_trace
+from gradrules.core.operands import as_array, is_inexact, unbox_objects
+from gradrules.core.operation import operation
+from gradrules.core.snapshots import identical
+from gradrules.core.values import Array, Function
+from gradrules.errors import (
+    EscapeError,
+    GradRulesError,
+    NoRuleError,
+    is_rewritten,
+    package_of,
+    user_place,
+)
+from gradrules.overdubbing.contents import boxes_in, opaque
+from gradrules.overdubbing.following import INERT
+from gradrules.overdubbing.libraries import public_name
+from gradrules.overdubbing.promotion import writable
+from gradrules.overdubbing.subclasses import bare
+
+# Through these, an object's numbers could be read without a call or an attribute that we see.
+_OUTLETS = (
+    *("__iter__", "__getitem__", "__array__", "__array_interface__", "__buffer__", "__float__"),
+    *("__add__", "__mul__", "__matmul__"),
+)
+
+
+class OpaqueError(EscapeError, NoRuleError):
+    """A derivative that would have to pass through code that cannot be followed."""
+
+
+def _obstacle(function: object, why: str) -> str:
+    name = public_name(function)
+    return (
+        f"{name} has no derivative rule, and {why}. Call it in a function f of yours that takes "
+        "the tracked values as arguments. Then do one of these:\n"
+        "  - decorate f with @gr.grad_from_rule(rule=gr.finite_difference_rule()), which needs "
+        "nothing but calls;\n"
+        "  - decorate f with @gr.grad, and return a pullback too;\n"
+        "  - pass it gr.stop_gradient(x), if no derivative should flow through it."
+    )
+
+
+def underivable(value: Array, *inputs: Array, message: str, place: str) -> Array:
+    """A value that depends on the inputs in an unknown way."""
+    return np.copy(value) if isinstance(value, np.ndarray) else value
+
+
+@builtin.grad(operation(underivable))
+def _underivable_rule(*arrays: Array, message: str, place: str) -> tuple[Array, Function]:
+    def pullback(g: Array) -> None:
+        raise OpaqueError(message).at(place)
+
+    return operation(underivable).bind(*arrays, message=message, place=place), pullback
+
+
+def tied(result: object, boxes: list[Any], message: str) -> Any:
+    """What compiled code gave. Its floats are refused only if their derivative is needed."""
+    if not (tracked := [box for box in boxes if is_tracked(box)]):
+        return result
+
+    def tie(leaf: Any) -> object:
+        if is_inexact(leaf) and not isinstance(leaf, Box):
+            value = as_array(leaf)
+            return operation(underivable).bind(value, *tracked, message=message, place=user_place())
+        if type(leaf) is np.ndarray and leaf.dtype.kind == "O":
+            if any(map(is_inexact, flatten(leaf.tolist())[0])):
+                raise OpaqueError(message)
+        elif (type(leaf) is np.ndarray and leaf.dtype.kind == "V") or type(leaf) is bytes:
+            raise OpaqueError(message)
+        elif type(leaf) not in INERT and not isinstance(leaf, (np.generic, np.dtype, set, type)):
+            _mark(leaf, tracked, message)
+        return leaf
+
+    return map_leaves(tie, result)
+
+
+def _mark(value: object, boxes: list[Any], message: str) -> None:
+    """Have all that is later read from an object count as compiled code's result."""
+    if id(value) not in opaque:
+        is_foreign = package_of(type(value)) in ("ctypes", "_ctypes", "_cffi_backend", "decimal")
+        if is_foreign or any(hasattr(type(value), name) for name in _OUTLETS):
+            raise OpaqueError(message)
+        trace = min((box._trace for box in boxes), key=lambda trace: trace.level)
+        trace.at_end.append(functools.partial(opaque.pop, id(value), None))
+    known = {id(box): box for box in (*opaque.get(id(value), (None, []))[1], *boxes)}
+    opaque[id(value)] = value, list(known.values())
+
+
+def read_opaque(owner: object, name: str) -> object:
+    value = getattr(owner, name)
+    if callable(value):
+        return value
+    return tied(value, opaque[id(owner)][1], _obstacle(type(owner), "it is compiled"))
+
+
+def call_compiled(f: Function, owner: object, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`owner` is the object whose method it is, if any."""
+    boxes = boxes_in(args, kwargs) + opaque.get(id(owner), (None, []))[1]
+    has_opaque = any(id(value) in opaque for value in (owner, *args, *kwargs.values()))
+    is_scipys = "scipy" in (package_of(f), package_of(type(owner)))
+    if not boxes or not (has_opaque or is_scipys):
+        try:
+            return f(*args, **kwargs)  # it may use only Python's protocols, which boxes have
+        except GradRulesError as error:
+            if not isinstance(error, EscapeError) or not _is_from_c(error):
+                raise
+            if not boxes:  # a callback returned one
+                raise OpaqueError(_obstacle(f, "it is compiled")) from None
+        except (TypeError, ValueError, AttributeError, SystemError) as error:
+            if not boxes or not _is_from_c(error):
+                raise
+    return _on_values(f, owner, args, kwargs, boxes)
+
+
+def _is_from_c(error: BaseException) -> bool:
+    """Whether compiled code failed, and not a Python function that it called back."""
+    traceback = error.__traceback__
+    while traceback is not None:
+        if is_rewritten(traceback.tb_frame):
+            return False
+        traceback = traceback.tb_next
+    return True
+
+
+def _on_values(
+    f: Function, owner: object, args: Sequence[Any], kwargs: dict[str, Any], boxes: list[Any]
+) -> object:
+    message = _obstacle(f, "it is compiled")
+    leaves, structure = flatten((tuple(args), kwargs))
+    leaves = [x if not isinstance(seen := unbox_objects(bare(x)), Box) else seen for x in leaves]
+    given = [_own(decide(leaf)) if isinstance(leaf, Box) else leaf for leaf in leaves]
+    before = [x.copy() if type(x) is np.ndarray else None for x in given]
+    plain_args, plain_kwargs = structure.build(given)
+    try:
+        result = f(*plain_args, **plain_kwargs)
+    except EscapeError:
+        raise OpaqueError(message) from None
+    has_outputs = False
+    for leaf, now, old in zip(leaves, given, before, strict=True):
+        if old is not None and not identical(now, old):  # an output
+            has_outputs, value = True, tied(now.copy(), boxes, message)
+            writable(leaf, value)[...] = value
+            result = leaf if result is now else result
+    if tracked := [box for box in boxes if is_tracked(box)]:
+        is_status = result is None or (type(result) is int and package_of(f) != "scipy")
+        if owner is not None and not isinstance(
+            owner, (np.random.Generator, np.random.RandomState)
+        ):
+            _mark(owner, tracked, message)
+        elif is_status and not has_outputs:  # it has kept them, somewhere that we cannot see
+            raise OpaqueError(message)
+    return tied(result, boxes, message)
+
+
+def _own(value: object) -> object:
+    return value.copy("K") if isinstance(value, np.ndarray) else value
+
+
+def call_solver(f: Function, /, *args: object, **kwargs: object) -> object:
+    """Run it with every tracked value locked, so that one in a callback's closure is met too."""
+    refusal = _obstacle(f, "a solver is never followed through its iterations")
+    if not isinstance(f, type):
+        if any(map(is_tracked, flatten((args, kwargs))[0])):
+            raise OpaqueError(refusal)
+        args, kwargs = map_leaves(decide, (args, kwargs)) if top_trace(args) else (args, kwargs)
+    closed = [t for t in this_thread.traces if t.differentiates and t.closed is None]
+    try:
+        for trace in closed:
+            trace.closed = refusal
+        return f(*args, **kwargs)
+    except EscapeError as error:
+        if error.args[0] != refusal:
+            raise
+        raise OpaqueError(refusal) from None
+    finally:
+        for trace in closed:
+            trace.closed = None

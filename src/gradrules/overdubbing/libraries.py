@@ -1,0 +1,50 @@
+"""Which code of Python, NumPy and SciPy is followed, and which is a solver."""
+
+from types import FunctionType
+from typing import Any
+
+from gradrules.errors import PACKAGE, frame_package, name_of, stack
+
+# The modules of the standard library that compute with what they are given.
+STANDARD = {"colorsys", "copy", "random", "statistics"}
+# The derivative of their iterations is not that of their solution.
+_SOLVERS = (
+    *("scipy.optimize", "scipy.integrate", "scipy.odr", "scipy.differentiate", "scipy.cluster.vq"),
+    *("scipy.sparse.linalg._isolve", "scipy.sparse.linalg._eigen"),
+    "scipy._lib._elementwise_iterative_method",
+)
+_FORMULAS = ("scipy.integrate._quadrature.", "scipy.optimize._optimize.rosen")
+
+
+def module_of(value: Any) -> str:
+    """By a function's globals, since `functools.wraps` changes what it says of itself."""
+    if type(value) is FunctionType:
+        return str(value.__globals__.get("__name__"))
+    return str(getattr(value, "__module__", None))
+
+
+def is_solver(value: Any) -> bool:
+    name = f"{getattr(value, '__module__', None)}.{getattr(value, '__name__', '')}"
+    return name.startswith(_SOLVERS) and not name.startswith(_FORMULAS)
+
+
+def is_followed_library(value: object) -> bool:
+    """Whether a function or a class is followed when it is given tracked values."""
+    module = module_of(value)
+    if isinstance(value, type) and module.startswith("scipy.sparse"):
+        return False  # its tracked form is a class of our own
+    return module.partition(".")[0] in ("numpy", "scipy") and not is_solver(value)
+
+
+def public_name(function: object) -> str:
+    """What the user called, which for a part of SciPy is the outermost such call on the stack."""
+    module, name = str(getattr(function, "__module__", None) or ""), name_of(function)
+    for frame in stack():
+        if (package := frame_package(frame)) in ("numpy", "scipy"):
+            if not frame.f_globals["__name__"].startswith("scipy._lib"):  # a decorator
+                module, name = frame.f_globals["__name__"], frame.f_code.co_qualname
+        elif package != PACKAGE:
+            break
+    parts = [] if name.startswith("np.") or module == "builtins" else module.split(".")
+    public = [part for i, part in enumerate(parts) if part and not (i and part.startswith("_"))]
+    return ".".join([*public, name.removesuffix(".__init__")])

@@ -1,0 +1,178 @@
+"""What rewritten code calls for its operators."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.levels import is_tracked, live_traces
+from gradrules.core.operands import as_array, first_box, unbox_objects
+from gradrules.core.operation import find_operation
+from gradrules.core.values import Function
+from gradrules.errors import NoRuleError, package_of
+from gradrules.overdubbing import subclasses
+from gradrules.overdubbing.contents import is_involved
+from gradrules.overdubbing.following import INERT, meet, meet_class
+from gradrules.overdubbing.leftovers import check_recall, left, storing_in
+from gradrules.overdubbing.libraries import is_followed_library
+from gradrules.overdubbing.numpy_calls import converted
+from gradrules.overdubbing.promotion import (
+    is_sparse,
+    is_subclassed,
+    twin_or_self,
+    twins,
+    twins_inside,
+    writable,
+)
+from gradrules.overdubbing.syntax import in_runtime, runtime
+from gradrules.tracked import TrackedArray, TrackedScalar
+
+ARRAYS = frozenset((np.ndarray, TrackedArray))
+_NUMBERS = frozenset((float, int, bool, complex, np.float64))
+_NUMERIC = _NUMBERS | ARRAYS | {TrackedScalar}
+Binary = Callable[[Any, Any], Any]
+
+
+def _binary(name: str) -> Binary:
+    python = getattr(operator, f"__{name}__")
+    compares = name in ("eq", "ne", "sub")
+
+    def apply(a: object, b: object) -> Any:
+        if type(a) in _NUMBERS and type(b) in _NUMBERS:
+            return python(a, b)
+        if twins:
+            a, b = twin_or_self(a), twin_or_self(b)
+        if compares and left:
+            check_recall(a, b)
+        if (type(a) in _NUMERIC and type(b) in _NUMERIC) or not live_traces:
+            return python(a, b)
+        return _with_objects(name, python, a, b)
+
+    return apply
+
+
+def _with_objects(name: str, python: Function, a: Any, b: Any) -> object:
+    if type(a) in INERT and type(b) in INERT:
+        return python(a, b)
+    for mine, other in ((a, b), (b, a)):
+        if type(other) in (list, tuple, dict):
+            if type(mine) in ARRAYS and type(other) is not dict:
+                if first_box(seen := converted(other)) is not None:
+                    return python(a, as_array(seen)) if mine is a else python(as_array(seen), b)
+            elif name not in ("add", "mul", "or"):  # the items are compared or formatted
+                meet((a, b))
+                return python(twins_inside(a), twins_inside(b))
+        elif type(other) not in INERT:
+            meet_class(type(other))
+            if (result := _by_rule(name, mine, other, other is a)) is not NotImplemented:
+                return result
+    if is_subclassed(a) or is_subclassed(b):
+        if is_involved(a, b):
+            return subclasses.operate(name, a, b)
+    elif any(is_followed_library(type(x)) for x in (a, b) if type(x) not in INERT) and is_involved(
+        a, b
+    ):
+        meet_class(type(a), library=True)
+        meet_class(type(b), library=True)
+    for mine, other in ((a, b), (b, a)):
+        # NumPy would call the ufunc, or convert the object, from C.
+        if type(mine) in ARRAYS and type(other) not in INERT and hasattr(type(other), "__array__"):
+            if package_of(type(other)) not in ("pandas", "gradrules", "numpy") and is_involved(
+                other
+            ):
+                return subclasses.operate(name, a, b)
+    return python(a, b)
+
+
+def _by_rule(name: str, mine: object, other: Any, is_left: bool) -> object:
+    """An operator of one of SciPy's classes, or of our tracked form of one."""
+    cls = other.__class__ if package_of(type(other)) == "gradrules" else type(other)
+    if package_of(cls) == "scipy" and first_box(mine) is not None:
+        op = find_operation(getattr(cls, f"__{name}__" if is_left else f"__r{name}__", None))
+        if op is not None and op.needs_wrapper:
+            return op.run_builtin((other, mine), {})
+    return NotImplemented
+
+
+def _in_place(name: str) -> Binary:
+    special = f"__i{name}__"
+    python, binary = getattr(operator, special), _binary(name)
+
+    def apply(a: Any, b: Any) -> Any:
+        kind = type(a)
+        if (kind in _NUMBERS and type(b) in _NUMBERS) or not live_traces:
+            return python(a, b)
+        if kind in ARRAYS:
+            if is_subclassed(b) and is_involved(a, b):
+                return subclasses.call_method(a, special, (b,), {})
+            b = b if type(b) in _NUMBERS else unbox_objects(converted(twins_inside(b)))
+            python(writable(a, b), twin_or_self(b))
+            return a
+        if not hasattr(kind, special):
+            return binary(a, b)
+        if kind in (list, dict):
+            storing_in(a)
+            return python(a, runtime.iterable(b) if kind is list and name == "add" else b)
+        a, b = twin_or_self(a), twin_or_self(b)
+        if name in ("mul", "truediv") and is_sparse(a):
+            if isinstance(b, TrackedScalar) and is_tracked(b):  # an alias would keep the old values
+                raise NoRuleError(
+                    f"a plain {type(a).__name__} cannot be scaled in place by a tracked value. "
+                    "Write A = A * t."
+                )
+        if is_sparse(a) and first_box(b) is not None:
+            return binary(a, b)
+        meet_class(kind)
+        meet_class(type(b))
+        if is_subclassed(a) and is_involved(a, b):
+            return runtime.resolve(getattr(a, special))(b)
+        return python(a, b)
+
+    return apply
+
+
+def _unary(name: str) -> Callable[[Any], Any]:
+    python = getattr(operator, name)
+
+    def apply(a: Any) -> Any:
+        if type(a) in _NUMBERS:
+            return python(a)
+        if subclasses.has_twin(a):
+            return runtime.resolve(getattr(a, name))()
+        return python(runtime.used(a))
+
+    return apply
+
+
+class Augmented:
+    """The left side of `a[i] += b` or `a.x += b`."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+# Under the names of their nodes in the syntax tree.
+for _node, _name in {
+    **{"Add": "add", "Sub": "sub", "Mult": "mul", "MatMult": "matmul", "Div": "truediv"},
+    **{"FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow", "LShift": "lshift", "RShift": "rshift"},
+    **{"BitAnd": "and", "BitOr": "or", "BitXor": "xor"},
+}.items():
+    in_runtime(_binary(_name), _node)
+    _apply = in_runtime(_in_place(_name), f"In{_node}")
+    setattr(Augmented, f"__i{_name}__", lambda self, b, apply=_apply: apply(self.value, b))
+for _node, _name in {
+    "Eq": "eq",
+    "NotEq": "ne",
+    "Lt": "lt",
+    "LtE": "le",
+    "Gt": "gt",
+    "GtE": "ge",
+}.items():
+    in_runtime(_binary(_name), _node)
+for _node, _name in {"USub": "neg", "UAdd": "pos", "Invert": "invert", "Abs": "abs"}.items():
+    in_runtime(_unary(f"__{_name}__"), _node)

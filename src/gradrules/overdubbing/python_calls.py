@@ -1,0 +1,302 @@
+"""Calls of Python's own compiled functions, which work on objects through their special methods."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+import sys
+import types
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from gradrules.arrays.labelled import Labelled
+from gradrules.core.levels import Box
+from gradrules.core.values import Function
+from gradrules.errors import EscapeError, outside_frame, package_of
+from gradrules.overdubbing import subclasses
+from gradrules.overdubbing.contents import is_involved
+from gradrules.overdubbing.following import INERT, meet, meet_class
+from gradrules.overdubbing.leftovers import storing_in, storing_on
+from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside
+from gradrules.overdubbing.syntax import runtime
+from gradrules.tracked import TrackedScalar
+
+# They must see the caller's frame, or run nothing of an object's.
+_UNTOUCHED = {
+    id(f)
+    for f in (
+        super,
+        locals,
+        globals,
+        vars,
+        dir,
+        eval,
+        exec,
+        breakpoint,
+        id,
+        callable,
+        sys._getframe,
+    )
+}
+# They use an object as a whole, and never compute with what is in it.
+_SHALLOW = {
+    id(f)
+    for f in (
+        len,
+        isinstance,
+        issubclass,
+        hasattr,
+        delattr,
+        range,
+        slice,
+        functools.partial,
+        property,
+    )
+}
+_ITERATE = {
+    id(f)
+    for f in (
+        *(enumerate, zip, iter, map, filter, list, tuple, set, frozenset, sorted, any, all, deque),
+        *(sum, min, max, functools.reduce),
+    )
+}
+# They take the items of an iterable as operands.
+_COMBINE = {id(f) for f in (sum, min, max, math.prod, itertools.accumulate, any, all, sorted)}
+_OPERATOR_NODES = {
+    **{"add": "Add", "sub": "Sub", "mul": "Mult", "matmul": "MatMult", "truediv": "Div"},
+    **{"floordiv": "FloorDiv", "mod": "Mod", "pow": "Pow", "lshift": "LShift", "rshift": "RShift"},
+    **{"and_": "BitAnd", "or_": "BitOr", "xor": "BitXor"},
+}
+# What the functions of `operator` are in rewritten code.
+_HELPERS = {
+    **{id(getattr(operator, name)): node for name, node in _OPERATOR_NODES.items()},
+    **{
+        id(getattr(operator, f"i{n.strip('_')}")): f"In{node}"
+        for n, node in _OPERATOR_NODES.items()
+    },
+    **{id(operator.lt): "Lt", id(operator.le): "LtE", id(operator.eq): "Eq", id(abs): "Abs"},
+    **{id(operator.gt): "Gt", id(operator.ge): "GtE", id(operator.ne): "NotEq"},
+    **{id(operator.neg): "USub", id(operator.pos): "UAdd", id(operator.invert): "Invert"},
+    **{id(operator.abs): "Abs", id(operator.getitem): "item", id(operator.setitem): "set_item"},
+}
+_CONTAINERS = (list, dict, set, deque, tuple, frozenset)
+_MISSING = object()
+
+
+def adapted(f: Any) -> Function | None:
+    """What to call for one of these functions. None for any other."""
+    key = id(f)
+    if key in _UNTOUCHED:
+        return f  # type: ignore[no-any-return]
+    if key in _OWN:
+        return _OWN[key]
+    if key in _HELPERS:
+        return getattr(runtime, _HELPERS[key])  # type: ignore[no-any-return]
+    if key in _SHALLOW:
+        return functools.partial(_call_shallow, f)
+    kind = type(f)
+    if kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
+        if issubclass(type(f.__self__), _CONTAINERS) and _is_of_container(f):
+            return functools.partial(_call_container_method, f)
+        if f.__name__ in ("__setattr__", "__getattribute__", "__new__", "__init_subclass__"):
+            return functools.partial(_call_on_object, f)
+        if type(f.__self__) in (str, bytes) or f.__self__ is itertools.chain:
+            return functools.partial(_call, f)
+    elif kind is types.WrapperDescriptorType and f.__objclass__ in (object, type):
+        return functools.partial(_call_on_object, f)
+    if kind is types.BuiltinFunctionType and package_of(f) in ("_bisect", "_heapq"):
+        return functools.partial(_call_on_sorted, f)
+    is_python = package_of(f) in ("builtins", "itertools", "_functools", "_operator", "operator")
+    is_number = f is float or f is complex
+    if kind is type and (f.__module__ in ("builtins", "itertools", "operator") or f is deque):
+        return None if is_number or "__dict__" in vars(f) else functools.partial(_call, f)
+    if kind is types.BuiltinFunctionType and (is_python or f is math.prod):
+        return functools.partial(_call, f)
+    return None
+
+
+def _is_of_container(method: Any) -> bool:
+    return (
+        any(hasattr(base, method.__name__) for base in _CONTAINERS)
+        and not hasattr(object, method.__name__)
+    ) or method.__name__ == "__init__"
+
+
+def _call_shallow(f: Function, /, *args: object, **kwargs: object) -> object:
+    for arg in args:
+        if type(arg) not in INERT:
+            meet_class(arg if issubclass(type(arg), type) else type(arg))  # type: ignore[arg-type]
+    if f is functools.partial or f is property:
+        meet([arg for arg in args if callable(arg)])
+    return f(*args, **kwargs)
+
+
+def _callback(value: Any) -> object:
+    """For C to call. A Python function is diverted instead, unless it has a rule."""
+    if not callable(value) or type(value) in INERT - {np.ufunc}:
+        return value
+    return lambda *args, **kwargs: runtime.resolve(value)(*args, **kwargs)
+
+
+def _call(f: Any, /, *args: Any, **kwargs: Any) -> object:
+    if not kwargs and not twins and _SCALARS.issuperset(map(type, args)):
+        return f(*args)
+    given = list(args)
+    if (
+        id(f) in _ITERATE
+        or "itertools" in (package_of(f), package_of(getattr(f, "__self__", None)))
+        or f is math.prod
+    ):
+        for i, arg in enumerate(given):
+            if (
+                callable(arg)
+                and _CALLBACK_POSITIONS.get(id(f), -1) == i
+                and (f is not iter or given[1:])
+            ):
+                given[i] = _callback(arg)
+            elif (i == 0 or f is not sum) and not (f in (min, max) and given[1:]):
+                given[i] = runtime.iterable(arg) if i or f is not iter or not given[1:] else arg
+        if getattr(f, "__self__", None) is itertools.chain:
+            given[0] = map(runtime.iterable, given[0])
+    kwargs = {k: _callback(v) if k in ("key", "func") else v for k, v in kwargs.items()}
+    is_lazy = id(f) in _LAZY
+    meet([type(arg) for arg in given] if is_lazy else (given, kwargs))
+    if (
+        id(f) in _COMBINE
+        and twins
+        and given
+        and "key" not in kwargs
+        and (f is sum or not given[1:])
+    ):
+        given[0] = map(twins_inside, given[0])
+    if not is_lazy and f not in (list, tuple, dict):
+        given = [twin_or_self(arg) if id(f) in _ITERATE else twins_inside(arg) for arg in given]
+    return f(*given, **kwargs)
+
+
+def _sum(items: Any, /, start: object = 0) -> object:
+    items = list(runtime.iterable(items))
+    if _SCALARS.issuperset(map(type, items)):
+        return sum(items, twin_or_self(start))
+    return functools.reduce(runtime.Add, items, start)
+
+
+def _call_container_method(f: Any, /, *args: Any, **kwargs: Any) -> object:
+    """They keep what they are given as it is. Only those that search look at what is there."""
+    name, container = f.__name__, f.__self__
+    if name in _STORING:
+        storing_in(container)
+    if name in ("extend", "extendleft") and args:
+        args = (runtime.iterable(args[0]),)
+    elif name == "sort":
+        key = _callback(kwargs.get("key") or twins_inside)
+        meet(container)
+        return f(**kwargs | {"key": key})
+    elif name in ("index", "count", "remove") and issubclass(type(container), (list, deque, tuple)):
+        meet(container)
+    for arg in args:
+        if type(arg) not in INERT:
+            meet_class(type(arg))
+    return f(*args, **kwargs)
+
+
+def _call_on_sorted(f: Function, /, items: Any, *args: Any, **kwargs: Any) -> object:
+    """A search of `bisect` or a step of `heapq`, whose cost must not grow with the list."""
+    storing_in(items)
+    meet(
+        (
+            args,
+            items if f.__name__ == "heapify" else items[:1] if type(items) is list else type(items),
+        )
+    )
+    if "key" in kwargs:
+        kwargs["key"] = _callback(kwargs["key"])
+    is_search = f.__name__.startswith("bisect")
+    return f(twin_or_self(items), *(map(twin_or_self, args) if is_search else args), **kwargs)
+
+
+def _call_on_object(f: Any, /, *args: object, **kwargs: object) -> object:
+    """What `object` and `type` do, as `super().__setattr__` reaches it."""
+    if f.__name__ == "__setattr__":
+        storing_on(f.__self__ if hasattr(f, "__self__") else args[0])
+    elif f.__name__ in ("__new__", "__call__") and args and issubclass(type(args[0]), type):
+        meet_class(args[0])  # type: ignore[arg-type]
+    if f is np.ndarray.__new__ and len(args) > 1:
+        return (
+            f(*args, **kwargs)
+            if not is_involved(args[1:], kwargs)
+            else _from_buffer(*args, **kwargs)
+        )
+    return f(*args, **kwargs)
+
+
+def _from_buffer(
+    cls: type,
+    shape: Any,
+    dtype: Any = float,
+    buffer: Any = None,
+    offset: int = 0,
+    strides: object = None,
+    order: Any = None,
+) -> object:
+    """`ndarray.__new__`, as a subclass's constructor calls it."""
+    data = subclasses.bare(buffer)
+    if not isinstance(data, Box) or data.dtype != dtype or offset or strides is not None:
+        raise EscapeError(
+            "an array cannot be made from the bytes of tracked values. Use np.asarray(x).view(cls)."
+        )
+    return subclasses.viewed(np.reshape(np.ravel(data, "A"), shape, order=order or "C"), cls)
+
+
+def _getattr(value: object, name: str, /, *default: object) -> object:
+    return getattr(runtime.owner(value), name, *default)
+
+
+def _setattr(value: object, name: str, new: object, /) -> None:
+    setattr(runtime.changed_owner(value), name, new)
+
+
+def _next(iterator: Any, /, *default: object) -> object:
+    if type(iterator) is np.flatiter and (twin := twin_or_self(iterator.base)) is not iterator.base:
+        index = iterator.index
+        return (
+            twin.flat[index]
+            if next(iterator, _MISSING) is not _MISSING
+            else next(iterator, *default)
+        )
+    meet_class(type(iterator), library=True)
+    return next(iterator, *default)
+
+
+def _type(*args: Any, **kwargs: Any) -> object:
+    if len(args) == 1:
+        return args[0].__class__ if issubclass(type(args[0]), (Box, Labelled)) else type(args[0])
+    meet(args)
+    # The class would say that it is from this module, where `type` is called.
+    module = {"__module__": outside_frame().f_globals.get("__name__")}
+    return type(args[0], args[1], module | args[2], **kwargs)
+
+
+def _reversed(value: Any, /) -> object:
+    return reversed(runtime.used(value))
+
+
+_SCALARS = {float, int, bool, str, np.float64, TrackedScalar}
+_LAZY = {id(f) for f in (enumerate, zip, iter, map, filter, itertools.islice)}
+_CALLBACK_POSITIONS = {
+    **{id(f): 0 for f in (map, filter, iter, functools.reduce, itertools.starmap)},
+    **{id(f): 0 for f in (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)},
+    **{id(f): 1 for f in (itertools.accumulate, itertools.groupby)},
+}
+_STORING = {
+    *("append", "appendleft", "extend", "extendleft", "insert", "update", "setdefault"),
+    *("__setitem__", "__iadd__", "__ior__", "__init__"),
+}
+_OWN: dict[int, Function] = {
+    **{id(getattr): _getattr, id(setattr): _setattr, id(next): _next, id(type): _type},
+    **{id(sum): _sum, id(reversed): _reversed},
+}

@@ -1,0 +1,152 @@
+"""From a function's code to the code of its rewritten source.
+
+The definition is compiled inside the classes and functions around it, and never run. So closures,
+private names and `super()` mean what they did, and each instruction keeps the user's file and line.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import copy
+import functools
+import linecache
+import pickle
+import warnings
+import weakref
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from gradrules.core.locks import new_lock
+from gradrules.core.mentions import nested_code
+from gradrules.overdubbing.syntax import MARKER, Rewriter, runtime
+
+_FLAGS = __future__.annotations.compiler_flag
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_rewriting = new_lock()  # neither `ast.parse` nor `catch_warnings` is safe from other threads
+# By the id of a living code object, without and with `idle`. None if it is rewritten already.
+_rewritten: tuple[dict[int, CodeType | str | None], ...] = ({}, {})
+
+
+def rewritten(code: CodeType, module_globals: dict[str, Any], idle: bool = False) -> CodeType | str:
+    """The new code, or the reason why there is none.
+
+    With `idle` it is longer, and quicker while nothing is being differentiated.
+    """
+    try:
+        return _rewritten[idle][id(code)] or code
+    except KeyError:
+        with _rewriting:
+            result = _rewrite(code, module_globals, idle)
+    _remember(code, result, idle)
+    return result
+
+
+def _remember(code: CodeType, result: CodeType | str | None, idle: bool) -> None:
+    _rewritten[idle][id(code)] = result
+    weakref.finalize(code, _rewritten[idle].pop, id(code), None)
+
+
+def _rewrite(code: CodeType, module_globals: dict[str, Any], idle: bool) -> CodeType | str:
+    source = "".join(linecache.getlines(code.co_filename, module_globals))
+    if not source:
+        return "its source is not available"
+    try:
+        tree, imports = _parse(source)
+        statements = _around(tree.body, code.co_firstlineno)
+        # An imported name compiles differently, but not in a notebook's lone statement.
+        for before in (imports, []):
+            for place, candidate in enumerate(_namesakes([*before, *statements], code)):
+                if _matches(code, candidate):
+                    fresh = pickle.loads(pickle.dumps(statements))  # far quicker than a deepcopy
+                    new = _namesakes([Rewriter(idle).visit(s) for s in fresh], code)[place]
+                    if new.co_freevars == code.co_freevars:
+                        return _with_runtime(new)
+    except (SyntaxError, ValueError):
+        return "its source file no longer compiles"
+    except RecursionError:
+        return "its expressions are nested too deeply"
+    if code.co_filename == "<string>":  # from exec, where Python 3.13 shows us the text of `-c`
+        return "its source is not available"
+    return "its source does not match the code that is loaded: the file may have been edited"
+
+
+def _matches(loaded: CodeType, compiled: CodeType) -> bool:
+    if any("@pytest_ar" in inner.co_names for inner in nested_code(loaded)):
+        return loaded.co_name != "<lambda>"  # pytest has rewritten its asserts
+    return loaded == compiled
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(source: str) -> tuple[ast.Module, list[ast.stmt]]:
+    """The module, and a statement that imports each name that it does."""
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(source)
+    names = [ast.alias(name) for name in dict.fromkeys(_imported(tree.body))]
+    return tree, [ast.fix_missing_locations(ast.Import(names))] if names else []
+
+
+def _imported(statements: list[ast.stmt]) -> Iterator[str]:
+    for statement in statements:
+        if isinstance(statement, (ast.Import, ast.ImportFrom)):
+            names = [(a.asname or a.name).partition(".")[0] for a in statement.names]
+            yield from (name for name in names if name != "*")
+        elif not isinstance(statement, _SCOPES):
+            yield from _imported(_inner(statement))
+
+
+def _inner(statement: ast.AST) -> list[ast.stmt]:
+    found = []
+    for child in ast.iter_child_nodes(statement):
+        if isinstance(child, ast.stmt):
+            found.append(child)
+        elif isinstance(child, (ast.ExceptHandler, ast.match_case)):
+            found += _inner(child)
+    return found
+
+
+def _around(statements: list[ast.stmt], line: int) -> list[ast.stmt]:
+    """The statements at a line, in their classes but without the rest of those."""
+    found: list[ast.stmt] = []
+    for statement in statements:
+        if not _first_line(statement) <= line <= (statement.end_lineno or 0):
+            continue
+        is_function = isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef))
+        if is_function or not (inner := _around(_inner(statement), line)):
+            found.append(statement)
+        elif isinstance(statement, ast.ClassDef):
+            found.append(shell := copy.copy(statement))
+            shell.body = inner
+        else:
+            found += inner
+    return found
+
+
+def _first_line(statement: ast.stmt) -> int:
+    return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+
+
+def _namesakes(statements: list[ast.stmt], code: CodeType) -> list[CodeType]:
+    """What they compile to in the place of `code`. There are several for lambdas on one line."""
+    module = ast.fix_missing_locations(ast.Module(statements, []))
+    flags = code.co_flags & _FLAGS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    with warnings.catch_warnings(action="ignore"):  # they were given when it was first compiled
+        compiled = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
+    place = (code.co_qualname, code.co_firstlineno)
+    return [c for c in nested_code(compiled) if (c.co_qualname, c.co_firstlineno) == place]
+
+
+def _with_runtime(code: CodeType) -> CodeType:
+    constants = [
+        _with_runtime(c) if type(c) is CodeType else runtime if _is_marker(c) else c
+        for c in code.co_consts
+    ]
+    result = code.replace(co_consts=tuple(constants))
+    for idle in (False, True):
+        _remember(result, None, idle)
+    return result
+
+
+def _is_marker(constant: object) -> bool:
+    return type(constant) is str and constant == MARKER
