@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: example test test-core test-quick test-oldest lint docs bench
+.PHONY: example test test-core test-quick test-oldest lint docs bench packages
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/fit_real_data.py
@@ -42,6 +42,12 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/overdub_cost.py
 	$(BIN)/python benchmarks/bridges_jax.py
 	$(BIN)/python benchmarks/bridges_torch.py
+
+# Calls into published packages, in an environment of their own. PYTHON must be 3.12 or later.
+packages:
+	$(PYTHON) -m venv $(VENV)-packages
+	$(VENV)-packages/bin/python -m pip install --quiet -r benchmarks/packages/requirements.txt --editable .
+	$(VENV)-packages/bin/python benchmarks/packages/run.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -69,6 +69,7 @@ MODULES = {
         # Errors
         "GradRulesError": "message",
         "AmbiguousRuleError": "message",
+        "DerivativeWarning": None,
         "EscapeError": "message",
         "NoRuleError": "message",
         "SignatureError": "message",

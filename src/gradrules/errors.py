@@ -72,7 +72,7 @@ def user_line() -> str:
 
 
 def user_place(frames: Iterable[tuple[FrameType, int]] = ()) -> str:
-    """An error's last lines: the user's, after that of each package between it and the fault.
+    """An error's last line: the user's, after that of each package between it and the fault.
 
     `frames`, with their lines and the innermost first, come before those of the stack.
     """
@@ -80,9 +80,9 @@ def user_place(frames: Iterable[tuple[FrameType, int]] = ()) -> str:
     for frame, line in [*frames, *[(frame, frame.f_lineno) for frame in stack()]]:
         path, package = frame.f_code.co_filename, frame_package(frame)
         if file := _users_file(frame.f_globals.get("__name__"), path):
-            return f"{''.join(packages.values())}\n  at {file}:{line}"
+            return f"\n  {''.join(packages.values())}at {file}:{line}"
         if package not in (PACKAGE, "wrapt", "contextlib"):
-            packages.setdefault(package, f"\n  in {package}, {os.path.basename(path)}:{line}")
+            packages.setdefault(package, f"in {package} ({os.path.basename(path)}:{line}), ")
     return f"\n  at {user_line()}"
 
 
@@ -92,9 +92,10 @@ def is_rewritten(frame: FrameType) -> bool:
     return any(constant is runtime for constant in frame.f_code.co_consts)
 
 
-def overdub_advice() -> str:
+def overdub_advice(error: BaseException | None = None) -> str:
     """The first fix for an escape. Only the stack shows, in any thread, who is inside already."""
-    if any(is_rewritten(f) or f.f_code.co_qualname == "Overdubbed.__call__" for f in stack()):
+    frames = [*stack(), *[f for f, _ in traceback.walk_tb(error.__traceback__ if error else None)]]
+    if any(is_rewritten(f) or f.f_code.co_qualname == "Overdubbed.__call__" for f in frames):
         return (
             "The code that does this cannot be followed: give the function around it a rule, with "
             "gr.finite_difference_rule or @gr.grad."

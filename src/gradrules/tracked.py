@@ -16,7 +16,7 @@ import numpy as np
 from gradrules.arrays import callers, mixed, views
 from gradrules.arrays.methods import ArrayMethods, NumPyMethods, ScalarMethods
 from gradrules.arrays.protocols import call_function, call_ufunc
-from gradrules.core.containers import COMMON_LEAVES, map_leaves
+from gradrules.core.containers import COMMON_LEAVES
 from gradrules.core.levels import Box, Trace, concrete, decide, is_tracked
 from gradrules.core.operands import dtype_of
 from gradrules.core.operation import operation
@@ -158,6 +158,9 @@ class Tracked(Box, NumPyMethods):
         operator.index(concrete(self))  # a float is refused before it can become a guard
         return operator.index(decide(self))
 
+    def __array_wrap__(self, array: Any, context: object = None, scalar: bool = False, /) -> Any:
+        return array[()] if scalar and array.shape == () else array
+
     def __reduce_ex__(self, protocol: object) -> Any:
         return self._plain("pickling a tracked value", f"Keep it here, {_KEEP}.").__reduce_ex__(2)
 
@@ -207,14 +210,17 @@ class Tracked(Box, NumPyMethods):
 
 
 class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
-    """A tracked number. `TrackedScalar[np.float32]` also demands a dtype."""
+    """A tracked number. `TrackedScalar[np.float32]` also demands a dtype.
+
+    It has no `__len__` or `__getitem__`: with either, Python and NumPy would take it for a
+    sequence. Only overdubbed code can index it.
+    """
 
     __slots__ = ("_is_python", "_node")
     _plain_class = np.inexact
     shape = ()
     ndim = 0
     size = 1
-    __iter__ = None  # type: ignore[assignment]
 
     def __init__(self, value: object, trace: Trace, node: object) -> None:
         self._value, self._trace, self._node = value, trace, node
@@ -234,10 +240,6 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
 
     def __hash__(self) -> int:
         return hash(self._plain("using a tracked value as a key", f"Do not cache on it, {_KEEP}."))
-
-    def __getitem__(self, index: object) -> Any:
-        concrete(self)[map_leaves(concrete, index)]  # for NumPy's errors
-        return self if type(index) is tuple and not index else views.getitem(np.copy(self), index)
 
     def __round__(self, ndigits: int | None = None) -> object:
         return int(np.rint(self)) if ndigits is None else np.round(self, ndigits)
@@ -292,6 +294,9 @@ class TrackedArray(Tracked, views.ArrayBox, ArrayMethods, Generic[T]):
     def __iter__(self) -> Iterator[Any]:
         iter(concrete(self))
         return (views.getitem(self, i) for i in range(self.shape[0]))
+
+    def __delitem__(self, index: object) -> None:
+        raise ValueError("cannot delete array elements")
 
     def __contains__(self, value: object) -> bool:
         return bool(np.any(self == value))

@@ -119,6 +119,13 @@ def test_value_and_two_derivatives(name, is_complex):
     assert_same(tuple(block[1] / 2 for block in pair), found, 1e-10)
 
 
+@pytest.mark.parametrize(("name", "is_complex"), REAL_AND_COMPLEX)
+def test_overdub_changes_nothing(name, is_complex):
+    p = Problem(name, is_complex)
+    assert_same(gr.vjp(gr.overdub(p.f), p.x)[0], p.f(p.x), 1e-13)
+    assert_same(gr.gradient(gr.overdub(p.loss))(p.x), gr.gradient(p.loss)(p.x), 1e-13)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_sparsity_pattern_misses_nothing(name):
     p = Problem(name, False)

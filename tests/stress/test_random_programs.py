@@ -201,6 +201,8 @@ def check(seed):
         return *arrays(*point), *gr.gradient(scalar)(*point), slope(*point)
 
     expected = [everything(*point) for point in points]
+    for run in (gr.overdub(everything), gr.prepare(gr.overdub(everything), engine="numpy")):
+        assert_close(run(*points[0]), expected[0], tolerance)
     for engine in ("native", "numpy"):
         prepared = gr.prepare(everything, engine=engine)
         # Both calls come first, so that a result which shares the workspace is seen.

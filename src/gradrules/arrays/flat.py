@@ -81,10 +81,11 @@ class ArrayFlags:
         object.__setattr__(self, "_array", array)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(concrete(self._array).flags, name)
+        is_locked = name == "writeable" and self._array._locked
+        return not is_locked and getattr(concrete(self._array).flags, name)
 
     def __getitem__(self, name: str) -> Any:
-        return concrete(self._array).flags[name]
+        return self.writeable if name in ("W", "WRITEABLE") else concrete(self._array).flags[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._array.setflags(**{"write" if name == "writeable" else name: value})

@@ -71,6 +71,7 @@ class _Mixin:
     __slots__ = ()
 
     if TYPE_CHECKING:
+        _locked: bool
 
         def __getattr__(self, name: str) -> Any: ...
         def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any: ...
@@ -193,11 +194,13 @@ class NumPyMethods(_Mixin):
         self, write: bool | None = None, align: bool | None = None, uic: bool | None = None
     ) -> None:
         writeable = np.asarray(concrete(self)).flags.writeable
-        if align is not None or uic or (write is not None and bool(write) != writeable):
+        if align is not None or uic or (write and not writeable):
             raise NoRuleError(
-                "the flags of a tracked array cannot be changed. Leave them as they are, and "
+                "these flags of a tracked array cannot be changed. Leave them as they are, and "
                 "write to a copy if it is read-only."
             )
+        if write is not None and isinstance(self, np.ndarray):
+            self._locked = not write  # not on its memory, which a trace would take for a snapshot
 
     def to_device(self, device: Literal["cpu"], /, *, stream: None = None) -> Self:
         np.empty(0).to_device(device, stream=stream)

@@ -67,6 +67,9 @@ def call_ufunc(
             return NotImplemented
         if method == "__call__" and any(map(labelled.has_labels, inputs)):
             return labelled.call_ufunc(ufunc, *inputs, **options)
+    if options.get("out") is ...:  # an array, even if it has no axes
+        del options["out"]
+        return map_leaves(np.copy, call_ufunc(ufunc, method, inputs, options))
     if method != "__call__":
         return _call_method(ufunc, method, inputs, options)
     operands = [as_operand(value) for value in inputs]

@@ -42,7 +42,7 @@ class ArrayBox(Box):
 
     __slots__ = (
         *("_exposed", "_frozen", "_positions", "_scratch", "_slot", "_version", "_view"),
-        *("_dtype", "_shape"),
+        *("_dtype", "_locked", "_shape"),
     )
 
     def __init__(self, value: Any, trace: Trace, node: Any) -> None:
@@ -54,7 +54,7 @@ class ArrayBox(Box):
         self._positions: Array | None = None
         self._exposed: list[_Exposed] | None = None
         self._frozen: tuple[int, Array] | None = None  # a snapshot, and the version that it shows
-        self._scratch = False
+        self._scratch = self._locked = False
 
     @property
     def _root(self) -> ArrayBox:
@@ -130,7 +130,7 @@ def bind_view(op: Operation, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     ):
         if is_view_of(result, array) and (not array._trace.verbatim or array._trace.records):
             result._view = view = View(array, op, args, kwargs)
-            result._version = view.root._version
+            result._version, result._locked = view.root._version, array._locked
     return result
 
 
@@ -276,6 +276,8 @@ def getitem(array: Any, index: object) -> Any:
 
 def write(target: Any, index: Any, value: object, add: bool = False) -> None:
     """`target[index] = value` on a boxed array, or with `add` as `np.add.at` does it."""
+    if target._locked:
+        raise ValueError("assignment destination is read-only")
     if not concrete(target).flags.writeable:
         raise ArgumentError(
             "this array is read-only: it is an input of a prepared function, an argument of a "

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
@@ -19,7 +20,14 @@ import numpy as np
 
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.values import Function, Shape
-from gradrules.errors import EscapeError, GradRulesError, describe, outside_frame
+from gradrules.errors import (
+    EscapeError,
+    GradRulesError,
+    NoRuleError,
+    describe,
+    outside_frame,
+    overdub_advice,
+)
 
 if TYPE_CHECKING:
     from gradrules.core.linear_maps import UserCall
@@ -27,6 +35,7 @@ if TYPE_CHECKING:
 
 Mode = Literal["reverse", "forward"]
 
+_NAMES_A_BOX = re.compile(r"\bTracked(Array|Scalar)\b")
 _next_level = itertools.count(1).__next__
 
 ENDED = (
@@ -38,6 +47,10 @@ OBJECT_ARRAYS = (
     "refuse, and np.asarray's is read-only. {} Or join tracked values with np.stack, and give a "
     "function that is not NumPy's a rule."
 )
+
+
+class UnacceptedError(NoRuleError, AttributeError):
+    """In place of Python's own TypeError or AttributeError about the class of a box."""
 
 
 class Box:
@@ -119,6 +132,12 @@ class Trace:
                 traceback = traceback.tb_next
             if refused[1] == (traceback.tb_frame.f_code, traceback.tb_lasti):
                 raise refused[0] from error
+        if is_foreign and isinstance(error, (TypeError, AttributeError)):
+            if _NAMES_A_BOX.search(str(error)) and not self.made_object_arrays:
+                raise UnacceptedError(
+                    f"a tracked value does not pass here, where a plain one may: {error}. "
+                    f"{overdub_advice(error)}"
+                ).where_raised(error) from error
         if self.made_object_arrays and isinstance(error, (TypeError, ValueError, AttributeError)):
             if not isinstance(error, GradRulesError):
                 error.add_note(OBJECT_ARRAYS.format(self.made_object_arrays))

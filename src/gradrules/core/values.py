@@ -64,3 +64,11 @@ class Handle:
     __slots__ = ()
     shape = ()
     dtype = np.dtype(object)
+
+
+SEAL = "holds tracked values"  # the first field of a placeholder's dtype
+
+
+def is_placeholder(array: Plain) -> bool:
+    """Whether `overdub` keeps an array's contents elsewhere for now."""
+    return SEAL in (np.ndarray.view(array, np.ndarray).dtype.names or ())

@@ -7,7 +7,8 @@ earlier pullback still refers to. Arrays are put back in their own memory, where
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter, is_
 from types import CellType
@@ -19,7 +20,7 @@ import numpy as np
 from gradrules.core.reachable import ATOMS, MISSING, Reachable, instance_dict, load, store
 from gradrules.core.rebinding import Rebinding, Setting, Usage, present_values
 from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
-from gradrules.core.values import Function, Plain
+from gradrules.core.values import Function, Plain, is_placeholder
 
 R = TypeVar("R")
 _FLAGS = (bool, str, type(None))  # switches, which a caller may set for the reverse pass
@@ -93,11 +94,28 @@ class Watch:
         if not self._again:
             return self._show(action, argument)
         assigned = present_values(self._reachable)
+        items = list(self._replaced_items())
         try:
+            for container, key, old, _ in items:
+                container[key] = old
             return self._show(action, argument)
         finally:
+            for container, key, _, present in items:
+                container[key] = present
             for setting in assigned:
                 store(*setting)
+
+    @property
+    def reaches_placeholder(self) -> bool:
+        """Whether `overdub` has filled one of the arrays, whose past is then not in its memory."""
+        return any(is_placeholder(array) for array in self._reachable.arrays)
+
+    def _replaced_items(self) -> Iterator[tuple[Any, object, object, object]]:
+        for holder, place, key, old in self._reachable.references:
+            kind = type(holder) if place is None else object
+            is_list = issubclass(kind, (list, deque)) and key < len(holder)
+            if (is_list or (issubclass(kind, dict) and key in holder)) and holder[key] is not old:
+                yield holder, key, old, holder[key]
 
     def _show(self, action: Callable[[Function, Any], R], argument: object) -> R:
         rebound = []
@@ -107,7 +125,8 @@ class Watch:
         overwritten = [
             (array, old, array.copy())
             for array, old in chain(self._arrays, *[c.changed() for c in self._collections])
-            if not identical(array, old) and array.shape == old.shape and array.flags.writeable
+            if not identical(array, old)
+            and (array.shape, array.dtype, array.flags.writeable) == (old.shape, old.dtype, True)
         ]
         if not rebound and not overwritten:
             return action(self.function, argument)

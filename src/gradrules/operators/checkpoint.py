@@ -36,7 +36,8 @@ def checkpoint(f: Callable[P, R], /) -> Callable[P, R]:
         traces = [trace for trace in this_thread.traces if trace.closed is None]
         if not traces or type(traces[-1]) is not Tape:
             return f(*args, **kwargs)
-        return Checkpoint(traces[-1], f, args, kwargs).run(args, kwargs)  # type: ignore[no-any-return]
+        entry = Checkpoint(traces[-1], f, args, kwargs)
+        return f(*args, **kwargs) if entry.watch.reaches_placeholder else entry.run(args, kwargs)
 
     return checkpointed
 

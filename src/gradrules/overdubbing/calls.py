@@ -3,35 +3,25 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 import types
-from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 
-from gradrules.core.containers import flatten, map_leaves
-from gradrules.core.levels import Box, concrete, live_traces
-from gradrules.core.operands import as_array, first_box
+from gradrules.core.levels import Box, live_traces
 from gradrules.core.operation import Operation, find_operation, operation
 from gradrules.core.ownership import has_users_code, is_users
-from gradrules.core.reachable import Reachable
-from gradrules.core.transformed import HoldsUsersValues, Transformed
+from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.wrappers import Construction, Wrapper
 from gradrules.errors import (
     PACKAGE,
     EscapeError,
-    GradRulesError,
-    NoRuleError,
     describe,
-    is_ours,
-    name_of,
     package_of,
-    stack,
 )
 from gradrules.operators import api
 from gradrules.operators.checkpoint import checkpoint
@@ -46,9 +36,19 @@ from gradrules.overdubbing.numpy_calls import (
     call_numpy,
     construct,
 )
-from gradrules.overdubbing.promotion import twin_of, twins, twins_inside
-from gradrules.overdubbing.subclasses import bare, has_twin
+from gradrules.overdubbing.overdubbed import Overdubbed
+from gradrules.overdubbing.promotion import seal_views, twins, twins_inside
+from gradrules.overdubbing.ruled_calls import (
+    call_builtin,
+    call_primitive,
+    call_ruled,
+    call_with_twins,
+    class_member,
+    for_rule,
+    on_numbers,
+)
 from gradrules.overdubbing.syntax import in_runtime
+from gradrules.overdubbing.wrapped_calls import call_cached, call_vectorized
 from gradrules.program.prepare import prepare
 
 _CONSTRUCTORS = {
@@ -78,8 +78,6 @@ _LOOK_AT_THEIR_CALLER = {
 _FRAMEWORKS = {"jax", "torch", "autograd", "sympy", "numba", "dask", "matplotlib"}
 _C_METHODS = (BuiltinFunctionType, types.MethodWrapperType)
 _C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
-_NUMBERS = frozenset((float, int, np.float64))
-_NAMES_A_BOX = re.compile(r"Tracked(Array|Scalar)")
 _CACHE = type(functools.cache(len))
 # By id, for the callables that live as long as the process and whose treatment cannot change.
 _settled: dict[int, tuple[int, object, Function]] = {}
@@ -97,11 +95,11 @@ def resolve(f: Any) -> Any:
     if kind is MethodType:
         return _method(f)
     if not issubclass(kind, type) and has_rules(f):
-        return functools.partial(_call_ruled, RuleSet.of(operation(f)))
+        return functools.partial(call_ruled, RuleSet.of(operation(f)))
     if kind is FunctionType and has_users_code(f):
         return _followed(f)
     if issubclass(kind, Transformed):
-        return functools.partial(_call_with_twins, f._around(Overdubbed))
+        return functools.partial(call_with_twins, f._around(Overdubbed))
     if id(f) in _OPERATORS or kind is functools.partial:
         return _while_idle(f)
     found = _adapted(f)
@@ -121,20 +119,20 @@ def _while_idle(f: Any) -> Any:
     if kind is functools.partial:
         return functools.partial(resolve(f.func), *f.args, **f.keywords)
     if id(f) in _OPERATORS:
-        return lambda function, *args, **kwargs: _call_with_twins(
+        return lambda function, *args, **kwargs: call_with_twins(
             f, Overdubbed(function), *args, **kwargs
         )
     if issubclass(kind, Transformed):
         return f._around(Overdubbed)
     if issubclass(kind, type):
         return _idle_constructor(f) if is_users(f) else f
-    if is_users(kind) and type(method := _class_member(kind, "__call__")) is FunctionType:
+    if is_users(kind) and type(method := class_member(kind, "__call__")) is FunctionType:
         return MethodType(resolve(method), f)
     return f
 
 
 def _idle_constructor(cls: Any) -> Any:
-    init = _class_member(cls, "__init__")
+    init = class_member(cls, "__init__")
     if type(cls).__call__ is not type.__call__ or cls.__new__ is not object.__new__:
         return cls
 
@@ -145,14 +143,12 @@ def _idle_constructor(cls: Any) -> Any:
     return construct if type(init) is FunctionType else cls
 
 
-def _class_member(cls: type, name: str) -> object:
-    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
-
-
 def _method(f: Any) -> Any:
     owner, function = f.__self__, f.__func__
     if issubclass(type(owner), Box):
-        name = _names(type(owner))[function]  # many are made by a factory, and do not know it
+        name = _names(cast(Any, type(owner)))[
+            function
+        ]  # many are made by a factory, and do not know it
         is_plain = not twins and name not in ("view", "dot", "__array_wrap__")
         return f if is_plain else functools.partial(call_array_method, owner, name)
     if (
@@ -166,7 +162,7 @@ def _method(f: Any) -> Any:
 
 
 @functools.cache
-def _names(cls: type) -> dict[object, str]:
+def _names(cls: Any) -> dict[object, str]:
     members = [item for base in cls.__mro__ for item in vars(base).items()]
     return {member: name for name, member in members if type(member) is FunctionType}
 
@@ -183,31 +179,12 @@ def _followed(f: FunctionType) -> Function:
 
 def _call_as_it_is(f: FunctionType, reason: str, /, *args: object, **kwargs: object) -> Any:
     meet((f, args, kwargs), whole=True)
-    if twins:
-        for array in Reachable(f, args, kwargs).arrays:
-            twin_of(array)  # which seals a view
+    seal_views(f, args, kwargs)
     try:
         return f(*map(twins_inside, exposed(args)), **twins_inside(exposed(kwargs)))
     except EscapeError as error:
         error.args = (f"{error.args[0]}\noverdub could not rewrite {describe(f)}: {reason}.",)
         raise
-
-
-def _for_rule(value: object) -> Any:
-    """A rule gets an array where its function would get one of a subclass."""
-    if not twins:
-        return value
-    if has_twin(value):
-        return _plain_result(value)
-    return twins_inside(value)
-
-
-def _call_ruled(rules: RuleSet, /, *args: object, **kwargs: object) -> object:
-    return rules.call(tuple(map(_for_rule, args)), twins_inside(kwargs))
-
-
-def _call_with_twins(f: Function, /, *args: object, **kwargs: object) -> object:
-    return f(*map(_for_rule, args), **twins_inside(kwargs))
 
 
 def _adapted(f: Any) -> Any:
@@ -217,9 +194,9 @@ def _adapted(f: Any) -> Any:
         return found
     if (op := _builtin(f)) is not None:
         return (
-            _on_numbers(op)
+            on_numbers(op)
             if package_of(f) in ("math", "cmath", "builtins")
-            else functools.partial(_call_builtin, op)
+            else functools.partial(call_builtin, op)
         )
     if id(f) in _CONSTRUCTORS:
         return functools.partial(construct, f)
@@ -230,12 +207,12 @@ def _adapted(f: Any) -> Any:
     if kind is FunctionType:
         return _library_function(f)
     if issubclass(kind, Wrapper):
-        return functools.partial(_call_with_twins, f) if twins else f
+        return functools.partial(call_primitive, f) if twins else f
     if kind is _CACHE:
-        return functools.partial(_call_cached, f)
+        return functools.partial(call_cached, f)
     if kind is np.vectorize:
-        return functools.partial(_call_vectorized, f)
-    if type(method := _class_member(kind, "__call__")) is FunctionType:
+        return functools.partial(call_vectorized, f)
+    if type(method := class_member(kind, "__call__")) is FunctionType:
         meet_class(kind)
         return MethodType(resolve(method), f)
     return functools.partial(_call_compiled, f, None)
@@ -259,7 +236,7 @@ def _c_function(f: Any) -> Any:
     if owner is None or issubclass(kind, (types.ModuleType, type)):
         return functools.partial(_call_compiled, f, None)
     if (op := _builtin(getattr(kind, f.__name__, None))) is not None:
-        return functools.partial(_call_builtin, op, owner)
+        return functools.partial(call_builtin, op, owner)
     return functools.partial(_call_compiled, f, owner)
 
 
@@ -271,7 +248,7 @@ def _bound(descriptor: Any, owner: Any) -> Any:
 
 def _is_compiled(f: Any) -> bool:
     """Whether a callable is neither a Python function nor a wrapper of one."""
-    return type(_class_member(type(f), "__call__")) is not FunctionType and not (
+    return type(class_member(type(f), "__call__")) is not FunctionType and not (
         issubclass(type(f), (Wrapper, functools.partial, _CACHE, MethodType, type))
     )
 
@@ -279,12 +256,12 @@ def _is_compiled(f: Any) -> bool:
 def _class(cls: Any) -> Any:
     meet_class(cls)
     if isinstance(cls.__new__, Construction):
-        return functools.partial(_call_with_twins, cls)
+        return functools.partial(call_with_twins, cls)
     if package_of(cls) == "pandas":
         return functools.partial(_call_pandas, cls)
     if libraries.is_solver(cls):
         return functools.partial(_call_solver, cls)
-    init, new = (_class_member(cls, name) for name in ("__init__", "__new__"))
+    init, new = (class_member(cls, name) for name in ("__init__", "__new__"))
     if is_users(cls) and type(init) is FunctionType and callable(followed(init)):
         if has_users_code(init):
             return cls
@@ -324,7 +301,9 @@ def _library_function(f: FunctionType) -> Function:
 
 def _call_library(f: FunctionType, /, *args: object, **kwargs: object) -> object:
     if libraries.is_followed_library(f):
-        if is_involved(f, args, kwargs):
+        if kwargs.get("like") is not None:  # NumPy sends it to the box
+            meet(args)
+        elif is_involved(f, args, kwargs):
             return _followed(f)(*args, **kwargs)
         return f(*args, **kwargs)
     meet((f, args, kwargs), whole=True)
@@ -333,7 +312,7 @@ def _call_library(f: FunctionType, /, *args: object, **kwargs: object) -> object
     return _call_exposed(f, *args, **kwargs)
 
 
-def _cannot_be_diverted(f: object) -> bool:
+def _cannot_be_diverted(f: object) -> TypeGuard[Function]:
     is_ruled = callable(f) and not isinstance(f, type) and (has_rules(f) or _builtin(f) is not None)
     return is_ruled or type(f) in (np.ufunc, DISPATCHER)
 
@@ -355,150 +334,4 @@ def _call_solver(f: Function, /, *args: object, **kwargs: object) -> object:
 def _call_compiled(f: Function, owner: object, /, *args: object, **kwargs: object) -> object:
     if not INERT.issuperset(map(type, args)) or kwargs:
         meet((args, kwargs), whole=True)
-    return call_compiled(f, owner, tuple(map(_for_rule, args)), twins_inside(kwargs))
-
-
-def _on_numbers(op: Operation) -> Function:
-    """A function of `math`, or `float`, which loops call on plain numbers too."""
-    function = op.function
-
-    def call(*args: Any, **kwargs: object) -> object:
-        for arg in args:
-            if type(arg) not in _NUMBERS:
-                return _call_builtin(op, *map(_as_number, args), **kwargs)
-        return _call_builtin(op, *args, **kwargs) if kwargs else function(*args)
-
-    def _as_number(value: Any) -> object:
-        if type(value) in INERT:
-            return value
-        meet((value,))
-        names = (
-            ("__complex__", "__float__")
-            if package_of(function) == "cmath" or function is complex
-            else ("__float__",)
-        )
-        for name in names:
-            if hasattr(type(value), name) and is_involved(value, _class_member(type(value), name)):
-                return resolve(getattr(value, name))()
-        return value
-
-    return call
-
-
-def _call_builtin(op: Operation, /, *args: object, **kwargs: Any) -> object:
-    if twins and args and package_of(type(args[0])) == "scipy":  # it may have kept such an array
-        kept = vars(exposed(args[0])) if hasattr(args[0], "__dict__") else {}
-        if first_box((kept.get("args"), kept.get("kwds"))) is not None:  # a frozen distribution
-            return op.run_builtin(twins_inside(args), twins_inside(kwargs))
-    args, kwargs = tuple(map(_for_rule, args)), twins_inside(kwargs)
-    if op.traits.hides_boxes or first_box((args, kwargs)) is not None:
-        return op.run_builtin(args, kwargs)
-    return op.function(*args, **kwargs)
-
-
-def _call_cached(f: Any, /, *args: object, **kwargs: object) -> object:
-    if first_box(twins_inside((args, kwargs))) is not None:  # a cache must not keep them
-        return resolve(f.__wrapped__)(*args, **kwargs)
-    meet((f.__wrapped__, args, kwargs))
-    result = f(*args, **kwargs)
-    if (found := first_box(twins_inside(result))) is not None:  # from a global or an attribute
-        found._trace.at_end.append(f.cache_clear)
-    return result
-
-
-def _call_vectorized(f: Any, /, *args: object, **kwargs: object) -> Any:
-    """NumPy would convert the results to floats in C."""
-    args, kwargs = tuple(map(_for_rule, args)), twins_inside(kwargs)
-    if f.signature or not is_involved(f.pyfunc, args, kwargs) or not all(map(np.size, args)):
-        return resolve(MethodType(type(f).__call__, f))(*args, **kwargs)
-    given = {**dict(enumerate(args)), **kwargs}
-    keys = [key for key in given if key not in f.excluded]
-    arrays = np.broadcast_arrays(
-        *[
-            given[k]
-            if isinstance(given[k], Box)
-            else np.asarray(given[k])
-            if first_box(given[k]) is None
-            else as_array(given[k])
-            for k in keys
-        ]
-    )
-    function, results = resolve(f.pyfunc), []
-    shape = arrays[0].shape if arrays else ()
-    for index in np.ndindex(shape):
-        here = given | {
-            key: np.copy(array).item() if not shape else array.item(index)
-            for key, array in zip(keys, arrays, strict=True)
-        }
-        results.append(
-            function(*[here[i] for i in range(len(args))], **{k: here[k] for k in kwargs})
-        )
-    columns = list(zip(*results, strict=True)) if type(results[0]) is tuple else [results]
-    outputs = []
-    for i, column in enumerate(columns):
-        dtype = f.otypes[i] if f.otypes else np.result_type(np.asarray(concrete(column[0])))
-        stacked: Any = construct(np.array, list(column), dtype)
-        outputs.append(np.reshape(stacked, shape))
-    return tuple(outputs) if type(results[0]) is tuple else outputs[0]
-
-
-def _plain_result(value: Any) -> object:
-    """An instance of a subclass, for code that takes boxes."""
-    if not has_twin(value):
-        return value
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise NoRuleError(
-            "a masked array with tracked values cannot be returned or given to a rule, since its "
-            "mask would be lost. Call .filled() or .compressed() first."
-        )
-    return bare(value)
-
-
-def _is_called_by_user() -> bool:
-    """Whether an operator is not about to end the trace. Only the stack tells."""
-    return not is_ours(next(frame for frame in stack() if frame.f_globals is not globals()))
-
-
-class Overdubbed(Transformed, HoldsUsersValues):
-    """The result of `overdub`."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        functools.update_wrapper(self, function, updated=())
-
-    def __repr__(self) -> str:
-        return f"<overdubbed {name_of(self._function)}>"
-
-    def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __reduce__(self) -> Any:
-        named = getattr(sys.modules.get(self.__module__), getattr(self, "__name__", ""), None)
-        return (
-            self.__name__
-            if named is self and self.__module__ != "__main__"
-            else (Overdubbed, (self._function,))
-        )
-
-    def __call__(self, /, *args: Any, **kwargs: object) -> Any:
-        try:
-            result = resolve(self._function)(*args, **kwargs)
-        except (TypeError, AttributeError) as error:
-            if isinstance(error, GradRulesError) or not _NAMES_A_BOX.search(str(error)):
-                raise
-            raise NoRuleError(
-                f"a tracked value was not accepted where a plain one is: {error}. Give the "
-                "function around it a rule, with gr.finite_difference_rule or @gr.grad."
-            ).where_raised(error) from error
-        if not twins:
-            return result
-        for array in Reachable(self._function, args, kwargs).arrays if _is_called_by_user() else ():
-            twin_of(array)  # which seals a view, since the caller may not be rewritten
-        try:
-            seen = twins_inside(result)
-            return map_leaves(_plain_result, seen) if any(map(has_twin, flatten(seen)[0])) else seen
-        except ValueError:  # it contains itself
-            return result
-
-    def _around(self, change: Callable[[Function], Function]) -> Function:
-        return resolve(self._function)  # type: ignore[no-any-return]
+    return call_compiled(f, owner, tuple(map(for_rule, args)), twins_inside(kwargs))

@@ -118,7 +118,7 @@ def call_compiled(f: Function, owner: object, args: Sequence[Any], kwargs: dict[
                 raise
             if not boxes:  # a callback returned one
                 raise OpaqueError(_obstacle(f, "it is compiled")) from None
-        except (TypeError, ValueError, AttributeError, SystemError) as error:
+        except Exception as error:
             if not boxes or not _is_from_c(error):
                 raise
     return _on_values(f, owner, args, kwargs, boxes)
@@ -154,7 +154,8 @@ def _on_values(
             writable(leaf, value)[...] = value
             result = leaf if result is now else result
     if tracked := [box for box in boxes if is_tracked(box)]:
-        is_status = result is None or (type(result) is int and package_of(f) != "scipy")
+        is_known = not {package_of(f), package_of(type(owner))}.isdisjoint(("numpy", "scipy"))
+        is_status = result is None or (type(result) is int and not is_known)
         if owner is not None and not isinstance(
             owner, (np.random.Generator, np.random.RandomState)
         ):
@@ -164,7 +165,7 @@ def _on_values(
     return tied(result, boxes, message)
 
 
-def _own(value: object) -> object:
+def _own(value: object) -> Any:
     return value.copy("K") if isinstance(value, np.ndarray) else value
 
 

@@ -29,7 +29,8 @@ def boxes_in(*values: object, first: bool = False) -> list[Any]:
         kind = type(value := waiting.pop())
         if kind in _EMPTY or id(value) in visited or issubclass(kind, (type, ModuleType)):
             continue
-        visited[id(value)], parts = value, []
+        visited[id(value)] = value
+        parts: list[Any] = []
         if issubclass(kind, (np.ndarray, TrackedArray)):
             value = twin_of(value)
         if issubclass(type(value), Box):

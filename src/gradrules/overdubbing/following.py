@@ -37,7 +37,16 @@ INERT = {
     *(np.float64, np.float32, np.complex128, np.int64, np.bool_, np.ufunc),
     *(np.ndarray, TrackedArray, TrackedScalar),
 }
-CONTAINERS = (list, tuple, dict, set, frozenset, deque, MappingProxyType, type({}.values()))
+CONTAINERS: tuple[type, ...] = (
+    list,
+    tuple,
+    dict,
+    set,
+    frozenset,
+    deque,
+    MappingProxyType,
+    type({}.values()),
+)
 # Where the wrappers of Python and NumPy keep what they will call.
 _WRAPPED = (
     *("__func__", "__self__", "__wrapped__", "func", "fget", "fset", "fdel", "args", "keywords"),
@@ -47,7 +56,8 @@ _WRAPPER_PACKAGES = {"builtins", "functools", "collections", "types", "numpy"}
 
 _lock = new_lock()
 met: dict[int, object] = {}  # the classes and functions that are diverted, or need not be
-_opened: dict[int, type] = {}  # the classes all of whose methods are
+_begun: dict[tuple[int, bool, bool], type] = {}  # by the arguments of `meet_class`
+_diverted: dict[tuple[int, bool, bool], type] = {}
 _undoing: list[Callable[[], object]] = []
 
 
@@ -74,26 +84,33 @@ def followed(f: FunctionType) -> FunctionType | str:
 def meet_class(cls: type, whole: bool = False, library: bool = False) -> None:
     """Divert what Python calls by itself on a class's instances, or with `whole` every method.
 
-    That of NumPy or SciPy is left alone, and quick, until `library` says that it meets a box.
+    One of NumPy's or SciPy's is left alone, and quick, until `library` says that it meets a box.
     """
-    if id(cls) in (_opened if whole or library else met) or not live_traces:
+    key = (id(cls), whole, library)
+    if key in _diverted or not live_traces:
         return
-    with _lock:
+    with _lock:  # another thread waits here until the class is ready
+        if key in _begun:
+            return
         _begin()
+        _begun[key] = cls
         bases: tuple[type, ...] = cls.__mro__
         # A base that is not followed, such as Thread or Mapping, may call any method.
         whole = whole or any(map(_calls_unseen, bases))
-        if whole or library:
-            _opened[id(cls)] = cls
-        met[id(cls)] = cls
         for base in bases:
-            if is_users(base) or (library and is_followed_library(base)):
+            is_own = is_users(base) or _is_generated(base)
+            if is_own or (library and is_followed_library(base)):
                 for name, member in list(vars(base).items()):
-                    is_special = name[:2] == "__" == name[-2:]
-                    is_called = type(member) in (FunctionType, staticmethod, classmethod)
-                    if is_special or whole or not is_called:
+                    is_named = type(member) in (FunctionType, staticmethod, classmethod)
+                    if name[:2] == "__" == name[-2:] or not is_named or (whole and is_own):
                         _meet_member(base, name, member)
         meet_class(type(cls))
+        met[id(cls)] = _diverted[key] = cls
+
+
+def _is_generated(cls: type) -> bool:
+    """One that no class statement made says that it is from the module that did."""
+    return vars(cls).get("__module__") in ("builtins", "types", "abc")
 
 
 def _calls_unseen(base: type) -> bool:
@@ -113,7 +130,7 @@ def _meet_member(cls: type, name: str, member: Any) -> None:
         or (name[:2] == "__" == name[-2:] and callable(member))
     ):
         if not issubclass(type(member), type):
-            meet((member,), library=not is_users(cls))
+            meet((member,), library=is_followed_library(cls))
 
 
 def _to_rules(f: Function) -> Function:
@@ -141,7 +158,7 @@ def meet(values: Iterable[object], whole: bool = False, library: bool = False) -
         visited[id(value)], kind = value, type(value)
         found: Iterable[object] = ()
         if kind is FunctionType:
-            found = _divert(value, library)
+            found = _meet_function(value, library)
         elif issubclass(kind, type):
             meet_class(value, whole)
         else:
@@ -162,24 +179,32 @@ def items_of(container: Any) -> list[Any]:
     return list(base.__iter__(container))
 
 
-def _divert(f: FunctionType, library: bool) -> list[object]:
+def _meet_function(f: FunctionType, library: bool) -> list[object]:
     """Returns what the function may call unseen, if it cannot be followed."""
     with _lock:
-        if id(f) in met or has_rules(f):
+        if (id(f) in met and not library) or has_rules(f):
             return []
         _begin()
-        met[id(f)], old = f, f.__code__
+        is_new, met[id(f)] = id(f) not in met, f
         op = find_operation(f)
         if has_users_code(f) or (library and is_followed_library(f) and op is None):
-            if isinstance(new := rewritten(old, f.__globals__), CodeType):
-                if new is not old:
-                    _undoing.append(functools.partial(_restore_code, f, old, new))
-                    f.__code__ = new
+            if divert(f):
                 return []
-    return callees(f)
+    return _callees(f) if is_new else []
 
 
-def callees(f: FunctionType) -> list[Any]:
+def divert(f: FunctionType) -> bool:
+    """Give any function its rewritten code, if it has any."""
+    with _lock:
+        _begin()
+        met[id(f)], old = f, f.__code__
+        if isinstance(new := rewritten(old, f.__globals__), CodeType) and new is not old:
+            _undoing.append(functools.partial(_restore_code, f, old, new))
+            f.__code__ = new
+    return isinstance(new, CodeType)
+
+
+def _callees(f: FunctionType) -> list[Any]:
     """What a function that is not followed names, and so may call."""
     found = [load(cell, "") for cell in f.__closure__ or ()]
     found += [*(f.__defaults__ or ()), *[vars(f).get(name) for name in _WRAPPED]]
@@ -198,7 +223,7 @@ def _restore_code(f: FunctionType, old: CodeType, new: CodeType) -> None:
 
 
 def _begin() -> None:
-    if not met:
+    if not met and not _begun:
         _undo_later()
 
 
@@ -210,5 +235,5 @@ def _undo_later() -> None:
         while _undoing:
             _undoing[-1]()
             _undoing.pop()
-        met.clear()
-        _opened.clear()
+        for table in (met, _begun, _diverted):
+            table.clear()

@@ -10,7 +10,9 @@ import contextlib
 import functools
 import operator
 import sys
+import traceback
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,8 @@ from gradrules.arrays.labelled import Labelled, Labels, UnsupportedError, has_la
 from gradrules.core.levels import Box, concrete, decide, top_trace
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.values import Function, Plain
-from gradrules.errors import name_of, package_of
-from gradrules.overdubbing.following import meet
+from gradrules.errors import GradRulesError, is_ours, is_rewritten, name_of, package_of
+from gradrules.overdubbing.following import divert, meet
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.tracked import TrackedArray
 
@@ -48,7 +50,7 @@ def involves(*values: object) -> bool:
 
 
 def _cells(array: Any) -> Plain:
-    if not isinstance(array, Box) or not is_inexact(array):
+    if not issubclass(type(array), Box) or not is_inexact(array):
         return np.asarray(decide(array))
     cells, missing = np.full(array.shape, np.nan, object), decide(np.isnan(array))
     for index in np.ndindex(array.shape):
@@ -164,13 +166,33 @@ def call_pandas(f: Function, what: str, /, *args: Any, **kwargs: Any) -> Any:
     given, options = _each(_as_objects, args), _each(_as_objects, kwargs)
     plain_args = _each(_as_plain, args)
     plain = f(*plain_args, **_each(_as_plain, kwargs))
-    try:
-        found = f(*given, **options)
-    except Exception as error:
-        raise UnsupportedError(what) from error
+    while True:
+        try:
+            found = f(*given, **options)
+            break
+        except Exception as error:
+            if not _follow_culprit(error):
+                raise UnsupportedError(what) from error
     if plain is None and args and has_labels(args[0]) | (type(args[0]) is Both):
         _changed(args[0], given[0], plain_args[0], what)
     return _result(found, plain, what)
+
+
+def _follow_culprit(error: BaseException | None) -> bool:
+    """Have the function of pandas followed in which a tracked value was refused, if it is new.
+
+    Following all of pandas would be slow. It raises its own errors from ours.
+    """
+    while error is not None:
+        frames = [
+            frame for frame, _ in traceback.walk_tb(error.__traceback__) if not is_ours(frame)
+        ]
+        if isinstance(error, GradRulesError) and frames and not is_rewritten(frame := frames[-1]):
+            f = frame.f_globals.get(frame.f_code.co_name)
+            if type(f) is FunctionType and f.__code__ is frame.f_code:
+                return divert(f)
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _changed(original: Any, found: Any, plain: Any, what: str) -> None:
@@ -208,7 +230,7 @@ class Both:
         return iter(call_pandas(list, self._what, self))
 
 
-class Attributes:
+class FrameAttributes:
     """Those of pandas data with tracked values."""
 
     __slots__ = ("data",)

@@ -33,7 +33,7 @@ def is_followed_library(value: object) -> bool:
     module = module_of(value)
     if isinstance(value, type) and module.startswith("scipy.sparse"):
         return False  # its tracked form is a class of our own
-    return module.partition(".")[0] in ("numpy", "scipy") and not is_solver(value)
+    return module.partition(".")[0] in ("numpy", "scipy", *STANDARD) and not is_solver(value)
 
 
 def public_name(function: object) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from gradrules.arrays.labelled import has_labels
 from gradrules.arrays.protocols import call_function, position_of_out
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import Box, holds_tracked
+from gradrules.core.levels import Box, holds_tracked, is_object_array
 from gradrules.core.operands import (
     as_array,
     as_operand,
@@ -43,6 +43,16 @@ DISPATCHER = type(np.sum)
 _NUMBERS = {int, float, np.float64}
 _WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
 _COMPARE = {np.equal, np.not_equal, np.array_equal, np.array_equiv, np.allclose, np.isclose}
+# Their Python code only prepares a call of private code in C, so their rule is used instead.
+_END_IN_C = {np.interp, np.convolve, np.correlate, np.einsum, np.pad}
+_KEEP_THE_CLASS = {
+    np.dot,
+    np.inner,
+    np.empty_like,
+    np.linalg.inv,
+    np.linalg.pinv,
+    np.linalg.cholesky,
+}
 # For these a list is several arrays, and not one.
 _TAKE_SEQUENCES = {
     np.linalg.multi_dot,
@@ -130,13 +140,16 @@ def _with_objects(f: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: l
 @in_runtime
 def call_implementation(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     """What a NumPy function does when no argument overrides it."""
-    if (body := _python_body(f)) is not None:
+    is_in_c = f in _END_IN_C or (
+        f.__module__ in ("numpy.linalg", "numpy.fft") and f is not np.linalg.matrix_power
+    )
+    if not is_in_c and (body := _python_body(f)) is not None:
         return body(*args, **kwargs)
     args = [converted(arg) for arg in args]
     source = subclasses.wrapper_among(_leaves(args, {}))
     out = kwargs.get("out")
     result = _with_arrays(f, *map_leaves(subclasses.bare, (tuple(args), kwargs)))
-    keeps_class = f in (np.dot, np.inner, np.empty_like) and kwargs.get("subok", True)
+    keeps_class = f in _KEEP_THE_CLASS and kwargs.get("subok", True)
     if f is np.concatenate and source is not None and source.__array_priority__ > 0:
         return subclasses.viewed(result, type(source)) if out is None else out
     if source is not None and keeps_class and isinstance(result, np.ndarray):
@@ -244,7 +257,11 @@ def call_array_method(array: object, name: str, /, *args: Any, **kwargs: object)
             meet((array, args))
             return getattr(np.ndarray, name)(array, *args, **kwargs)
         return subclasses.call_method(array, name, args, kwargs)
+    if name in ("__float__", "__complex__") and isinstance(twin := twin_or_self(array), Box):
+        return runtime.resolve(float if name == "__float__" else complex)(twin)
     args, kwargs = twins_inside(args), twins_inside(kwargs)
+    if (name == "astype" or kwargs.get("dtype") is not None) and is_object_array(array):
+        array = unbox_objects(array)  # NumPy would convert each element in C
     if not INERT.issuperset(map(type, _leaves(args, kwargs))):
         if name == "view" and isinstance(twin_or_self(array), Box):
             return subclasses.viewed(array, *args, **kwargs)

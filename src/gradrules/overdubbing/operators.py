@@ -28,6 +28,7 @@ from gradrules.overdubbing.promotion import (
     writable,
 )
 from gradrules.overdubbing.syntax import in_runtime, runtime
+from gradrules.overdubbing.text import shown
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 ARRAYS = frozenset((np.ndarray, TrackedArray))
@@ -55,6 +56,8 @@ def _binary(name: str) -> Binary:
 
 
 def _with_objects(name: str, python: Function, a: Any, b: Any) -> object:
+    if name == "mod" and type(a) in (str, bytes):
+        return a % shown(b)
     if type(a) in INERT and type(b) in INERT:
         return python(a, b)
     for mine, other in ((a, b), (b, a)):
@@ -62,7 +65,7 @@ def _with_objects(name: str, python: Function, a: Any, b: Any) -> object:
             if type(mine) in ARRAYS and type(other) is not dict:
                 if first_box(seen := converted(other)) is not None:
                     return python(a, as_array(seen)) if mine is a else python(as_array(seen), b)
-            elif name not in ("add", "mul", "or"):  # the items are compared or formatted
+            elif name not in ("add", "mul", "or"):  # the items are compared
                 meet((a, b))
                 return python(twins_inside(a), twins_inside(b))
         elif type(other) not in INERT:

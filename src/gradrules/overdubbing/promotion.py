@@ -21,13 +21,13 @@ from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, Trace, concrete, top_trace
 from gradrules.core.operands import dtype_of
 from gradrules.core.operation import find_operation, operation
+from gradrules.core.reachable import Reachable
 from gradrules.core.tangents import Scatter
-from gradrules.core.values import Array, DType, Plain
+from gradrules.core.values import SEAL, Array, DType, Plain
 from gradrules.errors import EscapeError, GradRulesError
 from gradrules.tracked import TrackedArray
 
-_SEAL = "holds tracked values"
-_SIGNS_OF_A_SEAL = re.compile(f"{_SEAL}|[Vv]oid|structured|the input types|not 'tuple'|a sequence")
+_SIGNS_OF_A_SEAL = re.compile(f"{SEAL}|[Vv]oid|structured|the input types|not 'tuple'|a sequence")
 twins: dict[int, Twin] = {}  # by the id of the array that owns the memory, which the twin keeps
 
 
@@ -56,7 +56,7 @@ def _window_rule(array: Array, **layout: Any) -> tuple[Any, ...]:
 @functools.cache
 def _sealed(dtype: DType) -> DType:
     """With two fields, NumPy will not cast it to a number."""
-    fields = {"names": [_SEAL, dtype.str], "formats": ["V1", "V1"], "offsets": [0, 0]}
+    fields = {"names": [SEAL, dtype.str], "formats": ["V1", "V1"], "offsets": [0, 0]}
     return np.dtype({**fields, "itemsize": dtype.itemsize})  # type: ignore[call-overload,no-any-return]
 
 
@@ -193,6 +193,13 @@ def twin_of(array: Any) -> Any:
     while twins and (twin := twins.get(id(_owner(array)))) is not None:
         array = twin.of(array)
     return array
+
+
+def seal_views(*roots: object) -> None:
+    """Before code runs that is not followed: the views that it can reach were never seen."""
+    if twins:
+        for array in Reachable(*roots).arrays:
+            twin_of(array)
 
 
 def is_subclassed(value: object) -> bool:

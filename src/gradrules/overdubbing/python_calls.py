@@ -23,7 +23,8 @@ from gradrules.overdubbing.following import INERT, meet, meet_class
 from gradrules.overdubbing.leftovers import storing_in, storing_on
 from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside
 from gradrules.overdubbing.syntax import runtime
-from gradrules.tracked import TrackedScalar
+from gradrules.overdubbing.text import shown
+from gradrules.tracked import TrackedArray, TrackedScalar
 
 # They must see the caller's frame, or run nothing of an object's.
 _UNTOUCHED = {
@@ -33,7 +34,6 @@ _UNTOUCHED = {
         locals,
         globals,
         vars,
-        dir,
         eval,
         exec,
         breakpoint,
@@ -83,6 +83,7 @@ _HELPERS = {
     **{id(operator.neg): "USub", id(operator.pos): "UAdd", id(operator.invert): "Invert"},
     **{id(operator.abs): "Abs", id(operator.getitem): "item", id(operator.setitem): "set_item"},
 }
+_FORMAT = {id(f) for f in (str, repr, ascii, format, print)}
 _CONTAINERS = (list, dict, set, deque, tuple, frozenset)
 _MISSING = object()
 
@@ -99,6 +100,12 @@ def adapted(f: Any) -> Function | None:
     if key in _SHALLOW:
         return functools.partial(_call_shallow, f)
     kind = type(f)
+    if key in _FORMAT or (
+        kind is types.BuiltinFunctionType
+        and type(f.__self__) is str
+        and f.__name__.startswith("format")
+    ):
+        return functools.partial(_call_for_text, f)
     if kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
         if issubclass(type(f.__self__), _CONTAINERS) and _is_of_container(f):
             return functools.partial(_call_container_method, f)
@@ -133,6 +140,10 @@ def _call_shallow(f: Function, /, *args: object, **kwargs: object) -> object:
     if f is functools.partial or f is property:
         meet([arg for arg in args if callable(arg)])
     return f(*args, **kwargs)
+
+
+def _call_for_text(f: Function, /, *args: object, **kwargs: object) -> object:
+    return f(*map(shown, args), **{key: shown(value) for key, value in kwargs.items()})
 
 
 def _callback(value: Any) -> object:
@@ -219,12 +230,12 @@ def _call_on_sorted(f: Function, /, items: Any, *args: Any, **kwargs: Any) -> ob
     return f(twin_or_self(items), *(map(twin_or_self, args) if is_search else args), **kwargs)
 
 
-def _call_on_object(f: Any, /, *args: object, **kwargs: object) -> object:
+def _call_on_object(f: Any, /, *args: Any, **kwargs: Any) -> object:
     """What `object` and `type` do, as `super().__setattr__` reaches it."""
     if f.__name__ == "__setattr__":
         storing_on(f.__self__ if hasattr(f, "__self__") else args[0])
     elif f.__name__ in ("__new__", "__call__") and args and issubclass(type(args[0]), type):
-        meet_class(args[0])  # type: ignore[arg-type]
+        meet_class(args[0])
     if f is np.ndarray.__new__ and len(args) > 1:
         return (
             f(*args, **kwargs)
@@ -245,11 +256,15 @@ def _from_buffer(
 ) -> object:
     """`ndarray.__new__`, as a subclass's constructor calls it."""
     data = subclasses.bare(buffer)
-    if not isinstance(data, Box) or data.dtype != dtype or offset or strides is not None:
+    if type(data) is not TrackedArray or data.dtype != dtype or offset or strides is not None:
         raise EscapeError(
             "an array cannot be made from the bytes of tracked values. Use np.asarray(x).view(cls)."
         )
-    return subclasses.viewed(np.reshape(np.ravel(data, "A"), shape, order=order or "C"), cls)
+    return subclasses.viewed(np.reshape(data.ravel("A"), shape, order=order or "C"), cls)
+
+
+def _dir(*value: object) -> list[str]:
+    return dir(*map(runtime.used, value)) if value else sorted(outside_frame().f_locals)
 
 
 def _getattr(value: object, name: str, /, *default: object) -> object:
@@ -297,6 +312,11 @@ _STORING = {
     *("__setitem__", "__iadd__", "__ior__", "__init__"),
 }
 _OWN: dict[int, Function] = {
-    **{id(getattr): _getattr, id(setattr): _setattr, id(next): _next, id(type): _type},
-    **{id(sum): _sum, id(reversed): _reversed},
+    id(getattr): _getattr,
+    id(setattr): _setattr,
+    id(next): _next,
+    id(type): _type,
+    id(sum): _sum,
+    id(dir): _dir,
+    id(reversed): _reversed,
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,11 +11,12 @@ import numpy as np
 
 from gradrules.arrays import views
 from gradrules.arrays.labelled import has_labels
-from gradrules.core.levels import holds_tracked, live_traces, top_trace
+from gradrules.core.containers import map_leaves
+from gradrules.core.levels import concrete, holds_tracked, live_traces, top_trace
 from gradrules.core.operands import unbox_objects
 from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.overdubbing import frames, subclasses
-from gradrules.overdubbing.calls import Overdubbed, resolve
+from gradrules.overdubbing.calls import resolve
 from gradrules.overdubbing.compiled import read_opaque
 from gradrules.overdubbing.contents import is_involved, opaque
 from gradrules.overdubbing.following import INERT, meet, meet_class, met
@@ -23,6 +24,7 @@ from gradrules.overdubbing.leftovers import storing_in, storing_on
 from gradrules.overdubbing.libraries import is_followed_library
 from gradrules.overdubbing.numpy_calls import converted
 from gradrules.overdubbing.operators import ARRAYS, Augmented
+from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.promotion import (
     is_sparse,
     is_subclassed,
@@ -32,6 +34,7 @@ from gradrules.overdubbing.promotion import (
     writable,
 )
 from gradrules.overdubbing.syntax import in_runtime
+from gradrules.tracked import TrackedScalar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -60,6 +63,8 @@ def used(value: Any) -> Any:
         if id(kind) not in met or (issubclass(kind, type) and id(value) not in met):
             meet_class(value if issubclass(kind, type) else kind)
             meet_class(kind)
+        if kind is defaultdict:
+            meet((value.default_factory,))
         if twins and subclasses.has_twin(value):
             meet_class(kind, library=True)
     return twin_or_self(value) if twins else value
@@ -152,6 +157,9 @@ def item(container: Any, key: Any) -> Any:
             if top_trace((key,)) is not None:  # a plain array would ask it for its value
                 return views.getitem(container, key)
         return container[key]
+    if kind is TrackedScalar:
+        concrete(container)[map_leaves(concrete, key)]  # for NumPy's errors
+        return container if type(key) is tuple and not key else np.copy(container)[key]
     if kind is np.flatiter:
         return (
             item(twin_or_self(container.base).flat, key)
@@ -241,9 +249,9 @@ def owner(value: Any) -> Any:
     if kind in _PLAIN or not live_traces:
         return value
     if twins and subclasses.has_twin(value.__self__ if kind is super else value):
-        return subclasses.Attributes(used(value))
+        return subclasses.TwinAttributes(used(value))
     if frames.is_frame(value):
-        return frames.Attributes(value)
+        return frames.FrameAttributes(value)
     return _Guarded(value) if id(value) in opaque else used(value)
 
 
@@ -252,13 +260,13 @@ def changed_owner(value: Any) -> Any:
     """What to set an attribute of."""
     if not live_traces:
         return value
-    if is_sparse(value):
+    if is_sparse(value := twin_or_self(value)):
         return _Guarded(value)
     if type(value) is np.ndarray and twin_or_self(value) is value:
         return _PlainArray(value)
     meet_class(type(value), library=True)
     storing_on(value)
-    return subclasses.Attributes(value) if subclasses.has_twin(value) else used(value)
+    return subclasses.TwinAttributes(value) if subclasses.has_twin(value) else used(value)
 
 
 class _PlainArray:
@@ -271,7 +279,7 @@ class _PlainArray:
 
     def __setattr__(self, name: str, new: object) -> None:
         new = twins_inside(new)
-        setattr(writable(self.array, new), name, new)
+        setattr(writable(object.__getattribute__(self, "array"), new), name, new)
 
 
 @in_runtime

@@ -127,6 +127,7 @@ def call_ufunc(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         kwargs.update(zip(("out", "keepdims", "initial", "where"), args[3:], strict=False))
         args = args[:3]
     given = kwargs.pop("out", None)
+    given = None if given is ... else given  # it asks for an array, which a subclass's result is
     outs = given if type(given) is tuple else (given,) * ufunc.nout
     options = map_leaves(bare, kwargs)
     if any(out is not None for out in outs):
@@ -213,7 +214,7 @@ def call_method(array: Any, name: str, args: Sequence[Any], kwargs: dict[str, An
     else:
         result = runtime.resolve(getattr(data, name))(*args, **kwargs)
     if name == "__iter__":
-        return (array[i] for i in range(len(data)))
+        return (runtime.item(array, i) for i in range(len(data)))
     if name == "__array__" or not kwargs.get("subok", True) or name == "nonzero":
         return result
     if result is data and name == "astype":
@@ -222,7 +223,7 @@ def call_method(array: Any, name: str, args: Sequence[Any], kwargs: dict[str, An
     return result if is_number else like(array, result)
 
 
-class Attributes:
+class TwinAttributes:
     """Those of an instance that has a twin. ndarray's own are read from the twin."""
 
     __slots__ = ("array",)
@@ -232,11 +233,14 @@ class Attributes:
 
     def __getattribute__(self, name: str) -> Any:
         array = object.__getattribute__(self, "array")
-        cls = array.__self_class__ if type(array) is super else type(array)
-        instance = array.__self__ if type(array) is super else array
-        member = _member(array, cls, name)
+        instance = getattr(array, "__self__", None) if type(array) is super else array
+        member = _member(array, type(instance), name)
         if type(member) is not type(NDARRAY["T"]) or member is not NDARRAY.get(name):
             return getattr(array, name)
+        if name == "__array_priority__":
+            return 0.0
+        if name == "__array_interface__":  # to ask whether two arrays share their memory
+            return {"data": concrete(bare(instance)).__array_interface__["data"]}
         value = getattr(bare(instance), name)
         return like(instance, value) if name in ("T", "mT", "real", "imag") else value
 

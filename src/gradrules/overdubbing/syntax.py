@@ -20,7 +20,7 @@ runtime = sys.modules[RUNTIME] = ModuleType(RUNTIME)
 # Where Python may call a special method of a value, without a call or an operator to show for it.
 _IMPLICIT_USES: dict[type, tuple[str, ...]] = {
     **dict.fromkeys((ast.If, ast.While, ast.IfExp, ast.Assert), ("test",)),
-    **dict.fromkeys((ast.FormattedValue, ast.YieldFrom, ast.Await), ("value",)),
+    **dict.fromkeys((ast.YieldFrom, ast.Await), ("value",)),
     **dict.fromkeys((ast.For, ast.AsyncFor), ("iter",)),
     ast.comprehension: ("iter", "ifs"),
     ast.withitem: ("context_expr",),
@@ -152,6 +152,8 @@ class Rewriter(_Expressions):
         if isinstance(node, (ast.For, ast.comprehension)):
             if _unpacks(node.target) and not getattr(node, "is_async", False):
                 node.iter = _call("each_unpacked", node.iter, node.iter, _pattern(node.target))
+        elif isinstance(node, ast.FormattedValue):
+            node.value = _through("shown", node.value)
         elif isinstance(node, ast.BoolOp):
             node.values[:-1] = [_through("used", value) for value in node.values[:-1]]
         elif isinstance(node, ast.Starred) and isinstance(node.ctx, ast.Load):

@@ -91,7 +91,7 @@ def test_value_and_derivatives(name, kind):
     g = gr.overdub(f)
     value, gradient = gr.value_and_gradient(g)(X)
     assert_close(value, f(X), 1e-10)
-    slope = central_differences(lambda t: f(X + t * STEP), 0.0, 1e-3 if name == "sqrtm" else 1e-4)
+    slope = central_differences(lambda t: f(X + t * STEP), 0.0, 1e-4)
     assert_close(np.sum(gradient * STEP), slope, 1e-7)
     assert_close(gr.jvp(g, (X,), (STEP,))[1], slope, 1e-7)
     first = gr.gradient(g)

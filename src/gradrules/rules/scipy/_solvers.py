@@ -17,8 +17,8 @@ from gradrules.core.stopping import stop_gradient
 from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad, primitive
 from gradrules.errors import ArgumentError, EscapeError, NoRuleError
-from gradrules.overdubbing.calls import Overdubbed
 from gradrules.overdubbing.closures import close
+from gradrules.overdubbing.overdubbed import Overdubbed
 
 Arguments = dict[str, Any]
 

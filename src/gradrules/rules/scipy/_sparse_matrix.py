@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import operator
 from typing import TYPE_CHECKING, Any
@@ -344,12 +345,13 @@ def operand(value: Any) -> Any:
         return as_operand(twin_or_self(value))
     if value.ndim != 2:
         raise refusal("a sparse array that is not two-dimensional")
-    entries = value.tocoo(copy=True)
-    values = entries.data
     if is_written := isinstance(written := twin_or_self(getattr(value, "data", None)), Box):
         if value.format not in ("coo", "csr", "csc"):
             raise refusal(f"writing into .data of the {value.format} format")
-        values = written
+        value = copy.copy(value)
+        value.data = np.zeros(written.shape)  # in place of the placeholder
+    entries = value.tocoo(copy=True)
+    values = written if is_written else entries.data
     at = Places(entries.row, entries.col, value.shape)
     return TrackedSparse(values, at, value.format, isinstance(value, sparse.sparray), is_written)
 

@@ -1,0 +1,73 @@
+"""The result of `overdub`: the door between code that is rewritten and code that may not be."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import types
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.transformed import HoldsUsersValues, Transformed
+from gradrules.core.values import Function
+from gradrules.errors import (
+    is_ours,
+    is_rewritten,
+    name_of,
+    stack,
+)
+from gradrules.overdubbing.promotion import seal_views, twins, twins_inside
+from gradrules.overdubbing.ruled_calls import (
+    plain_result,
+)
+from gradrules.overdubbing.subclasses import has_twin
+from gradrules.overdubbing.syntax import runtime
+
+
+def _seal_for_callers() -> None:
+    """Those between here and the operator may not be rewritten. Only the stack names them."""
+    frames = itertools.dropwhile(lambda frame: frame.f_globals is globals(), stack())
+    for frame in itertools.takewhile(lambda frame: not is_ours(frame), frames):
+        if not is_rewritten(frame):
+            cells = tuple(types.CellType() for _ in frame.f_code.co_freevars)
+            function = FunctionType(frame.f_code, frame.f_globals, closure=cells)
+            seal_views(function, list(frame.f_locals.values()))
+
+
+class Overdubbed(Transformed, HoldsUsersValues):
+    """The result of `overdub`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        functools.update_wrapper(self, function, updated=())
+
+    def __repr__(self) -> str:
+        return f"<overdubbed {name_of(self._function)}>"
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        named = getattr(sys.modules.get(self.__module__), getattr(self, "__name__", ""), None)
+        return (
+            self.__name__
+            if named is self and self.__module__ != "__main__"
+            else (Overdubbed, (self._function,))
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: object) -> Any:
+        result = runtime.resolve(self._function)(*args, **kwargs)
+        if not twins:
+            return result
+        _seal_for_callers()
+        try:
+            seen = twins_inside(result)
+            return map_leaves(plain_result, seen) if any(map(has_twin, flatten(seen)[0])) else seen
+        except ValueError:  # it contains itself
+            return result
+
+    def _around(self, change: Callable[[Function], Function]) -> Function:
+        return runtime.resolve(self._function)  # type: ignore[no-any-return]

@@ -1,0 +1,109 @@
+"""Calls from overdubbed code that go to a rule, which takes boxes and runs as it is written."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.operands import first_box
+from gradrules.core.operation import Operation, find_operation
+from gradrules.core.values import Function
+from gradrules.dispatch.lookup import RuleSet
+from gradrules.dispatch.unwrapping import underlying
+from gradrules.errors import (
+    NoRuleError,
+    package_of,
+)
+from gradrules.overdubbing.contents import is_involved
+from gradrules.overdubbing.exposure import exposed
+from gradrules.overdubbing.following import INERT, meet
+from gradrules.overdubbing.promotion import seal_views, twins, twins_inside
+from gradrules.overdubbing.subclasses import bare, has_twin
+from gradrules.overdubbing.syntax import runtime
+
+_NUMBERS = frozenset((float, int, np.float64))
+
+
+def for_rule(value: object) -> Any:
+    """A rule gets an array where its function would get one of a subclass."""
+    if not twins:
+        return value
+    if has_twin(value):
+        return plain_result(value)
+    return twins_inside(value)
+
+
+def plain_result(value: Any) -> object:
+    """An instance of a subclass, for code that takes boxes."""
+    if not has_twin(value):
+        return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise NoRuleError(
+            "a masked array with tracked values cannot be returned or given to a rule, since its "
+            "mask would be lost. Call .filled() or .compressed() first."
+        )
+    return bare(value)
+
+
+def call_ruled(rules: RuleSet, /, *args: object, **kwargs: object) -> object:
+    if twins:
+        _seal_for_rules(rules.op.function, args, kwargs)
+    return rules.call(tuple(map(for_rule, args)), twins_inside(kwargs))
+
+
+def call_primitive(f: Any, /, *args: object, **kwargs: object) -> object:
+    _seal_for_rules(underlying(f), args, kwargs)
+    return call_with_twins(f, *args, **kwargs)
+
+
+def _seal_for_rules(function: Function, *arguments: object) -> None:
+    op = find_operation(function)
+    rules = op.rules.rules if op is not None and isinstance(op.rules, RuleSet) else []
+    seal_views(function, [rule.function for rule in rules], arguments)
+
+
+def call_with_twins(f: Function, /, *args: object, **kwargs: object) -> object:
+    return f(*map(for_rule, args), **twins_inside(kwargs))
+
+
+def on_numbers(op: Operation) -> Function:
+    """A function of `math`, or `float`, which loops call on plain numbers too."""
+    function = op.function
+
+    def call(*args: Any, **kwargs: object) -> object:
+        for arg in args:
+            if type(arg) not in _NUMBERS:
+                return call_builtin(op, *map(_as_number, args), **kwargs)
+        return call_builtin(op, *args, **kwargs) if kwargs else function(*args)
+
+    def _as_number(value: Any) -> object:
+        if type(value) in INERT:
+            return value
+        meet((value,))
+        names = (
+            ("__complex__", "__float__")
+            if package_of(function) == "cmath" or function is complex
+            else ("__float__",)
+        )
+        for name in names:
+            if hasattr(type(value), name) and is_involved(value, class_member(type(value), name)):
+                return runtime.resolve(getattr(value, name))()
+        return value
+
+    return call
+
+
+def call_builtin(op: Operation, /, *args: object, **kwargs: Any) -> object:
+    if twins and args and package_of(type(args[0])) == "scipy":  # it may have kept such an array
+        kept = vars(exposed(args[0])) if hasattr(args[0], "__dict__") else {}
+        if first_box((kept.get("args"), kept.get("kwds"))) is not None:  # a frozen distribution
+            return op.run_builtin(twins_inside(args), twins_inside(kwargs))
+    args, kwargs = tuple(map(for_rule, args)), twins_inside(kwargs)
+    if op.traits.hides_boxes or first_box((args, kwargs)) is not None:
+        return op.run_builtin(args, kwargs)
+    return op.function(*args, **kwargs)
+
+
+def class_member(cls: type, name: str) -> object:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)

@@ -1,0 +1,122 @@
+"""Libraries: what is followed, what just runs, and what is refused."""
+
+import ctypes
+import math
+import os
+import struct
+
+import numpy as np
+import pytest
+from overdubbing.checks import X, check_like_plain
+from scipy import integrate, ndimage, optimize, signal, sparse, spatial, stats
+
+import gradrules as gr
+
+POINTS = np.array([[0.0, 0], [1, 0], [0, 1], [1, 1.2]])
+Polynomial = np.polynomial.Polynomial
+
+FOLLOWED = [
+    optimize.rosen,
+    lambda x: (Polynomial(x) * Polynomial([1, 2])).deriv()(0.3),
+    lambda x: np.polynomial.chebyshev.chebval(x, x).sum(),
+    lambda x: np.polynomial.Legendre([1, 2, 3])(x).sum(),
+    lambda x: np.poly1d(x)(2.0),
+    lambda x: np.sum(np.r_[np.diag(x), np.outer(x, x)][:, 0] ** 2),
+    lambda x: np.r_["0,2", x, 2 * x][1] @ np.c_[x, x**2][:, 1] + np.r_[x[0], 1:3, x].prod(),
+    lambda x: stats.zscore(x)[0] + stats.gmean(x),
+    lambda x: signal.detrend(x, type="constant")[0],
+    lambda x: np.array(x, copy=np._CopyMode.IF_NEEDED) @ x,
+    lambda x: np.concatenate([v[..., None] for v in x**2]).sum() + x[0][()] * x[1][None][0],
+    # These return no floats.
+    lambda x: 0.0 if sparse.issparse(x) else x @ x,
+    lambda x: x[spatial.KDTree(x[:, None]).query([0.0])[1]] ** 2,
+    lambda x: x[spatial.cKDTree(POINTS).query(x[:2])[1] - 1] ** 2,
+    lambda x: x[spatial.Delaunay(POINTS * x[0]).simplices.min()] ** 2,
+    lambda x: np.outer(x, x)[optimize.linear_sum_assignment(np.outer(x, x))].sum(),
+    lambda x: x[signal.find_peaks(x)[0]].sum() ** 2,
+]
+
+
+@pytest.mark.parametrize("case", range(len(FOLLOWED)))
+def test_like_the_plain_call(case):
+    check_like_plain(FOLLOWED[case])
+
+
+def in_a_tree(x):
+    return spatial.KDTree(x[:, None])
+
+
+REFUSED = {
+    "minimize": lambda x: optimize.minimize(lambda z: (z[0] - x[0]) ** 2, [0.0]).x[0],
+    "minimize_scalar": lambda x: optimize.minimize_scalar(lambda z: abs(z - x[0])).x,
+    "nnls": lambda x: optimize.nnls(np.eye(3), x)[0][0],
+    "quad_vec": lambda x: integrate.quad_vec(lambda t: math.sin(t * x[0]), 0, 1)[0],
+    "gaussian_filter": lambda x: ndimage.gaussian_filter(x, 1.0)[0],
+    "query": lambda x: in_a_tree(x).query([0.0])[0],
+    "KDTree": lambda x: in_a_tree(x).data.sum(),
+    "ConvexHull": lambda x: spatial.ConvexHull(POINTS * x[0]).volume,
+    "c_double": lambda x: ctypes.c_double(x[0]).value,
+    "pack": lambda x: struct.unpack("d", struct.pack("d", x[0]))[0],
+    "nditer": lambda x: sum(np.nditer(x)),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+def test_the_obstacle_is_named(name, backend):
+    with pytest.raises(gr.NoRuleError, match=name) as caught:
+        gr.gradient(gr.overdub(REFUSED[name]), backend=backend)(X)
+    message = str(caught.value)
+    assert "finite_difference_rule" in message and "overdub" not in message
+    assert f"at {os.path.basename(__file__)}:" in message
+
+
+def test_the_way_on_that_the_error_shows():
+    @gr.grad_from_rule(rule=gr.finite_difference_rule())
+    def blurred(x):
+        return ndimage.gaussian_filter(x, 1.0)
+
+    found = gr.jacobian(gr.overdub(blurred))(X)
+    np.testing.assert_allclose(found, ndimage.gaussian_filter1d(np.eye(3), 1.0, 0), 1e-8)
+
+
+def test_an_error_names_the_package_too():
+    with pytest.raises(gr.GradRulesError, match=r"in scipy \(\w+.py:\d+\), at test_compiled.py"):
+        gr.gradient(gr.overdub(REFUSED["gaussian_filter"]))(X)
+
+
+def test_a_solver_runs_on_plain_values():
+    check_like_plain(lambda x: x[0] * optimize.minimize_scalar(lambda z: (z - 2) ** 2).x)
+
+
+RAISING = [
+    lambda t: 1 / float(t),
+    lambda t: float(t) ** -1,
+    lambda t: 1.0 % float(t),
+    lambda t: math.log(t),
+    lambda t: math.sqrt(t - 0.5),
+    lambda t: math.exp(1000 - 1000 * t),
+]
+
+
+@pytest.mark.parametrize("g", RAISING)
+def test_python_raises_what_it_would(g):
+    def f(t):
+        try:
+            return g(t)
+        except (ArithmeticError, ValueError):
+            return 7 * t
+
+    prepared = gr.prepare(gr.gradient(gr.overdub(f)))
+    prepared(1.0)
+    assert gr.gradient(gr.overdub(f))(0.0) == prepared(0.0) == 7
+
+
+def test_a_float_is_pythons():
+    def f(x):
+        assert type(float(x[0])) is float and (float(x[0]) * np.ones(1, "f4")).dtype == "f4"
+        assert f"{float(x[0])!r} {[x[1]]} {x:}" + " %g" % x[2] == f"0.7 {[X[1]]} {X} 0.4"  # noqa: UP031
+        return ((-float(x[0])) ** 0.5).imag
+
+    found = gr.gradient(gr.overdub(f))(X)
+    assert found.tolist() == pytest.approx([0.5 / math.sqrt(X[0]), 0, 0])
