@@ -36,7 +36,7 @@ from gradrules.overdubbing.numpy_calls import (
     call_numpy,
     construct,
 )
-from gradrules.overdubbing.overdubbed import Overdubbed
+from gradrules.overdubbing.overdubbed import Overdubbed, copies
 from gradrules.overdubbing.promotion import seal_views, twins, twins_inside
 from gradrules.overdubbing.ruled_calls import (
     call_builtin,
@@ -78,6 +78,7 @@ _LOOK_AT_THEIR_CALLER = {
 _FRAMEWORKS = {"jax", "torch", "autograd", "sympy", "numba", "dask", "matplotlib"}
 _C_METHODS = (BuiltinFunctionType, types.MethodWrapperType)
 _C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+_MAX_COPIES = 256
 _CACHE = type(functools.cache(len))
 # By id, for the callables that live as long as the process and whose treatment cannot change.
 _settled: dict[int, tuple[int, object, Function]] = {}
@@ -86,6 +87,13 @@ _settled: dict[int, tuple[int, object, Function]] = {}
 @in_runtime
 def resolve(f: Any) -> Any:
     kind = type(f)
+    if kind is FunctionType and (copy := copies.get(id(f))) is not None:
+        if (
+            copy[1] == Operation.declarations
+            and copy[2] is f.__code__
+            and copy[3] is f.__defaults__
+        ):
+            return copy[4]
     if not live_traces:
         return f if kind is BuiltinFunctionType or kind is np.ufunc else _while_idle(f)
     if kind is np.ufunc or kind is DISPATCHER:
@@ -97,7 +105,7 @@ def resolve(f: Any) -> Any:
     if not issubclass(kind, type) and has_rules(f):
         return functools.partial(call_ruled, RuleSet.of(operation(f)))
     if kind is FunctionType and has_users_code(f):
-        return _followed(f)
+        return _remembered(f, _followed(f))
     if issubclass(kind, Transformed):
         return functools.partial(call_with_twins, f._around(Overdubbed))
     if id(f) in _OPERATORS or kind is functools.partial:
@@ -113,7 +121,8 @@ def _while_idle(f: Any) -> Any:
     """Nothing is tracked. All that matters is to reach, rewritten, any operator that is called."""
     kind = type(f)
     if kind is FunctionType and has_users_code(f):
-        return found if callable(found := followed(f)) else f
+        found = followed(f)
+        return f if isinstance(found, str) else found if has_rules(f) else _remembered(f, found)
     if kind is MethodType:
         return MethodType(resolve(f.__func__), f.__self__)
     if kind is functools.partial:
@@ -175,6 +184,13 @@ def _builtin(f: object) -> Operation | None:
 def _followed(f: FunctionType) -> Function:
     found = followed(f)
     return functools.partial(_call_as_it_is, f, found) if isinstance(found, str) else found
+
+
+def _remembered(f: FunctionType, found: Function) -> Function:
+    if len(copies) > _MAX_COPIES:  # a loop may make a new closure each time
+        copies.clear()
+    copies[id(f)] = f, Operation.declarations, f.__code__, f.__defaults__, found
+    return found
 
 
 def _call_as_it_is(f: FunctionType, reason: str, /, *args: object, **kwargs: object) -> Any:

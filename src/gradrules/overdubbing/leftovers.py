@@ -119,7 +119,8 @@ def _current() -> list[_Stores]:
 
 def storing_in(holder: object) -> None:
     """Hear that a container's items are about to be set."""
-    for stores in _current():
+    for trace in this_thread.traces or tuple(live_traces):
+        stores = _stores.get(trace) or _stores.setdefault(trace, _Stores(trace))
         stores.holders[id(holder)] = holder
         if len(stores.holders) > stores.limit:
             stores.holders = _still_held(stores.holders)

@@ -3,7 +3,7 @@
 from types import FunctionType
 from typing import Any
 
-from gradrules.errors import PACKAGE, frame_package, name_of, stack
+from gradrules.errors import PACKAGE, frame_package, is_rewritten, name_of, stack
 
 # The modules of the standard library that compute with what they are given.
 STANDARD = {"colorsys", "copy", "random", "statistics"}
@@ -41,9 +41,12 @@ def public_name(function: object) -> str:
     module, name = str(getattr(function, "__module__", None) or ""), name_of(function)
     for frame in stack():
         if (package := frame_package(frame)) in ("numpy", "scipy"):
-            if not frame.f_globals["__name__"].startswith("scipy._lib"):  # a decorator
+            is_decorator = (
+                "<locals>" in frame.f_code.co_qualname or "._lib." in frame.f_globals["__name__"]
+            )
+            if is_rewritten(frame) and not is_decorator:
                 module, name = frame.f_globals["__name__"], frame.f_code.co_qualname
-        elif package != PACKAGE:
+        elif package != PACKAGE or frame.f_code.co_qualname == "Overdubbed.__call__":
             break
     parts = [] if name.startswith("np.") or module == "builtins" else module.split(".")
     public = [part for i, part in enumerate(parts) if part and not (i and part.startswith("_"))]

@@ -182,7 +182,7 @@ def converted(value: Any, to_float: bool = False) -> Any:
     return value.__float__() if to_float and hasattr(kind, "__float__") else value
 
 
-def construct(f: Function, /, *args: Any, **kwargs: Any) -> object:
+def construct(f: Function, /, *args: Any, **kwargs: Any) -> Any:
     """`np.array` and its kind, which NumPy does not send to a box."""
     if f is np.fromiter and args:
         count = kwargs.get("count", args[2] if args[2:] else -1)
@@ -199,7 +199,8 @@ def construct(f: Function, /, *args: Any, **kwargs: Any) -> object:
         elif dtype is None or np.dtype(dtype).kind != "O" or subclasses.has_twin(args[0]):
             first = converted(for_asarray(args[0]), to_float=dtype is not None)
             args = (subclasses.bare(first) if subclasses.has_twin(first) else first, *args[1:])
-    if (found := first_box(_leaves(args, kwargs))) is None:
+    arrays = [leaf for leaf in _leaves(args, kwargs) if not _is_foreign(leaf)]
+    if (found := first_box(arrays)) is None:
         return f(*args, **kwargs)
     if not all(is_number(leaf) or type(leaf) is np.ndarray for leaf in _leaves(args[:1], {})):
         if f in (np.array, np.asarray) and not any(map(has_labels, _leaves(args[:1], {}))):

@@ -26,6 +26,10 @@ from gradrules.overdubbing.ruled_calls import (
 from gradrules.overdubbing.subclasses import has_twin
 from gradrules.overdubbing.syntax import runtime
 
+# What `resolve` gave for a function, by its id, after what it depends on. It keeps closures alive,
+# so it is emptied after each call.
+copies: dict[int, tuple[object, int, object, object, Function]] = {}
+
 
 def _seal_for_callers() -> None:
     """Those between here and the operator may not be rewritten. Only the stack names them."""
@@ -59,7 +63,10 @@ class Overdubbed(Transformed, HoldsUsersValues):
         )
 
     def __call__(self, /, *args: Any, **kwargs: object) -> Any:
-        result = runtime.resolve(self._function)(*args, **kwargs)
+        try:
+            result = runtime.resolve(self._function)(*args, **kwargs)
+        finally:
+            copies.clear()
         if not twins:
             return result
         _seal_for_callers()

@@ -39,6 +39,7 @@ from gradrules.tracked import TrackedScalar
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_UNTRACKED = frozenset((float, int, bool, str, np.float64))
 _PLAIN = frozenset(INERT - ARRAYS | {list, dict, tuple})
 
 
@@ -181,7 +182,10 @@ def _bare_index(key: Any) -> Any:
 
 @in_runtime
 def set_item(container: Any, key: Any, value: Any) -> None:
-    kind, key = type(container), _key(key)
+    kind, key = type(container), key if type(key) is int else _key(key)
+    if (kind is list or kind is dict) and type(value) in _UNTRACKED:
+        container[key] = value
+        return
     if kind in ARRAYS and twin_or_self(container).dtype.kind == "O":
         storing_in(container)
         container[key] = twins_inside(value)
@@ -301,4 +305,5 @@ class Augmenting:
         return Augmented(item(object.__getattribute__(self, "value"), key))
 
     def __setitem__(self, key: object, new: object) -> None:
-        target(object.__getattribute__(self, "value"))[key] = new
+        container = object.__getattribute__(self, "value")
+        (set_item if live_traces else operator.setitem)(container, key, new)

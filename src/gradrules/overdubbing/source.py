@@ -60,7 +60,8 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any], idle: bool) -> Code
             for place, candidate in enumerate(_namesakes([*before, *statements], code)):
                 if _matches(code, candidate):
                     fresh = pickle.loads(pickle.dumps(statements))  # far quicker than a deepcopy
-                    new = _namesakes([Rewriter(idle).visit(s) for s in fresh], code)[place]
+                    changed = [ast.fix_missing_locations(Rewriter(idle).visit(s)) for s in fresh]
+                    new = _namesakes(changed, code)[place]
                     if new.co_freevars == code.co_freevars:
                         return _with_runtime(new)
     except (SyntaxError, ValueError):
@@ -110,8 +111,10 @@ def _around(statements: list[ast.stmt], line: int) -> list[ast.stmt]:
     """The statements at a line, in their classes but without the rest of those."""
     found: list[ast.stmt] = []
     for statement in statements:
-        if not _first_line(statement) <= line <= (statement.end_lineno or 0):
+        if line > (statement.end_lineno or 0):
             continue
+        if line < _first_line(statement):
+            break
         is_function = isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef))
         if is_function or not (inner := _around(_inner(statement), line)):
             found.append(statement)
@@ -129,7 +132,7 @@ def _first_line(statement: ast.stmt) -> int:
 
 def _namesakes(statements: list[ast.stmt], code: CodeType) -> list[CodeType]:
     """What they compile to in the place of `code`. There are several for lambdas on one line."""
-    module = ast.fix_missing_locations(ast.Module(statements, []))
+    module = ast.Module(statements, [])
     flags = code.co_flags & _FLAGS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     with warnings.catch_warnings(action="ignore"):  # they were given when it was first compiled
         compiled = compile(module, code.co_filename, "exec", flags, dont_inherit=True)

@@ -8,8 +8,11 @@ import sys
 from types import ModuleType
 from typing import Any, TypeVar
 
+import numpy as np
+
 from gradrules.core.levels import live_traces
 from gradrules.errors import RUNTIME
+from gradrules.tracked import TrackedScalar
 
 H = TypeVar("H")
 # Stands for the runtime until the code is compiled. As a constant, it needs no name in any scope.
@@ -34,6 +37,20 @@ _IMPLICIT_USES: dict[type, tuple[str, ...]] = {
     ast.ClassDef: ("bases",),
 }
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+# Calls by these names lead to no operator. If one is shadowed and does, what escapes is refused.
+_NO_OPERATORS = {
+    "math",
+    "cmath",
+    "np",
+    "abs",
+    "min",
+    "max",
+    "len",
+    "range",
+    "int",
+    "float",
+    "round",
+}
 # A block with one of these may outlast the check that no trace is live, or cannot be doubled.
 _NEVER_IDLE = (
     *(ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.Global, ast.Nonlocal),
@@ -51,6 +68,8 @@ def in_runtime(helper: H, name: str = "") -> H:
 
 
 in_runtime(globals)
+in_runtime(type)
+in_runtime(frozenset((float, int, np.float64, TrackedScalar)), "scalars")
 in_runtime(live_traces, "live_traces")
 
 
@@ -81,6 +100,23 @@ def _pattern(target: ast.expr) -> ast.expr:
     return ast.Constant(shape(target))
 
 
+def _formula_names(node: ast.expr) -> list[str] | None:
+    """Those of an expression of nothing but names, numbers and binary operators."""
+    if isinstance(node, ast.BinOp):
+        right = _formula_names(node.right)
+        left = None if right is None else _formula_names(node.left)
+        return None if left is None or right is None else left + right
+    if isinstance(node, ast.Constant) and type(node.value) in (int, float):
+        return []
+    return [node.id] if isinstance(node, ast.Name) else None
+
+
+def _with_helpers(node: ast.expr) -> ast.expr:
+    if not isinstance(node, ast.BinOp):
+        return node
+    return _call(type(node.op).__name__, node, _with_helpers(node.left), _with_helpers(node.right))
+
+
 class _Expressions(ast.NodeTransformer):
     """Leaves annotations, which may be kept as text, and patterns, which are not expressions."""
 
@@ -108,6 +144,12 @@ class _Expressions(ast.NodeTransformer):
 
 class _Idle(_Expressions):
     """For while no trace is live. Only a call can begin one."""
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        callee = node.func.value if isinstance(node.func, ast.Attribute) else node.func
+        if isinstance(callee, ast.Name) and callee.id in _NO_OPERATORS:
+            return self.generic_visit(node)  # type: ignore[no-any-return]
+        return super().visit_Call(node)
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp) -> Any:
         return Rewriter(idle=False).visit(node)  # it may run later
@@ -183,10 +225,21 @@ class Rewriter(_Expressions):
         return [node, ast.copy_location(ast.Expr(_call("assigning_cells", node, closure)), node)]
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        self.generic_visit(node)
-        if isinstance(node.left, ast.Constant) and isinstance(node.right, ast.Constant):
-            return node
-        return _call(type(node.op).__name__, node, node.left, node.right)
+        names = _formula_names(node)
+        if names is None or not any(isinstance(n, ast.BinOp) for n in (node.left, node.right)):
+            self.generic_visit(node)
+            return _call(type(node.op).__name__, node, node.left, node.right)
+        # One look at the types of its names is quicker than a helper for each operator.
+        tests: list[ast.expr] = [
+            ast.Compare(
+                _call("type", node, ast.Name(name, ast.Load())),
+                [ast.In()],
+                [_runtime("scalars", node)],
+            )
+            for name in dict.fromkeys(names)
+        ]
+        test = ast.BoolOp(ast.And(), [*tests, ast.Constant(True), ast.Constant(True)])
+        return ast.copy_location(ast.IfExp(test, node, _with_helpers(node)), node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)

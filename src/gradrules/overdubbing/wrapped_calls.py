@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.levels import Box, concrete
-from gradrules.core.operands import as_array, first_box
+from gradrules.core.levels import concrete
+from gradrules.core.operands import first_box
 from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.following import meet
 from gradrules.overdubbing.numpy_calls import (
@@ -38,23 +38,11 @@ def call_vectorized(f: Any, /, *args: Any, **kwargs: object) -> Any:
         return runtime.resolve(MethodType(type(f).__call__, f))(*args, **kwargs)
     given = {**dict(enumerate(args)), **kwargs}
     keys = [key for key in given if key not in f.excluded]
-    arrays = np.broadcast_arrays(
-        *[
-            given[k]
-            if isinstance(given[k], Box)
-            else np.asarray(given[k])
-            if first_box(given[k]) is None
-            else as_array(given[k])
-            for k in keys
-        ]
-    )
+    arrays = np.broadcast_arrays(*[construct(np.asarray, given[key]) for key in keys])
     function, results = runtime.resolve(f.pyfunc), []
     shape = arrays[0].shape if arrays else ()
     for index in np.ndindex(shape):
-        here = given | {
-            key: np.copy(array).item() if not shape else array.item(index)
-            for key, array in zip(keys, arrays, strict=True)
-        }
+        here = given | {key: array.item(index) for key, array in zip(keys, arrays, strict=True)}
         results.append(
             function(*[here[i] for i in range(len(args))], **{k: here[k] for k in kwargs})
         )
