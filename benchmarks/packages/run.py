@@ -51,6 +51,7 @@ def outcome(build):
 
 def main(names):
     warnings.simplefilter("ignore")
+    warnings.simplefilter("default", gr.DerivativeWarning)
     verdicts = []
     for name in names or CALLS:
         try:

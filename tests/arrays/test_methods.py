@@ -116,8 +116,7 @@ def test_bytes_are_refused_if_tracked_and_guarded_if_traced(f):
         lambda x: x.resize(6),
         lambda x: x.setfield(0, np.int32),
         lambda x: x.byteswap(inplace=True),
-        lambda x: x.setflags(write=False),
-        lambda x: setattr(x.flags, "writeable", False),
+        lambda x: x.setflags(align=False),
         lambda x: x.ctypes,
         lambda x: np.lib.stride_tricks.as_strided(x[:, ::2], (2,), (16,)),
     ],
@@ -137,3 +136,23 @@ def test_reading_the_layout_traces_again_for_another():
     prepared = gr.prepare(lambda x: x * x.flags.c_contiguous, engine="numpy")
     assert prepared(X).all()
     assert not prepared(np.asfortranarray(X)).any()
+
+
+def test_an_array_can_be_made_read_only_and_writeable_again():
+    def f(x):
+        y = 2 * x
+        y.flags.writeable = False
+        with pytest.raises(ValueError, match="read-only"):
+            y[0][0] = 0
+        assert not y.flags.writeable
+        y.setflags(write=True)
+        y[0] = 0
+        return y.sum()
+
+    found = gr.gradient(f)(X)
+    assert not found[0].any() and (found[1:] == 2).all()
+
+
+def test_indexing_a_scalar_is_refused_by_name():
+    with pytest.raises(gr.NoRuleError, match=r"not subscriptable.*gr\.overdub"):
+        gr.gradient(lambda s: s[..., None].sum())(1.0)

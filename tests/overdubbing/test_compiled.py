@@ -1,14 +1,16 @@
 """Libraries: what is followed, what just runs, and what is refused."""
 
 import ctypes
+import json
 import math
 import os
+import statistics
 import struct
 
 import numpy as np
 import pytest
 from overdubbing.checks import X, check_like_plain
-from scipy import integrate, ndimage, optimize, signal, sparse, spatial, stats
+from scipy import integrate, interpolate, ndimage, optimize, signal, sparse, spatial, stats
 
 import gradrules as gr
 
@@ -27,6 +29,11 @@ FOLLOWED = [
     lambda x: signal.detrend(x, type="constant")[0],
     lambda x: np.array(x, copy=np._CopyMode.IF_NEEDED) @ x,
     lambda x: np.concatenate([v[..., None] for v in x**2]).sum() + x[0][()] * x[1][None][0],
+    lambda x: statistics.mean(x) * statistics.stdev(v * v for v in x),
+    lambda x: sum(i * v for (i,), v in np.ndenumerate(x)),
+    lambda x: np.apply_along_axis(lambda v: np.add(v, x, out=np.zeros(3)), 1, np.outer(x, x)).sum(),
+    lambda x: np.apply_along_axis(lambda v: math.sin(v @ x), 1, np.eye(3)).sum(),
+    lambda x: x[0] * (2 if hasattr(float(x[0]), "shape") else 3) + 0 * len(json.dumps(x.tolist())),
     # These return no floats.
     lambda x: 0.0 if sparse.issparse(x) else x @ x,
     lambda x: x[spatial.KDTree(x[:, None]).query([0.0])[1]] ** 2,
@@ -55,6 +62,7 @@ REFUSED = {
     "query": lambda x: in_a_tree(x).query([0.0])[0],
     "KDTree": lambda x: in_a_tree(x).data.sum(),
     "ConvexHull": lambda x: spatial.ConvexHull(POINTS * x[0]).volume,
+    "__call__": lambda x: interpolate.PchipInterpolator([0.0, 1, 2], x)(0.5),
     "c_double": lambda x: ctypes.c_double(x[0]).value,
     "pack": lambda x: struct.unpack("d", struct.pack("d", x[0]))[0],
     "nditer": lambda x: sum(np.nditer(x)),
@@ -87,6 +95,34 @@ def test_an_error_names_the_package_too():
 
 def test_a_solver_runs_on_plain_values():
     check_like_plain(lambda x: x[0] * optimize.minimize_scalar(lambda z: (z - 2) ** 2).x)
+
+
+def test_a_solver_takes_a_value_that_is_stopped_in_its_callback():
+    def f(x):
+        return x[0] * optimize.minimize_scalar(lambda z: (z - gr.stop_gradient(x[1])) ** 2).x
+
+    assert gr.gradient(gr.overdub(f))(X).tolist() == pytest.approx([X[1], 0, 0])
+
+
+def penalised(x):
+    try:
+        return REFUSED["minimize_scalar"](x)
+    except Exception:
+        return 1e10
+
+
+@pytest.mark.parametrize(
+    ("f", "cause"),
+    [
+        (penalised, "an except clause caught"),
+        (lambda x: float(f"{x[0]:.6f}") * x[1], "read from text"),
+        (lambda x: json.loads(json.dumps(x.tolist()))[0] * x[1], "read from text"),
+        (lambda x: {"0.7": 1.0}[str(x[0])] * x[1], "looked up by the text"),
+    ],
+)
+def test_a_derivative_that_is_lost_without_an_error_is_told(f, cause):
+    with pytest.warns(gr.DerivativeWarning, match=cause):
+        gr.gradient(gr.overdub(f))(X)
 
 
 RAISING = [

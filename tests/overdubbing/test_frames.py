@@ -16,6 +16,17 @@ def new_column(x):
     return table.groupby("site")["error"].mean().prod() + table.error.std()
 
 
+def queried(x):
+    least = 1.5  # noqa: F841
+    return TABLE.query("y > @least").y.sum() * x[0]
+
+
+def located(x):
+    table = TABLE.copy()
+    table.loc[1, "y"] = x[0]
+    return table.y.prod()
+
+
 def assigned(x):
     frame = pd.DataFrame({"a": x, "b": x**2})
     frame["c"] = frame.a * frame.b
@@ -31,6 +42,10 @@ CASES = [
     lambda x: TABLE.assign(z=x).set_index("site").loc["p", "z"].prod(),
     lambda x: pd.Series(x).apply(lambda v: float(v) ** 2).sum(),
     lambda x: pd.Series(x).groupby([0, 1, 0]).sum()[0] ** 2,
+    lambda x: S.clip(upper=3 * x[0]).sum() + S.fillna(x[1]).prod() + S.shift(fill_value=x[2]).sum(),
+    lambda x: TABLE[["y", "n"]].mul(x[0]).where(TABLE.y > 1, x[1]).sum().sum() + S.sub(x[2]).prod(),
+    queried,
+    located,
     new_column,
     assigned,
 ]

@@ -1,7 +1,9 @@
 import collections
 import dataclasses
+import functools
 import json
 import math
+import operator
 import types
 
 import numpy as np
@@ -92,3 +94,14 @@ def test_a_checkpoint_that_reads_a_filled_array():
         return gr.checkpoint(lambda h: np.sin(work * h).sum())(x[2])
 
     check_like_plain(f)
+
+
+def test_a_partial_and_a_default_are_usable_afterwards():
+    kept = []
+
+    def f(x):
+        kept.extend([functools.partial(operator.mul, x[0]), lambda t, a=x[1]: a * t])
+        return x[0]
+
+    gr.gradient(gr.overdub(f))(X)
+    assert [g(2.0) for g in kept] == [2 * X[0], 2 * X[1]]

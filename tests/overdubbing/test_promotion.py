@@ -70,6 +70,14 @@ def enumerated(x):
     return y.prod() + sum(v * v for v in y.flat)
 
 
+def backwards(x):
+    y, items = np.ones(3), [0.0]
+    for i, value in enumerate(reversed(y)):
+        y[1 - i] = value * x[i]
+    items[:] = y
+    return sum(items)
+
+
 def empty_slice(x):
     u = np.zeros(2)
     u[1:-1] += u[2:] * x[0]
@@ -86,7 +94,7 @@ def filled_in_an_inner_derivative(x):
     return gr.derivative(gr.overdub(inner))(1.0) + y[0]
 
 
-@pytest.mark.parametrize("f", [enumerated, empty_slice, filled_in_an_inner_derivative])
+@pytest.mark.parametrize("f", [enumerated, backwards, empty_slice, filled_in_an_inner_derivative])
 def test_like_the_plain_call(f):
     check_like_plain(f)
 

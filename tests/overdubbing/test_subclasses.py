@@ -85,6 +85,7 @@ CASES = [
     lambda x: np.sqrt(DATA * x).compressed() @ x[:2] + (DATA / x).max() + (DATA * x).cumsum()[2],
     lambda x: ma.masked_invalid(x * [1, np.nan, 2]).sum() + ma.concatenate([DATA, x]).var(),
     masked_writes,
+    lambda x: (np.matrix(x) * np.matrix(x).T)[0, 0],
     lambda x: (np.matrix(np.diag(x)) * np.matrix([[1.0], [2], [3]]) * x[0]).sum(),
     lambda x: (np.matrix(np.outer(x, x) + np.eye(3)).I ** 2)[0, 1],
 ]

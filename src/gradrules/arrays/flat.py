@@ -32,7 +32,12 @@ class FlatIterator(HoldsArray):
 
     @property
     def coords(self) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index(self.index, self.base.shape)))
+        shape = self.base.shape  # at the end, the first is one too many
+        return (
+            tuple(map(int, np.unravel_index(self.index, (shape[0] + 1, *shape[1:]))))
+            if shape and self.base.size
+            else (0,) * len(shape)
+        )
 
     def _positions(self, index: object) -> Any:
         if type(index) is int:

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 Mode = Literal["reverse", "forward"]
 
-_NAMES_A_BOX = re.compile(r"\bTracked(Array|Scalar)\b")
+_NAMES_A_BOX = re.compile(r"\bTracked(Array|Scalar)\b|__array__ method not producing")
 _next_level = itertools.count(1).__next__
 
 ENDED = (
@@ -49,8 +49,8 @@ OBJECT_ARRAYS = (
 )
 
 
-class UnacceptedError(NoRuleError, AttributeError):
-    """In place of Python's own TypeError or AttributeError about the class of a box."""
+class UnacceptedError(NoRuleError, AttributeError, ValueError):
+    """In place of Python's or NumPy's own error about the class of a box."""
 
 
 class Box:
@@ -105,7 +105,7 @@ class Trace:
         self.level = _next_level()
         self.closed: object = None  # why its boxes may not be used now
         self.made_object_arrays = ""  # if it has, the advice for where that was
-        self.at_end: list[Callable[[], None]] = []
+        self.at_end: list[Callable[[], object]] = []
         self.transposes = False  # its boxes are cotangents, and what is done to them must be linear
         self.refreshed: list[Box] | None = None  # while it is a list, views add themselves to it
 
@@ -132,7 +132,7 @@ class Trace:
                 traceback = traceback.tb_next
             if refused[1] == (traceback.tb_frame.f_code, traceback.tb_lasti):
                 raise refused[0] from error
-        if is_foreign and isinstance(error, (TypeError, AttributeError)):
+        if is_foreign and isinstance(error, (TypeError, AttributeError, ValueError)):
             if _NAMES_A_BOX.search(str(error)) and not self.made_object_arrays:
                 raise UnacceptedError(
                     f"a tracked value does not pass here, where a plain one may: {error}. "

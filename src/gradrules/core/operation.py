@@ -163,9 +163,10 @@ class Operation:
 
     def no_rule(self, detail: str = "") -> NoRuleError:
         name = name_of(self.function)
+        target = name if name.replace(".", "").isidentifier() else "..."
         return NoRuleError(
-            f"{name} has no derivative rule{detail}. Declare one with @gr.grad(of={name}), or pass "
-            "it gr.stop_gradient(x) if no derivative should flow through it."
+            f"{name} has no derivative rule{detail}. Declare one with @gr.grad(of={target}), or "
+            "pass it gr.stop_gradient(x) if no derivative should flow through it."
         )
 
 

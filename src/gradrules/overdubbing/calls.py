@@ -48,6 +48,7 @@ from gradrules.overdubbing.ruled_calls import (
     on_numbers,
 )
 from gradrules.overdubbing.syntax import in_runtime
+from gradrules.overdubbing.text import check_parsed, shown
 from gradrules.overdubbing.wrapped_calls import call_cached, call_vectorized
 from gradrules.program.prepare import prepare
 
@@ -158,7 +159,7 @@ def _method(f: Any) -> Any:
         name = _names(cast(Any, type(owner)))[
             function
         ]  # many are made by a factory, and do not know it
-        is_plain = not twins and name not in ("view", "dot", "__array_wrap__")
+        is_plain = not twins and name not in ("view", "dot", "astype")
         return f if is_plain else functools.partial(call_array_method, owner, name)
     if (
         type(function) is not FunctionType
@@ -308,6 +309,8 @@ def _library_function(f: FunctionType) -> Function:
         return _followed(f)
     if libraries.is_solver(f):
         return functools.partial(_call_solver, f)
+    if package in ("json", "pprint", "ast"):
+        return functools.partial(_call_on_text, f)
     if package == "pandas":
         return functools.partial(_call_pandas, f)
     if package in _FRAMEWORKS or package == PACKAGE:
@@ -333,6 +336,12 @@ def _cannot_be_diverted(f: object) -> TypeGuard[Function]:
     return is_ruled or type(f) in (np.ufunc, DISPATCHER)
 
 
+def _call_on_text(f: Function, /, *args: object, **kwargs: object) -> object:
+    meet((args, kwargs), whole=True)
+    check_parsed(args[0] if args else None)
+    return f(*map(shown, args), **kwargs)
+
+
 def _call_pandas(f: Function, /, *args: object, **kwargs: object) -> object:
     meet([value for value in (*args, *kwargs.values()) if callable(value)])
     return frames.call_function(f, *args, **kwargs)
@@ -350,4 +359,6 @@ def _call_solver(f: Function, /, *args: object, **kwargs: object) -> object:
 def _call_compiled(f: Function, owner: object, /, *args: object, **kwargs: object) -> object:
     if not INERT.issuperset(map(type, args)) or kwargs:
         meet((args, kwargs), whole=True)
+    if args and package_of(f) == "decimal":
+        check_parsed(args[0])
     return call_compiled(f, owner, tuple(map(for_rule, args)), twins_inside(kwargs))

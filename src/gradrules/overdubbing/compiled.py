@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ from gradrules.errors import (
 from gradrules.overdubbing.contents import boxes_in, opaque
 from gradrules.overdubbing.following import INERT
 from gradrules.overdubbing.libraries import public_name
-from gradrules.overdubbing.promotion import writable
+from gradrules.overdubbing.promotion import twins_inside, writable
 from gradrules.overdubbing.subclasses import bare
 
 # Through these, an object's numbers could be read without a call or an attribute that we see.
@@ -72,6 +74,8 @@ def tied(result: object, boxes: list[Any], message: str) -> Any:
 
     def tie(leaf: Any) -> object:
         if is_inexact(leaf) and not isinstance(leaf, Box):
+            if type(leaf) not in INERT and not isinstance(leaf, np.generic):  # a subclass of float
+                raise OpaqueError(message)
             value = as_array(leaf)
             return operation(underivable).bind(value, *tracked, message=message, place=user_place())
         if type(leaf) is np.ndarray and leaf.dtype.kind == "O":
@@ -170,21 +174,45 @@ def _own(value: object) -> Any:
 
 
 def call_solver(f: Function, /, *args: object, **kwargs: object) -> object:
-    """Run it with every tracked value locked, so that one in a callback's closure is met too."""
+    """Run it with every tracked value locked, so that one that it reaches in any way is met."""
     refusal = _obstacle(f, "a solver is never followed through its iterations")
+    traces = [t for t in this_thread.traces if t.differentiates and t.closed is None]
+
+    @contextlib.contextmanager
+    def closed(why: str | None) -> Iterator[None]:
+        before = [trace.closed for trace in traces]
+        try:
+            for trace in traces:
+                trace.closed = why
+            yield
+        finally:
+            for trace, old in zip(traces, before, strict=True):
+                trace.closed = old
+
+    def unlocked(callback: Any) -> object:
+        """It may use tracked values, as with `stop_gradient`, but not return one."""
+        if type(callback) is not FunctionType or isinstance(f, type):
+            return callback
+
+        @functools.wraps(callback)
+        def call(*args: object, **kwargs: object) -> object:
+            with closed(None):
+                result = twins_inside(callback(*args, **kwargs))
+            if any(map(is_tracked, boxes_in(result))):
+                raise OpaqueError(refusal)
+            return result
+
+        is_sent = kwargs.get("workers", 1) != 1  # to other processes, which need it by its name
+        return call if traces and not is_sent else callback
+
     if not isinstance(f, type):
         if any(map(is_tracked, flatten((args, kwargs))[0])):
             raise OpaqueError(refusal)
         args, kwargs = map_leaves(decide, (args, kwargs)) if top_trace(args) else (args, kwargs)
-    closed = [t for t in this_thread.traces if t.differentiates and t.closed is None]
     try:
-        for trace in closed:
-            trace.closed = refusal
-        return f(*args, **kwargs)
+        with closed(refusal):
+            return f(*map(unlocked, args[:1]), *args[1:], **kwargs)
     except EscapeError as error:
         if error.args[0] != refusal:
             raise
         raise OpaqueError(refusal) from None
-    finally:
-        for trace in closed:
-            trace.closed = None

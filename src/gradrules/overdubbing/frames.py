@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -21,7 +22,14 @@ from gradrules.arrays.labelled import Labelled, Labels, UnsupportedError, has_la
 from gradrules.core.levels import Box, concrete, decide, top_trace
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.values import Function, Plain
-from gradrules.errors import GradRulesError, is_ours, is_rewritten, name_of, package_of
+from gradrules.errors import (
+    GradRulesError,
+    is_ours,
+    is_rewritten,
+    name_of,
+    outside_frame,
+    package_of,
+)
 from gradrules.overdubbing.following import divert, meet
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.tracked import TrackedArray
@@ -64,9 +72,22 @@ def _as_objects(value: Any) -> Any:
         return value._labels.attach(_cells(value._data))
     if type(value) is Both:
         return value._objects
+    if has_labels(value):
+        return _without_boxed_blocks(value)
     if isinstance(value, Box) and not is_inexact(value):
         return decide(value)
     return _cells(value) if isinstance(value, Box) and value.shape else value
+
+
+def _without_boxed_blocks(data: Any) -> Any:
+    """pandas takes a tracked array that one of its own operations makes for a block of floats."""
+    columns = [data] if data.ndim == 1 else [data.iloc[:, i] for i in range(data.shape[1])]
+    if not any(isinstance(column.values, Box) for column in columns):
+        return data
+    cells = [_cells(c.values) if isinstance(c.values, Box) else c.array for c in columns]
+    if data.ndim == 1:
+        return type(data)(cells[0], data.index, name=data.name)
+    return type(data)(dict(enumerate(cells)), data.index).set_axis(data.columns, axis=1)
 
 
 def _opened(data: Any, opening: Callable[[Any], Any]) -> Any:
@@ -89,7 +110,7 @@ def _as_plain(value: Any) -> Any:
         return value._labels.attach(np.array(concrete(value._data)))
     if type(value) is Both:
         return value._plain
-    return _opened(value, concrete) if has_labels(value) else concrete(value)
+    return _opened(_as_objects(value), concrete) if has_labels(value) else concrete(value)
 
 
 def _boxes(data: Any) -> list[Box]:
@@ -113,10 +134,13 @@ def _leave_plain(data: Any, opening: Callable[[Any], Any]) -> None:
 def _result(found: Any, plain: Any, what: str) -> Any:
     plain = _as_plain(plain)  # a callback may have put tracked values into it
     if has_labels(plain):
+        found = _as_objects(found)
         if not has_labels(found) or not _agree(_opened(found, concrete), plain):
             raise UnsupportedError(what)
         dtypes = {plain.dtype} if plain.ndim == 1 else set(plain.dtypes)
         if not _boxes(found):
+            if any(type(cell) is Labelled for cell in found.to_numpy(object).flat):
+                raise UnsupportedError(what)
             return plain
         if len(dtypes) > 1 or not isinstance(dtype := dtypes.pop(), np.dtype) or dtype.kind != "f":
             return _hold(found)
@@ -162,7 +186,7 @@ def _agree(found: Any, plain: Any) -> bool:
 
 def call_pandas(f: Function, what: str, /, *args: Any, **kwargs: Any) -> Any:
     """The first argument may be changed in place."""
-    meet((args, kwargs))
+    meet([value for value in (*args, *kwargs.values()) if type(value) is not Both])
     given, options = _each(_as_objects, args), _each(_as_objects, kwargs)
     plain_args = _each(_as_plain, args)
     plain = f(*plain_args, **_each(_as_plain, kwargs))
@@ -215,7 +239,7 @@ class Both:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return call_pandas(getattr, f".{name}", self, name)
+        return call_pandas(getattr, f"{self._what}.{name}", self, name)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return call_pandas(operator.call, self._what, self, *args, **kwargs)
@@ -224,7 +248,9 @@ class Both:
         return call_pandas(operator.getitem, self._what, self, key)
 
     def __setitem__(self, key: object, value: object) -> None:
-        raise UnsupportedError(f"assigning through {self._what}")
+        if not is_frame(getattr(self._objects, "obj", None)):
+            raise UnsupportedError(f"assigning through {self._what}")
+        set_through(self._objects, key, value)
 
     def __iter__(self) -> Any:
         return iter(call_pandas(list, self._what, self))
@@ -256,17 +282,50 @@ def _call_method(data: object, name: str, /, *args: object, **kwargs: object) ->
     def method(owner: object, /, *args: object, **kwargs: object) -> object:
         return getattr(owner, name)(*args, **kwargs)
 
-    return call_pandas(method, f".{name}()", data, *args, **kwargs)
+    return call_pandas(method, f".{name}()", data, *args, **_with_scope(name, args, kwargs))
 
 
 def call_function(f: Function, /, *args: object, **kwargs: object) -> Any:
     """A function, a class or a method of pandas."""
+    kwargs = _with_scope(f.__name__, args, kwargs)
     if not involves(args, kwargs):
         return f(*args, **kwargs)
     if f is sys.modules["pandas"].Series and len(args) == 1 and not kwargs.get("dtype"):
         if type(data := twin_or_self(args[0])) is TrackedArray and is_inexact(data):
             return Labelled(data.copy(), Labels.of(f(concrete(data), **kwargs)))
-    return call_pandas(f, f"{name_of(f)}()", *args, **kwargs)
+    try:
+        return call_pandas(f, f"{name_of(f)}()", *args, **kwargs)
+    except UnsupportedError as error:
+        if error.__cause__ is None or any(map(is_frame, args)):
+            raise
+        with contextlib.suppress(Exception):  # pandas may leave the work to the box's operators
+            return f(*_each(twin_or_self, args), **_each(twin_or_self, kwargs))
+        raise
+
+
+def _with_scope(name: str, args: Sequence[object], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """`query` and `eval` look for variables in their caller's frame, which would be one of ours."""
+    text = next((arg for arg in (*args, kwargs.get("expr")) if type(arg) is str), None)
+    if name not in ("query", "eval") or text is None or "local_dict" in kwargs:
+        return kwargs
+    frame = outside_frame()
+    scope = {**frame.f_globals, **frame.f_locals}
+    return kwargs | {"local_dict": {n: scope[n] for n in re.findall(r"\w+", text) if n in scope}}
+
+
+def set_through(indexer: Any, key: object, value: object) -> None:
+    """`frame.loc[key] = value`, for a frame of pandas' own."""
+    data = indexer.obj
+    objects = data.astype(object)
+    getattr(objects, indexer.name)[_each(_as_objects, key)] = _as_objects(twin_or_self(value))
+    plain = _as_plain(data)
+    getattr(plain, indexer.name)[_each(_as_plain, key)] = _as_plain(twin_or_self(value))
+    if data.ndim == 2:
+        for i in range(objects.shape[1]):
+            if not _boxes(objects.iloc[:, i]):
+                objects.isetitem(i, plain.iloc[:, i])
+    data._update_inplace(objects if _boxes(objects) else plain)
+    _hold(data)
 
 
 _INDEXERS = ("loc", "iloc", "at", "iat")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import warnings
 from collections import deque
@@ -79,6 +80,7 @@ class _Stores:
         if id(value) in self._done:
             return self._done[id(value)][1]
         new = value
+        self._done[id(value)] = value, value  # it may lead back to itself
         if issubclass(kind, Box):
             new = self._opened(value) if value._trace is self.trace else value
         elif issubclass(kind, tuple):
@@ -89,6 +91,13 @@ class _Stores:
             for cell in value.__closure__ or ():
                 if issubclass(type(old := load(cell, "")), Box):
                     store(cell, "", self._plain(old, waiting))
+            if (defaults := self._plain(value.__defaults__, waiting)) is not value.__defaults__:
+                value.__defaults__ = defaults
+            self._plain(value.__kwdefaults__, waiting)
+        elif kind is functools.partial:
+            args = self._plain(value.args, waiting)
+            value.__setstate__((value.func, args, value.keywords, value.__dict__))
+            self._plain((value.func, value.keywords), waiting)
         elif issubclass(kind, (dict, list, deque)) or _is_filled_unseen(value):
             waiting.append(value)
         self._done[id(value)] = value, new

@@ -1,5 +1,6 @@
 """Which code of Python, NumPy and SciPy is followed, and which is a solver."""
 
+import sys
 from types import FunctionType
 from typing import Any
 
@@ -50,4 +51,7 @@ def public_name(function: object) -> str:
             break
     parts = [] if name.startswith("np.") or module == "builtins" else module.split(".")
     public = [part for i, part in enumerate(parts) if part and not (i and part.startswith("_"))]
-    return ".".join([*public, name.removesuffix(".__init__")])
+    first = name.partition(".")[0]
+    homes = [public[:n] for n in range(1, len(public) + 1)]
+    home = next((h for h in homes if first in vars(sys.modules.get(".".join(h), object))), public)
+    return ".".join([*home, name.removesuffix(".__init__")])

@@ -22,7 +22,7 @@ from gradrules.core.operands import (
     is_number,
     unbox_objects,
 )
-from gradrules.core.operation import NO_MATCH, operation
+from gradrules.core.operation import NO_MATCH, operation, traits_of
 from gradrules.core.values import Function
 from gradrules.errors import PACKAGE, name_of, package_of
 from gradrules.overdubbing import subclasses
@@ -38,6 +38,7 @@ from gradrules.overdubbing.promotion import (
     writable,
 )
 from gradrules.overdubbing.syntax import in_runtime, runtime
+from gradrules.overdubbing.text import check_parsed, shown, texts
 
 DISPATCHER = type(np.sum)
 _NUMBERS = {int, float, np.float64}
@@ -53,6 +54,7 @@ _KEEP_THE_CLASS = {
     np.linalg.pinv,
     np.linalg.cholesky,
 }
+_CALL_BACK = {np.apply_along_axis, np.apply_over_axes, np.piecewise}
 # For these a list is several arrays, and not one.
 _TAKE_SEQUENCES = {
     np.linalg.multi_dot,
@@ -81,11 +83,25 @@ def call_numpy(f: Function, /, *args: object, **kwargs: object) -> object:
     leaves = _leaves(args, kwargs)
     if left and f in _COMPARE and len(args) > 1:
         check_recall(*args[:2])
+    if f in _CALL_BACK:
+        if first_box(leaves) is None and (body := _python_body(f)) is not None:
+            return body(*args, **kwargs)
+        args = tuple(map(_returning_twins, args))
+        kwargs = {key: _returning_twins(value) for key, value in kwargs.items()}
     if not INERT.issuperset(map(type, leaves)):
         meet(leaves)
         if (result := _with_objects(f, args, kwargs, leaves)) is not NO_MATCH:
             return result
     return _with_arrays(f, args, kwargs)
+
+
+def _returning_twins(value: Any) -> object:
+    """A callback for a rule, which would not look up the twin of its result."""
+    if type(value) is list and any(map(callable, value)):
+        return list(map(_returning_twins, value))
+    if not callable(value):
+        return value
+    return lambda *args, **kwargs: twins_inside(runtime.resolve(value)(*args, **kwargs))
 
 
 def _leaves(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -115,7 +131,12 @@ def _with_objects(f: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: l
     overriding = [value for value in objects if subclasses.overrides(value, protocol)]
     if overriding and not any(map(is_subclassed, objects)) and not first_box(leaves):
         return f(*args, **kwargs)
-    if not objects or not is_involved(*leaves):
+    objects = [
+        x
+        for x in objects
+        if any(hasattr(type(x), n) for n in (protocol, "__array__", "__len__")) or is_involved(x)
+    ]
+    if not objects or not is_involved(*leaves) or traits_of(f).refused:
         return NO_MATCH
     for value in objects:
         meet_class(type(value), library=True)
@@ -261,6 +282,10 @@ def call_array_method(array: object, name: str, /, *args: Any, **kwargs: object)
     if name in ("__float__", "__complex__") and isinstance(twin := twin_or_self(array), Box):
         return runtime.resolve(float if name == "__float__" else complex)(twin)
     args, kwargs = twins_inside(args), twins_inside(kwargs)
+    if name == "astype" and args and isinstance(array, Box) and np.dtype(args[0]).kind in "SU":
+        return shown(array).astype(*args, **kwargs)
+    if name == "astype" and texts and type(array) is np.ndarray and array.dtype.kind == "U":
+        check_parsed(" ".join(array.flat))
     if (name == "astype" or kwargs.get("dtype") is not None) and is_object_array(array):
         array = unbox_objects(array)  # NumPy would convert each element in C
     if not INERT.issuperset(map(type, _leaves(args, kwargs))):

@@ -60,7 +60,8 @@ def _sealed(dtype: DType) -> DType:
     return np.dtype({**fields, "itemsize": dtype.itemsize})  # type: ignore[call-overload,no-any-return]
 
 
-# Since NumPy 2.5, the setter warns.
+# Since NumPy 2.5, the setters warn.
+_set_shape = getattr(np.ndarray, "_set_shape", vars(np.ndarray)["shape"].__set__)
 _set_dtype = getattr(np.ndarray, "_set_dtype", vars(np.ndarray)["dtype"].__set__)
 
 
@@ -148,7 +149,7 @@ def _blame_placeholder(error: BaseException | None) -> None:
             raise EscapeError(
                 "an array that was filled with tracked values was read by code that overdub does "
                 "not follow: a rule, a caller of the overdubbed function, or code that has no "
-                "source. Pass the array as an argument, return it, or overdub that code too."
+                "source. Pass that code the array as an argument, or have it returned."
             ).where_raised(error) from error
 
 
@@ -193,6 +194,14 @@ def twin_of(array: Any) -> Any:
     while twins and (twin := twins.get(id(_owner(array)))) is not None:
         array = twin.of(array)
     return array
+
+
+def reshape_in_place(array: Plain, shape: Any) -> None:
+    """`array.shape = shape`, for a placeholder."""
+    reshaped = np.reshape(twin_of(array), shape)
+    _set_shape(array, reshaped.shape)
+    twin: Any = twins[id(_owner(array))]
+    twin._views[id(array)] = reshaped
 
 
 def seal_views(*roots: object) -> None:

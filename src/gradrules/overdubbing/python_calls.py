@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.labelled import Labelled
-from gradrules.core.levels import Box
+from gradrules.core.levels import Box, concrete
 from gradrules.core.values import Function
 from gradrules.errors import EscapeError, outside_frame, package_of
 from gradrules.overdubbing import subclasses
@@ -23,7 +23,7 @@ from gradrules.overdubbing.following import INERT, meet, meet_class
 from gradrules.overdubbing.leftovers import storing_in, storing_on
 from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside
 from gradrules.overdubbing.syntax import runtime
-from gradrules.overdubbing.text import shown
+from gradrules.overdubbing.text import check_key, shown, texts
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 # They must see the caller's frame, or run nothing of an object's.
@@ -49,7 +49,6 @@ _SHALLOW = {
         len,
         isinstance,
         issubclass,
-        hasattr,
         delattr,
         range,
         slice,
@@ -184,6 +183,8 @@ def _call(f: Any, /, *args: Any, **kwargs: Any) -> object:
         and (f is sum or not given[1:])
     ):
         given[0] = map(twins_inside, given[0])
+    if f is dict and given:
+        given[0] = twin_or_self(given[0])
     if not is_lazy and f not in (list, tuple, dict):
         given = [twin_or_self(arg) if id(f) in _ITERATE else twins_inside(arg) for arg in given]
     return f(*given, **kwargs)
@@ -203,6 +204,8 @@ def _call_container_method(f: Any, /, *args: Any, **kwargs: Any) -> object:
         storing_in(container)
     if name in ("extend", "extendleft") and args:
         args = (runtime.iterable(args[0]),)
+    elif name == "get" and texts and args and type(container) is dict and type(args[0]) is str:
+        check_key(container, args[0])
     elif name == "sort":
         key = _callback(kwargs.get("key") or twins_inside)
         meet(container)
@@ -268,7 +271,13 @@ def _dir(*value: object) -> list[str]:
 
 
 def _getattr(value: object, name: str, /, *default: object) -> object:
+    if type(value) is TrackedScalar and value._is_python and not hasattr(value.__class__, name):
+        return getattr(concrete(value).item(), name, *default)  # a float has no shape
     return getattr(runtime.owner(value), name, *default)
+
+
+def _hasattr(value: object, name: str, /) -> bool:
+    return _getattr(value, name, _MISSING) is not _MISSING
 
 
 def _setattr(value: object, name: str, new: object, /) -> None:
@@ -297,6 +306,8 @@ def _type(*args: Any, **kwargs: Any) -> object:
 
 
 def _reversed(value: Any, /) -> object:
+    if type(value) is np.ndarray and value.shape:  # it may get its twin meanwhile
+        return (twin_or_self(value)[i] for i in reversed(range(len(value))))
     return reversed(runtime.used(value))
 
 
@@ -317,6 +328,7 @@ _OWN: dict[int, Function] = {
     id(next): _next,
     id(type): _type,
     id(sum): _sum,
+    id(hasattr): _hasattr,
     id(dir): _dir,
     id(reversed): _reversed,
 }

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from gradrules.core.levels import is_tracked
 from gradrules.core.operands import first_box
 from gradrules.core.operation import Operation, find_operation
 from gradrules.core.values import Function
@@ -15,12 +17,14 @@ from gradrules.errors import (
     NoRuleError,
     package_of,
 )
-from gradrules.overdubbing.contents import is_involved
+from gradrules.overdubbing.contents import boxes_in, is_involved
 from gradrules.overdubbing.exposure import exposed
-from gradrules.overdubbing.following import INERT, meet
+from gradrules.overdubbing.following import INERT, followed, meet
+from gradrules.overdubbing.libraries import is_followed_library
 from gradrules.overdubbing.promotion import seal_views, twins, twins_inside
 from gradrules.overdubbing.subclasses import bare, has_twin
 from gradrules.overdubbing.syntax import runtime
+from gradrules.overdubbing.text import check_parsed
 
 _NUMBERS = frozenset((float, int, np.float64))
 
@@ -102,6 +106,12 @@ def call_builtin(op: Operation, /, *args: object, **kwargs: Any) -> object:
     args, kwargs = tuple(map(for_rule, args)), twins_inside(kwargs)
     if op.traits.hides_boxes or first_box((args, kwargs)) is not None:
         return op.run_builtin(args, kwargs)
+    if args and type(args[0]) is str:
+        check_parsed(args[0])
+    elif args and is_followed_library(type(args[0])) and type(op.function) is FunctionType:
+        # Followed code has put boxes into one of SciPy's own objects, which no rule expects.
+        if any(map(is_tracked, boxes_in(args[0]))) and callable(function := followed(op.function)):
+            return function(*args, **kwargs)
     return op.function(*args, **kwargs)
 
 

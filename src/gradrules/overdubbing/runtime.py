@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import sys
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
@@ -12,9 +14,22 @@ import numpy as np
 from gradrules.arrays import views
 from gradrules.arrays.labelled import has_labels
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import concrete, holds_tracked, live_traces, top_trace
+from gradrules.core.levels import (
+    concrete,
+    holds_tracked,
+    is_differentiating,
+    live_traces,
+    top_trace,
+)
 from gradrules.core.operands import unbox_objects
-from gradrules.errors import ArgumentError, NoRuleError
+from gradrules.errors import (
+    ArgumentError,
+    DerivativeWarning,
+    EscapeError,
+    NoRuleError,
+    package_of,
+    user_place,
+)
 from gradrules.overdubbing import frames, subclasses
 from gradrules.overdubbing.calls import resolve
 from gradrules.overdubbing.compiled import read_opaque
@@ -28,12 +43,14 @@ from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.promotion import (
     is_sparse,
     is_subclassed,
+    reshape_in_place,
     twin_or_self,
     twins,
     twins_inside,
     writable,
 )
 from gradrules.overdubbing.syntax import in_runtime
+from gradrules.overdubbing.text import check_key, texts
 from gradrules.tracked import TrackedScalar
 
 P = ParamSpec("P")
@@ -69,6 +86,18 @@ def used(value: Any) -> Any:
         if twins and subclasses.has_twin(value):
             meet_class(kind, library=True)
     return twin_or_self(value) if twins else value
+
+
+@in_runtime
+def handling() -> None:
+    """The start of an `except` clause, which the plain call would not enter for a refusal."""
+    if isinstance(error := sys.exception(), (EscapeError, NoRuleError)) and is_differentiating():
+        warnings.warn(
+            "an except clause caught a refusal of gradrules, so this call may not go as the plain "
+            f"call does. Mend the cause, or catch less.{user_place()}\nThe refusal: {error}",
+            DerivativeWarning,
+            stacklevel=2,
+        )
 
 
 @in_runtime
@@ -149,6 +178,8 @@ def item(container: Any, key: Any) -> Any:
     kind = type(container)
     if type(key) is not int and live_traces:
         key = _key(key)
+    if kind is dict and type(key) is str and texts:
+        check_key(container, key)
     if kind is list or kind is dict or kind is tuple or not live_traces:
         return container[key]
     if kind in ARRAYS:
@@ -201,6 +232,11 @@ def set_item(container: Any, key: Any, value: Any) -> None:
             f"a tracked value cannot be written into a {kind.__name__}. Collect the "
             "entries in lists, and build it with coo_array((values, (rows, columns)))."
         )
+    elif package_of(kind) == "pandas" and hasattr(container, "obj") and frames.involves(value):
+        frames.set_through(container, key, value)
+    elif kind is list and type(key) is slice:
+        storing_in(container)
+        container[key] = iterable(value)
     elif has_labels(container) and frames.involves(container, value):
         frames.call_pandas(operator.setitem, "this assignment", container, key, value)
     elif is_subclassed(container) or is_followed_library(kind):
@@ -264,10 +300,10 @@ def changed_owner(value: Any) -> Any:
     """What to set an attribute of."""
     if not live_traces:
         return value
+    if type(value) is np.ndarray:
+        return _PlainArray(value)
     if is_sparse(value := twin_or_self(value)):
         return _Guarded(value)
-    if type(value) is np.ndarray and twin_or_self(value) is value:
-        return _PlainArray(value)
     meet_class(type(value), library=True)
     storing_on(value)
     return subclasses.TwinAttributes(value) if subclasses.has_twin(value) else used(value)
@@ -282,8 +318,11 @@ class _PlainArray:
         object.__setattr__(self, "array", array)
 
     def __setattr__(self, name: str, new: object) -> None:
-        new = twins_inside(new)
-        setattr(writable(object.__getattribute__(self, "array"), new), name, new)
+        array, new = object.__getattribute__(self, "array"), twins_inside(new)
+        if name == "shape" and twin_or_self(array) is not array:
+            reshape_in_place(array, new)
+        else:
+            setattr(writable(array, new), name, new)
 
 
 @in_runtime

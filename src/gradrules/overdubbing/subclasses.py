@@ -25,6 +25,7 @@ from gradrules.overdubbing.promotion import (
     is_subclassed,
     placeholder_for,
     plain_view,
+    reshape_in_place,
     twin_of,
     twin_or_self,
     writable,
@@ -192,6 +193,9 @@ def call_method(array: Any, name: str, args: Sequence[Any], kwargs: dict[str, An
         return _operator(array, name, args)
     if name == "view":
         return viewed(array, *args, **kwargs)
+    if name == "_set_shape":
+        reshape_in_place(array, *args)
+        return None
     if name == "__array_ufunc__":
         ufunc, method, *inputs = args
         if any(overrides(value, name) for value in (*inputs, *kwargs.get("out", ()))):
@@ -248,6 +252,8 @@ class TwinAttributes:
         array = object.__getattribute__(self, "array")
         if getattr(type(array), name, None) is not NDARRAY.get(name, NDARRAY):
             setattr(array, name, value)
+        elif name == "shape":
+            reshape_in_place(array, value)
         elif name in ("real", "imag", "flat"):
             setattr(bare(array), name, bare(value))
         else:

@@ -1,15 +1,24 @@
 """Text of tracked values, as the plain call would have made it."""
 
+import functools
+import re
+import warnings
 from typing import Any
 
 import numpy as np
 
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, live_traces
+from gradrules.core.levels import Box, Trace, concrete, is_tracked, live_traces
+from gradrules.core.operands import is_inexact
+from gradrules.core.values import Plain
+from gradrules.errors import DerivativeWarning, user_line
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.following import meet
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.overdubbing.syntax import in_runtime
+
+_NUMBER = re.compile(r"-?\d+\.(\d+)(?:[eE]([-+]?\d+))?")
+texts: dict[Trace, list[Plain]] = {}  # the tracked values that were made text
 
 
 @in_runtime
@@ -29,8 +38,50 @@ def shown(value: Any) -> Any:
 
 
 def _plain(leaf: Any) -> object:
+    if is_tracked(
+        data := subclasses.bare(leaf) if subclasses.has_twin(leaf) else twin_or_self(leaf)
+    ):
+        if isinstance(data, Box) and data._trace.closed is None:
+            if (trace := data._trace) not in texts:
+                trace.at_end.append(functools.partial(texts.pop, trace, None))
+            texts.setdefault(trace, []).append(np.real(concrete(data)).ravel().copy())
     if subclasses.has_twin(leaf):
         return subclasses.like(leaf, np.array(subclasses.bare(leaf)._shown()))
     if not issubclass(type(leaf := twin_or_self(leaf)), Box):
         return leaf
     return leaf._shown().item() if leaf._is_python else leaf._shown()
+
+
+def _came_from_tracked(text: str) -> bool:
+    values = np.concatenate([part for parts in list(texts.values()) for part in parts])
+    for number in _NUMBER.finditer(text):
+        last_digit = 10.0 ** min(int(number[2] or 0) - len(number[1]), 300)
+        if np.any(np.abs(values - float(number[0])) <= 0.51 * last_digit):
+            return True
+    return False
+
+
+def check_parsed(text: object) -> None:
+    if texts and type(text) is str and _came_from_tracked(text):
+        warnings.warn(
+            f"a number is read from text that was made from a tracked value, at {user_line()}. It "
+            "has lost its derivative. Pass the value itself, or round it with round().",
+            DerivativeWarning,
+            stacklevel=3,
+        )
+
+
+def check_key(table: dict[object, object], key: str) -> None:
+    found = table.get(key)
+    if (
+        "." in key
+        and is_inexact(found)
+        and not is_tracked(twin_or_self(found))
+        and _came_from_tracked(key)
+    ):
+        warnings.warn(
+            f"a plain result is looked up by the text of a tracked value, at {user_line()}. If "
+            "this is a cache, the derivative is lost. Clear it before each call.",
+            DerivativeWarning,
+            stacklevel=3,
+        )

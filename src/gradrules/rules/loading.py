@@ -61,6 +61,8 @@ def _load_for(function: object) -> None:
             load_special_ufuncs()
     elif str(getattr(home, "__module__", None)).startswith("numpy.random"):
         from gradrules.rules.numpy import random
+    elif getattr(function, "__module__", None) == "statistics":
+        from gradrules.rules import statistics as exact_statistics
     elif type(function) is MethodDescriptorType:
         if function.__objclass__ is optional("scipy.sparse.linalg", "SuperLU"):  # nor may this
             _load_scipy("sparse")

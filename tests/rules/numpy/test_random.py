@@ -12,6 +12,7 @@ DRAWS = [
     ],
     lambda r, x: r.normal(loc=x, scale=[[1.0], [2.0]]),
     lambda r, x: r.normal(x[0]) + r.exponential(x) + r.rayleigh(scale=x[1], size=(2, 3)),
+    lambda r, x: r.permutation(x) * x,
     lambda r, x: r.gamma([1.0, 2.0, 3.0], x),
     lambda r, x: r.multivariate_normal(x, np.eye(3) + 1, 2),
     lambda r, x: stats.norm.rvs(x[0], x[1], size=3, random_state=r),

@@ -50,6 +50,13 @@ def _declare(cls: Any) -> None:
     def uniform(self: object, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Array:
         return _moved(cls.uniform, self, (), low, as_array(high) - as_array(low), size)
 
+    @builtin.composite(cls.permutation)
+    def permutation(self: object, x: Any, axis: int = 0) -> Any:
+        x = as_array(x)
+        if not x.shape:
+            return cls.permutation(self, decide(x))
+        return np.take(x, cls.permutation(self, x.shape[axis]), axis)
+
     @builtin.composite(cls.lognormal)
     def lognormal(self: object, mean: Any = 0.0, sigma: Any = 1.0, size: Any = None) -> Any:
         return np.exp(_moved(cls.normal, self, (), mean, sigma, size))

@@ -37,8 +37,8 @@ def frechet(a: Any, e: Any, *, name: str) -> Any:
     """The derivative along `e`, which is the corner of f([[a, e], [0, a]]) (Mathias, 1996)."""
     finite = np.all(np.isfinite(a) & np.isfinite(e), axis=(-2, -1), keepdims=True)
     n = a.shape[-1]
-    if e.dtype.char in "gG":  # SciPy 1.13's sqrtm returns these, and takes them in single precision
-        e = e.astype(e.dtype.char.replace("g", "d").replace("G", "D"))
+    # SciPy 1.13's sqrtm returns extended precision, but given that, it computes in single.
+    a, e = (x.astype(complex) if x.dtype == np.clongdouble else x for x in (a, e))
     a, e = np.where(finite, a, np.eye(n, dtype=a.dtype)), np.where(finite, e, 0)
     if name != "expm":
         _refuse_branch_cut(a, name)
