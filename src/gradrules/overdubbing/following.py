@@ -95,14 +95,17 @@ def meet_class(cls: type, whole: bool = False, library: bool = False) -> None:
         _begin()
         _begun[key] = cls
         bases: tuple[type, ...] = cls.__mro__
-        # A base that is not followed, such as Thread or Mapping, may call any method.
-        whole = whole or any(map(_calls_unseen, bases))
+        unseen = frozenset().union(*map(_called_unseen, bases))
         for base in bases:
             is_own = is_users(base) or _is_generated(base)
             if is_own or (library and is_followed_library(base)):
                 for name, member in list(vars(base).items()):
                     is_named = type(member) in (FunctionType, staticmethod, classmethod)
-                    if name[:2] == "__" == name[-2:] or not is_named or (whole and is_own):
+                    if (
+                        name[:2] == "__" == name[-2:]
+                        or not is_named
+                        or (is_own and (whole or f".{name}" in unseen))
+                    ):
                         _meet_member(base, name, member)
         meet_class(type(cls))
         met[id(cls)] = _diverted[key] = cls
@@ -113,10 +116,12 @@ def _is_generated(cls: type) -> bool:
     return vars(cls).get("__module__") in ("builtins", "types", "abc")
 
 
-def _calls_unseen(base: type) -> bool:
+def _called_unseen(base: type) -> frozenset[str]:
+    """The methods that a base which is not followed, such as Thread or Mapping, may call."""
     if is_users(base) or package_of(base) in ("builtins", "abc", "typing", "numpy", "enum"):
-        return False
-    return any(type(member) is FunctionType for member in vars(base).values())
+        return frozenset()
+    functions = [member for member in vars(base).values() if type(member) is FunctionType]
+    return frozenset().union(*[mentions(f.__code__).loaded for f in functions])
 
 
 def _meet_member(cls: type, name: str, member: Any) -> None:

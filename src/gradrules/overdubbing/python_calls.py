@@ -135,7 +135,7 @@ def _is_of_container(method: Any) -> bool:
 def _call_shallow(f: Function, /, *args: object, **kwargs: object) -> object:
     for arg in args:
         if type(arg) not in INERT:
-            meet_class(arg if issubclass(type(arg), type) else type(arg))  # type: ignore[arg-type]
+            meet_class(type(arg))
     if f is functools.partial or f is property:
         meet([arg for arg in args if callable(arg)])
     return f(*args, **kwargs)
