@@ -1,5 +1,6 @@
 """Libraries: what is followed, what just runs, and what is refused."""
 
+import contextlib
 import ctypes
 import json
 import math
@@ -34,6 +35,7 @@ FOLLOWED = [
     lambda x: np.apply_along_axis(lambda v: np.add(v, x, out=np.zeros(3)), 1, np.outer(x, x)).sum(),
     lambda x: np.apply_along_axis(lambda v: math.sin(v @ x), 1, np.eye(3)).sum(),
     lambda x: x[0] * (2 if hasattr(float(x[0]), "shape") else 3) + 0 * len(json.dumps(x.tolist())),
+    lambda x: np.rec.fromarrays([x, x * x], names="a,b").b.sum(),
     # These return no floats.
     lambda x: 0.0 if sparse.issparse(x) else x @ x,
     lambda x: x[spatial.KDTree(x[:, None]).query([0.0])[1]] ** 2,
@@ -104,6 +106,12 @@ def test_a_solver_takes_a_value_that_is_stopped_in_its_callback():
     assert gr.gradient(gr.overdub(f))(X).tolist() == pytest.approx([X[1], 0, 0])
 
 
+def suppressed(x):
+    with contextlib.suppress(Exception):
+        return REFUSED["minimize_scalar"](x)
+    return 1e10
+
+
 def penalised(x):
     try:
         return REFUSED["minimize_scalar"](x)
@@ -115,6 +123,7 @@ def penalised(x):
     ("f", "cause"),
     [
         (penalised, "an except clause caught"),
+        (suppressed, "an except clause caught"),
         (lambda x: float(f"{x[0]:.6f}") * x[1], "read from text"),
         (lambda x: json.loads(json.dumps(x.tolist()))[0] * x[1], "read from text"),
         (lambda x: {"0.7": 1.0}[str(x[0])] * x[1], "looked up by the text"),

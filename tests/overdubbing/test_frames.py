@@ -24,7 +24,10 @@ def queried(x):
 def located(x):
     table = TABLE.copy()
     table.loc[1, "y"] = x[0]
-    return table.y.prod()
+    series = S.copy()
+    series["b"] = x[1]
+    series.clip(upper=3 * x[2], inplace=True)
+    return table.y.prod() * series.prod()
 
 
 def assigned(x):

@@ -1,8 +1,10 @@
 """A placeholder is never read in silence, and never left behind."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from overdubbing.checks import X, check_like_plain
+from scipy.spatial import KDTree
 
 import gradrules as gr
 
@@ -53,6 +55,25 @@ def test_nor_can_the_caller():
         gr.gradient(lambda x: fill(x) or x[0] * np.nansum(HEAD))(X)
 
 
+KEEPERS = [
+    (memoryview, lambda view: max(0.0, view[0, 0])),
+    (np.nditer, lambda cells: sum(max(0.0, float(cell)) for cell in cells)),
+    (KDTree, lambda tree: tree.query([2.0])[1]),
+    (lambda a: pd.DataFrame(a, copy=False), lambda frame: frame.max().sum()),
+]
+
+
+@pytest.mark.parametrize(("make", "read"), KEEPERS)
+def test_nor_can_an_object_that_points_at_it(make, read):
+    def f(x):
+        keeper = make(a := np.ones((3, 1)))
+        a[:, 0] = x
+        return read(keeper) * x[0]
+
+    with pytest.raises(gr.EscapeError, match="shares its memory"):
+        gr.gradient(gr.overdub(f))(X)
+
+
 def test_an_interrupt_leaves_the_values():
     def f(x):
         WORK[:] = 2 * x
@@ -78,6 +99,11 @@ def backwards(x):
     return sum(items)
 
 
+def refilled(x):
+    buffer = np.zeros(3)
+    return sum(np.multiply(x, k, out=buffer) for k in (1, 2, 3)).prod()
+
+
 def empty_slice(x):
     u = np.zeros(2)
     u[1:-1] += u[2:] * x[0]
@@ -94,7 +120,9 @@ def filled_in_an_inner_derivative(x):
     return gr.derivative(gr.overdub(inner))(1.0) + y[0]
 
 
-@pytest.mark.parametrize("f", [enumerated, backwards, empty_slice, filled_in_an_inner_derivative])
+@pytest.mark.parametrize(
+    "f", [enumerated, backwards, refilled, empty_slice, filled_in_an_inner_derivative]
+)
 def test_like_the_plain_call(f):
     check_like_plain(f)
 

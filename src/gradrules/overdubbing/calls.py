@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
+from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeGuard, cast
 
@@ -29,7 +30,7 @@ from gradrules.overdubbing import frames, libraries, python_calls
 from gradrules.overdubbing.compiled import call_compiled, call_solver
 from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.exposure import exposed
-from gradrules.overdubbing.following import INERT, followed, has_rules, meet, meet_class
+from gradrules.overdubbing.following import CONTAINERS, INERT, followed, has_rules, meet, meet_class
 from gradrules.overdubbing.numpy_calls import (
     DISPATCHER,
     call_array_method,
@@ -289,9 +290,14 @@ def _class(cls: Any) -> Any:
     return functools.partial(_call_compiled, cls, None)
 
 
+def _without_containers(args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
+    """To look into those would make a call that merely keeps a long list cost its length."""
+    return [arg for arg in (*args, *kwargs.values()) if type(arg) not in CONTAINERS]
+
+
 def _call_class(cls: Any, /, *args: object, **kwargs: object) -> object:
     """One whose constructor is not a user's own code."""
-    meet((args, kwargs))
+    meet(_without_containers(args, kwargs))
     bases = [base for base in cls.__mro__ if libraries.is_followed_library(base)]
     if bases and is_involved(args, kwargs):
         meet_class(cls, library=True)
@@ -325,7 +331,7 @@ def _call_library(f: FunctionType, /, *args: object, **kwargs: object) -> object
         elif is_involved(f, args, kwargs):
             return _followed(f)(*args, **kwargs)
         return f(*args, **kwargs)
-    meet((f, args, kwargs), whole=True)
+    meet((f, *_without_containers(args, kwargs)), whole=True)
     if package_of(f) in ("concurrent", "multiprocessing", "asyncio"):
         args = tuple(Overdubbed(arg) if _cannot_be_diverted(arg) else arg for arg in args)
     return _call_exposed(f, *args, **kwargs)

@@ -25,12 +25,13 @@ from gradrules.errors import (
     package_of,
     user_place,
 )
-from gradrules.overdubbing.contents import boxes_in, opaque
+from gradrules.overdubbing.contents import boxes_in, check_keeper, opaque
 from gradrules.overdubbing.following import INERT
 from gradrules.overdubbing.libraries import public_name
 from gradrules.overdubbing.promotion import twins_inside, writable
 from gradrules.overdubbing.subclasses import bare
 
+_FOREIGN = ("ctypes", "_ctypes", "_cffi_backend")
 # Through these, an object's numbers could be read without a call or an attribute that we see.
 _OUTLETS = (
     *("__iter__", "__getitem__", "__array__", "__array_interface__", "__buffer__", "__float__"),
@@ -93,7 +94,7 @@ def tied(result: object, boxes: list[Any], message: str) -> Any:
 def _mark(value: object, boxes: list[Any], message: str) -> None:
     """Have all that is later read from an object count as compiled code's result."""
     if id(value) not in opaque:
-        is_foreign = package_of(type(value)) in ("ctypes", "_ctypes", "_cffi_backend", "decimal")
+        is_foreign = package_of(type(value)) in (*_FOREIGN, "decimal")
         if is_foreign or any(hasattr(type(value), name) for name in _OUTLETS):
             raise OpaqueError(message)
         trace = min((box._trace for box in boxes), key=lambda trace: trace.level)
@@ -111,8 +112,12 @@ def read_opaque(owner: object, name: str) -> object:
 
 def call_compiled(f: Function, owner: object, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`owner` is the object whose method it is, if any."""
+    for value in (owner, *args, *kwargs.values()):
+        check_keeper(value)
     boxes = boxes_in(args, kwargs) + opaque.get(id(owner), (None, []))[1]
     has_opaque = any(id(value) in opaque for value in (owner, *args, *kwargs.values()))
+    if any(map(is_tracked, boxes)) and package_of(type(f)) in _FOREIGN:  # it takes raw pointers
+        raise OpaqueError(_obstacle(f, "it is compiled"))
     is_scipys = "scipy" in (package_of(f), package_of(type(owner)))
     if not boxes or not (has_opaque or is_scipys):
         try:

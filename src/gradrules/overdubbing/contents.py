@@ -1,5 +1,7 @@
 """Whether a call has anything to do with tracked values, wherever its arguments keep them."""
 
+import functools
+import gc
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -8,8 +10,9 @@ import numpy as np
 from gradrules.core.levels import Box
 from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import instance_dict, load, slots_of
+from gradrules.errors import EscapeError, package_of
 from gradrules.overdubbing.following import CONTAINERS, INERT, items_of
-from gradrules.overdubbing.promotion import twin_of
+from gradrules.overdubbing.promotion import twin_of, twins
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 _EMPTY = INERT - {np.ndarray, TrackedArray, TrackedScalar}
@@ -62,3 +65,32 @@ def _attributes(value: object) -> list[object]:
 
 def is_involved(*values: object) -> bool:
     return bool(boxes_in(*values, first=True))
+
+
+def check_keeper(value: Any) -> None:
+    """Refuse an object that reads a filled array through a pointer or a view of its own."""
+    kind: Any = type(value)
+    if not twins or not _keeps_unseen(kind):
+        return
+    if kind is memoryview or kind is np.nditer:
+        kept = [value.obj] if kind is memoryview else value.operands
+    elif package_of(kind) == "pandas":
+        kept = [block.values for block in getattr(getattr(value, "_mgr", None), "blocks", ())]
+    else:
+        kept = gc.get_referents(value)
+    if any(type(array) is np.ndarray and twin_of(array) is not array for array in kept):
+        raise EscapeError(
+            f"this {kind.__name__} shares its memory with an array that has since been filled with "
+            "tracked values. Make it after the array is filled."
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _keeps_unseen(kind: Any) -> bool:
+    if kind in (memoryview, np.nditer) or issubclass(kind, np.ndarray):
+        return not issubclass(kind, np.ndarray)
+    if package_of(kind) == "pandas":
+        return kind.__name__ in ("Series", "DataFrame")
+    return any(
+        "__pyx_vtable__" in vars(base) or "__reduce_cython__" in vars(base) for base in kind.__mro__
+    )

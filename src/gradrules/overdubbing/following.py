@@ -234,9 +234,10 @@ def _begin() -> None:
 
 def _undo_later() -> None:
     with _lock:
-        if traces := tuple(live_traces):
-            min(traces, key=lambda trace: trace.level).at_end.append(_undo_later)
-            return
+        for trace in sorted(live_traces.copy(), key=lambda trace: trace.level):
+            trace.at_end.append(_undo_later)
+            if trace in live_traces:  # another thread's may just have ended
+                return
         while _undoing:
             _undoing[-1]()
             _undoing.pop()

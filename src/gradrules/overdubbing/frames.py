@@ -227,6 +227,7 @@ def _changed(original: Any, found: Any, plain: Any, what: str) -> None:
             raise UnsupportedError(f"{what} with a column of another dtype")
         original._data, original._labels = labelled(new)._data, labelled(new)._labels
     elif has_labels(original):
+        original._update_inplace(_as_objects(found))
         _hold(original)
 
 
@@ -250,7 +251,7 @@ class Both:
     def __setitem__(self, key: object, value: object) -> None:
         if not is_frame(getattr(self._objects, "obj", None)):
             raise UnsupportedError(f"assigning through {self._what}")
-        set_through(self._objects, key, value)
+        set_through(self._objects.obj, self._objects.name, key, value)
 
     def __iter__(self) -> Any:
         return iter(call_pandas(list, self._what, self))
@@ -313,13 +314,12 @@ def _with_scope(name: str, args: Sequence[object], kwargs: dict[str, Any]) -> di
     return kwargs | {"local_dict": {n: scope[n] for n in re.findall(r"\w+", text) if n in scope}}
 
 
-def set_through(indexer: Any, key: object, value: object) -> None:
-    """`frame.loc[key] = value`, for a frame of pandas' own."""
-    data = indexer.obj
-    objects = data.astype(object)
-    getattr(objects, indexer.name)[_each(_as_objects, key)] = _as_objects(twin_or_self(value))
-    plain = _as_plain(data)
-    getattr(plain, indexer.name)[_each(_as_plain, key)] = _as_plain(twin_or_self(value))
+def set_through(data: Any, indexer: str | None, key: object, value: object) -> None:
+    """`data.loc[key] = value` or `series[key] = value`, for an object of pandas' own."""
+    objects, plain = _as_objects(data).astype(object), _as_plain(data)
+    for copy, convert in ((plain, _as_plain), (objects, _as_objects)):
+        target = copy if indexer is None else getattr(copy, indexer)
+        target[_each(convert, key)] = _each(convert, value)
     if data.ndim == 2:
         for i in range(objects.shape[1]):
             if not _boxes(objects.iloc[:, i]):

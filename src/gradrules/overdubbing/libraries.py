@@ -32,6 +32,8 @@ def is_solver(value: Any) -> bool:
 def is_followed_library(value: object) -> bool:
     """Whether a function or a class is followed when it is given tracked values."""
     module = module_of(value)
+    if module in ("numpy._core.records", "numpy.rec", "numpy.lib.recfunctions"):
+        return False  # a field can hold tracked values only as objects, which these then make
     if isinstance(value, type) and module.startswith("scipy.sparse"):
         return False  # its tracked form is a class of our own
     return module.partition(".")[0] in ("numpy", "scipy", *STANDARD) and not is_solver(value)

@@ -26,7 +26,7 @@ from gradrules.core.operation import NO_MATCH, operation, traits_of
 from gradrules.core.values import Function
 from gradrules.errors import PACKAGE, name_of, package_of
 from gradrules.overdubbing import subclasses
-from gradrules.overdubbing.contents import is_involved
+from gradrules.overdubbing.contents import check_keeper, is_involved
 from gradrules.overdubbing.following import INERT, followed, meet, meet_class
 from gradrules.overdubbing.leftovers import check_recall, left
 from gradrules.overdubbing.promotion import (
@@ -125,6 +125,8 @@ def _is_foreign(value: object) -> bool:
 
 
 def _with_objects(f: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: list[Any]) -> object:
+    for leaf in leaves:
+        check_keeper(leaf)
     objects = list(filter(_is_foreign, leaves))
     is_dispatcher = type(f) is DISPATCHER
     protocol = "__array_function__" if is_dispatcher else "__array_ufunc__"

@@ -69,7 +69,7 @@ def _with_objects(name: str, python: Function, a: Any, b: Any) -> object:
                 meet((a, b))
                 return python(twins_inside(a), twins_inside(b))
         elif type(other) not in INERT:
-            meet_class(type(other))
+            runtime.used(other)
             if (result := _by_rule(name, mine, other, other is a)) is not NotImplemented:
                 return result
     if is_subclassed(a) or is_subclassed(b):

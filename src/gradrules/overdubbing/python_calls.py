@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -21,7 +22,7 @@ from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.following import INERT, meet, meet_class
 from gradrules.overdubbing.leftovers import storing_in, storing_on
-from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside
+from gradrules.overdubbing.promotion import twin_or_self, twins_inside
 from gradrules.overdubbing.syntax import runtime
 from gradrules.overdubbing.text import check_key, shown, texts
 from gradrules.tracked import TrackedArray, TrackedScalar
@@ -56,15 +57,39 @@ _SHALLOW = {
         property,
     )
 }
-_ITERATE = {
-    id(f)
-    for f in (
-        *(enumerate, zip, iter, map, filter, list, tuple, set, frozenset, sorted, any, all, deque),
-        *(sum, min, max, functools.reduce),
-    )
-}
 # They take the items of an iterable as operands.
-_COMBINE = {id(f) for f in (sum, min, max, math.prod, itertools.accumulate, any, all, sorted)}
+# They pass on the items of their iterables, and use none.
+_PASS_ON = {
+    *map(id, (enumerate, zip, iter, map, filter, list, tuple, dict, deque, functools.reduce)),
+    *(
+        id(f)
+        for f in vars(itertools).values()
+        if f not in (itertools.accumulate, itertools.groupby)
+    ),
+}
+# They take the items of their one iterable as operands.
+_COMBINE = set(
+    map(
+        id,
+        (
+            min,
+            max,
+            math.prod,
+            any,
+            all,
+            sorted,
+            set,
+            frozenset,
+            itertools.accumulate,
+            itertools.groupby,
+        ),
+    )
+)
+_CALLBACK_POSITIONS = {
+    **dict.fromkeys(map(id, (map, filter, functools.reduce, itertools.starmap)), 0),
+    **dict.fromkeys(map(id, (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)), 0),
+    **dict.fromkeys(map(id, (itertools.accumulate, itertools.groupby)), 1),
+}
 _OPERATOR_NODES = {
     **{"add": "Add", "sub": "Sub", "mul": "Mult", "matmul": "MatMult", "truediv": "Div"},
     **{"floordiv": "FloorDiv", "mod": "Mod", "pow": "Pow", "lshift": "LShift", "rshift": "RShift"},
@@ -110,7 +135,9 @@ def adapted(f: Any) -> Function | None:
             return functools.partial(_call_container_method, f)
         if f.__name__ in ("__setattr__", "__getattribute__", "__new__", "__init_subclass__"):
             return functools.partial(_call_on_object, f)
-        if type(f.__self__) in (str, bytes) or f.__self__ is itertools.chain:
+        if f.__self__ is itertools.chain:
+            return lambda parts: f(map(runtime.iterable, runtime.iterable(parts)))
+        if type(f.__self__) in (str, bytes):
             return functools.partial(_call, f)
     elif kind is types.WrapperDescriptorType and f.__objclass__ in (object, type):
         return functools.partial(_call_on_object, f)
@@ -146,55 +173,49 @@ def _call_for_text(f: Function, /, *args: object, **kwargs: object) -> object:
 
 
 def _callback(value: Any) -> object:
-    """For C to call. A Python function is diverted instead, unless it has a rule."""
-    if not callable(value) or type(value) in INERT - {np.ufunc}:
+    """For C to call."""
+    if not callable(value):
         return value
     return lambda *args, **kwargs: runtime.resolve(value)(*args, **kwargs)
 
 
 def _call(f: Any, /, *args: Any, **kwargs: Any) -> object:
-    if not kwargs and not twins and _SCALARS.issuperset(map(type, args)):
+    if not kwargs and _SCALARS.issuperset(map(type, args)):
         return f(*args)
     given = list(args)
-    if (
-        id(f) in _ITERATE
-        or "itertools" in (package_of(f), package_of(getattr(f, "__self__", None)))
-        or f is math.prod
-    ):
-        for i, arg in enumerate(given):
-            if (
-                callable(arg)
-                and _CALLBACK_POSITIONS.get(id(f), -1) == i
-                and (f is not iter or given[1:])
-            ):
-                given[i] = _callback(arg)
-            elif (i == 0 or f is not sum) and not (f in (min, max) and given[1:]):
-                given[i] = runtime.iterable(arg) if i or f is not iter or not given[1:] else arg
-        if getattr(f, "__self__", None) is itertools.chain:
-            given[0] = map(runtime.iterable, given[0])
-    kwargs = {k: _callback(v) if k in ("key", "func") else v for k, v in kwargs.items()}
-    is_lazy = id(f) in _LAZY
-    meet([type(arg) for arg in given] if is_lazy else (given, kwargs))
-    if (
-        id(f) in _COMBINE
-        and twins
-        and given
-        and "key" not in kwargs
-        and (f is sum or not given[1:])
-    ):
-        given[0] = map(twins_inside, given[0])
-    if f is dict and given:
-        given[0] = twin_or_self(given[0])
-    if not is_lazy and f not in (list, tuple, dict):
-        given = [twin_or_self(arg) if id(f) in _ITERATE else twins_inside(arg) for arg in given]
+    position = 0 if f is iter and args[1:] else _CALLBACK_POSITIONS.get(id(f), len(args))
+    if position < len(args):
+        given[position] = _callback(args[position])
+    if f is not dict:
+        kwargs |= {name: _callback(kwargs[name]) for name in kwargs.keys() & {"key", "func"}}
+        if key := kwargs.get("key"):
+            kwargs["key"] = lambda item: _as_operand(key(item))
+    if id(f) in _PASS_ON:
+        count = {id(functools.reduce): 2, id(itertools.repeat): 0}.get(id(f), len(given))
+        given[:count] = map(runtime.iterable, given[:count])
+    elif id(f) in _COMBINE and args and not (f in (min, max) and args[1:]):
+        items = runtime.iterable(args[0])
+        given[0] = items if kwargs.get("key") else map(_as_operand, items)
+    else:
+        given = list(map(_as_operand, given))
     return f(*given, **kwargs)
 
 
-def _sum(items: Any, /, start: object = 0) -> object:
-    items = list(runtime.iterable(items))
-    if _SCALARS.issuperset(map(type, items)):
-        return sum(items, twin_or_self(start))
-    return functools.reduce(runtime.Add, items, start)
+def _as_operand(value: object) -> object:
+    if type(value) in _SCALARS:
+        return value
+    meet((value,))
+    return twins_inside(value)
+
+
+def _sum(items: Any, /, start: Any = 0) -> object:
+    """Each array is added as it comes, since a generator may refill it."""
+    for is_scalar, run in itertools.groupby(runtime.iterable(items), lambda x: type(x) in _SCALARS):
+        if is_scalar and type(start) in _SCALARS:
+            start = sum(run, start)  # Python's own is compensated
+        else:
+            start = functools.reduce(runtime.Add, run, start)
+    return start
 
 
 def _call_container_method(f: Any, /, *args: Any, **kwargs: Any) -> object:
@@ -266,6 +287,13 @@ def _from_buffer(
     return subclasses.viewed(np.reshape(data.ravel("A"), shape, order=order or "C"), cls)
 
 
+class _Suppress(contextlib.suppress):
+    def __exit__(self, *error: Any) -> bool:
+        if is_caught := super().__exit__(*error):
+            runtime.handling()
+        return is_caught
+
+
 def _dir(*value: object) -> list[str]:
     return dir(*map(runtime.used, value)) if value else sorted(outside_frame().f_locals)
 
@@ -312,12 +340,6 @@ def _reversed(value: Any, /) -> object:
 
 
 _SCALARS = {float, int, bool, str, np.float64, TrackedScalar}
-_LAZY = {id(f) for f in (enumerate, zip, iter, map, filter, itertools.islice)}
-_CALLBACK_POSITIONS = {
-    **{id(f): 0 for f in (map, filter, iter, functools.reduce, itertools.starmap)},
-    **{id(f): 0 for f in (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)},
-    **{id(f): 1 for f in (itertools.accumulate, itertools.groupby)},
-}
 _STORING = {
     *("append", "appendleft", "extend", "extendleft", "insert", "update", "setdefault"),
     *("__setitem__", "__iadd__", "__ior__", "__init__"),
@@ -328,6 +350,8 @@ _OWN: dict[int, Function] = {
     id(next): _next,
     id(type): _type,
     id(sum): _sum,
+    id(contextlib.suppress): _Suppress,
+    id(bool): lambda value=False, /: bool(runtime.used(value)),
     id(hasattr): _hasattr,
     id(dir): _dir,
     id(reversed): _reversed,

@@ -33,7 +33,7 @@ from gradrules.errors import (
 from gradrules.overdubbing import frames, subclasses
 from gradrules.overdubbing.calls import resolve
 from gradrules.overdubbing.compiled import read_opaque
-from gradrules.overdubbing.contents import is_involved, opaque
+from gradrules.overdubbing.contents import check_keeper, is_involved, opaque
 from gradrules.overdubbing.following import INERT, meet, meet_class, met
 from gradrules.overdubbing.leftovers import storing_in, storing_on
 from gradrules.overdubbing.libraries import is_followed_library
@@ -81,6 +81,8 @@ def used(value: Any) -> Any:
         if id(kind) not in met or (issubclass(kind, type) and id(value) not in met):
             meet_class(value if issubclass(kind, type) else kind)
             meet_class(kind)
+        if twins:
+            check_keeper(value)
         if kind is defaultdict:
             meet((value.default_factory,))
         if twins and subclasses.has_twin(value):
@@ -232,8 +234,10 @@ def set_item(container: Any, key: Any, value: Any) -> None:
             f"a tracked value cannot be written into a {kind.__name__}. Collect the "
             "entries in lists, and build it with coo_array((values, (rows, columns)))."
         )
-    elif package_of(kind) == "pandas" and hasattr(container, "obj") and frames.involves(value):
-        frames.set_through(container, key, value)
+    elif package_of(kind) == "pandas" and kind.__name__ == "Series" and frames.involves(value):
+        frames.set_through(container, None, key, value)
+    elif package_of(kind) == "pandas" and not has_labels(container) and frames.involves(value):
+        frames.set_through(container.obj, container.name, key, value)
     elif kind is list and type(key) is slice:
         storing_in(container)
         container[key] = iterable(value)
