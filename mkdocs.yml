@@ -24,6 +24,7 @@ nav:
       - Rules in full: rules.md
       - Ready-made rules: ready-made.md
       - Checking: checking.md
+      - Warnings: warnings.md
       - Shipping rules: package-authors.md
       - Bridges: bridges.md
   - Look-up:

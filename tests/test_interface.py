@@ -70,6 +70,7 @@ MODULES = {
         "GradRulesError": "message",
         "AmbiguousRuleError": "message",
         "DerivativeWarning": None,
+        "StaleWarning": None,
         "EscapeError": "message",
         "NoRuleError": "message",
         "SignatureError": "message",

@@ -22,6 +22,7 @@ from gradrules.errors import (
     GradRulesError,
     NoRuleError,
     SignatureError,
+    StaleWarning,
     TangentError,
 )
 from gradrules.operators.api import (
@@ -73,6 +74,7 @@ __all__ = [
     "SecondOrder",
     "SignatureError",
     "Sparse",
+    "StaleWarning",
     "TangentError",
     "Thunk",
     "Tracked",

@@ -5,9 +5,10 @@ import os
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 PACKAGE = __name__.partition(".")[0]
 RUNTIME = f"{PACKAGE}._runtime"  # the module of the helpers that rewritten code calls
@@ -58,17 +59,35 @@ def _users_file(module: object, path: str) -> str | None:
     return os.path.basename(path)
 
 
-def user_line() -> str:
-    """The innermost line on the stack that the user wrote, as `model.py:41`."""
+class Site(NamedTuple):
+    """A line of code. As text it is `model.py:41`."""
+
+    path: str
+    line: int
+    scope: dict[str, Any]  # the globals, where `warnings` notes what it has shown
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.path)}:{self.line}" if self.path else "an unknown line"
+
+    def __hash__(self) -> int:
+        return hash(self[:2])
+
+
+def user_site() -> Site:
+    """The innermost line on the stack that the user wrote."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if file := _users_file(frame.f_globals.get("__name__"), frame.f_code.co_filename):
-            return f"{file}:{frame.f_lineno}"
+        if _users_file(frame.f_globals.get("__name__"), frame.f_code.co_filename):
+            return Site(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
         frame = frame.f_back
     for frame in stack():  # the whole program is installed
         if frame_package(frame) not in _NOT_THE_USERS:
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    return "an unknown line"
+            return Site(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+    return Site("", 0, {})
+
+
+def user_line() -> str:
+    return str(user_site())
 
 
 def user_place(frames: Iterable[tuple[FrameType, int]] = ()) -> str:
@@ -184,3 +203,21 @@ class MissingExtraError(GradRulesError, ImportError):
 
 class DerivativeWarning(RuntimeWarning):
     """The result is the derivative of the path that ran, and may not be the function's."""
+
+
+class StaleWarning(RuntimeWarning):
+    """Something that a prepared function read has changed since it was traced."""
+
+
+class Notice(NamedTuple):
+    """A warning, which a replay can give again."""
+
+    message: str
+    site: Site
+    category: type[Warning] = DerivativeWarning
+
+    def issue(self) -> None:
+        """At the user's line, so that the default filter shows it once for each."""
+        path, line, scope = self.site
+        module, shown = str(scope.get("__name__")), scope.setdefault("__warningregistry__", {})
+        warnings.warn_explicit(self.message, self.category, path, line, module, shown)

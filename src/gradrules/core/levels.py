@@ -24,6 +24,7 @@ from gradrules.errors import (
     EscapeError,
     GradRulesError,
     NoRuleError,
+    Notice,
     describe,
     outside_frame,
     overdub_advice,
@@ -231,6 +232,15 @@ class Recorder(Trace):
 
     differentiates = False
     records = True
+    checks = False  # its program is replayed by `prepare`, which traces again if a check turns out
+
+    def retell(self, notice: Notice) -> None:
+        """Have each replay of this trace give a warning."""
+        raise NotImplementedError
+
+    def check(self, condition: Box) -> bool:
+        """`release`, for a decision that no result depends on, but only whether to warn."""
+        raise NotImplementedError
 
     def mark(self) -> int:
         """The present place in the program."""

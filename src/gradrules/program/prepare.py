@@ -67,6 +67,7 @@ class Variant:
         }
         self.checked = -1  # the count of declarations at which it was last seen to be current
         self.catches_errors = tracer.catches_errors
+        self.notices = list(tracer.notices.values())
         self.strides = _layout(inputs) if tracer.layout_matters else None
 
     def is_current(self) -> bool:
@@ -78,7 +79,7 @@ class Variant:
 
     def decisions(self) -> Counter[str]:
         """The user's lines where replay may miss."""
-        return Counter(step.line for step in self.program.steps if step.op is guard)
+        return Counter(step.line for step in self.program.steps if step.op is guard and step.line)
 
 
 def _layout(inputs: list[Any]) -> list[Any]:
@@ -160,6 +161,8 @@ class Prepared(Transformed, Generic[P, R]):
                 if variant.catches_errors:
                     continue
                 raise
+            for notice in variant.notices:
+                notice.issue()
             if variant is not variants[0]:
                 self._variants[key] = [variant, *[v for v in variants if v is not variant]]
             break
@@ -217,7 +220,7 @@ class Prepared(Transformed, Generic[P, R]):
             return traced_result
 
     def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Tracer, Any]:
-        with Tracer() as tracer:
+        with Tracer(checks=True) as tracer:
             program, result = record(tracer, self._function, args, kwargs)
         return program, tracer, map_leaves(_plain_copy, result)
 

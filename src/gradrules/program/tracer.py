@@ -22,7 +22,15 @@ from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation
 from gradrules.core.snapshots import identical, snapshot
 from gradrules.core.values import Function, Plain
 from gradrules.custom.foreign import call_plain
-from gradrules.errors import ArgumentError, EscapeError, is_ours, outside_frame, stack, user_line
+from gradrules.errors import (
+    ArgumentError,
+    EscapeError,
+    Notice,
+    is_ours,
+    outside_frame,
+    stack,
+    user_line,
+)
 from gradrules.program.ir import Block, Result, Step, Var, guard, identity, is_traceable
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
@@ -34,8 +42,10 @@ _RESULTS = (Box, np.ndarray, np.generic, numbers.Number, str, bytes, type(None),
 
 
 class Tracer(Recorder):
-    def __init__(self) -> None:
+    def __init__(self, checks: bool = False) -> None:
         super().__init__()
+        self.checks = checks
+        self.notices: dict[tuple[str, str], Notice] = {}
         self.inputs: list[Var] = []
         self.steps: list[Step] = []
         self.consulted: dict[Operation, int] = {}  # with the version that was first seen
@@ -250,15 +260,23 @@ class Tracer(Recorder):
             self._add(step)
         return box._value
 
+    def retell(self, notice: Notice) -> None:
+        self.notices[notice.message, notice.site.path] = notice
+
+    def check(self, condition: Box) -> bool:
+        if condition._node not in self._guards:  # it has no line, as it is not the user's decision
+            self._add(Step(guard, (condition._node, condition._value), {}, ())).keep = True
+        return bool(condition._value)
+
     def mark(self) -> int:
         return len(self.steps)
 
     def guarded_since(self, mark: int) -> bool:
-        return any(step.op is guard and step.keep for step in self.steps[mark:])
+        return any(step.op is guard and step.keep and step.line for step in self.steps[mark:])
 
     def discard_since(self, mark: int) -> None:
         for step in self.steps[mark:]:
-            if step.op is guard and step.keep:
+            if step.op is guard and step.keep and step.line:
                 del self._guards[step.args[0]]
             step.keep = False
 
