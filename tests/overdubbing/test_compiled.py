@@ -165,3 +165,8 @@ def test_a_float_is_pythons():
 
     found = gr.gradient(gr.overdub(f))(X)
     assert found.tolist() == pytest.approx([0.5 / math.sqrt(X[0]), 0, 0])
+
+
+def test_a_primitive_of_a_builtin_leaves_the_builtin_alone():
+    gr.primitive(abs)
+    assert gr.gradient(gr.overdub(lambda x: abs(x)))(-2.0) == -1

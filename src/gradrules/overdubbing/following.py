@@ -65,7 +65,7 @@ def has_rules(f: object) -> bool:
     """Whether calls of it go to rules that a user declared, or that its package ships."""
     op = find_operation(f)
     if op is not None and isinstance(op.rules, RuleSet) and not op.is_numpy:
-        return bool(op.rules.rules) or not op.needs_wrapper
+        return bool(op.rules.rules) or not (op.needs_wrapper or package_of(f) == "builtins")
     return is_users(f) and undeclared(f) is not None
 
 
