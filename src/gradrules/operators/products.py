@@ -44,12 +44,15 @@ class Recording:
             for value in self.inputs.values:
                 self._sources.append(node := Node(value))
                 boxes.append(box(value.copy("K"), tape, node))
+            if not transposes:
+                tape.watch(self.inputs.values, self._sources)
             result = as_output(f(self.inputs.replaced(boxes)), f)
             for value in result.values:
                 self._targets.append(value._node if tape.owns(value) else None)
             self.outputs = result.opened(tape)
         self.value = self.outputs.replaced(self.outputs.values)
         self.tape = tape
+        tape.settle(self._targets)
 
     def sweep(
         self, cotangents: Parts, masked: bool, zeros_drop: bool = False, size: int | None = None
@@ -97,7 +100,9 @@ def push(f: Unary, x: Any, tangents: Parts, size: int | None = None) -> tuple[An
         with Dual() as dual:
             pairs = zip(inputs.values, seeds, strict=True)
             boxes = [box(value.copy("K"), dual, _like(seed, value)) for value, seed in pairs]
+            dual.watch(inputs.values, seeds)
             result = as_output(f(inputs.replaced(boxes)), f)
+            dual.settle(result.values)
             found = dual.tangents(result.values)
             values.append(untracked(result.replaced(result.values), dual))
         for tangent in found:

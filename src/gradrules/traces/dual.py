@@ -9,13 +9,13 @@ import numpy as np
 
 from gradrules.arrays.views import assign, is_view_of, was_written
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Trace
 from gradrules.core.linear_maps import CorePullback, Derivative, UserCall
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import Spec, project, spread
 from gradrules.errors import EscapeError, NoRuleError
 from gradrules.traces.sweep import Node, Sums
+from gradrules.traces.ties import Watchful
 from gradrules.traces.transpose import transpose
 from gradrules.tracked import box
 
@@ -27,7 +27,7 @@ class Undefined:
         self.error = error
 
 
-class Dual(Trace):
+class Dual(Watchful):
     """A box's node is its tangent: of its value's shape and dtype, None for zero, or Undefined."""
 
     mode = "forward"

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradrules.arrays.views import assign
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, Trace, decide
+from gradrules.core.levels import Box, decide
 from gradrules.core.linear_maps import Derivative, UserCall
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_inexact
@@ -32,6 +32,7 @@ from gradrules.traces.sweep import (
     Sweep,
     Write,
 )
+from gradrules.traces.ties import Watchful
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
 _ARRAY, _DOUBLE = np.ndarray, np.float64
@@ -39,7 +40,7 @@ _UNREAD = [(None,) * count for count in range(3)]
 _SCALARS = {TrackedScalar, float, int, _DOUBLE}
 
 
-class Tape(Trace):
+class Tape(Watchful):
     def __init__(self, sweeps_once: bool = False) -> None:
         super().__init__()
         self.entries: list[Entry] = []
