@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import shutil
@@ -128,7 +129,9 @@ def test_a_file_in_the_folders_place(blocked, compiles, tmp_path):
     file = tmp_path / blocked
     file.parent.mkdir(mode=0o700, exist_ok=True)
     file.write_text("mine")
-    assert [compiles(), compiles()] == [True, True]
+    with pytest.warns(RuntimeWarning, match="is ignored .*File exists") as told:
+        assert [compiles(), compiles()] == [True, True]
+    assert len(told) == 1
     assert file.read_text() == "mine"
 
 
@@ -145,7 +148,8 @@ def test_a_read_only_cache_is_still_read(compiles, cache, monkeypatch):
 
     for name in ("mkdir", "utime"):  # permissions would not stop root
         monkeypatch.setattr(os, name, refusing(getattr(os, name)))
-    assert [compiles(), compiles(8), compiles(8)] == [False, True, True]
+    with pytest.warns(RuntimeWarning, match="for new code: Read-only"):
+        assert [compiles(), compiles(8), compiles(8)] == [False, True, True]
 
 
 def test_a_full_cache_keeps_no_half_written_file(compiles, cache, monkeypatch):
@@ -155,7 +159,8 @@ def test_a_full_cache_keeps_no_half_written_file(compiles, cache, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "write_bytes", write_half)
-    assert compiles()
+    with pytest.warns(RuntimeWarning, match="No space"):
+        assert compiles()
     assert not list(cache.iterdir())
 
 
@@ -202,7 +207,8 @@ def test_nothing_is_loaded_from_where_others_can_write(height, mode, compiles, c
     compiles()
     [library] = cache.iterdir()
     [library, *library.parents][height].chmod(mode)
-    assert compiles()
+    with pytest.warns(RuntimeWarning, match="can write to") if height else contextlib.nullcontext():
+        assert compiles()
 
 
 def test_only_a_parent_may_be_sticky_and_shared(compiles, cache):
@@ -210,7 +216,8 @@ def test_only_a_parent_may_be_sticky_and_shared(compiles, cache):
     cache.parent.chmod(0o1777)
     assert not compiles()
     cache.chmod(0o1777)
-    assert compiles()
+    with pytest.warns(RuntimeWarning, match="can write to"):
+        assert compiles()
 
 
 def test_a_link_is_judged_by_where_it_leads(compiles, cache, tmp_path, monkeypatch):
@@ -219,14 +226,16 @@ def test_a_link_is_judged_by_where_it_leads(compiles, cache, tmp_path, monkeypat
     monkeypatch.setenv("GRADRULES_CACHE_DIR", str(tmp_path / "link"))
     assert not compiles()
     cache.parent.chmod(0o777)
-    assert compiles()
+    with pytest.warns(RuntimeWarning, match="can write to"):
+        assert compiles()
 
 
 def test_another_users_cache_is_not_loaded(compiles, monkeypatch):
     compiles()
     other = os.geteuid() + 1
     monkeypatch.setattr(os, "geteuid", lambda: other)
-    assert compiles()
+    with pytest.warns(RuntimeWarning, match="can write to"):
+        assert compiles()
 
 
 def test_the_cache_drops_the_least_recently_used(compiles, cache, monkeypatch):

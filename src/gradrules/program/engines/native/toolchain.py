@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gradrules.errors import CompileError
+from gradrules.errors import CompileError, Notice, user_site
 
 # No -ffast-math, and no fused multiply-add: NaN, infinity and rounding must be NumPy's.
 _ALWAYS = "-shared -fPIC -O2 -ffp-contract=off -fwrapv -fno-math-errno -fno-strict-aliasing".split()
@@ -71,17 +71,27 @@ def _processor() -> str:
 
 
 def _cache_folder() -> Path | None:
-    """None unless the folder can be had, and no other user can put code into it."""
+    """None, with a warning, unless the folder can be had and no other user can put code into it."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradrules")
+    folder = Path(os.environ.get("GRADRULES_CACHE_DIR") or default)
     try:
-        chosen = os.environ.get("GRADRULES_CACHE_DIR")
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradrules")
-        folder = Path(chosen or default).expanduser().resolve()
-        for parent in reversed(folder.parents):
-            if not _protects_contents(_made(parent)):
-                return None
-        return folder if _is_private(_made(folder)) else None
-    except (OSError, RuntimeError, AttributeError):  # no home folder; no user ids on Windows
+        folder = folder.expanduser().resolve()
+        for part in (*reversed(folder.parents), folder):
+            if not (_is_private if part == folder else _protects_contents)(_made(part)):
+                raise PermissionError(f"the group or another user can write to {part}")
+    except (OSError, RuntimeError, AttributeError) as error:  # no home; no user ids on Windows
+        _warn_of_cache(folder, str(error))
         return None
+    return folder
+
+
+@functools.cache  # once in a process
+def _warn_of_cache(folder: Path, reason: str) -> None:
+    message = (
+        f"the cache folder {folder} is ignored ({reason}), so each process compiles again. Set "
+        "$GRADRULES_CACHE_DIR to a folder of your own, or run chmod go-w on one that is shared."
+    )
+    Notice(message, user_site(), RuntimeWarning).issue()
 
 
 def _made(folder: Path) -> os.stat_result:
@@ -139,14 +149,14 @@ def _build(source: str, compiler: list[str], folder: Path | None, name: str) -> 
 def _keep(library: Path, path: Path) -> ctypes.PyDLL | None:
     """Put a library into the cache in one step."""
     code = library.read_bytes()
-    with (
-        contextlib.suppress(OSError),
-        tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=path.parent) as work,
-    ):
-        draft = Path(work, path.name)
-        draft.write_bytes(code + hashlib.sha256(code).digest())
-        draft.chmod(0o600)
-        draft.replace(path)
+    try:
+        with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=path.parent) as work:
+            draft = Path(work, path.name)
+            draft.write_bytes(code + hashlib.sha256(code).digest())
+            draft.chmod(0o600)
+            draft.replace(path)
+    except OSError as error:
+        _warn_of_cache(path.parent, f"for new code: {error.strerror}")
     _trim(path)
     return _open(path)
 
