@@ -1,8 +1,10 @@
 """What a pullback is shown."""
 
+import array
 import ctypes
 import threading
 import types
+from collections import OrderedDict, deque
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 import gradrules as gr
+from gradrules.core.telling import gathering
 
 X = np.array([1.0, 2.0])
 SCALE = 0.0
@@ -186,3 +189,139 @@ def test_an_output_that_is_replaced_gets_what_the_pullback_writes():
     pullback = gr.vjp(tapped, 1.0)[1]
     sink = {}
     assert pullback(3.0) == (3,) and sink == {"g": 3}
+
+
+@pytest.mark.parametrize("item", [np.array, tuple, list, lambda s: float(s[0])])
+@pytest.mark.parametrize("held", [False, True])
+@pytest.mark.parametrize(
+    "make", [dict, OrderedDict, lambda: [None] * 3, lambda: [np.zeros(1) for _ in range(40)]]
+)
+def test_an_item_that_is_replaced(make, held, item):
+    state = make()
+    owner = types.SimpleNamespace(state=state)
+    read = (lambda: owner.state[2]) if held else (lambda: state[2])
+
+    @gr.grad
+    def square(x):
+        state[2] = item(np.ravel(2 * x))
+        return x * x, lambda g: (g * np.ravel(read())[0],)
+
+    gradient = gr.gradient(lambda x: square(square(x)))
+    assert gradient(2.0) == 32 and np.ravel(state[2])[0] == 8
+    assert gr.derivative(lambda x: square(square(x)))(3.0) == 108
+
+
+@pytest.mark.parametrize("make", [list, deque, lambda: deque(maxlen=1)])
+def test_the_last_item_of_a_growing_sequence(make):
+    history = make()
+    assert squared_twice(lambda: history[-1], history.append) == [4, 32]
+    assert history[-1].tolist() == [2, 8]
+
+
+def test_a_stack_and_a_dict_that_the_pullback_empties():
+    stack, saved = [], {}
+    assert squared_twice(stack.pop, stack.append) == [4, 32]
+    assert squared_twice(lambda: saved.pop("s"), lambda s: saved.update(s=s)) == [4, 32]
+    assert not stack and not saved
+
+
+def test_a_set_that_is_refilled():
+    active = set()
+
+    @gr.grad
+    def relu(x):
+        active.clear()
+        active.update(np.flatnonzero(x > 0).tolist())
+        return np.maximum(x, 0), lambda g: (g * [i in active for i in range(2)],)
+
+    found = gr.gradient(lambda x: np.sum(relu(x - 1.5) + relu(1.5 - x)))(X)
+    assert found.tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_what_a_pullback_writes_to_a_container_goes_on(held):
+    state, log = {"calls": 0}, []
+    owner = types.SimpleNamespace(state=state, log=log)
+
+    def count(state, log, name):
+        state["calls"] += 1
+        log.extend([name])
+
+    def slope(state, log):
+        count(state, log, "back")
+        state["total"] = state.get("total", 0.0) + 0.5
+        return state["slope"]
+
+    def store(s):
+        count(state, log, "forth")
+        state["slope"] = s
+
+    read = (lambda: slope(owner.state, owner.log)) if held else (lambda: slope(state, log))
+    assert squared_twice(read, store) == [4, 32]
+    assert (state["calls"], state["total"], log) == (4, 1, ["forth", "forth", "back", "back"])
+
+
+@pytest.mark.parametrize("yes, no", [(True, False), ("T", "N"), (1.0, None), ([1], [])])
+@pytest.mark.parametrize("as_item", [False, True])
+def test_a_flag_that_the_rule_sets(yes, no, as_item):
+    state, items = types.SimpleNamespace(), {}
+
+    @gr.grad
+    def magnitude(x):
+        state.negative = items["negative"] = yes if x < 0 else no
+        if as_item:
+            return abs(x), lambda g: (-g if items["negative"] == yes else g,)
+        return abs(x), lambda g: (-g if state.negative == yes else g,)
+
+    assert gr.gradient(lambda x: magnitude(x) + 2 * magnitude(-x))(1.0) == 3
+    pullback = gr.vjp(magnitude, 1.0)[1]
+    magnitude(-1.0)
+    assert pullback(1.0) == (1,)
+
+
+def test_a_switch_that_is_set_for_the_reverse_pass():
+    doubled, options, hooks = False, {"tripled": False}, []
+
+    @gr.grad
+    def same(x):
+        return x, lambda g: (g * (1 + doubled) * (1 + 2 * options["tripled"]) + len(hooks),)
+
+    pullback = gr.vjp(same, 1.0)[1]
+    assert pullback(1.0) == (1,)
+    doubled = options["tripled"] = True
+    hooks.append(print)
+    assert pullback(1.0) == (7,)
+
+
+@pytest.mark.parametrize("make", [ctypes.c_double * 2, lambda: array.array("d", [0, 0])])
+def test_a_buffer_that_is_no_array(make):
+    work = make()
+
+    def store(s):
+        work[0], work[1] = s
+
+    assert squared_twice(lambda: np.array(work), store) == [4, 32]
+    assert list(work) == [2, 8]
+
+
+def test_another_thread_sees_the_present_items():
+    slopes, seen = {"mine": 3.0}, []
+    look = lambda: seen.append(slopes["mine"])  # noqa: E731
+    assert pulled_while(lambda: slopes["mine"], lambda: slopes.update(mine=4.0), look) == 3
+    assert seen == [4]
+
+
+def test_a_buffer_that_two_threads_rules_share_is_told():
+    work, told = np.array([3.0]), []
+
+    @gr.grad
+    def scaled(x):
+        return work[0] * x, lambda g: (g * work[0],)
+
+    def differentiate():
+        with gathering() as notices:
+            gr.gradient(scaled)(1.0)
+        told.extend(notices)
+
+    assert pulled_while(lambda: work[0], lambda: work.fill(4), differentiate) == 3
+    assert "several threads" in told[0].message

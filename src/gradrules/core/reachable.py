@@ -7,6 +7,8 @@ every attribute of an object of NumPy's or SciPy's counts.
 
 from __future__ import annotations
 
+import array
+import ctypes
 import functools
 import sys
 from collections import deque
@@ -35,6 +37,8 @@ from gradrules.errors import PACKAGE, package_of
 MISSING = object()
 ATOMS = {float, int, complex, str, bytes, bool, type(None), np.float64, np.ufunc, type(np.sum)}
 _CONTAINERS = (tuple, list, dict, set, frozenset, deque)
+MUTABLE = (list, dict, set, deque)
+_BUFFERS = (array.array, bytearray, ctypes.Array, ctypes._SimpleCData)
 # The parts of these are fixed when they are made.
 _FIXED_PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -52,6 +56,7 @@ _NEVER_CALLED = {"__repr__", "__str__", "__del__", "__annotate_func__"}
 # (holder, place, key, value). The place is a cell, a dict of globals or attributes, or an object
 # with slots; `load(place, key)` gives the value. It is None for an item or a fixed part.
 Reference = tuple[Any, Any, Any, Any]
+Mutable = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
 
 
 class Reachable:
@@ -67,6 +72,8 @@ class Reachable:
         self.references: list[Reference] = []
         self.arrays: list[Plain] = []
         self.collections: list[list[Plain]] = []
+        self.containers: list[Mutable] = []
+        self.buffers: list[Any] = []  # other memory that foreign code may fill
         self.functions: list[FunctionType] = []  # those whose code was read
         self.unread: list[dict[str, Any]] = []  # the attributes of SciPy's objects
         self._watching = watching
@@ -132,6 +139,10 @@ class Reachable:
             return
         if issubclass(kind, _CONTAINERS):
             self._visit_items(value)
+            if issubclass(kind, MUTABLE):
+                self.containers.append(value)
+        elif issubclass(kind, _BUFFERS):
+            self.buffers.append(value)
         for name in _form(kind).fixed_parts:
             self._add(value, None, name, getattr(value, name))
         if _form(kind).attributes != "none" and kind not in _CONTAINERS:

@@ -8,7 +8,6 @@ and then put back unless it has been assigned again.
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterable
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 from gradrules.core.copying import Copier, Variable
 from gradrules.core.mentions import mentions
 from gradrules.core.reachable import MISSING, Reachable, load, store
+from gradrules.core.telling import tell
 from gradrules.core.values import Function
 from gradrules.errors import describe
 
@@ -94,13 +94,27 @@ class Rebinding:
         self._function, self._reachable, self._usage = function, reachable, usage
         self._settings = {(id(s.place), s.key): s for s in settings}
         self._replaced: list[tuple[Setting, object]] = []
+        self._copied: dict[int, object] = {}
+        self._stand_ins: dict[int, object] = {}
+
+    def stand_in(self, container: object) -> Any:
+        """Before entering: a copy that the function will use in a container's place, if it can."""
+        holders = self._reachable.holders([container])
+        leading = {key: holder for key, holder in holders.items() if holder is not container}
+        variables = [Setting(*r[1:]) for r in self._reachable.references if r[3] is container]
+        if type(container) not in (list, dict) or not variables:
+            return None
+        if not all(self._can_copy(variable, leading) for variable in variables):
+            return None
+        self._copied |= holders
+        return self._stand_ins.setdefault(id(container), type(container)())
 
     def __enter__(self) -> Any:
         users: dict[Variable, list[object]] = {variable: [] for variable in self._settings}
         for holder, place, key, _ in self._reachable.references:
             if place is not None and (id(place), key) in users:
                 users[id(place), key].append(holder)
-        copied: dict[int, object] = {}
+        copied = self._copied
         rebound: dict[Variable, object] = {}
         for variable, setting in self._settings.items():
             holders = self._reachable.holders(users[variable])
@@ -110,9 +124,12 @@ class Rebinding:
             elif (present := load(setting.place, setting.key)) is not MISSING:
                 self._replaced.append((setting, present))
                 store(*setting)
-        if not rebound:
+        if not copied:
             return self._function
-        return Copier(self._reachable, only=copied, rebound=rebound).copy(self._function)
+        copier = Copier(
+            self._reachable, lambda value: self._stand_ins.get(id(value), MISSING), copied, rebound
+        )
+        return copier.copy(self._function)
 
     def _can_copy(self, setting: Setting, holders: dict[int, Any]) -> bool:
         usage = self._usage
@@ -141,12 +158,11 @@ class Rebinding:
             elif not self._usage.assigns(setting):
                 contested.append(setting.key)
         if contested:
-            warnings.warn(
+            tell(
                 f"{', '.join(contested)} was assigned, perhaps by another thread, while "
                 f"{describe(self._function)} was being shown an earlier value of it. The new value "
-                "is kept, but the derivative may have used it. Copy it to a local variable first.",
-                RuntimeWarning,
-                stacklevel=2,
+                "is kept, but the derivative may have used it",
+                "Copy it to a local variable first.",
             )
 
 

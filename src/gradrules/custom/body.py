@@ -76,7 +76,8 @@ class Body:
         with Fence(self.rule.function, top):
             value, function = value_and_map(self._call((), leaves), self.rule)
             outputs, structure = checked_value(without_closed_boxes(value), self.rule)
-        linear = RuleMap(self, Watch(function, leaves), leaves, outputs, structure, top)
+        watch = Watch(function, leaves, rule=self.rule.function)
+        linear = RuleMap(self, watch, leaves, outputs, structure, top)
         return structure.build(outputs), linear
 
     def partials(self, value: object, *leaves: Any) -> list[Any]:

@@ -68,7 +68,7 @@ def call_simply(rule: Rule, tape: Tape, args: Sequence[Any]) -> object:
         else:
             outputs, structure = checked_value(without_closed_boxes(value), rule)
             value = structure.build(outputs)
-    derivative.value, derivative.watch = value, Watch(pullback, leaves)
+    derivative.value, derivative.watch = value, Watch(pullback, leaves, rule=rule.function)
     return tape.record(value, derivative if is_simple else derivative.general(), parents)
 
 

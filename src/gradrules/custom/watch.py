@@ -6,9 +6,10 @@ earlier pullback still refers to. Arrays are put back in their own memory, where
 
 from __future__ import annotations
 
+import functools
 import io
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import attrgetter, is_
 from types import CellType
@@ -20,10 +21,15 @@ import numpy as np
 from gradrules.core.reachable import ATOMS, MISSING, Reachable, instance_dict, load, store
 from gradrules.core.rebinding import Rebinding, Setting, Usage, present_values
 from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
+from gradrules.core.telling import tell
 from gradrules.core.values import Function, Plain, is_placeholder
+from gradrules.custom.items import Contents, Showing
+from gradrules.custom.switches import Switches
+from gradrules.errors import describe
 
 R = TypeVar("R")
-_FLAGS = (bool, str, type(None))  # switches, which a caller may set for the reverse pass
+# The arrays that hold earlier contents just now, with the thread that put those there.
+_showing: dict[Watch, tuple[int, list[Plain]]] = {}
 
 
 class _Collection:
@@ -60,12 +66,29 @@ class _Collection:
 
 
 class Watch:
-    __slots__ = ("_again", "_arrays", "_collections", "_libraries", "_reachable", "function")
+    __slots__ = (
+        "_again",
+        "_arrays",
+        "_buffers",
+        "_collections",
+        "_contents",
+        "_libraries",
+        "_reachable",
+        "_switches",
+        "function",
+    )
 
     def __init__(
-        self, function: Function, arguments: Sequence[object], again: bool = False
+        self,
+        function: Function,
+        arguments: Sequence[object],
+        again: bool = False,
+        rule: Function | None = None,
     ) -> None:
-        """`again` is for a function that runs a second time: from the same state, leaving none."""
+        """`again` is for a function that runs a second time: from the same state, leaving none.
+
+        `rule` is the def that made the function.
+        """
         self.function, self._again = function, again
         unchanging, roots = [], []
         for leaf in arguments:
@@ -73,13 +96,16 @@ class Watch:
                 unchanging.append(leaf)
             elif type(leaf) not in ATOMS:  # a ready-made rule reads it in code that is not walked
                 roots += [v for v in (instance_dict(leaf) or {}).values() if type(v) is np.ndarray]
-        self._reachable = Reachable(function, *roots, known=unchanging, watching=True)
+        self._reachable = reachable = Reachable(function, *roots, known=unchanging, watching=True)
         # Their attributes depend on each other, as a sparse matrix's flags do on its indices.
-        self._libraries = [(place, dict(place)) for place in self._reachable.unread]
+        self._libraries = [(place, dict(place)) for place in reachable.unread]
+        self._contents = list(map(Contents.of, reachable.containers))
+        self._switches = Switches.among(reachable, self._contents, rule or function)
+        self._buffers = [(buffer, _numbers_in(buffer).copy()) for buffer in reachable.buffers]
         self._arrays: list[tuple[Plain, Plain]] = []
         self._collections: list[_Collection] = []
-        arrays = self._reachable.arrays
-        for items in self._reachable.collections:
+        arrays = reachable.arrays
+        for items in reachable.collections:
             if (collection := _Collection.of(items)) is not None:
                 self._collections.append(collection)
             else:
@@ -88,74 +114,131 @@ class Watch:
             if array.flags.writeable and not array.dtype.hasobject:
                 memory = np.asarray(array)
                 self._arrays.append((memory, snapshot(memory)))
+        if _showing:
+            self._check_threads()
 
     def show(self, action: Callable[[Function, Any], R], argument: object) -> R:
         """`action(function, argument)`, with the function as it was."""
-        if not self._again:
+        if not self._again and not self._contents:
             return self._show(action, argument)
-        assigned = present_values(self._reachable)
-        items = list(self._replaced_items())
+        assigned = present_values(self._reachable) if self._again else []
+        present = [Contents.of(past.container) for past in self._contents]
+        changed = [
+            past for past, now in zip(self._contents, present, strict=True) if past is not now
+        ]
         try:
-            for container, key, old, _ in items:
-                container[key] = old
-            return self._show(action, argument)
+            return self._show(action, argument, changed)
         finally:
-            for container, key, _, present in items:
-                container[key] = present
             for setting in assigned:
                 store(*setting)
+            for contents in present:
+                if self._again:
+                    contents.put_back()
+                else:
+                    contents.note_writes()
 
     @property
     def reaches_placeholder(self) -> bool:
         """Whether `overdub` has filled one of the arrays, whose past is then not in its memory."""
         return any(is_placeholder(array) for array in self._reachable.arrays)
 
-    def _replaced_items(self) -> Iterator[tuple[Any, object, object, object]]:
-        for holder, place, key, old in self._reachable.references:
-            kind = type(holder) if place is None else object
-            is_list = issubclass(kind, (list, deque)) and key < len(holder)
-            if (is_list or (issubclass(kind, dict) and key in holder)) and holder[key] is not old:
-                yield holder, key, old, holder[key]
+    def _overwritten(self) -> list[tuple[Plain, Plain, Plain]]:
+        """Each array that has changed, with its earlier and its present contents."""
+        watched = self._arrays
+        if self._buffers or self._collections:
+            buffers = [(_numbers_in(buffer), old) for buffer, old in self._buffers]
+            watched = list(chain(watched, buffers, *[c.changed() for c in self._collections]))
+        return [
+            (array, old, array.copy())
+            for array, old in watched
+            if not identical(array, old)
+            and (array.shape, array.dtype, array.flags.writeable) == (old.shape, old.dtype, True)
+        ]
 
-    def _show(self, action: Callable[[Function, Any], R], argument: object) -> R:
+    def _show(
+        self,
+        action: Callable[[Function, Any], R],
+        argument: object,
+        changed: Sequence[Contents] = (),
+    ) -> R:
+        if _showing:
+            self._check_threads()
         rebound = []
         for _, place, key, old in self._reachable.references:
             if place is not None and (now := load(place, key)) is not old and now is not MISSING:
                 rebound.append(Setting(place, key, old))
-        overwritten = [
-            (array, old, array.copy())
-            for array, old in chain(self._arrays, *[c.changed() for c in self._collections])
-            if not identical(array, old)
-            and (array.shape, array.dtype, array.flags.writeable) == (old.shape, old.dtype, True)
-        ]
-        if not rebound and not overwritten:
+        overwritten = self._overwritten()
+        if not rebound and not overwritten and not changed:
             return action(self.function, argument)
         usage = Usage(self._reachable)
         rebound = [setting for setting in rebound if self._is_restored(setting, usage)]
+        rebinding = Rebinding(self.function, self._reachable, usage, rebound, self._again)
         libraries = [(place, old, dict(place)) for place, old in self._libraries]
+        showings: list[Showing] = []
         try:
+            _showing[self] = threading.get_ident(), [array for array, _, _ in overwritten]
             for array, old, _ in overwritten:
                 array[...] = old
             for place, attributes, _ in libraries:
                 _refill(place, attributes)
-            with Rebinding(self.function, self._reachable, usage, rebound, self._again) as function:
+            for past in changed:
+                self._show_items(past, rebinding, showings)
+            with rebinding as function:
                 return action(function, argument)
         finally:
+            for showing in showings:
+                showing.end(keep_writes=not self._again)
             for place, _, attributes in libraries:
                 _refill(place, attributes)
             # What a pullback or another thread has written since stays.
             untouched = [self._again or _same_elements(a, old) for a, old, _ in overwritten]
             for (array, _, present), where in zip(overwritten, untouched, strict=True):
                 np.copyto(array, present, where=where)
+            _showing.pop(self, None)
+
+    def _show_items(self, past: Contents, rebinding: Rebinding, begun: list[Showing]) -> None:
+        showing = Showing(past, functools.partial(self._is_switched, past.container))
+        if not showing.differs:
+            return
+        if (target := rebinding.stand_in(past.container)) is None:
+            if past.is_shared_by_threads:  # they would see the earlier items
+                if showing.replaces:
+                    self._tell_of_threads(type(past.container).__name__)
+                return
+            target = past.container
+        begun.append(showing)
+        showing.begin(target)
+
+    def _check_threads(self) -> None:
+        for thread, arrays in list(_showing.values()):
+            if thread != threading.get_ident():
+                if any(np.may_share_memory(a, b) for a in arrays for b, _ in self._arrays):
+                    self._tell_of_threads("array")
+
+    def _tell_of_threads(self, kind: str) -> None:
+        tell(
+            f"{describe(self.function)} reaches one {kind} that several threads write to, so it "
+            "may read another call's values",
+            "Give each thread its own, or copy what the pullback needs to a local variable.",
+        )
+
+    def _is_switched(self, place: object, key: object, old: object) -> bool:
+        return self._switches is not None and self._switches.is_one(place, key, old)
 
     def _is_restored(self, setting: Setting, usage: Usage) -> bool:
         if any(setting.place is place for place, _ in self._libraries):
             return False  # it is restored whole
         if self._again and type(setting.place) is CellType:
             return True
-        old = setting.value
-        is_output = issubclass(type(old), io.IOBase) or (type(old) in (list, dict) and not old)
-        return type(old) not in _FLAGS and not is_output and not usage.owns(setting)
+        is_file = issubclass(type(setting.value), io.IOBase)  # the earlier one may be closed
+        return not is_file and not self._is_switched(*setting) and not usage.owns(setting)
+
+
+def _numbers_in(buffer: Any) -> Plain:
+    """A view of a buffer that is no array. It is not kept, as it would stop one from growing."""
+    view = memoryview(buffer)
+    is_numeric = view.format[-1] in "?bBhHiIlLqQfd" and "&" not in view.format  # no pointers
+    return np.frombuffer(view, np.uint8) if is_numeric and view.nbytes else np.empty(0, np.uint8)
 
 
 def _refill(place: dict[str, Any], attributes: dict[str, Any]) -> None:

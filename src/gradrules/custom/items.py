@@ -1,0 +1,167 @@
+"""The earlier items of a list, dict, deque or set, to show to a pullback.
+
+A pullback may itself write there, as to a counter, a log or a cache. Those writes are noted, and
+are not undone for the pullbacks that run after it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from operator import is_
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
+
+from gradrules.core.reachable import MISSING, MUTABLE, Mutable
+
+Items = dict[Any, object]  # by key, or by position; a set's members are keys
+
+
+class _Shared:
+    """What all the records of one container know."""
+
+    __slots__ = ("__weakref__", "threads", "written")
+    known: ClassVar[WeakValueDictionary[int, _Shared]] = WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self.threads: set[int] = set()  # in which rules have reached it
+        self.written: dict[object, tuple[object, object]] = {}  # by pullbacks: (before, after)
+
+
+class Contents:
+    """What a container held at one time. Calls that find the same items share the record."""
+
+    __slots__ = ("__weakref__", "_flat", "container", "shared")
+    _latest: ClassVar[WeakValueDictionary[int, Contents]] = WeakValueDictionary()
+
+    def __init__(self, container: Mutable) -> None:
+        self.container, self._flat = container, _flat(container)
+        self.shared = _Shared.known.setdefault(id(container), _Shared())
+
+    @classmethod
+    def of(cls, container: Mutable) -> Contents:
+        record = cls._latest.get(id(container))
+        if record is None or record.has_changed():
+            record = cls._latest[id(container)] = cls(container)
+        record.shared.threads.add(threading.get_ident())
+        return record
+
+    def has_changed(self) -> bool:
+        now = _flat(self.container)
+        return len(now) != len(self._flat) or not all(map(is_, now, self._flat))
+
+    def items(self) -> Items:
+        flat, base = self._flat, _base(self.container)
+        if base in (list, deque):
+            return dict(enumerate(flat))
+        if base is set:
+            return dict.fromkeys(flat)
+        return dict(zip(flat[::2], flat[1::2], strict=True))
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._flat
+
+    @property
+    def is_shared_by_threads(self) -> bool:
+        """Whether a rule has reached the container in another thread that still runs."""
+        others = self.shared.threads - {threading.get_ident()}
+        return any(thread.ident in others for thread in threading.enumerate())
+
+    def put_back(self) -> None:
+        if self.has_changed() and not self.is_shared_by_threads:
+            _fill(self.container, self.items())
+
+    def note_writes(self) -> None:
+        """Put down to a pullback all that has changed since this record."""
+        if self.has_changed():
+            written = self.shared.written
+            for key, old, new in differences(self.items(), Contents(self.container).items()):
+                before, after = written.get(key, (old, old))
+                written[key] = (before if after is old else old), new
+
+
+class Showing:
+    """A container with its earlier items, for one call of a pullback.
+
+    `stays(key, old)` says which of the changes the pullback is meant to see.
+    """
+
+    def __init__(self, past: Contents, stays: Callable[[object, object], bool]) -> None:
+        self.container = self.target = past.container
+        self.present, self.shown = Contents(past.container).items(), past.items()
+        for key, old, new in list(differences(self.shown, self.present)):
+            before, after = past.shared.written.get(key, (new, old))
+            if (before is old and after is new) or stays(key, old):
+                _assign(self.shown, key, new)
+        earlier = [old for _, old, _ in differences(self.shown, self.present)]
+        self.differs, self.replaces = bool(earlier), any(old is not MISSING for old in earlier)
+
+    def begin(self, target: Mutable) -> None:
+        """`target` is the container, or a copy that the pullback will use in its place."""
+        self.target = target
+        _fill(target, self.shown)
+
+    def end(self, keep_writes: bool) -> None:
+        now = Contents(self.target).items()
+        is_copy = self.target is not self.container
+        items = Contents(self.container).items() if is_copy else dict(self.present)
+        if _base(self.target) in (list, deque):  # hidden items have left gaps in the positions
+            positions = itertools.chain(self.shown, itertools.count(len(items)))
+            now = dict(zip(positions, now.values(), strict=False))
+        writes = list(differences(self.shown, now)) if keep_writes else []
+        for key, old, new in writes:
+            if type(old) is type(new) is int and type(count := items.get(key)) is int:
+                new = count + new - old  # a counter goes on from its present value
+            _assign(items, key, new)
+        if writes or not is_copy:
+            _fill(self.container, items)
+
+
+def differences(old: Items, new: Items) -> Iterator[tuple[object, object, object]]:
+    for key in old | new:
+        if (before := old.get(key, MISSING)) is not (after := new.get(key, MISSING)):
+            yield key, before, after
+
+
+def _assign(items: Items, key: object, value: object) -> None:
+    if value is MISSING:
+        items.pop(key, None)
+    else:
+        items[key] = value
+
+
+def _base(container: Mutable) -> Any:
+    """The built-in class, whose methods run none of the user's code."""
+    kind = type(container)
+    return (
+        kind if kind in MUTABLE else next(b for b in (OrderedDict, *MUTABLE) if b in kind.__mro__)
+    )
+
+
+def _flat(container: Mutable) -> list[object]:
+    """The items, each after its key in a dict. In one step, since another thread may add some."""
+    base = _base(container)
+    if base in (dict, OrderedDict):
+        return list(itertools.chain.from_iterable(base.items(container)))
+    return list(itertools.chain.from_iterable(map(base.__iter__, [container])))
+
+
+def _fill(container: Mutable, items: Items) -> None:
+    base = _base(container)
+    if base in (list, deque):
+        base.clear(container)
+        base.extend(container, items.values())
+    elif isinstance(container, set):
+        set.__init__(container, items)
+    else:
+        keys = list(base.__iter__(container))
+        kept = [key for key in keys if key in items]
+        is_in_order = kept == list(items)[: len(kept)]
+        for key in keys:
+            if key not in items or not is_in_order:
+                base.__delitem__(container, key)
+        for key, item in items.items():
+            base.__setitem__(container, key, item)
