@@ -1,3 +1,4 @@
+import io
 import math
 
 import numpy as np
@@ -194,3 +195,40 @@ def test_one_wrong_entry_is_no_constant_factor():
     with pytest.raises(AssertionError, match=r"x\[1999\]") as caught:
         check_rule(sine(lambda g, x: (g * np.cos(x) * factors,)), x)
     assert "constant factor" not in str(caught.value)
+
+
+def with_value(function, value, slope):
+    f = gr.primitive(lambda x: function(x))
+    gr.grad(of=f)(lambda x: (value(x), lambda g: (slope(g, x),)))
+    return f
+
+
+@pytest.mark.parametrize("size", [2, 50])
+def test_a_large_value_does_not_hide_a_small_one(size):
+    x = np.r_[-40.0, np.ones(size - 1)]
+    exact, naive = lambda x: np.logaddexp(0, x), lambda x: np.log(1 + np.exp(x))
+    slope = lambda g, x: g / (1 + np.exp(-x))  # noqa: E731
+    check_rule(with_value(exact, lambda x: np.log1p(np.exp(x)), slope), x)
+    with pytest.raises(AssertionError, match=r"value\[0\]: 0 against 4.2"):
+        check_rule(with_value(exact, naive, slope), x)
+    with pytest.raises(AssertionError, match="wrong derivative"):
+        check_rule(with_value(exact, exact, lambda g, x: slope(g, x) * (1 + (x < 0))), x)
+
+
+def test_a_value_that_cancels_may_be_rounded_another_way():
+    a = np.array([[0.1, 0.2, -0.3], [1.0, 1, 1]])
+    other = lambda x: a[:, ::-1] @ x[::-1] + 1e-17  # noqa: E731
+    check_rule(with_value(lambda x: a @ x, other, lambda g, x: g @ a), np.ones(3))
+
+
+def test_a_pullback_that_reads_a_librarys_state():
+    memory = io.BytesIO()
+
+    @gr.grad(opaque=True)
+    def square(x):
+        memory.seek(0)
+        memory.write(np.float64(2 * x).tobytes())
+        return x * x, lambda g: (g * np.frombuffer(memory.getvalue())[0],)
+
+    with pytest.raises(AssertionError, match="wrong derivative"):
+        check_rule(square, 1.5)

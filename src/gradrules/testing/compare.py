@@ -58,6 +58,10 @@ class Differences:
             return self.y * np.nan
         return y if y.shape == self.y.shape else self.y * np.nan
 
+    def moves(self, v: Plain) -> Plain:
+        """Which results change at all along a direction."""
+        return np.asarray(self._at(1e-4 * v) != self.y)
+
     def along(self, v: Any) -> tuple[Any, Any]:
         eps, length = self.step_eps, _largest(v)
         shortest, longest = eps**0.75, 0.2 / min(1, max(length, 1e-12))
@@ -126,14 +130,22 @@ class Comparison:
         if len(outputs) > 1:
             for i in range(min(len(outputs), _MAX_BASIS)):
                 found.append([g if j == i else g * 0 for j, g in enumerate(found[0])])
-        if self.is_whole and self.differences.eps < 1e-10:
+        if self.differences.eps < 1e-10:
             # Elementwise results share no rounding, so the small ones can count as much.
             sure = np.abs(self.slopes) > 1e4 * self.errors
-            sure = sure.any(axis=0) & (np.count_nonzero(self.slopes, axis=0) == 1)
+            sure = sure.any(axis=0) & self._is_elementwise()
             sizes = np.where(sure, np.abs(self.slopes).sum(axis=0), np.inf)
             if _largest(sizes) > 1e3 * (least := sizes.min(initial=np.inf)):
                 found.append(unvector(vector(found[0]) * (least / sizes), outputs))
         return found
+
+    def _is_elementwise(self) -> Plain:
+        """For each result, whether it depends on only one element, or on few of many."""
+        if self.is_whole:
+            return np.asarray(np.count_nonzero(self.slopes, axis=0) == 1)
+        d, odd = self.differences, np.arange(self.differences.x.size) % 2
+        halves = [d.moves(self.directions[0] * (odd == side)) for side in (0, 1)]
+        return np.asarray(halves[0] != halves[1])
 
     def _excess(self, tangent: Plain, w: Plain, v: Plain, slopes: Plain, errors: Array) -> Plain:
         """The error along each direction, as a multiple of what is allowed."""

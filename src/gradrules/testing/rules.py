@@ -62,6 +62,7 @@ def _differ(a: Array, b: Array, rtol: float, size: Any = None) -> bool:
 def _worst(a: Plain, b: Plain, name: str) -> str:
     a, b = np.asarray(a), np.asarray(b)
     gaps = np.nan_to_num(np.abs(a * 1.0 - b), nan=np.inf)
+    gaps = np.where((a == b) | ((a != a) & (b != b)), 0, gaps)
     index = np.unravel_index(np.argmax(gaps), a.shape)
     entry = name + (f"[{', '.join(map(str, index))}]" if index else "")
     return f"The worst entry is {entry}: {a[index]:.9g} against {b[index]:.9g}."
@@ -157,7 +158,8 @@ class RuleCheck:
         problem = "returns a value that differs from the function's"
         if structure != plain_structure:
             self.fail(f"{problem}: {value!r} against {self.value!r}.")
-        for a, b, path in zip(found, expected, structure.paths("value"), strict=True):
+        paths = structure.paths("value")
+        for i, (a, b, path) in enumerate(zip(found, expected, paths, strict=True)):
             if not is_number(a) or not is_number(b):
                 if is_number(a) or is_number(b) or a != b:
                     self.fail(f"{problem}: {path} is {a!r} against {b!r}.")
@@ -171,6 +173,34 @@ class RuleCheck:
                 self.fail(f"{problem}: {path} has dtype {a.dtype} against {b.dtype}.")
             if _differ(a * 1.0, b * 1.0, tolerance(self.eps) / 10):
                 self.fail(f"{problem}. {_worst(a, b, path)}")
+            if is_inexact(b) and np.any(wrong := self._small_errors(i, a, b)):
+                self.fail(f"{problem}. {_worst(np.where(wrong, a, b), b, path)}")
+
+    def _small_errors(self, leaf: int, a: Plain, b: Plain) -> Any:
+        """Where an element is wrong for its own size, and for what it owes to the arguments."""
+        rtol, step = tolerance(self.eps) / 10, 2 * self.eps**0.6
+        wrong = np.abs(a - b) > rtol * np.abs(b)
+        if not np.any(wrong):
+            return False
+        point, moves = vector(self.probe.point), np.zeros(b.shape)
+        for seed in range(3):  # a sum that cancels moves by as much as its terms do
+            shift = step * np.random.default_rng(seed).normal(size=point.size)
+            moved = self._nearby(unvector(point * (1 + shift), self.probe.point))
+            if moved is None:
+                return False
+            moves = np.maximum(moves, np.abs(flatten(moved)[0][leaf] - b))
+        # A value that does not move may be one that rounding has flushed away.
+        noise = 100 * self.eps * np.max(np.abs(b), initial=0, where=np.isfinite(b))
+        return wrong & (np.abs(a - b) > np.where(moves > 0, rtol * moves / step, noise))
+
+    def _nearby(self, point: Parts) -> object:
+        """The plain value at another point, or None if it fails or has another form there."""
+        try:
+            value = self.probe.at(point)({})
+        except Exception:
+            return None
+        shapes = [[np.shape(y) for y in flatten(each)[0]] for each in (value, self.value)]
+        return value if shapes[0] == shapes[1] else None
 
     def linear(self, pull: Callable[[Parts], Parts]) -> None:
         a, b = _random(self.outputs, 0), _random(self.outputs, 1)
