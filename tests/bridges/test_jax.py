@@ -95,6 +95,30 @@ def test_x64_off():
         gr.gradient(jnp.sum, backend=Backend())(X)
 
 
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, lambda f: jax.jit(jax.hessian(f))])
+def test_arguments_that_jax_has_rounded_are_told(transform):
+    jax.config.update("jax_enable_x64", False)
+    f = export(lambda x: np.sum(x**3))
+    transform(f)(jnp.asarray(X))
+    for x in (X, 0.1):
+        with pytest.warns(gr.DerivativeWarning, match="test_jax.py.* has rounded"):
+            transform(lambda x: f(2 * x))(x)
+
+
+def test_an_integer_that_jax_would_wrap():
+    jax.config.update("jax_enable_x64", False)
+    with pytest.raises(gr.GradRulesError, match="does not fit"):
+        export(lambda: np.int64(2**40))()
+
+
+def test_a_cast_or_a_stopped_result_in_an_imported_rule_is_told():
+    with pytest.warns(gr.DerivativeWarning, match="lower precision"):
+        gr.gradient(imported(np.sin, lambda x: jnp.sin(x.astype("float32"))))(0.3)
+    pair = imported(lambda x: (x, x), lambda x: (x, jax.lax.stop_gradient(x)))
+    with pytest.warns(gr.DerivativeWarning, match="derivative of zero"):
+        gr.gradient(lambda x: sum(pair(x)))(0.3)
+
+
 def imported(f, fn):
     @gr.grad_from_rule(rule=rule_from(fn))
     def function(*args, **kwargs):

@@ -195,3 +195,53 @@ def test_backend_tells_a_lost_derivative_from_a_constant():
     assert gr.gradient(lambda x: torch.tensor(2.0), backend=Backend())(1.0) == 0
     with pytest.raises(gr.NoRuleError, match="not require grad"):
         gr.gradient(lambda x: torch.tensor(np.sin(x.item())), backend=Backend())(1.0)
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+@pytest.mark.parametrize(
+    "fn, f",
+    [
+        (lambda x: (x * x, x.detach().sin()), lambda x: (x * x, np.sin(x))),
+        (lambda x: torch.stack([x[0] * x[2], x[1].detach()]), lambda x: x[:2] * [x[2], 1]),
+    ],
+)
+def test_a_part_that_is_detached_is_told(fn, f, backend):
+    gradient = gr.gradient(lambda x: sum(map(np.sum, imported(fn, f)(x))), backend=backend)
+    prepared = gr.prepare(gradient, engine="numpy")
+    for run in (gradient, prepared, prepared):
+        with pytest.warns(gr.DerivativeWarning, match="test_torch.py.* derivative of zero"):
+            run(X)
+
+
+def test_an_argument_that_is_detached_is_told_only_if_tracked():
+    f = imported(lambda a, b: a * b.detach(), np.multiply)
+    assert gr.gradient(f)(2.0, 3.0) == 3
+    with pytest.warns(gr.DerivativeWarning, match="derivative of zero"):
+        gr.gradient(f, 1)(2.0, 3.0)
+
+
+def test_true_zeros_and_unused_results_are_not_told():
+    x = np.array([0.0, 0.0, -1.0, 2.0, 800.0])
+    for fn, f, slopes in [
+        (torch.relu, lambda x: np.maximum(x, 0), [0, 0, 0, 1, 1]),
+        (torch.abs, np.abs, [0, 0, -1, 1, 1]),
+        (torch.floor, np.floor, [0] * 5),
+        (lambda x: x**3, lambda x: x**3, 3 * x**2),
+        (torch.tanh, np.tanh, 1 - np.tanh(x) ** 2),
+    ]:
+        ours = imported(fn, f)
+        assert_allclose(gr.vjp(ours, x)[1](np.ones(5))[0], slopes)
+    pair = imported(lambda x: (x, x.detach()), lambda x: (x, x))
+    assert gr.gradient(lambda x: pair(x)[0])(2.0) == 1
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.float().sin(), lambda x: (x * 1.1 / 1.1).float().sin().double()]
+)
+def test_a_cast_to_single_precision_is_told(fn):
+    f = imported(fn)
+    gradient = gr.gradient(lambda x: np.sum(f(x)))
+    assert_allclose(gradient(X.astype("f")), np.cos(X), rtol=1e-6)
+    for _ in range(2):
+        with pytest.warns(gr.DerivativeWarning, match="lower precision"):
+            gradient(X)

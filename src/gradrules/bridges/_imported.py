@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from types import CellType
 from typing import Any, NamedTuple
 
+from gradrules.bridges._audit import Audit, Product, floats, with_floats
 from gradrules.bridges._common import check_callable, own_tangent, replaced
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.copying import Variable
@@ -13,7 +14,7 @@ from gradrules.core.locks import new_lock
 from gradrules.core.reachable import Reachable, load
 from gradrules.core.rebinding import Rebinding, Setting, Usage
 from gradrules.core.tangents import Thunk
-from gradrules.core.values import Function
+from gradrules.core.values import Array, Function
 from gradrules.decorators import grad, primitive
 from gradrules.errors import ArgumentError, GradRulesError, NoRuleError, TangentError, name_of
 from gradrules.operators.backend import Backend, Pullback
@@ -36,6 +37,8 @@ class _Foreign:
 
     def __init__(self, framework: Framework, function: Function, name: str, order: int = 0) -> None:
         self.framework, self.function, self.name, self.order = framework, function, name, order
+        self.audit: Audit | None = None  # of an imported rule's function
+        self.after: Function | None = None  # is given each call's arguments and result
 
     def __repr__(self) -> str:
         return f"<{self.name} in {self.framework.name}, derivative {self.order}>"
@@ -43,7 +46,29 @@ class _Foreign:
     def pulled(self, position: int) -> "_Foreign":
         """The function from the arguments and a cotangent to the tangent of one argument."""
         function = functools.partial(self._pull, position)
-        return _Foreign(self.framework, function, self.name, self.order + 1)
+        pulled = _Foreign(self.framework, function, self.name, self.order + 1)
+        if self.audit is not None:
+            pulled.after = functools.partial(self._check, self.audit, position)
+        return pulled
+
+    def call(self, *args: object) -> Any:
+        """On NumPy's values."""
+        result = self.function(*map_leaves(self.framework.to_framework, args))
+        return map_leaves(self.framework.to_numpy, result)
+
+    def _check(self, audit: Audit, position: int, given: Sequence[object], tangent: object) -> None:
+        *args, g = given
+
+        def value(parts: Sequence[Array]) -> list[Array]:
+            moved = replaced(args, [position], [with_floats(args[position], parts)])
+            return floats(_ordered(self.call(*moved), g))
+
+        def pull(seeds: Sequence[Array]) -> list[Array]:
+            return floats(self.pulled(position).call(*args, with_floats(g, seeds)))
+
+        audit.check(
+            Product(position, value, pull, floats(args[position]), floats(g), floats(tangent))
+        )
 
     def _pull(self, position: int, *given: object) -> Any:
         *args, cotangent = given
@@ -52,7 +77,7 @@ class _Foreign:
         moving = [i for i, leaf in enumerate(leaves) if is_float(leaf)]
         seeds = list(filter(is_float, flatten(cotangent)[0]))
 
-        def floats(*values: object) -> list[Any]:
+        def outputs_at(*values: object) -> list[Any]:
             argument = structure.build(replaced(leaves, moving, values))
             result = _ordered(self.function(*replaced(args, [position], [argument])), cotangent)
             outputs = list(filter(is_float, result))
@@ -64,7 +89,7 @@ class _Foreign:
                 )
             return outputs
 
-        tangents = self.framework.pull(floats, [leaves[i] for i in moving], seeds)
+        tangents = self.framework.pull(outputs_at, [leaves[i] for i in moving], seeds)
         return structure.build(replaced([None] * len(leaves), moving, tangents))
 
 
@@ -82,8 +107,7 @@ def _ordered(value: object, like: object) -> list[Any]:
 def _run(foreign: _Foreign, *args: object) -> Any:
     framework = foreign.framework
     try:
-        result = foreign.function(*map_leaves(framework.to_framework, args))
-        return map_leaves(framework.to_numpy, result)
+        result = foreign.call(*args)
     except Exception as error:
         if not foreign.order or isinstance(error, (GradRulesError, Warning)):
             raise
@@ -92,6 +116,9 @@ def _run(foreign: _Foreign, *args: object) -> Any:
             f"{foreign.name} ({type(error).__name__}: {str(error).partition(chr(10))[0]}). Write "
             f"it, and any custom rule of it, in operations that {framework.name} differentiates."
         ) from error
+    if foreign.after is not None:
+        foreign.after(args, result)
+    return result
 
 
 def _tangents(foreign: _Foreign, args: Sequence[Any], g: object) -> list[Thunk]:
@@ -111,6 +138,7 @@ class ImportedRule:
         check_callable(fn, "rule_from")
         self.__name__ = f"rule_from({name_of(fn)})"
         self._foreign = _Foreign(framework, functools.partial(_with_keywords, fn), name_of(fn))
+        self._foreign.audit = Audit(name_of(fn), framework.name)
 
     def __call__(self, f: Function, /, *args: Any, **kwargs: object) -> tuple[Any, Pullback]:
         foreign = self._foreign

@@ -5,6 +5,7 @@ Operands have the leading axes `batch`, each of which may have length 1 instead.
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,8 +17,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradrules.bridges._common import ArrayFunction, LinearisedCall, replaced
+from gradrules.core.operands import dtype_of, is_inexact
 from gradrules.core.tangents import Spec
-from gradrules.errors import ArgumentError, NoRuleError
+from gradrules.core.telling import tell
+from gradrules.core.values import Plain
+from gradrules.errors import ArgumentError, NoRuleError, frame_package, stack
 
 ENABLE_X64 = 'Call jax.config.update("jax_enable_x64", True) first'
 Shape = tuple[int, ...]
@@ -25,6 +29,39 @@ Shape = tuple[int, ...]
 
 def is_narrowed(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "fc" and jax.dtypes.canonicalize_dtype(dtype) != dtype
+
+
+def check_integers(value: Plain, dtype: np.dtype[Any]) -> None:
+    if dtype.kind in "iu" and value.dtype != dtype and np.any(value.astype(dtype) != value):
+        raise ArgumentError(
+            f"an integer does not fit {dtype}, because JAX's x64 mode is off. {ENABLE_X64}."
+        )
+
+
+def _check_rounded_arguments(name: str) -> None:
+    """With x64 off, `jit` and `grad` round their arguments. Only their frames show what came in.
+
+    Whoever passes them a single-precision array has chosen that precision.
+    """
+    given: list[Any] = []
+    for frame in stack():
+        is_entry = frame.f_back is not None and frame_package(frame.f_back) != "jax"
+        if is_entry and frame_package(frame) == "jax":
+            call = inspect.getargvalues(frame)
+            given += [call.locals.get(part or "") for part in (call.varargs, call.keywords)]
+    leaves = [x for x in jax.tree.leaves(given) if not isinstance(x, jax.core.Tracer)]
+    dtypes = [x.dtype if isinstance(x, jax.Array) else dtype_of(x) for x in leaves if _is_data(x)]
+    narrowed = [is_narrowed(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
+    if narrowed and all(narrowed):
+        tell(
+            f"JAX has rounded the arguments of {name} to single precision, because its x64 mode "
+            "is off",
+            f"{ENABLE_X64}, or pass float32 values.",
+        )
+
+
+def _is_data(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) or is_inexact(leaf)
 
 
 def conjugated(values: Sequence[Any]) -> list[Any]:
@@ -44,11 +81,10 @@ class Typed:
     def learn(self, results: Sequence[Any]) -> list[Spec]:
         specs = [Spec.of(result) for result in results]
         if narrowed := [spec.dtype for spec in specs if is_narrowed(spec.dtype)]:
-            warnings.warn(
+            tell(
                 f"the {narrowed[0]} result of {self} is rounded to single precision, because "
-                f"JAX's x64 mode is off. {ENABLE_X64}, or return float32 values.",
-                RuntimeWarning,
-                stacklevel=2,
+                "JAX's x64 mode is off",
+                f"{ENABLE_X64}, or return float32 values.",
             )
         self.outputs = [Spec(s.shape, jax.dtypes.canonicalize_dtype(s.dtype)) for s in specs]
         return self.outputs
@@ -86,6 +122,8 @@ class Typed:
                 f"{self} returned {list(map(Spec.of, results))}, but for other values {specs}. In "
                 "JAX, shapes and dtypes must not depend on traced values: make those static."
             )
+        for y, spec in pairs:
+            check_integers(y, spec.dtype)
         return [y.astype(spec.dtype) for y, spec in pairs]
 
 
@@ -194,6 +232,8 @@ def _batch(operands: Any, axes: Any, *, function: Typed, batch: Shape) -> Any:
 
 
 def apply(flat: ArrayFunction, operands: Sequence[Any]) -> Any:
+    if operands and is_narrowed(np.dtype(float)):
+        _check_rounded_arguments(flat.name)
     bind = _PRIMITIVE.bind if operands else _evaluate
     return bind(*operands, function=Typed(flat), batch=())
 

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradrules.bridges._audit import disagrees
 from gradrules.bridges._common import check_callable, replaced
 from gradrules.bridges._imported import Framework, ImportedBackend, ImportedRule
 from gradrules.bridges._torch_tensors import is_differentiable, to_array, to_tensor
 from gradrules.core.containers import flatten, map_leaves
-from gradrules.core.values import Function
+from gradrules.core.values import Array, Function
 from gradrules.errors import NoRuleError, name_of
 
 Tensors = Sequence[Any]
@@ -67,35 +68,12 @@ def _hand_written(outputs: Tensors) -> set[str]:
 def _disagrees(
     function: Function, values: Tensors, position: int, seeds: Tensors, tangent: object
 ) -> bool:
-    """Whether differences along a random direction contradict a tangent.
-
-    Torch gives zeros where a backward leaves the graph, just as it does where one is constant, so
-    only the values can tell the two apart.
-    """
-    x = to_array(values[position])
-    rng, eps = np.random.default_rng(0), float(np.finfo(x.dtype).eps)
-
-    def terms(step: object) -> Any:
-        point = replaced(values, [position], [to_tensor((x + step).astype(x.dtype))])
+    def terms(x: Array) -> Any:
+        point = replaced(values, [position], [to_tensor(x)])
         pairs = zip(function(*[value.clone() for value in point]), seeds, strict=True)
         return np.concatenate([np.ravel(to_array(y * g.conj()).real) for y, g in pairs])
 
-    centre, size = terms(0), np.abs(x)
-    rounding = max(eps, float(np.finfo(centre.dtype).eps))
-    # Steps relative to x stay inside the domain, but vanish in rounding where x is tiny.
-    for scale in (np.where(size > 0, size, 1), np.maximum(size, 1)):
-        step = eps ** (1 / 3) * scale * rng.uniform(0.5, 1, x.shape)
-        step = step * rng.choice([1, -1, 1j, -1j] if np.iscomplexobj(x) else [1, -1], x.shape)
-        with np.errstate(all="ignore"):
-            slopes = np.array([(terms(k * step) - centre) / k for k in (1, -1, 2, -2)], float)
-            error = abs(np.vdot(to_array(tangent), step).real - slopes[:2].sum() / 2)
-            doubt = 4 * np.ptp(slopes.sum(axis=1)) + 16 * rounding * np.abs(centre).sum()
-        magnitude = np.abs(slopes[0]).sum()
-        if error > doubt + 10 * rounding**0.5 * magnitude:
-            return True
-        if doubt < 0.1 * magnitude:
-            break
-    return False
+    return disagrees(terms, to_array(values[position]), to_array(tangent))
 
 
 def _to_torch(leaf: object) -> Any:

@@ -28,6 +28,7 @@ def _to_jax(leaf: object) -> _t.Any:
     if not isinstance(leaf, (_np.ndarray, _np.inexact)) or not _operands.is_number(leaf):
         return leaf
     _check_precision(leaf)
+    _jax_primitive.check_integers(_np.asarray(leaf), _jax.dtypes.canonicalize_dtype(leaf.dtype))
     return _jnp.array(leaf)
 
 
