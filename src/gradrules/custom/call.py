@@ -22,11 +22,13 @@ from gradrules.core.operation import Operation, operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Spec, Thunk
+from gradrules.core.telling import tell
 from gradrules.core.values import Array, Function
 from gradrules.custom.body import Body, RuleMap
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt
 from gradrules.custom.maps import apply_sealed, scattered
 from gradrules.custom.rule import Rule
+from gradrules.custom.side_effects import hidden_parts
 from gradrules.errors import NoRuleError
 
 
@@ -84,6 +86,12 @@ class RuleCall:
         elif any(map(is_tracked, leaves)):
             # An outer level must differentiate the value by the rule too, not through its body.
             value = body.owned(self.one_level_down())
+            if "tangents" in hidden_parts(body, leaves):
+                tell(
+                    f"{body!r} uses something that a primitive leaves behind, which counts as a "
+                    "constant, so its higher derivatives lack a term",
+                    "Return that from the primitive, or compute it in the rule.",
+                )
             result = attempt(lambda: body.run(*leaves), True, derivative.causes)
             derivative.followed = None if result is FAILED else result[1]
         else:
@@ -120,6 +128,8 @@ def _run_with_trial(body: Body, leaves: list[Any]) -> tuple[Any, RuleMap]:
     value, linear = body.run(*leaves)
     if recorder is None:  # under `interpret`, where nothing is replayed
         return value, linear
+    if hidden_parts(body, leaves):
+        return FAILED  # type: ignore[no-any-return]
     mark = recorder.mark()
     with np.errstate(all="ignore"):
         linear([None if s is None else recorder.lift(s.zeros() + 1) for s in linear.sources])

@@ -23,6 +23,7 @@ class Rule:
     takes_function: bool = False  # a library's rule gets the primitive first
     source: Any = None  # of an import: a Rule, a library, or None for the default ones
     scope: Scope | None = None
+    hidden_parts: frozenset[str] | None = None  # what `side_effects` found, once it has looked
     _signature: Signature | None = field(default=None, repr=False)
 
     @staticmethod

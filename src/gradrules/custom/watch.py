@@ -142,6 +142,33 @@ class Watch:
         """Whether `overdub` has filled one of the arrays, whose past is then not in its memory."""
         return any(is_placeholder(array) for array in self._reachable.arrays)
 
+    @property
+    def reaches_state(self) -> bool:
+        """Whether a call could change anything that is watched."""
+        parts = self._arrays, self._buffers, self._collections, self._contents
+        return any(parts) or bool(Usage(self._reachable).assigned)
+
+    def rewind(self) -> bool:
+        """Make everything as it was, for good. Returns whether anything had changed."""
+        rebound, overwritten = self._rebound(), self._overwritten()
+        changed = [past for past in self._contents if past.has_changed()]
+        for setting in rebound:
+            store(*setting)
+        for array, old, _ in overwritten:
+            array[...] = old
+        for place, attributes in self._libraries:
+            _refill(place, attributes)
+        for past in changed:
+            past.put_back()
+        return bool(rebound or overwritten or changed)
+
+    def _rebound(self) -> list[Setting]:
+        rebound = []
+        for _, place, key, old in self._reachable.references:
+            if place is not None and (now := load(place, key)) is not old and now is not MISSING:
+                rebound.append(Setting(place, key, old))
+        return rebound
+
     def _overwritten(self) -> list[tuple[Plain, Plain, Plain]]:
         """Each array that has changed, with its earlier and its present contents."""
         watched = self._arrays
@@ -163,11 +190,7 @@ class Watch:
     ) -> R:
         if _showing:
             self._check_threads()
-        rebound = []
-        for _, place, key, old in self._reachable.references:
-            if place is not None and (now := load(place, key)) is not old and now is not MISSING:
-                rebound.append(Setting(place, key, old))
-        overwritten = self._overwritten()
+        rebound, overwritten = self._rebound(), self._overwritten()
         if not rebound and not overwritten and not changed:
             return action(self.function, argument)
         usage = Usage(self._reachable)

@@ -1,0 +1,91 @@
+"""Finding the rules that use what a primitive leaves behind, such as a factorisation.
+
+That depends on the arguments, but a rule that is followed reads it as a constant. Only differences
+show this, so each rule that reaches anything mutable is tried once, and its state is put back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.arrays.views import read_only
+from gradrules.core.containers import flatten
+from gradrules.core.levels import Fence, concrete
+from gradrules.core.operands import as_array, is_inexact, is_number
+from gradrules.core.telling import gathering
+from gradrules.core.values import Array
+from gradrules.custom.body import Body
+from gradrules.custom.both_modes import ReadyMade
+from gradrules.custom.maps import from_vector, real_size
+from gradrules.custom.watch import Watch
+from gradrules.errors import PACKAGE, package_of
+from gradrules.traces.tape import Tape
+
+_STEP = 1e-3  # long enough for a solver with a tolerance to move
+
+
+def hidden_parts(body: Body, leaves: Sequence[Any]) -> frozenset[str]:
+    """Which of "value" and "tangents" owe something to the arguments that following misses."""
+    rule = body.rule
+    if rule.hidden_parts is None:
+        rule.hidden_parts = frozenset()
+        if package_of(rule.function) != PACKAGE and not isinstance(rule.function, ReadyMade):
+            with Fence(rule.function, None), gathering(), np.errstate(all="ignore"):
+                rule.hidden_parts = _tried(body, list(map(concrete, leaves)))
+    return rule.hidden_parts
+
+
+def _tried(body: Body, leaves: list[Any]) -> frozenset[str]:
+    roots = body.rule.function, *[leaf for leaf in leaves if not is_number(leaf)]
+    watch = Watch(lambda: roots, ())
+    if not watch.reaches_state:
+        return frozenset()
+    try:
+        above = _sums(body, leaves, 2 * _STEP)
+        if not watch.rewind():
+            return frozenset()
+        at, slopes = _sums(body, leaves, _STEP), _followed_slopes(body, leaves)
+        below = _sums(body, leaves, 0.0)  # last, for the sake of state that cannot be put back
+    except Exception:  # it cannot be followed, or has left its domain
+        return frozenset()
+    finally:
+        watch.rewind()
+    eps = max(np.finfo(spec.dtype).eps for spec in body.specs if spec)
+    return frozenset(
+        part
+        for part, a, b, c, slope in zip(
+            ("value", "tangents"), below, at, above, slopes, strict=True
+        )
+        if abs((c - a) / 2 - _STEP * slope)
+        > abs(c - 2 * b + a) + 0.01 * abs(c - a) + 100 * eps * abs(b)
+    )
+
+
+def _followed_slopes(body: Body, leaves: list[Any]) -> list[float]:
+    with Tape() as tape:
+        step = tape.input(np.float64(_STEP))
+        sums = _sums(body, leaves, step)
+    one = as_array(1.0)
+    seeds = [[(total._node, one)] if tape.owns(total) else [] for total in sums]
+    return [tape.sweep(seed, [step._node], masked=False)[0] or 0.0 for seed in seeds]
+
+
+def _sums(body: Body, leaves: list[Any], step: Any) -> list[Any]:
+    """Of the value and of the tangents, at a point that keeps the arguments' signs and symmetry."""
+    moved = [
+        leaf if spec is None else (leaf + step * (leaf if np.any(leaf) else 1)).astype(spec.dtype)
+        for leaf, spec in zip(leaves, body.specs, strict=True)
+    ]
+    value, linear = body.run(*map(read_only, moved))
+    seed = np.random.default_rng(0).normal(size=real_size(linear.sources))
+    return [_weighted(flatten(value)[0]), _weighted(linear(from_vector(seed, linear.sources)))]
+
+
+def _weighted(parts: Sequence[Any]) -> Array:
+    rng, floats = np.random.default_rng(1), map(as_array, filter(is_inexact, parts))
+    terms = [np.sum(np.real(part * rng.uniform(0.5, 1, part.shape))) for part in floats]
+    total: Array = sum(terms, as_array(0.0))
+    return total
