@@ -137,3 +137,10 @@ def test_eigenvectors_have_scipys_signs():
 def test_refusals(f, message):
     with pytest.raises(gr.NoRuleError, match=message):
         gr.gradient(gr.overdub(lambda a: total(f(a))))(X)
+
+
+def test_a_replay_checks_that_its_matrix_is_finite():
+    inverse = gr.prepare(gr.overdub(lambda a: sl.inv(a)), engine="numpy")
+    assert inverse(np.array([[2.0]])) == 0.5
+    with pytest.raises(ValueError, match="infs or NaNs"):
+        inverse(np.array([[np.inf]]))

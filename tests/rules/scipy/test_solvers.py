@@ -156,3 +156,21 @@ def test_the_callback_keeps_its_side_effects():
         return root
 
     assert_close(gr.gradient(gr.overdub(f))(4.0), 0.25)
+
+
+def test_a_small_jump_that_moves_is_told():
+    def area(p):
+        return integrate.quad(lambda x: p * p * x + 1e-3 * (x < p), 0, 1)[0]
+
+    with pytest.warns(gr.DerivativeWarning, match="seems to jump"):
+        gr.gradient(gr.overdub(area))(0.4)
+
+
+@pytest.mark.parametrize("end", [1, np.inf])
+@pytest.mark.parametrize("place", [0.1, 0.23, 0.25, 1 / 3, 0.4, 0.5, 0.79])
+def test_a_jump_at_a_round_number_is_found(place, end):
+    def area(p):
+        return integrate.quad(lambda x: np.exp(-p * x) * (x < p), 0, end)[0]
+
+    with pytest.raises(gr.NoRuleError, match="seems to jump"):
+        gr.gradient(gr.overdub(area))(place)

@@ -6,6 +6,7 @@ The derivative of each is another of its kind, one order up, which gives every o
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from scipy import integrate
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array
 from gradrules.core.tangents import Thunk
+from gradrules.core.telling import tell
 from gradrules.decorators import grad, primitive
 from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.operators.api import jacobian
@@ -97,12 +99,17 @@ class Problem:
         except (ArithmeticError, ValueError):  # the step left the function's domain
             return
         size = np.max(np.abs(slopes) @ np.abs(step), axis=0)
-        allowed = np.abs(up - 2 * at + down) + np.max(a + b + c, axis=0) + 0.01 * size
-        if np.any(np.abs((up - down) / 2 - slopes @ step) > allowed):
-            raise NoRuleError(
-                f"the function given to {self.call.name} seems to jump at a place that depends on "
-                "tracked values. Split the range there, and pass that place as a limit."
-            )
+        noise = np.abs(up - 2 * at + down) + np.max(a + b + c, axis=0)
+        excess = np.abs((up - down) / 2 - slopes @ step) - noise
+        cause = (
+            f"the function given to {self.call.name} seems to jump at a place that depends on "
+            "tracked values"
+        )
+        fix = "Split the range there, and pass that place as a limit."
+        if np.any(excess > 0.01 * size):
+            raise NoRuleError(f"{cause}. {fix}")
+        if np.any(excess > 1e-4 * size):
+            tell(cause, fix)
 
 
 class Integral(Problem):
@@ -129,15 +136,32 @@ class Integral(Problem):
             if diverges or not np.isfinite(result[i]):
                 raise self.failed(rest[1] if diverges else "it is not finite")
 
-        def plain(p: Any) -> Any:
+        pieces = []
+
+        def plain(share: float, p: Any) -> Any:
             moved = self.arguments(p, fixed)
             there = options | {"points": moved["points"]}
-            value, error, *_ = integrate.quad(moved["func"], a, b, extra(moved), **there)
-            return np.array([value]), 10 * error + 1e-9 * abs(value)
+            ends = (a, b) if given["weight"] else (a, _between(a, b, share), b)
+            value = bound = 0.0
+            for span in itertools.pairwise(ends):
+                part, error, info, *_ = integrate.quad(moved["func"], *span, extra(moved), **there)
+                value, bound = value + part, bound + 10 * error + 1e-9 * abs(part)
+                pieces.append(info.get("last", 0))
+            return np.array([value]), bound
 
-        if order == 1:
-            self.check_jumps(plain, theta, result[None])
+        # QUADPACK takes a jump near a simple fraction of its range to be there, so it never moves.
+        for share in (1 / np.e, 2 / np.pi, 0.2**0.5) if order == 1 else ():
+            self.check_jumps(functools.partial(plain, share), theta, result[None])
+            if given["weight"] or max(pieces, default=0) < 4:  # the integrand is smooth
+                break
         return result
+
+
+def _between(a: float, b: float, share: float) -> float:
+    low, high = sorted((a, b))
+    if np.isfinite(high - low):
+        return low + share * (high - low)
+    return low + share if np.isfinite(low) else high - share if np.isfinite(high) else share
 
 
 @primitive

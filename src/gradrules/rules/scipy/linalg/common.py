@@ -9,6 +9,7 @@ from gradrules.core import builtin
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array
 from gradrules.core.operation import Operation, operation
+from gradrules.core.telling import for_check, suspects
 from gradrules.rules.numpy.matrices import halved_triangle
 from gradrules.rules.numpy.products import adjoint
 
@@ -25,7 +26,8 @@ def floats(*values: Any, check_finite: bool = True) -> list[Any]:
     arrays = [as_array(value) for value in values]
     if check_finite:
         for array in arrays:
-            np.asarray_chkfinite(concrete(array))
+            if not suspects(np.all(np.isfinite(for_check(array)))):
+                np.asarray_chkfinite(concrete(array))
     dtype = np.result_type(np.float32, *[array.dtype for array in arrays])
     return [array if array.dtype == dtype else array.astype(dtype) for array in arrays]
 
