@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.operands import as_array
+from gradrules.core.telling import for_check, suspects, tell
 from gradrules.core.values import Array
 from gradrules.errors import ArgumentError, name_of
 from gradrules.operators.backend import Backend
@@ -68,6 +69,32 @@ def slope(
     return best[()], best_error[()]
 
 
+def tell_if_rough(
+    f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], name: str, *found: Array
+) -> None:
+    """`found` is the value, the slope and the bound on its error."""
+    value, estimate, error = map(for_check, found)
+    reach = for_check(safe_step(args, tangents, 1.0))
+    noise = _precision([*args, value]) ** 0.3 / reach
+
+    def is_rough(size: Array) -> bool:
+        return suspects(np.any(error > 0.01 * np.abs(estimate) + noise * size))
+
+    with np.errstate(all="ignore"):
+        if not is_rough(np.abs(value)):
+            return
+        try:  # where value and slope both vanish, only values further off say what is small
+            far = [for_check(at_step(f, args, tangents, k * reach)) for k in (-0.5, 0.5)]
+        except (ValueError, ArithmeticError):
+            far = [as_array(1.0)] * 2
+        if is_rough(np.abs(value) + 4 * np.nan_to_num(np.fmax(*map(np.abs, far)), nan=1.0)):
+            tell(
+                f"finite differences of {name} have fewer than two sure digits: it has a jump or "
+                "a kink nearby, is noisy, or varies too fast",
+                "Use another backend, or write a rule.",
+            )
+
+
 def _value(f: Callable[..., Any], args: Sequence[Any]) -> Any:
     return as_array(f(*[arg.copy() for arg in args])).copy()
 
@@ -81,7 +108,9 @@ class FiniteDifference(Backend):
     def jvp(self, f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], /) -> Any:
         args, tangents = list(map(as_array, args)), list(map(as_array, tangents))
         value = _value(f, args)
-        return value, slope(f, args, tangents, value)[0]
+        found, error = slope(f, args, tangents, value)
+        tell_if_rough(f, args, tangents, name_of(f), value, found, error)
+        return value, found
 
 
 @dataclass(frozen=True)

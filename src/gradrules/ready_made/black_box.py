@@ -15,7 +15,7 @@ from gradrules.custom.both_modes import ReadyMade, TrackedFlags
 from gradrules.custom.maps import as_vector, from_vector, real_size
 from gradrules.errors import NoRuleError, name_of
 from gradrules.operators.arguments import Leaves, as_output
-from gradrules.operators.differences import at_step, safe_step, slope
+from gradrules.operators.differences import at_step, safe_step, slope, tell_if_rough
 from gradrules.ready_made.base import split
 
 
@@ -71,6 +71,9 @@ class DifferenceRule(ReadyMade):
                     f"finite differences of {name_of(call[0])} do not settle here: it jumps, is "
                     "noisy, varies too fast, or is at the edge of its domain. Write a rule for it."
                 )
+            tell_if_rough(
+                vector, at, towards, name_of(call[0]), centre.astype(coarsest), found, error
+            )
             return found
 
         def pushforward(*tangents: object) -> Any:

@@ -140,12 +140,12 @@ class Comparison:
         return found
 
     def _is_elementwise(self) -> Plain:
-        """For each result, whether it depends on only one element, or on few of many."""
+        """For each result, whether it depends on one element. Of many, two halves are tried."""
         if self.is_whole:
             return np.asarray(np.count_nonzero(self.slopes, axis=0) == 1)
         d, odd = self.differences, np.arange(self.differences.x.size) % 2
         halves = [d.moves(self.directions[0] * (odd == side)) for side in (0, 1)]
-        return np.asarray(halves[0] != halves[1])
+        return np.full(d.y.size, not np.any(halves[0] & halves[1]))
 
     def _excess(self, tangent: Plain, w: Plain, v: Plain, slopes: Plain, errors: Array) -> Plain:
         """The error along each direction, as a multiple of what is allowed."""
