@@ -79,7 +79,8 @@ class ArrayBox(Box):
         root = self._root
         if not concrete(root).flags.writeable:
             return self
-        if self._frozen is None or self._frozen[0] != root._version:
+        # A fingerprint must see the same operations in each run.
+        if self._frozen is None or self._frozen[0] != root._version or self._trace.fingerprints:
             copy = np.copy(self)  # type: ignore[call-overload]
             concrete(copy).setflags(False)
             self._frozen = (root._version, copy)

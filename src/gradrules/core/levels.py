@@ -33,6 +33,7 @@ from gradrules.errors import (
 if TYPE_CHECKING:
     from gradrules.core.linear_maps import UserCall
     from gradrules.core.operation import Operation
+    from gradrules.traces.fingerprints import Fingerprint
 
 Mode = Literal["reverse", "forward"]
 
@@ -57,7 +58,8 @@ class UnacceptedError(NoRuleError, AttributeError, ValueError):
 class Box:
     """A value on a trace. `_node` is what that trace knows of it."""
 
-    __slots__ = ("_trace", "_value")
+    __slots__ = ("_origins", "_trace", "_value")
+    _origins: dict[Fingerprint, int]  # set only while one is taken
     _trace: Trace
     _value: Any
     _node: Any
@@ -100,6 +102,7 @@ class Trace:
     listener: Callable[..., None] | None = (
         None  # told of each call of a user's rule, for the checkers
     )
+    fingerprints: tuple[Fingerprint, ...] = ()  # those that are being taken of a run on it
     _refused: tuple[EscapeError, object] | None = None  # the last conversion, and who asked for it
 
     def __init__(self) -> None:

@@ -108,6 +108,8 @@ class RuleSet:
             if type(tape) is Tape and tape.closed is None and tape.listener is None:
                 rule = self._simple.get((self.op.version, len(args)))
                 if rule and (result := call_simply(rule, tape, args)) is not NotImplemented:
+                    for fingerprint in tape.fingerprints:
+                        fingerprint.ruled(result, args, kwargs, self.rules)
                     return result
         for trace in traces:
             trace.note(self.op)
@@ -183,7 +185,10 @@ class RuleSet:
         call = RuleCall(rule, positional, keywords, opaque, one_level_down)
         if top.listener is not None:
             top.listener(self, function, args, kwargs, call)
-        return top.process_rule(call)
+        result = top.process_rule(call)
+        for fingerprint in top.fingerprints:
+            fingerprint.ruled(result, args, kwargs, self.rules)
+        return result
 
     def _undeclared(self, choices: Choices) -> list[Candidate]:
         """The rules that the function's own package ships, unless stubs say which calls get one."""

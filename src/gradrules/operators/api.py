@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -17,8 +18,10 @@ from gradrules.errors import ArgumentError, TangentError, count, name_of
 from gradrules.operators import dense
 from gradrules.operators.arguments import Argnums, Leaves, Partial, checked_argnums
 from gradrules.operators.backend import Backend, Pullback
-from gradrules.operators.modes import Automatic, check_backend_type, pullback_of
+from gradrules.operators.modes import Automatic, SecondOrder, check_backend_type, pullback_of
 from gradrules.operators.parallel import Spread
+from gradrules.operators.products import Unary
+from gradrules.operators.reruns import repeated, repeated_nearby
 from gradrules.operators.sparse import Sparse
 
 P = ParamSpec("P")
@@ -62,12 +65,37 @@ class Derived(Transformed, HoldsUsersValues):
         elif self._operator == "hessian" and not isinstance(self._backend, Sparse):
             size = dense.coordinates(Leaves(*flatten(partial.x)).specs)
             dense.check_size(size, size)
-        result = getattr(self._backend, self._operator)(partial, partial.x)
+        backend = self._backend
+        if backend is _AUTOMATIC:
+            result = getattr(backend, self._operator)(partial, partial.x)
+        else:
+            with _checking_reruns(backend, partial) as f:
+                result = getattr(backend, self._operator)(f, partial.x)
         if not self._has_aux:
             return result
+        aux = partial.aux(_starts_at_x(backend))
         if self._operator.startswith("value_and"):
-            return (result[0], partial.aux(self._backend._uses_traces)), result[1]
-        return result, partial.aux(self._backend._uses_traces)
+            return (result[0], aux), result[1]
+        return result, aux
+
+
+def _starts_at_x(backend: Backend) -> bool:
+    if isinstance(backend, SecondOrder):
+        return _starts_at_x(backend.outer) and _starts_at_x(backend.inner)
+    return backend._uses_traces or backend._takes_differences
+
+
+def _checking_reruns(backend: Backend, partial: Partial) -> AbstractContextManager[Unary]:
+    """The function for a backend. Those on our own traces know when they must run it again."""
+    if isinstance(backend, Spread):
+        return nullcontext(partial)
+    if isinstance(backend, Sparse) or not backend._uses_traces:
+        partial.expect_reruns()
+    if backend._takes_differences:
+        return repeated_nearby(partial)
+    if backend._uses_traces:
+        return nullcontext(partial)
+    return repeated(partial, partial.x, f"by {type(backend).__name__.lstrip('_')}")
 
 
 class _Applied(functools.partial[Any], Transformed):
@@ -183,14 +211,16 @@ def _hvp(
 ) -> object:
     partial = Partial(f, 0, False, (x, *args), kwargs)
     inputs = Leaves(*flatten(partial.x))
-    return backend.hvp(partial, partial.x, inputs.tangent(inputs.read_tangent(v, "v")))
+    with _checking_reruns(backend, partial) as again:
+        return backend.hvp(again, partial.x, inputs.tangent(inputs.read_tangent(v, "v")))
 
 
 def vjp(f: Function, /, *args: Any, backend: Backend | None = None) -> tuple[Any, Pullback]:
     """`f(*args)` and its pullback, which maps a cotangent to one tangent for each argument."""
     chosen = _checked(f, backend)
     partial = Partial(f, tuple(range(len(args))), False, args, {})
-    return pullback_of(chosen, partial, partial.x)
+    with _checking_reruns(chosen, partial) as again:
+        return pullback_of(chosen, again, partial.x)
 
 
 def jvp(
@@ -215,7 +245,9 @@ def jvp(
         for i, x in zip(moving, partial.x, strict=True)
         for seed in Leaves(*flatten(x)).read_tangent(tangents[i], f"tangents[{i}]")
     ]
-    value, parts = (chosen if inputs.values else _AUTOMATIC)._push(partial, partial.x, seeds)
+    chosen = chosen if inputs.values else _AUTOMATIC
+    with _checking_reruns(chosen, partial) as again:
+        value, parts = chosen._push(again, partial.x, seeds)
     return value, Leaves(*flatten(value)).tangent(parts)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -203,7 +205,8 @@ class Partial(HoldsUsersValues):
         kwargs: dict[str, Any],
     ) -> None:
         self.f, self.has_aux, self.args, self.kwargs = f, has_aux, args, kwargs
-        self._aux: Any = None
+        self._aux: list[Any] = []  # of the first call
+        self._replays_iterators = False
         self._depth = len(this_thread.traces)
         self.single = not isinstance(argnums, tuple)
         if argnums == 0 and args and type(args[0]) is np.ndarray and args[0].dtype is FLOAT:
@@ -237,6 +240,9 @@ class Partial(HoldsUsersValues):
             widen = lambda: _is_complex(x) and not _is_complex(self.x)  # noqa: E731
             args = [_with_scratch(arg, widen) for arg in args]
             kwargs = {name: _with_scratch(value, widen) for name, value in kwargs.items()}
+            if self._replays_iterators:
+                args = list(map(_from_the_start, args))
+                kwargs = {name: _from_the_start(value) for name, value in kwargs.items()}
         if self.single:
             args[self.positions[0]] = x
         else:
@@ -250,15 +256,50 @@ class Partial(HoldsUsersValues):
                 f"with has_aux=True, {self.__name__} must return a pair (value, aux), not a "
                 f"{result.__class__.__name__}."
             )
-        self._aux = result[1]
-        for trace in reversed(this_thread.traces[self._depth :]):
-            self._aux = untracked(self._aux, trace)
+        if not self._aux:
+            aux = map_leaves(own_copy, result[1]) if self._replays_iterators else result[1]
+            for trace in reversed(this_thread.traces[self._depth :]):
+                aux = untracked(aux, trace)
+            self._aux = [aux]
         return result[0]
 
-    def aux(self, last_call_was_at_x: bool) -> object:
-        if not last_call_was_at_x:
+    def aux(self, first_call_was_at_x: bool) -> object:
+        if not (first_call_was_at_x and self._aux):
+            self._aux = []
             self(map_leaves(own_copy, self.x))
-        return self._aux
+        return self._aux[0]
+
+    def expect_reruns(self) -> None:
+        """Give each call the same items of an argument that is one of Python's own iterators."""
+        self._replays_iterators = True
+        self.args = list(map(_Replay.of, self.args))
+        self.kwargs = {name: _Replay.of(value) for name, value in self.kwargs.items()}
+
+
+class _Replay:
+    """An iterator whose copies give the same items, and advance the original only once."""
+
+    def __init__(self, original: Iterator[object], items: Iterator[object]) -> None:
+        self._original, self._items = original, items
+
+    @staticmethod
+    def of(value: object) -> object:
+        if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
+            return _Replay(value, itertools.tee(value, 1)[0])
+        return value
+
+    def __iter__(self) -> _Replay:
+        return self
+
+    def __next__(self) -> object:
+        return next(self._items)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(object.__getattribute__(self, "_original"), name)  # a generator's `send`
+
+
+def _from_the_start(value: object) -> object:
+    return _Replay(value._original, copy.copy(value._items)) if type(value) is _Replay else value
 
 
 def _is_complex(value: object) -> bool:

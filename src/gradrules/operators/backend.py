@@ -31,6 +31,7 @@ class Backend:
 
     mode: Literal["reverse", "forward"]
     _uses_traces = False  # it calls `f` only at `x`, and only on our own boxes
+    _takes_differences = False  # it calls `f` at `x` first, and then on plain values nearby
 
     def vjp(self, f: Callable[..., Any], /, *args: Any) -> tuple[Any, Pullback]:
         """`f(*args)`, and a function from its cotangent to a tuple of the arguments' tangents."""

@@ -11,10 +11,13 @@ from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import Box, concrete, this_thread
 from gradrules.core.operands import is_number, unbox_objects
 from gradrules.core.snapshots import own_copy, snapshot
+from gradrules.core.telling import gathering
 from gradrules.core.values import Function
 from gradrules.custom.foreign import close
 from gradrules.custom.watch import Watch
-from gradrules.errors import ArgumentError, EscapeError, describe, user_line
+from gradrules.errors import ArgumentError, EscapeError, describe, user_site
+from gradrules.operators.reruns import tell_of_rerun
+from gradrules.traces.fingerprints import Fingerprint
 from gradrules.traces.sweep import Entry, Forgotten, Joint, Node, Sweep, Write
 from gradrules.traces.tape import Tape
 from gradrules.tracked import box
@@ -51,7 +54,7 @@ class Checkpoint(Entry):
     def __init__(
         self, tape: Tape, f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
-        self.tape, self.f, self.line = tape, f, user_line()
+        self.tape, self.f, self.line = tape, f, user_site()
         # The tape restores its own arrays on the way back.
         self.arguments = map_leaves(
             lambda x: x if self.tape.owns(x) else snapshot(x), (args, kwargs)
@@ -60,6 +63,7 @@ class Checkpoint(Entry):
         self.watch = Watch(f, (), again=True)
         self.outputs: list[Any] = []
         self.values: list[Any] = []
+        self.origin = 0  # of the latest run's result
 
     def _record(self, f: Function, call: Sequence[Any]) -> tuple[Any, list[Entry], list[Box]]:
         """The result, the entries that it added, and the views whose nodes are among them."""
@@ -68,8 +72,11 @@ class Checkpoint(Entry):
         views: list[Box] = []
         tape.refreshed = views
         try:
-            result = map_leaves(unbox_objects, f(*call[0], **call[1]))
-            for leaf in filter(self.tape.owns, flatten(result)[0]):
+            with _OnTheTape(tape) as fingerprint:
+                result = map_leaves(unbox_objects, f(*call[0], **call[1]))
+                tracked = list(filter(tape.owns, flatten(result)[0]))
+                self.origin = fingerprint.of(tracked)
+            for leaf in tracked:
                 leaf._open()
         finally:
             tape.refreshed = outer_views
@@ -79,7 +86,7 @@ class Checkpoint(Entry):
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result, entries, views = self._record(self.f, (args, kwargs))
-        inside = set(_nodes(entries))
+        inside = set(nodes_of(entries))
         if any(type(e) is Write and e.root._slot not in inside for e in entries):
             return result  # it changed an array from outside, so it cannot run again
         leaves, structure = flatten(result)
@@ -96,6 +103,8 @@ class Checkpoint(Entry):
                 output = Node(leaf._value)
                 output.computed = True
                 leaves[i] = box(own_copy(leaf._value), self.tape, output)
+                for fingerprint in self.tape.fingerprints:
+                    fingerprint.made(leaves[i], fingerprint.of(leaf))
             elif self.tape.owns(leaf) and leaf._node in inside:
                 views.append(leaf)
             self.outputs.append(output)
@@ -115,13 +124,17 @@ class Checkpoint(Entry):
         cotangents = [sweep.cotangents.pop(node, None) for node in self.outputs]
         if all(g is None for g in cotangents):
             return
-        with self.tape.reopened():
+        origin = self.origin
+        with gathering(), self.tape.reopened():  # the first run has given the warnings
             call = map_leaves(lambda x: x if self.tape.owns(x) else own_copy(x), self.arguments)
             result, entries, views = self.watch.show(self._record, call)
             leaves = flatten(result)[0]
             self._check_repeats(leaves)
             nodes = [leaf._node if self.tape.owns(leaf) else None for leaf in leaves]
         del self.tape.entries[len(self.tape.entries) - len(entries) :]
+        origin, self.origin = self.origin, origin
+        if origin != self.origin:
+            tell_of_rerun(self.f, "for its checkpoint", self.line)
         sweep.cotangents.add_all(nodes, cotangents)
         if sweep.live is not None:
             for node, output, g in zip(nodes, self.outputs, cotangents, strict=True):
@@ -130,7 +143,7 @@ class Checkpoint(Entry):
         undone = len(sweep.undone)
         sweep.run(entries)
         del sweep.undone[undone:]
-        self._forget(_nodes(entries), views)
+        self._forget(nodes_of(entries), views)
 
     def _check_repeats(self, leaves: list[Any]) -> None:
         same = len(leaves) == len(self.values) and all(
@@ -152,11 +165,16 @@ class Checkpoint(Entry):
         )
 
 
+class _OnTheTape(Fingerprint):
+    def earlier(self, root: Box) -> int:
+        return id(root._node)  # both runs find it at the same node
+
+
 def _root(value: Box) -> Box:
     return value._root if isinstance(value, ArrayBox) else value
 
 
-def _nodes(entries: Sequence[Entry]) -> Iterator[Node]:
+def nodes_of(entries: Sequence[Entry]) -> Iterator[Node]:
     for entry in entries:
         if isinstance(entry, Node):
             yield entry

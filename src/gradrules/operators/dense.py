@@ -19,7 +19,7 @@ from gradrules.operators.products import Parts
 
 # A product takes seeds that are stacks of the given size, or single ones if that is None.
 Product = Callable[[Parts, int | None], Parts]
-_BATCH_ELEMENTS = 1 << 22
+BATCH_ELEMENTS = 1 << 22
 
 
 def coordinates(specs: list[Spec]) -> int:
@@ -33,7 +33,7 @@ def _parts(spec: Spec) -> int:
 
 def chunk_for(largest: int) -> int:
     """How many seeds to carry at once through arrays of up to this size."""
-    return max(1, _BATCH_ELEMENTS // max(largest, 1))
+    return max(1, BATCH_ELEMENTS // max(largest, 1))
 
 
 def check_size(rows: int, columns: int) -> None:

@@ -104,6 +104,7 @@ class FiniteDifference(Backend):
     """Central differences of fourth order: nine calls, and about 11 digits, for each direction."""
 
     mode = "forward"
+    _takes_differences = True
 
     def jvp(self, f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], /) -> Any:
         args, tangents = list(map(as_array, args)), list(map(as_array, tangents))
@@ -118,6 +119,7 @@ class ComplexStep(Backend):
     """An imaginary step, exact to rounding for real functions that are analytic in NumPy."""
 
     mode = "forward"
+    _takes_differences = True
 
     def jvp(self, f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], /) -> Any:
         args, tangents = list(map(as_array, args)), list(map(as_array, tangents))

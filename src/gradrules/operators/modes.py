@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gradrules.core.containers import flatten
-from gradrules.core.levels import unrecorded
-from gradrules.core.operands import shape_of
 from gradrules.errors import ArgumentError
 from gradrules.operators import dense
-from gradrules.operators.arguments import Leaves, as_output, real_scalar
+from gradrules.operators.arguments import Leaves, real_scalar
 from gradrules.operators.backend import Backend, Pullback
 from gradrules.operators.products import Parts, Recording, Unary, check_push, push
-from gradrules.traces.dual import Dual
+from gradrules.operators.reruns import repeated, telling_once
+from gradrules.operators.sizing import FirstRun
+
+IN_CHUNKS = "for the rest of its derivatives"
 
 
 class _Native(Backend):
@@ -62,10 +64,24 @@ class Reverse(_Native):
 
     def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         recording = Recording(f, x)
-        shapes = [getattr(entry, "shape", ()) for entry in recording.tape.entries]
-        largest = max(map(math.prod, shapes), default=1) + dense.coordinates(recording.inputs.specs)
-        pull = lambda seeds, size: recording.pull(seeds, size, zeros_drop=True)  # noqa: E731
-        return recording.value, dense.by_rows(pull, recording.value, x, dense.chunk_for(largest))
+        return _from_tape(recording, x, chunk_on(recording))
+
+
+def chunk_on(recording: Recording) -> int:
+    shapes = [getattr(entry, "shape", ()) for entry in recording.tape.entries]
+    largest = max(map(math.prod, shapes), default=1)
+    return dense.chunk_for(largest + dense.coordinates(recording.inputs.specs))
+
+
+def _from_tape(
+    recording: Recording, x: object, chunk: int, forward: bool = False
+) -> tuple[Any, Any]:
+    value = recording.value
+    with telling_once():
+        if forward:
+            return dense.by_columns(lambda *seeds: (value, recording.push(*seeds)), x, chunk)
+        pull = functools.partial(recording.pull, zeros_drop=True)
+        return value, dense.by_rows(pull, value, x, chunk)
 
 
 @dataclass(frozen=True)
@@ -80,8 +96,12 @@ class Forward(_Native):
             raise ArgumentError(f"chunk must be a positive int or None, not {self.chunk!r}.")
 
     def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
-        chunk = self.chunk or dense.chunk_for(dense.coordinates(Leaves(*flatten(x)).specs))
-        return dense.by_columns(lambda seeds, size: push(f, x, seeds, size), x, chunk)
+        columns = dense.coordinates(Leaves(*flatten(x)).specs)
+        chunk = self.chunk or dense.chunk_for(columns)
+        if columns <= chunk:
+            return dense.by_columns(functools.partial(push, f, x), x, chunk)
+        with repeated(f, x, IN_CHUNKS) as again:
+            return dense.by_columns(functools.partial(push, again, x), x, chunk)
 
 
 @dataclass(frozen=True)
@@ -97,6 +117,8 @@ class SecondOrder(Backend):
         object.__setattr__(
             self, "_uses_traces", self.outer._uses_traces and self.inner._uses_traces
         )
+        by_values = self.outer._takes_differences or self.inner._takes_differences
+        object.__setattr__(self, "_takes_differences", by_values)
         for name in FIRST_ORDER:
             object.__setattr__(self, name, getattr(self.inner, name))
 
@@ -124,10 +146,12 @@ class Automatic(Reverse):
         columns = dense.coordinates(Leaves(*flatten(x)).specs)
         if columns <= 1:
             return Forward().value_and_jacobian(f, x)
-        rows, largest = measure(f, x)
-        dense.check_size(rows, columns)
-        backend = Reverse() if rows < columns else Forward(dense.chunk_for(largest + columns))
-        return backend.value_and_jacobian(f, x)
+        with repeated(f, x, IN_CHUNKS) as again:
+            run = FirstRun(again, x)
+            if run.recording is not None:
+                return _from_tape(run.recording, x, run.chunk, forward=run.is_tall)
+            backend = Reverse() if run.rows < columns else Forward(run.chunk)
+            return backend.value_and_jacobian(again, x)
 
     def _along(self, gradient: Unary, x: object, v: object) -> object:
         return Forward()._along(gradient, x, v)
@@ -142,23 +166,6 @@ def pullback_of(backend: Backend, f: Unary, x: tuple[Any, ...]) -> tuple[Any, Pu
         return inputs.tangent(pull(outputs.read_tangent(cotangent, "the cotangent")))
 
     return value, pullback
-
-
-class _Measuring(Dual):
-    largest = 1
-
-    def process(self, *call: Any) -> Any:
-        result = super().process(*call)
-        self.largest = max(self.largest, math.prod(shape_of(result)))
-        return result
-
-
-def measure(f: Unary, x: object) -> tuple[int, int]:
-    """The sizes of `f(x)` and of the largest array on the way, from a pass with no tangents."""
-    inputs = Leaves(*flatten(x))
-    with unrecorded(), _Measuring() as dual:
-        result = as_output(f(inputs.replaced([dual.lift(v.copy("K")) for v in inputs.values])), f)
-    return dense.coordinates(result.specs), dual.largest
 
 
 def check_backend_type(backend: object) -> Backend:

@@ -3,28 +3,49 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import importlib
 import itertools
-import math
+import sys
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradrules.core.containers import flatten
 from gradrules.core.levels import this_thread
+from gradrules.core.tangents import Spec
+from gradrules.core.telling import gathering, give
 from gradrules.dispatch.pickling import NumpyRules
-from gradrules.errors import ArgumentError, MissingExtraError
+from gradrules.errors import ArgumentError, MissingExtraError, Notice
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves
 from gradrules.operators.backend import Backend
-from gradrules.operators.modes import Automatic, Forward, Reverse, SecondOrder, measure
+from gradrules.operators.modes import IN_CHUNKS, Automatic, Forward, Reverse, SecondOrder, chunk_on
 from gradrules.operators.products import Parts, Recording, Unary, push
+from gradrules.operators.reruns import Repeated, Run, repeated
+from gradrules.operators.sizing import FirstRun
 from gradrules.operators.sparse import Sparse
 
 # Not the number of workers, so that the rounding is the same on every executor.
 _CHUNKS = 16
 _MAX_TASKS = 256  # each one carries the function and its arguments
+
+
+class _Work(NamedTuple):
+    """What all the tasks share."""
+
+    backend: Backend
+    f: Unary
+    x: object
+    chunk: int  # the seeds that one pass carries
+    on_tape: bool = False  # as the serial Jacobian would be, even in forward mode
+    recording: Recording | None = None  # that tape, if the tasks run here
+
+
+class _Found(NamedTuple):
+    products: list[Any]
+    run: Run | None  # the task's first
+    has_differed: bool
+    notices: list[Notice]
 
 
 class Spread(Backend):
@@ -41,50 +62,51 @@ class Spread(Backend):
                 f"not {executor!r}."
             )
         self.mode, self._backend, self._executor = backend.mode, backend, executor
+        self._uses_traces = backend._uses_traces
         self._bar = _tqdm() if progress else None
 
     def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         columns = dense.coordinates(Leaves(*flatten(x)).specs)
-        if this_thread.traces or not columns:  # an enclosing trace cannot follow another worker
-            return self._backend.value_and_jacobian(f, x)
-        backend, chunk = self._plan(f, x, columns)
-        if backend.mode == "forward":
-            with contextlib.closing(self._run(backend, f, x, columns, chunk)) as found:
-                return dense.by_columns(lambda *_: next(found), x, chunk)
-        value = backend._pullback(f, x)[0]
-        rows = dense.coordinates(Leaves(*flatten(value)).specs)
-        with contextlib.closing(self._run(backend, f, x, rows, chunk)) as found:
-            return value, dense.by_rows(lambda *_: next(found), value, x, chunk)
+        with repeated(f, x, IN_CHUNKS) as again:
+            if this_thread.traces or not columns:  # an enclosing trace cannot follow another worker
+                return self._backend.value_and_jacobian(again, x)
+            work, value = self._plan(again, x, columns)
+            if work.backend.mode == "forward":
+                with contextlib.closing(self._run(work, again, columns)) as found:
+                    return dense.by_columns(lambda *_: next(found), x, work.chunk)
+            rows = dense.coordinates(Leaves(*flatten(value)).specs)
+            with contextlib.closing(self._run(work, again, rows)) as found:
+                return value, dense.by_rows(lambda *_: next(found), value, x, work.chunk)
 
-    def _plan(self, f: Unary, x: object, columns: int) -> tuple[Backend, int]:
-        """The backend that the tasks use, and how many seeds one pass carries."""
-        backend = self._backend
-        if not isinstance(backend, (Forward, Reverse)):
-            return backend, 1
-        if isinstance(backend, Forward) and backend.chunk:
-            return backend, backend.chunk
+    def _plan(self, f: Repeated, x: object, columns: int) -> tuple[_Work, object]:
+        """What the tasks do; and in reverse mode, the value."""
+        backend, recording = self._backend, None
         if isinstance(backend, Forward):
-            return backend, min(dense.chunk_for(columns), -(-columns // _CHUNKS))
+            chunk = backend.chunk or min(dense.chunk_for(columns), -(-columns // _CHUNKS))
+            return _Work(backend, f.f, x, chunk), None
+        if not isinstance(backend, Reverse):
+            value = backend._pullback(f, x)[0] if backend.mode == "reverse" else None
+            return _Work(backend, f.f, x, 1), value
         if isinstance(backend, Automatic):
-            rows, largest = measure(f, x)
-            backend = Reverse() if rows < columns else Forward()
+            run = FirstRun(f, x)
+            value, rows, chunk, recording = run.value, run.rows, run.chunk, run.recording
+            is_forward = run.is_tall or (rows == columns and recording is None)
+            backend = Forward() if is_forward else Reverse()
+            on_tape = recording is not None
         else:
             recording = Recording(f, x)
-            shapes = [getattr(entry, "shape", ()) for entry in recording.tape.entries]
-            rows = dense.coordinates(recording.outputs.specs)
-            largest = max(map(math.prod, shapes), default=1)
-        dense.check_size(rows, columns)
+            value, chunk, on_tape = recording.value, chunk_on(recording), True
+            dense.check_size(rows := dense.coordinates(recording.outputs.specs), columns)
         seeds = columns if backend.mode == "forward" else max(rows, 1)
-        return backend, min(dense.chunk_for(largest + columns), -(-seeds // _CHUNKS))
+        work = _Work(backend, f.f, x, min(chunk, -(-seeds // _CHUNKS)), on_tape)
+        return work if self._executor is not None else work._replace(recording=recording), value
 
-    def _run(
-        self, backend: Backend, f: Unary, x: object, seeds: int, chunk: int
-    ) -> Generator[Any, None, None]:
+    def _run(self, work: _Work, f: Repeated, seeds: int) -> Generator[Any, None, None]:
         """The product with each chunk of unit seeds, in order."""
-        passes = max(1, -(-seeds // (chunk * _MAX_TASKS)))
-        tasks: list[Callable[[], list[Any]]] = [
-            functools.partial(_products, NumpyRules(), backend, f, x, first, chunk, passes)
-            for first in range(0, seeds, chunk * passes)
+        passes = max(1, -(-seeds // (work.chunk * _MAX_TASKS)))
+        tasks: list[Callable[[], _Found]] = [
+            functools.partial(_task, NumpyRules(), work, first, passes)
+            for first in range(0, seeds, work.chunk * passes)
         ]
         with contextlib.ExitStack() as cleanup:
             if self._executor is not None:
@@ -96,10 +118,15 @@ class Spread(Backend):
             if self._bar is not None:
                 bar = cleanup.enter_context(self._bar(total=len(tasks), desc="jacobian"))
             for task in tasks:
-                products = task()
+                found = task()
+                f.has_differed |= found.has_differed
+                if found.run is not None:
+                    f.compare(found.run)
+                for notice in found.notices:
+                    give(_arrived(notice))
                 if bar is not None:
                     bar.update()
-                yield from products
+                yield from found.products
 
 
 def _cancel(future: Any) -> None:
@@ -116,26 +143,41 @@ def _tqdm() -> Any:
         ) from None
 
 
-def _products(
-    rules: NumpyRules, backend: Backend, f: Unary, x: object, first: int, chunk: int, passes: int
-) -> list[Any]:
-    f = copy.copy(f)  # it keeps the aux of its latest call, which threads must not share
-    product: Callable[[Parts, int | None], Any]
+def _task(rules: NumpyRules, work: _Work, first: int, passes: int) -> _Found:
+    f = Repeated(work.f, work.x)
+    with gathering() as notices:
+        specs, product = _product(work, f)
+        products = [
+            product(seeds, size)
+            if size > 1
+            else product([s if s is None else s[0] for s in seeds], None)
+            for seeds, size in itertools.islice(dense.unit_seeds(specs, work.chunk, first), passes)
+        ]
+    return _Found(products, f.first, f.has_differed, list(map(_to_send, notices)))
+
+
+def _product(work: _Work, f: Unary) -> tuple[list[Spec], Callable[[Parts, int | None], Any]]:
+    """The form of the seeds, and what is applied to them."""
+    backend, x, inputs = work.backend, work.x, Leaves(*flatten(work.x)).specs
+    if work.on_tape or isinstance(backend, Reverse):
+        recording = work.recording or Recording(f, x)
+        if backend.mode == "forward":
+            return inputs, lambda *seeds: (recording.value, recording.push(*seeds))
+        return recording.outputs.specs, functools.partial(recording.pull, zeros_drop=True)
+    if isinstance(backend, Forward):
+        return inputs, functools.partial(push, f, x)
     if backend.mode == "forward":
-        specs = Leaves(*flatten(x)).specs
-        if isinstance(backend, Forward):
-            product = functools.partial(push, f, x)
-        else:
-            product = lambda seeds, _: backend._push(f, x, seeds)  # noqa: E731
-    elif isinstance(backend, Reverse):
-        recording = Recording(f, x)
-        specs, product = recording.outputs.specs, functools.partial(recording.pull, zeros_drop=True)
-    else:
-        value, pull = backend._pullback(f, x)
-        specs, product = Leaves(*flatten(value)).specs, lambda seeds, _: pull(seeds)
-    return [
-        product(seeds, size)
-        if size > 1
-        else product([s if s is None else s[0] for s in seeds], None)
-        for seeds, size in itertools.islice(dense.unit_seeds(specs, chunk, first), passes)
-    ]
+        return inputs, lambda seeds, _: backend._push(f, x, seeds)
+    value, pull = backend._pullback(f, x)
+    return Leaves(*flatten(value)).specs, lambda seeds, _: pull(seeds)
+
+
+def _to_send(notice: Notice) -> Notice:
+    """A module's globals do not pickle."""
+    scope = {"__name__": notice.site.scope.get("__name__")}
+    return notice._replace(site=notice.site._replace(scope=scope))
+
+
+def _arrived(notice: Notice) -> Notice:
+    scope = getattr(sys.modules.get(notice.site.scope["__name__"]), "__dict__", notice.site.scope)
+    return notice._replace(site=notice.site._replace(scope=scope))

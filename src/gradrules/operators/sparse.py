@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.layout import laid_out_as
 from gradrules.arrays.views import assign
 from gradrules.core.containers import Provisional, flatten
 from gradrules.core.levels import is_tracked, recording_trace
@@ -24,9 +26,12 @@ from gradrules.operators.modes import (
     Reverse,
     check_backend_type,
 )
-from gradrules.operators.products import Unary
+from gradrules.operators.products import Unary, push
+from gradrules.operators.reruns import repeated
 from gradrules.traces.dependence import Dependence
 from gradrules.tracked import box
+
+_FOR_COLOURS = "for the entries of a sparse matrix"
 
 
 class Sparse(Backend):
@@ -41,6 +46,7 @@ class Sparse(Backend):
         self.inner, self.pattern = inner, pattern
         self._first = Automatic() if inner is None else check_backend_type(inner)
         self.mode, self._uses_traces = self._first.mode, self._first._uses_traces
+        self._takes_differences = self._first._takes_differences
         for name in (*FIRST_ORDER, "hvp", "_along"):
             if not name.endswith("jacobian"):
                 setattr(self, name, getattr(self._first, name))
@@ -53,12 +59,16 @@ class Sparse(Backend):
 
     def value_and_jacobian(self, f: Unary, x: object, /) -> tuple[Any, Any]:
         imported = self._first._imported(f)
-        return self._matrix(imported, imported, x, self.inner if imported is f else Reverse())
+        with repeated(imported, x, _FOR_COLOURS) as again:
+            return self._matrix(again, again, x, self.inner if imported is f else Reverse())
 
     def hessian(self, f: Unary, x: object, /) -> Any:
         outer = None if self.inner is None else self.inner._outer()
-        structure = lambda point: Reverse().gradient(self._first._imported(f), point)  # noqa: E731
-        return self._matrix(lambda point: self._first.gradient(f, point), structure, x, outer)[1]
+        with repeated(f, x, _FOR_COLOURS) as again:
+            structure = functools.partial(Reverse().gradient, self._first._imported(again))
+            return self._matrix(
+                functools.partial(self._first.gradient, again), structure, x, outer
+            )[1]
 
     def _matrix(self, f: Unary, alike: Unary, x: object, by: Backend | None) -> tuple[Any, Any]:
         """`alike` is the same function, in a form whose dependence can be followed."""
@@ -77,9 +87,13 @@ class Sparse(Backend):
                 )
                 raise
         else:
-            result = as_output(f(inputs.replaced([v.copy("K") for v in inputs.values])), f)
-            value, pattern = result.replaced(result.values), _csr(self.pattern) != 0
-            shape = (_ravelled(result.leaves).size, point.size)
+            if self._uses_traces:  # with no tangents, but where later runs can be compared with it
+                value = push(f, x, [None] * len(inputs.values))[0]
+            else:
+                result = as_output(f(inputs.replaced([v.copy("K") for v in inputs.values])), f)
+                value = result.replaced(result.values)
+            pattern = _csr(self.pattern) != 0
+            shape = (_ravelled(flatten(value)[0]).size, point.size)
             if pattern.shape != shape:
                 raise ArgumentError(
                     f"the pattern has shape {pattern.shape}, but the matrix {shape}."
@@ -138,7 +152,7 @@ def _split(vector: Array, inputs: Leaves) -> list[Any]:
     for value in inputs.values:
         part = np.reshape(vector[start : (start := start + value.size)], value.shape)
         part = part.astype(value.dtype if part.dtype.kind == "f" else part.dtype)
-        parts.append(part if isinstance(value, np.ndarray) else part[()])
+        parts.append(laid_out_as(value, part) if isinstance(value, np.ndarray) else part[()])
     return parts
 
 
