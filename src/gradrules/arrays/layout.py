@@ -14,9 +14,8 @@ def laid_out_as(model: Array, array: Array) -> Array:
     order = _slowest_first(concrete(model))
     if order == _slowest_first(concrete(array)):
         return array
-    return np.copy(
-        np.transpose(np.copy(np.transpose(array, order), "C"), np.argsort(order).tolist()), "K"
-    )
+    moved = np.copy(np.transpose(array, order), "C")
+    return np.transpose(moved, np.argsort(order).tolist())
 
 
 def _slowest_first(array: Plain) -> list[int]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from gradrules.core.containers import LEAF, flatten, map_leaves
-from gradrules.core.operands import as_array, unbox_objects
+from gradrules.core.operands import as_array, is_inexact, unbox_objects
 from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import Spec, project
 from gradrules.core.transformed import HoldsUsersValues
@@ -136,7 +137,7 @@ class Backend:
         )
         found = pieces.each(lambda piece: self.jvp(piece, args, tangents))
         parts = [self._fitted(tangent, value, "jvp") for value, tangent in found]
-        return pieces.value([value for value, _ in found]), parts
+        return pieces.value([value for value, _ in found]), pieces.split(parts)
 
     def _pullback(self, f: Unary, x: object) -> tuple[Any, Callable[[Parts], Parts]]:
         """`vjp` for containers, and with its results checked."""
@@ -151,7 +152,7 @@ class Backend:
 
         def pull(seeds: Parts) -> Parts:
             totals: Parts = [None] * len(args)
-            for (_, pullback), seed in zip(found, seeds, strict=True):
+            for (_, pullback), seed in zip(found, pieces.joined(seeds), strict=True):
                 tangents = () if seed is None else pullback(seed)
                 if seed is not None and not (
                     type(tangents) is tuple and len(tangents) == len(args)
@@ -180,13 +181,17 @@ class Backend:
 
 
 class _Pieces(HoldsUsersValues):
-    """`f` as functions from the float leaves of `x` to one float leaf of its result each."""
+    """`f` as functions from the float leaves of `x` to one float leaf of its result each.
+
+    Leaves that are NumPy's and have one dtype are joined, so that one call serves them all.
+    """
 
     def __init__(self, f: Unary, x: object) -> None:
         self.f, self.inputs = f, Leaves(*flatten(x))
         self.leaves: list[Any] = []
         self.structure = LEAF
         self.positions: list[int] | None = None  # of the float leaves, known from the first call
+        self._joins: list[Spec] = []  # the leaves, if they are joined
 
     def piece(self, number: int) -> Callable[..., Any]:
         def call(*args: Any) -> object:
@@ -194,6 +199,9 @@ class _Pieces(HoldsUsersValues):
             if self.positions is None:
                 self.leaves, self.structure = leaves, structure
                 self.positions = [i for i, leaf in enumerate(leaves) if _has_derivative(leaf)]
+                self._joins = _joinable([leaves[i] for i in self.positions])
+            if self._joins:
+                return _ravelled([leaves[i] for i in self.positions])
             if not self.positions:
                 return 0.0 * sum(args[:1])
             leaf = leaves[self.positions[number]]
@@ -204,14 +212,42 @@ class _Pieces(HoldsUsersValues):
 
     def each(self, product: Callable[[Callable[..., Any]], Any]) -> list[Any]:
         first = product(self.piece(0))
-        count = len(self.positions or ())
+        count = 1 if self._joins else len(self.positions or ())
         return [first, *[product(self.piece(number)) for number in range(1, count)]][:count]
+
+    def joined(self, parts: Parts) -> Parts:
+        """One for each piece, from one for each leaf."""
+        if not self._joins:
+            return parts
+        pairs = zip(parts, self._joins, strict=True)
+        return [_ravelled([spec.zeros() if part is None else part for part, spec in pairs])]
+
+    def split(self, parts: Parts) -> Parts:
+        """One for each leaf, from one for each piece."""
+        if not self._joins or parts[0] is None:
+            return parts * max(len(self._joins), 1)
+        ends = np.cumsum([math.prod(spec.shape) for spec in self._joins]).tolist()
+        return [
+            np.copy(np.reshape(parts[0][start:end], spec.shape)) if spec.shape else parts[0][start]
+            for start, end, spec in zip([0, *ends], ends, self._joins, strict=False)
+        ]
 
     def value(self, floats: list[Any]) -> Any:
         leaves = list(self.leaves)
-        for position, value in zip(self.positions or (), floats, strict=True):
+        for position, value in zip(self.positions or (), self.split(floats), strict=True):
             leaves[position] = as_array(value)
         return self.structure.build(leaves)
+
+
+def _joinable(leaves: list[Any]) -> list[Spec]:
+    if len(leaves) < 2 or not all(map(is_inexact, leaves)):
+        return []
+    specs = [Spec.of(as_array(leaf)) for leaf in leaves]
+    return specs if len({spec.dtype for spec in specs}) == 1 else []
+
+
+def _ravelled(leaves: list[Any]) -> Array:
+    return np.concatenate([np.ravel(leaf) for leaf in leaves])
 
 
 def _has_derivative(leaf: object) -> bool:

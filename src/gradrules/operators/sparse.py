@@ -66,9 +66,8 @@ class Sparse(Backend):
         outer = None if self.inner is None else self.inner._outer()
         with repeated(f, x, _FOR_COLOURS) as again:
             structure = functools.partial(Reverse().gradient, self._first._imported(again))
-            return self._matrix(
-                functools.partial(self._first.gradient, again), structure, x, outer
-            )[1]
+            gradient = functools.partial(self._first.gradient, again)
+            return self._matrix(gradient, structure, x, outer)[1]
 
     def _matrix(self, f: Unary, alike: Unary, x: object, by: Backend | None) -> tuple[Any, Any]:
         """`alike` is the same function, in a form whose dependence can be followed."""
