@@ -126,3 +126,23 @@ def decorated(x):
 
 def test_a_decorated_function_pickles_by_name():
     assert pickle.loads(pickle.dumps(decorated)) is decorated
+
+
+def test_a_write_to_a_shard_does_not_last(client):
+    def fun(x, rows):
+        rows *= 2
+        return np.sum(rows @ x)
+
+    total = sum_over(fun, SHARDS, client)
+    for _ in range(2):
+        np.testing.assert_allclose(total(X)[1], 2 * DATA.sum(axis=0))
+
+
+def test_a_workers_warning_comes_back(client):
+    def fun(x, rows):
+        backend = gr.FiniteDifference()
+        return gr.value_and_gradient(lambda x: np.sin(1e5 * x), backend=backend)(x)
+
+    with pytest.warns(gr.DerivativeWarning, match="two sure digits") as told:
+        sum_over(fun, SHARDS, client)(1.0)
+    assert len(told) == 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import operator
 import pickle
 import uuid
@@ -12,11 +13,14 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.locks import new_lock
 from gradrules.core.snapshots import own_copy
+from gradrules.core.telling import gathering, give
 from gradrules.dispatch.pickling import NumpyRules
-from gradrules.errors import ArgumentError, MissingExtraError, name_of
+from gradrules.errors import ArgumentError, MissingExtraError, Notice, Site, name_of, user_site
 from gradrules.operators.api import Derived, value_and_gradient
 from gradrules.operators.arguments import Leaves, Partial, as_input, real_scalar
 from gradrules.program.prepare import Prepared
@@ -72,11 +76,18 @@ def sum_over(
         call = dumps((x, args))
         found = client.gather([client.submit(_evaluate, t, call, pure=False) for t in terms])
         # In the shards' order, so that the rounding does not depend on who finished first.
-        values, gradients = zip(*found, strict=True)
+        values, gradients, told = zip(*found, strict=True)
+        for message, path, line, category in dict.fromkeys(itertools.chain(*told)):
+            give(Notice(message, Site(path, line, user_site().scope), category))
         parts = [_total(p) for p in zip(*gradients, strict=True)]
         return _total(values), Leaves(*flatten(x)).tangent(parts)
 
     return summed
+
+
+def _copied(data: Any) -> Any:
+    """With arrays of its own, so that each call finds a shard as it was sent."""
+    return map_leaves(lambda leaf: leaf.copy("K") if type(leaf) is np.ndarray else leaf, data)
 
 
 def _total(terms: Iterable[Any]) -> Any:
@@ -113,11 +124,13 @@ class _Objective:
         derived = value_and_gradient(inner)
         return Prepared(derived, fun._engine, fun._passes) if isinstance(fun, Prepared) else derived
 
-    def __call__(self, x: Any, *rest: Any) -> tuple[Any, list[Any]]:
+    def __call__(self, x: Any, shard: object, *rest: Any) -> tuple[Any, list[Any]]:
         with self._lock:
             if self._differentiated is None:
-                self._differentiated = self._with_gradient((x, *rest))
-        value, gradient = self._differentiated(x, *rest)
+                self._differentiated = self._with_gradient((x, *_copied((shard, *rest))))
+        if not isinstance(self._differentiated, Prepared):  # which refuses to write to it
+            shard = _copied(shard)
+        value, gradient = self._differentiated(x, shard, *rest)
         what = f"the gradient from {name_of(self._fun)}"
         return real_scalar(value, self._fun), Leaves(*flatten(x)).read_tangent(gradient, what)
 
@@ -134,6 +147,9 @@ def _settle(token: str, code: bytes, shard: Any, is_remote: bool) -> tuple[_Obje
     return _objective(token, code), shard if is_remote else pickle.loads(shard)
 
 
-def _evaluate(term: tuple[_Objective, Any], call: bytes) -> tuple[Any, list[Any]]:
+def _evaluate(term: tuple[_Objective, Any], call: bytes) -> tuple[Any, list[Any], list[Any]]:
+    """The value, the gradient, and the warnings, which no one would see on a worker."""
     (objective, shard), (x, args) = term, pickle.loads(call)
-    return objective(x, shard, *args)
+    with gathering() as notices:
+        value, gradient = objective(x, shard, *args)
+    return value, gradient, [(n.message, *n.site[:2], n.category) for n in notices]
