@@ -103,3 +103,14 @@ def test_a_tracked_field_is_an_error():
     assert gr.gradient(scaled, 1)(2.0, 3.0) == 2
     with pytest.raises(gr.NoRuleError, match="fields"):
         gr.gradient(scaled)(2.0, 3.0)
+
+
+def test_a_function_that_draws_again_is_told():
+    rng = np.random.default_rng(0)
+
+    def noisy(x):
+        return (x * rng.normal()).sum()
+
+    for gradient in (autograd.grad(export(noisy)), gr.gradient(noisy, backend=Backend())):
+        with pytest.warns(gr.DerivativeWarning, match="another result"):
+            gradient(X)

@@ -188,3 +188,14 @@ def test_manual():
     blocks = re.findall(r"```py\n(.*?)```", text, re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": "manual"})
+
+
+def test_a_function_that_draws_again_is_told():
+    rng = np.random.default_rng(0)
+
+    def noisy(x):
+        return (x * rng.normal()).sum()
+
+    for gradient in (jax.value_and_grad(export(noisy)), gr.gradient(noisy, backend=Backend())):
+        with pytest.warns(gr.DerivativeWarning, match="another result"):
+            gradient(X)

@@ -245,3 +245,15 @@ def test_a_cast_to_single_precision_is_told(fn):
     for _ in range(2):
         with pytest.warns(gr.DerivativeWarning, match="lower precision"):
             gradient(X)
+
+
+def test_a_function_that_draws_again_is_told():
+    def noisy(x):
+        return torch.sum(x**2 * torch.rand(3, dtype=x.dtype))
+
+    for gradient in (gr.gradient(noisy, backend=Backend()), gr.gradient(imported(noisy, np.sum))):
+        with pytest.warns(gr.DerivativeWarning, match="another result"):
+            gradient(X)
+    rng = np.random.default_rng(0)
+    with pytest.warns(gr.DerivativeWarning, match="another result"):
+        func.jacfwd(export(lambda x: x * rng.normal()))(torch.tensor(X))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrules.bridges._common import replaced
+from gradrules.bridges._repeats import agree
 from gradrules.core.containers import flatten
 from gradrules.core.operands import as_array, is_inexact
 from gradrules.core.telling import tell
@@ -65,11 +66,22 @@ class Audit:
 
     def __init__(self, name: str, framework: str) -> None:
         self._name, self._framework, self._site = name, framework, user_site()
+        self._is_random = True  # until it has once repeated itself
         self._rounds: dict[object, bool] = {}  # by argument and dtypes
         self._attached: set[tuple[int, int, int]] = set()  # argument, leaf, output
 
     def check(self, product: Product) -> None:
-        position, _, pull, point, seeds, tangents = product
+        position, value, pull, point, seeds, tangents = product
+        if self._is_random:
+            self._is_random = not agree(value(point), value(point))
+        if self._is_random:
+            tell(
+                f"{self._name} gives another result each time, so its derivative is not that of "
+                "the value",
+                "Pass it random numbers as arguments, or turn off dropout with model.eval().",
+                self._site,
+            )
+            return
         key = position, *[part.dtype for part in (*point, *seeds)]
         if key not in self._rounds and any(map(np.any, tangents)):
             self._rounds[key] = _is_rounded(pull, seeds, tangents)

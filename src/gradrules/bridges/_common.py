@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.bridges._repeats import Repeats
 from gradrules.core.containers import LEAF, flatten
+from gradrules.core.levels import is_tracked
 from gradrules.core.operands import is_inexact, is_number
 from gradrules.core.tangents import NotImplementedTangent
 from gradrules.errors import ArgumentError, name_of
@@ -72,6 +74,7 @@ class ExportedCall(ArrayFunction):
         self._operands = [leaves[i] for i in self._positions]
         self._leaves = replaced(leaves, self._positions, [None] * len(self._positions))
         self._result: tuple[list[Any], list[int], Any] = [], [], LEAF
+        self._repeats = Repeats(self.name)
 
     def take_operands(self) -> list[Any]:
         """They are handed over, since a framework's tracers must not outlive their trace."""
@@ -88,7 +91,10 @@ class ExportedCall(ArrayFunction):
         positions = [i for i, leaf in enumerate(result.leaves) if is_number(leaf)]
         others = replaced(result.leaves, positions, [None] * len(positions))
         self._result = others, positions, result.structure
-        return [result.leaves[i] for i in positions]
+        outputs = [result.leaves[i] for i in positions]
+        note = self._repeats.again if any(map(is_tracked, values)) else self._repeats.first
+        note(values, outputs)
+        return outputs
 
     def result(self, outputs: Sequence[Any]) -> Any:
         """What `f` last returned, with `outputs` for its numbers."""

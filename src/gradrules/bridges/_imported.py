@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gradrules.bridges._audit import Audit, Product, floats, with_floats
 from gradrules.bridges._common import check_callable, own_tangent, replaced
+from gradrules.bridges._repeats import Repeats
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.copying import Variable
 from gradrules.core.levels import Box
@@ -27,6 +28,7 @@ class Framework(NamedTuple):
     name: str
     to_framework: Callable[[Any], Any]  # a leaf; anything but an array is left as it is
     to_numpy: Callable[[Any], Any]  # the reverse
+    peek: Callable[[Any], Any]  # the same, for a leaf that the framework may be differentiating
     is_float: Callable[[Any], bool]  # of a leaf that may be the framework's
     # (function from arrays to a list of them, arrays, cotangents) -> tangents, as gradrules does
     pull: Callable[[Function, list[Any], list[Any]], Sequence[Any]]
@@ -38,6 +40,7 @@ class _Foreign:
     def __init__(self, framework: Framework, function: Function, name: str, order: int = 0) -> None:
         self.framework, self.function, self.name, self.order = framework, function, name, order
         self.audit: Audit | None = None  # of an imported rule's function
+        self.repeats: Repeats | None = None  # of a function whose value is the framework's too
         self.after: Function | None = None  # is given each call's arguments and result
 
     def __repr__(self) -> str:
@@ -54,7 +57,10 @@ class _Foreign:
     def call(self, *args: object) -> Any:
         """On NumPy's values."""
         result = self.function(*map_leaves(self.framework.to_framework, args))
-        return map_leaves(self.framework.to_numpy, result)
+        result = map_leaves(self.framework.to_numpy, result)
+        if self.repeats is not None:
+            self.repeats.first(floats(args), floats(result))
+        return result
 
     def _check(self, audit: Audit, position: int, given: Sequence[object], tangent: object) -> None:
         *args, g = given
@@ -87,6 +93,9 @@ class _Foreign:
                     f"{self.name} in {self.framework.name} returns floats of shapes {found}, but "
                     f"the function whose rule it is returns {expected}. Make them agree."
                 )
+            if self.repeats is not None:
+                peek = self.framework.peek
+                self.repeats.again(floats(map_leaves(peek, args)), list(map(peek, outputs)))
             return outputs
 
         tangents = self.framework.pull(outputs_at, [leaves[i] for i in moving], seeds)
@@ -168,7 +177,9 @@ class ImportedBackend(Backend):
     def _imported(self, f: Function) -> Function:
         def call(*args: object) -> Any:
             closure = _WithBoxesFirst(f)
-            return _run(_Foreign(self._framework, closure, name_of(f)), *closure.boxes, *args)
+            foreign = _Foreign(self._framework, closure, name_of(f))
+            foreign.repeats = Repeats(foreign.name)
+            return _run(foreign, *closure.boxes, *args)
 
         call.__qualname__ = name_of(f)
         return call

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from gradrules.bridges._common import check_callable
+from gradrules.bridges._repeats import Repeats
 from gradrules.bridges._torch_tensors import is_differentiable, to_array, to_tensor
 from gradrules.core.containers import LEAF, flatten
+from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.snapshots import own_copy, snapshot
-from gradrules.errors import ArgumentError
+from gradrules.errors import ArgumentError, name_of
 from gradrules.operators.arguments import as_output
 from gradrules.operators.products import Recording, push
 
@@ -49,6 +51,7 @@ class _TensorCall:
     def __init__(self, f: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.f, self.keywords = f, list(kwargs)
         self.tensors: list[Any] = []
+        self._repeats: Repeats | None = None
         self.templates = [self._template(value) for value in (*args, *kwargs.values())]
 
     def _template(self, value: object) -> tuple[list[Any], Any]:
@@ -61,7 +64,7 @@ class _TensorCall:
         return [_SLOT if isinstance(x, torch.Tensor) else snapshot(x) for x in leaves], structure
 
     def run(self, arrays: Sequence[Any]) -> list[Any]:
-        given = iter(arrays)
+        given, point = iter(arrays), [own_copy(concrete(x)) for x in arrays]
         values = [
             structure.build([next(given) if leaf is _SLOT else leaf for leaf in leaves])
             for leaves, structure in self.templates
@@ -71,7 +74,13 @@ class _TensorCall:
         result = as_output(value, self.f)
         self.structure = result.structure
         self.outputs = [_SLOT if is_number(leaf) else leaf for leaf in result.leaves]
-        return [as_array(leaf) for leaf in result.leaves if is_number(leaf)]
+        outputs = [as_array(leaf) for leaf in result.leaves if is_number(leaf)]
+        if self._repeats is None:
+            self._repeats = Repeats(name_of(self.f))
+            self._repeats.first(point, outputs)
+        else:
+            self._repeats.again(point, outputs)
+        return outputs
 
 
 class _AutogradState:

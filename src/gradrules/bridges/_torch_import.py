@@ -92,7 +92,7 @@ def _is_float(leaf: object) -> bool:
     return torch.is_tensor(leaf) and is_differentiable(leaf)
 
 
-_TORCH = Framework("PyTorch", _to_torch, _to_numpy, _is_float, _pull)
+_TORCH = Framework("PyTorch", _to_torch, _to_numpy, _to_numpy, _is_float, _pull)
 
 
 def rule_from(fn: Any) -> Function:

@@ -63,7 +63,9 @@ def _is_float(leaf: object) -> bool:
     return _operands.is_inexact(_tracer.getval(leaf))
 
 
-_AUTOGRAD = _imported.Framework("autograd", _unchanged, _unchanged, _is_float, _pull)
+_AUTOGRAD = _imported.Framework(
+    "autograd", _unchanged, _unchanged, _tracer.getval, _is_float, _pull
+)
 
 
 def rule_from(fn: _Function) -> _Function:

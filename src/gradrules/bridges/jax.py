@@ -44,6 +44,10 @@ def _to_numpy(leaf: object) -> _t.Any:
     return _np.array(leaf)[()] if isinstance(leaf, _jax.Array) else leaf
 
 
+def _peek(leaf: _t.Any) -> _t.Any:
+    return _to_numpy(leaf.to_concrete_value() if _is_tracer(leaf) else leaf)
+
+
 def _is_float(leaf: object) -> bool:
     if isinstance(leaf, _jax.Array):
         return bool(_jnp.issubdtype(leaf.dtype, _jnp.inexact))
@@ -58,7 +62,7 @@ def _pull(function: _Function, values: list[_t.Any], seeds: list[_t.Any]) -> lis
     return _jax_primitive.conjugated(pullback(_jax_primitive.conjugated(seeds)))
 
 
-_JAX = _imported.Framework("JAX", _to_jax, _to_numpy, _is_float, _pull)
+_JAX = _imported.Framework("JAX", _to_jax, _to_numpy, _peek, _is_float, _pull)
 
 
 def rule_from(fn: _Function) -> _Function:

@@ -62,13 +62,13 @@ def agrees_with_plain(result: object, function: Callable[..., Any], args: Sequen
     return structure == plain_structure and all(map(close, map(concrete, found), expected))
 
 
-def close(a: Any, b: Any) -> bool:
+def close(a: Any, b: Any, tolerance: float = 1e-9) -> bool:
     """Whether two plain leaves are the same but for rounding."""
     if not is_number(a) or not is_number(b):
         return a is b or (type(a) is type(b) is str and a == b)
     if np.shape(a) != np.shape(b):
         return False
-    tolerance = 1e-9 if dtype_of(b) in (float, complex) else 1e-4
+    tolerance = tolerance if dtype_of(b) in (float, complex) else 1e-4
     scale = np.max(np.abs(b * 1.0), initial=0, where=np.isfinite(b))
     return bool(np.allclose(a, b, rtol=0, atol=tolerance * scale, equal_nan=True))
 

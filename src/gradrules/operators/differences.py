@@ -110,7 +110,7 @@ class FiniteDifference(Backend):
         args, tangents = list(map(as_array, args)), list(map(as_array, tangents))
         value = _value(f, args)
         found, error = slope(f, args, tangents, value)
-        tell_if_rough(f, args, tangents, name_of(f), value, found, error)
+        tell_if_rough(f, args, tangents, "the function", value, found, error)
         return value, found
 
 
