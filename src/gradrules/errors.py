@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, Self
 
 PACKAGE = __name__.partition(".")[0]
@@ -84,6 +84,29 @@ def user_site() -> Site:
         if frame_package(frame) not in _NOT_THE_USERS:
             return Site(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
     return Site("", 0, {})
+
+
+# A line that is not worked out yet: its code, the offset of an instruction, and the globals.
+Place = tuple[CodeType, int, dict[str, Any]]
+_users_paths: set[str] = set()
+
+
+def place_of_operation() -> Place | Site:
+    """`user_site` for a tape, which seldom needs it. The user's frame is mostly the third."""
+    frame = sys._getframe(3)
+    if frame.f_code.co_filename in _users_paths:
+        return frame.f_code, frame.f_lasti, frame.f_globals
+    site = user_site()
+    _users_paths.add(site.path)
+    return site
+
+
+def site_of(place: Place | Site) -> Site:
+    if isinstance(place, Site):
+        return place
+    code, offset, scope = place
+    line = next(line for start, end, line in code.co_lines() if start <= offset < end)
+    return Site(code.co_filename, line or code.co_firstlineno, scope)
 
 
 def user_line() -> str:

@@ -16,6 +16,7 @@ from gradrules.errors import NoRuleError, name_of
 
 # One entry for each argument, which is None unless its tangent is needed.
 Wanted = Sequence[Any]
+Pulled = tuple[Sequence[Any], Sequence[Any]]  # the arguments' tangents, and their live elements
 _PYTHON_NUMBERS = {int, float, complex}
 
 
@@ -35,7 +36,7 @@ class Derivative:
         """The tangent of each leaf of the output, from those of the arguments."""
         raise NotImplementedError
 
-    def pull_live(self, g: Any, live: Any, wanted: Wanted) -> tuple[Sequence[Any], Sequence[Any]]:
+    def pull_live(self, g: Any, live: Any, wanted: Wanted) -> Pulled:
         """`pull`, where only the `live` elements of the output reach the result.
 
         The others were dropped by a selection, and give exactly zero even where a partial is
@@ -81,7 +82,8 @@ class Elementwise(Derivative):
     def describe(self) -> str:
         return name_of(self.op.function)
 
-    def _factors(self, wanted: Wanted) -> list[Any]:
+    def factors(self, wanted: Wanted) -> list[Any]:
+        """The partials in the wanted arguments."""
         value, args = self.value, self.args
         for arg in args:
             if type(arg) in _PYTHON_NUMBERS:
@@ -111,18 +113,18 @@ class Elementwise(Derivative):
         return [
             None if p is None else g * p if type(p) is np.float64 and not self.op.traits.selects
             else self._scale(g, p if type(p) is int else conjugate(p))
-            for p in self._factors(wanted)
+            for p in self.factors(wanted)
         ]  # fmt: skip
 
     def push(self, tangents: Sequence[Any]) -> Sequence[Any]:
-        pairs = zip(tangents, self._factors(tangents), strict=False)
+        pairs = zip(tangents, self.factors(tangents), strict=False)
         terms = [self._scale(tangent, p) for tangent, p in pairs if p is not None]
         return [sum(terms[1:], terms[0]) if terms else None]
 
-    def pull_live(self, g: Any, live: Any, wanted: Wanted) -> tuple[Sequence[Any], Sequence[Any]]:
+    def pull_live(self, g: Any, live: Any, wanted: Wanted) -> Pulled:
         tangents: list[Any] = []
         masks: list[Any] = []
-        for p in self._factors(wanted):
+        for p in self.factors(wanted):
             tangent, mask = None, live
             if p is not None:
                 tangent = self._scale(g, p if type(p) is int else conjugate(p))
@@ -157,6 +159,12 @@ class CorePullback(Derivative):
         assert isinstance(self.op.derivative, PullbackRule)
         return self.op.derivative.rule(*args, **self.kwargs)  # type: ignore[no-any-return]
 
+    def at(self, args: Sequence[Any]) -> "CorePullback":
+        """The derivative at other arguments."""
+        if all(new is old for new, old in zip(args, self.args, strict=True)):
+            return self
+        return CorePullback(self.op, self.rerun(args)[1], args, self.kwargs)
+
     def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
         if self.op.traits.linear and len(wanted) == 1:
             (tangent,) = self.pullback(g)
@@ -169,7 +177,7 @@ class CorePullback(Derivative):
             for i, tangent in enumerate(pullback(g))
         ]
 
-    def pull_live(self, g: Any, live: Any, wanted: Wanted) -> tuple[Sequence[Any], Sequence[Any]]:
+    def pull_live(self, g: Any, live: Any, wanted: Wanted) -> Pulled:
         traits = self.op.traits
         if live is True and not traits.selects:
             return super().pull_live(g, live, wanted)

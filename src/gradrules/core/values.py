@@ -54,6 +54,8 @@ class Array(Protocol):
 
 
 Operand: TypeAlias = Array | complex  # Python's numbers too, which have no shape or dtype
+Mask: TypeAlias = Any  # booleans, which broadcast: an array, a box, or one of Python's or NumPy's
+Parts: TypeAlias = list[Any]  # one for each float leaf of a container; None is zero
 # An index as `views.canonical_index` leaves it.
 Index: TypeAlias = int | slice | EllipsisType | Array | tuple["Index", ...] | None
 

@@ -13,7 +13,7 @@ from gradrules.errors import ArgumentError
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, real_scalar
 from gradrules.operators.backend import Backend, Pullback
-from gradrules.operators.products import Parts, Recording, Unary, check_push, push
+from gradrules.operators.products import Parts, Recording, Unary, push
 from gradrules.operators.reruns import repeated, telling_once
 from gradrules.operators.sizing import FirstRun
 
@@ -49,9 +49,7 @@ class Reverse(_Native):
 
     def _push(self, f: Unary, x: object, seeds: Parts) -> tuple[Any, Parts]:
         recording = Recording(f, x)
-        found = recording.push(seeds)
-        check_push(lambda: recording, seeds, found, None)
-        return recording.value, found
+        return recording.value, recording.push(seeds)
 
     def value_and_gradient(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         recording = Recording(f, x, once=True)

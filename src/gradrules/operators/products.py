@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gradrules.core.containers import flatten
-from gradrules.core.levels import concrete, is_differentiating
-from gradrules.core.values import Array
+from gradrules.core.levels import is_differentiating
+from gradrules.core.telling import gathering
+from gradrules.core.values import Array, Plain
+from gradrules.core.values import Parts as Parts
+from gradrules.custom.foreign import close
+from gradrules.operators import limits, nans
 from gradrules.operators.arguments import Leaves, as_output, untracked
+from gradrules.operators.reruns import tell_of_rerun
 from gradrules.traces.batch import Batch
-from gradrules.traces.debug import NanSearch, debugging, fault_in, is_debugging, raise_blame
+from gradrules.traces.debug import NanSearch, debugging, fault_in, is_debugging, plain_values
 from gradrules.traces.dual import Dual, Undefined
-from gradrules.traces.sweep import Node
-from gradrules.traces.tape import Tape, has_nan
+from gradrules.traces.sweep import Masking, Node
+from gradrules.traces.tape import Tape
 from gradrules.tracked import box
 
 Unary = Callable[[Any], Any]
-Parts = list[Any]  # one for each float leaf of a container; None is zero
+_FOR_NAN = "to look into a NaN in its derivative"
 
 
 def over_batch(apply: Callable[[Parts], Parts], seeds: Parts, size: int | None) -> Parts:
@@ -35,7 +41,7 @@ class Recording:
     """One call of `f(x)` on a tape."""
 
     def __init__(self, f: Unary, x: Any, transposes: bool = False, once: bool = False) -> None:
-        self.inputs = Leaves(*flatten(x))
+        self._f, self.inputs = f, Leaves(*flatten(x))
         with Tape(sweeps_once=once) as tape:
             tape.transposes = transposes
             if debugging and is_debugging() and not transposes:
@@ -55,43 +61,113 @@ class Recording:
         tape.settle(self._targets)
 
     def sweep(
-        self, cotangents: Parts, masked: bool, zeros_drop: bool = False, size: int | None = None
+        self,
+        cotangents: Parts,
+        masked: bool | Masking,
+        zeros_drop: bool = False,
+        size: int | None = None,
     ) -> Parts:
         if size is not None:
             return over_batch(lambda g: self.sweep(g, masked, zeros_drop), cotangents, size)
         seeds = zip(self._targets, cotangents, strict=True)
         return self.tape.sweep(seeds, self._sources, masked, zeros_drop)
 
-    def pull(self, cotangents: Parts, size: int | None = None, zeros_drop: bool = False) -> Parts:
-        """With `zeros_drop`, a zero in a cotangent selects, as in a row of the identity matrix."""
+    def pull(
+        self,
+        cotangents: Parts,
+        size: int | None = None,
+        zeros_drop: bool = False,
+        tells: bool = True,
+    ) -> Parts:
+        """With `zeros_drop`, a zero in a cotangent selects, as in a row of the identity matrix.
+
+        Without `tells`, the caller deals with a NaN.
+        """
+        found, has_nan = self._pull_masked(cotangents, size, zeros_drop)
+        if not has_nan and not (debugging and is_debugging()):
+            return found
+        if self.tape.is_spent:
+            return self._pull_again(found, cotangents)
+        sweep = functools.partial(self.sweep, cotangents, zeros_drop=zeros_drop, size=size)
+        skipped = limits.excused(cotangents, size, self.outputs.values)
+        if has_nan:
+            found = limits.mended_pull(found, sweep, skipped)
+        nans.report_pull(self.tape, found, sweep, skipped, tells)
+        return found
+
+    def _pull_masked(
+        self, cotangents: Parts, size: int | None, zeros_drop: bool
+    ) -> tuple[Parts, bool]:
+        """The tangents with no NaN from dropped elements, and whether they have any other."""
         drops = self.tape.drops_elements
         # Masks cost several times the plain sweep, so they wait until a NaN shows the need. But an
         # enclosing derivative may have NaN that is not seen from here.
         masked = drops and is_differentiating()
         found = self.sweep(cotangents, masked, zeros_drop, size)
-        if (drops or zeros_drop) and not masked and any(has_nan(g) for g in found if g is not None):
+        if (drops or zeros_drop) and not masked:
+            if not nans.needs_masks(found):
+                return found, False
             found = self.sweep(cotangents, True, zeros_drop, size)
-        if debugging and is_debugging() and fault_in(found):
-            raise_blame(self.tape, lambda: self.sweep(cotangents, True, zeros_drop, size))
+        return found, nans.shows_nan(found)
+
+    def _pull_again(self, found: Parts, cotangents: Parts) -> Parts:
+        """A gradient on a new tape, since the first sweep has freed what the others need."""
+        if limits.excused(cotangents, None, self.outputs.values):
+            return found
+        with gathering():  # the function has given its warnings
+            again = Recording(self._f, self.inputs.replaced(self.inputs.values))
+        if _agree(self.outputs.values, again.outputs.values):
+            if _agree(found, mended := again.pull(cotangents)):
+                return mended
+        tell_of_rerun(self._f, _FOR_NAN)
         return found
 
-    def push(self, tangents: Parts, size: int | None = None) -> Parts:
+    def push(self, tangents: Parts, size: int | None = None, tells: bool = True) -> Parts:
         """Forward mode, by transposing the reverse pass."""
+        found, has_nan = self._transposed(False, tangents, size)
+        if has_nan:
+            push = lambda masking: self._transposed(masking, tangents, size)[0]  # noqa: E731
+            found = limits.mended_push(found, push, self._rows, tangents, self.outputs.values, size)
+        if tells and (has_nan or (debugging and is_debugging())):
+            self.report_push(found, tangents, size)
+        return found
 
-        def pull(cotangents: Parts) -> Parts:
-            return self.sweep(cotangents, masked=False)
-
+    def _transposed(
+        self, masked: bool | Masking, tangents: Parts, size: int | None
+    ) -> tuple[Parts, bool]:
         # Not zeros, where a pullback may branch.
         point = [spec.zeros() + 1 for spec in self.outputs.specs]
-        transposed = Recording(pull, point, transposes=True)
+        transposed = Recording(lambda g: self.sweep(g, masked), point, transposes=True)
         seeds = [t for t, g in zip(tangents, transposed.value, strict=True) if g is not None]
-        found = transposed.pull(seeds, size, zeros_drop=True)
-        if any(has_nan(tangent) for tangent in found if tangent is not None):
+        found, has_nan = transposed._pull_masked(seeds, size, zeros_drop=True)
+        if has_nan and not masked:
             self.sweep(point, masked=True)  # raises where a rule knows that there is no derivative
-        return found
+        return found, has_nan
+
+    def _rows(self, cotangents: Parts, masking: Masking) -> Parts:
+        return self.sweep(cotangents, masking, zeros_drop=True)
+
+    def report_push(self, found: Parts, tangents: Parts, size: int | None) -> None:
+        nans.report_push(self.tape, found, self._rows, tangents, self.outputs.values, size)
 
 
-def push(f: Unary, x: Any, tangents: Parts, size: int | None = None) -> tuple[Any, Parts]:
+def _agree(first: Parts, second: Parts) -> bool:
+    """Whether a second run has the first one's results, wherever those are finite."""
+
+    def agree(a: Plain | None, b: Plain | None) -> bool:
+        if a is None or b is None:
+            return True
+        known = np.isfinite(a)
+        return a.shape == b.shape and close(np.where(known, a, 0), np.where(known, b, 0))
+
+    return len(first) == len(second) and all(
+        map(agree, map(plain_values, first), map(plain_values, second))
+    )
+
+
+def push(
+    f: Unary, x: Any, tangents: Parts, size: int | None = None, tells: bool = True
+) -> tuple[Any, Parts]:
     """`f(x)` and its tangents, on duals."""
     inputs = Leaves(*flatten(x))
     values = []
@@ -111,35 +187,19 @@ def push(f: Unary, x: Any, tangents: Parts, size: int | None = None) -> tuple[An
         return found
 
     found = over_batch(run, tangents, size)
-    if any(has_nan(tangent) for tangent in found if tangent is not None):
+    if nans.needs_masks(found) or (debugging and is_debugging() and fault_in(found)):
         # A tangent that is zero because nothing moves it gives NaN at an infinite partial. Reverse
         # mode knows how to mask such elements, and its transpose is forward mode.
-        masked = Recording(f, x).push(tangents, size)
-        found = [_without_nan(*pair) for pair in zip(found, masked, strict=True)]
-    if debugging:
-        check_push(lambda: Recording(f, x), tangents, found, size)
+        with gathering():  # the function has given its warnings
+            recording = Recording(f, x)
+        if not _agree(Leaves(*flatten(values[0])).values, recording.outputs.values):
+            tell_of_rerun(f, _FOR_NAN)
+            return values[0], found
+        others = recording.push(tangents, size, tells=False)
+        found = [_without_nan(*pair) for pair in zip(found, others, strict=True)]
+        if tells or is_debugging():
+            recording.report_push(found, tangents, size)
     return values[0], found
-
-
-def check_push(
-    record: Callable[[], Recording], tangents: Parts, found: Parts, size: int | None
-) -> None:
-    """For `debug_nans`: search from the inputs that move to the outputs that are not finite."""
-    if not is_debugging() or fault_in(found) is None:
-        return
-
-    def anywhere(mask: Any) -> Any:
-        return mask if size is None else mask.any(axis=0)
-
-    recording = record()
-    seeds = [None if t is None else anywhere(~np.isfinite(concrete(t))) * 1.0 for t in found]
-    moving = [t is not None and anywhere(concrete(t) != 0) for t in tangents]
-
-    def masked_pass() -> Parts:
-        pairs = zip(recording.sweep(seeds, True, True), moving, strict=True)
-        return [np.where(moves, concrete(g), 0) for g, moves in pairs if g is not None]
-
-    raise_blame(recording.tape, masked_pass, forward=True)
 
 
 def _like(seed: Array | None, value: object) -> Array | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
@@ -34,7 +35,7 @@ from gradrules.dispatch.wrappers import imported_by_name, look_up
 from gradrules.errors import ArgumentError, CompileError, name_of
 from gradrules.program.collector import collector_paused
 from gradrules.program.engines.python import compile_python, describe_calls
-from gradrules.program.ir import GuardMiss, guard
+from gradrules.program.ir import Block, GuardMiss, guard
 from gradrules.program.passes.pipeline import Pass, for_replay
 from gradrules.program.program import Program
 from gradrules.program.recording import read_arguments, record
@@ -217,7 +218,18 @@ class Prepared(Transformed, Generic[P, R]):
         try:
             return variant.run(*inputs)  # so that the first call rounds as the later ones do
         except GuardMiss:
+            if is_debugging():  # the check for NaN may have hidden one that only the replay has
+                self._debug_unchecked(variant.program, inputs, args, kwargs)
             return traced_result
+
+    def _debug_unchecked(
+        self, program: Program, inputs: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        steps = [step for step in program.steps if step.op is not guard or step.line]
+        unchecked = Block(program.inputs, steps, program.outputs, program.structure)
+        with contextlib.suppress(GuardMiss):
+            if fault_in(flatten(result := compile_python(unchecked)(*inputs))[0]):
+                self._debug(result, args, kwargs)
 
     def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Tracer, Any]:
         with Tracer(checks=True) as tracer:

@@ -87,10 +87,14 @@ class Jacobian:
         return x + inverse @ (b - matrix @ x)
 
     def _pull(self, vector: Plain) -> Any:
-        return as_vector(self.recording.pull(from_vector(vector, self.rows)), self.columns)
+        return as_vector(
+            self.recording.pull(from_vector(vector, self.rows), tells=False), self.columns
+        )
 
     def _push(self, vector: Plain) -> Plain:
-        tangents = push(self.equations, self.root, from_vector(vector, self.columns))[1]
+        tangents = push(self.equations, self.root, from_vector(vector, self.columns), tells=False)[
+            1
+        ]
         return as_vector(tangents, self.rows)
 
     def _diagonal(self) -> Any:
@@ -116,7 +120,7 @@ class Jacobian:
             count = min(_CHUNK, self.size - start)
             units = [from_vector(unit, self.rows) for unit in np.eye(count, self.size, start)]
             seeds = [np.stack(parts) for parts in zip(*units, strict=True)]
-            found = self.recording.pull(seeds, count, zeros_drop=True)
+            found = self.recording.pull(seeds, count, zeros_drop=True, tells=False)
             for i in range(count):
                 row = [None if stack is None else stack[i] for stack in found]
                 matrix[start + i] = as_vector(row, self.columns)

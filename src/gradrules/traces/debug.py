@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, concrete
+from gradrules.core.levels import Box
 from gradrules.core.linear_maps import Derivative
 from gradrules.core.operands import is_inexact
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import Scatter
 from gradrules.errors import PACKAGE, GradRulesError, frame_package, name_of, stack, user_line
+from gradrules.traces.batch import Batch
 from gradrules.traces.sweep import Entry, Node, Parents
-from gradrules.traces.tape import Tape
 
 debugging: list[int] = []  # a thread's id for each open `debug_nans`
 
@@ -54,10 +54,17 @@ def _values(tangent: Any) -> Any:
     return tangent.values if type(tangent) is Scatter else tangent
 
 
+def plain_values(value: object) -> Any:
+    """`concrete`, and of a batch all members."""
+    while isinstance(value, Box):
+        value = value._node if type(value._trace) is Batch else value._value
+    return value
+
+
 def fault_in(parts: Any) -> str | None:
     """`NaN` or `infinite` if any part is, else None."""
     parts = parts if isinstance(parts, (list, tuple)) and type(parts) is not Scatter else [parts]
-    plain = [concrete(_values(part)) for part in parts if is_inexact(_values(part))]
+    plain = [plain_values(_values(part)) for part in parts if is_inexact(_values(part))]
     if all(np.isfinite(part).all() for part in plain):
         return None
     return "NaN" if any(np.isnan(part).any() for part in plain) else "infinite"
@@ -97,34 +104,70 @@ def _origin_here(name: str) -> Origin:
     return Origin(name, user_line())
 
 
-class _Suspect(NamedTuple):
+class Suspect(NamedTuple):
     """An entry that made tangents which are not finite out of a cotangent that is."""
 
-    origin: Origin
-    spoiled_by: Origin | None  # the call that had spoiled its arguments, if any had
+    entry: Entry
+    name: str
     fault: str
 
-    def error(self) -> NonFiniteError:
-        advice = "Keep its argument away from this point, or drop these elements with np.where."
-        if (cause := self.spoiled_by) is not None:
-            advice = f"Its argument was not finite, starting with {cause.name} at {cause.line}."
-        name, line = self.origin
-        return NonFiniteError(
-            f"the derivative first became {self.fault} in {name} at {line}. {advice}"
-        )
 
-
-class NanSearch:
-    """The observer of a tape that is made inside `debug_nans`."""
+class Search:
+    """The observer of a masked sweep that is repeated to find what spoils it."""
 
     def __init__(self) -> None:
-        self._origins: dict[Entry, tuple[Origin, Origin | None]] = {}
-        self._spoiled: dict[Node | None, Origin] = {}  # values that are not finite, and the cause
         self._entry: Entry | None = None  # that the sweep is passing
         # Entries that a search has come to, by their number, since a checkpoint makes new ones.
         self._count = 0
-        self._suspects: dict[int, _Suspect] = {}
+        self._suspects: dict[int, Suspect] = {}
         self._spared: set[int] | None = None  # those whose NaN is let through, while searching
+
+    def recorded(
+        self, entry: Entry, derivative: Derivative, parents: Parents, result: object
+    ) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def passing(self, entry: Entry) -> Iterator[None]:
+        self._entry = entry
+        yield
+
+    def screened(self, derivative: Derivative, g: object, tangents: Sequence[Any]) -> Sequence[Any]:
+        self._count += 1
+        if self._spared is None or self._count in self._spared or self._entry is None:
+            return tangents
+        if fault_in(g) is not None or (fault := fault_in(tangents)) is None:
+            return tangents
+        self._suspects[self._count] = Suspect(self._entry, derivative.describe(), fault)
+        return [_mended(tangent) for tangent in tangents]
+
+    def culprit(self, is_spoiled: Callable[[], bool], forward: bool) -> Suspect | None:
+        """The first entry that counts, given a sweep that says whether its result has a fault."""
+
+        def spoils(spared: Sequence[int]) -> bool:
+            self._count, self._spared = 0, set(spared)
+            try:
+                return is_spoiled()
+            finally:
+                self._spared = None
+
+        self._suspects = {}
+        if spoils(()):
+            return None
+        suspects = list(self._suspects)[:: -1 if forward else 1]
+        # Sparing more of them never mends the result, so the first that counts can be bisected.
+        first = bisect.bisect(range(len(suspects)), False, key=lambda i: spoils(suspects[: i + 1]))
+        return self._suspects[suspects[first]] if first < len(suspects) else None
+
+
+class NanSearch(Search):
+    """The observer of a tape that is made inside `debug_nans`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Of each entry: its call, and the one that had spoiled its arguments, if any had.
+        self._origins: dict[Entry, tuple[Origin, Origin | None]] = {}
+        self._spoiled: dict[Node | None, Origin] = {}  # values that are not finite, and the cause
 
     def recorded(
         self, entry: Entry, derivative: Derivative, parents: Parents, result: object
@@ -138,47 +181,23 @@ class NanSearch:
 
     @contextlib.contextmanager
     def passing(self, entry: Entry) -> Iterator[None]:
-        outer, self._entry = _passing.origin, entry
+        outer, self._entry = _passing.origin, entry if entry in self._origins else None
         _passing.origin = self._origins[entry][0] if entry in self._origins else outer
         try:
             yield
         finally:
             _passing.origin = outer
 
-    def screened(self, g: object, tangents: Sequence[Any]) -> Sequence[Any]:
-        self._count += 1
-        if self._spared is None or self._count in self._spared or self._entry not in self._origins:
-            return tangents
-        if fault_in(g) is not None or (fault := fault_in(tangents)) is None:
-            return tangents
-        self._suspects[self._count] = _Suspect(*self._origins[self._entry], fault)
-        return [_mended(tangent) for tangent in tangents]
-
-    def blame(self, masked_pass: Callable[[], object], forward: bool) -> NonFiniteError:
-        def is_spoiled(spared: Sequence[int]) -> bool:
-            self._count, self._spared = 0, set(spared)
-            try:
-                return fault_in(masked_pass()) is not None
-            finally:
-                self._spared = None
-
-        self._suspects = {}
-        if not is_spoiled(()):
-            suspects = list(self._suspects)[:: -1 if forward else 1]
-            # Sparing more of them never mends the result, so the first that counts can be bisected.
-            first = bisect.bisect(
-                range(len(suspects)), False, key=lambda i: is_spoiled(suspects[: i + 1])
+    def error(self, culprit: Suspect | None) -> NonFiniteError:
+        if culprit is None:
+            return NonFiniteError(
+                "the derivative is NaN or infinite, though that of each operation is finite. "
+                "Either the tangent or cotangent that was given is not finite, or a sum overflowed."
             )
-            if first < len(suspects):
-                return self._suspects[suspects[first]].error()
+        (name, line), cause = self._origins[culprit.entry]
+        advice = "Keep its argument away from this point, or drop these elements with np.where."
+        if cause is not None:
+            advice = f"Its argument was not finite, starting with {cause.name} at {cause.line}."
         return NonFiniteError(
-            "the derivative is NaN or infinite, though that of each operation is finite. Either "
-            "the tangent or cotangent that was given is not finite, or a sum overflowed."
+            f"the derivative first became {culprit.fault} in {name} at {line}. {advice}"
         )
-
-
-def raise_blame(tape: Tape, masked_pass: Callable[[], object], forward: bool = False) -> None:
-    """Name what spoils a masked sweep, unless the tape was made before `debug_nans` began."""
-    if isinstance(tape.observer, NanSearch):
-        with tape.sweeping:
-            raise tape.observer.blame(masked_pass, forward)

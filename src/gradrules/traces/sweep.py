@@ -11,14 +11,15 @@ import numpy as np
 from gradrules.arrays.views import GETITEM, ArrayBox, assign
 from gradrules.arrays.writes import overwritten_by_later
 from gradrules.core.levels import Box
-from gradrules.core.linear_maps import Derivative, Elementwise, force
+from gradrules.core.linear_maps import Derivative, Elementwise, Pulled, force
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import Scatter, project, spread, sum_to
 from gradrules.core.values import Array, Index, Operand, Plain, Shape
+from gradrules.errors import Place, Site
 from gradrules.tracked import TrackedScalar
 
 FLOAT = np.dtype(float)
-_LARGE = 4096
+LARGE = 4096
 _COTANGENTS = {np.float64, np.ndarray, TrackedScalar}
 _READY = {int, *_COTANGENTS}
 Kept = Sequence[Array | None]  # the arguments that the partials read
@@ -27,7 +28,8 @@ Kept = Sequence[Array | None]  # the arguments that the partials read
 class Entry:
     """Something that happened on a tape."""
 
-    __slots__ = ()
+    __slots__ = ("place",)
+    place: Place | Site  # set for a call whose derivative may be infinite, to name it in a warning
 
     def backward(self, sweep: Sweep) -> None:
         """Move the cotangents of what it made on to what it used."""
@@ -107,7 +109,7 @@ class DoubleNode(Node):
         partials = op.derivative.rule(self.value, *self.args)
         if type(partials) is not tuple:
             partials = (partials,)
-        is_large = kind is np.ndarray and g.size > _LARGE
+        is_large = kind is np.ndarray and g.size > LARGE
         for position, parent in enumerate(self.parents):
             if parent is None:
                 continue
@@ -125,6 +127,7 @@ class DoubleNode(Node):
                 sums[parent] = t if earlier is None else earlier + t
         if is_large and sweep.is_last:
             self.value, self.args = None, ()  # the rest of the sweep can reuse the memory
+            sweep.has_freed = True
 
     def _large_product(self, g: Plain, p: Operand, owns_g: bool) -> tuple[Array, bool]:
         """`g * p`, and whether nothing else refers to it.
@@ -227,7 +230,7 @@ class Sums(dict[Node, Any]):
             if node is None or tangent is None:
                 continue
             kind = type(tangent)
-            is_small = kind is np.float64 or (kind is np.ndarray and tangent.size <= _LARGE)
+            is_small = kind is np.float64 or (kind is np.ndarray and tangent.size <= LARGE)
             if is_small and tangent.dtype is node.dtype and tangent.shape == node.shape:
                 earlier = self.get(node)  # the usual case, in which nothing needs fitting
                 self[node] = tangent if earlier is None else earlier + tangent
@@ -302,18 +305,33 @@ class Observer(Protocol):
     def passing(self, entry: Entry) -> AbstractContextManager[None]:
         """The context in which a sweep passes an entry."""
 
-    def screened(self, g: object, tangents: Sequence[Any]) -> Sequence[Any]:
+    def screened(self, derivative: Derivative, g: object, tangents: Sequence[Any]) -> Sequence[Any]:
         """The tangents that a masked sweep goes on with, from those that the entry made of `g`."""
+
+
+class Masking:
+    """The steps of a masked sweep. `singular.py` has others."""
+
+    def seed(self, g: Array) -> Array:
+        return g
+
+    def pull(self, derivative: Derivative, g: Any, live: Any, wanted: Parents) -> Pulled:
+        return derivative.pull_live(g, live, wanted)
+
+
+MASKING = Masking()
 
 
 class Sweep:
     """The state of one reverse pass."""
 
     def __init__(
-        self, undone: list[Write], masked: bool, is_last: bool, observer: Observer | None
+        self, undone: list[Write], masked: bool | Masking, is_last: bool, observer: Observer | None
     ) -> None:
-        self.is_last = is_last  # no other sweep will follow
+        self.is_last = is_last  # no other sweep is likely to follow
+        self.has_freed = False  # and now none can
         self.cotangents = Sums()
+        self.masking = masked if isinstance(masked, Masking) else MASKING
         self.live = Liveness() if masked else None
         self.undone, self.observer = undone, observer
 
@@ -336,9 +354,9 @@ class Sweep:
 
     def pull_live(self, derivative: Derivative, g: object, live: object, parents: Parents) -> None:
         assert self.live is not None
-        tangents, masks = derivative.pull_live(g, live, parents)
+        tangents, masks = self.masking.pull(derivative, g, live, parents)
         if self.observer is not None:
-            tangents = self.observer.screened(g, tangents)
+            tangents = self.observer.screened(derivative, g, tangents)
         self.cotangents.add_all(parents, tangents)
         for parent, tangent, mask in zip(parents, tangents, masks, strict=False):
             if parent is not None and tangent is not None and parent.computed:

@@ -11,21 +11,24 @@ import numpy as np
 
 from gradrules.arrays.views import assign
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, decide
+from gradrules.core.levels import Box
 from gradrules.core.linear_maps import Derivative, UserCall
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_inexact
 from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.values import Array
-from gradrules.errors import EscapeError
+from gradrules.errors import EscapeError, place_of_operation
+from gradrules.traces.singular import has_root_of_zero
 from gradrules.traces.sweep import (
     FLOAT,
+    LARGE,
     ConstantNode,
     DoubleNode,
     Entry,
     Forgotten,
     Joint,
+    Masking,
     Node,
     Observer,
     Parents,
@@ -47,6 +50,7 @@ class Tape(Watchful):
         self.observer: Observer | None = None
         self.drops_elements = False
         self.sweeps_once = sweeps_once
+        self.is_spent = False  # a sweep has freed values that another would need
         self._undone: list[Write] = []
         # A sweep changes the arrays that were written to. No fork can go on with a single sweep.
         self.sweeping = threading.RLock() if sweeps_once else new_lock()
@@ -91,6 +95,10 @@ class Tape(Watchful):
             node = DoubleNode(op, value.shape, None, tuple(kept), parents)
         else:
             node = DoubleNode(op, value.shape, value, tuple(kept), parents)
+            if not op.traits.multilinear:
+                node.place = place_of_operation()
+                if type(value) is _ARRAY and value.size > LARGE and has_root_of_zero(op, values):
+                    self.sweeps_once = False  # its NaN will need more
         self.entries.append(node)
         result: Box = (TrackedArray if type(value) is _ARRAY else TrackedScalar)(value, self, node)
         if self.observer is not None:
@@ -114,6 +122,8 @@ class Tape(Watchful):
                 values.append(arg if traits.linear or kind is float else snapshot(arg))
         value, derivative = rule.linearize(op, values, kwargs)
         result = self.record(value, derivative, parents)
+        if not (traits.linear or traits.multilinear or traits.selects):
+            self.entries[-1].place = place_of_operation()
         if traits.rearranges or traits.selects:
             for parent in parents:
                 if parent is not None and parent.computed:
@@ -128,7 +138,9 @@ class Tape(Watchful):
             raise EscapeError(str(self.closed))
         parents = [leaf._node if self.owns(leaf) else None for leaf in call.leaves]
         value, derivative = call.linearize(parents)
-        return self.record(value, derivative, parents)
+        result = self.record(value, derivative, parents)
+        self.entries[-1].place = place_of_operation()
+        return result
 
     def record(self, value: Any, derivative: Derivative, parents: Parents) -> object:
         """Put a call on the tape, and box the floats in its value."""
@@ -178,7 +190,7 @@ class Tape(Watchful):
         self,
         seeds: Iterable[tuple[Node | None, Array | None]],
         inputs: Parents,
-        masked: bool,
+        masked: bool | Masking,
         zeros_drop: bool = False,
     ) -> list[Any]:
         """The cotangents of `inputs`, with None for zero, given (node, cotangent) of outputs."""
@@ -191,16 +203,12 @@ class Tape(Watchful):
             for node, g in seeds:
                 if node is None or g is None:
                     continue
-                sweep.cotangents.add(node, g)
+                sweep.cotangents.add(node, sweep.masking.seed(g) if masked else g)
                 if sweep.live is not None:
                     sweep.live.mark(node, g != 0 if zeros_drop else True)
             sweep.run(self.entries)
+            self.is_spent = sweep.has_freed
         for node in sweep.cotangents:
             if isinstance(node.derivative, Forgotten):
                 raise node.derivative.error()
         return list(map(sweep.cotangents.get, inputs))  # type: ignore[arg-type]
-
-
-def has_nan(value: Array) -> bool:
-    """Also true where infinities of both signs meet, which costs only a needless second look."""
-    return bool(decide(np.isnan(np.sum(value) if value.shape else value)))

@@ -83,7 +83,7 @@ def _square(y: Any, x: Any) -> Any:
     return 2 * x
 
 
-@builtin.scalar_rule(np.sqrt, c="sqrt#({0})")
+@builtin.scalar_rule(np.sqrt, exponent=lambda x: 0.5, c="sqrt#({0})")
 def _sqrt(y: Any, x: Any) -> Any:
     return 0.5 / y
 
@@ -116,6 +116,7 @@ def _lower_power(low: Lowering, step: Step, *args: Any, **kwargs: Any) -> GraphN
 
 @builtin.scalar_rule(
     np.power,
+    exponent=lambda a, b: b,
     operator=operator.pow,
     simplify=_simplify_power,
     c="pow#({0}, {1})",
@@ -139,7 +140,7 @@ def _power(y: Any, a: Any, b: Any) -> Any:
     return Thunk(in_base), Thunk(in_exponent)
 
 
-builtin.scalar_rule(np.float_power)(_power)
+builtin.scalar_rule(np.float_power, exponent=lambda a, b: b)(_power)
 
 
 @builtin.scalar_rule(np.hypot, c="hypot#({0}, {1})")

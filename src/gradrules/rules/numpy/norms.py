@@ -55,9 +55,9 @@ def _slope(x: Any, p: float, axes: tuple[int, ...]) -> Any:
     x = x / np.where(zero, 1, scale)
     size = np.abs(x)
     total = np.sum(size**p, axis=axes, keepdims=True)
-    # The slope jumps at zero. The root makes its derivative NaN there, where a finite one would
-    # give norm(x)**2 a wrong Hessian.
-    total = np.where(zero, 1 + np.sqrt(total), total)
+    # The slope jumps at zero. The cube root makes its derivative NaN there, where a finite one
+    # would give norm(x)**2 a wrong Hessian.
+    total = np.where(zero, 1 + np.cbrt(total), total)
     if p == 2:
         return x / np.sqrt(total)
     slope = np.sign(x) * size ** (p - 1) * total ** (1 / p - 1)
