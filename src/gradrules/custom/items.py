@@ -9,11 +9,12 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from operator import is_
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
+from gradrules.core.levels import Trace
 from gradrules.core.reachable import MISSING, MUTABLE, Mutable
 
 Items = dict[Any, object]  # by key, or by position; a set's members are keys
@@ -33,12 +34,16 @@ class _Shared:
 class Contents:
     """What a container held at one time. Calls that find the same items share the record."""
 
-    __slots__ = ("__weakref__", "_flat", "container", "shared")
+    __slots__ = ("__weakref__", "_flat", "_level", "container", "final", "shared")
     _latest: ClassVar[WeakValueDictionary[int, Contents]] = WeakValueDictionary()
 
     def __init__(self, container: Mutable) -> None:
         self.container, self._flat = container, _flat(container)
         self.shared = _Shared.known.setdefault(id(container), _Shared())
+        self.final: list[object] | None = (
+            None  # the contents when the differentiated function returned
+        )
+        self._level = 0  # of the trace that will note those
 
     @classmethod
     def of(cls, container: Mutable) -> Contents:
@@ -52,17 +57,22 @@ class Contents:
         now = _flat(self.container)
         return len(now) != len(self._flat) or not all(map(is_, now, self._flat))
 
-    def items(self) -> Items:
-        flat, base = self._flat, _base(self.container)
+    def items(self, final: bool = False) -> Items:
+        flat, base = (self.final or []) if final else self._flat, _base(self.container)
         if base in (list, deque):
             return dict(enumerate(flat))
         if base is set:
             return dict.fromkeys(flat)
-        return dict(zip(flat[::2], flat[1::2], strict=True))
+        half = len(flat) // 2
+        return dict(zip(flat[:half], flat[half:], strict=True))
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._flat
+    def note_at_end(self, trace: Trace) -> None:
+        if self._level != trace.level:
+            self._level = trace.level
+            trace.at_end.append(self._note_final)
+
+    def _note_final(self) -> None:
+        self.final = Contents.of(self.container)._flat
 
     @property
     def is_shared_by_threads(self) -> bool:
@@ -86,15 +96,15 @@ class Contents:
 class Showing:
     """A container with its earlier items, for one call of a pullback.
 
-    `stays(key, old)` says which of the changes the pullback is meant to see.
+    It is meant to see the changes under the keys in `switches`.
     """
 
-    def __init__(self, past: Contents, stays: Callable[[object, object], bool]) -> None:
+    def __init__(self, past: Contents, switches: Container[object]) -> None:
         self.container = self.target = past.container
         self.present, self.shown = Contents(past.container).items(), past.items()
         for key, old, new in list(differences(self.shown, self.present)):
             before, after = past.shared.written.get(key, (new, old))
-            if (before is old and after is new) or stays(key, old):
+            if (before is old and after is new) or key in switches:
                 _assign(self.shown, key, new)
         earlier = [old for _, old, _ in differences(self.shown, self.present)]
         self.differs, self.replaces = bool(earlier), any(old is not MISSING for old in earlier)
@@ -141,12 +151,18 @@ def _base(container: Mutable) -> Any:
     )
 
 
-def _flat(container: Mutable) -> list[object]:
-    """The items, each after its key in a dict. In one step, since another thread may add some."""
+def _flat(container: Any) -> list[object]:
+    """A dict's keys, and the items. Copied in one step, since another thread may add some."""
+    kind = type(container)
+    if kind is dict:
+        copy = container.copy()
+        return [*copy, *copy.values()]
+    if kind is list:
+        return [*container]
     base = _base(container)
     if base in (dict, OrderedDict):
-        return list(itertools.chain.from_iterable(base.items(container)))
-    return list(itertools.chain.from_iterable(map(base.__iter__, [container])))
+        return _flat(dict(base.items(container)))
+    return list(base.__iter__(container))
 
 
 def _fill(container: Mutable, items: Items) -> None:

@@ -6,7 +6,6 @@ earlier pullback still refers to. Arrays are put back in their own memory, where
 
 from __future__ import annotations
 
-import functools
 import io
 import threading
 from collections.abc import Callable, Sequence
@@ -24,7 +23,7 @@ from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
 from gradrules.core.telling import tell
 from gradrules.core.values import Function, Plain, is_placeholder
 from gradrules.custom.items import Contents, Showing
-from gradrules.custom.switches import Switches
+from gradrules.custom.switches import flags_at_end, is_switch, switched_items
 from gradrules.errors import describe
 
 R = TypeVar("R")
@@ -66,17 +65,11 @@ class _Collection:
 
 
 class Watch:
-    __slots__ = (
-        "_again",
-        "_arrays",
-        "_buffers",
-        "_collections",
-        "_contents",
-        "_libraries",
-        "_reachable",
-        "_switches",
-        "function",
-    )
+    # Defaults, since most pullbacks reach none of these.
+    _buffers: Sequence[tuple[object, Plain]] = ()
+    _collections: Sequence[_Collection] = ()
+    _contents: Sequence[Contents] = ()
+    _libraries: Sequence[tuple[dict[str, Any], dict[str, Any]]] = ()
 
     def __init__(
         self,
@@ -89,7 +82,7 @@ class Watch:
 
         `rule` is the def that made the function.
         """
-        self.function, self._again = function, again
+        self.function, self._again, self._rule = function, again, rule or function
         unchanging, roots = [], []
         for leaf in arguments:
             if type(leaf) is np.ndarray:  # a snapshot, or the tape's own
@@ -97,17 +90,19 @@ class Watch:
             elif type(leaf) not in ATOMS:  # a ready-made rule reads it in code that is not walked
                 roots += [v for v in (instance_dict(leaf) or {}).values() if type(v) is np.ndarray]
         self._reachable = reachable = Reachable(function, *roots, known=unchanging, watching=True)
-        # Their attributes depend on each other, as a sparse matrix's flags do on its indices.
-        self._libraries = [(place, dict(place)) for place in reachable.unread]
-        self._contents = list(map(Contents.of, reachable.containers))
-        self._switches = Switches.among(reachable, self._contents, rule or function)
-        self._buffers = [(buffer, _numbers_in(buffer).copy()) for buffer in reachable.buffers]
+        if reachable.unread:
+            # Their attributes depend on each other, as a sparse matrix's flags do on its indices.
+            self._libraries = [(place, dict(place)) for place in reachable.unread]
+        if reachable.containers:
+            self._contents = list(map(Contents.of, reachable.containers))
+        if reachable.buffers:
+            self._buffers = [(buffer, _numbers_in(buffer).copy()) for buffer in reachable.buffers]
+        self._flags = flags_at_end(reachable, self._contents)
         self._arrays: list[tuple[Plain, Plain]] = []
-        self._collections: list[_Collection] = []
         arrays = reachable.arrays
         for items in reachable.collections:
             if (collection := _Collection.of(items)) is not None:
-                self._collections.append(collection)
+                self._collections = [*self._collections, collection]
             else:
                 arrays = arrays + Reachable(*items).arrays
         for array in arrays:
@@ -122,10 +117,11 @@ class Watch:
         if not self._again and not self._contents:
             return self._show(action, argument)
         assigned = present_values(self._reachable) if self._again else []
-        present = [Contents.of(past.container) for past in self._contents]
-        changed = [
-            past for past, now in zip(self._contents, present, strict=True) if past is not now
-        ]
+        present, changed = list(self._contents), []
+        for i, past in enumerate(present):
+            if past.has_changed():
+                present[i] = Contents.of(past.container)
+                changed.append(past)
         try:
             return self._show(action, argument, changed)
         finally:
@@ -220,7 +216,7 @@ class Watch:
             _showing.pop(self, None)
 
     def _show_items(self, past: Contents, rebinding: Rebinding, begun: list[Showing]) -> None:
-        showing = Showing(past, functools.partial(self._is_switched, past.container))
+        showing = Showing(past, switched_items(past, self._rule))
         if not showing.differs:
             return
         if (target := rebinding.stand_in(past.container)) is None:
@@ -245,16 +241,13 @@ class Watch:
             "Give each thread its own, or copy what the pullback needs to a local variable.",
         )
 
-    def _is_switched(self, place: object, key: object, old: object) -> bool:
-        return self._switches is not None and self._switches.is_one(place, key, old)
-
     def _is_restored(self, setting: Setting, usage: Usage) -> bool:
         if any(setting.place is place for place, _ in self._libraries):
             return False  # it is restored whole
         if self._again and type(setting.place) is CellType:
             return True
         is_file = issubclass(type(setting.value), io.IOBase)  # the earlier one may be closed
-        return not is_file and not self._is_switched(*setting) and not usage.owns(setting)
+        return not (is_file or usage.owns(setting) or is_switch(setting, self._flags, self._rule))
 
 
 def _numbers_in(buffer: Any) -> Plain:
