@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from gradrules.arrays import callers, mixed, views
+from gradrules.arrays import callers, mixed, objects, views
 from gradrules.arrays.methods import ArrayMethods, NumPyMethods, ScalarMethods
 from gradrules.arrays.protocols import call_function, call_ufunc
 from gradrules.core.containers import COMMON_LEAVES
@@ -41,6 +41,17 @@ def _binary(ufunc: np.ufunc, python: Function, reflected: bool = False) -> Funct
             if (type(other) in mixed.NUMBER_TYPES and other == other) or trace.owns(other):
                 return trace.process_operator(op, python, args)
         return mixed.operate(op, python, self, other, reflected)
+
+    return method
+
+
+def _ordering(ufunc: np.ufunc, python: Function) -> Function:
+    compare = _binary(ufunc, python)
+
+    def method(self: Tracked, other: object) -> object:
+        if self._trace.made_object_arrays:
+            objects.check_ordering(self, other)
+        return compare(self, other)
 
     return method
 
@@ -149,6 +160,8 @@ class Tracked(Box, NumPyMethods):
         )
 
     def __bool__(self) -> bool:
+        if self._trace.made_object_arrays:
+            objects.check_truth(self)
         return bool(decide(self if concrete(self).__class__ is np.bool_ else self != 0))
 
     def __int__(self) -> int:
@@ -193,10 +206,10 @@ class Tracked(Box, NumPyMethods):
     __pos__ = _unary(np.positive, operator.pos)
     __abs__ = _unary(np.absolute, operator.abs)
     __invert__ = _unary(np.invert, operator.invert)
-    __lt__ = _binary(np.less, operator.lt)
-    __le__ = _binary(np.less_equal, operator.le)
-    __gt__ = _binary(np.greater, operator.gt)
-    __ge__ = _binary(np.greater_equal, operator.ge)
+    __lt__ = _ordering(np.less, operator.lt)
+    __le__ = _ordering(np.less_equal, operator.le)
+    __gt__ = _ordering(np.greater, operator.gt)
+    __ge__ = _ordering(np.greater_equal, operator.ge)
     __eq__ = _binary(np.equal, operator.eq)
     __ne__ = _binary(np.not_equal, operator.ne)
 

@@ -49,6 +49,7 @@ OBJECT_ARRAYS = (
     "refuse, and np.asarray's is read-only. {} Or join tracked values with np.stack, and give a "
     "function that is not NumPy's a rule."
 )
+_OF_OBJECT_ARRAYS = (TypeError, ValueError, AttributeError, ZeroDivisionError, OverflowError)
 
 
 class UnacceptedError(NoRuleError, AttributeError, ValueError):
@@ -142,7 +143,7 @@ class Trace:
                     f"a tracked value does not pass here, where a plain one may: {error}. "
                     f"{overdub_advice(error)}"
                 ).where_raised(error) from error
-        if self.made_object_arrays and isinstance(error, (TypeError, ValueError, AttributeError)):
+        if self.made_object_arrays and isinstance(error, _OF_OBJECT_ARRAYS):
             if not isinstance(error, GradRulesError):
                 error.add_note(OBJECT_ARRAYS.format(self.made_object_arrays))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.arrays import objects
 from gradrules.arrays.scratch import is_scratch, scratch_copy
 from gradrules.core.containers import LEAF, Structure, flatten, map_leaves
 from gradrules.core.levels import Box, Trace, concrete, this_thread
@@ -165,6 +166,8 @@ def as_input(argument: object, name: str) -> object:
 
 def as_output(result: object, function: Function) -> Leaves:
     """A function's result, taken apart. What could hide a tracked value is refused."""
+    if this_thread.traces and this_thread.traces[-1].made_object_arrays:
+        objects.check_result(result, function)
     if isinstance(result, Box) and result._trace.closed is None:
         return Leaves([result], LEAF)
     leaves, structure = flatten(result)

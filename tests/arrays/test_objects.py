@@ -1,0 +1,54 @@
+"""What NumPy does differently on object arrays."""
+
+import numpy as np
+import pytest
+
+import gradrules as gr
+
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
+FINITE, WITH_NAN = np.array([1.0, 2.0, 0.5]), np.array([1.0, np.nan, 0.5])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.max(np.asarray(x)),
+        lambda x: np.asarray(x).min(),
+        lambda x: np.sort([x[0], x[1], x[2]])[0],
+        lambda x: x[np.argmax(np.asarray(x))],
+        lambda x: np.maximum(np.asarray(x), 0.7).sum(),
+        lambda x: np.clip(np.asarray(x), 0, 0.7).sum(),
+        lambda x: np.nan_to_num(np.asarray(x)).sum(),
+    ],
+)
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+def test_nan_is_told(f, backend):
+    gradient = gr.gradient(f, backend=backend)
+    prepared = gr.prepare(gradient, engine="numpy")
+    expected = gr.gradient(gr.overdub(f))(FINITE)
+    for run in (gradient, prepared, prepared):
+        assert run(FINITE).tolist() == expected.tolist()
+        with pytest.warns(gr.DerivativeWarning, match="test_objects.py.* object array"):
+            run(WITH_NAN)
+
+
+@pytest.mark.parametrize("reduce", [np.nansum, np.nanmax, np.nanmean, np.nanmedian])
+def test_what_skips_nan_is_right(reduce):
+    found = gr.gradient(lambda x: reduce(np.asarray(x)))(WITH_NAN)
+    assert found.tolist() == gr.gradient(reduce)(WITH_NAN).tolist()
+
+
+def test_a_mask_of_nan_is_right():
+    found = gr.gradient(lambda x: np.max(x[np.asarray(x) > 0]))(WITH_NAN)
+    assert found.tolist() == [1, 0, 0]
+
+
+def test_a_logical_function_is_told():
+    with pytest.warns(gr.DerivativeWarning, match="not bools"):
+        gr.gradient(lambda x: np.sum(x * np.logical_or(np.asarray(x), 0)))(FINITE)
+
+
+def test_pythons_division_by_zero_is_explained():
+    with pytest.raises(ZeroDivisionError) as raised:
+        gr.gradient(lambda x: np.sum(1 / np.array([x, 0.0])))(1.0)
+    assert "object arrays" in raised.value.__notes__[0]
