@@ -6,9 +6,9 @@ import re
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 PACKAGE = __name__.partition(".")[0]
 RUNTIME = f"{PACKAGE}._runtime"  # the module of the helpers that rewritten code calls
@@ -49,12 +49,16 @@ def outside_frame() -> FrameType:
     return frame
 
 
+def is_standard(module: object, path: str) -> bool:
+    package = str(module).partition(".")[0]
+    return package in sys.stdlib_module_names and path.startswith((_STANDARD, "<frozen"))
+
+
 @functools.lru_cache(maxsize=1024)
 def _users_file(module: object, path: str) -> str | None:
     """The name of a file, unless it is of the standard library or of an installed package."""
     package = str(module).partition(".")[0]
-    is_standard = package in sys.stdlib_module_names and path.startswith((_STANDARD, "<frozen"))
-    if package in _NOT_THE_USERS or is_standard or _INSTALLED.search(path):
+    if package in _NOT_THE_USERS or is_standard(module, path) or _INSTALLED.search(path):
         return None
     return os.path.basename(path)
 
@@ -192,11 +196,23 @@ class GradRulesError(Exception):
         return self.at(user_place(list(traceback.walk_tb(error.__traceback__))[::-1]))
 
 
+class Refusal(GradRulesError):
+    """An error that the plain call never meets, so that a handler for it changes the result."""
+
+    # Extension point for `core.refusals`, which hears of each one when it is made.
+    listener: ClassVar[Callable[[GradRulesError], None] | None] = None
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        if Refusal.listener is not None:
+            Refusal.listener(self)
+
+
 class SignatureError(GradRulesError, TypeError):
     """A declaration that cannot work."""
 
 
-class NoRuleError(GradRulesError, NotImplementedError, TypeError):
+class NoRuleError(Refusal, NotImplementedError, TypeError):
     """A call that no rule differentiates, at least to the order asked for."""
 
 
@@ -208,7 +224,7 @@ class TangentError(GradRulesError, ValueError, TypeError):
     """A rule's result, a tangent or a cotangent of the wrong form."""
 
 
-class EscapeError(GradRulesError, TypeError):
+class EscapeError(Refusal, TypeError):
     """A use of a tracked value that would drop its derivative."""
 
 

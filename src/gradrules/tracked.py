@@ -143,6 +143,8 @@ class Tracked(Box, NumPyMethods):
     def __float__(self) -> float:
         if callers.is_formatting():
             return float(self._shown())  # "%.3f" % x makes text, as format(x) does
+        if math.prod(self.shape) != 1:
+            float(concrete(self))  # NumPy's own error, which code may catch to tell an array
         if is_tracked(self):
             callers.check_statistic()
         return float(

@@ -122,8 +122,8 @@ def penalised(x):
 @pytest.mark.parametrize(
     ("f", "cause"),
     [
-        (penalised, "an except clause caught"),
-        (suppressed, "an except clause caught"),
+        (penalised, "a handler caught"),
+        (suppressed, "a handler caught"),
         (lambda x: float(f"{x[0]:.6f}") * x[1], "read from text"),
         (lambda x: json.loads(json.dumps(x.tolist()))[0] * x[1], "read from text"),
         (lambda x: {"0.7": 1.0}[str(x[0])] * x[1], "looked up by the text"),

@@ -33,6 +33,7 @@ from gradrules.errors import (
 if TYPE_CHECKING:
     from gradrules.core.linear_maps import UserCall
     from gradrules.core.operation import Operation
+    from gradrules.core.refusals import Refusals
     from gradrules.traces.fingerprints import Fingerprint
 
 Mode = Literal["reverse", "forward"]
@@ -104,6 +105,7 @@ class Trace:
         None  # told of each call of a user's rule, for the checkers
     )
     fingerprints: tuple[Fingerprint, ...] = ()  # those that are being taken of a run on it
+    refusals: Refusals | None = None  # those made while it ran, which may have been caught
     _refused: tuple[EscapeError, object] | None = None  # the last conversion, and who asked for it
 
     def __init__(self) -> None:
@@ -130,6 +132,9 @@ class Trace:
         this_thread.traces.remove(self)
         if self.at_end:
             self._finish()
+        if self.refusals is not None:
+            refusals, self.refusals = self.refusals, None
+            refusals.end(self, has_failed=error is not None)
         refused, self._refused = self._refused, None
         is_foreign = isinstance(error, Exception) and not isinstance(error, GradRulesError)
         if refused and is_foreign and traceback is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -287,13 +286,6 @@ def _from_buffer(
     return subclasses.viewed(np.reshape(data.ravel("A"), shape, order=order or "C"), cls)
 
 
-class _Suppress(contextlib.suppress):
-    def __exit__(self, *error: Any) -> bool:
-        if is_caught := super().__exit__(*error):
-            runtime.handling()
-        return is_caught
-
-
 def _dir(*value: object) -> list[str]:
     return dir(*map(runtime.used, value)) if value else sorted(outside_frame().f_locals)
 
@@ -350,7 +342,6 @@ _OWN: dict[int, Function] = {
     id(next): _next,
     id(type): _type,
     id(sum): _sum,
-    id(contextlib.suppress): _Suppress,
     id(bool): lambda value=False, /: bool(runtime.used(value)),
     id(hasattr): _hasattr,
     id(dir): _dir,

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
@@ -17,18 +15,14 @@ from gradrules.core.containers import map_leaves
 from gradrules.core.levels import (
     concrete,
     holds_tracked,
-    is_differentiating,
     live_traces,
     top_trace,
 )
 from gradrules.core.operands import unbox_objects
 from gradrules.errors import (
     ArgumentError,
-    DerivativeWarning,
-    EscapeError,
     NoRuleError,
     package_of,
-    user_place,
 )
 from gradrules.overdubbing import frames, subclasses
 from gradrules.overdubbing.calls import resolve
@@ -88,18 +82,6 @@ def used(value: Any) -> Any:
         if twins and subclasses.has_twin(value):
             meet_class(kind, library=True)
     return twin_or_self(value) if twins else value
-
-
-@in_runtime
-def handling() -> None:
-    """The start of an `except` clause, which the plain call would not enter for a refusal."""
-    if isinstance(error := sys.exception(), (EscapeError, NoRuleError)) and is_differentiating():
-        warnings.warn(
-            "an except clause caught a refusal of gradrules, so this call may not go as the plain "
-            f"call does. Mend the cause, or catch less.{user_place()}\nThe refusal: {error}",
-            DerivativeWarning,
-            stacklevel=2,
-        )
 
 
 @in_runtime

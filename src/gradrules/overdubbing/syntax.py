@@ -51,7 +51,6 @@ _NO_OPERATORS = {
     "float",
     "round",
 }
-_OUR_ERRORS = {"GradRulesError", "EscapeError", "NoRuleError"}
 # A block with one of these may outlast the check that no trace is live, or cannot be doubled.
 _NEVER_IDLE = (
     *(ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.Global, ast.Nonlocal),
@@ -195,12 +194,6 @@ class Rewriter(_Expressions):
         if isinstance(node, (ast.For, ast.comprehension)):
             if _unpacks(node.target) and not getattr(node, "is_async", False):
                 node.iter = _call("each_unpacked", node.iter, node.iter, _pattern(node.target))
-        elif isinstance(node, ast.ExceptHandler):
-            if not any(
-                getattr(n, "attr", getattr(n, "id", "")) in _OUR_ERRORS
-                for n in ast.walk(node.type or ast.Pass())
-            ):
-                node.body.insert(0, ast.copy_location(ast.Expr(_call("handling", node)), node))
         elif isinstance(node, ast.FormattedValue):
             node.value = _through("shown", node.value)
         elif isinstance(node, ast.BoolOp):
