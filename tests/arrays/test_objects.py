@@ -28,8 +28,9 @@ def test_nan_is_told(f, backend):
     expected = gr.gradient(gr.overdub(f))(FINITE)
     for run in (gradient, prepared, prepared):
         assert run(FINITE).tolist() == expected.tolist()
-        with pytest.warns(gr.DerivativeWarning, match="test_objects.py.* object array"):
+        with pytest.warns(gr.DerivativeWarning, match="test_objects.py.* object array") as told:
             run(WITH_NAN)
+        assert [each.category for each in told].count(gr.DerivativeWarning) == 1
 
 
 @pytest.mark.parametrize("reduce", [np.nansum, np.nanmax, np.nanmean, np.nanmedian])

@@ -2,11 +2,14 @@
 
 import array
 import ctypes
+import sys
 import threading
 import types
-from collections import OrderedDict, deque
+from collections import OrderedDict, UserDict, deque
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
@@ -325,3 +328,72 @@ def test_a_buffer_that_two_threads_rules_share_is_told():
 
     assert pulled_while(lambda: work[0], lambda: work.fill(4), differentiate) == 3
     assert "several threads" in told[0].message
+
+
+@pytest.mark.parametrize("make", [UserDict, lambda: np.empty(1, object)])
+def test_an_item_of_another_kind_of_container(make):
+    state = make()
+    assert squared_twice(lambda: state[0], lambda s: state.__setitem__(0, s)) == [4, 32]
+    assert state[0].tolist() == [2, 8]
+
+
+def test_a_series_a_structure_and_a_threads_own_attribute():
+    class Pair(ctypes.Structure):
+        _fields_ = (("both", ctypes.c_double * 2),)
+
+    series, pair, local = pd.Series([0.0, 0.0]), Pair(), threading.local()
+    for slope, store in [
+        (lambda: series.to_numpy(), lambda s: series.__setitem__(slice(None), s)),
+        (lambda: np.array(pair.both), lambda s: setattr(pair, "both", tuple(s))),
+        (lambda: local.slope, lambda s: setattr(local, "slope", s)),
+    ]:
+        assert squared_twice(slope, store) == [4, 32]
+
+
+def test_an_attribute_that_a_later_call_puts_over_a_default():
+    class State:
+        sign = 1.0
+
+    state = State()
+
+    @gr.grad
+    def magnitude(x):
+        if x < 0:
+            state.sign = -1.0
+        return abs(x), lambda g: (g * state.sign,)
+
+    assert gr.gradient(lambda x: magnitude(x) + 2 * magnitude(-x))(1.0) == 3
+    assert state.sign == -1
+
+
+def test_an_item_that_is_added_for_the_pullback_after_the_rule_returns():
+    later = {"other": 1}
+
+    @gr.grad
+    def same(x):
+        return x, lambda g: (g * later["factor"],)
+
+    def f(x):
+        y = same(x)
+        later["factor"] = 3.0
+        return y
+
+    assert gr.gradient(f)(1.0) == 3
+
+
+def test_threads_that_keep_their_slopes_in_one_dict():
+    slopes = {}
+
+    @gr.grad
+    def square(x):
+        slopes[key := threading.get_ident()] = 2 * x
+        return x * x, lambda g: (g * slopes[key],)
+
+    gradient, points = gr.gradient(lambda x: square(square(x))), np.arange(1000.0)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(gradient, points)) == list(4 * points**3)
+    finally:
+        sys.setswitchinterval(interval)

@@ -5,18 +5,19 @@ The checks here are for a trace that has made object arrays.
 """
 
 import dis
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, concrete, is_tracked
+from gradrules.core.levels import Box, Trace, concrete, is_tracked
 from gradrules.core.mentions import mentions, nested_code
 from gradrules.core.operands import unbox_objects
 from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import Reachable
 from gradrules.core.telling import for_check, suspects, tell
 from gradrules.core.values import Function
-from gradrules.errors import Site, frame_package, outside_frame
+from gradrules.errors import Site, frame_package, outside_frame, user_site
 
 _ORDERING = "maximum minimum sort argsort partition argpartition argmax argmin".split()
 _ORDERING_WRAPPERS = "_wrapreduction _wrapfunc _amax _amin _clip _ptp sort partition".split()
@@ -24,6 +25,7 @@ _FIX = (
     "Join tracked values with np.stack, or np.asarray(x, like=x), or wrap the function in "
     "gr.overdub."
 )
+_told: WeakKeyDictionary[Trace, set[Site]] = WeakKeyDictionary()
 
 
 def is_ordered_by_numpy() -> bool:
@@ -44,13 +46,20 @@ def _calls(*names: str) -> bool:
 def check_ordering(a: Box, b: object) -> None:
     if _is_scalar(a) and _is_scalar(b) and is_ordered_by_numpy():
         if suspects(np.isnan(for_check(a)) | np.isnan(for_check(b))):
-            tell("NumPy orders an object array of tracked values, and misplaces its NaN", _FIX)
+            _tell_once(a, "NumPy orders an object array of tracked values, and misplaces its NaN")
 
 
 def check_truth(value: Box) -> None:
     if _is_scalar(value) and _calls("logical_and", "logical_or"):
         cause = "a logical function of an object array of tracked values gives those, not bools"
-        tell(cause, _FIX)
+        _tell_once(value, cause)
+
+
+def _tell_once(value: Box, cause: str) -> None:
+    told = _told.setdefault(value._trace, set())
+    if (site := user_site()) not in told:
+        told.add(site)
+        tell(cause, _FIX, site)
 
 
 def _is_scalar(value: object) -> bool:

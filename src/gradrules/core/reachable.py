@@ -8,10 +8,12 @@ every attribute of an object of NumPy's or SciPy's counts.
 from __future__ import annotations
 
 import array
+import contextlib
 import ctypes
 import functools
 import sys
-from collections import deque
+import threading
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Collection, Iterable
 from itertools import repeat
 from types import (
@@ -38,7 +40,7 @@ MISSING = object()
 ATOMS = {float, int, complex, str, bytes, bool, type(None), np.float64, np.ufunc, type(np.sum)}
 _CONTAINERS = (tuple, list, dict, set, frozenset, deque)
 MUTABLE = (list, dict, set, deque)
-_BUFFERS = (array.array, bytearray, ctypes.Array, ctypes._SimpleCData)
+_BUFFERS = (array.array, bytearray, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
 # The parts of these are fixed when they are made.
 _FIXED_PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -56,7 +58,7 @@ _NEVER_CALLED = {"__repr__", "__str__", "__del__", "__annotate_func__"}
 # (holder, place, key, value). The place is a cell, a dict of globals or attributes, or an object
 # with slots; `load(place, key)` gives the value. It is None for an item or a fixed part.
 Reference = tuple[Any, Any, Any, Any]
-Mutable = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
+Mutable = list[Any] | dict[Any, Any] | set[Any] | deque[Any] | Plain  # of objects
 
 
 class Reachable:
@@ -80,9 +82,9 @@ class Reachable:
         self._seen = set(map(id, known))
         self._waiting = list(roots)
         self._root = roots[0]
-        self._objects: list[object] = []
+        self.objects: list[object] = []  # those whose attributes were read
         self._visit_waiting()
-        if self._objects:
+        if self.objects:
             self._visit_objects()
 
     def _visit_waiting(self) -> None:
@@ -99,6 +101,8 @@ class Reachable:
                 self.arrays.append(value)
                 if not value.flags.writeable and value.base is not None:
                     waiting.append(value.base)
+                elif self._watching and value.dtype.kind == "O" and value.flags.writeable:
+                    self.containers.append(value)
             elif not issubclass(kind, Box):
                 self._visit_other(value)
 
@@ -119,7 +123,7 @@ class Reachable:
             self._add(f, f, "__defaults__", f.__defaults__)
             self._add(f, f, "__kwdefaults__", f.__kwdefaults__)
         if f.__dict__:
-            self._objects.append(f)
+            self.objects.append(f)
         self.functions.append(f)
         if f is self._root or has_users_code(f):
             scope = f.__globals__
@@ -143,10 +147,12 @@ class Reachable:
                 self.containers.append(value)
         elif issubclass(kind, _BUFFERS):
             self.buffers.append(value)
+        elif self._watching and package_of(kind) in ("pandas", "torch"):
+            self._waiting += _arrays_inside(value)
         for name in _form(kind).fixed_parts:
             self._add(value, None, name, getattr(value, name))
         if _form(kind).attributes != "none" and kind not in _CONTAINERS:
-            self._objects.append(value)
+            self.objects.append(value)
             if package_of(kind) == "scipy" and (attributes := instance_dict(value)):
                 self.unread.append(attributes)
 
@@ -168,7 +174,7 @@ class Reachable:
         wanted: set[str] = set()
         followed: set[tuple[int, str]] = set()
         reflects, read, done = False, 0, 0
-        while read < len(self.functions) or done < len(self._objects):
+        while read < len(self.functions) or done < len(self.objects):
             before = len(wanted), reflects
             for f in self.functions[read:]:
                 names = mentions(f.__code__)
@@ -176,9 +182,9 @@ class Reachable:
                 reflects |= names.reflects and has_users_code(f)
             if (len(wanted), reflects) != before:
                 done = 0  # a method mentions more attributes, of any object met so far
-            for owner in self._objects[done:]:
+            for owner in self.objects[done:]:
                 self._follow_attributes(owner, wanted, reflects, followed)
-            read, done = len(self.functions), len(self._objects)
+            read, done = len(self.functions), len(self.objects)
             self._visit_waiting()
 
     def _follow_attributes(
@@ -214,6 +220,15 @@ class Reachable:
         return found
 
 
+def _arrays_inside(value: Any) -> list[object]:
+    """The memory of a Series, a DataFrame or a tensor."""
+    with contextlib.suppress(AttributeError, TypeError, RuntimeError):
+        if package_of(type(value)) == "torch":
+            return [value.detach().numpy()]
+        return [block.values for block in value._mgr.blocks if block.values.dtype.kind in "biufc"]
+    return []
+
+
 class _Form(NamedTuple):
     """Where the instances of a class keep things."""
 
@@ -239,6 +254,7 @@ def _form(kind: type) -> _Form:
     if fixed or kind in ATOMS:
         return _Form(fixed, "none", slots)
     is_unread = any(package_of(base) in ("numpy", "scipy", "functools") for base in bases)
+    is_unread = is_unread or issubclass(kind, (UserDict, UserList, ChainMap))
     return _Form(fixed, "all" if is_unread else "mentioned", slots)
 
 
@@ -269,7 +285,8 @@ def _is_called(owner: object, base: type, special: str) -> bool:
 
 def instance_dict(owner: object) -> dict[str, Any] | None:
     try:
-        attributes = object.__getattribute__(owner, "__dict__")
+        base: Any = threading.local if issubclass(type(owner), threading.local) else object
+        attributes = base.__getattribute__(owner, "__dict__")
     except AttributeError:
         return None
     return attributes if type(attributes) is dict else None

@@ -1,4 +1,4 @@
-"""The earlier items of a list, dict, deque or set, to show to a pullback.
+"""The earlier items of a list, dict, deque, set or object array, to show to a pullback.
 
 A pullback may itself write there, as to a counter, a log or a cache. Those writes are noted, and
 are not undone for the pullbacks that run after it.
@@ -14,6 +14,8 @@ from operator import is_
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from gradrules.core.levels import Trace
 from gradrules.core.reachable import MISSING, MUTABLE, Mutable
 
@@ -23,12 +25,17 @@ Items = dict[Any, object]  # by key, or by position; a set's members are keys
 class _Shared:
     """What all the records of one container know."""
 
-    __slots__ = ("__weakref__", "threads", "written")
+    __slots__ = ("__weakref__", "threads")
     known: ClassVar[WeakValueDictionary[int, _Shared]] = WeakValueDictionary()
 
     def __init__(self) -> None:
-        self.threads: set[int] = set()  # in which rules have reached it
-        self.written: dict[object, tuple[object, object]] = {}  # by pullbacks: (before, after)
+        # For each thread whose rules reach it: by key, the item before and after its pullbacks.
+        self.threads: dict[int, dict[object, tuple[object, object]]] = {}
+
+    @property
+    def written(self) -> dict[object, tuple[object, object]]:
+        """Of this thread alone, since what it notes may be another's forward pass."""
+        return self.threads.setdefault(threading.get_ident(), {})
 
 
 class Contents:
@@ -50,7 +57,7 @@ class Contents:
         record = cls._latest.get(id(container))
         if record is None or record.has_changed():
             record = cls._latest[id(container)] = cls(container)
-        record.shared.threads.add(threading.get_ident())
+        record.shared.threads.setdefault(threading.get_ident(), {})
         return record
 
     def has_changed(self) -> bool:
@@ -59,7 +66,7 @@ class Contents:
 
     def items(self, final: bool = False) -> Items:
         flat, base = (self.final or []) if final else self._flat, _base(self.container)
-        if base in (list, deque):
+        if base in (list, deque, np.ndarray):
             return dict(enumerate(flat))
         if base is set:
             return dict.fromkeys(flat)
@@ -77,7 +84,7 @@ class Contents:
     @property
     def is_shared_by_threads(self) -> bool:
         """Whether a rule has reached the container in another thread that still runs."""
-        others = self.shared.threads - {threading.get_ident()}
+        others = set(self.shared.threads) - {threading.get_ident()}
         return any(thread.ident in others for thread in threading.enumerate())
 
     def put_back(self) -> None:
@@ -96,15 +103,19 @@ class Contents:
 class Showing:
     """A container with its earlier items, for one call of a pullback.
 
-    It is meant to see the changes under the keys in `switches`.
+    The changes under the keys in `switches` are shown, and new items unless it `hides` them.
     """
 
-    def __init__(self, past: Contents, switches: Container[object]) -> None:
+    def __init__(self, past: Contents, switches: Container[object], hides: bool) -> None:
         self.container = self.target = past.container
         self.present, self.shown = Contents(past.container).items(), past.items()
         for key, old, new in list(differences(self.shown, self.present)):
             before, after = past.shared.written.get(key, (new, old))
-            if (before is old and after is new) or key in switches:
+            if (
+                (before is old and after is new)
+                or key in switches
+                or (old is MISSING and not hides)
+            ):
                 _assign(self.shown, key, new)
         earlier = [old for _, old, _ in differences(self.shown, self.present)]
         self.differs, self.replaces = bool(earlier), any(old is not MISSING for old in earlier)
@@ -117,7 +128,10 @@ class Showing:
     def end(self, keep_writes: bool) -> None:
         now = Contents(self.target).items()
         is_copy = self.target is not self.container
-        items = Contents(self.container).items() if is_copy else dict(self.present)
+        if is_copy and type(self.container) is dict:
+            items = self.container  # only what was written, as another thread may be using it
+        else:
+            items = Contents(self.container).items() if is_copy else dict(self.present)
         if _base(self.target) in (list, deque):  # hidden items have left gaps in the positions
             positions = itertools.chain(self.shown, itertools.count(len(items)))
             now = dict(zip(positions, now.values(), strict=False))
@@ -126,7 +140,7 @@ class Showing:
             if type(old) is type(new) is int and type(count := items.get(key)) is int:
                 new = count + new - old  # a counter goes on from its present value
             _assign(items, key, new)
-        if writes or not is_copy:
+        if items is not self.container and (writes or not is_copy):
             _fill(self.container, items)
 
 
@@ -147,7 +161,9 @@ def _base(container: Mutable) -> Any:
     """The built-in class, whose methods run none of the user's code."""
     kind = type(container)
     return (
-        kind if kind in MUTABLE else next(b for b in (OrderedDict, *MUTABLE) if b in kind.__mro__)
+        kind
+        if kind in MUTABLE
+        else next(b for b in (OrderedDict, np.ndarray, *MUTABLE) if b in kind.__mro__)
     )
 
 
@@ -162,7 +178,7 @@ def _flat(container: Any) -> list[object]:
     base = _base(container)
     if base in (dict, OrderedDict):
         return _flat(dict(base.items(container)))
-    return list(base.__iter__(container))
+    return list(np.asarray(container).flat if base is np.ndarray else base.__iter__(container))
 
 
 def _fill(container: Mutable, items: Items) -> None:
@@ -170,6 +186,9 @@ def _fill(container: Mutable, items: Items) -> None:
     if base in (list, deque):
         base.clear(container)
         base.extend(container, items.values())
+    elif isinstance(container, np.ndarray):
+        for position, item in items.items():
+            np.asarray(container)[np.unravel_index(position, container.shape)] = item
     elif isinstance(container, set):
         set.__init__(container, items)
     else:

@@ -7,6 +7,7 @@ earlier pullback still refers to. Arrays are put back in their own memory, where
 from __future__ import annotations
 
 import io
+import re
 import threading
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -17,7 +18,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from gradrules.core.reachable import ATOMS, MISSING, Reachable, instance_dict, load, store
+from gradrules.core.reachable import ATOMS, MISSING, Mutable, Reachable, instance_dict, load, store
 from gradrules.core.rebinding import Rebinding, Setting, Usage, present_values
 from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
 from gradrules.core.telling import tell
@@ -70,6 +71,7 @@ class Watch:
     _collections: Sequence[_Collection] = ()
     _contents: Sequence[Contents] = ()
     _libraries: Sequence[tuple[dict[str, Any], dict[str, Any]]] = ()
+    _sizes: Sequence[tuple[dict[str, Any], int]] = ()  # of the objects' attributes
 
     def __init__(
         self,
@@ -95,6 +97,10 @@ class Watch:
             self._libraries = [(place, dict(place)) for place in reachable.unread]
         if reachable.containers:
             self._contents = list(map(Contents.of, reachable.containers))
+        if reachable.objects and not again:
+            self._sizes = [
+                (d, len(d)) for d in map(instance_dict, reachable.objects) if d is not None
+            ]
         if reachable.buffers:
             self._buffers = [(buffer, _numbers_in(buffer).copy()) for buffer in reachable.buffers]
         self._flags = flags_at_end(reachable, self._contents)
@@ -114,7 +120,7 @@ class Watch:
 
     def show(self, action: Callable[[Function, Any], R], argument: object) -> R:
         """`action(function, argument)`, with the function as it was."""
-        if not self._again and not self._contents:
+        if not (self._again or self._contents or self._sizes):
             return self._show(action, argument)
         assigned = present_values(self._reachable) if self._again else []
         present, changed = list(self._contents), []
@@ -124,6 +130,10 @@ class Watch:
                 changed.append(past)
         try:
             return self._show(action, argument, changed)
+        except (LookupError, AttributeError):
+            if not changed and not self._added():
+                raise
+            return self._show(action, argument, changed, hides=False)  # it counts on a later item
         finally:
             for setting in assigned:
                 store(*setting)
@@ -183,11 +193,13 @@ class Watch:
         action: Callable[[Function, Any], R],
         argument: object,
         changed: Sequence[Contents] = (),
+        hides: bool = True,
     ) -> R:
         if _showing:
             self._check_threads()
         rebound, overwritten = self._rebound(), self._overwritten()
-        if not rebound and not overwritten and not changed:
+        added = self._added() if self._sizes and hides else ()
+        if not (rebound or overwritten or changed or added):
             return action(self.function, argument)
         usage = Usage(self._reachable)
         rebound = [setting for setting in rebound if self._is_restored(setting, usage)]
@@ -200,11 +212,18 @@ class Watch:
                 array[...] = old
             for place, attributes, _ in libraries:
                 _refill(place, attributes)
+            for holder, name, _ in added:
+                del holder[name]
             for past in changed:
-                self._show_items(past, rebinding, showings)
+                showing = Showing(past, switched_items(past, self._rule), hides)
+                if (target := self._target(past, showing, rebinding)) is not None:
+                    showings.append(showing)
+                    showing.begin(target)
             with rebinding as function:
                 return action(function, argument)
         finally:
+            for setting in added:
+                store(*setting)
             for showing in showings:
                 showing.end(keep_writes=not self._again)
             for place, _, attributes in libraries:
@@ -215,18 +234,29 @@ class Watch:
                 np.copyto(array, present, where=where)
             _showing.pop(self, None)
 
-    def _show_items(self, past: Contents, rebinding: Rebinding, begun: list[Showing]) -> None:
-        showing = Showing(past, switched_items(past, self._rule))
+    def _target(self, past: Contents, showing: Showing, rebinding: Rebinding) -> Mutable | None:
+        """Where to put a container's earlier items, if anywhere."""
         if not showing.differs:
-            return
-        if (target := rebinding.stand_in(past.container)) is None:
-            if past.is_shared_by_threads:  # they would see the earlier items
-                if showing.replaces:
-                    self._tell_of_threads(type(past.container).__name__)
-                return
-            target = past.container
-        begun.append(showing)
-        showing.begin(target)
+            return None
+        copy: Mutable | None = rebinding.stand_in(past.container)
+        if copy is not None or not past.is_shared_by_threads:
+            return past.container if copy is None else copy
+        if showing.replaces:
+            self._tell_of_threads(type(past.container).__name__)
+        return None
+
+    def _added(self) -> list[tuple[dict[str, Any], str, object]]:
+        """The attributes that later calls of the rule have made, as over a class's default."""
+        added = [
+            (place, name, value)
+            for place, count in self._sizes
+            if len(place) > count
+            for name, value in list(place.items())[count:]
+        ]
+        if not added:
+            return added
+        theirs, own = Usage(Reachable(self._rule)), Usage(self._reachable)
+        return [a for a in added if theirs.assigns(Setting(*a)) and not own.assigns(Setting(*a))]
 
     def _check_threads(self) -> None:
         for thread, arrays in list(_showing.values()):
@@ -253,7 +283,8 @@ class Watch:
 def _numbers_in(buffer: Any) -> Plain:
     """A view of a buffer that is no array. It is not kept, as it would stop one from growing."""
     view = memoryview(buffer)
-    is_numeric = view.format[-1] in "?bBhHiIlLqQfd" and "&" not in view.format  # no pointers
+    codes = re.sub(r":[^:]*:", "", view.format)  # without the names of a structure's fields
+    is_numeric = set(codes) <= set("?bBhHiIlLqQfdx<>T{}(),0123456789")  # a pointer may be stale
     return np.frombuffer(view, np.uint8) if is_numeric and view.nbytes else np.empty(0, np.uint8)
 
 

@@ -86,10 +86,10 @@ class Problem:
             "needs a finite, integrable derivative in its parameters."
         )
 
-    def check_jumps(self, solve: Callable[[Any], Any], theta: Any, slopes: Any) -> None:
+    def check_jumps(self, solve: Callable[[Any], Any], theta: Any, slopes: Any) -> bool:
         """Differentiating under the integral misses a jump that moves, but a difference does not.
 
-        `solve` gives the value and a bound on its error.
+        `solve` gives the value and a bound on its error. Returns whether it has warned.
         """
         step = 1e-4 * np.random.default_rng(0).uniform(0.5, 1, theta.size)
         step *= np.where(theta == 0, 1, theta)
@@ -97,7 +97,7 @@ class Problem:
             with np.errstate(all="ignore"):
                 (down, a), (at, b), (up, c) = (solve(theta + k * step) for k in (-1, 0, 1))
         except (ArithmeticError, ValueError):  # the step left the function's domain
-            return
+            return False
         size = np.max(np.abs(slopes) @ np.abs(step), axis=0)
         noise = np.abs(up - 2 * at + down) + np.max(a + b + c, axis=0)
         excess = np.abs((up - down) / 2 - slopes @ step) - noise
@@ -108,8 +108,9 @@ class Problem:
         fix = "Split the range there, and pass that place as a limit."
         if np.any(excess > 0.01 * size):
             raise NoRuleError(f"{cause}. {fix}")
-        if np.any(excess > 1e-4 * size):
+        if is_told := bool(np.any(excess > 1e-4 * size)):
             tell(cause, fix)
+        return is_told
 
 
 class Integral(Problem):
@@ -151,8 +152,9 @@ class Integral(Problem):
 
         # QUADPACK takes a jump near a simple fraction of its range to be there, so it never moves.
         for share in (1 / np.e, 2 / np.pi, 0.2**0.5) if order == 1 else ():
-            self.check_jumps(functools.partial(plain, share), theta, result[None])
-            if given["weight"] or max(pieces, default=0) < 4:  # the integrand is smooth
+            is_told = self.check_jumps(functools.partial(plain, share), theta, result[None])
+            is_smooth = max(pieces, default=0) < 4
+            if is_told or is_smooth or given["weight"]:
                 break
         return result
 
