@@ -197,7 +197,7 @@ def test_a_root_of_a_variable_stays_infinite(mode):
     assert MODES[mode](lambda x: np.sqrt(x * x) + np.sqrt(x))(1.0) == 1.5
 
 
-# Each has a finite value at 0, and a slope that is not 0.
+# Each has a finite value at 0, but not the slope 0.
 HIDDEN = {
     "square of a root": lambda x: np.sqrt(x) * np.sqrt(x),
     "cusp": lambda x: np.sqrt(np.abs(x)),
@@ -211,6 +211,7 @@ HIDDEN = {
     "scaled pole": lambda x: np.arctan(2 / x * (x + 1)),
     "steep after a pole": lambda x: np.cbrt(np.exp(3 * np.log(x))),
     "pole after a root": lambda x: np.cbrt(np.sqrt(x * x)),
+    "infinity over zero": lambda x: np.arctan(np.inf / x),
     "two zero factors": lambda x: np.cbrt(x * x * x),
 }
 

@@ -72,8 +72,7 @@ class Limits(Masking):
     def _elementwise(self, derivative: Elementwise, g: Array, live: Mask, wanted: Wanted) -> Pulled:
         value, partials = stop_gradient(derivative.value), self._partials(derivative, wanted)
         args = [stop_gradient(arg) if _is_known(arg) else 1 for arg in derivative.args]
-        infinite = [np.isinf(arg) for arg in args]
-        any_infinite = _either(infinite)
+        any_infinite = _either([np.isinf(arg) for arg in args])
         spoiled = ~np.isfinite(stop_gradient(g))
         root = self._root(derivative, args, live)
         tangents: list[Any] = []
@@ -82,12 +81,7 @@ class Limits(Masking):
                 tangents.append(None if p is None else g * p)
                 continue
             if may_hold(any_infinite):
-                # An infinite value stays so, as does 0.5**inf. Others are limits in that argument.
-                settled = any_infinite
-                if value is not None:
-                    settled = ((np.isinf(value) | (value == 0)) & settled) | (
-                        np.isfinite(value) & infinite[i]
-                    )
+                settled = _settled(value, args[i], any_infinite)
                 p = _replaced(settled & ~np.isfinite(stop_gradient(p)), 0, p)
             if i == 0:
                 p = _replaced(root, 0, p)
@@ -122,6 +116,14 @@ def _either(masks: Sequence[Any]) -> Mask:
     for mask in masks:
         found = found | mask if may_hold(mask) else found
     return found
+
+
+def _settled(value: Array | None, arg: Array, any_infinite: Mask) -> Mask:
+    """Where an argument has no effect, because it or another is infinite."""
+    if value is None:  # a product with a constant
+        return any_infinite
+    stays = (np.isinf(value) & (arg != 0)) | (value == 0)  # as 0.5**inf does, but not inf / 0
+    return (any_infinite & stays) | (np.isinf(arg) & np.isfinite(value))
 
 
 def _held_at_zero(
