@@ -45,6 +45,7 @@ class Traits:
     selects: bool = False  # it may drop elements; an elementwise one where a partial is 0
     pull_mask: Callable[..., tuple[Any, ...]] | None = None  # see `Derivative.pull_live`
     exponent: Callable[..., Any] | None = None  # from the arguments, if it is a power of the first
+    steep: bool = False  # a partial may be infinite where the value is finite and not 0
     in_double: bool = False  # its partials get the widest types that it takes, as SciPy's need
 
     # Its calls and results.

@@ -24,6 +24,7 @@ from gradrules.traces.singular import Limits
 from gradrules.traces.sweep import Masking
 from gradrules.traces.tape import Tape
 
+_TRUE, _FALSE = np.True_, np.False_
 _FAULT = "the derivative of the result is NaN though its value is finite"
 _FIX = (
     "Keep the argument away from that point, drop those elements with np.where, or give the "
@@ -32,12 +33,14 @@ _FIX = (
 
 
 def any_nan(x: Any) -> Mask:
-    """The quickest test. Squares cannot cancel, but a complex infinity costs a second look."""
-    total = np.vdot(x, x) if x.ndim else x
-    return total != total
+    """The quickest test: `argmax` stops at a NaN, raises no flags and starts no threads."""
+    if x.ndim:
+        x = x.item(x.argmax()) if x.size else 0
+    return _TRUE if x != x else _FALSE
 
 
 def _lower_any_nan(low: Lowering, step: Step, x: object) -> GraphNode:
+    """Squares cannot cancel, so their sum is NaN only if one of them is."""
     node = low.operand(x)
     total = low.reduce(
         "sum", low.map("{0} * {0}", node.dtype, node), (*range(len(node.shape)),), ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -95,10 +96,13 @@ class Tape(Watchful):
             node = DoubleNode(op, value.shape, None, tuple(kept), parents)
         else:
             node = DoubleNode(op, value.shape, value, tuple(kept), parents)
-            if not op.traits.multilinear:
-                node.place = place_of_operation()
-                if type(value) is _ARRAY and value.size > LARGE and has_root_of_zero(op, values):
-                    self.sweeps_once = False  # its NaN will need more
+            # Finding the frame adds a tenth to the cost, so x**2 and ordinary scalars go without.
+            if kind is not int and not op.traits.multilinear:
+                is_ordinary = type(value) is _DOUBLE and 0.0 < math.fabs(value) < math.inf
+                if op.traits.steep or not is_ordinary:
+                    node.place = place_of_operation()
+                    if value.size > LARGE and has_root_of_zero(op, values):
+                        self.sweeps_once = False  # its NaN will need more
         self.entries.append(node)
         result: Box = (TrackedArray if type(value) is _ARRAY else TrackedScalar)(value, self, node)
         if self.observer is not None:

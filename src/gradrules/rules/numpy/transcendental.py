@@ -90,17 +90,17 @@ def _arctan(y: Any, x: Any) -> Any:
     return slopes.of_arctan.bind(x)
 
 
-@builtin.scalar_rule(np.arcsin, c="asin#({0})")
+@builtin.scalar_rule(np.arcsin, steep=True, c="asin#({0})")
 def _arcsin(y: Any, x: Any) -> Any:
     return slopes.of_arcsin.bind(x)
 
 
-@builtin.scalar_rule(np.arccos, c="acos#({0})")
+@builtin.scalar_rule(np.arccos, steep=True, c="acos#({0})")
 def _arccos(y: Any, x: Any) -> Any:
     return -slopes.of_arcsin.bind(x)
 
 
-@builtin.scalar_rule(np.arctan2, c="atan2#({0}, {1})")
+@builtin.scalar_rule(np.arctan2, steep=True, c="atan2#({0}, {1})")
 def _arctan2(y: Any, a: Any, b: Any) -> Any:
     length = np.hypot(a, b)  # its square may overflow
     return Thunk(lambda: b / length / length), Thunk(lambda: -(a / length) / length)
