@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import gradrules as gr
 
@@ -292,3 +292,31 @@ def test_debug_nans_raises_instead_and_passes_what_is_mended():
 def test_a_program_has_no_guard_for_the_warning():
     program = gr.trace(gr.gradient(lambda x: np.sum(np.sqrt(x * x))), np.ones(2))
     assert "guard" not in str(program)
+
+
+FAMILIES = {
+    **dict.fromkeys("norm cauchy laplace logistic uniform halfnorm halfcauchy expon".split(), ()),
+    **dict.fromkeys("rayleigh gumbel_l gumbel_r".split(), ()),
+    **dict.fromkeys("t lognorm gamma chi2 invgamma weibull_min pareto genextreme".split(), (0.5,)),
+    **{"beta": (0.5, 3), "f": (4, 5), "truncnorm": (-1, np.inf)},
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_distributions_at_infinite_bounds_and_at_zero(name):
+    dist, x = getattr(stats, name), A([-np.inf, 0, 0.6, 1.9, np.inf])
+
+    def f(p):
+        moved, scaled = dist(*FAMILIES[name], p[0] / 2, p[1]), dist(*FAMILIES[name], 0, p[1])
+        return np.sum(moved.cdf(x) + scaled.sf(x) ** 2 + np.exp(2 * moved.logcdf(x)))
+
+    for mode in ("reverse", "forward"):
+        np.testing.assert_allclose(MODES[mode](gr.overdub(f))(P), differences(f, P), 1e-6, 1e-9)
+    want = differences(lambda p: differences(f, p, 1e-3), P, 1e-3)
+    np.testing.assert_allclose(gr.hessian(gr.overdub(f))(P), want, 1e-5, 1e-7)
+
+
+def test_a_large_root_of_zero_needs_no_second_run():
+    calls, squares = [], np.arange(5000.0)
+    found = gr.gradient(lambda s: calls.append(1) or np.sum(np.sqrt(squares * s)))(1.0)
+    assert found == pytest.approx(np.sqrt(squares).sum() / 2) and len(calls) == 1
