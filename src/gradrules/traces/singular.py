@@ -118,7 +118,7 @@ def _either(masks: Sequence[Any]) -> Mask:
     return found
 
 
-def _settled(value: Array | None, arg: Array, any_infinite: Mask) -> Mask:
+def _settled(value: Array | None, arg: Operand, any_infinite: Mask) -> Mask:
     """Where an argument has no effect, because it or another is infinite."""
     if value is None:  # a product with a constant
         return any_infinite
