@@ -59,15 +59,22 @@ def as_float(method: Function, python: Function, box: Any, other: Any, reflected
         return method(mine, other)
     if python in _RAISING:
         a, b = (other, box) if reflected else (box, other)
+        x, y = _untracked(a), _untracked(b)  # these tests are not the user's decisions
         if python is operator.pow and type(b) is not int and dtype_of(a).kind == "f":
-            if a < 0 and b % 1 != 0:  # Python goes on in complex numbers
+            if x < 0 and y % 1 != 0:  # Python goes on in complex numbers
                 return as_pythons(np.power(as_operand(a) + 0j, as_operand(b)))
         if python is not operator.pow or type(b) is not int or b < 0:
-            if (a if python is operator.pow else b) == 0:  # under `prepare`, a guard
+            if (x if python is operator.pow else y) == 0:  # under `prepare`, a guard
                 python(_number(a), _number(b))
         if python is operator.pow:
             python(_number(a), _number(b))  # it may overflow
     return as_pythons(method(mine, other))
+
+
+def _untracked(value: Any) -> Any:
+    while isinstance(value, Box) and value._trace.differentiates:
+        value = value._open()
+    return value
 
 
 def _number(value: Any) -> object:

@@ -58,6 +58,11 @@ def constant(*functions: Target, **traits: object) -> None:
         op.composite = _ufunc_form(op) if is_ufunc else functools.partial(_on_values, op)
 
 
+def describe(*functions: Target, **traits: object) -> None:
+    """Add traits to functions whose rules are declared elsewhere."""
+    list(_described(functions, traits))
+
+
 def refuse(reason: str, *functions: Target) -> None:
     """Declare functions that must not be given tracked values. `reason` ends with the fix."""
 

@@ -243,6 +243,12 @@ class Recorder(Trace):
     records = True
     checks = False  # its program is replayed by `prepare`, which traces again if a check turns out
 
+    is_unsteady = False  # `prepare` has traced several paths already, so checks should be loose
+
+    def has_decided(self, box: Box) -> bool:
+        """Whether a guard fixes a value."""
+        raise NotImplementedError
+
     def retell(self, notice: Notice) -> None:
         """Have each replay of this trace give a warning."""
         raise NotImplementedError

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -29,6 +29,15 @@ if TYPE_CHECKING:
 NO_KEYWORDS: dict[str, Any] = {}
 NO_MATCH = object()
 _DISPATCHING = (np.ufunc, type(np.sum))
+
+
+class Kink(NamedTuple):
+    """Where an operation's slope is a convention. Each part also takes the call's arguments."""
+
+    at: Function  # from the result: its elements that are on the kink, or None if none can be
+    square: Function | None = None  # for a size, which has its kink at zero: the smooth square
+    other: Function | None = None  # for a tie, from the result: the same with other shares
+    is_steep: bool = False  # its slope there is infinite, so a higher derivative shows as NaN
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +56,11 @@ class Traits:
     exponent: Callable[..., Any] | None = None  # from the arguments, if it is a power of the first
     steep: bool = False  # a partial may be infinite where the value is finite and not 0
     in_double: bool = False  # its partials get the widest types that it takes, as SciPy's need
+
+    # Its ties and kinks. See `Watchful` and `Kinked`.
+    compares: Function | None = None  # the method of `Watchful` that looks at it
+    kink: Kink | None = None
+    vanishes: tuple[int, ...] = ()  # where these arguments are 0, so is it, and it has no slope
 
     # Its calls and results.
     view: bool = False  # the result may be a view of the first argument

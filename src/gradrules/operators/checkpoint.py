@@ -18,6 +18,7 @@ from gradrules.custom.watch import Watch
 from gradrules.errors import ArgumentError, EscapeError, describe, user_site
 from gradrules.operators.reruns import tell_of_rerun
 from gradrules.traces.fingerprints import Fingerprint
+from gradrules.traces.marks import Mark, TieSweep
 from gradrules.traces.sweep import Entry, Forgotten, Joint, Node, Sweep, Write
 from gradrules.traces.tape import Tape
 from gradrules.tracked import box
@@ -87,6 +88,7 @@ class Checkpoint(Entry):
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result, entries, views = self._record(self.f, (args, kwargs))
         inside = set(nodes_of(entries))
+        self.has_ties = any(type(e) is Mark or getattr(e, "has_ties", False) for e in entries)
         if any(type(e) is Write and e.root._slot not in inside for e in entries):
             return result  # it changed an array from outside, so it cannot run again
         leaves, structure = flatten(result)
@@ -122,7 +124,7 @@ class Checkpoint(Entry):
 
     def backward(self, sweep: Sweep) -> None:
         cotangents = [sweep.cotangents.pop(node, None) for node in self.outputs]
-        if all(g is None for g in cotangents):
+        if all(g is None for g in cotangents) and not (self.has_ties and type(sweep) is TieSweep):
             return
         origin = self.origin
         with gathering(), self.tape.reopened():  # the first run has given the warnings

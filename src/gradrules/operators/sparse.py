@@ -26,9 +26,10 @@ from gradrules.operators.modes import (
     Reverse,
     check_backend_type,
 )
-from gradrules.operators.products import Unary, push
+from gradrules.operators.products import Recording, Unary, push
 from gradrules.operators.reruns import repeated
 from gradrules.traces.dependence import Dependence
+from gradrules.traces.ties import unwatched
 from gradrules.tracked import box
 
 _FOR_COLOURS = "for the entries of a sparse matrix"
@@ -163,9 +164,13 @@ def _detect(f: Unary, inputs: Leaves) -> tuple[Any, Any]:
         for value in inputs.values:
             numbers = np.arange(start, start := start + value.size).reshape(value.shape)
             boxes.append(box(value.copy("K"), trace, numbers))
+        trace.watch(inputs.values, ())
         result = as_output(f(inputs.replaced(boxes)), f)
+        trace.settle(())
         rows = _ravelled([trace.numbers(leaf) for leaf in result.leaves if is_number(leaf)])
         value = untracked(result.replaced(result.values), trace)
+    if trace.topics:  # a colour may miss the move that flips a tie, and a tape misses none
+        Recording(f, inputs.replaced(inputs.values))
     sizes, members = trace.sets.members(rows.astype(np.intp))
     indptr = np.append(0, np.cumsum(sizes))
     return value, _csr((np.ones(len(members), bool), members, indptr), shape=(len(rows), size))
@@ -223,7 +228,7 @@ def _columns(f: Unary, x: Array, colours: Plain, by: Backend) -> Any:
     """For each colour, the sum of the Jacobian's columns that have it."""
     count = colours.max() + 1
     if by._uses_traces:
-        return by.jacobian(lambda c: f(x + c[colours]), np.zeros(count, x.dtype))
+        return by.jacobian(lambda c: f(x + unwatched(c)[colours]), np.zeros(count, x.dtype))
     # A backend that sees only values takes the size of its steps from x.
     return np.stack(
         [by._push(f, x, [(colours == c).astype(x.dtype)])[1][0] for c in range(count)], 1

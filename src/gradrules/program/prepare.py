@@ -233,6 +233,7 @@ class Prepared(Transformed, Generic[P, R]):
 
     def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Tracer, Any]:
         with Tracer(checks=True) as tracer:
+            tracer.is_unsteady = any(len(paths) >= 4 for paths in list(self._variants.values()))
             program, result = record(tracer, self._function, args, kwargs)
         return program, tracer, map_leaves(_plain_copy, result)
 

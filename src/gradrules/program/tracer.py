@@ -260,6 +260,9 @@ class Tracer(Recorder):
             self._add(step)
         return box._value
 
+    def has_decided(self, box: Box) -> bool:
+        return box._node in self._guards
+
     def retell(self, notice: Notice) -> None:
         self.notices[notice.message, notice.site.path] = notice
 

@@ -50,7 +50,8 @@ def _log(x: Any, base: Any = None) -> Any:
 
 def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> bool:
     allowed = np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
-    return bool((a == b) | (np.isfinite(a - b) & (abs(a - b) <= allowed)))
+    allowed = np.where(np.isfinite(allowed), allowed, np.inf if np.isinf(abs_tol) else 0)
+    return bool(np.isclose(a, b, 0, allowed))
 
 
 _SHARED: dict[str, Any] = {

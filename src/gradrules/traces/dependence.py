@@ -17,12 +17,13 @@ import numpy as np
 
 from gradrules.arrays.views import assign, is_view_of, was_written
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import Box, Trace, decide
+from gradrules.core.levels import Box, decide
 from gradrules.core.linear_maps import Elementwise, UserCall
 from gradrules.core.operands import is_inexact, shape_of
 from gradrules.core.operation import Operation
 from gradrules.core.values import Array, Plain, Shape
 from gradrules.errors import ArgumentError, EscapeError
+from gradrules.traces.ties import Tie, Topic, Watchful
 from gradrules.tracked import box
 
 MAX_ENTRIES = 100_000_000
@@ -102,13 +103,21 @@ def _stored(array: Plain, at: int, values: Plain) -> Plain:
     return array
 
 
-class Dependence(Trace):
+class Dependence(Watchful):
+    """It has no derivatives by which to judge its ties: they only show in its `topics`."""
+
     def __init__(self, inputs: int) -> None:
         super().__init__()
         self.sets = Sets(inputs)
 
     def lift(self, value: Any) -> Any:
         return box(value, self, np.zeros(value.shape, np.intp))
+
+    def suspect(self, tie: Tie) -> None:
+        pass
+
+    def moving(self, outputs: Sequence[Any]) -> list[Topic]:
+        return []
 
     def numbers(self, value: Any) -> Any:
         if self.closed is not None:
@@ -119,7 +128,10 @@ class Dependence(Trace):
         tracked = [self.numbers(arg) for arg in args if self.owns(arg)]
         values = [self.open(arg) for arg in args]
         if op.derivative is None:
-            return op.bind(*values, **kwargs)
+            answer = op.bind(*values, **kwargs)
+            if op.traits.compares is not None:
+                op.traits.compares(self, op, answer, *args, **kwargs)
+            return answer
         value, derivative = op.derivative.linearize(op, values, kwargs)
         is_ufunc = isinstance(op.function, np.ufunc) and op.function.signature is None
         if not is_inexact(value):

@@ -9,13 +9,19 @@ import numpy as np
 
 from gradrules.arrays.views import assign, is_view_of, was_written
 from gradrules.core.containers import flatten
+from gradrules.core.levels import Box, concrete, unrecorded
 from gradrules.core.linear_maps import CorePullback, Derivative, UserCall
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import Spec, project, spread
+from gradrules.core.telling import gathering
+from gradrules.core.values import Array, Index, Mask
 from gradrules.errors import EscapeError, NoRuleError
+from gradrules.traces.deciders import is_deriving
+from gradrules.traces.kinks import Corner, Kinked, irregular, off_zero
+from gradrules.traces.lanes import BESIDE_ZERO, Lane, may_be_zero, moving_elements, shows_kink
 from gradrules.traces.sweep import Node, Sums
-from gradrules.traces.ties import Watchful
+from gradrules.traces.ties import Tie, Topic, is_batched
 from gradrules.traces.transpose import transpose
 from gradrules.tracked import box
 
@@ -27,15 +33,49 @@ class Undefined:
         self.error = error
 
 
-class Dual(Watchful):
+class Forked:
+    """The node of a value that comes from a kink: its tangent, and others that test the kink."""
+
+    def __init__(self, tangent: object, others: dict[Lane, Any]) -> None:
+        self.tangent, self.others = tangent, others
+
+
+def _along(node: object, lane: Lane | None) -> Any:
+    """A node's tangent in a lane, or with None its true one."""
+    is_forked = type(node) is Forked
+    if type(node) is Forked and lane in node.others:
+        return node.others[lane]
+    if lane is None or lane is BESIDE_ZERO:
+        return node.tangent if is_forked else node  # type: ignore[attr-defined]
+    return None
+
+
+def _lanes(nodes: Sequence[Any]) -> list[Lane]:
+    return list({lane: None for node in nodes if type(node) is Forked for lane in node.others})
+
+
+def _fork(value: Box, lane: Lane, tangent: object) -> None:
+    if type(tangent) is not Undefined:
+        node = value._node
+        others = node.others if type(node) is Forked else {}
+        value._node = Forked(_along(node, None), others | {lane: tangent})
+
+
+class Dual(Kinked):
     """A box's node is its tangent: of its value's shape and dtype, None for zero, or Undefined."""
 
     mode = "forward"
+    _has_forks = False
+    _moved: tuple[Topic, ...] = ()
 
     def lift(self, value: Any) -> Any:
         return box(value, self, None)
 
-    def tangents(self, values: Sequence[Any]) -> list[Any]:
+    def tangents(self, values: Sequence[Any], lane: Lane | None = None) -> list[Any]:
+        nodes = self._nodes(values)
+        return [_along(node, lane) for node in nodes] if self._has_forks else nodes
+
+    def _nodes(self, values: Sequence[Any]) -> list[Any]:
         if self.closed is not None:
             raise EscapeError(str(self.closed))
         return [v._node if self.owns(v) else None for v in values]
@@ -43,19 +83,35 @@ class Dual(Watchful):
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tangents = self.tangents(args)
         values = [self.open(arg) for arg in args]
+        traits = op.traits
         if op.derivative is None:
-            return op.bind(*values, **kwargs)
+            answer = op.bind(*values, **kwargs)
+            if traits.compares is not None and self.inputs is not None:
+                traits.compares(self, op, answer, *args, **kwargs)
+            return answer
         value, derivative = op.derivative.linearize(op, values, kwargs)
         if isinstance(derivative, CorePullback):
             derivative = _Transposed(derivative, values, value)
-        is_view = op.traits.view and is_view_of(value, values[0])
-        return self._carry(value, derivative, tangents, not is_view and any(map(was_written, args)))
+        is_view = traits.view and is_view_of(value, values[0])
+        copy = not is_view and any(map(was_written, args))
+        result: Any = self._carry(value, derivative, tangents, copy)
+        if self._has_forks:
+            self._carry_lanes(value, derivative, args, result, copy)
+        if traits.vanishes and self.inputs is not None and self._may_vanish(op, args, result):
+            self._fork_at_zero(op, args, kwargs, result)
+        if traits.kink or self.sizes_at_zero:
+            return self.past_kinks(op, args, kwargs, result)
+        return result
 
     def process_rule(self, call: UserCall) -> Any:
         tangents = self.tangents(call.leaves)
         wanted = [(self.owns(leaf)) or None for leaf in call.leaves]
         value, derivative = call.linearize(wanted)
-        return self._carry(value, derivative, tangents, any(map(was_written, call.leaves)))
+        copy = any(map(was_written, call.leaves))
+        result = self._carry(value, derivative, tangents, copy)
+        if self._has_forks:
+            self._carry_lanes(value, derivative, call.leaves, result, copy)
+        return result
 
     def _carry(
         self, value: object, derivative: Derivative, tangents: list[Any], copy: bool
@@ -75,26 +131,113 @@ class Dual(Watchful):
             leaf = leaves[i]
             if is_inexact(leaf):
                 if tangent is not None and type(tangent) is not Undefined:
-                    tangent = spread(project(as_array(tangent), leaf.dtype), leaf.shape)
-                    if isinstance(leaf, np.ndarray):
-                        tangent = np.copy(tangent) if copy or not leaf.shape else tangent
-                    elif isinstance(tangent, np.ndarray):
-                        tangent = tangent[()]
+                    tangent = _fitted(tangent, leaf, copy)
                 leaves[i] = box(leaf, self, tangent)
         return structure.build(leaves)
 
     def write(self, root: Any, index: Any, value: Any, add: bool) -> None:
-        (tangent,) = self.tangents((value,))
+        whole, part = self._nodes((root, value))
         root._value = assign(root._value, index, self.open(value), add)
-        whole = root._node
-        if type(tangent) is Undefined:
-            root._node = tangent
-        elif type(whole) is not Undefined and (whole is not None or tangent is not None):
-            if whole is None:
-                whole = np.zeros(root.shape, root.dtype)
-            elif not root._version:  # until now, other values may have shared it
-                whole = np.copy(whole)
-            root._node = assign(whole, index, 0 if tangent is None else tangent, add)
+        others = {}
+        for lane in _lanes((whole, part)):
+            is_own = bool(root._version) and lane in _lanes((whole,))
+            others[lane] = _written(
+                root, _along(whole, lane), is_own, index, _along(part, lane), add
+            )
+        # Until the first write, other values may share the tangent.
+        whole, part = _along(whole, None), _along(part, None)
+        root._node = _written(root, whole, bool(root._version), index, part, add)
+        for lane, tangent in others.items():
+            _fork(root, lane, tangent)
+
+    def _carry_lanes(
+        self, value: object, derivative: Derivative, args: Sequence[Any], result: object, copy: bool
+    ) -> None:
+        for lane in _lanes(self._nodes(args)):
+            if lane is BESIDE_ZERO and not (is_inexact(value) and may_be_zero(concrete(value))):
+                continue
+            with unrecorded(), gathering():
+                twin = self._carry(value, derivative, self.tangents(args, lane), copy)
+            for leaf, other in zip(flatten(result)[0], flatten(twin)[0], strict=True):
+                if self.owns(leaf):
+                    _fork(leaf, lane, other._node)
+
+    def _may_vanish(self, op: Operation, args: Sequence[Any], result: object) -> bool:
+        if op.traits.multilinear and not (self.owns(args[0]) and self.owns(args[1])):
+            return False
+        return self.owns(result) and may_be_zero(concrete(result)) and not is_deriving()
+
+    def _fork_at_zero(
+        self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any], result: Box
+    ) -> None:
+        self._has_forks = True
+        (tangent,) = self.tangents((result,), BESIDE_ZERO)
+        with np.errstate(all="ignore"):
+            if tangent is not None and type(tangent) is not Undefined:
+                if not is_batched(result) and (found := off_zero(op, args, kwargs)) is not None:
+                    value, beside = concrete(result), found[1]
+                    if isinstance(beside, CorePullback):
+                        beside = _Transposed(beside, list(beside.args), value)
+                    other: Any = self._carry(value, beside, self.tangents(args, BESIDE_ZERO), False)
+                    if type(other._node) is not Undefined and other._node is not None:
+                        tangent = _fitted(np.where(found[0], other._node, tangent), value)
+        _fork(result, BESIDE_ZERO, tangent)
+
+    def is_magnitude(self, box: Box) -> bool:
+        return BESIDE_ZERO in _lanes((box._node,))
+
+    def _moves(self, tie: Tie) -> Mask:
+        """The elements of a tie that move."""
+        sides = self.tangents((tie.a, tie.b), BESIDE_ZERO)
+        if any(type(t) is Undefined for t in sides) or all(t is None for t in sides):
+            return np.False_
+        return moving_elements(tie, sides, self.input_nodes, self.sizes)
+
+    def suspect(self, tie: Tie) -> None:
+        if tie.topic not in self._moved and np.any(self._moves(tie)):
+            self._moved += (tie.topic,)
+
+    def suspect_corner(self, corner: Corner) -> None:
+        """Start a lane at the elements that cross a kink, to see whether it reaches the result."""
+        if np.any(moves := self._moves(corner.tie)):
+            y, lane = corner.result, (corner.tie.topic, corner.always)
+            start = np.nan if corner.always else irregular(y.shape, concrete(y).dtype)
+            start = np.where(moves, start, 0)
+            self._has_forks = True
+            earlier = _along(y._node, lane)
+            start = start if earlier is None else start + earlier
+            _fork(y, lane, _fitted(start, concrete(y)))
+
+    def moving(self, outputs: Sequence[Any]) -> list[Topic]:
+        found = dict.fromkeys(self._moved)
+        for output, node in zip(outputs, self._nodes(outputs), strict=True):
+            for lane in _lanes((node,)):
+                if lane is not BESIDE_ZERO and (slope := node.others[lane]) is not None:
+                    topic, always = lane
+                    tangent = None if type(node.tangent) is Undefined else node.tangent
+                    if shows_kink(topic, always, slope, output, tangent):
+                        found[topic] = None
+        return list(found)
+
+
+def _fitted(tangent: object, value: Array, copy: bool = False) -> object:
+    fitted = spread(project(as_array(tangent), value.dtype), value.shape)
+    if isinstance(value, np.ndarray):
+        return np.copy(fitted) if copy or not value.shape else fitted
+    return fitted[()] if isinstance(fitted, np.ndarray) else fitted
+
+
+def _written(root: Array, whole: Any, is_own: bool, index: Index, part: Any, add: bool) -> object:
+    """An array's tangent after a write. It is changed in place if it `is_own`."""
+    if type(part) is Undefined:
+        return part
+    if type(whole) is Undefined or (whole is None and part is None):
+        return whole
+    if whole is None:
+        whole = np.zeros(root.shape, root.dtype)
+    elif not is_own:
+        whole = np.copy(whole)
+    return assign(whole, index, 0 if part is None else part, add)
 
 
 class _Transposed(Derivative):

@@ -12,7 +12,7 @@ import numpy as np
 
 from gradrules.arrays.views import assign
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box
+from gradrules.core.levels import Box, concrete, recording_trace
 from gradrules.core.linear_maps import Derivative, UserCall
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_inexact
@@ -20,6 +20,8 @@ from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.values import Array
 from gradrules.errors import EscapeError, place_of_operation
+from gradrules.traces.kinks import Corner, Kinked
+from gradrules.traces.marks import Mark, TieSweep, is_magnitude, moving_topics
 from gradrules.traces.singular import has_root_of_zero
 from gradrules.traces.sweep import (
     FLOAT,
@@ -36,15 +38,16 @@ from gradrules.traces.sweep import (
     Sweep,
     Write,
 )
-from gradrules.traces.ties import Watchful
+from gradrules.traces.ties import Tie, Topic
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
 _ARRAY, _DOUBLE = np.ndarray, np.float64
 _UNREAD = [(None,) * count for count in range(3)]
+_PLAIN = {_ARRAY, _DOUBLE, float, int}
 _SCALARS = {TrackedScalar, float, int, _DOUBLE}
 
 
-class Tape(Watchful):
+class Tape(Kinked):
     def __init__(self, sweeps_once: bool = False) -> None:
         super().__init__()
         self.entries: list[Entry] = []
@@ -77,6 +80,9 @@ class Tape(Watchful):
                     return None
                 if kind is TrackedScalar and not _SCALARS.issuperset(map(type, args)):
                     return None
+                if kind is TrackedScalar and (op.traits.kink or self.sizes_at_zero):
+                    if arg._trace.differentiates and (concrete(arg) == 0 or recording_trace()):
+                        return None
             elif kind is float or kind is int or kind is _DOUBLE:
                 if arg != arg:
                     return None
@@ -114,7 +120,12 @@ class Tape(Watchful):
             raise EscapeError(str(self.closed))
         rule, traits = op.derivative, op.traits
         if rule is None:
-            return op.bind(*map(self.open, args), **kwargs)
+            opened = list(map(self.open, args))
+            is_plain = _PLAIN.issuperset(map(type, opened))
+            answer = (op.evaluate if is_plain else op.bind)(*opened, **kwargs)
+            if traits.compares is not None and self.inputs is not None:
+                traits.compares(self, op, answer, *args, **kwargs)
+            return answer
         values, parents = [], []
         for arg in args:
             kind = type(arg)
@@ -132,10 +143,38 @@ class Tape(Watchful):
             for parent in parents:
                 if parent is not None and parent.computed:
                     self.drops_elements |= traits.selects
-                    return result
-            if traits.rearranges and self.owns(result):
-                result._node.computed = False
+                    break
+            else:
+                if traits.rearranges and self.owns(result):
+                    result._node.computed = False
+        if (traits.kink and isinstance(value, Box)) or self.sizes_at_zero:
+            return self.past_kinks(op, args, kwargs, result)
         return result
+
+    def suspect(self, tie: Tie) -> None:
+        self.entries.append(Mark(self, tie))
+
+    def suspect_corner(self, corner: Corner) -> None:
+        self.entries.append(Mark(self, corner.tie, corner))
+
+    def is_magnitude(self, box: Box) -> bool:
+        return is_magnitude(box._node)
+
+    def moving(self, outputs: Parents) -> list[Topic]:
+        return moving_topics(self, outputs)
+
+    @np.errstate(all="ignore")
+    def sweep_ties(self, sweep: TieSweep) -> None:
+        """Run a sweep that leaves nothing changed."""
+        with self.sweeping:
+            sweep.undone = self._undone
+            sweep.run(self.entries)
+            self._redo()
+
+    def _redo(self) -> None:
+        while self._undone:
+            self._undone[-1].put(self._undone[-1].after)
+            self._undone.pop().after = None
 
     def process_rule(self, call: UserCall) -> Any:
         if self.closed is not None:
@@ -199,9 +238,7 @@ class Tape(Watchful):
     ) -> list[Any]:
         """The cotangents of `inputs`, with None for zero, given (node, cotangent) of outputs."""
         with self.sweeping:
-            while self._undone:
-                self._undone[-1].put(self._undone[-1].after)
-                self._undone.pop().after = None
+            self._redo()
             is_last = self.sweeps_once and not self.drops_elements and self.observer is None
             sweep = Sweep(self._undone, masked, is_last, self.observer)
             for node, g in seeds:

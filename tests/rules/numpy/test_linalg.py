@@ -63,8 +63,8 @@ def test_matrix_norms_are_flat_at_zero(p):
     assert_close(gr.gradient(lambda x: la.norm(x, p))(np.zeros((2, 3))), np.zeros((2, 3)))
 
 
-def test_squared_norm_has_no_finite_wrong_hessian_at_zero():
-    assert np.isnan(gr.gradient(along(lambda x: la.norm(x) ** 2, 1.0))(np.zeros(2))).all()
+def test_squared_norm_has_its_hessian_at_zero():
+    assert_close(gr.gradient(along(lambda x: la.norm(x) ** 2, 1.0))(np.zeros(2)), [2, 2])
 
 
 def test_a_dropped_zero_vector_leaves_the_hessian_finite():

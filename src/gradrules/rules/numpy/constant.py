@@ -8,6 +8,7 @@ import numpy as np
 from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import concrete, note_layout
+from gradrules.traces.ties import Watchful
 
 builtin.constant(np.less, operator=operator.lt, c={"fib": "{0} < {1}"})
 builtin.constant(np.less_equal, operator=operator.le, c={"fib": "{0} <= {1}"})
@@ -36,6 +37,13 @@ builtin.constant(np.isreal, np.iscomplex, np.spacing, np.min_scalar_type)
 builtin.constant(np.floor_divide, np.round, np.around, np.fix)
 builtin.constant(np.argmax, np.argmin, np.argsort, np.nonzero, np.unravel_index)
 builtin.constant(np.allclose, np.isclose, np.array_equal, np.array_equiv)
+
+builtin.describe(np.less, np.less_equal, np.greater, np.greater_equal, compares=Watchful.ordering)
+builtin.describe(np.equal, np.not_equal, compares=Watchful.equality)
+builtin.describe(np.array_equal, np.array_equiv, compares=Watchful.whole_equality)
+builtin.describe(np.isclose, np.allclose, compares=Watchful.closeness)
+builtin.describe(np.any, np.all, np.logical_not, compares=Watchful.truth)
+builtin.describe(np.nonzero, np.count_nonzero, compares=Watchful.truth)
 
 # The ufuncs behind np.strings, and one that is always 1.
 _PRIVATE = """

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from gradrules.core import builtin
 from gradrules.core.operands import as_array, as_operand
+from gradrules.rules.numpy.kinks import root
 from gradrules.rules.numpy.reductions import UNSET, axes_of, cast, given, mask_for, masked
 
 
@@ -105,8 +106,7 @@ def variance(total: Any, freedom: Any) -> Any:
 
 def deviation(var: Any) -> Any:
     """The square root, with a derivative of 0 at zero."""
-    flat = var == 0
-    return cast(np.sqrt(np.where(flat, 1, var)) * ~flat, var.dtype)
+    return root.bind(var, 2)
 
 
 def moment(function: Any, finish: Any, *, skip_nan: bool = False) -> None:

@@ -55,11 +55,9 @@ def _slope(x: Any, p: float, axes: tuple[int, ...]) -> Any:
     x = x / np.where(zero, 1, scale)
     size = np.abs(x)
     total = np.sum(size**p, axis=axes, keepdims=True)
-    # The slope jumps at zero. The cube root makes its derivative NaN there, where a finite one
-    # would give norm(x)**2 a wrong Hessian.
-    total = np.where(zero, 1 + np.cbrt(total), total)
+    total = np.where(zero, 1, total)
     if p == 2:
-        return x / np.sqrt(total)
+        return x / np.sqrt(total) * ~zero  # as for abs, the slope at zero has no derivative
     slope = np.sign(x) * size ** (p - 1) * total ** (1 / p - 1)
     return slope if p > 1 else np.where(zero | (size == 0), 0, slope)
 

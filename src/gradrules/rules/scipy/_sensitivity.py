@@ -23,6 +23,7 @@ from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.operators.api import jacobian
 from gradrules.program.prepare import prepare
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, evaluate, extra
+from gradrules.traces.ties import unwatched
 
 
 def real(value: Any, call: SolverCall) -> Any:
@@ -89,6 +90,7 @@ class Problem:
     def check_jumps(self, solve: Callable[[Any], Any], theta: Any, slopes: Any) -> bool:
         """Differentiating under the integral misses a jump that moves, but a difference does not.
 
+        So the function's ties, which mostly last an instant and do no harm, are `unwatched`.
         `solve` gives the value and a bound on its error. Returns whether it has warned.
         """
         step = 1e-4 * np.random.default_rng(0).uniform(0.5, 1, theta.size)
@@ -103,9 +105,9 @@ class Problem:
         excess = np.abs((up - down) / 2 - slopes @ step) - noise
         cause = (
             f"the function given to {self.call.name} seems to jump at a place that depends on "
-            "tracked values"
+            "tracked values, or to have a special case at just these"
         )
-        fix = "Split the range there, and pass that place as a limit."
+        fix = "Split the range there, and pass that place as a limit; or remove the special case."
         if np.any(excess > 0.01 * size):
             raise NoRuleError(f"{cause}. {fix}")
         if is_told := bool(np.any(excess > 1e-4 * size)):
@@ -117,7 +119,7 @@ class Integral(Problem):
     def function(self, order: int, /, *args: Any) -> Any:
         x, theta, fixed = args
         if order:
-            return jacobian(lambda p: self.function(order - 1, x, p, fixed))(theta)
+            return jacobian(lambda p: self.function(order - 1, x, unwatched(p), fixed))(theta)
         given = self.arguments(theta, fixed)
         return real(evaluate(given["func"], x, *extra(given)), self.call).reshape(())
 
@@ -219,7 +221,9 @@ class Flow(Problem):
             return np.broadcast_to(np.ravel(real(slope, self.call)), z.shape)
         n = z.size // (1 + theta.size)
         y, slopes = z[:n], z[n:].reshape(n, theta.size)
-        change = jacobian(lambda d: self.function(order - 1, s, y + slopes @ d, theta + d, fixed))
+        change = jacobian(
+            lambda d: self.function(order - 1, s, y + slopes @ unwatched(d), theta + d, fixed)
+        )
         parts = self.function(order - 1, s, y, theta, fixed), change(np.zeros(theta.size))
         return np.concatenate([np.ravel(part) for part in parts])
 

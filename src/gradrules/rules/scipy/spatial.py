@@ -13,6 +13,7 @@ from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.calls import resolve
+from gradrules.rules.numpy.kinks import root
 
 
 def _inexact(x: Any) -> Any:
@@ -30,8 +31,7 @@ def _weighted(terms: Any, w: Any) -> Any:
 
 
 def _root(total: Any, p: float = 2) -> Any:
-    zero = total == 0
-    return np.where(zero, 0, np.where(zero, 1, total) ** (1 / p))[()]
+    return root.bind(total, p)
 
 
 def _minkowski(u: Any, v: Any, p: Any = 2, w: Any = None) -> Any:

@@ -1,0 +1,286 @@
+"""Decisions on a knife's edge are told in every mode, and no others are."""
+
+import math
+import warnings
+
+import numpy as np
+import pytest
+from scipy import integrate
+
+import gradrules as gr
+from gradrules.testing import check_gradient
+
+X = np.array([0.3, 0.7, 1.1])
+ZERO = np.zeros(3)
+Y = np.array([2.0, 3.0, 5.0])
+
+
+def total(f):
+    return lambda x: np.sum(f(x))
+
+
+MODES = {
+    "reverse": lambda f: gr.gradient(total(f)),
+    "rows": lambda f: gr.jacobian(f, backend=gr.Reverse()),
+    "columns": lambda f: gr.jacobian(f, backend=gr.Forward()),
+    "chunks": lambda f: gr.jacobian(f, backend=gr.Forward(1)),
+    "long jvp": lambda f: lambda x: gr.jvp(f, (x,), (1e14 * np.abs(x + (x == 0)) * Y,)),
+    "short jvp": lambda f: lambda x: gr.jvp(f, (x,), (1e-14 * np.abs(x + (x == 0)) * Y,)),
+    "hessian": lambda f: gr.hessian(total(f)),
+    "sparse": lambda f: gr.jacobian(f, backend=gr.Sparse()),
+    "checkpoint": lambda f: gr.gradient(total(gr.checkpoint(gr.checkpoint(f)))),
+    "overdub": lambda f: gr.gradient(gr.overdub(total(f))),
+}
+
+
+def told(f, *args):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        f(*args)
+    return [w for w in caught if w.category is gr.DerivativeWarning]
+
+
+def bisection(x, scale=1.0):
+    low, high = 0.0, 5.0
+    for _ in range(55):
+        middle = (low + high) / 2
+        low, high = (low, middle) if scale * (middle**3 - x[1]) > 0 else (middle, high)
+    return middle + 0 * x[0]
+
+
+def newton(x, y=1.0, tolerance=1e-13):
+    while abs(y * y - x[1]) > tolerance:
+        y = (y + x[1] / y) / 2
+    return y + 0 * x[0]
+
+
+def box_cox(is_zero):
+    return lambda x: np.log(Y) + 0 * x[1] if is_zero(x[0]) else (Y ** x[0] - 1) / x[0]
+
+
+def memo(is_same):
+    return lambda x: 1.0 + 0 * x[0] if is_same(x, X) else x @ x
+
+
+def written(x):
+    gaps = np.zeros_like(x)
+    gaps[:2] = np.abs(x - X)[:2]
+    return x[0] if gaps.max() == 0 else x[1]
+
+
+def stable(x):
+    y, last = x[1], 0.0
+    for _ in range(20):
+        last, y = y, (y + x[1] / y) / 2
+        if y == last or y * y - x[1] == 0:
+            break
+    return y
+
+
+def contraction(x):
+    y, last = x, x + 1
+    while not np.allclose(y, last):
+        y, last = np.cos(x * y / 2), y
+    return y
+
+
+def checked(x):
+    assert x[0] >= 0
+    if not np.isclose(np.sum(x), 0):
+        raise ValueError("not centred")
+    return x * x
+
+
+def series(x):
+    t = x[0]
+    if abs(t) < 1e-8:
+        return 1 + t / 2 + t * t / 6
+    return np.expm1(t) / t
+
+
+def symmetric(x):
+    a = np.outer(x, Y) + np.outer(Y, x)
+    return np.where(a == a.T, a, 0).sum(0)
+
+
+def repelling(x):
+    r = np.abs(x[:, None] - x)
+    return np.sum(np.where(r == 0, 0, 1 / np.where(r == 0, 1, r)), axis=0)
+
+
+# The function, a point on the edge, and a word of the advice. X + 1 is on no edge.
+EDGES = {
+    "==": (box_cox(lambda t: t == 0), ZERO, "special case"),
+    "!=": (box_cox(lambda t: not t != 0), ZERO, "special case"),
+    "truth": (box_cox(lambda t: not t), ZERO, "special case"),
+    "in": (box_cox(lambda t: t in (-1, 0)), ZERO, "special case"),
+    "isclose": (box_cox(lambda t: np.isclose(t, 0)), ZERO, "special case"),
+    "abs": (box_cox(lambda t: abs(t) < 1e-13), ZERO, "special case"),
+    "abs, wider": (box_cox(lambda t: abs(t) < 1e-8), ZERO, "special case"),
+    "abs, beside": (box_cox(lambda t: abs(t - 1e-9) < 1e-8), ZERO, "special case"),
+    "mask": (lambda x: np.where(x == 0.3, 1.0, x), X, "special case"),
+    "in array": (lambda x: x[0] if 0.7 in x else x[2], X, "special case"),
+    "any": (lambda x: x * x if x.any() else 0 * x, ZERO, "shortcut"),
+    "norm": (lambda x: x * x if np.linalg.norm(x) == 0 else x, ZERO, "special case"),
+    "dot": (lambda x: x[0] if x @ x == 0 else x[1], ZERO, "special case"),
+    "root": (lambda x: x[0] if np.sqrt(np.sum(x * x)) > 0 else x[1], ZERO, "kink"),
+    "std": (lambda x: x[0] if x.std() == 0 else x[1], ZERO + 2, "special case"),
+    "written": (written, X, "special case"),
+    "array_equal": (memo(np.array_equal), X, "memo"),
+    "array_equiv": (memo(np.array_equiv), X, "memo"),
+    "allclose": (memo(np.allclose), X, "memo"),
+    "all": (memo(lambda a, b: (a == b).all()), X, "memo"),
+    "tuples": (memo(lambda a, b: tuple(a) == tuple(b)), X, "memo"),
+    "largest gap": (memo(lambda a, b: np.max(np.abs(a - b)) < 1e-12), X, "memo"),
+    "squares": (memo(lambda a, b: np.sum((a - b) ** 2) == 0), X, "cache"),
+    "max": (lambda x: max(x[0], 0 * x[1]), ZERO, "np.maximum"),
+    "shared maximum": (lambda x: np.where(x == x.max(), x, 0), np.array([1.0, 2, 2]), "equality"),
+    "warm start": (lambda x: newton(x, 0.7**0.5), X, "gr.implicit"),
+}
+HEALTHY = {
+    "maximum": (lambda x: np.where(x == x.max(), x, 0), X),
+    "scalar maximum": (lambda x: x[0] if x[2] >= x.max() else x[1], X),
+    "nan": (lambda x: np.where(x != x, 0, x), X),
+    "masks": (lambda x: np.where(x > 0, x, 0), ZERO),
+    "diagonal": (repelling, X),
+    "symmetric": (symmetric, X),
+    "newton": (newton, X),
+    "newton, loosely": (lambda x: newton(x, 0.83, 1e-8), X),
+    "until stable": (stable, X),
+    "until stable, large": (stable, 1e4 * X),
+    "contraction": (contraction, X),
+    "wide band": (lambda x: x[0] if np.isclose(x[0], 0.3, atol=0.01) else x[1], X),
+    "small input": (lambda x: x[0] if x[0] > 0 else x[1], 1e-20 * X),
+    "close to the edge": (lambda x: x[0] if x[0] - 0.3 > 0 else x[1], X + 1e-9),
+    "floor": (lambda x: max(x[0], 1e-8 + 0 * x[1]), ZERO),
+    "checks": (checked, ZERO),
+    "series": (series, ZERO),
+    "rectified": (lambda x: np.where(np.maximum(x - 0.5, 0) == 0, x, 0), X),
+    "stopped": (lambda x: x[0] if gr.stop_gradient(x[0]) == 0 else x[1], ZERO),
+    "infinite": (lambda x: np.where(x + [0, 0, np.inf] == np.inf, 0, x), X),
+    "our own": (lambda x: np.sinc(x) + np.nan_to_num(x), ZERO),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", EDGES)
+def test_an_edge_is_told_once_eagerly_and_in_each_replay(name, mode):
+    f, x, advice = EDGES[name]
+    derivative = MODES[mode](f)
+    (warning,) = told(derivative, x)
+    assert advice in str(warning.message) and warning.filename == __file__
+    assert f"test_ties.py:{warning.lineno}," in str(warning.message)
+    for points in ([X + 1, x, X + 1, x], [x, X + 1, x]):
+        fast = gr.prepare(derivative, engine="numpy")
+        assert [len(told(fast, point)) for point in points] == [point is x for point in points]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy_code_is_not_told(name, mode):
+    f, x = HEALTHY[name]
+    fast = gr.prepare(MODES[mode](f), engine="numpy")
+    assert not told(MODES[mode](f), x) + told(fast, x) + told(fast, x)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
+def test_a_bisection_is_told_at_any_scale(scale, mode):
+    (warning,) = told(MODES[mode](lambda x: bisection(x, scale)), X)
+    assert "a search" in str(warning.message) and "gr.implicit" in str(warning.message)
+    assert warning.lineno == bisection.__code__.co_firstlineno + 4
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_single_precision(mode):
+    assert told(MODES[mode](bisection), X.astype(np.float32))
+    assert not told(MODES[mode](stable), X.astype(np.float32))
+
+
+def test_only_the_lines_that_move_are_named():
+    def f(x):
+        a = np.where(x == x.max(), x, 0)
+        b = np.where(x == 0.3, 0, x)
+        return np.sum(a + b) + (x[1] == 0.7)
+
+    first = f.__code__.co_firstlineno
+    for backend in (gr.Reverse(), gr.Forward()):
+        assert [w.lineno - first for w in told(gr.gradient(f, backend=backend), X)] == [2, 3]
+
+
+def test_math_isclose_and_pythons_floats():
+    f = gr.overdub(lambda t: 1.0 if math.isclose(t, 1) else math.log(t) / (t - 1))
+    assert len(told(gr.gradient(f), 1.0)) == 1 and not told(gr.gradient(f), 1.001)
+    assert not told(gr.gradient(gr.overdub(lambda t: float(t) ** 2.0)), 0.0)
+
+
+def test_the_extra_sweep_changes_no_result():
+    def f(x):
+        y = x * 1.0
+        y[0] = y[1] * y[2]
+        if np.linalg.eigh(np.diag(x[[0, 0]]))[1][0, 0] == 1:  # its pullback raises
+            y[1] = y[0] ** 2
+        return y
+
+    value, pullback = gr.vjp(f, X)
+    assert value.tolist() == f(X).tolist()
+    assert pullback(np.ones(3))[0] == pytest.approx([0, 1.1 * 2.54, 1 + 0.7 * 2.54])
+
+
+def test_a_replay_judges_the_direction_that_it_is_given():
+    fast = gr.prepare(lambda x, v: gr.jvp(box_cox(lambda t: t == 0), (x,), (v,)))
+    assert [len(told(fast, ZERO, v)) for v in np.eye(3)[[1, 0, 2, 0]]] == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("engine", ["numpy", "native"])
+def test_a_replay_tells_of_a_tie_that_no_branch_shows(engine):
+    for f in (lambda x: np.where(x == x.max(), x, 0), lambda x: np.where(x[1] < x[2], x, 0)):
+        fast = gr.prepare(gr.gradient(total(f)), engine=engine)
+        points = [X, X[::-1].copy(), np.array([1.0, 2, 2]), Y]
+        assert [len(told(fast, x)) for x in points] == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("f", "points", "most"),
+    [
+        (HEALTHY["maximum"][0], np.random.default_rng(0).normal(size=(50, 9)), 1),
+        (HEALTHY["rectified"][0], np.random.default_rng(0).normal(size=(50, 99)), 5),
+        (HEALTHY["small input"][0], X * 0.1 ** np.arange(60)[:, None], 2),
+        (newton, X + np.linspace(0, 0.05, 50)[:, None], 3),
+    ],
+)
+def test_the_guards_seldom_trace_again(f, points, most):
+    traces = []
+    derivative = gr.gradient(total(f))
+    fast = gr.prepare(lambda x: traces.append(1) or derivative(x), engine="numpy")
+    for x in points:
+        assert fast(x) == pytest.approx(derivative(x))
+    assert len(traces) <= most
+
+
+def test_inside_a_solver_only_a_tie_that_lasts_is_told():
+    def decay(y0):
+        found = integrate.odeint(lambda y, t: 1 - max(y[0], 0), [y0], [0, 1], rtol=1e-10)
+        return found[1, 0]
+
+    def area(power):
+        return integrate.quad(lambda y: box_cox(lambda t: t == 0)([power, y])[0], 1, 2)[0]
+
+    assert gr.gradient(gr.overdub(decay))(0.0) == pytest.approx(np.exp(-1))
+    with pytest.raises(gr.NoRuleError, match="special case"):
+        gr.gradient(gr.overdub(area))(0.0)
+
+
+@pytest.mark.parametrize("action", ["ignore", "error"])
+def test_check_gradient_fails_whatever_the_filters(action):
+    f = total(box_cox(lambda t: t == 0))
+    with warnings.catch_warnings():
+        warnings.simplefilter(action)
+        with pytest.raises(AssertionError, match=r"test_ties.py:\d+, a test of equality"):
+            check_gradient(f, ZERO)
+        check_gradient(f, X)
+        check_gradient(lambda x, labels: np.sum(x * (labels == 1)), X, np.array([0.0, 1, 1]))
+
+
+def test_a_function_inside_an_assert_is_no_check():
+    assert told(gr.gradient(lambda t: 1.0 if t == 0 else t + 1), 0.0)
