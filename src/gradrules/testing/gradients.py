@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.containers import flatten
+from gradrules.core.telling import gathering
 from gradrules.errors import ArgumentError, TangentError, describe, name_of
 from gradrules.operators.api import vjp
 from gradrules.operators.arguments import Leaves, as_input
@@ -19,8 +20,8 @@ _MAX_CALLS = 200  # of one rule at one line
 def check_gradient(f: Callable[..., Any], /, *args: object) -> None:
     """Raise an AssertionError unless the gradient of `f` in `args[0]` matches finite differences.
 
-    The error names the rule at fault. Further arguments are checked too, where they are floats
-    that `f` can be differentiated in.
+    The error names the rule at fault. A `DerivativeWarning` is a failure too. Further arguments are
+    checked as well, where they are floats that `f` can be differentiated in.
     """
     __tracebackhide__ = True
     if not callable(f) or not args:
@@ -38,15 +39,21 @@ def _check_leaf(probe: Probe, leaf: int, required: bool) -> None:
     log: list[Reached] = []
     x, name = probe.point[leaf], probe.names[leaf]
     try:
-        value, pullback = vjp(probe.of([leaf], log), [x])
-        outputs = Leaves(*flatten(value))
-        pullback(outputs.like(outputs.values))
+        with gathering() as notices:
+            value, pullback = vjp(probe.of([leaf], log), [x])
+            outputs = Leaves(*flatten(value))
+            pullback(outputs.like(outputs.values))
     except TangentError as error:
         raise AssertionError(f"the gradient of {name_of(probe.f)} fails: {error}") from error
     except Exception:
         if required:
             raise
         return  # data, which the function may treat in any way
+    if notices:
+        if not required:
+            return  # data, such as labels that are compared with `==`
+        causes = "\n".join(dict.fromkeys(notice.message for notice in notices))
+        raise AssertionError(f"the gradient of {name_of(probe.f)} in {name} is in doubt:\n{causes}")
     truth = Comparison(lambda x: probe({leaf: x}), x, name)
     if truth.unknown:
         if required:
