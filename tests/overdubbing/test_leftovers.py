@@ -73,7 +73,7 @@ def test_a_cache_that_hits_in_a_later_call_is_told():
 
     gradient = gr.gradient(gr.overdub(f))
     assert gradient(2 * X).tolist() == (4 * X).tolist() and gradient(X).tolist() == (2 * X).tolist()
-    with pytest.warns(gr.DerivativeWarning, match="cached result"):
+    with pytest.warns(gr.DerivativeWarning, match="cached result has no"):
         gradient(X)
 
 

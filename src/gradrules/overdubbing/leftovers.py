@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import functools
 import sys
-import warnings
 from collections import deque
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from gradrules.core.levels import Box, Trace, concrete, is_tracked, live_traces, this_thread
+from gradrules.core.levels import Box, Trace, live_traces, this_thread
 from gradrules.core.reachable import ATOMS, instance_dict, load, slots_of, store
-from gradrules.errors import DerivativeWarning, user_line
 from gradrules.overdubbing.syntax import in_runtime
 
 _FIRST_PRUNING = 256
 _stores: dict[Trace, _Stores] = {}
-left: dict[int, object] = {}  # the plain values that took the place of tracked ones
 
 
 def _still_held(values: dict[int, Any]) -> dict[int, Any]:
@@ -41,9 +38,6 @@ class _Stores:
 
     def _release(self) -> None:
         _stores.pop(self.trace, None)
-        kept = _still_held(left)
-        left.clear()
-        left.update(kept)
         waiting = list(_still_held(self.holders).values())
         for place, key in self.variables.values():
             if (new := self._plain(old := load(place, key), waiting)) is not old:
@@ -107,8 +101,6 @@ class _Stores:
         value = box._value
         if not isinstance(value, Box):
             value = value.copy("K") if type(value) is np.ndarray else value  # a tape may share it
-        if self.trace.differentiates or id(box) in left:
-            left[id(value)] = value
         return value
 
 
@@ -152,23 +144,3 @@ def assigning_globals(scope: dict[str, Any], *names: str) -> None:
 def assigning_cells(closure: FunctionType) -> None:
     for stores in _current():
         stores.variables.update({(id(cell), ""): (cell, "") for cell in closure.__closure__ or ()})
-
-
-def check_recall(*operands: Any) -> None:
-    """Warn of a comparison that finds a tracked value equal to one left by an earlier call.
-
-    That is how a cache hits, and what it then returns has lost its derivative.
-    """
-    for old, new in (operands, operands[::-1]):
-        if type(old) in (tuple, list) and type(new) in (tuple, list):
-            for pair in zip(old, new, strict=False):
-                check_recall(*pair)
-            return
-        if id(old) in left and is_tracked(new) and np.array_equal(concrete(old), concrete(new)):
-            warnings.warn(
-                f"a tracked value equals one that an earlier call stored, at {user_line()}. If "
-                "this reuses a cached result, its derivative is lost. Clear the cache before each "
-                "call, or compare gr.stop_gradient(x) if nothing is reused.",
-                DerivativeWarning,
-                stacklevel=3,
-            )

@@ -28,7 +28,6 @@ from gradrules.errors import PACKAGE, name_of, package_of
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.contents import check_keeper, is_involved
 from gradrules.overdubbing.following import INERT, followed, meet, meet_class
-from gradrules.overdubbing.leftovers import check_recall, left
 from gradrules.overdubbing.promotion import (
     is_sparse,
     is_subclassed,
@@ -43,7 +42,6 @@ from gradrules.overdubbing.text import check_parsed, shown, texts
 DISPATCHER = type(np.sum)
 _NUMBERS = {int, float, np.float64}
 _WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
-_COMPARE = {np.equal, np.not_equal, np.array_equal, np.array_equiv, np.allclose, np.isclose}
 # Their Python code only prepares a call of private code in C, so their rule is used instead.
 _END_IN_C = {np.interp, np.convolve, np.correlate, np.einsum, np.pad}
 _KEEP_THE_CLASS = {
@@ -77,12 +75,10 @@ def call_numpy(f: Function, /, *args: object, **kwargs: object) -> object:
     """NumPy's own dispatch would miss boxes in lists and options, and cannot fill a plain array."""
     if not twins and not kwargs and args and isinstance(args[0], Box):
         if len(args) == 1 or (_NUMBERS.issuperset(map(type, args[1:])) and f not in _WRITERS):
-            if not left and (type(f) is np.ufunc or operation(f).composite is not None):
+            if type(f) is np.ufunc or operation(f).composite is not None:
                 return f(*args)
     args, kwargs = twins_inside(args), twins_inside(kwargs)
     leaves = _leaves(args, kwargs)
-    if left and f in _COMPARE and len(args) > 1:
-        check_recall(*args[:2])
     if f in _CALL_BACK:
         if first_box(leaves) is None and (body := _python_body(f)) is not None:
             return body(*args, **kwargs)

@@ -16,7 +16,7 @@ from gradrules.errors import NoRuleError, package_of
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.following import INERT, meet, meet_class
-from gradrules.overdubbing.leftovers import check_recall, left, storing_in
+from gradrules.overdubbing.leftovers import storing_in
 from gradrules.overdubbing.libraries import is_followed_library
 from gradrules.overdubbing.numpy_calls import converted
 from gradrules.overdubbing.promotion import (
@@ -39,15 +39,12 @@ Binary = Callable[[Any, Any], Any]
 
 def _binary(name: str) -> Binary:
     python = getattr(operator, f"__{name}__")
-    compares = name in ("eq", "ne", "sub")
 
     def apply(a: object, b: object) -> Any:
         if type(a) in _NUMBERS and type(b) in _NUMBERS:
             return python(a, b)
         if twins:
             a, b = twin_or_self(a), twin_or_self(b)
-        if compares and left:
-            check_recall(a, b)
         if (type(a) in _NUMERIC and type(b) in _NUMERIC) or not live_traces:
             return python(a, b)
         return _with_objects(name, python, a, b)
