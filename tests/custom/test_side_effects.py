@@ -22,6 +22,18 @@ def through_a_buffer():
     return sine
 
 
+def in_a_scalar_rule():
+    work = {}
+
+    @gr.primitive
+    def sine(x):
+        work["slope"] = np.cos(x)
+        return np.sin(x)
+
+    gr.scalar_rule(of=sine)(lambda y, x: work["slope"])
+    return sine
+
+
 def through_an_attribute():
     class Solver:
         @gr.primitive
@@ -36,7 +48,7 @@ def through_an_attribute():
     return Solver().sine
 
 
-@pytest.mark.parametrize("make", [through_a_buffer, through_an_attribute])
+@pytest.mark.parametrize("make", [through_a_buffer, in_a_scalar_rule, through_an_attribute])
 @pytest.mark.parametrize("x", [0.5, 1.0])
 def test_a_second_derivative_is_told(make, x):
     sine = make()
@@ -46,7 +58,7 @@ def test_a_second_derivative_is_told(make, x):
             gr.hessian(sine)(x)
 
 
-@pytest.mark.parametrize("make", [through_a_buffer, through_an_attribute])
+@pytest.mark.parametrize("make", [through_a_buffer, in_a_scalar_rule, through_an_attribute])
 def test_a_replay_calls_the_rule_afresh(make):
     gradient = gr.prepare(gr.gradient(make()), engine="numpy")
     assert [gradient(1.0), gradient(2.0)] == [np.cos(1.0), np.cos(2.0)]

@@ -52,17 +52,20 @@ class Body:
             if not isinstance(error, GradRulesError):
                 error.add_note("A rule's arguments and cotangents are read-only: work on a copy.")
 
-    def _call(self, first: tuple[Any, ...], leaves: Sequence[Any]) -> Any:
+    def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         remaining = iter(leaves)
         values = [next(remaining) if s is LEAF else s._build(remaining) for s in self.structures]
-        keywords = dict(zip(self.keywords, values[self.count :], strict=True))
+        return values[: self.count], dict(zip(self.keywords, values[self.count :], strict=True))
+
+    def _call(self, first: tuple[Any, ...], leaves: Sequence[Any]) -> Any:
+        values, keywords = self.arguments(leaves)
         try:
             if isinstance(ready := self.rule.function, ReadyMade):
                 tracked = (spec is not None for spec in self.specs)
                 flags = [[next(tracked) for _ in range(s.size())] for s in self.structures]
                 forward, count = self.rule.kind == "forward", self.count
-                return ready.linearize(forward, flags[:count], values[:count], keywords)
-            return self.rule.function(*first, *values[: self.count], **keywords)
+                return ready.linearize(forward, flags[:count], values, keywords)
+            return self.rule.function(*first, *values, **keywords)
         except Exception as error:
             self.blame(error, "the rule")
             raise

@@ -7,6 +7,7 @@ plain values: `prepare` then calls it afresh, and an outer derivative of it is a
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,13 +23,12 @@ from gradrules.core.operation import Operation, operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Spec, Thunk
-from gradrules.core.telling import tell
 from gradrules.core.values import Array, Function
 from gradrules.custom.body import Body, RuleMap
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt
 from gradrules.custom.maps import apply_sealed, scattered
 from gradrules.custom.rule import Rule
-from gradrules.custom.side_effects import hidden_parts
+from gradrules.custom.side_effects import hidden_parts, tell_if_hidden
 from gradrules.errors import NoRuleError
 
 
@@ -42,12 +42,13 @@ class RuleCall:
         kwargs: dict[str, Any],
         opaque: bool,
         one_level_down: Callable[[], Any],
+        primitive: Function,
     ) -> None:
         self.leaves: list[Any] = []
         self._opens_all = rule.kind == "forward"  # a pushforward is given zeros for each float
         structures = [self._take_apart(value) for value in (*args, *kwargs.values())]
         self.body = Body(rule, structures, list(kwargs))
-        self.opaque, self.one_level_down = opaque, one_level_down
+        self.opaque, self.one_level_down, self.primitive = opaque, one_level_down, primitive
 
     def _take_apart(self, value: object) -> Structure:
         leaves, structure = ([value], LEAF) if type(value) in COMMON_LEAVES else flatten(value)
@@ -86,16 +87,12 @@ class RuleCall:
         elif any(map(is_tracked, leaves)):
             # An outer level must differentiate the value by the rule too, not through its body.
             value = body.owned(self.one_level_down())
-            if "tangents" in hidden_parts(body, leaves):
-                tell(
-                    f"{body!r} uses something that a primitive leaves behind, which counts as a "
-                    "constant, so its higher derivatives lack a term",
-                    "Return that from the primitive, or compute it in the rule.",
-                )
+            tell_if_hidden(body, leaves, self.primitive)
             result = attempt(lambda: body.run(*leaves), True, derivative.causes)
             derivative.followed = None if result is FAILED else result[1]
         else:
-            result = FAILED if self.opaque else attempt(lambda: _run_with_trial(body, leaves))
+            trial = functools.partial(_run_with_trial, body, leaves, self.primitive)
+            result = FAILED if self.opaque else attempt(trial)
             if result is FAILED:
                 value, derivative.sealed = _sealed(body.run, leaves)
             else:
@@ -113,14 +110,17 @@ class RuleCall:
         else:
             nested = any(map(is_tracked, inputs))
             partials = FAILED
-            if not self.opaque:
+            if nested and not self.opaque:
+                tell_if_hidden(body, leaves, self.primitive)
+            is_replayed = not nested and recording_trace() is not None
+            if not self.opaque and not (is_replayed and hidden_parts(body, leaves, self.primitive)):
                 partials = attempt(lambda: body.partials(*inputs), nested, causes)
             if partials is FAILED:
                 partials = _unknown_beyond(_sealed(body.partials, inputs), inputs, body, causes)
         return value, _Partials(body, partials)
 
 
-def _run_with_trial(body: Body, leaves: list[Any]) -> tuple[Any, RuleMap]:
+def _run_with_trial(body: Body, leaves: list[Any], primitive: Function) -> tuple[Any, RuleMap]:
     """Value and map must come from the same call, so both are followed or neither is."""
     recorder = recording_trace()
     if recorder is not None and recorder.verbatim:
@@ -128,7 +128,7 @@ def _run_with_trial(body: Body, leaves: list[Any]) -> tuple[Any, RuleMap]:
     value, linear = body.run(*leaves)
     if recorder is None:  # under `interpret`, where nothing is replayed
         return value, linear
-    if hidden_parts(body, leaves):
+    if hidden_parts(body, leaves, primitive):
         return FAILED  # type: ignore[no-any-return]
     mark = recorder.mark()
     with np.errstate(all="ignore"):

@@ -6,6 +6,7 @@ show this, so each rule that reaches anything mutable is tried once, and its sta
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +16,8 @@ from gradrules.arrays.views import read_only
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Fence, concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
-from gradrules.core.telling import gathering
-from gradrules.core.values import Array
+from gradrules.core.telling import gathering, tell
+from gradrules.core.values import Array, Function
 from gradrules.custom.body import Body
 from gradrules.custom.both_modes import ReadyMade
 from gradrules.custom.maps import from_vector, real_size
@@ -27,28 +28,38 @@ from gradrules.traces.tape import Tape
 _STEP = 1e-3  # long enough for a solver with a tolerance to move
 
 
-def hidden_parts(body: Body, leaves: Sequence[Any]) -> frozenset[str]:
+def hidden_parts(body: Body, leaves: Sequence[Any], primitive: Function) -> frozenset[str]:
     """Which of "value" and "tangents" owe something to the arguments that following misses."""
     rule = body.rule
     if rule.hidden_parts is None:
         rule.hidden_parts = frozenset()
         if package_of(rule.function) != PACKAGE and not isinstance(rule.function, ReadyMade):
             with Fence(rule.function, None), gathering(), np.errstate(all="ignore"):
-                rule.hidden_parts = _tried(body, list(map(concrete, leaves)))
+                rule.hidden_parts = _tried(body, list(map(concrete, leaves)), primitive)
     return rule.hidden_parts
 
 
-def _tried(body: Body, leaves: list[Any]) -> frozenset[str]:
+def tell_if_hidden(body: Body, leaves: Sequence[Any], primitive: Function) -> None:
+    if "tangents" in hidden_parts(body, leaves, primitive):
+        tell(
+            f"{body!r} uses something that a primitive leaves behind, which counts as a constant, "
+            "so its higher derivatives lack a term",
+            "Return that from the primitive, or compute it in the rule.",
+        )
+
+
+def _tried(body: Body, leaves: list[Any], primitive: Function) -> frozenset[str]:
     roots = body.rule.function, *[leaf for leaf in leaves if not is_number(leaf)]
     watch = Watch(lambda: roots, ())
     if not watch.reaches_state:
         return frozenset()
+    sums = functools.partial(_sums, body, leaves, primitive)
     try:
-        above = _sums(body, leaves, 2 * _STEP)
+        above = sums(2 * _STEP)
         if not watch.rewind():
             return frozenset()
-        at, slopes = _sums(body, leaves, _STEP), _followed_slopes(body, leaves)
-        below = _sums(body, leaves, 0.0)  # last, for the sake of state that cannot be put back
+        at, slopes = sums(_STEP), _followed_slopes(sums)
+        below = sums(0.0)  # last, for the sake of state that cannot be put back
     except Exception:  # it cannot be followed, or has left its domain
         return frozenset()
     finally:
@@ -64,22 +75,26 @@ def _tried(body: Body, leaves: list[Any]) -> frozenset[str]:
     )
 
 
-def _followed_slopes(body: Body, leaves: list[Any]) -> list[float]:
+def _followed_slopes(sums_at: Function) -> list[float]:
     with Tape() as tape:
         step = tape.input(np.float64(_STEP))
-        sums = _sums(body, leaves, step)
+        sums = sums_at(step)
     one = as_array(1.0)
     seeds = [[(total._node, one)] if tape.owns(total) else [] for total in sums]
     return [tape.sweep(seed, [step._node], masked=False)[0] or 0.0 for seed in seeds]
 
 
-def _sums(body: Body, leaves: list[Any], step: Any) -> list[Any]:
+def _sums(body: Body, leaves: list[Any], primitive: Function, step: Any) -> list[Any]:
     """Of the value and of the tangents, at a point that keeps the arguments' signs and symmetry."""
     moved = [
         leaf if spec is None else (leaf + step * (leaf if np.any(leaf) else 1)).astype(spec.dtype)
         for leaf, spec in zip(leaves, body.specs, strict=True)
     ]
-    value, linear = body.run(*map(read_only, moved))
+    moved = list(map(read_only, moved))
+    if body.rule.kind == "scalar":
+        args, kwargs = body.arguments(moved)
+        return [_weighted([]), _weighted(body.partials(primitive(*args, **kwargs), *moved))]
+    value, linear = body.run(*moved)
     seed = np.random.default_rng(0).normal(size=real_size(linear.sources))
     return [_weighted(flatten(value)[0]), _weighted(linear(from_vector(seed, linear.sources)))]
 

@@ -182,7 +182,7 @@ class RuleSet:
             return self.call(below, named, callee)
 
         opaque = rule.opaque or declared.opaque
-        call = RuleCall(rule, positional, keywords, opaque, one_level_down)
+        call = RuleCall(rule, positional, keywords, opaque, one_level_down, self.public)
         if top.listener is not None:
             top.listener(self, function, args, kwargs, call)
         result = top.process_rule(call)
