@@ -53,3 +53,35 @@ def test_pythons_division_by_zero_is_explained():
     with pytest.raises(ZeroDivisionError) as raised:
         gr.gradient(lambda x: np.sum(1 / np.array([x, 0.0])))(1.0)
     assert "object arrays" in raised.value.__notes__[0]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.max(np.asarray(x)),
+        lambda x: np.max([x[0], x[1]]),
+        lambda x: np.asarray(x).min(),
+        lambda x: np.sort([x[0], x[1]])[0],
+        lambda x: np.maximum(np.asarray(x), 1).sum(),
+        lambda x: np.clip(np.asarray(x), 0, 1).sum(),
+    ],
+)
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+def test_a_tie_is_told(f, backend):
+    gradient = gr.gradient(f, backend=backend)
+    for run in (gradient, gr.prepare(gradient, engine="numpy")):
+        run(np.array([0.5, 2.0]))
+        with pytest.warns(gr.DerivativeWarning, match="test_objects.py.* object array"):
+            run(np.ones(2))
+
+
+def test_a_tie_that_stays_one_is_right():
+    assert gr.gradient(lambda x: np.max([2 * x, x + x]))(1.0) == 2
+
+
+def test_a_mask_follows_the_convention_at_a_tie():
+    def f(x):
+        x = np.asarray(x)
+        return np.sum(np.where(x > 1, x, 0))
+
+    assert gr.gradient(f)(FINITE).tolist() == [0, 1, 0]

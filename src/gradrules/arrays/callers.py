@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.core.levels import is_object_array
 from gradrules.errors import EscapeError, GradRulesError, frame_package, overdub_advice
 
 _PERCENT = next(
@@ -73,11 +74,17 @@ def check_complex(scalar: object, depth: int) -> None:
     )
 
 
+def compares_an_array(frame: FrameType) -> bool:
+    """Whether a comparison of scalars is one element of a mask, in NumPy's loop over objects."""
+    names = _named_operands(frame.f_code, frame.f_lasti)
+    return any(is_object_array(frame.f_locals.get(name)) for name in names)
+
+
 @functools.lru_cache(maxsize=256)
 def _named_operands(code: CodeType, offset: int) -> list[str]:
     *before, operator = [i for i in dis.get_instructions(code) if i.offset <= offset]
     loaded: list[Any] = []
-    while operator.opname == "BINARY_OP" and len(loaded) < 2:
+    while operator.opname in ("BINARY_OP", "COMPARE_OP") and len(loaded) < 2:
         load = before.pop()
         if load.opname == "LOAD_CONST":
             loaded.append(None)

@@ -21,7 +21,7 @@ from gradrules.errors import Site, frame_package, outside_frame, user_site
 
 _ORDERING = "maximum minimum sort argsort partition argpartition argmax argmin".split()
 _ORDERING_WRAPPERS = "_wrapreduction _wrapfunc _amax _amin _clip _ptp sort partition".split()
-_FIX = (
+FIX = (
     "Join tracked values with np.stack, or np.asarray(x, like=x), or wrap the function in "
     "gr.overdub."
 )
@@ -59,7 +59,7 @@ def _tell_once(value: Box, cause: str) -> None:
     told = _told.setdefault(value._trace, set())
     if (site := user_site()) not in told:
         told.add(site)
-        tell(cause, _FIX, site)
+        tell(cause, FIX, site)
 
 
 def _is_scalar(value: object) -> bool:
@@ -76,4 +76,4 @@ def check_result(result: object, function: Function) -> None:
             for step in dis.get_instructions(code):
                 if step.argval == "nan_to_num" and step.positions and step.positions.lineno:
                     cause = "np.nan_to_num leaves an object array of tracked values as it is"
-                    tell(cause, _FIX, Site(code.co_filename, step.positions.lineno, f.__globals__))
+                    tell(cause, FIX, Site(code.co_filename, step.positions.lineno, f.__globals__))

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Literal
 
+from gradrules.arrays.objects import is_ordered_by_numpy
 from gradrules.core.operation import Operation
 from gradrules.errors import PACKAGE, RUNTIME, frame_package, is_ours, stack
 
@@ -40,14 +41,15 @@ def decider(op: Operation, is_scalar: bool) -> FrameType | None:
     """The frame that asked for a comparison, unless the answer is no concern of the user's.
 
     NumPy and pandas compare to check and sort out their arguments. So does SciPy with arrays, but
-    it also has special cases of scalar parameters.
+    it also has special cases of scalar parameters. And NumPy does order the user's object arrays.
     """
     own_form = getattr(op.composite, "__code__", None)
     for frame in stack():
         if not is_ours(frame):
             package = frame_package(frame)
             is_library = package in ("numpy", "pandas") or (package == "scipy" and not is_scalar)
-            return None if is_library else frame
+            orders_objects = package == "numpy" and is_scalar and is_ordered_by_numpy()
+            return None if is_library and not orders_objects else frame
         is_math_isclose = _module(frame) == _MATH and op.function.__name__ == "isclose"
         if not (_module(frame).startswith(_HANDING_ON) or frame.f_code is own_form):
             if not is_math_isclose:

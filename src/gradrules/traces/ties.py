@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from gradrules.arrays import callers, objects
 from gradrules.core.levels import Box, Recorder, Trace, concrete, this_thread
 from gradrules.core.operands import as_operand, dtype_of
 from gradrules.core.operation import Operation
@@ -59,6 +60,10 @@ _WORDS = {
         "If this is a kink, write it with np.maximum, np.minimum or abs, which take the mean of "
         "the slopes. If it ends a search, give the solution its derivative with gr.implicit. "
         f"{_AS_MEANT}",
+    ),
+    "objects": (
+        f"NumPy orders an object array of tracked values, where a tie {_FLIPS} one side",
+        objects.FIX,
     ),
     "search": (
         f"the comparisons of a search {_FLIPS} its steps, and not that of the solution",
@@ -221,6 +226,8 @@ class Watchful(Trace):
             return
         if (frame := self._decider(op, a, b)) is None:
             return
+        if self.made_object_arrays and callers.compares_an_array(frame):
+            return
         topic = None
         if is_near:
             needed = gap / max(EDGE, 2 * _precision(a, b))
@@ -228,7 +235,10 @@ class Watchful(Trace):
                 return
             if in_band:
                 needed = min(needed, float(self._leaving(size, 0)))
-            topic = Topic.of(frame, "tolerance" if in_band else "branch")
+            kind = (
+                "objects" if self.made_object_arrays and objects.is_ordered_by_numpy() else "branch"
+            )
+            topic = Topic.of(frame, "tolerance" if in_band else kind)
             self._suspect(self.tie(topic, a, b, np.True_, needed))
         result = for_check(result)
         if isinstance(result, Box) and result._trace.records and not self._is_settled:
@@ -322,7 +332,7 @@ class Watchful(Trace):
             elif topic is None:
                 # Well within `near`, so that the next trace does find a tie.
                 _guard_apart(a, b, x < y, result, near / 100)
-            elif x != y and topic.kind == "branch":
+            elif x != y and topic.kind != "tolerance":
                 suspects(a == b)
         for gap, (a, b, _, _, topic) in closest.values():
             suspects(abs(a - b) <= (2 if topic and topic.kind == "tolerance" else 1e3) * gap)
