@@ -99,3 +99,13 @@ def test_results_that_share_memory_still_do():
         return np.sum(head)
 
     assert gr.gradient(f)(X).tolist() == [0, 3, 0]
+
+
+def test_a_view_of_a_view_of_an_argument():
+    def f(x):
+        column = gr.checkpoint(lambda x: x.T[::-1][1])(x)
+        total = column.sum()
+        column *= 3
+        return total + x.sum()
+
+    assert gr.gradient(f)(np.ones((2, 2))).tolist() == [[4, 1], [4, 1]]

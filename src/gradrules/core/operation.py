@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.layout import as_it_would_lie
 from gradrules.core.levels import Box, call_watchers, decide, holds_tracked, this_thread, top_trace
 from gradrules.core.locks import declaring
 from gradrules.core.values import Function
@@ -65,6 +66,7 @@ class Traits:
     # Its calls and results.
     view: bool = False  # the result may be a view of the first argument
     varies: bool = False  # the result's shape or dtype depends on the values
+    asks_layout: bool = False  # its composite's result must be moved into the function's layout
     about_form: bool = False  # it reads only shapes and dtypes
     needs_like: bool = False  # a constructor, which NumPy sends here only when given like=
     hides_boxes: bool = False  # in callbacks or iterators, so only its composite can find them
@@ -148,7 +150,10 @@ class Operation:
         try:
             if self.composite is None:
                 raise self.no_rule()
-            return self.composite(*args, **kwargs)
+            result = self.composite(*args, **kwargs)
+            if self.traits.asks_layout:
+                return as_it_would_lie(result, self.function, args, kwargs)
+            return result
         except NoRuleError:
             if self.traits.hides_boxes or holds_tracked((args, kwargs)):
                 raise

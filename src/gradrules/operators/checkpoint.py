@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from gradrules.arrays.views import ArrayBox, mark_stale
 from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.layout import copy_in_layout
 from gradrules.core.levels import Box, concrete, this_thread
 from gradrules.core.operands import is_number, unbox_objects
 from gradrules.core.snapshots import own_copy, snapshot
@@ -104,11 +105,11 @@ class Checkpoint(Entry):
             if self.tape.owns(leaf) and _root(leaf)._node in inside:
                 output = Node(leaf._value)
                 output.computed = True
-                leaves[i] = box(own_copy(leaf._value), self.tape, output)
+                leaves[i] = box(copy_in_layout(leaf._value), self.tape, output)
                 for fingerprint in self.tape.fingerprints:
                     fingerprint.made(leaves[i], fingerprint.of(leaf))
             elif self.tape.owns(leaf) and leaf._node in inside:
-                views.append(leaf)
+                views.append(leaf)  # of an array from outside, and so derived again
             self.outputs.append(output)
             self.values.append(None if output is None else concrete(leaves[i]))
         self.tape.entries[len(self.tape.entries) - len(entries) :] = [self]
@@ -121,6 +122,9 @@ class Checkpoint(Entry):
             node.derivative, node.parents, node.computed = forgotten, (), True
         for view in views:
             mark_stale(view)
+            while view._view is not None and (view := view._view.parent)._view is not None:
+                if view._slot is not None and view._slot.derivative is forgotten:
+                    mark_stale(view)
 
     def backward(self, sweep: Sweep) -> None:
         cotangents = [sweep.cotangents.pop(node, None) for node in self.outputs]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from gradrules.core.containers import flatten
+from gradrules.core.memory import room
 from gradrules.core.operands import is_inexact, is_number, shape_of
 from gradrules.core.tangents import Spec
 from gradrules.core.values import Array
@@ -37,15 +37,15 @@ def chunk_for(largest: int) -> int:
 
 
 def check_size(rows: int, columns: int) -> None:
-    try:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        memory = 1 << 34
+    if rows * columns <= BATCH_ELEMENTS:
+        return
+    memory, limit = room()
     if 8 * rows * columns > memory / 3:  # putting the chunks together takes copies
         raise ArgumentError(
             f"a dense {rows:,} by {columns:,} matrix of derivatives needs "
-            f"{8 * rows * columns / 2**30:,.0f} GiB, too much for this machine. Pass "
-            "backend=gr.Sparse(), or use products: gr.hvp, gr.jvp and gr.vjp."
+            f"{8 * rows * columns / 2**30:,.1f} GiB, and thrice that while it is put together. "
+            f"That is too much for {limit}. Pass backend=gr.Sparse(), or use products: gr.hvp, "
+            "gr.jvp and gr.vjp."
         )
 
 

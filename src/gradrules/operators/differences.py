@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.core.layout import copy_in_layout, laid_out_as
 from gradrules.core.operands import as_array
 from gradrules.core.telling import for_check, suspects, tell
 from gradrules.core.values import Array
@@ -22,7 +23,7 @@ def at_step(
     point = []
     for x, t in zip(args, tangents, strict=True):
         moved = (x + step * t).astype(np.result_type(x, step) if type(step) is complex else x.dtype)
-        point.append(np.copy(moved) if isinstance(x, np.ndarray) else moved)
+        point.append(laid_out_as(x, np.copy(moved)) if isinstance(x, np.ndarray) else moved)
     return as_array(f(*point)).copy()
 
 
@@ -96,7 +97,7 @@ def tell_if_rough(
 
 
 def _value(f: Callable[..., Any], args: Sequence[Any]) -> Any:
-    return as_array(f(*[arg.copy() for arg in args])).copy()
+    return as_array(f(*map(copy_in_layout, args))).copy()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.containers import flatten
+from gradrules.core.layout import copy_in_layout
 from gradrules.core.levels import is_differentiating
 from gradrules.core.telling import gathering
 from gradrules.core.values import Array, Plain
@@ -16,7 +17,7 @@ from gradrules.core.values import Parts as Parts
 from gradrules.custom.foreign import close
 from gradrules.operators import limits, nans
 from gradrules.operators.arguments import Leaves, as_output, untracked
-from gradrules.operators.reruns import tell_of_rerun
+from gradrules.operators.reruns import roughly_agree, tell_of_rerun
 from gradrules.traces.batch import Batch
 from gradrules.traces.debug import NanSearch, debugging, fault_in, is_debugging, plain_values
 from gradrules.traces.dual import Dual, Undefined
@@ -49,7 +50,7 @@ class Recording:
             boxes, self._sources, self._targets = [], [], []
             for value in self.inputs.values:
                 self._sources.append(node := Node(value))
-                boxes.append(box(value.copy("K"), tape, node))
+                boxes.append(box(copy_in_layout(value), tape, node))
             if not transposes:
                 tape.watch(self.inputs.values, self._sources)
             result = as_output(f(self.inputs.replaced(boxes)), f)
@@ -175,7 +176,7 @@ def push(
     def run(seeds: Parts) -> Parts:
         with Dual() as dual:
             pairs = zip(inputs.values, seeds, strict=True)
-            boxes = [box(value.copy("K"), dual, _like(seed, value)) for value, seed in pairs]
+            boxes = [box(copy_in_layout(value), dual, _like(seed, value)) for value, seed in pairs]
             dual.watch(inputs.values, seeds)
             result = as_output(f(inputs.replaced(boxes)), f)
             dual.settle(result.values)
@@ -196,6 +197,8 @@ def push(
             tell_of_rerun(f, _FOR_NAN)
             return values[0], found
         others = recording.push(tangents, size, tells=False)
+        if not roughly_agree(found, others):
+            tell_of_rerun(f, _FOR_NAN)
         found = [_without_nan(*pair) for pair in zip(found, others, strict=True)]
         if tells or is_debugging():
             recording.report_push(found, tangents, size)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.layout import laid_out_as
 from gradrules.core.levels import Box, Trace, top_trace, unrecorded
 from gradrules.core.operands import dtype_of, is_number, unbox_objects
 from gradrules.core.snapshots import own_copy
@@ -52,6 +53,17 @@ def _numbers(leaves: Iterable[object]) -> list[Plain | None]:
     """None for a leaf that cannot be compared, such as another framework's."""
     plain = (known(leaf) for leaf in leaves)
     return [own_copy(leaf) if is_number(leaf) else None for leaf in plain]
+
+
+def roughly_agree(first: Iterable[object], second: Iterable[object]) -> bool:
+    """Whether two modes found the same tangents where both are finite, as a solver's rules may."""
+    for a, b in zip(_numbers(first), _numbers(second), strict=True):
+        if a is not None and b is not None:
+            a, b = (np.where(np.isfinite(a) & np.isfinite(b), tangent, 0) for tangent in (a, b))
+            rounding = float(np.finfo(a.dtype).eps) ** 0.5
+            if not np.allclose(a, b, 0, 0.02 * np.max(np.abs(a), initial=0) + rounding):
+                return False
+    return True
 
 
 def tell_of_rerun(f: object, why: str, site: Site | None = None) -> None:
@@ -175,4 +187,4 @@ def repeated_nearby(f: Partial) -> Iterator[Repeated]:
 def _moved(x: Plain) -> Plain:
     uneven = 2 + np.cos(np.arange(x.size) ** 1.5).reshape(x.shape)
     moved = (x + 2e-4 * uneven * np.where(x == 0, 1, x)).astype(x.dtype)
-    return np.asarray(moved, order="F" if x.flags.fnc else "C") if x.shape else moved
+    return laid_out_as(x, moved)  # type: ignore[no-any-return]

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.layout import laid_out_as
-from gradrules.arrays.views import assign
+from gradrules.arrays.views import ArrayBox, assign
 from gradrules.core.containers import Provisional, flatten
+from gradrules.core.layout import copy_in_layout, laid_out_as
 from gradrules.core.levels import is_tracked, recording_trace
 from gradrules.core.operands import as_array, is_number
 from gradrules.core.values import Array, Plain
@@ -90,7 +90,7 @@ class Sparse(Backend):
             if self._uses_traces:  # with no tangents, but where later runs can be compared with it
                 value = push(f, x, [None] * len(inputs.values))[0]
             else:
-                result = as_output(f(inputs.replaced([v.copy("K") for v in inputs.values])), f)
+                result = as_output(f(inputs.replaced([*map(copy_in_layout, inputs.values)])), f)
                 value = result.replaced(result.values)
             pattern = _csr(self.pattern) != 0
             shape = (_ravelled(flatten(value)[0]).size, point.size)
@@ -152,7 +152,10 @@ def _split(vector: Array, inputs: Leaves) -> list[Any]:
     for value in inputs.values:
         part = np.reshape(vector[start : (start := start + value.size)], value.shape)
         part = part.astype(value.dtype if part.dtype.kind == "f" else part.dtype)
-        parts.append(laid_out_as(value, part) if isinstance(value, np.ndarray) else part[()])
+        part = laid_out_as(value, part) if isinstance(value, np.ndarray) else part[()]
+        if isinstance(part, ArrayBox):
+            part._view = None  # it alone has the memory, and is an argument as in the first run
+        parts.append(part)
     return parts
 
 
@@ -163,7 +166,7 @@ def _detect(f: Unary, inputs: Leaves) -> tuple[Any, Any]:
         boxes, start = [], 1
         for value in inputs.values:
             numbers = np.arange(start, start := start + value.size).reshape(value.shape)
-            boxes.append(box(value.copy("K"), trace, numbers))
+            boxes.append(box(copy_in_layout(value), trace, numbers))
         trace.watch(inputs.values, ())
         result = as_output(f(inputs.replaced(boxes)), f)
         trace.settle(())

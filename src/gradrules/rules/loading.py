@@ -2,12 +2,13 @@
 
 # ruff: noqa: F401 (importing a module declares its rules)
 
+import functools
 from types import MethodDescriptorType
 
 import numpy as np
 
-from gradrules.core.builtin import optional
-from gradrules.core.operation import set_rule_loader
+from gradrules.core.builtin import describe, optional
+from gradrules.core.operation import registered, set_rule_loader
 from gradrules.dispatch.unwrapping import underlying
 from gradrules.rules import math
 from gradrules.rules.numpy import (
@@ -22,6 +23,7 @@ from gradrules.rules.numpy import (
     fft,
     indexing,
     joining,
+    layouts,
     linalg,
     manipulation,
     nan_reductions,
@@ -76,6 +78,8 @@ def _load_scipy(subpackage: str) -> None:
     match subpackage:
         case "fft":
             from gradrules.rules.scipy import fft
+
+            _ask_layouts(subpackage)
         case "integrate":
             from gradrules.rules.scipy import integrate
         case "interpolate":
@@ -89,6 +93,8 @@ def _load_scipy(subpackage: str) -> None:
                 solves,
                 spectra,
             )
+
+            _ask_layouts(subpackage)
         case "optimize":
             from gradrules.rules.scipy import optimize
         case "signal":
@@ -101,6 +107,14 @@ def _load_scipy(subpackage: str) -> None:
             from gradrules.rules.scipy import special
         case "stats":
             from gradrules.rules.scipy import stats
+
+
+@functools.cache
+def _ask_layouts(subpackage: str) -> None:
+    """SciPy's own results are often in Fortran's order, and its rules are spelled in NumPy."""
+    for op in registered():
+        if str(getattr(op.function, "__module__", None)).startswith(f"scipy.{subpackage}."):
+            describe(op, asks_layout=True)
 
 
 set_rule_loader(_load_for)

@@ -19,6 +19,7 @@ from gradrules.arrays.views import assign, is_view_of, was_written
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, decide
 from gradrules.core.linear_maps import Elementwise, UserCall
+from gradrules.core.memory import room
 from gradrules.core.operands import is_inexact, shape_of
 from gradrules.core.operation import Operation
 from gradrules.core.values import Array, Plain, Shape
@@ -27,6 +28,8 @@ from gradrules.traces.ties import Tie, Topic, Watchful
 from gradrules.tracked import box
 
 MAX_ENTRIES = 100_000_000
+_SURELY_FITS = 1_000_000
+_BYTES_IN_A_UNION = 48  # for each entry
 
 
 class Sets:
@@ -83,7 +86,7 @@ class Sets:
 
 
 def check_entries(count: int) -> None:
-    if count > MAX_ENTRIES:
+    if count > MAX_ENTRIES or (count > _SURELY_FITS and count * _BYTES_IN_A_UNION > room()[0]):
         raise ArgumentError(
             f"this matrix of derivatives is not sparse: finding its pattern takes {count:,} "
             "entries. A sum over all inputs, or a rule of unknown structure, makes it dense. Give "

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradrules.arrays.views import bind_view
 from gradrules.core import builtin
-from gradrules.core.levels import Box, is_tracked
+from gradrules.core.levels import Box, concrete, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
@@ -252,7 +252,7 @@ def _imag_form(val: Any) -> Any:
     val = as_array(val)
     if val.dtype.kind == "c":
         return bind_view(operation(np.imag), val)
-    return np.imag(np.zeros(val.shape, val.dtype)[()])
+    return np.imag(np.asarray(concrete(val))[()])
 
 
 # NumPy 2.5 has private ufuncs of these names, which return new arrays.

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from gradrules.core import builtin
+from gradrules.core.layout import as_it_would_lie
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
@@ -149,7 +150,7 @@ def _vecdot(
 def _dot(a: Any, b: Any, out: None = None) -> Any:
     a, b = as_array(a), as_array(b)
     if not (a.ndim and b.ndim):
-        return a * b
+        return as_it_would_lie(a * b, np.dot, (a, b), {})
     return a @ b if b.ndim <= 2 else np.tensordot(a, b, (-1, -2))
 
 

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradrules.arrays.views import bind_view
 from gradrules.core import builtin
+from gradrules.core.layout import memory_order
 from gradrules.core.levels import concrete, note_layout
 from gradrules.core.operands import as_array, as_operand, dtype_of
 from gradrules.core.operation import operation
@@ -92,16 +93,10 @@ def _reshape_form(
 def _ravel(a: Any, order: Any = "C") -> Any:
     a = as_array(a)
     if order != "C" and (order := _index_order(a, order)) != "C" and a.ndim > 1:
-        a = np.transpose(a, None if order == "F" else _axes_in_memory_order(a))
+        a = np.transpose(a, None if order == "F" else memory_order(layout(a)))
     if not np.asarray(concrete(a)).flags.c_contiguous:
         a = np.copy(a, order="C")
     return bind_view(_RESHAPE, a, shape=(a.size,))
-
-
-def _axes_in_memory_order(a: Any) -> list[int]:
-    # An array that NumPy's iterator allocates lies in the order that the iterator takes.
-    strides = np.nditer([layout(a), None], ["zerosize_ok"], order="K").operands[1].strides
-    return sorted(range(a.ndim), key=lambda axis: -strides[axis])
 
 
 def _lower_transpose(low: Lowering, step: Step, a: Any, *, axes: Shape) -> GraphNode:
@@ -258,6 +253,8 @@ def _stack(
     arrays = _in_one_dtype([as_array(array) for array in arrays], dtype, casting)
     if len({array.shape for array in arrays}) != 1:
         raise ValueError("all input arrays must have the same shape")
+    if arrays[0].ndim > 1 and not all(concrete(array).flags.c_contiguous for array in arrays):
+        return np.concatenate([np.expand_dims(a, axis) for a in arrays], axis)  # in their layout
     result = STACKED.bind(*arrays)
     if (axis := normalize_axis_index(axis, result.ndim)) == 0:
         return result

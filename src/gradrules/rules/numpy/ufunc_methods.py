@@ -227,9 +227,10 @@ _METHODS: dict[str, Callable[..., Any]] = {
 def declare(ufunc: np.ufunc, name: str) -> None:
     if name in _METHODS:
         definition = functools.partial(_METHODS[name], ufunc)
-        builtin.composite(getattr(ufunc, name), constant=operation(ufunc).traits.constant)(
-            definition
-        )
+        is_constant = operation(ufunc).traits.constant
+        is_spelled = name != "at" and (name == "reduceat" or ufunc not in (np.add, np.multiply))
+        traits = {"constant": is_constant, "asks_layout": is_spelled and not is_constant}
+        builtin.composite(getattr(ufunc, name), **traits)(definition)
 
 
 for _ufunc in _EXTREMES:
