@@ -147,8 +147,8 @@ class Automatic(Reverse):
         with repeated(f, x, IN_CHUNKS) as again:
             run = FirstRun(again, x)
             if run.recording is not None:
-                return _from_tape(run.recording, x, run.chunk, forward=run.is_tall)
-            backend = Reverse() if run.rows < columns else Forward(run.chunk)
+                return _from_tape(run.recording, x, run.chunk, run.is_forward)
+            backend = Forward(run.chunk) if run.is_forward else Reverse()
             return backend.value_and_jacobian(again, x)
 
     def _along(self, gradient: Unary, x: object, v: object) -> object:

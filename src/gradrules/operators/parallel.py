@@ -90,8 +90,7 @@ class Spread(Backend):
         if isinstance(backend, Automatic):
             run = FirstRun(f, x)
             value, rows, chunk, recording = run.value, run.rows, run.chunk, run.recording
-            is_forward = run.is_tall or (rows == columns and recording is None)
-            backend = Forward() if is_forward else Reverse()
+            backend = Forward() if run.is_forward else Reverse()
             on_tape = recording is not None
         else:
             recording = Recording(f, x)

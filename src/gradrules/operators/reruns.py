@@ -125,9 +125,10 @@ def _is_same_point(leaf: object, first: Plain | None) -> bool:
     plain = known(leaf)
     if first is None or (plain is None and isinstance(leaf, Box)):
         return True
-    if not is_number(plain) or np.iscomplexobj(plain) != np.iscomplexobj(first):
+    if not is_number(plain) or np.shape(plain) != np.shape(first):
         return False
-    return np.array_equal(plain, first) or np.array_equal(plain, first, equal_nan=True)
+    differs = (plain != first) & (first == first)
+    return not np.count_nonzero(differs) and np.iscomplexobj(plain) == np.iscomplexobj(first)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Trace, recording_trace
+from gradrules.core.linear_maps import CorePullback, Elementwise
 from gradrules.core.snapshots import unrepeated
 from gradrules.custom.rule import Rule
 from gradrules.operators import dense
@@ -18,12 +19,13 @@ from gradrules.operators.checkpoint import Checkpoint, nodes_of
 from gradrules.operators.products import Recording
 from gradrules.operators.reruns import Repeated
 from gradrules.traces.fingerprints import Fingerprint
-from gradrules.traces.sweep import Entry, Write
+from gradrules.traces.sweep import ConstantNode, DoubleNode, Entry, Write
 from gradrules.traces.tape import Tape
 from gradrules.tracked import TrackedArray
 
 _ENTRY = 64  # the memory of an entry itself, in elements
 _ARRAYS_IN_USE = 32  # as many as any run may hold
+_FEW_ELEMENTS = 1 << 14  # whose arithmetic costs less than a call of Python's for each
 _CALLS_IN_A_RUN = 4  # for each column, the calls of a rule that cost less than running again
 
 
@@ -44,11 +46,15 @@ class FirstRun:
         recording = Recording(f, x)
         f.fingerprint = Fingerprint
         self.value, self.rows = recording.value, dense.coordinates(recording.outputs.specs)
-        self.is_tall = self.rows > self.columns
-        self.recording: Recording | None = recording
         # A transposed sweep would store all that a checkpoint has left out.
         is_dear = self.has_forward_rules or Checkpoint in map(type, recording.tape.entries)
-        if not self.is_whole or (self.is_tall and is_dear):
+        # Rows come more directly from a tape, but a program of columns folds more constants.
+        prefers_columns = not self.is_whole or (recorder is not None and not is_dear)
+        self.is_forward = self.rows > self.columns - prefers_columns
+        if self.is_whole and recorder is None and self.rows * self.largest <= _FEW_ELEMENTS:
+            self.is_forward &= not all(map(_takes_rows_at_once, recording.tape.entries))
+        self.recording: Recording | None = recording
+        if not self.is_whole or (self.is_forward and is_dear):
             self.recording = None
             recording.tape.entries.clear()
             if recorder is not None:
@@ -116,6 +122,14 @@ class _Sizing(Fingerprint):
         self._entries.clear()
         self._constants.clear()
         self._kept = 0
+
+
+def _takes_rows_at_once(entry: Entry) -> bool:
+    """Other pullbacks may be called once for each row."""
+    derivative = getattr(entry, "derivative", None)
+    if type(derivative) is CorePullback:
+        return derivative.op.traits.batch is not None
+    return type(entry) in (DoubleNode, ConstantNode, Write) or type(derivative) is Elementwise
 
 
 def _size(entry: Entry) -> int:
