@@ -109,3 +109,14 @@ def test_a_view_of_a_view_of_an_argument():
         return total + x.sum()
 
     assert gr.gradient(f)(np.ones((2, 2))).tolist() == [[4, 1], [4, 1]]
+
+
+def test_a_plain_work_array_that_overdub_fills():
+    work = np.zeros(2)
+
+    def block(x):
+        work[:] = x * x
+        return 2 * work
+
+    gradient = gr.gradient(gr.overdub(lambda x: gr.checkpoint(block)(x).sum()))
+    assert gradient(np.array([1.0, 2.0])).tolist() == [4, 8]

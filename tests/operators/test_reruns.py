@@ -277,3 +277,22 @@ def test_a_tape_that_grows_too_long_is_given_up(rows, monkeypatch):
     assert rows == 1 or peak < 50 * 8 * 2000
     with pytest.warns(gr.DerivativeWarning, match="run again"):
         gr.jacobian(simulate)(ZERO[:2], np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("name", ["chunks", "forward threads"])
+def test_a_warning_that_only_a_later_chunk_finds(name):
+    (warning,) = told(lambda: RERUNNING[name](lambda w: w if w[7] == 0 else 2 * w)(ZERO))
+    assert "equality" in str(warning.message)
+
+
+def test_a_tie_is_told_once_when_the_tape_is_given_up(monkeypatch):
+    monkeypatch.setattr(dense, "BATCH_ELEMENTS", 1 << 10)
+
+    def f(w):
+        y = np.cumsum(w)
+        for _ in range(100):
+            y = gr.checkpoint(np.sin)(y) if w[7] == 0 else y
+        return y
+
+    (warning,) = told(lambda: gr.jacobian(f)(ZERO))
+    assert "equality" in str(warning.message)

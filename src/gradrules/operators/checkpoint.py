@@ -90,7 +90,8 @@ class Checkpoint(Entry):
         result, entries, views = self._record(self.f, (args, kwargs))
         inside = set(nodes_of(entries))
         self.has_ties = any(type(e) is Mark or getattr(e, "has_ties", False) for e in entries)
-        if any(type(e) is Write and e.root._slot not in inside for e in entries):
+        wrote = any(type(e) is Write and e.root._slot not in inside for e in entries)
+        if wrote or self.watch.reaches_placeholder:
             return result  # it changed an array from outside, so it cannot run again
         leaves, structure = flatten(result)
         roots = [
