@@ -52,17 +52,42 @@ def test_replay_never_takes_a_stale_branch(engine, f):
         assert_close(prepared(x), gr.gradient(f)(x))
 
 
-def test_a_constant_handed_to_math_or_scipy_is_guarded(engine):
+def test_source_is_followed_with_no_wrapper(engine):
     f = Counted(lambda x, s, data: x * math.exp(s) * scipy.stats.norm.cdf(data).sum())
     prepared = gr.prepare(gr.gradient(f), engine=engine)
     for x, s, data in [(1.0, 1.0, X), (2.0, 1.0, X), (1.0, 2.0, X), (1.0, 2.0, -X)]:
         assert_close(prepared(x, s, data), math.exp(s) * scipy.stats.norm.cdf(data).sum())
-    assert f.calls == 3
-    assert "test_prepare.py" in prepared.explain(1.0, 1.0, X)
+    assert f.calls == 1
+    assert "guards: none" in prepared.explain(1.0, 1.0, X)
+
+
+def test_a_constant_handed_to_code_with_no_source_is_guarded(engine):
+    f = Counted(eval("lambda x, s: x * math.exp(s)"))
+    prepared = gr.prepare(gr.gradient(f), engine=engine)
+    assert [prepared(1.0, 1.0), prepared(2.0, 1.0), prepared(1.0, 0.0)] == [math.e, math.e, 1]
+    assert f.calls == 2
+
+
+def test_a_rule_that_an_eager_call_does_not_meet_is_not_used(engine):
+    def double(x):
+        return 2 * x
+
+    gr.grad(of=double)(lambda x: (2 * x, lambda g: (5 * g,)))
+    for wrap, slope in [(lambda f: f, 2), (gr.overdub, 5)]:
+        eager = gr.gradient(wrap(lambda x: double(x)))
+        assert eager(1.0) == gr.prepare(eager, engine=engine)(1.0) == slope
+
+
+def test_the_rule_of_a_function_that_cannot_be_followed_is_used(engine):
+    def sine(x):
+        return math.sin(x)
+
+    gr.grad(of=sine)(lambda x: (sine(x), lambda g: (math.cos(x) * g,)))
+    assert gr.prepare(gr.gradient(lambda x: sine(x)), engine=engine)(0.0) == 1
 
 
 def test_guards_that_keep_missing_end_in_eager_calls(engine):
-    prepared = gr.prepare(lambda s: math.exp(s), engine=engine)
+    prepared = gr.prepare(lambda s: math.exp(int(s)), engine=engine)
     with pytest.warns(RuntimeWarning, match=r"decision at test_prepare\.py") as caught:
         assert [prepared(float(s)) for s in range(30)] == [math.exp(s) for s in range(30)]
     assert len(caught) == 1
@@ -70,7 +95,7 @@ def test_guards_that_keep_missing_end_in_eager_calls(engine):
 
 def test_what_is_read_from_elsewhere_is_fixed_until_reset(engine):
     data = X.copy()
-    prepared = gr.prepare(lambda x: x * data, engine=engine)
+    prepared = gr.prepare(lambda x: x * data, engine=engine, changes="ignore")
     prepared(X)
     data[:] = 0
     assert_close(prepared(X), X * X)

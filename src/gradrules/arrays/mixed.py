@@ -9,7 +9,7 @@ import numpy as np
 from gradrules.arrays import callers, labelled
 from gradrules.arrays.protocols import store
 from gradrules.arrays.views import ArrayBox
-from gradrules.core.levels import Box, Recorder, concrete, decide, is_tracked
+from gradrules.core.levels import Box, Recorder, concrete, decide, is_tracked, recording_trace
 from gradrules.core.operands import as_operand, computes_as_an_array, dtype_of, is_inexact
 from gradrules.core.operation import Operation
 from gradrules.core.values import Function
@@ -67,7 +67,11 @@ def as_float(method: Function, python: Function, box: Any, other: Any, reflected
             if (x if python is operator.pow else y) == 0:  # under `prepare`, a guard
                 python(_number(a), _number(b))
         if python is operator.pow:
-            python(_number(a), _number(b))  # it may overflow
+            if (recorder := recording_trace()) is not None and recorder.checks:
+                return as_pythons(
+                    recorder.call_strictly(_power, (a, b), lambda: method(mine, other))
+                )
+            _power(a, b)  # it may overflow
     return as_pythons(method(mine, other))
 
 
@@ -75,6 +79,10 @@ def _untracked(value: Any) -> Any:
     while isinstance(value, Box) and value._trace.differentiates:
         value = value._open()
     return value
+
+
+def _power(base: object, exponent: object) -> object:
+    return operator.pow(_number(base), _number(exponent))
 
 
 def _number(value: Any) -> object:

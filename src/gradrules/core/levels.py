@@ -257,6 +257,14 @@ class Recorder(Trace):
         """`release`, for a decision that no result depends on, but only whether to warn."""
         raise NotImplementedError
 
+    def note_code(self, function: object, arguments: Iterable[object]) -> None:
+        """Hear that a function of a rule has been traced, so that what it read is now constant."""
+        raise NotImplementedError
+
+    def call_strictly(self, function: Function, args: Sequence[Any], formula: Function) -> Any:
+        """`formula()`, in place of a call of Python's own. It raises what that call raises."""
+        raise NotImplementedError
+
     def mark(self) -> int:
         """The present place in the program."""
         raise NotImplementedError

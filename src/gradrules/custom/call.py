@@ -72,7 +72,7 @@ class RuleCall:
         ]
         if body.rule.kind == "scalar":
             return self._linearize_elementwise(leaves)
-        derivative = RuleDerivative(body, leaves)
+        derivative, code = RuleDerivative(body, leaves), (body.rule.function, *leaves)
         if top_trace(leaves) is None and recording_trace() is None:
             value, derivative.followed = body.run(*leaves)
             derivative.sealed = derivative.followed
@@ -88,11 +88,11 @@ class RuleCall:
             # An outer level must differentiate the value by the rule too, not through its body.
             value = body.owned(self.one_level_down())
             tell_if_hidden(body, leaves, self.primitive)
-            result = attempt(lambda: body.run(*leaves), True, derivative.causes)
+            result = attempt(lambda: body.run(*leaves), True, derivative.causes, code)
             derivative.followed = None if result is FAILED else result[1]
         else:
             trial = functools.partial(_run_with_trial, body, leaves, self.primitive)
-            result = FAILED if self.opaque else attempt(trial)
+            result = FAILED if self.opaque else attempt(trial, code=code)
             if result is FAILED:
                 value, derivative.sealed = _sealed(body.run, leaves)
             else:
@@ -114,7 +114,8 @@ class RuleCall:
                 tell_if_hidden(body, leaves, self.primitive)
             is_replayed = not nested and recording_trace() is not None
             if not self.opaque and not (is_replayed and hidden_parts(body, leaves, self.primitive)):
-                partials = attempt(lambda: body.partials(*inputs), nested, causes)
+                code = body.rule.function, *leaves
+                partials = attempt(lambda: body.partials(*inputs), nested, causes, code)
             if partials is FAILED:
                 partials = _unknown_beyond(_sealed(body.partials, inputs), inputs, body, causes)
         return value, _Partials(body, partials)

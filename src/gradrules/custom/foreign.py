@@ -74,11 +74,15 @@ def close(a: Any, b: Any, tolerance: float = 1e-9) -> bool:
 
 
 def attempt(
-    action: Callable[[], T], allow_guards: bool = False, causes: list[Exception] | None = None
+    action: Callable[[], T],
+    allow_guards: bool = False,
+    causes: list[Exception] | None = None,
+    code: Sequence[object] = (),
 ) -> T:
     """Run users' code on boxes. FAILED if it raises, or makes `prepare` guard on a value.
 
     The caller then runs it on plain values, where an error of its own will come up again.
+    `code` is the user's function and its arguments, from which `prepare` learns what was read.
     """
     recorder = recording_trace()
     mark = 0 if recorder is None else recorder.mark()
@@ -101,6 +105,8 @@ def attempt(
         if result is FAILED or (not allow_guards and recorder.guarded_since(mark)):
             recorder.discard_since(mark)
             return FAILED  # type: ignore[no-any-return]
+        if code:
+            recorder.note_code(code[0], code[1:])
     return result
 
 

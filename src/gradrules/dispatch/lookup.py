@@ -122,7 +122,8 @@ class RuleSet:
             return call_plain(function, args, kwargs)
         inlines = top.records and not top.verbatim
         if self.is_own_rule and inlines and not any(rule.opaque for rule in self.rules):
-            result = attempt(lambda: _inlined(function, args, kwargs, top))
+            code = function, args, kwargs
+            result = attempt(lambda: _inlined(function, args, kwargs, top), code=code)
             if result is not FAILED:
                 return result
         if _has_fields(function):

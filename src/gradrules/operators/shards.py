@@ -122,7 +122,9 @@ class _Objective:
         if isinstance(result, tuple) and len(result) == 2:
             return fun
         derived = value_and_gradient(inner)
-        return Prepared(derived, fun._engine, fun._passes) if isinstance(fun, Prepared) else derived
+        if not isinstance(fun, Prepared):
+            return derived
+        return Prepared(derived, fun._engine, fun._passes, fun._changes)
 
     def __call__(self, x: Any, shard: object, *rest: Any) -> tuple[Any, list[Any]]:
         with self._lock:

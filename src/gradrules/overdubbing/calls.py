@@ -38,7 +38,9 @@ from gradrules.overdubbing.numpy_calls import (
     construct,
 )
 from gradrules.overdubbing.overdubbed import Overdubbed, copies
+from gradrules.overdubbing.preparing import reported
 from gradrules.overdubbing.promotion import seal_views, twins, twins_inside
+from gradrules.overdubbing.reading import readers
 from gradrules.overdubbing.ruled_calls import (
     call_builtin,
     call_primitive,
@@ -67,15 +69,6 @@ _OPERATORS = {
         *(api.from_inplace, checkpoint, prepare),
     )
 }
-_LOOK_AT_THEIR_CALLER = {
-    "_warnings",
-    "warnings",
-    "inspect",
-    "logging",
-    "pdb",
-    "traceback",
-    "typing",
-}
 # They read a function's code, to compile it or to differentiate it in their own way.
 _FRAMEWORKS = {"jax", "torch", "autograd", "sympy", "numba", "dask", "matplotlib"}
 _C_METHODS = (BuiltinFunctionType, types.MethodWrapperType)
@@ -87,7 +80,9 @@ _settled: dict[int, tuple[int, object, Function]] = {}
 
 
 @in_runtime
-def resolve(f: Any) -> Any:
+def resolve(f: Any, is_reported: bool = False) -> Any:
+    if readers and not is_reported:
+        return reported(f, resolve(f, True))
     kind = type(f)
     if kind is FunctionType and (copy := copies.get(id(f))) is not None:
         if (
@@ -245,7 +240,7 @@ def _c_function(f: Any) -> Any:
         return lambda owner, /, *args, **kwargs: resolve(_bound(f, owner))(*args, **kwargs)
     owner = f.__self__
     kind = type(owner)
-    if package_of(f) in _LOOK_AT_THEIR_CALLER:
+    if package_of(f) in libraries.LOOK_AT_THEIR_CALLER:
         return f
     if kind is np.ufunc:
         return functools.partial(call_numpy, f)
@@ -283,7 +278,7 @@ def _class(cls: Any) -> Any:
     if is_users(cls) and type(init) is FunctionType and callable(followed(init)):
         if has_users_code(init):
             return cls
-    if package_of(cls) in _LOOK_AT_THEIR_CALLER or issubclass(cls, BaseException):
+    if package_of(cls) in libraries.LOOK_AT_THEIR_CALLER or issubclass(cls, BaseException):
         return cls
     if type(init) is FunctionType or type(new) is staticmethod:
         return functools.partial(_call_class, cls)
@@ -309,7 +304,7 @@ def _call_class(cls: Any, /, *args: object, **kwargs: object) -> object:
 def _library_function(f: FunctionType) -> Function:
     module = libraries.module_of(f)
     package = module.partition(".")[0]
-    if package in _LOOK_AT_THEIR_CALLER:
+    if package in libraries.LOOK_AT_THEIR_CALLER:
         return f
     if package in libraries.STANDARD:
         return _followed(f)

@@ -53,6 +53,7 @@ def _binary(name: str) -> Binary:
 
 
 def _with_objects(name: str, python: Function, a: Any, b: Any) -> object:
+    runtime.handed((a, b))
     if name == "mod" and type(a) in (str, bytes):
         return a % shown(b)
     if type(a) in INERT and type(b) in INERT:
@@ -105,6 +106,7 @@ def _in_place(name: str) -> Binary:
         kind = type(a)
         if (kind in _NUMBERS and type(b) in _NUMBERS) or not live_traces:
             return python(a, b)
+        runtime.handed(b)
         if kind in ARRAYS:
             if is_subclassed(b) and is_involved(a, b):
                 return subclasses.call_method(a, special, (b,), {})

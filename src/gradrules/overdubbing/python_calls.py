@@ -151,6 +151,18 @@ def adapted(f: Any) -> Function | None:
     return None
 
 
+def looks_at_no_items(f: Any) -> bool:
+    """Whether a function only passes containers on, or reads them through the runtime."""
+    key = id(f)
+    if type(f) is types.BuiltinFunctionType and issubclass(type(f.__self__), _CONTAINERS):
+        return f.__name__ in ("append", "insert", "extend")
+    return f is not dict and f is not reversed and any(key in each for each in _THROUGH_RUNTIME)
+
+
+def reads_attributes(f: object) -> bool:
+    return isinstance(f, (operator.attrgetter, operator.methodcaller))
+
+
 def _is_of_container(method: Any) -> bool:
     return (
         any(hasattr(base, method.__name__) for base in _CONTAINERS)
@@ -347,3 +359,4 @@ _OWN: dict[int, Function] = {
     id(dir): _dir,
     id(reversed): _reversed,
 }
+_THROUGH_RUNTIME = (_UNTOUCHED, _SHALLOW, _PASS_ON, _COMBINE, _HELPERS, _OWN)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -19,12 +20,13 @@ from gradrules.core.levels import (
     top_trace,
 )
 from gradrules.core.operands import unbox_objects
+from gradrules.core.reachable import MISSING
 from gradrules.errors import (
     ArgumentError,
     NoRuleError,
     package_of,
 )
-from gradrules.overdubbing import frames, subclasses
+from gradrules.overdubbing import frames, reading, subclasses
 from gradrules.overdubbing.calls import resolve
 from gradrules.overdubbing.compiled import read_opaque
 from gradrules.overdubbing.contents import check_keeper, is_involved, opaque
@@ -43,6 +45,7 @@ from gradrules.overdubbing.promotion import (
     twins_inside,
     writable,
 )
+from gradrules.overdubbing.reading import readers
 from gradrules.overdubbing.syntax import in_runtime
 from gradrules.overdubbing.text import check_key, texts
 from gradrules.tracked import TrackedScalar
@@ -85,8 +88,28 @@ def used(value: Any) -> Any:
 
 
 @in_runtime
+def tested(value: Any) -> Any:
+    """A value whose truth is asked for."""
+    if type(value) is bool:
+        return value
+    if readers:
+        reading.measured(value)
+    return used(value)
+
+
+@in_runtime
+def is_same(a: object, b: object) -> bool:
+    """An array and its twin are one object to `is`."""
+    if readers:
+        a, b = reading.compared((a, b))
+    return used(a) is used(b)
+
+
+@in_runtime
 def searched(container: Any) -> Any:
     """The right side of `in`. A search of a sequence compares with each item."""
+    if readers:
+        container = reading.searched(container)
     if live_traces and type(container) in (list, tuple, deque):
         if not _PLAIN.issuperset(kinds := set(map(type, container))) or kinds & {list, tuple}:
             meet(container)
@@ -96,6 +119,8 @@ def searched(container: Any) -> Any:
 
 @in_runtime
 def iterable(value: Any) -> Any:
+    if readers:
+        value = reading.items_of(value)
     kind = type(value)
     if kind in _PLAIN or not live_traces:
         return value
@@ -123,13 +148,13 @@ def unpacked(value: object, pattern: tuple[Any, ...]) -> Any:
         return value
     if type(value) not in (tuple, list) or tuple not in map(type, pattern):
         return iterable(value)
-    items: Any = value
+    items: Any = list(iterable(value)) if readers else value
     parts = list(pattern)
     if "*" in parts:
         star = parts.index("*")
         parts[star : star + 1] = [None] * (len(items) - len(parts) + 1)
     if len(parts) != len(items):
-        return value
+        return items
     return [unpacked(v, part) if part else v for v, part in zip(items, parts, strict=True)]
 
 
@@ -159,6 +184,8 @@ def _keys(key: tuple[object, ...]) -> tuple[object, ...]:
 
 @in_runtime
 def item(container: Any, key: Any) -> Any:
+    if readers and (found := reading.item_of(container, key)) is not MISSING:
+        return found
     kind = type(container)
     if type(key) is not int and live_traces:
         key = _key(key)
@@ -197,6 +224,9 @@ def _bare_index(key: Any) -> Any:
 
 @in_runtime
 def set_item(container: Any, key: Any, value: Any) -> None:
+    if readers:
+        reading.storing(container, reading.handed(key), is_attribute=False)
+        reading.handed(value if isinstance(container, np.ndarray) else None)
     kind, key = type(container), key if type(key) is int else _key(key)
     if (kind is list or kind is dict) and type(value) in _UNTRACKED:
         container[key] = value
@@ -268,9 +298,29 @@ class _Guarded:
         setattr(value, name, new)
 
 
+class _Reporting:
+    """An object from outside a prepared function, for reading or setting an attribute."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        object.__setattr__(self, "value", value)
+
+    def __getattribute__(self, name: str) -> object:
+        value = object.__getattribute__(self, "value")
+        usual, found = owner(value, True), reading.attribute_of(value, name)
+        return getattr(usual, name) if found is MISSING else found
+
+    def __setattr__(self, name: str, new: object) -> None:
+        reading.storing(value := object.__getattribute__(self, "value"), name, is_attribute=True)
+        setattr(changed_owner(value, True), name, new)
+
+
 @in_runtime
-def owner(value: Any) -> Any:
+def owner(value: Any, is_reported: bool = False) -> Any:
     """What to take an attribute from."""
+    if readers and not is_reported and reading.is_outside(value):
+        return _Reporting(value)
     kind = type(value)
     if kind in _PLAIN or not live_traces:
         return value
@@ -282,8 +332,10 @@ def owner(value: Any) -> Any:
 
 
 @in_runtime
-def changed_owner(value: Any) -> Any:
+def changed_owner(value: Any, is_reported: bool = False) -> Any:
     """What to set an attribute of."""
+    if readers and not is_reported and reading.is_outside(value):
+        return _Reporting(value)
     if not live_traces:
         return value
     if type(value) is np.ndarray:
@@ -313,22 +365,34 @@ class _PlainArray:
 
 @in_runtime
 class Augmenting:
-    """The container on the left of an augmented assignment."""
+    """The container on the left of an augmented assignment. `counts` if that is `+= 1`."""
 
-    __slots__ = ("value",)
+    __slots__ = ("counts", "value")
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: object, counts: bool) -> None:
         object.__setattr__(self, "value", value)
+        if readers:
+            object.__setattr__(self, "counts", counts)
 
     def __getattribute__(self, name: str) -> Any:
+        if readers:
+            _report_update(self, name, is_attribute=True)
         return Augmented(getattr(owner(object.__getattribute__(self, "value")), name))
 
     def __setattr__(self, name: str, new: object) -> None:
         setattr(changed_owner(object.__getattribute__(self, "value")), name, new)
 
     def __getitem__(self, key: object) -> Any:
+        if readers:
+            _report_update(self, key, is_attribute=False)
         return Augmented(item(object.__getattribute__(self, "value"), key))
 
     def __setitem__(self, key: object, new: object) -> None:
         container = object.__getattribute__(self, "value")
         (set_item if live_traces else operator.setitem)(container, key, new)
+
+
+def _report_update(left: Augmenting, key: object, is_attribute: bool) -> None:
+    with contextlib.suppress(AttributeError):  # another thread's `prepare` has only just begun
+        value, counts = (object.__getattribute__(left, name) for name in ("value", "counts"))
+        reading.updating(value, key, is_attribute, counts)

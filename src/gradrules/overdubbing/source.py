@@ -20,6 +20,7 @@ from typing import Any
 
 from gradrules.core.locks import new_lock
 from gradrules.core.mentions import nested_code
+from gradrules.overdubbing.scopes import mark_scopes
 from gradrules.overdubbing.syntax import MARKER, Rewriter, runtime
 
 _FLAGS = __future__.annotations.compiler_flag
@@ -60,8 +61,9 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any], idle: bool) -> Code
             for place, candidate in enumerate(_namesakes([*before, *statements], code)):
                 if _matches(code, candidate):
                     fresh = pickle.loads(pickle.dumps(statements))  # far quicker than a deepcopy
-                    changed = [ast.fix_missing_locations(Rewriter(idle).visit(s)) for s in fresh]
-                    new = _namesakes(changed, code)[place]
+                    mark_scopes(module := ast.Module(fresh, []))
+                    changed = ast.fix_missing_locations(Rewriter(idle).visit(module))
+                    new = _namesakes(changed.body, code)[place]
                     if new.co_freevars == code.co_freevars:
                         return _with_runtime(new)
     except (SyntaxError, ValueError):

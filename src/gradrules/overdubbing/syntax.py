@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import pickle
 import sys
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from gradrules.core.levels import live_traces
 from gradrules.errors import RUNTIME
+from gradrules.overdubbing.scopes import is_outer, shared
 from gradrules.tracked import TrackedScalar
 
 H = TypeVar("H")
@@ -36,6 +38,7 @@ _IMPLICIT_USES: dict[type, tuple[str, ...]] = {
     ast.Slice: ("lower", "upper", "step"),
     ast.ClassDef: ("bases",),
 }
+_NO_LINE = 10_000_000
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 # Calls by these names lead to no operator. If one is shadowed and does, what escapes is refused.
 _NO_OPERATORS = {
@@ -87,6 +90,39 @@ def _through(name: str, node: Any) -> Any:
     return node if is_plain else _call(name, node, node)
 
 
+def _naming(*names: str) -> ast.expr:
+    """A lambda that leads to these variables themselves. No lambda of the user's is on its line."""
+    body = ast.Tuple([ast.Name(name, ast.Load()) for name in names], ast.Load())
+    place = {"lineno": _NO_LINE, "end_lineno": _NO_LINE, "col_offset": 0, "end_col_offset": 0}
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), body, **place)
+
+
+def _report(name: str, where: ast.AST, *args: ast.expr) -> ast.stmt:
+    """A statement that tells `prepare` of something, if one is listening."""
+    call = ast.copy_location(ast.Expr(_call(name, where, *args)), where)
+    return ast.copy_location(ast.If(_runtime("readers", where), [call], []), where)
+
+
+def _report_births(node: ast.AST, where: ast.AST) -> ast.expr:
+    """The same for `born`, as an expression that is true."""
+    call = _call("born", where, _naming(*shared(node)))
+    return ast.copy_location(ast.IfExp(_runtime("readers", where), call, ast.Constant(True)), where)
+
+
+def _report_stores(statement: ast.stmt, targets: Sequence[ast.expr]) -> list[ast.stmt]:
+    nodes = [node for target in targets for node in ast.walk(target) if is_outer(node)]
+    names = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    return [_report("assigned", statement, _naming(*names))] if names else []
+
+
+def _loaded(node: ast.Name) -> ast.expr:
+    if not is_outer(node):
+        return node
+    name = ast.copy_location(ast.Name(node.id, ast.Load()), node)
+    call = _call("variable", node, name, _naming(node.id))
+    return ast.copy_location(ast.IfExp(_runtime("readers", node), call, name), node)
+
+
 def _unpacks(target: ast.expr) -> bool:
     return isinstance(target, (ast.Tuple, ast.List))
 
@@ -113,7 +149,7 @@ def _formula_names(node: ast.expr) -> list[str] | None:
 
 def _with_helpers(node: ast.expr) -> ast.expr:
     if not isinstance(node, ast.BinOp):
-        return node
+        return _loaded(node) if isinstance(node, ast.Name) else node
     return _call(type(node.op).__name__, node, _with_helpers(node.left), _with_helpers(node.right))
 
 
@@ -130,10 +166,11 @@ class _Expressions(ast.NodeTransformer):
             setattr(node, field, value)
         return node
 
-    def visit_Name(self, node: ast.expr) -> ast.expr:
+    def visit_Name(self, node: ast.Name) -> ast.expr:
         return node
 
-    visit_Constant = visit_Name
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        return node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         # The callee is swapped, but called from here, so it sees the frame that it would have.
@@ -166,8 +203,24 @@ class Rewriter(_Expressions):
         if not self._idle or any(isinstance(n, _NEVER_IDLE) for s in block for n in ast.walk(s)):
             return None
         idle = [_Idle().visit(statement) for statement in pickle.loads(pickle.dumps(block))]
-        live = [Rewriter(idle=False).visit(statement) for statement in block]
+        live = Rewriter(idle=False).visit(ast.Module(list(block), [])).body
         return ast.copy_location(ast.If(_runtime("live_traces", block[0]), live, idle), block[0])
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return _loaded(node) if isinstance(node.ctx, ast.Load) else node
+
+    def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> list[ast.stmt]:
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        reports = _report_stores(node, targets)
+        return [self.generic_visit(node), *reports]
+
+    visit_AnnAssign = visit_Assign
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
+        if node.module == "__future__":
+            return [node]
+        texts = ["." * node.level + (node.module or ""), *[alias.name for alias in node.names]]
+        return [node, _report("imported", node, _call("globals", node), *map(ast.Constant, texts))]
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         start = int(ast.get_docstring(node, clean=False) is not None)
@@ -186,25 +239,31 @@ class Rewriter(_Expressions):
     def generic_visit(self, node: Any) -> Any:
         super().generic_visit(node)
         for field in _IMPLICIT_USES.get(type(node), ()):
-            way = "iterable" if field == "iter" else "used"
+            way = {"iter": "iterable", "test": "tested", "ifs": "tested"}.get(field, "used")
             if type(value := getattr(node, field)) is list:
                 setattr(node, field, [_through(way, part) for part in value])
             else:
                 setattr(node, field, _through(way, value))
+        if shared(node):
+            self._with_births(node)
         if isinstance(node, (ast.For, ast.comprehension)):
             if _unpacks(node.target) and not getattr(node, "is_async", False):
                 node.iter = _call("each_unpacked", node.iter, node.iter, _pattern(node.target))
         elif isinstance(node, ast.FormattedValue):
             node.value = _through("shown", node.value)
         elif isinstance(node, ast.BoolOp):
-            node.values[:-1] = [_through("used", value) for value in node.values[:-1]]
+            node.values[:-1] = [_through("tested", value) for value in node.values[:-1]]
         elif isinstance(node, ast.Starred) and isinstance(node.ctx, ast.Load):
             node.value = _through("iterable", node.value)
         elif isinstance(node, ast.keyword) and node.arg in (None, "metaclass"):
-            node.value = _through("used", node.value)
+            node.value = _through("used", _through("handed", node.value))
+        elif isinstance(node, ast.Match):
+            node.subject = _call("handed", node, node.subject, ast.Constant(True))
         elif isinstance(node, ast.Dict):
             pairs = zip(node.keys, node.values, strict=True)
-            node.values = [value if key else _through("used", value) for key, value in pairs]
+            node.values = [
+                v if key else _through("used", _through("handed", v)) for key, v in pairs
+            ]
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
             node.decorator_list = [_through("resolve", d) for d in node.decorator_list]
         elif isinstance(node, ast.Assign) and any(map(_unpacks, node.targets)):
@@ -214,15 +273,26 @@ class Rewriter(_Expressions):
                 node.value = _through("used", node.value)
         return node
 
+    def _with_births(self, node: Any) -> None:
+        if isinstance(node, ast.comprehension):
+            node.ifs.insert(0, _report_births(node, node.iter))
+        elif isinstance(node, ast.Lambda):
+            both = ast.BoolOp(ast.And(), [_report_births(node, node.body), node.body])
+            node.body = ast.copy_location(both, node.body)
+        else:
+            start = int(ast.get_docstring(node, clean=False) is not None)
+            node.body.insert(start, ast.Expr(_report_births(node, node)))
+
     def visit_Global(self, node: ast.Global) -> list[ast.stmt]:
         names = map(ast.Constant, node.names)
         call = _call("assigning_globals", node, _call("globals", node), *names)
-        return [node, ast.copy_location(ast.Expr(call), node)]
+        report = _report("declaring", node, _naming(*node.names))
+        return [node, ast.copy_location(ast.Expr(call), node), report]
 
     def visit_Nonlocal(self, node: ast.Nonlocal) -> list[ast.stmt]:
-        names = ast.Tuple([ast.Name(name, ast.Load()) for name in node.names], ast.Load())
-        closure = ast.Lambda(ast.arguments([], [], None, [], [], None, []), names)
-        return [node, ast.copy_location(ast.Expr(_call("assigning_cells", node, closure)), node)]
+        call = _call("assigning_cells", node, _naming(*node.names))
+        report = _report("declaring", node, _naming(*node.names))
+        return [node, ast.copy_location(ast.Expr(call), node), report]
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         names = _formula_names(node)
@@ -238,13 +308,15 @@ class Rewriter(_Expressions):
             )
             for name in dict.fromkeys(names)
         ]
+        if any(map(is_outer, ast.walk(node))):
+            tests.insert(0, ast.UnaryOp(ast.Not(), _runtime("readers", node)))
         test = ast.BoolOp(ast.And(), [*tests, ast.Constant(True), ast.Constant(True)])
         return ast.copy_location(ast.IfExp(test, node, _with_helpers(node)), node)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node.op, ast.Not) or isinstance(node.operand, ast.Constant):
-            node.operand = _through("used", node.operand)
+            node.operand = _through("tested", node.operand)
             return node
         return _call(type(node.op).__name__, node, node.operand)
 
@@ -252,8 +324,13 @@ class Rewriter(_Expressions):
         self.generic_visit(node)
         if len(node.ops) == 1 and isinstance(node.ops[0], _COMPARISONS):
             return _call(type(node.ops[0]).__name__, node, node.left, *node.comparators)
-        # An array and its twin are one object to `is`.
-        node.left = _through("used", node.left)
+        if len(node.ops) == 1 and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
+            if isinstance(node.comparators[0], ast.Constant):
+                return node
+            same = _call("is_same", node, node.left, *node.comparators)
+            is_not = isinstance(node.ops[0], ast.IsNot)
+            return ast.copy_location(ast.UnaryOp(ast.Not(), same), node) if is_not else same
+        node.left = _through("used", _through("handed", node.left))
         node.comparators = [
             _through("searched" if isinstance(op, (ast.In, ast.NotIn)) else "used", operand)
             for op, operand in zip(node.ops, node.comparators, strict=True)
@@ -278,15 +355,22 @@ class Rewriter(_Expressions):
             index = ast.Subscript(_runtime("index", node), index, ast.Load())
         return _call("item", node, node.value, ast.copy_location(index, node))
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt | list[ast.stmt]:
+        is_integer = isinstance(node.value, ast.Constant) and type(node.value.value) is int
+        counts = ast.Constant(is_integer and isinstance(node.op, (ast.Add, ast.Sub)))
         node.value = self.visit(node.value)
         target = node.target
         if isinstance(target, ast.Name):
-            old = ast.copy_location(ast.Name(target.id, ast.Load()), target)
+            old: ast.expr = ast.copy_location(ast.Name(target.id, ast.Load()), target)
+            old = _loaded(target) if is_outer(target) else old
             new = _call(f"In{type(node.op).__name__}", node, old, node.value)
-            return ast.copy_location(ast.Assign([target], new), node)
+            assignment = ast.copy_location(ast.Assign([target], new), node)
+            if not is_outer(target):
+                return assignment
+            report = _report("updating_variable", node, _naming(target.id), counts)
+            return [report, assignment, *_report_stores(node, [target])]
         # A wrapper of the container keeps the order of evaluation, and needs no temporaries.
-        target.value = _call("Augmenting", target, self.visit(target.value))
+        target.value = _call("Augmenting", target, self.visit(target.value), counts)
         if isinstance(target, ast.Subscript):
             target.slice = self.visit(target.slice)
         return node

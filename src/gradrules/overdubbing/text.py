@@ -15,6 +15,7 @@ from gradrules.errors import DerivativeWarning, user_line
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.following import meet
 from gradrules.overdubbing.promotion import twin_or_self
+from gradrules.overdubbing.reading import handed
 from gradrules.overdubbing.syntax import in_runtime
 
 _NUMBER = re.compile(r"-?\d+\.(\d+)(?:[eE]([-+]?\d+))?")
@@ -26,7 +27,7 @@ def shown(value: Any) -> Any:
     """What to format in place of a value."""
     if type(value) is str or not live_traces:
         return value
-    meet((value,))
+    meet((handed(value),))
     try:
         leaves, structure = flatten(value)
     except ValueError:  # it contains itself

@@ -14,6 +14,7 @@ import numpy as np
 from gradrules.core.containers import map_leaves
 from gradrules.core.operands import is_number
 from gradrules.errors import ArgumentError, name_of
+from gradrules.program.calling import TracedCall
 from gradrules.program.collector import collector_paused
 from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native.arena import plan_arena
@@ -108,7 +109,7 @@ def export_c(
     args = map_leaves(lambda x: x.copy("C") if type(x) is np.ndarray else x, args)
     prepared = f if isinstance(f, Prepared) else prepare(f)
     with collector_paused():
-        program, passes = prepared._trace(args, {})[0], prepared._passes
+        program, passes = TracedCall(prepared._function, args, {}).program, prepared._passes
         program = optimise(program) if passes is None else run_passes(program, passes)
         module = _Module(program, name, name_of(f))
         source, header = module.source(), module.header()

@@ -5,26 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 import types
-import warnings
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, Literal, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
 
 import numpy as np
 
 from gradrules.arrays.scratch import Scratch, is_scratch, scratch_copy
 from gradrules.arrays.views import read_only
 from gradrules.core.containers import flatten, map_leaves
-from gradrules.core.levels import (
-    Box,
-    Trace,
-    concrete,
-    live_traces,
-    this_thread,
-    top_trace,
-)
+from gradrules.core.levels import Trace, live_traces, this_thread, top_trace
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_number
 from gradrules.core.operation import Operation
@@ -32,87 +22,42 @@ from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
 from gradrules.dispatch.pickling import NumpyRules
 from gradrules.dispatch.wrappers import imported_by_name, look_up
-from gradrules.errors import ArgumentError, CompileError, name_of
+from gradrules.errors import ArgumentError, Notice, name_of, user_site
+from gradrules.program.allowance import MAX_PATHS, MAX_TRACES, Allowance
+from gradrules.program.calling import TracedCall, followers, plain_copy
 from gradrules.program.collector import collector_paused
-from gradrules.program.engines.python import compile_python, describe_calls
-from gradrules.program.ir import Block, GuardMiss, guard
-from gradrules.program.passes.pipeline import Pass, for_replay
-from gradrules.program.program import Program
-from gradrules.program.recording import read_arguments, record
-from gradrules.program.tracer import Tracer
+from gradrules.program.handlers import raising
+from gradrules.program.ir import GuardMiss
+from gradrules.program.outside.gathering import NOTHING_NEW
+from gradrules.program.outside.replaying import Surroundings
+from gradrules.program.outside.writes import containers_in
+from gradrules.program.recording import read_arguments
+from gradrules.program.variants import Engine, Passes, Variant, layout, parting
 from gradrules.traces.debug import NonFiniteError, debugging, fault_in, is_debugging
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Engine = Literal["auto", "native", "numpy"]
-Passes = Sequence[Pass] | None
-
-MAX_TRACES = 16  # for one kind of arguments
-MAX_KINDS = 128
-_warned_of_compiler = False
-
-
-class Variant:
-    """One path through the function, compiled."""
-
-    def __init__(
-        self, program: Program, tracer: Tracer, inputs: list[Any], engine: Engine, passes: Passes
-    ) -> None:
-        self.program = for_replay(program, passes)
-        self.run, self.summary = _compile(self.program, engine)
-        # Rules that the function itself declares are in its trace. Another thread's may not be.
-        thread = threading.get_ident()
-        self.versions = {
-            op: op.version if op.declarer == thread else seen
-            for op, seen in tracer.consulted.items()
-        }
-        self.checked = -1  # the count of declarations at which it was last seen to be current
-        self.catches_errors = tracer.catches_errors
-        self.notices = list(tracer.notices.values())
-        self.strides = _layout(inputs) if tracer.layout_matters else None
-
-    def is_current(self) -> bool:
-        declarations = Operation.declarations
-        if any(op.version != version for op, version in self.versions.items()):
-            return False
-        self.checked = declarations
-        return True
-
-    def decisions(self) -> Counter[str]:
-        """The user's lines where replay may miss."""
-        return Counter(step.line for step in self.program.steps if step.op is guard and step.line)
-
-
-def _layout(inputs: list[Any]) -> list[Any]:
-    return [x.strides if x.ndim > 1 else None for x in inputs]
-
-
-def _compile(program: Program, engine: Engine) -> tuple[Callable[..., Any], list[str]]:
-    global _warned_of_compiler
-    if engine != "numpy":
-        from gradrules.program.engines.native.engine import compile_native
-
-        try:
-            return compile_native(program)
-        except CompileError as error:
-            if engine == "native":
-                raise
-            if not _warned_of_compiler:
-                _warned_of_compiler = True
-                message = f"gradrules is using its slower NumPy engine: {error.args[0]}"
-                warnings.warn(message, RuntimeWarning, stacklevel=5)
-    return compile_python(program), ["engine: numpy", describe_calls(program.steps)]
+Changes = Literal["warn", "follow", "ignore"]
+_MAX_OBSTACLES = 3  # in a row: a first call may only have filled a cache
 
 
 class Prepared(Transformed, Generic[P, R]):
     """The result of `prepare`. It may be called from several threads at once."""
 
-    def __init__(self, function: Callable[P, R], engine: Engine, passes: Passes = None) -> None:
+    def __init__(
+        self,
+        function: Callable[P, R],
+        engine: Engine,
+        passes: Passes = None,
+        changes: Changes = "warn",
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._engine, self._passes = function, engine, passes
-        self._variants: dict[Any, list[Variant]] = {}
+        self._changes = changes
         self._tracing = new_lock()
+        self._work_arrays: set[str] = set()
         self._gave_up = False
+        self.reset()
 
     def __repr__(self) -> str:
         return f"<prepared {name_of(self._function)}>"
@@ -126,7 +71,7 @@ class Prepared(Transformed, Generic[P, R]):
                 (module, name),
                 NumpyRules(),
             )  # decorated: it has its function's name
-        return Prepared, (self._function, self._engine, self._passes), NumpyRules()
+        return Prepared, (self._function, self._engine, self._passes, self._changes), NumpyRules()
 
     def __setstate__(self, rules: NumpyRules) -> None:
         """Unpickling them has declared them."""
@@ -142,33 +87,43 @@ class Prepared(Transformed, Generic[P, R]):
 
     def reset(self) -> None:
         """Forget every trace, and with them what was read from globals, closures and attributes."""
-        self._variants = {}
+        self._variants: dict[Hashable, list[Variant]] = {}
+        self._obstacles: dict[Hashable, list[str]] = {}
+        self._allowance = Allowance()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if live_traces and _enclosing_trace(args, kwargs) is not None:
             return self._inside(args, kwargs)  # type: ignore[no-any-return]
-        key, inputs = read_arguments(args, kwargs)
+        key, inputs, objects = read_arguments(args, kwargs)
+        if errors := raising():
+            key += errors
         variants = self._variants.get(key) or []
         for variant in variants:
             if variant.checked != Operation.declarations and not variant.is_current():
                 continue
-            if variant.strides is not None and variant.strides != _layout(inputs):
+            if variant.strides is not None and variant.strides != layout(inputs):
                 continue
             try:
-                result: R = variant.run(*inputs)
+                if variant.gather is None or (found := variant.gather(objects)) is NOTHING_NEW:
+                    result: R = variant.run(*inputs)
+                elif found is None:
+                    continue
+                else:
+                    result = variant.surroundings.replay(variant.run, inputs, found, (args, kwargs))
             except (GuardMiss, IndexError):  # tracing again raises the latter at the user's line
                 continue
-            except Exception:
-                if variant.catches_errors:
+            except Exception as error:
+                if variant.catches_errors and not isinstance(error, Warning):
                     continue
                 raise
             for notice in variant.notices:
                 notice.issue()
             if variant is not variants[0]:
                 self._variants[key] = [variant, *[v for v in variants if v is not variant]]
+            self._allowance.replays += 1
             break
         else:
-            result = self._miss(key, inputs, args, kwargs, variants)
+            result = self._miss(key, args, kwargs, variants)
         if debugging and is_debugging() and fault_in(flatten(result)[0]):
             self._debug(result, args, kwargs)
         return result
@@ -193,78 +148,113 @@ class Prepared(Transformed, Generic[P, R]):
         return self._function(*args, **kwargs)
 
     def _miss(
-        self,
-        key: Sequence[Any],
-        inputs: list[Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        tried: Sequence[Any],
+        self, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any], tried: Sequence[Variant]
     ) -> Any:
+        _, inputs, objects = read_arguments(args, kwargs)
         current = [variant for variant in tried if variant.is_current()]
-        if len(current) >= MAX_TRACES:
-            return self._eagerly(current, args, kwargs)
+        found = {v: NOTHING_NEW if v.gather is None else v.gather(objects) for v in current}
+        paths = [variant for variant in current if found[variant] is not None]
+        for variant in paths[:1]:
+            variant.surroundings.tell(found[variant][1])  # type: ignore[index]
+        if cause := self._against_tracing(key, current, paths, objects):
+            return self._eagerly(cause, args, kwargs)
         with self._tracing, collector_paused():
             # Another thread may have traced this path in the meantime.
             if any(variant not in tried for variant in self._variants.get(key, ())):
                 return self(*args, **kwargs)
-            program, tracer, traced_result = self._trace(args, kwargs)
-            variant = Variant(program, tracer, inputs, self._engine, self._passes)
-            if key not in self._variants and len(self._variants) >= MAX_KINDS:
-                del self._variants[next(iter(self._variants))]
-            self._variants[key] = [
-                variant,
-                *filter(Variant.is_current, self._variants.get(key, ())),
-            ]
+            self._allowance.traces += 1
+            call = self._trace(args, kwargs, current)
+            self._work_arrays |= call.work_arrays
+            if obstacle := call.outside.obstacle:
+                self._obstacles.setdefault(key, []).append(obstacle)
+                return call.result
+            self._obstacles.pop(key, None)
+            variant = self._compiled(call, inputs)
+            self._keep(key, variant)
+        if variant.surroundings.acts:  # and has acted already
+            return call.result
         try:
-            return variant.run(*inputs)  # so that the first call rounds as the later ones do
+            return variant.run(*inputs, *call.read_inputs)  # so that it rounds as later calls do
         except GuardMiss:
             if is_debugging():  # the check for NaN may have hidden one that only the replay has
-                self._debug_unchecked(variant.program, inputs, args, kwargs)
-            return traced_result
+                with contextlib.suppress(GuardMiss):
+                    replayed = variant.without_checks()(*inputs, *call.read_inputs)
+                    if fault_in(flatten(replayed)[0]):
+                        self._debug(replayed, args, kwargs)
+            return call.result
 
-    def _debug_unchecked(
-        self, program: Program, inputs: list[Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
-        steps = [step for step in program.steps if step.op is not guard or step.line]
-        unchecked = Block(program.inputs, steps, program.outputs, program.structure)
-        with contextlib.suppress(GuardMiss):
-            if fault_in(flatten(result := compile_python(unchecked)(*inputs))[0]):
-                self._debug(result, args, kwargs)
+    def _against_tracing(
+        self, key: Hashable, current: list[Variant], paths: list[Variant], objects: list[object]
+    ) -> str:
+        """Why tracing again would be in vain, if it would."""
+        if len(obstacles := self._obstacles.get(key, [])) >= _MAX_OBSTACLES:
+            return f"that {obstacles[-1]}, which a replay cannot do: move that out of it"
+        kept = sum(map(len, self._variants.values()))
+        if len(paths) < MAX_PATHS and self._allowance.allows(None if current else key, kept):
+            return ""
+        if len(paths) > 1:
+            return parting(paths)
+        if current and not paths:
+            name = current[0].surroundings.difference(objects)
+            return f"that {name} keeps changing: make it a float or an array of one shape"
+        return (
+            "that the shapes of its arguments, or those that are not floats or arrays, keep "
+            "changing: pass a number that varies as a float or as np.array(i)"
+        )
 
-    def _trace(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Tracer, Any]:
-        with Tracer(checks=True) as tracer:
-            tracer.is_unsteady = any(len(paths) >= 4 for paths in list(self._variants.values()))
-            program, result = record(tracer, self._function, args, kwargs)
-        return program, tracer, map_leaves(_plain_copy, result)
+    def _trace(
+        self, args: Sequence[Any], kwargs: dict[str, Any], others: Sequence[Variant] = ()
+    ) -> TracedCall:
+        return TracedCall(
+            self._function,
+            args,
+            kwargs,
+            follows=self._changes == "follow",
+            earlier=[read for variant in others for read in variant.surroundings.reads],
+            promoted=self._work_arrays if self._changes != "ignore" else set(),
+            replayed=True,
+            is_unsteady=any(len(paths) >= 4 for paths in list(self._variants.values())),
+        )
 
-    def _eagerly(
-        self, tried: Sequence[Variant], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> object:
+    def _compiled(self, call: TracedCall, inputs: list[Any]) -> Variant:
+        warns = self._changes == "warn"
+        surroundings = Surroundings(call.outside, name_of(self._function), warns, call.inputs)
+        return Variant(call, surroundings, inputs, self._engine, self._passes)
+
+    def _keep(self, key: Hashable, new: Variant) -> None:
+        """Traces that read other settings go, and beyond the limit the oldest."""
+        reads = new.surroundings.reads
+        others = [v for v in self._variants.get(key, ()) if v.is_current()]
+        self._variants[key] = [new, *[v for v in others if v.surroundings.agrees_with(reads)]]
+        del self._variants[key][MAX_TRACES:]
+        while sum(map(len, self._variants.values())) > MAX_TRACES:
+            del self._variants[next(each for each in self._variants if each != key)]
+
+    def _eagerly(self, cause: str, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if not self._gave_up:
             self._gave_up = True
-            warnings.warn(
-                f"{name_of(self._function)} has been traced {MAX_TRACES} times and its guards "
-                f"still miss, so such calls now run eagerly. The cause is {_culprit(tried)}: "
-                "use np.where for a branch, and NumPy's functions in place of float() and math.",
-                RuntimeWarning,
-                stacklevel=4,
+            message = (
+                f"{name_of(self._function)} has been traced {self._allowance.traces} times and "
+                f"would be again, so such calls now run without a replay. The cause is {cause}."
             )
+            Notice(message, user_site(), RuntimeWarning).issue()
         return self._uncompiled(args, kwargs)
 
     def _uncompiled(self, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         if any(map(is_scratch, flatten((args, kwargs))[0])):
-            return self._trace(args, kwargs)[2]
-        args, kwargs = map_leaves(read_only, (args, kwargs))
-        return map_leaves(_plain_copy, self._function(*args, **kwargs))
+            return self._trace(args, kwargs).result
+        views: dict[int, object] = {}
+        args = [
+            arg if containers_in(arg) else views.setdefault(id(arg), read_only(arg)) for arg in args
+        ]
+        return map_leaves(plain_copy, followers[0](self._function, None)(*args, **kwargs))
 
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
         """What was fused for these arguments, what stayed in Python, and where the guards are."""
-        key, inputs = read_arguments(args, kwargs)
+        key, inputs, _ = read_arguments(args, kwargs)
         self(*args, **kwargs)
-        variants = self._variants.get(key)
-        variant = variants[0] if variants else None
-        if variant is None:
-            variant = Variant(*self._trace(args, kwargs)[:2], inputs, self._engine, self._passes)
+        variants = self._variants.get(key + raising())
+        variant = variants[0] if variants else self._compiled(self._trace(args, kwargs), inputs)
         guards = ", ".join(f"{line} ({n}x)" for line, n in variant.decisions().items())
         heading = f"{name_of(self._function)}: {len(variant.program.steps)} steps"
         return "\n".join([heading, *variant.summary, f"guards: {guards or 'none'}"])
@@ -303,16 +293,6 @@ class Prepared(Transformed, Generic[P, R]):
         return structure.build(b if isinstance(b, np.ndarray) else r for b, r, _ in targets)
 
 
-def _culprit(variants: Sequence[Variant]) -> str:
-    """The first line at which two traces part."""
-    steps = [[s for s in v.program.steps if s.keep and s.line] for v in variants[:2]]
-    for a, b in zip(*steps, strict=False):
-        if a.op is guard and b.op is guard and not np.array_equal(a.args[1], b.args[1]):
-            return f"the decision at {a.line}"
-    varying = [step for step in steps[0] if step.op is not guard] or steps[0]
-    return f"the result of the call at {varying[0].line}" if varying else "the arguments' layout"
-
-
 def _enclosing_trace(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace | None:
     for trace in reversed(this_thread.traces):
         if trace.closed is None:
@@ -321,18 +301,19 @@ def _enclosing_trace(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace | Non
     return found if found is not None and found.closed is None else None
 
 
-def _plain_copy(leaf: object) -> object:
-    leaf = concrete(leaf) if isinstance(leaf, Box) else leaf
-    return leaf.copy() if type(leaf) is np.ndarray else leaf
-
-
 def prepare(
-    function: Callable[P, R], /, *, engine: Engine = "auto", passes: Passes = None
+    function: Callable[P, R],
+    /,
+    *,
+    engine: Engine = "auto",
+    passes: Passes = None,
+    changes: Changes = "warn",
 ) -> Prepared[P, R]:
     """Compile a NumPy function, usually a gradient, on its first call.
 
-    Floats and arrays are inputs. Other arguments are static, and each new value traces again.
-    What the function reads from elsewhere is fixed at tracing, until `.reset()`.
+    Floats and arrays are inputs, also inside objects. For any other change of an argument it traces
+    again. What the function reads from elsewhere is fixed at tracing, until `.reset()`: `changes`
+    says whether to "warn" when that has changed, to "follow" it instead, or to "ignore" it.
     A list of `passes` replaces the built-in ones, which are in `gradrules.passes`.
     """
     if not callable(function):
@@ -343,4 +324,6 @@ def prepare(
         raise ArgumentError(
             f"passes must be a list of functions from Program to Program, not {passes!r}."
         )
-    return Prepared(function, engine, None if passes is None else tuple(passes))
+    if changes not in get_args(Changes):
+        raise ArgumentError(f'changes must be "warn", "follow" or "ignore", not {changes!r}.')
+    return Prepared(function, engine, None if passes is None else tuple(passes), changes)

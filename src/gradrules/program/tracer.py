@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dis
 import enum
-import functools
 import numbers
-import types
-from collections.abc import Callable, Sequence
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,9 +16,10 @@ from gradrules.arrays.views import read_only, write_plain
 from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import ENDED, Box, Recorder, concrete, decide
-from gradrules.core.operands import unbox_objects
+from gradrules.core.operands import is_inexact, unbox_objects
 from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation
 from gradrules.core.snapshots import identical, snapshot
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function, Plain
 from gradrules.custom.foreign import call_plain
 from gradrules.errors import (
@@ -31,6 +31,7 @@ from gradrules.errors import (
     stack,
     user_line,
 )
+from gradrules.program import handlers
 from gradrules.program.ir import Block, Result, Step, Var, guard, identity, is_traceable
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
@@ -38,7 +39,15 @@ MAX_STEPS = 2_000_000
 _FLOAT = np.dtype(float)
 _PYTHON_NUMBERS = {float, complex, int, bool}
 _NUMBERS = {np.float64, *_PYTHON_NUMBERS}
+_MAY_RAISE = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
 _RESULTS = (Box, np.ndarray, np.generic, numbers.Number, str, bytes, type(None), enum.Enum, type)
+
+
+class Listener(Protocol):
+    """Extension point for `outside`, which notes what the traced function reads."""
+
+    def follow_as_it_is(self, function: object, arguments: Iterable[object]) -> None: ...
+    def check_generators(self, excused: bool = False) -> None: ...
 
 
 class Tracer(Recorder):
@@ -53,12 +62,14 @@ class Tracer(Recorder):
         self.catches_errors = False
         self._first_frame: FrameType | None = outside_frame()  # the search for a `try` ends here
         self._guards: dict[Var, Step] = {}
+        self.outside: Listener | None = None
+        self._filters = warnings.filters  # `catch_warnings` puts a copy in their place
 
     def input(self, value: Any) -> Any:
         self.inputs.append(Var.of(value))
         return box(value, self, self.inputs[-1])
 
-    def finish(self, result: object) -> Block:
+    def check_result(self, result: object) -> None:
         leaves, structure = flatten(result)
         for leaf, path in zip(leaves, structure.paths("the result"), strict=True):
             if not isinstance(leaf, _RESULTS):
@@ -67,6 +78,10 @@ class Tracer(Recorder):
                     "cannot build anew. Return numbers, arrays and strings, in tuples, lists, "
                     "dicts or dataclasses."
                 )
+
+    def finish(self, result: object) -> Block:
+        self.check_result(result)
+        leaves, structure = flatten(result)
         outputs = [self._reference(unbox_objects(leaf)) for leaf in leaves]
         self._first_frame = None
         steps = [step for step in self.steps if step.op is not guard or step.keep]
@@ -77,6 +92,10 @@ class Tracer(Recorder):
 
     def note_layout(self) -> None:
         self.layout_matters = True
+
+    def note_code(self, function: object, arguments: Iterable[object]) -> None:
+        if self.outside is not None:
+            self.outside.follow_as_it_is(function, arguments)
 
     def _reference(self, leaf: object) -> object:
         """A leaf as a step's argument."""
@@ -123,16 +142,20 @@ class Tracer(Recorder):
             checked = checked or bool(Step(identity, (), step.kwargs, ()).inputs())
         try:
             result = evaluate(*values, **kwargs)
-        except Exception:
-            self._pin(args)
+        except Exception as error:
+            self._expect(op.function, args, step.kwargs, type(error))
             raise
         if type(op.function) is not np.ufunc and not op.traits.linear:
             step.keep = self._may_be_caught()
-        return self._record(step, result, checked)
+        result = self._record(step, result, checked)
+        if (kinds := self._raising()) and not (op.traits.constant or op.traits.rearranges):
+            may_underflow = "under" in kinds and not (op.traits.linear or op.traits.selects)
+            self._guard_errors(op.function, args, step.kwargs, result, may_underflow)
+        return result
 
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
         """Arithmetic on float64 scalars, of which a Python loop records very many."""
-        if self.closed is not None:
+        if self.closed is not None or self._raising():
             return None
         values, references = [], []
         for arg in args:
@@ -153,9 +176,53 @@ class Tracer(Recorder):
         self._add(Step(op.function, references, NO_KEYWORDS, (var,)))
         return TrackedScalar(result, self, var)
 
-    def _pin(self, args: Sequence[Any]) -> None:
+    def _raising(self) -> handlers.Raising:
+        if not self.checks:
+            return ()
+        if warnings.filters is self._filters:
+            return handlers.raising()
+        return handlers.raising() + handlers.raising_by_warnings()
+
+    def call_strictly(self, function: Function, args: Sequence[Any], formula: Function) -> Any:
+        args = [stop_gradient(arg) for arg in args]
+        try:
+            function(*map(concrete, args))
+        except Exception as error:
+            self._expect(function, args, {}, type(error))
+            raise
+        with np.errstate(all="ignore"):
+            result = formula()
+        self._guard_errors(function, args, {}, stop_gradient(result), False)
+        return result
+
+    def _guard_errors(
+        self,
+        function: Function,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        result: object,
+        may_underflow: bool,
+    ) -> None:
+        """The call has raised nothing, and the same must hold in a replay."""
+        if self.checks and self.owns(result) and is_inexact(result):
+            operands = args if type(function) is np.ufunc and not function.signature else [result]
+            with np.errstate(all="ignore"):
+                is_ordinary = self.check(handlers.is_ordinary(result, operands, may_underflow))  # type: ignore[arg-type]
+            if not is_ordinary:
+                self._expect(function, args, kwargs, None)
+
+    def _expect(
+        self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], error: type | None
+    ) -> None:
         """The function may catch the error that these arguments gave, and go another way."""
-        map_leaves(decide, tuple(args))
+        if not self.checks:
+            map_leaves(decide, tuple(args))
+            return
+        operands = map_leaves(self._reference, tuple(args))
+        step = Step(handlers.has_outcome, (function, self._raising(), error, *operands), kwargs, ())
+        step.sealed = step.keep = True  # so it gets Python's numbers where the function did
+        step.line = user_line()
+        self._add(step)
 
     def _may_be_caught(self) -> bool:
         """Whether users' code has a `try` around this step, so that its success is a decision.
@@ -165,7 +232,7 @@ class Tracer(Recorder):
         for frame in stack():
             if frame is self._first_frame:
                 break
-            if frame.f_lasti in _protected(frame.f_code) and not is_ours(frame):
+            if frame.f_lasti in handlers.protected(frame.f_code) and not is_ours(frame):
                 self.catches_errors = True
                 return True
         return False
@@ -177,7 +244,12 @@ class Tracer(Recorder):
         # Python's numbers give Python's numbers, whose bools and ints are not NumPy's.
         if self.closed is not None or all(isinstance(concrete(arg), int) for arg in args):
             return python(*map(decide, args))
-        return self.as_python_number(self.process(op, args, {}))
+        if python not in _MAY_RAISE or not self.checks or _is_safe(python, args[1]):
+            return self.as_python_number(self.process(op, args, {}))
+        result = self.call_strictly(python, args, lambda: self.process(op, args, {}))
+        if type(python(*map(concrete, args))) is complex and result.dtype.kind != "c":
+            return python(*map(decide, args))  # a root of a negative number
+        return self.as_python_number(result)
 
     def as_python_number(self, new: Any) -> Any:
         if not isinstance(new, Box):  # the trace is closed
@@ -211,11 +283,15 @@ class Tracer(Recorder):
         step = Step(function, references[:n], dict(zip(kwargs, references[n:], strict=True)), ())
         step.sealed = step.keep = sealed
         step.line = user_line()
+        if sealed and self.outside is not None:
+            self.outside.check_generators()
         try:
             result = call_plain(function, values[:n], dict(zip(kwargs, values[n:], strict=True)))
         except Exception:
-            self._pin(everything)
+            map_leaves(decide, tuple(everything))  # the function may catch it, and go another way
             raise
+        if sealed and self.outside is not None:
+            self.outside.check_generators(excused=True)
         step.keep |= self._may_be_caught()
         return self._record(step, map_leaves(_own, result), checked=True)
 
@@ -275,7 +351,8 @@ class Tracer(Recorder):
         return len(self.steps)
 
     def guarded_since(self, mark: int) -> bool:
-        return any(step.op is guard and step.keep and step.line for step in self.steps[mark:])
+        steps = self.steps[mark:]
+        return any(s.op in (guard, handlers.has_outcome) and s.keep and s.line for s in steps)
 
     def discard_since(self, mark: int) -> None:
         for step in self.steps[mark:]:
@@ -295,13 +372,9 @@ class VerbatimTracer(Tracer):
         return self.process_whole(op, args, kwargs)
 
 
-@functools.lru_cache(maxsize=1024)
-def _protected(code: types.CodeType) -> frozenset[int]:
-    """The offsets of the instructions that a `try` or a `with` covers."""
-    bytecode: Any = dis.Bytecode(code)
-    if not any(instruction.opname == "PUSH_EXC_INFO" for instruction in bytecode):
-        return frozenset()
-    return frozenset(at for e in bytecode.exception_entries for at in range(e.start, e.end))
+def _is_safe(python: Function, second: object) -> bool:
+    """Whether Python's operator raises for no first operand."""
+    return python is not operator.pow and not isinstance(second, Box) and second != 0
 
 
 def _map_data(function: Callable[[Any], Any], value: object) -> object:

@@ -14,7 +14,8 @@ from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, recording_trace
 from gradrules.core.operands import as_array, first_box
 
-_MAY_RAISE = set("sqrt log log2 log10 log1p asin acos acosh atanh pow exp gamma fmod".split())
+_WITH_A_DOMAIN = set("sqrt log log2 log10 log1p asin acos acosh atanh pow exp gamma fmod".split())
+_MAY_RAISE = _WITH_A_DOMAIN | set("sin cos tan sinh cosh expm1 exp2 lgamma remainder ldexp".split())
 
 
 def _scalar(value: Any, dtype: Any) -> Any:
@@ -28,10 +29,15 @@ def _declare(original: Any, formula: Callable[..., Any], dtype: Any) -> None:
     @builtin.composite(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         # The original raises its own errors, as for a value outside its domain.
-        original(*map_leaves(concrete, args), **map_leaves(concrete, kwargs))
-        result = formula(*[_scalar(arg, dtype) for arg in args], **kwargs)
-        if original.__name__ in _MAY_RAISE and recording_trace() is not None:
-            bool(np.isfinite(result))  # a guard, so that a replay does not pass the error by
+        recorder, name = recording_trace(), original.__name__
+        operands = [_scalar(arg, dtype) for arg in args]
+        if recorder is not None and recorder.checks and name in _MAY_RAISE and not kwargs:
+            result = recorder.call_strictly(original, args, lambda: formula(*operands))
+        else:
+            original(*map_leaves(concrete, args), **map_leaves(concrete, kwargs))
+            result = formula(*operands, **kwargs)
+            if recorder is not None and name in _WITH_A_DOMAIN:
+                bool(np.isfinite(result))  # a guard, so that a program does not pass the error by
         return as_python(result) if isinstance(result, Box) else result
 
 

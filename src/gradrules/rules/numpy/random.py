@@ -12,6 +12,7 @@ from gradrules.core.containers import map_leaves
 from gradrules.core.levels import decide, holds_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.values import Array, Function
+from gradrules.program.outside.tracing import drawn
 
 
 def _moved(
@@ -22,7 +23,7 @@ def _moved(
         raise ValueError("scale < 0")
     shape = np.broadcast_shapes(loc.shape, scale.shape, *map(np.shape, standard))
     size = (shape or None) if size is None else map_leaves(decide, size)
-    result: Array = loc + scale * draw(generator, *map(decide, standard), size=size)
+    result: Array = loc + scale * drawn(draw, generator, *map(decide, standard), size=size)
     if size is not None and result.shape != np.broadcast_shapes(size):
         raise ValueError(f"parameters of shape {shape} do not fit size={size}")
     return result
@@ -54,8 +55,8 @@ def _declare(cls: Any) -> None:
     def permutation(self: object, x: Any, axis: int = 0) -> Any:
         x = as_array(x)
         if not x.shape:
-            return cls.permutation(self, decide(x))
-        return np.take(x, cls.permutation(self, x.shape[axis]), axis)
+            return drawn(cls.permutation, self, decide(x))
+        return np.take(x, drawn(cls.permutation, self, x.shape[axis]), axis)
 
     @builtin.composite(cls.lognormal)
     def lognormal(self: object, mean: Any = 0.0, sigma: Any = 1.0, size: Any = None) -> Any:
@@ -72,13 +73,14 @@ def _declare(cls: Any) -> None:
         mean, cov = as_array(mean), as_array(cov)
         if not holds_tracked(cov):
             zero = np.zeros(mean.shape)
-            return mean + cls.multivariate_normal(self, zero, decide(cov), *args, **options)
+            return mean + drawn(cls.multivariate_normal, self, zero, decide(cov), *args, **options)
         if options.get("method") != "cholesky":  # the signs of the other factors are arbitrary
             raise builtin.unsupported(cls.multivariate_normal, 'a tracked cov without "cholesky"')
         unit = np.zeros(mean.shape), np.eye(mean.size)
         return (
             mean
-            + cls.multivariate_normal(self, *unit, *args, **options) @ np.linalg.cholesky(cov).T
+            + drawn(cls.multivariate_normal, self, *unit, *args, **options)
+            @ np.linalg.cholesky(cov).T
         )
 
 

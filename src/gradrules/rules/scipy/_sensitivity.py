@@ -72,13 +72,15 @@ class Problem:
         if not known[1]:
             raise self.call.unconverged()
         with warnings.catch_warnings():  # of our own use of `prepare`, which stays right
-            warnings.filterwarnings("ignore", ".* its guards still miss", RuntimeWarning)
+            warnings.filterwarnings("ignore", ".* now run without a replay", RuntimeWarning)
             return self.solve(order, *args)
 
     def fast(self, order: int) -> Any:
         """`function`, for a solver's inner loop."""
         if order not in self._prepared:
-            self._prepared[order] = prepare(functools.partial(self.function, order), engine="numpy")
+            self._prepared[order] = prepare(
+                functools.partial(self.function, order), engine="numpy", changes="ignore"
+            )
         return self._prepared[order]
 
     def failed(self, reason: str) -> ArgumentError:

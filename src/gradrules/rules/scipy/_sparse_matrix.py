@@ -345,15 +345,22 @@ def operand(value: Any) -> Any:
         return as_operand(twin_or_self(value))
     if value.ndim != 2:
         raise refusal("a sparse array that is not two-dimensional")
-    if is_written := isinstance(written := twin_or_self(getattr(value, "data", None)), Box):
-        if value.format not in ("coo", "csr", "csc"):
-            raise refusal(f"writing into .data of the {value.format} format")
-        value = copy.copy(value)
-        value.data = np.zeros(written.shape)  # in place of the placeholder
+    if isinstance(written := twin_or_self(getattr(value, "data", None)), Box):
+        return with_stored(value, written)
     entries = value.tocoo(copy=True)
-    values = written if is_written else entries.data
     at = Places(entries.row, entries.col, value.shape)
-    return TrackedSparse(values, at, value.format, isinstance(value, sparse.sparray), is_written)
+    return TrackedSparse(entries.data, at, value.format, isinstance(value, sparse.sparray))
+
+
+def with_stored(matrix: Any, data: Box) -> TrackedSparse:
+    """A matrix with this for its `.data`."""
+    if matrix.format not in ("coo", "csr", "csc"):
+        raise refusal(f"writing into .data of the {matrix.format} format")
+    matrix = copy.copy(matrix)
+    matrix.data = np.zeros(data.shape)  # it may be a placeholder
+    entries = matrix.tocoo(copy=True)
+    at = Places(entries.row, entries.col, matrix.shape)
+    return TrackedSparse(data, at, matrix.format, isinstance(matrix, sparse.sparray), True)
 
 
 def as_sparse(value: Any) -> TrackedSparse:

@@ -13,8 +13,15 @@ from gradrules.core.containers import map_leaves
 from gradrules.core.levels import decide
 from gradrules.core.operands import as_array
 from gradrules.overdubbing.promotion import with_twin_inside
+from gradrules.program.outside.contents import with_entries
 from gradrules.rules.scipy._sparse_entries import Places, factored_solve, sparse_solve
-from gradrules.rules.scipy._sparse_matrix import TrackedSparse, as_sparse, operand, refusal
+from gradrules.rules.scipy._sparse_matrix import (
+    TrackedSparse,
+    as_sparse,
+    operand,
+    refusal,
+    with_stored,
+)
 
 
 def _operate(name: str, a: Any, b: Any) -> Any:
@@ -82,6 +89,7 @@ def _declare_class(format: str, is_array: bool) -> None:
         return _result(matrix, format, is_array, dtype)
 
     with_twin_inside.register(cls, operand)
+    with_entries.register(cls, with_stored)
     for name in ("add", "sub", "mul", "matmul", "truediv", "pow"):
         _declare_operator(cls, name)
     for name in ("dot", "multiply"):

@@ -1,0 +1,172 @@
+"""Following a function's source for `prepare`, and reporting the calls that are not followed."""
+
+from __future__ import annotations
+
+import functools
+import random
+import sys
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.containers import flatten, map_leaves, open_container
+from gradrules.core.levels import Box, decide, holds_tracked
+from gradrules.core.operation import find_operation
+from gradrules.core.ownership import has_users_code, is_users
+from gradrules.core.transformed import Transformed
+from gradrules.core.values import Function
+from gradrules.dispatch.wrappers import Wrapper
+from gradrules.errors import PACKAGE, EscapeError, NoRuleError, outside_frame, package_of
+from gradrules.overdubbing import libraries, python_calls, reading
+from gradrules.overdubbing.following import followed, has_rules, meet
+from gradrules.overdubbing.leftovers import storing_in, storing_on
+from gradrules.overdubbing.overdubbed import Overdubbed
+from gradrules.overdubbing.promotion import twins_inside
+from gradrules.overdubbing.ruled_calls import call_with_twins, class_member
+from gradrules.program.calling import followers
+from gradrules.program.outside import contents, tracing, unseen
+from gradrules.program.outside.draws import global_generators
+from gradrules.program.outside.reader import fixed_parts
+from gradrules.program.outside.tracing import Outside
+
+_CACHE = type(functools.cache(len))
+
+
+class _SourceFollower:
+    as_seen = staticmethod(twins_inside)
+
+    def __call__(self, function: Function, outside: Outside | None) -> Function:
+        if outside is None:
+            return Overdubbed(function)
+        return functools.partial(_call_reporting, function, outside)
+
+
+followers.append(_SourceFollower())
+
+
+def _call_reporting(f: Function, outside: Outside, /, *args: object, **kwargs: object) -> object:
+    outside.wants_rules = _is_overdubbed(f)
+    reading.readers.append(outside)
+    try:
+        return Overdubbed(f)(*args, **kwargs)
+    finally:
+        reading.readers.remove(outside)
+        for read in outside.before:  # code that is not rewritten may have stored boxes there
+            if read.follows:
+                (storing_in if contents.is_container(read.value) else storing_on)(read.value)
+
+
+def _is_overdubbed(f: object) -> bool:
+    parts = [part for name, part in fixed_parts(f) if not name]
+    return type(f) is Overdubbed or any(map(_is_overdubbed, parts))
+
+
+def reported(f: Any, resolved: Function) -> Function:
+    """What to call for `f`, where `resolved` would be called if no `prepare` were listening."""
+    if f is getattr(sys.modules.get("numpy.random"), "seed", reported):  # the one that is no method
+        f = resolved = global_generators()["np.random"].seed  # type: ignore[attr-defined]
+    outside, kind = tracing.current(), type(f)
+    if outside is None:
+        return resolved
+    owner = f.__self__ if kind is MethodType or kind is BuiltinFunctionType else None
+    if contents.is_generator(owner) and id(owner) in outside.known:
+        return functools.partial(_draw, outside, f, resolved)
+    if kind is MethodType:
+        return resolved  # its function has been resolved in turn
+    if issubclass(kind, Wrapper) or (not issubclass(kind, type) and has_rules(f)):
+        return functools.partial(_call_ruled, outside, f, resolved)
+    if kind is FunctionType and has_users_code(f):
+        return (
+            resolved
+            if callable(followed(f))
+            else functools.partial(_call_unread, outside, f, resolved)
+        )
+    if issubclass(kind, Transformed) or libraries.module_of(f).partition(".")[0] == PACKAGE:
+        outside.wants_rules |= getattr(f, "__name__", "") == "overdub" or _is_overdubbed(f)
+        return functools.partial(_call_ours, outside, f, resolved)
+    if kind is functools.partial or is_users(f if issubclass(kind, type) else kind):
+        if type(class_member(f if issubclass(kind, type) else kind, "__call__")) is FunctionType:
+            return resolved
+        if kind is functools.partial or issubclass(kind, type):
+            return resolved
+    if f is vars:
+        return _vars
+    if f is len:
+        return lambda value, /: reading.measured(value) or resolved(value)  # type: ignore[func-returns-value]
+    if python_calls.looks_at_no_items(f) or package_of(f) in libraries.LOOK_AT_THEIR_CALLER:
+        return resolved
+    return functools.partial(_call_library, outside, f, resolved)
+
+
+def _vars(*value: object) -> object:
+    return vars(reading.handed(value[0], deep=True)) if value else outside_frame().f_locals
+
+
+def _draw(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any) -> object:
+    generator = f.__self__
+    method = getattr(type(generator), f.__name__)
+    args, kwargs = twins_inside(args), twins_inside(kwargs)
+    unseen.hand_over(outside, (args, kwargs), deep=False)
+    if any(isinstance(leaf, Box) for leaf in flatten((args, kwargs))[0]):
+        op = find_operation(method)
+        if holds_tracked((args, kwargs)) or (op is not None and op.needs_wrapper):
+            return resolved(*args, **kwargs)
+        if f.__name__ == "shuffle" or "out" in kwargs:
+            return resolved(*args, **kwargs)
+        args, kwargs = map_leaves(decide, (args, kwargs))
+    return tracing.drawn(method, generator, *args, **kwargs)
+
+
+def _call_ruled(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A replay passes the same objects again. A container of data is taken apart, a log is not."""
+    for value in (f, *args, *kwargs.values()):
+        leaves = flatten(value)[0] if open_container(value) else None
+        if leaves is None or any(isinstance(leaf, (np.ndarray, float, Box)) for leaf in leaves):
+            unseen.hand_over(outside, [value], deep=False)
+        elif (read := outside.known.get(id(value))) is not None:
+            read.is_opened, read.is_pinned = True, read.follows
+    if type(f) is FunctionType and has_users_code(f) and not outside.wants_rules:
+        # An eager call would not come to its rule either, and `prepare` must give the same.
+        try:
+            return _call_unread(outside, f, functools.partial(call_with_twins, f), *args, **kwargs)
+        except (EscapeError, NoRuleError):
+            pass
+    return resolved(*args, **kwargs)
+
+
+def _call_unread(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any) -> Any:
+    unseen.run_as_it_is(outside, f, (*args, *kwargs.values()))
+    return resolved(*args, **kwargs)
+
+
+def _call_ours(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """An operator takes containers apart, and leaves objects to the function."""
+    if type(f) is FunctionType and (inner := vars(f).get("__wrapped__")) is not None:
+        # One such as `checkpoint` made calls the user's function as it is.
+        if type(inner) is FunctionType and callable(followed(inner)) and not has_rules(inner):
+            meet((inner,))
+        else:
+            unseen.run_as_it_is(outside, inner, (*args, *kwargs.values()))
+    for value in (*args, *kwargs.values()):
+        if open_container(value) is not None:
+            reading.handed(value)
+    return resolved(*args, **kwargs)
+
+
+def _call_library(
+    outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any
+) -> Any:
+    is_pythons = python_calls.adapted(f) is not None and not python_calls.reads_attributes(f)
+    is_cache = type(f) is _CACHE
+    owner = f.__self__ if type(f) is BuiltinFunctionType and not is_pythons else None
+    given = args[1:] if args and contents.is_generator(args[0]) else args  # draws show in its state
+    unseen.hand_over(outside, (f, owner, given, kwargs), deep=not (is_pythons or is_cache))
+    result = resolved(*args, **kwargs)
+    is_unseeded = all(value is None for value in (*args, *kwargs.values()))
+    if is_unseeded and (contents.is_generator(result) or type(result) is random.Random):
+        outside.root(result, "a generator with no seed")
+    elif is_cache and not contents.is_atom(result) and not isinstance(result, Box):
+        if not any(isinstance(leaf, Box) for leaf in flatten((args, kwargs))[0]):
+            outside.root(result, f"{f.__name__}()")
+    return result

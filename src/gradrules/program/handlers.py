@@ -1,0 +1,74 @@
+"""Errors that a function may catch. A replay must not pass by one that the plain call raises.
+
+Compiled steps raise nothing, but such an error comes with a result that is not finite, or tiny.
+So a quick guard looks for that, and only a trace that finds it asks Python for the outcome.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import dis
+import functools
+import types
+import warnings
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from gradrules.core.builtin import optional
+from gradrules.core.values import Array, Function
+from gradrules.program.ir import GuardMiss
+
+# NumPy keeps its settings here, where they are read thirty times as fast as by `np.geterr`.
+_settings: Any = optional("numpy._core.umath", "_extobj_contextvar")
+_DEFAULT = None if _settings is None else contextvars.Context().run(_settings.get)
+Raising = tuple[str, ...]
+
+
+def raising() -> Raising:
+    """The kinds of floating-point error for which NumPy now raises."""
+    if _settings is not None and _settings.get() is _DEFAULT:
+        return ()
+    return tuple([kind for kind, mode in np.geterr().items() if mode == "raise"])
+
+
+def raising_by_warnings() -> Raising:
+    """Those for which it gives a warning that a filter makes an error."""
+    for action, _, category, _, _ in warnings.filters:
+        if issubclass(RuntimeWarning, category) and action == "error":
+            return tuple([kind for kind, mode in np.geterr().items() if mode == "warn"])
+    return ()
+
+
+def is_ordinary(result: Array, operands: Sequence[Any], may_underflow: bool) -> Any:
+    """True only if computing the result gave no floating-point error."""
+    fine = np.isfinite(result)
+    if may_underflow:
+        is_exact = functools.reduce(np.logical_or, [np.equal(x, 0) for x in operands], np.False_)
+        fine = fine & ((np.abs(result) >= np.finfo(result.dtype).tiny) | is_exact)
+    return np.all(fine) if result.shape else fine
+
+
+def has_outcome(
+    function: Function, kinds: Raising, error: type | None, /, *args: object, **kwargs: object
+) -> None:
+    """A guard: the call raises this error, or with None it raises none."""
+    found: type | None = None
+    modes: dict[str, Literal["raise"]] = dict.fromkeys(kinds, "raise")
+    try:
+        with np.errstate(**modes):  # type: ignore[arg-type]
+            function(*args, **kwargs)
+    except Exception as raised:
+        found = type(raised)
+    if found is not (FloatingPointError if error is RuntimeWarning else error):
+        raise GuardMiss
+
+
+@functools.lru_cache(maxsize=1024)
+def protected(code: types.CodeType) -> frozenset[int]:
+    """The offsets of the instructions that a `try` or a `with` covers."""
+    bytecode: Any = dis.Bytecode(code)
+    if not any(instruction.opname == "PUSH_EXC_INFO" for instruction in bytecode):
+        return frozenset()
+    return frozenset(at for e in bytecode.exception_entries for at in range(e.start, e.end))

@@ -1,0 +1,1 @@
+"""What a prepared function reads and changes besides its inputs."""

@@ -1,0 +1,229 @@
+"""The kinds of values that a prepared function finds, and how to tell whether one has changed."""
+
+from __future__ import annotations
+
+import array
+import copy
+import enum
+import functools
+import io
+import linecache
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from gradrules.arrays.labelled import Labelled, Labels, has_labels
+from gradrules.core.operation import find_operation
+from gradrules.core.ownership import is_users, is_users_module
+from gradrules.core.reachable import ATOMS
+from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
+from gradrules.core.values import Array, Plain
+from gradrules.errors import package_of
+
+FLOATS = frozenset((float, complex, np.float16, np.float32, np.float64, np.complex128))
+MANY = 64  # items, from which a container counts as large
+_BAGS = (set, deque, bytearray, array.array)
+_COMPILED = (WrapperDescriptorType, MethodDescriptorType, GetSetDescriptorType)
+_OF_EVERY_CLASS = ("__dict__", "__weakref__", "__getattr__", "__setattr__", "__delattr__")
+_GENERATED = ("__init__", "__new__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__")
+_SPARSE_PARTS = {"csr": ("indices", "indptr"), "csc": ("indices", "indptr"), "coo": ("row", "col")}
+
+
+def is_atom(value: object) -> bool:
+    """Whether nothing in a value can change."""
+    return type(value) in ATOMS or issubclass(type(value), (np.generic, enum.Enum))
+
+
+def is_container(value: object) -> bool:
+    """Whether its items can be read one by one."""
+    kind = type(value)
+    is_mapping = issubclass(kind, Mapping) and package_of(kind) in sys.stdlib_module_names
+    return is_mapping or issubclass(kind, (list, tuple, dict))
+
+
+def items_of(container: Any) -> list[object] | tuple[object, ...] | dict[object, object]:
+    """A shallow copy, made without the methods of a subclass."""
+    if isinstance(container, dict):
+        return dict(dict.items(container))
+    if isinstance(container, Mapping):
+        return dict(container)
+    return list.copy(container) if isinstance(container, list) else tuple(tuple.__iter__(container))
+
+
+def count(container: object) -> int:
+    base: Any = next((base for base in (list, tuple, dict) if isinstance(container, base)), None)
+    return 0 if base is None else int(base.__len__(container))
+
+
+def is_namespace(value: object) -> bool:
+    """Whether it is a class or a module of the user's, which any function may name."""
+    if type(value) is ModuleType:
+        return is_users_module(value.__name__)
+    return issubclass(type(value), type) and is_users(value) and not issubclass(value, enum.Enum)  # type: ignore[arg-type]
+
+
+def is_record(value: object) -> bool:
+    """Whether only code that can be followed gives its attributes a meaning."""
+    kind: Any = type(value)
+    return kind is SimpleNamespace or package_of(kind) == "argparse" or _is_in_python(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_in_python(kind: type) -> bool:
+    is_own = is_users(kind) or vars(kind).get("__module__") in ("builtins", "types", "abc")
+    if not is_own or issubclass(kind, (type, int, float, str, enum.Enum, np.ndarray, set)):
+        return False
+    members = [item for base in kind.__mro__ if is_users(base) for item in vars(base).items()]
+    return not any(type(m) in _COMPILED and name not in _OF_EVERY_CLASS for name, m in members)
+
+
+@functools.lru_cache(maxsize=1024)
+def unread_methods(kind: type) -> list[FunctionType]:
+    """Those that Python calls by itself, and that have no source to report from."""
+    found = []
+    for name, member in [item for b in kind.__mro__ if is_users(b) for item in vars(b).items()]:
+        method = getattr(member, "fget", member) if type(member) is property else member
+        is_implicit = method is not member or (name[:2] == "__" and name not in _GENERATED)
+        if is_implicit and type(method) is FunctionType:
+            if not linecache.getlines(method.__code__.co_filename, method.__globals__):
+                found.append(method)
+    return found
+
+
+def is_followed_argument(value: object) -> bool:
+    """Whether another of its class may do as well, if what was read of it is alike."""
+    return is_record(value) or is_generator(value) or is_sparse(value) or has_labels(value)
+
+
+def is_generator(value: object) -> bool:
+    kind = type(value)
+    return issubclass(kind, random.Random) or (
+        str(kind.__module__).startswith("numpy.random") and hasattr(kind, "standard_normal")
+    )
+
+
+def is_iterator(value: object) -> bool:
+    """A file is more often written to."""
+    return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
+
+
+def is_sparse(value: object) -> bool:
+    return str(type(value).__module__).startswith("scipy.sparse") and hasattr(value, "tocoo")
+
+
+def is_table(value: object) -> TypeGuard[Any]:
+    return has_labels(value) and type(value).__name__ == "DataFrame"
+
+
+def is_data(value: object) -> bool:
+    """Whether it holds numbers that can change in place."""
+    return issubclass(type(value), (np.ndarray, *_BAGS)) or is_sparse(value) or has_labels(value)
+
+
+def is_large(value: Any) -> bool:
+    """Whether comparing it would slow a quick replay down."""
+    if type(value) is np.ndarray:
+        return value.nbytes > SMALL_BYTES
+    return len(value) > MANY if type(value) in (list, tuple, dict, *_BAGS) else True
+
+
+def keep(value: Any) -> object:
+    """A copy, for `same` to compare with."""
+    return snapshot(value) if type(value) is np.ndarray else _copy(value)
+
+
+def _copy(value: Any) -> object:
+    return value.copy() if is_sparse(value) or has_labels(value) else copy.copy(value)
+
+
+def same(value: Any, kept: Any) -> bool:
+    """Whether a function could not tell a value from one that it was given before."""
+    kind: Any = type(value)
+    if value is kept or kind is not type(kept):
+        return value is kept
+    if kind in FLOATS or issubclass(kind, (np.ndarray, np.generic)):
+        masks = [getattr(x, "_mask", False) for x in (value, kept)]
+        return identical(np.asarray(value), np.asarray(kept)) and np.array_equal(*masks)
+    if has_labels(value):
+        return bool(value.equals(kept)) and _same_labels(value, kept)
+    if is_sparse(value):
+        return value.shape == kept.shape and all(map(same, _entries(value), _entries(kept)))
+    if kind in (MethodType, BuiltinFunctionType) or kind.__hash__ not in (None, object.__hash__):
+        return (value == kept) is True
+    return False
+
+
+def same_items(container: Any, kept: Any) -> bool:
+    """`same`, for a container that held only atoms."""
+    try:
+        return (container == kept) is True
+    except ValueError:  # it holds an array now
+        return False
+
+
+def comparison(value: object) -> Any:
+    return same_items if is_container(value) or issubclass(type(value), _BAGS) else same
+
+
+def _entries(matrix: Any) -> list[Plain]:
+    matrix = matrix if matrix.format in _SPARSE_PARTS else matrix.tocoo()
+    return [getattr(matrix, name) for name in ("data", *_SPARSE_PARTS[matrix.format])]
+
+
+def _same_labels(value: Any, kept: Any) -> bool:
+    mine, theirs = Labels.of(value), Labels.of(kept)
+    return mine.equals(theirs) and bool(mine.name == theirs.name)
+
+
+def numbers_of(value: Any) -> Any:
+    """The part of a value that can be an input of a program. None if there is none."""
+    kind = type(value)
+    if kind in FLOATS:
+        return value
+    if is_sparse(value):
+        value = value.data if value.format in _SPARSE_PARTS and value.ndim == 2 else None
+    elif has_labels(value) and value.ndim == 1 and isinstance(value.dtype, np.dtype):
+        value = value.to_numpy() if value.dtype.kind == "f" else None
+    is_fit = type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative
+    return value if is_fit else None
+
+
+def numbers_like(value: Any, kept: Any) -> Plain | None:
+    """Those of a column or a sparse matrix, if all else about it is as it was."""
+    if type(value) is not type(kept) or (found := numbers_of(value)) is None:
+        return None
+    if (value.shape, found.dtype) != (kept.shape, kept.dtype):
+        return None
+    if is_sparse(value):
+        return found if all(map(same, _entries(value)[1:], _entries(kept)[1:])) else None
+    return found if _same_labels(value, kept) else None
+
+
+def with_numbers(value: object, numbers: Array) -> object:
+    """What stands for a value while its numbers are traced."""
+    if has_labels(value):
+        return Labelled(numbers, Labels.of(value))
+    if is_sparse(value):
+        find_operation(type(value))  # loads its rules
+        return with_entries(value, numbers)
+    return numbers
+
+
+@functools.singledispatch
+def with_entries(matrix: object, entries: Array) -> object:
+    """Extension point for `rules`: a sparse matrix's tracked form."""
+    raise NotImplementedError

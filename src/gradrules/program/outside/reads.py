@@ -1,0 +1,117 @@
+"""One thing that a prepared function read, and where it is found."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import CellType, MemberDescriptorType
+from typing import Any, NamedTuple
+
+from gradrules.core.reachable import MISSING
+from gradrules.errors import Site
+from gradrules.program.outside import contents
+
+Loader = Callable[[Any, Any], object]
+
+
+class Care(enum.IntEnum):
+    """What a replay does about a read."""
+
+    SPREAD = 0  # it compares now and then
+    WATCHED = 1  # it compares, and warns
+    FOLLOWED = 2  # it takes the new value, or traces again
+
+
+def attribute(holder: object, name: str) -> object:
+    """What is stored under a name, without running any code. MISSING for a method or property."""
+    found: Any = inspect.getattr_static(holder, name, MISSING)
+    if type(found) is MemberDescriptorType or type(found).__name__ == "_tuplegetter":
+        return MISSING if isinstance(holder, type) else getattr(holder, name, MISSING)
+    is_own = name in getattr(holder, "__dict__", ()) and not isinstance(holder, type)
+    return MISSING if hasattr(type(found), "__get__") and not is_own else found
+
+
+def item(holder: Any, key: Any) -> object:
+    if isinstance(holder, (list, tuple)):
+        base: Any = list if isinstance(holder, list) else tuple
+        length = base.__len__(holder)
+        return base.__getitem__(holder, key) if -length <= key < length else MISSING
+    return dict.get(holder, key, MISSING) if isinstance(holder, dict) else holder.get(key, MISSING)
+
+
+def keys(holder: Any, _: None) -> object:
+    """A container's form: its keys, or for a sequence their number."""
+    if isinstance(holder, (list, tuple)):
+        return contents.count(holder)
+    return tuple(dict.keys(holder) if isinstance(holder, dict) else holder.keys())
+
+
+def itself(holder: object, _: None) -> object:
+    return holder
+
+
+def argument(objects: Sequence[object], position: int) -> object:
+    return objects[position]
+
+
+_KINDS: dict[Loader, int] = {attribute: 1, keys: 2, itself: 3}  # a dict's variables are its items
+
+
+class Place(NamedTuple):
+    """Where a value is found: `loader(holder, key)`."""
+
+    loader: Loader
+    holder: Any
+    key: Any
+
+    @property
+    def identity(self) -> tuple[int, object]:
+        is_cell = type(self.holder) is CellType
+        return id(self.holder), None if is_cell else (_KINDS.get(self.loader), self.key)
+
+    def load(self) -> object:
+        return self.loader(self.holder, self.key)
+
+
+@dataclass(eq=False, slots=True)
+class Read:
+    name: str  # as in `self.layers[0].scale`
+    site: Site
+    place: Place
+    parent: Read | None  # what gave the holder. A replay may then find another one there
+    care: Care
+    follows: bool  # whatever is read through it is followed
+    value: Any
+    shown: Any  # what the function got: the value, an input's box, or an earlier trace's copy
+    kept: Any = None  # a copy, if its contents matter
+    same_as: Read | None = None  # the read that first gave this object
+    is_input: bool = False
+    is_fixed: bool = False  # this very object, or these contents, went into the trace
+    is_pinned: bool = False  # the trace depends on which object it is
+    is_opened: bool = False  # a container whose items were seen being taken
+    is_unseen: bool = False  # it is only known that code which is not followed could read it
+    is_earlier: bool = False  # the value is not the present one, but what an earlier trace read
+
+    def raise_care(self, care: Care) -> None:
+        """A replay must get to this value first, so whatever leads to it needs as much."""
+        read: Read | None = self
+        while read is not None and read.care < care:
+            read.care = care
+            if read.same_as is not None:
+                read.same_as.raise_care(care)
+            read = read.parent
+
+    def is_current(self) -> bool:
+        now = self.place.load()
+        if self.kept is None:
+            return contents.same(now, self.value)
+        return bool(contents.comparison(self.value)(now, self.kept))
+
+    def is_like(self, other: Read) -> bool:
+        """Whether two traces got the same from one place."""
+        if self.kept is not None and other.kept is not None:
+            return bool(contents.comparison(self.value)(self.kept, other.kept))
+        is_open = not (self.is_fixed and other.is_fixed) and type(self.value) is type(other.value)
+        return is_open or contents.same(self.value, other.value)

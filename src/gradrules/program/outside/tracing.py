@@ -1,0 +1,316 @@
+"""All that one trace does outside of its inputs: reads, and with them writes and draws."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.arrays.views import was_written
+from gradrules.core.containers import flatten
+from gradrules.core.levels import Box, recording_trace
+from gradrules.core.reachable import MISSING, Reachable, instance_dict
+from gradrules.core.values import Function, Plain
+from gradrules.dispatch.lookup import RuleSet
+from gradrules.errors import Site, user_site
+from gradrules.program.ir import Var, is_traceable
+from gradrules.program.outside import contents, unseen
+from gradrules.program.outside.draws import (
+    Draw,
+    global_generators,
+    same_state,
+    set_state,
+    state_of,
+)
+from gradrules.program.outside.reader import Reader
+from gradrules.program.outside.reads import Care, Loader, Place, Read, attribute, item, keys
+from gradrules.program.outside.writes import Assignment, Effect, Template, put
+from gradrules.program.tracer import Tracer
+
+
+class CopiesDiverged(Exception):
+    """The function wrote to the copy of an array that it also reaches in another way."""
+
+
+class Outside(Reader):
+    def __init__(
+        self, tracer: Tracer, follows: bool, earlier: Iterable[Read], promoted: set[str] | None
+    ) -> None:
+        super().__init__(tracer, follows, earlier, promoted)
+        self.assignments: dict[object, Assignment] = {}
+        self.effects: list[Effect] = []
+        self.holders: dict[Read, int] = {}  # that effects go to
+        self.generators: list[Read] = []  # that a replay draws from
+        self.draws: list[Draw] = []
+        self.drawn: list[Var] = []
+        self.frozen: dict[Site, str] = {}  # the draws that a replay does not make again
+        self.obstacle = ""  # why no replay could do what this call did
+        self.arguments: dict[int, Plain] = {}  # the arrays among them, by the ids of their boxes
+        self.identities: list[tuple[Var, Read, bool]] = []  # `argument is outside`, and the answer
+        self.wants_rules = False  # the user asked for overdub
+        self._states: dict[Read, list[object]] = {}  # of a generator: at first, and as last seen
+        self._seeded: set[Read] = set()
+        self._filled: set[Read] = set()  # arrays and empty variables that got traced values
+        tracer.outside = self
+        for name, generator in global_generators().items():
+            self.root(generator, name)
+
+    def met(self, read: Read) -> None:
+        if contents.is_generator(read.value):
+            self._states[read] = [state_of(read.value)] * 2
+        elif contents.is_iterator(read.value) and not contents.is_record(read.value):
+            self._advances(read, "takes items from the iterator", read.site)
+
+    def _obstruct(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
+    def _advances(self, read: Read, doing: str, site: Site) -> None:
+        if read.follows:
+            self._obstruct(f"at {site} it {doing} {read.name}")
+        elif read not in self._seeded:
+            self.frozen.setdefault(site, f"{doing} {read.name}")
+
+    def draw(
+        self, read: Read, method: Function, args: Sequence[object], kwargs: dict[str, object]
+    ) -> Any:
+        """A call of a generator's method, on plain values."""
+        self.check_generators()
+        draw = Draw.of(len(self.generators), method, args, kwargs) if read.follows else None
+        result = method(read.value, *args, **kwargs)
+        self._states[read][1] = state_of(read.value)
+        is_seeding = method.__name__ in ("seed", "set_state", "setstate")
+        if method.__name__ in ("get_state", "getstate") or (is_seeding and draw is None):
+            self._seeded.update([read] if is_seeding and any(x is not None for x in args) else [])
+        elif draw is None or self.promoted is None or "out" in kwargs:
+            self._advances(read, "draws from", user_site())
+        elif not (is_seeding or is_traceable(result)) or not _holds_numbers((args, kwargs)):
+            self._advances(read, "shuffles or picks objects with", user_site())
+        else:
+            self.generators.append(read)
+            self.draws.append(draw)
+            if not is_seeding:
+                self.drawn.append((result := self.tracer.input(result))._node)
+        return result
+
+    def check_generators(self, excused: bool = False) -> None:
+        """Find the draws that were not seen. Those of code that is called afresh are `excused`."""
+        for read, states in self._states.items():
+            if not same_state(now := state_of(read.value), states[1]):
+                states[1] = now
+                if not excused:
+                    self._advances(read, "has code that is not followed draw from", read.site)
+
+    def follow_as_it_is(self, function: object, arguments: Iterable[object]) -> None:
+        unseen.run_as_it_is(self, function, arguments)
+
+    def assignment(self, place: Place, parent: Read | None) -> Assignment | None:
+        """Hear that the function may store to a place. None if that is its own."""
+        if (found := self.assignments.get(place.identity)) is None:
+            if id(place.holder) in self.born:
+                return None
+            follows = parent.follows if parent else id(place.holder) in self.followed_cells
+            found = Assignment(place, parent, place.load(), follows or self.follows)
+            self.assignments[place.identity] = found
+        return found
+
+    def storing(self, place: Place, parent: Read | None) -> None:
+        if (assignment := self.assignment(place, parent)) is not None:
+            assignment.is_counter &= assignment.phase is not None
+            assignment.is_done, assignment.phase = True, None
+
+    def updating(self, place: Place, parent: Read | None, counts: bool) -> None:
+        """The start of an augmented assignment, which with `counts` adds a fixed integer."""
+        assignment = self.assignment(place, parent)
+        if assignment is None or place.identity in self.reads:
+            return
+        if assignment.is_counter or not assignment.is_done:
+            value = place.load()
+            is_number = contents.is_atom(value) or (isinstance(value, Box) and not value.shape)
+            is_free = (counts and type(value) is int) or (is_number and not assignment.is_followed)
+            assignment.is_counter, assignment.phase = is_free, "loading" if is_free else None
+            if assignment.is_done and not is_free:
+                self._read_counter(assignment)
+
+    def is_own(self, place: Place, parent: Read | None, value: object) -> bool:
+        if (assignment := self.assignments.get(place.identity)) is None:
+            return super().is_own(place, parent, value)
+        if assignment.phase == "loading":
+            assignment.phase = "storing"
+            return True
+        if assignment.is_counter and assignment.is_done:
+            self._read_counter(assignment)
+        assignment.is_counter = False
+        return assignment.is_done or value is not assignment.old
+
+    def _read_counter(self, assignment: Assignment) -> None:
+        place, parent = assignment.place, assignment.parent
+        name = str(place.key) if parent is None else f"{parent.name}.{place.key}"
+        name = f"{parent.name}[{place.key!r}]" if parent and place.loader is item else name
+        self.add(name, place, assignment.old, parent, None).is_unseen = False
+
+    def finish(self, result: object, as_seen: Callable[[object], object]) -> list[object]:
+        """When the function has returned. Gives the values that its effects need."""
+        unseen.hand_over(self, [result], deep=False)
+        self.check_generators()
+        outputs: list[object] = []
+        for action, holder, place, value in list(self._changes()):
+            self._add_effect(action, holder, place, self.template(as_seen(value), outputs))
+        for read, (items, _) in list(self.before.items()):
+            if items is not None and not read.is_opened:
+                self.fix(read, deep=True)
+        for read in list(self.known.values()):
+            if contents.is_table(read.value) and not read.is_opened:
+                self.fix(read, deep=False)
+        for read in self.reads.values():
+            is_array, is_empty = isinstance(read.value, np.ndarray), read.value is None
+            if is_array or is_empty or read.value is MISSING:
+                now = as_seen(read.value if is_array else read.place.load())
+                if any(isinstance(leaf, Box) for leaf in flatten(now)[0]):
+                    self._filled.add(read)
+        unseen.hand_over(self, [], deep=True)
+        self._fill_arrays(outputs)
+        return outputs
+
+    def template(self, value: object, outputs: list[object]) -> Template:
+        unseen.hand_over(self, [value], deep=False)
+        for leaf in flatten(value)[0]:
+            is_lasting = id(leaf) in self.known or contents.is_atom(leaf) or leaf is MISSING
+            if not (is_lasting or isinstance(leaf, Box) or type(leaf) is np.ndarray):
+                self._obstruct(f"it stores a new {type(leaf).__name__}")
+        return Template.of(value, outputs)
+
+    def _changes(self) -> Iterator[tuple[str, Read | None, Place, object]]:
+        """Each change that is followed: what is done, through which read, where, and with what."""
+        for read in [read for read in self.before if read.follows]:
+            for place, old in self._differing(read):  # made by other means than an assignment
+                if place.identity in self.assignments:
+                    continue
+                if isinstance(place.holder, list) and old is not MISSING:
+                    self._obstruct(f"it reorders or shortens the list {read.name}")
+                action = "append" if isinstance(place.holder, list) else "store"
+                yield action, read, place, place.load()
+        for each in self.assignments.values():
+            now: Any = each.place.load()
+            if each.is_followed and (each.is_done or now is not each.old):
+                action, value = ("add", now - each.old) if each.is_counter else ("store", now)
+                is_found = each.parent is not None and each.parent.value is each.place.holder
+                yield action, each.parent if is_found else None, each.place, value
+
+    def _add_effect(self, action: Any, holder: Read | None, place: Place, value: Template) -> None:
+        position = None
+        if holder is not None:
+            holder.raise_care(Care.FOLLOWED)
+            position = self.holders.setdefault(holder, len(self.holders))
+        self.effects.append(Effect(action, position, place, value))
+
+    def _differing(self, read: Read) -> Iterator[tuple[Place, object]]:
+        """The places in a holder that have changed, with what they held."""
+        holder, (items, attributes) = read.value, self.before[read]
+        pairs: list[tuple[Loader, dict[Any, object], dict[Any, object]]] = [
+            (item, _by_key(items), _by_key(None if items is None else contents.items_of(holder))),
+            (attribute, attributes, instance_dict(holder) or {}),
+        ]
+        for loader, old, new in pairs:
+            for key in old | new:
+                if old.get(key, MISSING) is not new.get(key, MISSING):
+                    if loader is attribute or isinstance(holder, (list, dict)):
+                        yield Place(loader, holder, key), old.get(key, MISSING)
+
+    def _fill_arrays(self, outputs: list[object]) -> None:
+        """The function wrote to copies of the arrays that are inputs."""
+        written = [read for read, box in self.boxes.items() if was_written(box)]
+        if written:
+            ruled = [op for op in self.tracer.consulted if isinstance(op.rules, RuleSet)]
+            code = [[op.function, *[rule.function for rule in op.rules.rules]] for op in ruled]  # type: ignore[union-attr]
+            reached = Reachable(code).arrays + list(self.arguments.values())
+        for read in written:
+            others = [r.value for r in self.reads.values() if (r.same_as or r) is not read]
+            arrays = [*reached, *[each for each in others if isinstance(each, np.ndarray)]]
+            if read.is_fixed or any(np.may_share_memory(read.value, each) for each in arrays):
+                raise CopiesDiverged
+            self._add_effect("fill", read, read.place, Template.of(self.boxes[read], outputs))
+
+    def settle(self) -> set[str]:
+        """When the trace has ended: judge what the function itself changed of what it read.
+
+        Returns the names of its work arrays, which the next trace is to follow.
+        """
+        work = set()
+        for read in list(self.reads.values()):
+            if read.is_earlier or read.same_as or not read.is_fixed:
+                continue
+            if contents.is_data(read.value):
+                if read in self._filled or not _has_same_contents(read):
+                    work.update(self._settle_data(read))
+            elif not read.is_current():
+                self._settle_variable(read)
+        return work
+
+    def _settle_data(self, read: Read) -> list[str]:
+        if read.follows or read.name in (self.promoted or ()):
+            self._obstruct(f"it writes into {read.name} in a way that is not seen")
+        elif type(read.value) is np.ndarray and not read.is_unseen:
+            read.raise_care(Care.FOLLOWED)
+            return [read.name]
+        elif isinstance(read.value, set) and read.kept <= read.value:
+            read.kept, read.is_fixed = None, False
+        return []
+
+    def _settle_variable(self, read: Read) -> None:
+        now, old = read.place.load(), read.value
+        if read.follows:
+            if read.is_unseen and read.parent is None:
+                self._obstruct(f"code that is not followed assigns {read.name}")
+            return
+        is_cache = (old is None or old is MISSING) and read not in self._filled
+        is_grown = isinstance(read.kept, dict) and read.kept.items() <= old.items()
+        is_grown |= read.place.loader is keys and type(now) is tuple and now[: len(old)] == old
+        is_count = read.is_unseen and (type(old) is int or type(read.kept) is list)
+        if is_cache or is_grown or is_count:
+            if read.kept is None:
+                del self.reads[read.place.identity]
+            read.kept, read.is_fixed = None, False
+
+    def undo(self) -> None:
+        """Put back what the function changed, so that it can be traced again in another way."""
+        for each in self.assignments.values():
+            if not isinstance(each.place.holder, list):
+                put(each.place, each.old)
+        for read, (items, _) in self.before.items():
+            if isinstance(read.value, list):
+                list.__init__(read.value, items)
+            for place, old in list(self._differing(read)):
+                put(place, old)
+        for read, states in self._states.items():
+            set_state(read.value, states[0])
+        for read in self.reads.values():
+            if type(read.kept) is np.ndarray and not read.is_earlier:
+                if not _has_same_contents(read):
+                    read.value[...] = read.kept
+
+
+def _has_same_contents(read: Read) -> bool:
+    return bool(contents.comparison(read.value)(read.value, read.kept))
+
+
+def _by_key(items: Any) -> dict[object, object]:
+    return items if type(items) is dict else dict(enumerate(items or ()))
+
+
+def _holds_numbers(value: object) -> bool:
+    leaves = flatten(value)[0]
+    return all(contents.is_atom(x) or isinstance(x, (np.ndarray, type, np.dtype)) for x in leaves)
+
+
+def current() -> Outside | None:
+    """That of the `prepare` which this thread is in, unless it is inside a sealed call."""
+    return getattr(recording_trace(), "outside", None)
+
+
+def drawn(method: Function, generator: object, /, *args: object, **kwargs: object) -> Any:
+    """`method(generator, ...)`, as a draw that a replay may make again."""
+    outside = current()
+    if outside is None or (read := outside.known.get(id(generator))) is None:
+        return method(generator, *args, **kwargs)
+    return outside.draw(read, method, args, kwargs)
