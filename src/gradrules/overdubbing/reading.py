@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import FunctionType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -97,25 +98,18 @@ def imported(scope: dict[str, Any], module: str, *names: str) -> None:
         outside.attribute(holder, found, name, seen=False)
 
 
-def _place(owner: Any, key: object, is_attribute: bool) -> Place | None:
-    if is_attribute and isinstance(owner, type(sys)):
+def _place(owner: Any, key: Any, is_attribute: bool) -> Place | None:
+    """Where an assignment stores. None if code decides that, which then reports for itself."""
+    if is_attribute and type(owner) is ModuleType:
         return Place(load, vars(owner), key)
     if is_attribute:
-        member = next((vars(b)[key] for b in type(owner).__mro__ if key in vars(b)), None)
-        is_computed = hasattr(type(member), "__set__") and attribute(owner, key) is MISSING  # type: ignore[arg-type]
-        is_custom = type(type(owner).__setattr__) is FunctionType
-        return (
-            None
-            if is_custom or (is_computed and not _is_slot(member))
-            else Place(attribute, owner, key)
-        )
+        member = inspect.getattr_static(type(owner), key, None)
+        has_setter = hasattr(type(member), "__set__") and type(member) is not MemberDescriptorType
+        is_plain = not has_setter and not inspect.isfunction(type(owner).__setattr__)
+        return Place(attribute, owner, key) if is_plain else None
     if type(owner) is list and type(key) is int:
         return Place(item, owner, key + len(owner) * (key < 0))
     return Place(item, owner, key) if _has_plain_items(owner) and _is_key(owner, key) else None
-
-
-def _is_slot(member: object) -> bool:
-    return type(member).__name__ == "member_descriptor"
 
 
 def _has_plain_items(container: object) -> bool:
@@ -173,7 +167,7 @@ def _container_method(outside: Outside, holder: Read, container: Any, name: str)
     if name in _NOT_READING:
         holder.is_opened = True
     elif not isinstance(container, Mapping) or not _has_plain_items(container):
-        outside.fix(holder, deep=False) if name[:2] != "__" else None
+        outside.fix(holder, deep=False)
     elif name == "get":
         return lambda key, default=None, /: _get(container, key, default)
     elif name == "setdefault":

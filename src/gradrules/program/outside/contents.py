@@ -162,9 +162,13 @@ def same(value: Any, kept: Any) -> bool:
         return bool(value.equals(kept)) and _same_labels(value, kept)
     if is_sparse(value):
         return value.shape == kept.shape and all(map(same, _entries(value), _entries(kept)))
-    if kind in (MethodType, BuiltinFunctionType) or kind.__hash__ not in (None, object.__hash__):
+    if kind in (MethodType, BuiltinFunctionType) or _is_hashed_by_value(kind):
         return (value == kept) is True
     return False
+
+
+def _is_hashed_by_value(kind: Any) -> bool:
+    return kind.__hash__ is not None and kind.__hash__ is not object.__hash__
 
 
 def same_items(container: Any, kept: Any) -> bool:
