@@ -1,68 +1,69 @@
-"""What rewritten code reports to `prepare`, of what it reads and writes outside of itself."""
+"""What rewritten code reports to `prepare`, of what it reads and writes outside of itself.
+
+Only the thread that is tracing reports. What a worker reads is found from the function it is given.
+"""
 
 from __future__ import annotations
 
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from gradrules.core.levels import Box, this_thread
+from gradrules.core.levels import Box
 from gradrules.core.ownership import is_users_module
 from gradrules.core.reachable import MISSING, load
 from gradrules.overdubbing.syntax import in_runtime
-from gradrules.program.outside import contents, tracing, unseen
+from gradrules.program.outside import contents, unseen
 from gradrules.program.outside.reads import Place, Read, attribute, item
-from gradrules.program.outside.tracing import Outside
+from gradrules.program.outside.tracing import Outside, current
+from gradrules.tracked import TrackedArray, TrackedScalar
 
 readers: list[Outside] = in_runtime([], "readers")  # of all threads
 _NOT_READING = {"append", "extend", "insert", "update", "clear"}
+_NO_HOLDERS = {float, int, bool, str, np.float64, np.ndarray, TrackedArray, TrackedScalar}
 
 
-def _reader() -> tuple[Outside | None, bool]:
-    """With whether it may give boxes. A thread with no traces may be a worker, or a stranger."""
-    if this_thread.traces:
-        return tracing.current(), True
-    return next(iter(readers[-1:]), None), False
+def _holder(value: object) -> tuple[Outside, Read] | None:
+    """If a value is outside, who knows it and by which read."""
+    if type(value) in _NO_HOLDERS or value is np or (outside := current()) is None:
+        return None
+    return None if (read := outside.holder(value)) is None else (outside, read)
 
 
-def _holder(value: object) -> tuple[Any, Read | None, bool]:
-    if type(value) in contents.FLOATS or issubclass(type(value), Box):
-        return None, None, False
-    outside, seen = _reader()
-    return outside, None if outside is None else outside.holder(value), seen
+def is_outside(value: object) -> bool:
+    return _holder(value) is not None
 
 
-def _variables(names: FunctionType) -> list[Place]:
+def _variables(names: FunctionType) -> Iterator[tuple[Outside, Place]]:
     """Those that a lambda mentions."""
-    code = names.__code__
-    if not is_users_module(names.__globals__.get("__name__")):
-        return []
-    cells = zip(names.__closure__ or (), code.co_freevars, strict=True)
-    scope = names.__globals__
-    return [Place(load, *pair) for pair in (*cells, *[(scope, name) for name in code.co_names])]
+    code, scope, outside = names.__code__, names.__globals__, current()
+    if outside is not None and is_users_module(scope.get("__name__")):
+        for cell, name in zip(names.__closure__ or (), code.co_freevars, strict=True):
+            if id(cell) not in outside.born:
+                yield outside, Place(load, cell, name)
+        for name in code.co_names:
+            if name in scope:
+                yield outside, Place(load, scope, name)
 
 
 @in_runtime
 def variable(value: object, name: FunctionType) -> object:
     """A load of a variable that is not local."""
-    outside, seen = _reader()
-    if outside is None or value is np:
-        return value
-    for place in _variables(name):
-        if (found := outside.variable(place.key, place, seen)) is not MISSING and seen:
-            return found
+    if type(value) is not ModuleType:
+        for outside, place in _variables(name):
+            return outside.variable(place.key, place)
     return value
 
 
 @in_runtime
 def born(names: FunctionType) -> bool:
     """The start of a function whose inner functions use these variables of it."""
-    if (outside := _reader()[0]) is not None:
+    if (outside := current()) is not None:
         outside.born.update({id(cell): cell for cell in names.__closure__ or ()})
     return True
 
@@ -70,32 +71,29 @@ def born(names: FunctionType) -> bool:
 @in_runtime
 def declaring(names: FunctionType) -> None:
     """A `global` or `nonlocal` statement."""
-    if (outside := _reader()[0]) is not None:
-        for place in _variables(names):
-            outside.assignment(place, None)
+    for outside, place in _variables(names):
+        outside.assignment(place, None)
 
 
 @in_runtime
 def assigned(names: FunctionType) -> None:
-    if (outside := _reader()[0]) is not None:
-        for place in _variables(names):
-            outside.storing(place, None)
+    for outside, place in _variables(names):
+        outside.storing(place, None)
 
 
 @in_runtime
 def updating_variable(name: FunctionType, counts: bool) -> None:
-    if (outside := _reader()[0]) is not None:
-        for place in _variables(name):
-            outside.updating(place, None, counts)
+    for outside, place in _variables(name):
+        outside.updating(place, None, counts)
 
 
 @in_runtime
 def imported(scope: dict[str, Any], module: str, *names: str) -> None:
     """After `from module import names`."""
-    found = sys.modules.get(importlib.util.resolve_name(module, scope.get("__package__")))
-    outside, holder, _ = _holder(found)
-    for name in names if holder is not None else ():
-        outside.attribute(holder, found, name, seen=False)
+    source = sys.modules.get(importlib.util.resolve_name(module, scope.get("__package__")))
+    if found := _holder(source):
+        for name in names:
+            found[0].attribute(found[1], source, name, seen=False)
 
 
 def _place(owner: Any, key: Any, is_attribute: bool) -> Place | None:
@@ -128,116 +126,96 @@ def _is_key(container: object, key: object) -> bool:
 
 
 def storing(owner: object, key: object, is_attribute: bool) -> None:
-    outside, holder, _ = _holder(owner)
-    if holder is not None and (place := _place(owner, key, is_attribute)) is not None:
+    if (found := _holder(owner)) and (place := _place(owner, key, is_attribute)) is not None:
+        outside, holder = found
         holder.is_opened = True
         outside.storing(place, holder)
 
 
 def updating(owner: object, key: object, is_attribute: bool, counts: bool) -> None:
-    outside, holder, _ = _holder(owner)
-    if holder is not None and (place := _place(owner, key, is_attribute)) is not None:
-        outside.updating(place, holder, counts)
-
-
-def is_outside(value: object) -> bool:
-    return type(value) is not np.ndarray and _holder(value)[1] is not None
+    if (found := _holder(owner)) and (place := _place(owner, key, is_attribute)) is not None:
+        found[0].updating(place, found[1], counts)
 
 
 def attribute_of(owner: Any, name: str) -> object:
     """What stands for an attribute of an outside object. MISSING leaves the lookup to Python."""
-    outside, holder, seen = _holder(owner)
-    if holder is None:
+    if not (found := _holder(owner)):
         return MISSING
-    if contents.is_container(owner) and any(hasattr(base, name) for base in (dict, list)):
-        return _container_method(outside, holder, owner, name)
+    outside, holder = found
     if name == "__dict__":
         outside.fix(holder, deep=True)
+    elif contents.is_container(owner) and (hasattr(dict, name) or hasattr(list, name)):
+        return MISSING if name == "__class__" else _container_method(outside, holder, owner, name)
     elif holder in outside.before or type(owner) is FunctionType or contents.is_namespace(owner):
-        found = outside.attribute(holder, owner, name, seen)
-        return found if seen else MISSING
-    elif contents.is_table(owner) and seen:
-        if (found := outside.attribute(holder, owner, name)) is MISSING:
+        return outside.attribute(holder, owner, name)
+    elif contents.is_table(owner):
+        if (column := outside.attribute(holder, owner, name)) is MISSING:
             outside.fix(holder, deep=False)
-        return found  # type: ignore[no-any-return]
+        return column
     return MISSING
 
 
 def _container_method(outside: Outside, holder: Read, container: Any, name: str) -> object:
+    is_dict = isinstance(container, Mapping) and _has_plain_items(container)
     if name in _NOT_READING:
         holder.is_opened = True
-    elif not isinstance(container, Mapping) or not _has_plain_items(container):
-        outside.fix(holder, deep=False)
-    elif name == "get":
-        return lambda key, default=None, /: _get(container, key, default)
-    elif name == "setdefault":
-        return lambda key, default=None, /: _get(container, key, None, default)
-    elif name == "keys":
-        outside.form(holder)
-        holder.is_opened = True
-    elif name in ("values", "items") and outside.is_itemised(holder):
-        outside.form(holder)
-        return getattr({key: _get(container, key, None) for key in container}, name)
+    elif is_dict and name == "get":
+        return lambda key, default=None, /: _get(container, key, container.get, default)
+    elif is_dict and name == "setdefault":
+        return lambda key, default=None, /: _get(container, key, container.setdefault, default)
+    elif is_dict and name == "keys":
+        items_of(container)
+    elif is_dict and name in ("values", "items") and outside.is_itemised(holder):
+        return getattr(
+            {key: _get(container, key, container.get) for key in items_of(container)}, name
+        )
     else:
         outside.fix(holder, deep=False)
     return MISSING
 
 
-def _get(container: Any, key: object, default: object, *stored: object) -> object:
-    if (found := item_of(container, key)) is not MISSING:
-        return found
-    return container.setdefault(key, *stored) if stored else container.get(key, default)
+def _get(container: object, key: object, method: Any, *default: object) -> object:
+    return method(key, *default) if (found := item_of(container, key)) is MISSING else found
 
 
-def item_of(container: Any, key: object) -> object:
+def item_of(container: Any, key: Any) -> object:
     """What stands for an item of an outside container. MISSING leaves the lookup to Python."""
-    if not contents.is_atom(key):
+    if type(key) not in _NO_HOLDERS:
         handed(key)
-    outside, holder, seen = _holder(container)
-    if holder is None:
+    if not (found := _holder(container)):
         return MISSING
-    is_column = contents.is_table(container) and contents.is_atom(key) and seen
-    if (is_column and key in container.columns and container.columns.is_unique) or (
-        _has_plain_items(container) and _is_key(container, key)
-    ):
-        is_long = contents.count(container) > contents.MANY and not isinstance(container, Mapping)
-        if not is_long or outside.is_itemised(holder):
-            key = (
-                key
-                if isinstance(container, Mapping) or is_column
-                else _position(outside, holder, key)
-            )
-            found = outside.item(holder, container, key, seen)
-            return found if seen else MISSING
-    if type(key) is slice and type(container) in (list, tuple):
+    outside, holder = found
+    if contents.is_table(container):
+        if contents.is_atom(key) and key in container.columns and container.columns.is_unique:
+            return outside.item(holder, container, key)
+    elif not contents.is_container(container):
+        return MISSING
+    elif type(key) is slice and type(container) in (list, tuple):
         return type(container)(items_of(container))[key]
-    if contents.is_container(container) or contents.is_table(container):
-        outside.fix(holder, deep=False)
+    elif _has_plain_items(container) and _is_key(container, key):
+        if isinstance(container, Mapping):
+            return outside.item(holder, container, key)
+        if len(container) <= contents.MANY or outside.is_itemised(holder):
+            if key < 0:
+                outside.form(holder)
+                key = key + len(container) if -key <= len(container) else key
+            return outside.item(holder, container, int(key))
+    outside.fix(holder, deep=False)
     return MISSING
-
-
-def _position(outside: Outside, holder: Read, index: Any) -> int:
-    if index >= 0:
-        return int(index)
-    outside.form(holder)
-    return int(index) + len(holder.value) if -index <= len(holder.value) else int(index)
 
 
 def items_of(container: Any) -> Any:
     """What to iterate over in place of a value."""
-    outside, holder, seen = _holder(container)
-    if holder is None or not (contents.is_container(container) or contents.is_table(container)):
+    found = _holder(container)
+    if not found or not (contents.is_container(container) or contents.is_table(container)):
         return container
-    if isinstance(container, Mapping) and _has_plain_items(container):
-        outside.form(holder)
-        holder.is_opened = True
-    elif seen and _has_plain_items(container) and outside.is_itemised(holder):
-        outside.form(holder)
-        holder.is_opened = True
-        return _each_item(container)
-    else:
+    (outside, holder), is_mapping = found, isinstance(container, Mapping)
+    if not _has_plain_items(container) or not (is_mapping or outside.is_itemised(holder)):
         outside.fix(holder, deep=False)
-    return container
+        return container
+    outside.form(holder)
+    holder.is_opened = True
+    return container if is_mapping else _each_item(container)
 
 
 def _each_item(sequence: Any) -> Iterator[object]:
@@ -247,11 +225,11 @@ def _each_item(sequence: Any) -> Iterator[object]:
 
 def measured(container: object) -> None:
     """The function looks at how long a value is."""
-    outside, holder, _ = _holder(container)
-    if holder is not None and contents.is_container(container):
-        outside.form(holder)
-    elif holder is not None and contents.is_table(container):
-        outside.fix(holder, deep=False)
+    if found := _holder(container):
+        if contents.is_container(container):
+            found[0].form(found[1])
+        elif contents.is_table(container):
+            found[0].fix(found[1], deep=False)
 
 
 class _Keys:
@@ -274,23 +252,22 @@ def searched(container: object) -> object:
 @in_runtime
 def handed(value: Any, deep: bool = False) -> Any:
     """A value is used in a way that nothing reports."""
-    if readers and (outside := _reader()[0]) is not None:
+    if readers and (outside := current()) is not None:
         unseen.hand_over(outside, (value,), deep)
     return value
 
 
-def compared(values: Iterable[Any]) -> list[object]:
-    """The operands of `is`, with the arrays themselves for their boxes where those are outside."""
-    outside, values = _reader()[0], list(values)
-    if outside is None:
-        return values
-    found = [outside.known.get(id(value)) for value in values]
-    for value, mine, other in zip(values, found, found[::-1], strict=True):
-        given = outside.arguments.get(id(value))
-        if given is not None and other is not None and type(other.value) is np.ndarray:
-            other.is_pinned = True
-            outside.identities.append((value._node, other, given is other.value))
-            return [given, other.value]
-        if mine is not None and (other is not None or not contents.is_data(mine.value)):
-            mine.is_pinned = mine.follows
-    return values
+def compared(a: Any, b: Any) -> tuple[object, object]:
+    """What to give to `is`. An argument's box stands for an array that may be outside too."""
+    if (outside := current()) is None:
+        return a, b
+    for mine, other in ((a, b), (b, a)):
+        if (read := outside.known.get(id(other))) is None:
+            continue
+        is_array = type(read.value) is np.ndarray
+        if is_array and (given := outside.arguments.get(id(mine))) is not None:
+            read.is_pinned = True
+            outside.identities.append((mine._node, read, given is read.value))
+            return given, read.value
+        read.is_pinned |= read.follows and (id(mine) in outside.known or not is_array)
+    return a, b

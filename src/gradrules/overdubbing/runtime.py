@@ -101,7 +101,7 @@ def tested(value: Any) -> Any:
 def is_same(a: object, b: object) -> bool:
     """An array and its twin are one object to `is`."""
     if readers:
-        a, b = reading.compared((a, b))
+        a, b = reading.compared(a, b)
     return used(a) is used(b)
 
 

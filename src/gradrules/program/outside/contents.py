@@ -130,7 +130,9 @@ def is_table(value: object) -> TypeGuard[Any]:
 
 
 def is_data(value: object) -> bool:
-    """Whether it holds numbers that can change in place."""
+    """Whether it holds numbers that can change in place. A file that is only read cannot."""
+    if type(value) is np.memmap and value.mode == "r":
+        return False
     return issubclass(type(value), (np.ndarray, *_BAGS)) or is_sparse(value) or has_labels(value)
 
 

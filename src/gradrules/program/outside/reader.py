@@ -51,6 +51,7 @@ class Reader:
         self.followed_cells: set[int] = set()
         self.earlier = {r.place.identity: r for r in earlier if r.care is not Care.FOLLOWED}
         self.functions_handed: list[object] = []  # to code that may call them unseen
+        self._only_atoms: dict[Read, bool] = {}
         self._fixed: dict[Read, int] = {}  # and whether deeply
 
     def root(self, value: object, name: str, follows: bool | None = None) -> Read:
@@ -236,9 +237,10 @@ class Reader:
     def is_itemised(self, holder: Read) -> bool:
         """Whether reading a container's items one by one is worth it."""
         items = self.before[holder][0]
-        if not all(map(contents.is_atom, items.values() if type(items) is dict else items)):
-            return True
-        return holder.follows and len(items) <= contents.MANY
+        if holder not in self._only_atoms:
+            values = items.values() if type(items) is dict else items
+            self._only_atoms[holder] = all(map(contents.is_atom, values))
+        return not self._only_atoms[holder] or (holder.follows and len(items) <= contents.MANY)
 
     def fix(self, first: Read, deep: bool) -> None:
         """With `deep`, also the attributes of the objects that it holds."""
@@ -295,7 +297,7 @@ def fixed_parts(value: Any) -> list[tuple[str, object]]:
 
 def _is_of_library(value: object) -> bool:
     is_array_library = package_of(type(value)) in ("numpy", "scipy")
-    return is_array_library and not contents.is_generator(value)
+    return is_array_library and not (contents.is_generator(value) or type(value) is np.memmap)
 
 
 def _data_attributes(value: object) -> list[str]:
