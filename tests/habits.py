@@ -23,11 +23,11 @@ def assert_as_plain(function, x):
     def f(x):
         return total(function(x * 1.0))
 
-    both = gr.value_and_gradient(f)
+    both, followed = gr.value_and_gradient(f), gr.value_and_gradient(gr.overdub(f))
     prepared, prepared_both = gr.prepare(f, engine="numpy"), gr.prepare(both, engine="numpy")
     for point in (x, x * 1.07, x[::-1] * 0.93):
         expected = central_differences(f, point)
         assert_close(prepared(point), f(point))
-        for value, gradient in (both(point), prepared_both(point)):
+        for value, gradient in (both(point), followed(point), prepared_both(point)):
             assert_close(value, f(point))
             assert_close(gradient, expected, 1e-8)

@@ -61,7 +61,7 @@ MODULES = {
         "Sparse": "inner=None, pattern=None",
         # Transformations
         "overdub": "_, /",
-        "prepare": "_, /, *, engine='auto', passes=None",
+        "prepare": "_, /, *, engine='auto', passes=None, changes='warn'",
         "export_c": "_, /, *_, name, directory='.'",
         "interpret": "f, handler",
         "trace": "_, /, *_, **_",

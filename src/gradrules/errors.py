@@ -1,5 +1,6 @@
 """The errors, and how they find the user's line."""
 
+import dis
 import functools
 import os
 import re
@@ -13,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 PACKAGE = __name__.partition(".")[0]
 RUNTIME = f"{PACKAGE}._runtime"  # the module of the helpers that rewritten code calls
 _STANDARD = os.path.dirname(os.__file__)
+_RAISE = dis.opmap["RAISE_VARARGS"]
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _NOT_THE_USERS = {PACKAGE, "numpy", "scipy", "pandas", "wrapt", "copy", "contextlib"}
 
@@ -147,6 +149,14 @@ def overdub_advice(error: BaseException | None = None) -> str:
             "gr.finite_difference_rule or @gr.grad."
         )
     return "Wrap your function in gr.overdub."
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` statement made an error, and not a call that failed."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    return last is not None and last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE
 
 
 def name_of(function: Any) -> str:

@@ -46,6 +46,11 @@ def test_a_packages_own_rule_needs_no_declaration(site):
     assert gr.hessian(lambda x: f(x, k=4) ** 2)(1.0) == 18
 
 
+def test_overdub_finds_the_installed_rule_of_a_primitive(site):
+    install(site, "own", {"own": OWN}, "own = own:RULES")
+    assert gr.gradient(gr.overdub(gr.primitive(function())))(1.0) == 3
+
+
 def test_a_library_can_load_while_a_function_is_prepared(site, engine):
     rules = "import gradrules as gr, two\nK = gr.primitive(abs)(-3.0)\n"
     rules += "RULES = {two.f: lambda f, x, k: (f(x, k), lambda g: (None, K * g, None))}"

@@ -72,7 +72,7 @@ def test_a_rule_that_an_eager_call_does_not_meet_is_not_used(engine):
     def double(x):
         return 2 * x
 
-    gr.grad(of=double)(lambda x: (2 * x, lambda g: (5 * g,)))
+    gr.grad(of=gr.primitive(double))(lambda x: (2 * x, lambda g: (5 * g,)))
     for wrap, slope in [(lambda f: f, 2), (gr.overdub, 5)]:
         eager = gr.gradient(wrap(lambda x: double(x)))
         assert eager(1.0) == gr.prepare(eager, engine=engine)(1.0) == slope
@@ -82,7 +82,7 @@ def test_the_rule_of_a_function_that_cannot_be_followed_is_used(engine):
     def sine(x):
         return math.sin(x)
 
-    gr.grad(of=sine)(lambda x: (sine(x), lambda g: (math.cos(x) * g,)))
+    gr.grad(of=gr.primitive(sine))(lambda x: (sine(x), lambda g: (math.cos(x) * g,)))
     assert gr.prepare(gr.gradient(lambda x: sine(x)), engine=engine)(0.0) == 1
 
 

@@ -83,7 +83,7 @@ def test_guards_that_keep_missing_warn_once_and_stop_compiling(engine):
     compiled = []
 
     def f(x, t):
-        return x * math.sin(t)
+        return x * math.sin(float(str(t)))
 
     passes = [lambda program: compiled.append(1) or program]
     prepared = gr.prepare(gr.gradient(f), engine=engine, passes=passes)

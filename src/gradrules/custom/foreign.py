@@ -1,6 +1,5 @@
 """Calling code that gradrules may not be able to follow."""
 
-import dis
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,7 +20,7 @@ from gradrules.core.levels import (
     unrecorded,
 )
 from gradrules.core.operands import dtype_of, is_number, unbox_objects
-from gradrules.errors import GradRulesError, is_ours, user_line
+from gradrules.errors import GradRulesError, is_deliberate, is_ours, user_line
 
 T = TypeVar("T")
 FAILED: Any = object()
@@ -123,5 +122,4 @@ def _is_our_fault(error: Exception) -> bool:
         or isinstance(error, (MemoryError, RecursionError))
     ):
         return False
-    is_deliberate = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-    return isinstance(error, AssertionError) or not is_deliberate
+    return isinstance(error, AssertionError) or not is_deliberate(error)

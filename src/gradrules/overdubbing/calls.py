@@ -99,7 +99,7 @@ def resolve(f: Any, is_reported: bool = False) -> Any:
         return known[2]
     if kind is MethodType:
         return _method(f)
-    if not issubclass(kind, type) and has_rules(f):
+    if not issubclass(kind, (type, Wrapper)) and has_rules(f):
         return functools.partial(call_ruled, RuleSet.of(operation(f)))
     if kind is FunctionType and has_users_code(f):
         return _remembered(f, _followed(f))

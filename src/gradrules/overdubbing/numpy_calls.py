@@ -127,7 +127,7 @@ def _with_objects(f: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: l
     is_dispatcher = type(f) is DISPATCHER
     protocol = "__array_function__" if is_dispatcher else "__array_ufunc__"
     overriding = [value for value in objects if subclasses.overrides(value, protocol)]
-    if overriding and not any(map(is_subclassed, objects)) and not first_box(leaves):
+    if overriding and not any(map(is_subclassed, objects)) and first_box(leaves) is None:
         return f(*args, **kwargs)
     objects = [
         x
@@ -164,8 +164,9 @@ def call_implementation(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     )
     if not is_in_c and (body := _python_body(f)) is not None:
         return body(*args, **kwargs)
-    args = [converted(arg) for arg in args]
     source = subclasses.wrapper_among(_leaves(args, {}))
+    args = [converted(arg) for arg in args]
+    source = subclasses.wrapper_among(_leaves(args, {})) if source is None else source
     out = kwargs.get("out")
     result = _with_arrays(f, *map_leaves(subclasses.bare, (tuple(args), kwargs)))
     keeps_class = f in _KEEP_THE_CLASS and kwargs.get("subok", True)

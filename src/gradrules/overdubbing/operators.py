@@ -111,8 +111,8 @@ def _in_place(name: str) -> Binary:
             if is_subclassed(b) and is_involved(a, b):
                 return subclasses.call_method(a, special, (b,), {})
             b = b if type(b) in _NUMBERS else unbox_objects(converted(twins_inside(b)))
-            python(writable(a, b), twin_or_self(b))
-            return a
+            result = python(target := writable(a, b), twin_or_self(b))
+            return a if result is target else result  # pandas gives an object of its own
         if not hasattr(kind, special):
             return binary(a, b)
         if kind in (list, dict):

@@ -10,7 +10,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
 from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import decide, is_tracked
 from gradrules.core.transformed import HoldsUsersValues, Transformed
 from gradrules.core.values import Function
 from gradrules.errors import (
@@ -23,7 +26,7 @@ from gradrules.overdubbing.promotion import seal_views, twins, twins_inside
 from gradrules.overdubbing.ruled_calls import (
     plain_result,
 )
-from gradrules.overdubbing.subclasses import has_twin
+from gradrules.overdubbing.subclasses import bare, has_twin, like
 from gradrules.overdubbing.syntax import runtime
 
 # What `resolve` gave for a function, by its id, after what it depends on. It keeps closures alive,
@@ -39,6 +42,13 @@ def _seal_for_callers() -> None:
             cells = tuple(types.CellType() for _ in frame.f_code.co_freevars)
             function = FunctionType(frame.f_code, frame.f_globals, closure=cells)
             seal_views(function, list(frame.f_locals.values()))
+
+
+def _returned(leaf: object) -> object:
+    """With no derivative to keep, an instance of a subclass keeps its class, at a guard's cost."""
+    if has_twin(leaf) and not is_tracked(data := bare(leaf)):
+        return like(leaf, np.array(decide(data)))
+    return plain_result(leaf)
 
 
 class Overdubbed(Transformed, HoldsUsersValues):
@@ -72,7 +82,7 @@ class Overdubbed(Transformed, HoldsUsersValues):
         _seal_for_callers()
         try:
             seen = twins_inside(result)
-            return map_leaves(plain_result, seen) if any(map(has_twin, flatten(seen)[0])) else seen
+            return map_leaves(_returned, seen) if any(map(has_twin, flatten(seen)[0])) else seen
         except ValueError:  # it contains itself
             return result
 

@@ -30,6 +30,7 @@ from gradrules.program.outside.draws import global_generators
 from gradrules.program.outside.reader import fixed_parts
 from gradrules.program.outside.tracing import Outside
 
+_STARTING_AT_RANDOM = ("scipy.linalg", "scipy.sparse.linalg")
 _CACHE = type(functools.cache(len))
 
 
@@ -162,6 +163,9 @@ def _call_library(
     owner = f.__self__ if type(f) is BuiltinFunctionType and not is_pythons else None
     given = args[1:] if args and contents.is_generator(args[0]) else args  # draws show in its state
     unseen.hand_over(outside, (f, owner, given, kwargs), deep=not (is_pythons or is_cache))
+    if libraries.module_of(f).startswith(_STARTING_AT_RANDOM):
+        with outside.drawing_for_itself():
+            return resolved(*args, **kwargs)
     result = resolved(*args, **kwargs)
     is_unseeded = all(value is None for value in (*args, *kwargs.values()))
     if is_unseeded and (contents.is_generator(result) or type(result) is random.Random):

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-MAX_PATHS = 16  # for one kind of arguments, and one state of what is followed
-MAX_TRACES = 128  # that are kept
+MAX_TRACES = 16  # for one kind of arguments, and one state of what is followed
+MAX_KEPT = 128  # that are kept
 FREE_TRACES = 32
 REPLAYS_PER_TRACE = 100  # about what pays for one
 _RETURNS = 3  # from which a kind of arguments is worth a trace of its own
@@ -26,7 +26,7 @@ class Allowance:
         """Whether to trace once more, for a kind that has no trace or else for a known one."""
         if self.traces < FREE_TRACES + self.replays // REPLAYS_PER_TRACE:
             return True
-        if new_kind is None or kept >= MAX_TRACES:
+        if new_kind is None or kept >= MAX_KEPT:
             return False
         if len(self._sightings) > _REMEMBERED:
             self._sightings.clear()

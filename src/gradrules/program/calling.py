@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,9 +12,10 @@ from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operands import unbox_objects
 from gradrules.core.values import Function
-from gradrules.errors import name_of
+from gradrules.errors import GradRulesError, is_deliberate, name_of
 from gradrules.program.outside.reads import Place, Read, argument
-from gradrules.program.outside.tracing import Outside
+from gradrules.program.outside.tracing import CopiesDiverged, Outside
+from gradrules.program.outside.unseen import run_as_it_is
 from gradrules.program.outside.writes import ArgumentContainers, apply_effects
 from gradrules.program.recording import as_program, as_traced, parameters_of, read_arguments
 from gradrules.program.tracer import Tracer
@@ -32,55 +34,75 @@ class Follower(Protocol):
 followers: list[Follower] = []
 
 
+@dataclass(frozen=True)
+class ForReplay:
+    """What `prepare` asks of a trace, beyond a program of the arguments alone."""
+
+    follows: bool
+    work_arrays: set[str]
+    earlier: Sequence[Read] = ()  # what its other traces read
+    is_unsteady: bool = False
+
+
 class TracedCall:
-    """With `promoted` None, only the arguments' own floats and arrays are inputs."""
+    """Code that works on plain values must be traced, so what stands in its way is given up:
+    first the boxes in place of outside values, and then the rewriting.
+    """
 
     def __init__(
         self,
         function: Function,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        *,
-        follows: bool = False,
-        earlier: Iterable[Read] = (),
-        promoted: set[str] | None = None,
-        replayed: bool = False,
+        purpose: ForReplay | None = None,
     ) -> None:
-        self._function, self._arguments, self._replayed = function, (args, kwargs), replayed
-        earlier = list(earlier)
-        try:
-            self._trace(follows, earlier, promoted)
-        except Exception as error:
-            outside = self.outside
-            if isinstance(error, Warning) or not (outside.boxes or outside.drawn):
-                raise
-            # Some code could not take a box for what has always been a constant to it.
-            outside.undo()
-            self._containers.restore()
-            self._trace(follows, earlier, None)
+        self._function, self._arguments, self._purpose = function, (args, kwargs), purpose
+        self._containers = ArgumentContainers(())
+        error = self._attempt(boxes=purpose is not None, rewritten=True)
+        if error is not None and (self.outside.boxes or self.outside.drawn):
+            error = self._attempt(boxes=False, rewritten=True)
+        if error is not None and self._attempt(boxes=False, rewritten=False) is not None:
+            raise error
         self.work_arrays = self.outside.settle()
         self._finish_effects()
 
-    def _trace(self, follows: bool, earlier: list[Read], promoted: set[str] | None) -> None:
-        follower, (args, kwargs) = followers[0], self._arguments
-        with Tracer(checks=self._replayed) as tracer:
-            outside = self.outside = Outside(tracer, follows, earlier, promoted)
+    def _attempt(self, boxes: bool, rewritten: bool) -> Exception | None:
+        if hasattr(self, "outside"):
+            self.outside.undo()
+            self._containers.restore()
+        try:
+            self._trace(boxes, rewritten)
+        except Exception as error:
+            if _is_final(error):
+                raise
+            return error
+        return None
+
+    def _trace(self, boxes: bool, rewritten: bool) -> None:
+        follower, (args, kwargs), purpose = followers[0], self._arguments, self._purpose
+        asked = purpose or ForReplay(False, set())
+        with Tracer(checks=purpose is not None) as tracer:
+            tracer.is_unsteady = asked.is_unsteady
+            promoted = asked.work_arrays if boxes else None
+            outside = self.outside = Outside(tracer, asked.follows, asked.earlier, promoted)
             shown = self._meet_objects(read_arguments(args, kwargs)[2])
             start = len(tracer.inputs)
-            traced = as_traced(args, kwargs, tracer, shown if self._replayed else None)
+            traced = as_traced(args, kwargs, tracer, None if purpose is None else shown)
             self.tracer, self.inputs = tracer, tracer.inputs[start:]
             parameters, self._containers = parameters_of(traced), ArgumentContainers(traced)
             pairs = zip(flatten(traced)[0], flatten((args, kwargs))[0], strict=False)
             outside.arguments = {id(box): x for box, x in pairs if type(x) is np.ndarray}
             outside.root(self._function, name_of(self._function))
-            result = follower(self._function, outside)(*traced[0], **traced[1])
-            self.result = result = map_leaves(unbox_objects, result)
+            if not rewritten:
+                run_as_it_is(outside, self._function, flatten(traced)[0])
+            function = follower(self._function, outside) if rewritten else self._function
+            self.result = result = map_leaves(unbox_objects, function(*traced[0], **traced[1]))
             self._outputs = outputs = outside.finish(result, follower.as_seen)
             outside.effects += self._containers.effects(
                 lambda value: outside.template(follower.as_seen(value), outputs)
             )
             tracer.inputs = [*self.inputs, *outside.variables, *outside.drawn]
-            if self._replayed and outside.effects:
+            if purpose is not None and outside.effects:
                 tracer.check_result(result)
                 result = result, outputs
             self.program = as_program(tracer, result, parameters)
@@ -92,9 +114,10 @@ class TracedCall:
         return [x if type(x) is np.ndarray else np.asarray(x)[()] for x in plain]
 
     def _meet_objects(self, objects: list[object]) -> Callable[[object], object]:
+        """Returns what gives the stand-in for each."""
         outside, shown = self.outside, {}
         for position, value in enumerate(objects):
-            name = f"argument {type(value).__name__}"
+            name = f"the argument {type(value).__name__}"
             read = outside.add(name, Place(argument, objects, position), value, None, True, True)
             shown[id(value)] = read.shown
         return lambda leaf: shown.get(id(leaf), leaf)
@@ -102,13 +125,22 @@ class TracedCall:
     def _finish_effects(self) -> None:
         """Some went to copies."""
         self.result = map_leaves(plain_copy, self.result)
-        if self._replayed:
+        if self._purpose is not None:
             self._containers.restore()
-            values, results = (
-                [r.value for r in self.outside.holders],
-                map(plain_copy, self._outputs),
-            )
-            apply_effects(self.outside.effects, list(results), values, self._arguments, True)
+            holders, results = [r.value for r in self.outside.holders], self._outputs
+            results = list(map(plain_copy, results))
+            apply_effects(self.outside.effects, results, holders, self._arguments, True)
+
+
+def _is_final(error: Exception) -> bool:
+    """Whether the plain call would raise it too, so that there is no use in trying otherwise."""
+    if isinstance(
+        error, (Warning, ArithmeticError, IndexError, MemoryError, np.linalg.LinAlgError)
+    ):
+        return True
+    if isinstance(error, (GradRulesError, CopiesDiverged, TypeError, AttributeError)):
+        return False
+    return is_deliberate(error)
 
 
 def plain_copy(leaf: object) -> object:

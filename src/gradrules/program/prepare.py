@@ -23,8 +23,8 @@ from gradrules.core.values import Function
 from gradrules.dispatch.pickling import NumpyRules
 from gradrules.dispatch.wrappers import imported_by_name, look_up
 from gradrules.errors import ArgumentError, Notice, name_of, user_site
-from gradrules.program.allowance import MAX_PATHS, MAX_TRACES, Allowance
-from gradrules.program.calling import TracedCall, followers, plain_copy
+from gradrules.program.allowance import MAX_TRACES, MAX_KEPT, Allowance
+from gradrules.program.calling import ForReplay, TracedCall, followers, plain_copy
 from gradrules.program.collector import collector_paused
 from gradrules.program.handlers import raising
 from gradrules.program.ir import GuardMiss
@@ -190,7 +190,7 @@ class Prepared(Transformed, Generic[P, R]):
         if len(obstacles := self._obstacles.get(key, [])) >= _MAX_OBSTACLES:
             return f"that {obstacles[-1]}, which a replay cannot do: move that out of it"
         kept = sum(map(len, self._variants.values()))
-        if len(paths) < MAX_PATHS and self._allowance.allows(None if current else key, kept):
+        if len(paths) < MAX_TRACES and self._allowance.allows(None if current else key, kept):
             return ""
         if len(paths) > 1:
             return parting(paths)
@@ -205,16 +205,13 @@ class Prepared(Transformed, Generic[P, R]):
     def _trace(
         self, args: Sequence[Any], kwargs: dict[str, Any], others: Sequence[Variant] = ()
     ) -> TracedCall:
-        return TracedCall(
-            self._function,
-            args,
-            kwargs,
+        purpose = ForReplay(
             follows=self._changes == "follow",
+            work_arrays=self._work_arrays if self._changes != "ignore" else set(),
             earlier=[read for variant in others for read in variant.surroundings.reads],
-            promoted=self._work_arrays if self._changes != "ignore" else set(),
-            replayed=True,
             is_unsteady=any(len(paths) >= 4 for paths in list(self._variants.values())),
         )
+        return TracedCall(self._function, args, kwargs, purpose)
 
     def _compiled(self, call: TracedCall, inputs: list[Any]) -> Variant:
         warns = self._changes == "warn"
@@ -226,8 +223,8 @@ class Prepared(Transformed, Generic[P, R]):
         reads = new.surroundings.reads
         others = [v for v in self._variants.get(key, ()) if v.is_current()]
         self._variants[key] = [new, *[v for v in others if v.surroundings.agrees_with(reads)]]
-        del self._variants[key][MAX_TRACES:]
-        while sum(map(len, self._variants.values())) > MAX_TRACES:
+        del self._variants[key][MAX_KEPT:]
+        while sum(map(len, self._variants.values())) > MAX_KEPT:
             del self._variants[next(each for each in self._variants if each != key)]
 
     def _eagerly(self, cause: str, args: Sequence[Any], kwargs: dict[str, Any]) -> object:

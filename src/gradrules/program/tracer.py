@@ -7,6 +7,7 @@ import numbers
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any, Protocol
 
@@ -46,8 +47,8 @@ _RESULTS = (Box, np.ndarray, np.generic, numbers.Number, str, bytes, type(None),
 class Listener(Protocol):
     """Extension point for `outside`, which notes what the traced function reads."""
 
-    def follow_as_it_is(self, function: object, arguments: Iterable[object]) -> None: ...
-    def check_generators(self, excused: bool = False) -> None: ...
+    def note_rule(self, function: object, arguments: Iterable[object]) -> None: ...
+    def drawing_for_itself(self) -> AbstractContextManager[None]: ...
 
 
 class Tracer(Recorder):
@@ -95,7 +96,7 @@ class Tracer(Recorder):
 
     def note_code(self, function: object, arguments: Iterable[object]) -> None:
         if self.outside is not None:
-            self.outside.follow_as_it_is(function, arguments)
+            self.outside.note_rule(function, arguments)
 
     def _reference(self, leaf: object) -> object:
         """A leaf as a step's argument."""
@@ -141,7 +142,11 @@ class Tracer(Recorder):
             step.kwargs, kwargs = map_leaves(self._reference, kwargs), map_leaves(concrete, kwargs)
             checked = checked or bool(Step(identity, (), step.kwargs, ()).inputs())
         try:
-            result = evaluate(*values, **kwargs)
+            if "scipy" in str(getattr(evaluate, "__module__", "")):  # some estimate norms at random
+                with self._called_afresh():
+                    result = evaluate(*values, **kwargs)
+            else:
+                result = evaluate(*values, **kwargs)
         except Exception as error:
             self._expect(op.function, args, step.kwargs, type(error))
             raise
@@ -175,6 +180,9 @@ class Tracer(Recorder):
         var = Var((), _FLOAT, False)
         self._add(Step(op.function, references, NO_KEYWORDS, (var,)))
         return TrackedScalar(result, self, var)
+
+    def _called_afresh(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.outside is None else self.outside.drawing_for_itself()
 
     def _raising(self) -> handlers.Raising:
         if not self.checks:
@@ -283,15 +291,14 @@ class Tracer(Recorder):
         step = Step(function, references[:n], dict(zip(kwargs, references[n:], strict=True)), ())
         step.sealed = step.keep = sealed
         step.line = user_line()
-        if sealed and self.outside is not None:
-            self.outside.check_generators()
         try:
-            result = call_plain(function, values[:n], dict(zip(kwargs, values[n:], strict=True)))
+            with self._called_afresh():
+                result = call_plain(
+                    function, values[:n], dict(zip(kwargs, values[n:], strict=True))
+                )
         except Exception:
             map_leaves(decide, tuple(everything))  # the function may catch it, and go another way
             raise
-        if sealed and self.outside is not None:
-            self.outside.check_generators(excused=True)
         step.keep |= self._may_be_caught()
         return self._record(step, map_leaves(_own, result), checked=True)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ class Outside(Reader):
         self, read: Read, method: Function, args: Sequence[object], kwargs: dict[str, object]
     ) -> Any:
         """A call of a generator's method, on plain values."""
-        self.check_generators()
+        self._check_generators()
         draw = Draw.of(len(self.generators), method, args, kwargs) if read.follows else None
         result = method(read.value, *args, **kwargs)
         self._states[read][1] = state_of(read.value)
@@ -93,16 +94,25 @@ class Outside(Reader):
                 self.drawn.append((result := self.tracer.input(result))._node)
         return result
 
-    def check_generators(self, excused: bool = False) -> None:
-        """Find the draws that were not seen. Those of code that is called afresh are `excused`."""
+    @contextlib.contextmanager
+    def drawing_for_itself(self) -> Iterator[None]:
+        """Around code that a replay calls again, or whose result does not depend on its draws."""
+        self._check_generators()
+        try:
+            yield
+        finally:
+            self._check_generators(excused=True)
+
+    def _check_generators(self, excused: bool = False) -> None:
+        """Find the draws that were not seen."""
         for read, states in self._states.items():
             if not same_state(now := state_of(read.value), states[1]):
                 states[1] = now
                 if not excused:
                     self._advances(read, "has code that is not followed draw from", read.site)
 
-    def follow_as_it_is(self, function: object, arguments: Iterable[object]) -> None:
-        unseen.run_as_it_is(self, function, arguments)
+    def note_rule(self, function: object, arguments: Iterable[object]) -> None:
+        unseen.run_as_it_is(self, function, arguments, is_rule=True)
 
     def assignment(self, place: Place, parent: Read | None) -> Assignment | None:
         """Hear that the function may store to a place. None if that is its own."""
@@ -152,7 +162,7 @@ class Outside(Reader):
     def finish(self, result: object, as_seen: Callable[[object], object]) -> list[object]:
         """When the function has returned. Gives the values that its effects need."""
         unseen.hand_over(self, [result], deep=False)
-        self.check_generators()
+        self._check_generators()
         outputs: list[object] = []
         for action, holder, place, value in list(self._changes()):
             self._add_effect(action, holder, place, self.template(as_seen(value), outputs))

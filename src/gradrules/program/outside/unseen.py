@@ -9,6 +9,7 @@ from typing import Any
 from gradrules.core.levels import Box
 from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import MISSING, Reachable, instance_dict, load
+from gradrules.core.rebinding import Usage
 from gradrules.program.outside import contents
 from gradrules.program.outside.reader import Reader, fixed_parts
 from gradrules.program.outside.reads import Place, Read, attribute
@@ -59,22 +60,32 @@ def hand_over(reader: Reader, values: Iterable[object], deep: bool) -> None:
         _fix_named(reader, functions, handed)
 
 
-def run_as_it_is(reader: Reader, function: object, arguments: Iterable[object]) -> None:
-    """A function of the user's that has no source, or that belongs to a rule."""
+def run_as_it_is(
+    reader: Reader, function: object, arguments: Iterable[object], is_rule: bool = False
+) -> None:
+    """A function of the user's that has no source, or a rule that is inlined.
+
+    Such a rule gave the same twice, so the variables that it assigns are only its workspace.
+    """
     handed = _Handed(reader, (function, *arguments), into_objects=True)
     for read in handed.reads:
         reader.fix(read, deep=False)
-    _fix_named(reader, handed.code, handed)
+    _fix_named(reader, handed.code, handed, is_rule)
 
 
-def _fix_named(reader: Reader, code: Iterable[object], handed: _Handed) -> None:
+def _fix_named(
+    reader: Reader, code: Iterable[object], handed: _Handed, is_rule: bool = False
+) -> None:
     """All that some code names, for want of reports from it."""
     roots = [*code, *reader.functions_handed, *[read.value for read in handed.reads]]
     reader.functions_handed.clear()
     if not roots:
         return
     found = Reachable(*roots, known=handed.made.values(), watching=True)
+    workspace = Usage(found).assigned if is_rule else ()
     for _, holder, key, _ in found.references:
+        if holder is not None and (id(holder), key) in workspace:
+            continue
         is_method = isinstance(holder, type) and attribute(holder, key) is MISSING
         if holder is None or is_method or type(holder) is FunctionType:
             continue
