@@ -47,7 +47,6 @@ def test_a_packages_own_rule_needs_no_declaration(site):
 
 
 def test_overdub_finds_the_installed_rule_of_a_primitive(site):
-    install(site, "own", {"own": OWN}, "own = own:RULES")
     assert gr.gradient(gr.overdub(gr.primitive(function())))(1.0) == 3
 
 

@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import math
+import operator
 import warnings
 
 import numpy as np
@@ -78,3 +79,17 @@ def test_a_root_of_a_negative_float_is_complex(engine):
     fast = gr.prepare(lambda x: x**0.5, engine=engine)
     for x in itertools.product([4.0, -4.0, -9.0]):
         assert_close(fast(*x), x[0] ** 0.5)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_float_that_is_only_traced_meets_one_that_is_tracked(order, engine):
+    def f(x, data):
+        try:
+            return operator.truediv(*(x, data)[::order])
+        except ZeroDivisionError:
+            return 7 * x
+
+    fast = gr.prepare(gr.gradient(f), engine=engine)
+    assert fast(1.0, 1.0) == order
+    with warnings.catch_warnings(action="ignore", category=gr.DerivativeWarning):
+        assert fast(*(1.0, 0.0)[::order]) == 7

@@ -148,10 +148,10 @@ def run(seed, way, terms, changes):
     model = Model(chance.sample(terms, chance.randint(1, 3)))
     gradient, x, outcomes = WAYS[way](model), np.zeros(3), []
     for _ in range(8):
-        if chance.random() < 0.5:
-            model.f(x)
         with warnings.catch_warnings(record=True, action="always") as caught:
             try:
+                if chance.random() < 0.5:
+                    model.f(x)
                 is_right = np.allclose(gradient(x.copy()), differences(model, x), 1e-5, 1e-6)
                 is_told = any(w.category in (gr.DerivativeWarning, gr.StaleWarning) for w in caught)
             except gr.GradRulesError:

@@ -10,6 +10,7 @@ from gradrules.arrays import callers, labelled
 from gradrules.arrays.protocols import store
 from gradrules.arrays.views import ArrayBox
 from gradrules.core.levels import Box, Recorder, concrete, decide, is_tracked, recording_trace
+from gradrules.core.linear_maps import holds_pythons
 from gradrules.core.operands import as_operand, computes_as_an_array, dtype_of, is_inexact
 from gradrules.core.operation import Operation
 from gradrules.core.values import Function
@@ -22,6 +23,8 @@ _PASSING_NAN = {operator.add, operator.sub, operator.mul, operator.truediv}
 
 def operate(op: Operation, python: Function, box: Box, other: object, reflected: bool) -> object:
     """`python(box, other)`, or with the operands swapped, as the operator's method returns it."""
+    if isinstance(other, Box) and other._is_python and holds_pythons(box) and not reflected:
+        return getattr(other, _reflection(python))(box)  # both stand for Python's numbers
     args = (other, box) if reflected else (box, other)
     kind, is_scalar = type(other), not isinstance(box, ArrayBox)
     if not isinstance(other, Box) and kind is not np.ndarray:
@@ -38,6 +41,12 @@ def operate(op: Operation, python: Function, box: Box, other: object, reflected:
     return op.call((as_operand(args[0]), as_operand(args[1])), {})
 
 
+def _reflection(python: Function) -> str:
+    name = python.__name__.strip("_")
+    mirrored = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+    return f"__{mirrored.get(name, f'r{name}')}__"
+
+
 def store_result(array: ArrayBox, result: object) -> object:
     """The end of `array += other`."""
     if not isinstance(result, Box) and labelled.has_labels(result):
@@ -51,7 +60,7 @@ def as_float(method: Function, python: Function, box: Any, other: Any, reflected
     """An operator of a box that stands for a Python number. `method` is that of NumPy's."""
     mine = box._as(python=False)
     if type(other) not in (float, int, bool, complex) and not (
-        isinstance(other, Box) and other._is_python
+        isinstance(other, Box) and (other._is_python or holds_pythons(other))
     ):
         if isinstance(other, (np.ndarray, np.generic)) and is_inexact(other):
             weak = np.result_type(concrete(box).item(), other.dtype)  # it does not widen float32

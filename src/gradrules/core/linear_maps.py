@@ -6,12 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gradrules.core.levels import Box
+from gradrules.core.levels import Box, concrete
 from gradrules.core.operands import as_array
 from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.tangents import NotImplementedTangent, Scatter, Thunk, conjugate, spread
-from gradrules.core.values import Array, Function, Operand
+from gradrules.core.values import Array, DType, Function, Operand
 from gradrules.errors import NoRuleError, name_of
 
 # One entry for each argument, which is None unless its tangent is needed.
@@ -86,11 +86,9 @@ class Elementwise(Derivative):
         """The partials in the wanted arguments."""
         value, args = self.value, self.args
         for arg in args:
-            if type(arg) in _PYTHON_NUMBERS:
+            if type(arg) is not np.ndarray and holds_pythons(arg):
                 # Python's own numbers would raise where NumPy's give inf or NaN.
-                args = [
-                    np.result_type(value.dtype, a).type(a) if _is_python(a) else a for a in args
-                ]
+                args = [_as_numpys(a, value.dtype) if holds_pythons(a) else a for a in args]
                 break
         partials = self.partials(value, *args)
         if type(partials) is not tuple:
@@ -137,8 +135,14 @@ class Elementwise(Derivative):
         return tangents, masks
 
 
-def _is_python(value: Any) -> bool:
-    return type(value) in _PYTHON_NUMBERS
+def holds_pythons(value: object) -> bool:
+    """Whether it is one of Python's numbers, or `prepare` traces it as one."""
+    return type(value._value if isinstance(value, Box) else value) in _PYTHON_NUMBERS
+
+
+def _as_numpys(number: Any, like: DType) -> Any:
+    dtype = np.result_type(like, concrete(number))
+    return dtype.type(1) * number if isinstance(number, Box) else dtype.type(number)
 
 
 class CorePullback(Derivative):

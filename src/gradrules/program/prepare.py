@@ -23,7 +23,7 @@ from gradrules.core.values import Function
 from gradrules.dispatch.pickling import NumpyRules
 from gradrules.dispatch.wrappers import imported_by_name, look_up
 from gradrules.errors import ArgumentError, Notice, name_of, user_site
-from gradrules.program.allowance import MAX_TRACES, MAX_KEPT, Allowance
+from gradrules.program.allowance import MAX_KEPT, MAX_TRACES, Allowance
 from gradrules.program.calling import ForReplay, TracedCall, followers, plain_copy
 from gradrules.program.collector import collector_paused
 from gradrules.program.handlers import raising

@@ -67,7 +67,7 @@ def filler(array):
 
 @with_one_trace
 def a_global():
-    setattr(module := sys.modules[__name__], "RATE", 1.0)
+    (module := sys.modules[__name__]).RATE = 1.0
     return lambda x: RATE * RATE * x[0], setter(module, "RATE")
 
 
@@ -331,7 +331,7 @@ def a_pattern():
 
 @case
 def an_import():
-    setattr(sys.modules.setdefault("late_settings", types.ModuleType("late_settings")), "a", 1.0)
+    sys.modules.setdefault("late_settings", types.ModuleType("late_settings")).a = 1.0
 
     def f(x):
         from late_settings import a
