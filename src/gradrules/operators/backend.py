@@ -33,6 +33,7 @@ class Backend:
     mode: Literal["reverse", "forward"]
     _uses_traces = False  # it calls `f` only at `x`, and only on our own boxes
     _takes_differences = False  # it calls `f` at `x` first, and then on plain values nearby
+    _joins_results = True  # NumPy can join the leaves that `f` returns, in each of its calls
 
     def vjp(self, f: Callable[..., Any], /, *args: Any) -> tuple[Any, Pullback]:
         """`f(*args)`, and a function from its cotangent to a tuple of the arguments' tangents."""
@@ -129,7 +130,7 @@ class Backend:
 
     def _push(self, f: Unary, x: object, seeds: Parts) -> tuple[Any, Parts]:
         """`jvp` for containers, and with its result checked."""
-        pieces = _Pieces(f, x)
+        pieces = _Pieces(f, x, self._joins_results)
         args = tuple(pieces.inputs.values)
         tangents = tuple(
             Spec.of(arg).zeros() if seed is None else seed
@@ -146,7 +147,7 @@ class Backend:
             value, whole = self.vjp(f, x)
             outputs = Leaves(*flatten(value))
             return value, lambda seeds: Leaves(*flatten(whole(outputs.like(seeds)))).values
-        pieces = _Pieces(f, x)
+        pieces = _Pieces(f, x, self._joins_results)
         args = pieces.inputs.values
         found = pieces.each(lambda piece: self.vjp(piece, *args))
 
@@ -186,8 +187,8 @@ class _Pieces(HoldsUsersValues):
     Leaves that are NumPy's and have one dtype are joined, so that one call serves them all.
     """
 
-    def __init__(self, f: Unary, x: object) -> None:
-        self.f, self.inputs = f, Leaves(*flatten(x))
+    def __init__(self, f: Unary, x: object, may_join: bool) -> None:
+        self.f, self.inputs, self._may_join = f, Leaves(*flatten(x)), may_join
         self.leaves: list[Any] = []
         self.structure = LEAF
         self.positions: list[int] | None = None  # of the float leaves, known from the first call
@@ -199,7 +200,8 @@ class _Pieces(HoldsUsersValues):
             if self.positions is None:
                 self.leaves, self.structure = leaves, structure
                 self.positions = [i for i, leaf in enumerate(leaves) if _has_derivative(leaf)]
-                self._joins = _joinable([leaves[i] for i in self.positions])
+                if self._may_join:
+                    self._joins = _joinable([leaves[i] for i in self.positions])
             if self._joins:
                 return _ravelled([leaves[i] for i in self.positions])
             if not self.positions:
