@@ -1,5 +1,6 @@
 """Decisions on a knife's edge are told in every mode, and no others are."""
 
+import bisect
 import math
 import warnings
 
@@ -284,3 +285,41 @@ def test_check_gradient_fails_whatever_the_filters(action):
 
 def test_a_function_inside_an_assert_is_no_check():
     assert told(gr.gradient(lambda t: 1.0 if t == 0 else t + 1), 0.0)
+
+
+@pytest.mark.parametrize("mode", ["reverse", "columns"])
+@pytest.mark.parametrize(
+    "is_below",
+    [
+        lambda m, x: m * m < x[0],
+        lambda m, x: m * m < x[:1],
+        lambda m, x: np.sign(m * m - x[0]) == np.sign(-x[0]),
+    ],
+)
+def test_a_bisection_is_told_at_a_loose_tolerance(is_below, mode):
+    def f(x):
+        low, high = 0.0, 3.0
+        while high - low > 1e-8:
+            middle = (low + high) / 2
+            low, high = (middle, high) if is_below(middle, x) else (low, middle)
+        return low + 0 * x[0]
+
+    for x in np.random.default_rng(0).uniform(0.1, 8, (20, 2)):
+        (warning,) = told(MODES[mode](f), x)
+        assert "a search" in str(warning.message)
+
+
+def test_many_close_calls_are_no_search():
+    def steps(x):
+        t = 0 * x[0]
+        while t < x[1]:
+            t = t + x[0]
+        return t
+
+    assert not told(gr.gradient(steps), np.array([1.0001e-4, 0.500051]))
+    for x in 1 + 1e-6 * np.random.default_rng(0).normal(size=(20, 100)):
+        assert not told(gr.gradient(lambda x: sum(max(v, 1) for v in x)), x)
+    table, keys = np.linspace(0, 1, 1001).tolist(), np.random.default_rng(0).uniform(size=2000)
+    assert not told(gr.gradient(lambda x: sum(v * bisect.bisect(table, v) for v in x)), keys)
+    assert not told(gr.gradient(lambda x: sorted(x)[5]), keys)
+    assert not told(gr.gradient(lambda t: np.sign(t) * t * t), 0.0)

@@ -18,8 +18,8 @@ from gradrules.core.telling import gathering
 from gradrules.core.values import Array, Index, Mask
 from gradrules.errors import EscapeError, NoRuleError
 from gradrules.traces.deciders import is_deriving
-from gradrules.traces.kinks import Corner, Kinked, irregular, off_zero
-from gradrules.traces.lanes import BESIDE_ZERO, Lane, may_be_zero, moving_elements, shows_kink
+from gradrules.traces.kinks import Corner, Kinked, irregular, may_be_zero, off_zero
+from gradrules.traces.lanes import BESIDE_ZERO, Lane, moving_elements, shows_kink
 from gradrules.traces.sweep import Node, Sums
 from gradrules.traces.ties import Tie, Topic, is_batched
 from gradrules.traces.transpose import transpose
@@ -163,8 +163,9 @@ class Dual(Kinked):
                     _fork(leaf, lane, other._node)
 
     def _may_vanish(self, op: Operation, args: Sequence[Any], result: object) -> bool:
-        if op.traits.multilinear and not (self.owns(args[0]) and self.owns(args[1])):
-            return False
+        if op.traits.multilinear:  # only a product of two zeros has no slope
+            if not (self.owns(args[0]) and self.owns(args[1]) and may_be_zero(concrete(args[1]))):
+                return False
         return self.owns(result) and may_be_zero(concrete(result)) and not is_deriving()
 
     def _fork_at_zero(

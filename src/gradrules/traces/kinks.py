@@ -28,7 +28,7 @@ from gradrules.core.telling import for_check
 from gradrules.core.values import Array, DType, Mask, Operand, Plain, Shape
 from gradrules.errors import user_site
 from gradrules.traces.deciders import is_deriving
-from gradrules.traces.ties import Tie, Topic, Watchful, has_ties, is_batched
+from gradrules.traces.ties import TOLERANCE, Tie, Topic, Watchful, has_ties, is_batched
 
 
 @functools.cache
@@ -44,6 +44,15 @@ def irregular(shape: Shape, dtype: DType, start: int = 0) -> Plain:
     if dtype.kind == "c":
         numbers = numbers + 1j * _table()[(places + 2000) % 4099]
     return np.asarray(numbers.astype(dtype))
+
+
+def may_be_zero(value: Plain) -> bool:
+    """Whether an element is zero, or all may be within a tolerance."""
+    if type(value) is not np.ndarray:
+        return bool(abs(value) <= TOLERANCE)
+    if not value.size or abs(value.item(0)) <= TOLERANCE:
+        return value.size > 0
+    return bool(np.count_nonzero(value if value.size < 256 else value != 0) < value.size)
 
 
 def off_zero(
@@ -100,7 +109,7 @@ class Kinked(Watchful):
         self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> Any:
         """The result of a call that has a `kink`, or of any once there are `sizes_at_zero`."""
-        if not is_inexact(result) or not is_tracked(self.open(result)) or is_batched(result):
+        if not is_tracked(getattr(result, "_value", None)) or is_batched(result):
             return result
         if self.sizes_at_zero and any(sizes := [self._size(arg) for arg in args]):
             if (square := self._square(op, args, sizes)) is not None:
@@ -108,7 +117,7 @@ class Kinked(Watchful):
                 return smooth if smooth.shape else smooth[()]
             if (size := self._carried(op, args, kwargs, sizes)) is not None:
                 self.sizes_at_zero[id(result._value)] = _Size(result._value, *size)
-        if op.traits.kink is not None and result.size and not is_deriving():
+        if op.traits.kink is not None and result.size:
             self._meet(op, args, kwargs, result)
         return result
 
@@ -116,11 +125,12 @@ class Kinked(Watchful):
         kink = op.traits.kink
         assert kink is not None
         at = kink.at(*map(for_check, (y, *args)), **kwargs)
-        if at is None:
+        recorder = None if at is None else recording_trace()
+        if at is None or (recorder is None and not has_ties(at)) or is_deriving():
             return
         is_met = has_ties(at)
         # A `Program` or exported C has no guard for this, so it must serve any point.
-        is_unguarded = (recorder := recording_trace()) is not None and not recorder.checks
+        is_unguarded = recorder is not None and not recorder.checks
         if kink.square is not None and (is_met or is_unguarded):
             with np.errstate(all="ignore"):
                 square = kink.square(*args, **kwargs)
@@ -130,7 +140,7 @@ class Kinked(Watchful):
         if is_met and self.inputs is not None and not kink.is_steep:
             with np.errstate(all="ignore"):
                 other = 0 if kink.other is None else kink.other(y, *args, **kwargs)
-            self.count(topic := Topic(user_site(), "kink"))
+            self.take_up(topic := Topic(user_site(), "kink"))
             always = kink.other is None or _depth(y) > 2
             self.suspect_corner(Corner(y, self.tie(topic, y, other, concrete(at)), always))
 
@@ -179,7 +189,7 @@ def hand_down(topic: Topic, slope: Array, at: Mask, noise: float) -> None:
     """Have the next derivative tell of a kink, if it finds that a slope of zero moves."""
     if isinstance(slope, Box) and isinstance(trace := slope._trace, Watchful):
         if trace.inputs is not None and trace.closed is None and np.any(at):
-            trace.count(topic)
+            trace.take_up(topic)
             trace.suspect(Tie(topic, slope, 0, np.where(at, 0.0, np.inf), noise))
 
 

@@ -15,19 +15,12 @@ from gradrules.core.telling import for_check, suspects
 from gradrules.core.values import Array, Operand, Plain
 from gradrules.traces.batch import Batch
 from gradrules.traces.kinks import hand_down
-from gradrules.traces.ties import TOLERANCE, Tie, Topic
+from gradrules.traces.ties import Tie, Topic
 
 # The tangent by the slopes of `off_zero`. It lasts as long as the value `may_be_zero`.
 BESIDE_ZERO: Final[Any] = object()
 # Any other lane has the derivative in the value at a `Corner`, given by its topic and `always`.
 Lane = tuple[Topic, bool]
-
-
-def may_be_zero(value: Plain) -> bool:
-    """Whether an element is zero, or all may be within a tolerance."""
-    if type(value) is not np.ndarray:
-        return bool(abs(value) <= TOLERANCE)
-    return bool(value.size and (abs(value.item(0)) <= TOLERANCE or (value == 0).any()))
 
 
 def moving_elements(

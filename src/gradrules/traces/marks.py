@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from gradrules.core.operation import NO_KEYWORDS
 from gradrules.core.snapshots import snapshot
 from gradrules.core.telling import gathering
 from gradrules.core.values import Array, Plain
-from gradrules.traces.kinks import Corner, hand_down, irregular, off_zero
+from gradrules.traces.kinks import Corner, hand_down, irregular, may_be_zero, off_zero
 from gradrules.traces.sweep import DoubleNode, Entry, Node, Parents, Sweep
 from gradrules.traces.ties import Tie, Topic
 
@@ -51,9 +50,11 @@ class TieSweep(Sweep):
             if type(entry) is Mark:
                 self.visit(entry, self)
                 continue
-            with contextlib.suppress(Exception):
+            try:
                 if not (self.passes_zeros and entry in self.cotangents and self._pass(entry)):
                     entry.backward(self)
+            except Exception:
+                continue
 
     def seed(self, node: Node, g: Plain) -> None:
         self.cotangents.add(node, g)
@@ -62,6 +63,10 @@ class TieSweep(Sweep):
 
     def _pass(self, node: Any) -> bool:
         """Move the cotangent of the zeros of a size on. Whether that is all of it."""
+        if type(node) is DoubleNode and (
+            node.value is None or not may_be_zero(concrete(node.value))
+        ):
+            return False
         derivative = _builtin_derivative(node)
         if derivative is None or not derivative.op.traits.vanishes:
             return False
@@ -164,7 +169,7 @@ def _moves(tape: Tape, topics: list[Topic], used: list[Plain | None]) -> bool:
     def visit(mark: Mark, sweep: TieSweep) -> None:
         nonlocal start
         counts = np.True_ if mark.result is None else next(uses, None)
-        if counts is None or mark.topic not in topics or not np.any(counts):
+        if counts is None or mark.topic not in topics or not counts.any():
             return
         dtype = np.result_type(*[side.dtype for side in mark.sides if side is not None])
         bound = np.maximum(np.maximum(mark.needed, mark.noise), float(np.finfo(dtype).tiny) ** 0.5)
@@ -182,7 +187,7 @@ def _moves(tape: Tape, topics: list[Topic], used: list[Plain | None]) -> bool:
         pairs = zip(map(sweep.cotangents.get, tape.input_nodes), tape.sizes, strict=True)
         with np.errstate(all="ignore"):
             speeds = [np.abs(concrete(g)) * size for g, size in pairs if g is not None]
-        if any(np.any(speed >= 1) for speed in speeds):
+        if any((speed >= 1).any() for speed in speeds):
             return True
         if not any(np.isnan(speed).any() for speed in speeds):
             break

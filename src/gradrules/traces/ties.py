@@ -11,9 +11,10 @@ they move. A replay never does: it guards on meeting the same ties, and repeats 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
-from collections import Counter
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -24,7 +25,7 @@ import numpy as np
 from gradrules.arrays import callers, objects
 from gradrules.core.levels import Box, Recorder, Trace, concrete, this_thread
 from gradrules.core.operands import as_operand, dtype_of
-from gradrules.core.operation import Operation
+from gradrules.core.operation import Operation, operation
 from gradrules.core.telling import for_check, suspects, tell
 from gradrules.core.values import Array, Mask, Operand, Plain
 from gradrules.errors import Site, frame_package, user_site
@@ -35,6 +36,7 @@ from gradrules.tracked import TrackedScalar
 Bound: TypeAlias = Plain | float
 
 EDGE = 1e-11  # an ordering is on the edge if such a move of the inputs flips it
+SEARCH = 1e-4  # a search, which stops at a tolerance, if such a move flips six steps in a row
 NARROW = 1e-4  # and a test of closeness, if such a move leaves its band
 TOLERANCE = 1e-6  # the widest that makes `abs(u) < tolerance` a test of closeness
 _NEAR = 1e-8  # of the largest value so far: a wider gap is not looked into
@@ -122,12 +124,39 @@ class _Ordering(NamedTuple):
     topic: Topic | None  # None if it is no tie
 
 
+class Narrowing:
+    """Recognises orderings that close in on a tie from both sides, as bisection's do.
+
+    Chance brings one gap as close, but in a look-up or a sort the next ones are wide again.
+    """
+
+    def __init__(self) -> None:
+        self._gaps: deque[float] = deque(maxlen=12)  # of orderings in a row, with their signs
+        self._time = 0  # of the last of them
+
+    def width(self, time: int, gap: float) -> float | None:
+        """The widest of the last six gaps, if they end a search."""
+        if time - self._time > 4:
+            self._gaps.clear()
+        self._time = time
+        self._gaps.append(gap)
+        if len(self._gaps) < 12 or 30 * abs(gap) > abs(self._gaps[0]):
+            return None
+        gaps = list(self._gaps)
+        widths = [max(map(abs, gaps[i : i + 3])) for i in range(0, 12, 3)]
+        shrinks = all(2 * later < earlier for earlier, later in itertools.pairwise(widths))
+        crossings = sum((a > 0) != (b > 0) for a, b in itertools.pairwise(gaps))
+        return widths[2] if shrinks and 30 * widths[3] < widths[0] and crossings > 1 else None
+
+
 class Watchful(Trace):
     """A trace that looks for ties. The methods that take `op` are the `Traits.compares`."""
 
     # Defaults, so that a call with no comparison pays for none of this.
     inputs: Sequence[Array] | None = None
-    topics: Counter[Topic] | None = None
+    topics: dict[Topic, None] | None = None  # a set, in order
+    _searches: dict[tuple[Operation, bool], Narrowing] | None = None
+    _compared = 0  # orderings so far
     _orderings: list[_Ordering] | None = None
     _largest = 0.0  # of the scalars that were compared
     _scale = 0.0  # of the inputs, once it is needed
@@ -161,22 +190,20 @@ class Watchful(Trace):
         if self.topics is None and self._orderings is None:
             return
         self._is_settled = True  # a checkpoint makes its comparisons again
-        counts = Counter(self.topics)
-        found = self.moving(outputs) if counts else []
+        found = self.moving(outputs) if self.topics else []
         self._guard_orderings(found)
-        for topic in found:
+        for topic in sorted(found, key=lambda topic: topic.kind != "search"):  # it says the most
             if topic.site in self._told:
                 continue
             for trace in (self, *this_thread.traces):  # each level meets the same comparison
                 if isinstance(trace, Watchful):
                     trace._told |= {topic.site}
-            kind = "search" if topic.kind == "branch" and counts[topic] > 8 else topic.kind
-            tell(topic.inside + _WORDS[kind][0], _WORDS[kind][1], topic.site)
+            cause, fix = _WORDS[topic.kind]
+            tell(topic.inside + cause, fix, topic.site)
 
-    def count(self, topic: Topic) -> None:
-        if self.topics is None:
-            self.topics = Counter()
-        self.topics[topic] += 1
+    def take_up(self, topic: Topic) -> None:
+        self.topics = self.topics or {}
+        self.topics[topic] = None
 
     @functools.cached_property
     def sizes(self) -> list[Plain]:
@@ -184,6 +211,7 @@ class Watchful(Trace):
         values = [np.abs(concrete(x)) for x in self.inputs or ()]
         return [np.where((x > 0) & (x < np.inf), x, 1) for x in values]
 
+    @functools.cached_property
     def _reach(self) -> float:
         return max([float(size.max(initial=0)) for size in self.sizes], default=1.0)
 
@@ -200,45 +228,56 @@ class Watchful(Trace):
         precision = _precision(a, b)
         size = np.maximum(np.abs(concrete(a)), np.abs(concrete(b)), dtype=float)
         # A zero does not show how large the terms were that cancelled in it.
-        at_zero = min(precision**0.77 * max(self._largest, self._reach()), 1e-3)
+        at_zero = min(precision**0.77 * max(self._largest, self._reach), 1e-3)
         noise = np.where(size > 0, precision**0.57 * size, at_zero)
         return Tie(topic, a, b, np.where(tied & (size < np.inf), needed, np.inf), noise)
 
-    def ordering(self, op: Operation, result: Any, a: Operand, b: Operand) -> None:
-        if type(result) is not np.bool_ and result.shape:
+    def ordering(self, op: Operation, result: Any, a: Operand, b: Operand = 0) -> None:
+        """`a < b` and the like, or `np.sign(a)`."""
+        if type(result) is np.ndarray and result.size != 1:
             return  # a mask, which follows the convention at kinks
         x, y = concrete(a), concrete(b)
         if type(x) in _DOUBLES and type(y) in _DOUBLES:
-            nearness = _NEAR
-        elif dtype_of(x).kind == "c" or dtype_of(y).kind == "c":
+            nearness, is_branch = _NEAR, op.function is not np.sign
+        elif result.size != 1 or "c" in (dtype_of(x).kind, dtype_of(y).kind):
             return
         else:
             nearness = max(_NEAR, 100 * _precision(a, b))
+            is_branch = op.function is not np.sign and not result.shape
+            x, y = np.asarray(x).item(), np.asarray(y).item()
         x, y = float(x), float(y)
         gap, size = abs(x - y), abs(x) if abs(x) > abs(y) else abs(y)
         if size > self._largest and size != math.inf:
             self._largest = size
         self._scale = self._scale or self._first_scale()
-        near = nearness * (self._largest + self._scale)
-        in_band = size <= TOLERANCE and self._in_band(a, b, x, y)
-        is_near = in_band or gap <= near
-        if (not is_near and type(result) is np.bool_) or a is b:
-            return
-        if (frame := self._decider(op, a, b)) is None:
+        self._compared += 1
+        scale = self._largest + self._scale
+        if gap < 0.01 * scale:
+            self._searches = self._searches or defaultdict(Narrowing)
+            width = self._searches[op, y == 0].width(self._compared, x - y)
+            if width is not None and (frame := self._decider(op, a, b)):
+                self._suspect(self.tie(Topic.of(frame, "search"), a, b, np.True_, width / SEARCH))
+                return
+        if is_branch and (gap <= nearness * scale or size <= TOLERANCE or isinstance(result, Box)):
+            self._branch(op, result, a, b, nearness * scale)
+
+    def _branch(self, op: Operation, result: object, a: Operand, b: Operand, near: float) -> None:
+        """An ordering of scalars that may be a tie, now or in a replay."""
+        if a is b or (frame := self._decider(op, a, b)) is None:
             return
         if self.made_object_arrays and callers.compares_an_array(frame):
             return
-        topic = None
-        if is_near:
-            needed = gap / max(EDGE, 2 * _precision(a, b))
-            if in_band and picks_a_series(frame):
+        x, y = float(concrete(a)), float(concrete(b))
+        topic, needed = None, abs(x - y) / max(EDGE, 2 * _precision(a, b))
+        if max(x, y) <= TOLERANCE and self._in_band(a, b, x, y):
+            if picks_a_series(frame):
                 return
-            if in_band:
-                needed = min(needed, float(self._leaving(size, 0)))
-            kind = (
-                "objects" if self.made_object_arrays and objects.is_ordered_by_numpy() else "branch"
-            )
-            topic = Topic.of(frame, "tolerance" if in_band else kind)
+            topic = Topic.of(frame, "tolerance")
+            needed = min(needed, float(self._leaving(max(x, y), 0)))
+        elif abs(x - y) <= near:
+            in_objects = self.made_object_arrays and objects.is_ordered_by_numpy()
+            topic = Topic.of(frame, "objects" if in_objects else "branch")
+        if topic is not None:
             self._suspect(self.tie(topic, a, b, np.True_, needed))
         result = for_check(result)
         if isinstance(result, Box) and result._trace.records and not self._is_settled:
@@ -253,7 +292,7 @@ class Watchful(Trace):
 
     def _leaving(self, band: Bound, centre: Bound) -> Plain:
         """The derivative that makes a band narrow. A search's last steps have far less."""
-        return np.maximum(band / NARROW, NARROW * np.where(centre, centre, min(self._reach(), 1.0)))
+        return np.maximum(band / NARROW, NARROW * np.where(centre, centre, min(self._reach, 1.0)))
 
     def equality(self, op: Operation, result: Any, a: Operand, b: Operand) -> None:
         if type(result) is np.bool_ and result == (op.function is np.not_equal):
@@ -302,7 +341,7 @@ class Watchful(Trace):
         self._suspect(self.tie(topic, a, b, tied, needed))
 
     def _suspect(self, tie: Tie) -> None:
-        self.count(tie.topic)
+        self.take_up(tie.topic)
         self.suspect(tie)
 
     def _with_ties(
@@ -353,23 +392,23 @@ def _guard_apart(a: Any, b: Any, is_less: bool, result: Box, margin: float) -> N
         suspects(high - low <= margin)
 
 
-def has_ties(mask: Any, tied: bool = True) -> bool:
+@operation
+def has_count(mask: Plain, *, least: int, most: int) -> np.bool_:
+    """One step for a guard, since a replay on NumPy pays for each call."""
+    return np.True_ if least <= np.count_nonzero(mask) <= most else np.False_
+
+
+def has_ties(mask: Mask, tied: bool = True) -> bool:
     """Whether any element of a mask is `tied`. A replay that has more or fewer traces again."""
     mask = for_check(mask)
-    recorder = mask._trace if isinstance(mask, Box) else None
     plain = np.asarray(concrete(mask))
-    count = int(np.count_nonzero(plain) if tied else plain.size - np.count_nonzero(plain))
-    if not isinstance(recorder, Recorder) or not plain.size:
-        return count > 0
-    if not plain.shape:
-        suspects(mask)
-    elif count in (0, plain.size):
-        suspects(np.any(mask) if bool(count) != tied else np.all(mask))
-    elif count > 1 and recorder.is_unsteady:
-        # Their number may depend on the data, as that of a rectifier's zeros does.
-        suspects(np.sum(mask if tied else ~mask) > 1)
-    else:
-        suspects(np.sum(mask) == np.count_nonzero(plain))
+    least = most = int(np.count_nonzero(plain))
+    count = most if tied else plain.size - most
+    if isinstance(mask, Box) and isinstance(mask._trace, Recorder) and plain.size:
+        if 1 < count < plain.size and mask._trace.is_unsteady:
+            # Their number may depend on the data, as that of a rectifier's zeros does.
+            least, most = (2, plain.size) if tied else (0, plain.size - 2)
+        suspects(has_count.bind(mask, least=least, most=most) if plain.shape else mask)
     return count > 0
 
 
@@ -393,5 +432,7 @@ def _scalar(value: Operand) -> Operand:
 
 
 def _precision(a: Operand, b: Operand) -> float:
+    if type(a := concrete(a)) in _DOUBLES and type(b := concrete(b)) in _DOUBLES:
+        return 2.0**-52
     floats = [dtype for dtype in map(dtype_of, (a, b)) if dtype.kind in "fc"]
     return max(2.0**-52, *[float(np.finfo(dtype).eps) for dtype in floats])

@@ -8,7 +8,10 @@ import numpy as np
 from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import concrete, note_layout
-from gradrules.traces.ties import Watchful
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.ir import Step
+from gradrules.traces.ties import Watchful, has_count
 
 builtin.constant(np.less, operator=operator.lt, c={"fib": "{0} < {1}"})
 builtin.constant(np.less_equal, operator=operator.le, c={"fib": "{0} <= {1}"})
@@ -39,11 +42,22 @@ builtin.constant(np.argmax, np.argmin, np.argsort, np.nonzero, np.unravel_index)
 builtin.constant(np.allclose, np.isclose, np.array_equal, np.array_equiv)
 
 builtin.describe(np.less, np.less_equal, np.greater, np.greater_equal, compares=Watchful.ordering)
+builtin.describe(np.sign, compares=Watchful.ordering)
 builtin.describe(np.equal, np.not_equal, compares=Watchful.equality)
 builtin.describe(np.array_equal, np.array_equiv, compares=Watchful.whole_equality)
 builtin.describe(np.isclose, np.allclose, compares=Watchful.closeness)
 builtin.describe(np.any, np.all, np.logical_not, compares=Watchful.truth)
 builtin.describe(np.nonzero, np.count_nonzero, compares=Watchful.truth)
+
+
+def _lower_count(low: Lowering, step: Step, mask: Any, *, least: int, most: int) -> GraphNode:
+    ones = low.operand(mask, np.dtype(float))  # a sum of these vectorises, and is exact
+    count = low.reduce("sum", ones, tuple(range(len(ones.shape))), ())
+    bounds = [low.operand(float(bound), ones.dtype) for bound in (least, most)]
+    return low.map("({0} >= {1}) & ({0} <= {2})", np.dtype(bool), count, *bounds)
+
+
+builtin.constant(has_count, lower=_lower_count)
 
 # The ufuncs behind np.strings, and one that is always 1.
 _PRIVATE = """
