@@ -163,7 +163,6 @@ class ImportedBackend(Backend):
     """Has a framework differentiate functions that are written in it."""
 
     mode = "reverse"
-    _joins_results = False  # autograd's are NumPy's only until it differentiates
     _framework: Framework
 
     def __repr__(self) -> str:

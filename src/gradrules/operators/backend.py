@@ -33,7 +33,6 @@ class Backend:
     mode: Literal["reverse", "forward"]
     _uses_traces = False  # it calls `f` only at `x`, and only on our own boxes
     _takes_differences = False  # it calls `f` at `x` first, and then on plain values nearby
-    _joins_results = True  # NumPy can join the leaves that `f` returns, in each of its calls
 
     def vjp(self, f: Callable[..., Any], /, *args: Any) -> tuple[Any, Pullback]:
         """`f(*args)`, and a function from its cotangent to a tuple of the arguments' tangents."""
@@ -112,6 +111,10 @@ class Backend:
         """`f` as a NumPy function, if this backend takes those of another framework."""
         return f
 
+    def _computes_in_numpy(self) -> bool:
+        """Another backend may call `f` on plain values first, and then on its own arrays."""
+        return self._uses_traces or self._takes_differences
+
     def _require(self, mode: str) -> None:
         if getattr(self, "mode", None) != mode:
             method = "vjp(f, *args)" if mode == "forward" else "jvp(f, args, tangents)"
@@ -130,7 +133,7 @@ class Backend:
 
     def _push(self, f: Unary, x: object, seeds: Parts) -> tuple[Any, Parts]:
         """`jvp` for containers, and with its result checked."""
-        pieces = _Pieces(f, x, self._joins_results)
+        pieces = _Pieces(f, x, self._computes_in_numpy())
         args = tuple(pieces.inputs.values)
         tangents = tuple(
             Spec.of(arg).zeros() if seed is None else seed
@@ -147,7 +150,7 @@ class Backend:
             value, whole = self.vjp(f, x)
             outputs = Leaves(*flatten(value))
             return value, lambda seeds: Leaves(*flatten(whole(outputs.like(seeds)))).values
-        pieces = _Pieces(f, x, self._joins_results)
+        pieces = _Pieces(f, x, self._computes_in_numpy())
         args = pieces.inputs.values
         found = pieces.each(lambda piece: self.vjp(piece, *args))
 
@@ -184,7 +187,7 @@ class Backend:
 class _Pieces(HoldsUsersValues):
     """`f` as functions from the float leaves of `x` to one float leaf of its result each.
 
-    Leaves that are NumPy's and have one dtype are joined, so that one call serves them all.
+    With `may_join`, leaves of one dtype are joined, so that one call serves them all.
     """
 
     def __init__(self, f: Unary, x: object, may_join: bool) -> None:
@@ -289,6 +292,9 @@ class _Fallback(Backend):
 
     def _imported(self, f: Callable[..., Any]) -> Callable[..., Any]:
         return self._original._imported(f)
+
+    def _computes_in_numpy(self) -> bool:
+        return self._original._computes_in_numpy()
 
     def __repr__(self) -> str:
         return f"{self._original!r}.fallback()"
