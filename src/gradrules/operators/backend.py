@@ -282,7 +282,6 @@ def _real_vector(value: object, specs: list[Spec]) -> Array:
 class _Fallback(Backend):
     def __init__(self, original: Backend) -> None:
         self.mode, self._original = original.mode, original
-        self._joins_results = original._joins_results
         product = "vjp" if self.mode == "reverse" else "jvp"
         setattr(self, product, getattr(original, product))
 
