@@ -134,6 +134,15 @@ def user_place(frames: Iterable[tuple[FrameType, int]] = ()) -> str:
     return f"\n  at {user_line()}"
 
 
+@functools.lru_cache(maxsize=1024)
+def protected(code: CodeType) -> frozenset[int]:
+    """The offsets of the instructions that a `try` or a `with` covers."""
+    bytecode: Any = dis.Bytecode(code)
+    if not any(instruction.opname == "PUSH_EXC_INFO" for instruction in bytecode):
+        return frozenset()
+    return frozenset(at for e in bytecode.exception_entries for at in range(e.start, e.end))
+
+
 def is_rewritten(frame: FrameType) -> bool:
     """Whether `overdub` made a frame's code. No other code has a module as a constant."""
     runtime = sys.modules.get(RUNTIME, False)

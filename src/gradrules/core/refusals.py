@@ -6,12 +6,9 @@ grows until the error is caught, so when the trace ends, its head is the frame t
 
 from __future__ import annotations
 
-import dis
-import functools
 import itertools
 import traceback
-from types import CodeType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gradrules.core.levels import Box, Recorder, Trace, live_traces, this_thread
 from gradrules.core.telling import give
@@ -24,6 +21,7 @@ from gradrules.errors import (
     frame_package,
     is_ours,
     is_standard,
+    protected,
     stack,
     user_site,
 )
@@ -95,7 +93,7 @@ def _harm(met: Met) -> tuple[Site, str, str] | None:
     if head is None:
         return None
     catcher, package = head.tb_frame, frame_package(head.tb_frame)
-    if package in _RESOURCEFUL or head.tb_lasti not in _protected(catcher.f_code):  # else C did
+    if package in _RESOURCEFUL or head.tb_lasti not in protected(catcher.f_code):  # else C did
         return None
     if any(frame.f_globals.get("__name__") in _OPERATORS for frame, _ in traceback.walk_tb(head)):
         return None  # it was delivered: the plain call runs that operator too
@@ -105,15 +103,6 @@ def _harm(met: Met) -> tuple[Site, str, str] | None:
     if package in _WORKERS:
         return site, "a refusal of gradrules was lost in a thread", "and read the thread's result"
     return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _protected(code: CodeType) -> frozenset[int]:
-    """The offsets of the instructions that a `try` or a `with` covers."""
-    bytecode: Any = dis.Bytecode(code)
-    if not any(instruction.opname == "PUSH_EXC_INFO" for instruction in bytecode):
-        return frozenset()
-    return frozenset(at for e in bytecode.exception_entries for at in range(e.start, e.end))
 
 
 def _of(trace: Trace) -> Refusals:

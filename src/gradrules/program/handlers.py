@@ -7,9 +7,7 @@ So a quick guard looks for that, and only a trace that finds it asks Python for 
 from __future__ import annotations
 
 import contextvars
-import dis
 import functools
-import types
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -63,12 +61,3 @@ def has_outcome(
         found = type(raised)
     if found is not (FloatingPointError if error is RuntimeWarning else error):
         raise GuardMiss
-
-
-@functools.lru_cache(maxsize=1024)
-def protected(code: types.CodeType) -> frozenset[int]:
-    """The offsets of the instructions that a `try` or a `with` covers."""
-    bytecode: Any = dis.Bytecode(code)
-    if not any(instruction.opname == "PUSH_EXC_INFO" for instruction in bytecode):
-        return frozenset()
-    return frozenset(at for e in bytecode.exception_entries for at in range(e.start, e.end))

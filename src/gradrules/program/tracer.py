@@ -29,6 +29,7 @@ from gradrules.errors import (
     Notice,
     is_ours,
     outside_frame,
+    protected,
     stack,
     user_line,
 )
@@ -240,7 +241,7 @@ class Tracer(Recorder):
         for frame in stack():
             if frame is self._first_frame:
                 break
-            if frame.f_lasti in handlers.protected(frame.f_code) and not is_ours(frame):
+            if frame.f_lasti in protected(frame.f_code) and not is_ours(frame):
                 self.catches_errors = True
                 return True
         return False
