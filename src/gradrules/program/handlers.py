@@ -18,15 +18,23 @@ from gradrules.core.builtin import optional
 from gradrules.core.values import Array, Function
 from gradrules.program.ir import GuardMiss
 
-# NumPy keeps its settings here, where they are read thirty times as fast as by `np.geterr`.
-_settings: Any = optional("numpy._core.umath", "_extobj_contextvar")
-_DEFAULT = None if _settings is None else contextvars.Context().run(_settings.get)
 Raising = tuple[str, ...]
+
+
+def _silenced(settings: Any) -> object:
+    np.seterr(all="ignore")
+    return settings.get()
+
+
+# NumPy keeps its settings here, where they are read and set ten times as fast as by its functions.
+SETTINGS: Any = optional("numpy._core.umath", "_extobj_contextvar")
+_DEFAULT = None if SETTINGS is None else contextvars.Context().run(SETTINGS.get)
+SILENT = None if SETTINGS is None else contextvars.Context().run(_silenced, SETTINGS)
 
 
 def raising() -> Raising:
     """The kinds of floating-point error for which NumPy now raises."""
-    if _settings is not None and _settings.get() is _DEFAULT:
+    if SETTINGS is not None and SETTINGS.get() is _DEFAULT:
         return ()
     return tuple([kind for kind, mode in np.geterr().items() if mode == "raise"])
 

@@ -18,7 +18,8 @@ from gradrules.program.passes.pipeline import run_passes
 from gradrules.program.program import Program
 from gradrules.program.tracer import Tracer, VerbatimTracer
 
-_ARRAY = np.ndarray
+_ARRAY, _FLOAT = np.ndarray, np.dtype(float)
+_NUMPYS = {float: np.float64, complex: np.complex128}
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -30,14 +31,14 @@ def read_arguments(
     inputs: list[Any] = []
     objects: list[object] = []
     for arg in args:
-        if type(arg) is _ARRAY and arg.dtype.kind == "f" and arg.dtype.isnative:
-            key += arg.shape, arg.dtype
+        if type(arg) is _ARRAY and arg.dtype is _FLOAT:
+            key.append(arg.shape)
             inputs.append(arg)
         else:
             _read_argument(arg, key, inputs, objects)
-    for name, value in kwargs.items():
+    for name in kwargs:
         key.append(name)
-        _read_argument(value, key, inputs, objects)
+        _read_argument(kwargs[name], key, inputs, objects)
     if (count := len(inputs)) > 1:
         if inputs[0] is inputs[1] if count == 2 else len(set(map(id, inputs))) < count:
             key += _repeats(inputs)
@@ -60,8 +61,9 @@ def _read_argument(
     for leaf in leaves:
         value = _input_of(leaf)
         if value is not None:
-            value = np.asarray(value)[()] if type(value) in (float, complex) else value
-            key += type(leaf), value.shape, value.dtype
+            value = _NUMPYS[type(value)](value) if type(value) in _NUMPYS else value
+            is_usual = type(leaf) is _ARRAY and value.dtype == _FLOAT
+            key += [value.shape] if is_usual else (type(leaf), value.shape, value.dtype)
             inputs.append(value)
         elif type(leaf) in COMMON_LEAVES and type(leaf) not in (slice, _ARRAY):
             key.append((type(leaf), leaf))

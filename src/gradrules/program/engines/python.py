@@ -18,6 +18,7 @@ from gradrules.core.containers import LEAF, flatten, map_leaves
 from gradrules.core.operation import traits_of
 from gradrules.core.snapshots import snapshot
 from gradrules.core.values import Function, Index, Plain
+from gradrules.program.handlers import SETTINGS, SILENT
 from gradrules.program.ir import Block, GuardMiss, Step, Var, guard, identity
 
 # On scalars, Python's operators are ten times as fast as the ufuncs.
@@ -39,10 +40,14 @@ def compile_python(program: Block, quiet: bool = True) -> Callable[..., Any]:
     """`quiet` silences NumPy's warnings, which a replay could not attribute to the user's line."""
     writer = _Writer(program)
     body = writer.body()
-    header = [f"def replay({', '.join(writer.parameters)}):"]
-    if quiet:
+    header, footer = [f"def replay({', '.join(writer.parameters)}):"], []
+    if quiet and SETTINGS is not None:
+        settings = writer.constant(SETTINGS)
+        header += [f" token = {settings}.set({writer.constant(SILENT)})", " try:"]
+        footer = [f" finally: {settings}.reset(token)"]
+    elif quiet:
         header.append(f" with {writer.constant(np.errstate)}(all='ignore'):")
-    source = "\n".join(header + [f"  {line}" for line in body])
+    source = "\n".join([*header, *[f"  {line}" for line in body], *footer])
     exec(compile(source, "<gradrules replay>", "exec"), writer.namespace)
     return writer.namespace["replay"]  # type: ignore[no-any-return]
 
