@@ -136,7 +136,7 @@ EDGES = {
     "squares": (memo(lambda a, b: np.sum((a - b) ** 2) == 0), X, "cache"),
     "max": (lambda x: max(x[0], 0 * x[1]), ZERO, "np.maximum"),
     "shared maximum": (lambda x: np.where(x == x.max(), x, 0), np.array([1.0, 2, 2]), "equality"),
-    "warm start": (lambda x: newton(x, 0.7**0.5), X, "gr.implicit"),
+    "warm start": (lambda x: newton(x, 0.7**0.5), X, "gr.implicit_rule"),
 }
 HEALTHY = {
     "maximum": (lambda x: np.where(x == x.max(), x, 0), X),
@@ -188,7 +188,7 @@ def test_healthy_code_is_not_told(name, mode):
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
 def test_a_bisection_is_told_at_any_scale(scale, mode):
     (warning,) = told(MODES[mode](lambda x: bisection(x, scale)), X)
-    assert "a search" in str(warning.message) and "gr.implicit" in str(warning.message)
+    assert "a search" in str(warning.message) and "gr.implicit_rule" in str(warning.message)
     assert warning.lineno == bisection.__code__.co_firstlineno + 4
 
 

@@ -11,6 +11,7 @@ from gradrules.errors import Notice, Site, user_site
 
 class _Gathering(threading.local):
     gathered: list[Notice] | None = None
+    recorder: Recorder | None = None
 
 
 _thread = _Gathering()
@@ -26,22 +27,24 @@ def tell(cause: str, fix: str, site: Site | None = None) -> None:
 
 
 def give(notice: Notice) -> None:
-    if _thread.gathered is not None:
-        _thread.gathered.append(notice)
-        return
-    if (recorder := recording_trace()) is not None:
+    # A trace that is older than the gathering hears only of what is given again afterwards.
+    if (recorder := recording_trace()) is not None and recorder is not _thread.recorder:
         recorder.retell(notice)
-    notice.issue()
+    if _thread.gathered is None:
+        notice.issue()
+    else:
+        _thread.gathered.append(notice)
 
 
 @contextmanager
 def gathering() -> Iterator[list[Notice]]:
     """Collect this thread's warnings instead of giving them, whatever the filters are."""
-    outer, _thread.gathered = _thread.gathered, (gathered := list[Notice]())
+    outer = _thread.gathered, _thread.recorder
+    _thread.gathered, _thread.recorder = (gathered := list[Notice]()), recording_trace()
     try:
         yield gathered
     finally:
-        _thread.gathered = outer
+        _thread.gathered, _thread.recorder = outer
 
 
 def for_check(value: Any) -> Any:

@@ -18,6 +18,7 @@ from gradrules.core.levels import Trace, live_traces, this_thread, top_trace
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_number
 from gradrules.core.operation import Operation
+from gradrules.core.telling import give
 from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
 from gradrules.dispatch.pickling import NumpyRules
@@ -117,7 +118,7 @@ class Prepared(Transformed, Generic[P, R]):
                     continue
                 raise
             for notice in variant.notices:
-                notice.issue()
+                give(notice)
             if variant is not variants[0]:
                 self._variants[key] = [variant, *[v for v in variants if v is not variant]]
             self._allowance.replays += 1

@@ -60,7 +60,7 @@ _WORDS = {
     "branch": (
         f"an ordering {_FLIPS} one side",
         "If this is a kink, write it with np.maximum, np.minimum or abs, which take the mean of "
-        "the slopes. If it ends a search, give the solution its derivative with gr.implicit. "
+        "the slopes. If it ends a search, give the solution its derivative with gr.implicit_rule. "
         f"{_AS_MEANT}",
     ),
     "objects": (
@@ -69,14 +69,14 @@ _WORDS = {
     ),
     "search": (
         f"the comparisons of a search {_FLIPS} its steps, and not that of the solution",
-        "Give the solution its derivative with gr.implicit, or use scipy.optimize.brentq under "
-        f"gr.overdub. {_AS_MEANT}",
+        "Give the solution its derivative with gr.implicit_rule, or use scipy.optimize.brentq "
+        f"under gr.overdub. {_AS_MEANT}",
     ),
     "tolerance": (
         f"a test against a tolerance {_FLIPS} the branch for this very point",
         "If this ends a search that began at its solution, give that its derivative with "
-        "gr.implicit. If it is a special case, use a series there. If it is a memo, differentiate "
-        f"the function without its cache. {_AS_MEANT}",
+        "gr.implicit_rule. If it is a special case, use a series there. If it is a memo, "
+        f"differentiate the function without its cache. {_AS_MEANT}",
     ),
     "kink": (
         "a second or higher derivative is taken exactly at a kink (a zero of abs, a norm or a "
