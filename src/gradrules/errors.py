@@ -83,8 +83,10 @@ def user_site() -> Site:
     """The innermost line on the stack that the user wrote."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if _users_file(frame.f_globals.get("__name__"), frame.f_code.co_filename):
-            return Site(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
+        if _users_file(
+            (scope := frame.f_globals).get("__name__"), path := frame.f_code.co_filename
+        ):
+            return tuple.__new__(Site, (path, frame.f_lineno, scope))  # twice as quick as Site()
         frame = frame.f_back
     for frame in stack():  # the whole program is installed
         if frame_package(frame) not in _NOT_THE_USERS:

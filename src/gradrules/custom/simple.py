@@ -25,7 +25,7 @@ from gradrules.custom.checks import checked_value, value_and_map
 from gradrules.custom.foreign import without_closed_boxes
 from gradrules.custom.rule import Rule
 from gradrules.custom.watch import Watch
-from gradrules.errors import user_line
+from gradrules.errors import user_site
 from gradrules.traces.sweep import FLOAT
 from gradrules.traces.tape import Tape
 from gradrules.tracked import TrackedArray, TrackedScalar
@@ -73,12 +73,12 @@ def call_simply(rule: Rule, tape: Tape, args: Sequence[Any]) -> object:
 
 
 class SimpleDerivative(Derivative):
-    __slots__ = ("leaves", "line", "parents", "rule", "value", "watch")
+    __slots__ = ("leaves", "parents", "rule", "site", "value", "watch")
     value: Any
     watch: Watch
 
     def __init__(self, rule: Rule, leaves: list[Any], parents: list[Any]) -> None:
-        self.rule, self.leaves, self.parents, self.line = rule, leaves, parents, user_line()
+        self.rule, self.leaves, self.parents, self.site = rule, leaves, parents, user_site()
 
     def describe(self) -> str:
         return repr(self.body())
@@ -86,7 +86,7 @@ class SimpleDerivative(Derivative):
     def body(self) -> Body:
         body = Body(self.rule, [LEAF] * len(self.leaves), [])
         body.specs = [None if p is None else Spec(p.shape, p.dtype) for p in self.parents]
-        body.line = self.line
+        body.line = str(self.site)
         return body
 
     def general(self, watch: Watch | None = None) -> RuleDerivative:

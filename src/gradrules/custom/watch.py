@@ -197,7 +197,8 @@ class Watch:
     ) -> R:
         if _showing:
             self._check_threads()
-        rebound, overwritten = self._rebound(), self._overwritten()
+        has_memory = self._arrays or self._buffers or self._collections
+        rebound, overwritten = self._rebound(), self._overwritten() if has_memory else []
         added = self._added() if self._sizes and hides else ()
         if not (rebound or overwritten or changed or added):
             return action(self.function, argument)

@@ -6,7 +6,6 @@ So a quick guard looks for that, and only a trace that finds it asks Python for 
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import warnings
 from collections.abc import Sequence
@@ -14,29 +13,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradrules.core.builtin import optional
+from gradrules.core.float_errors import Raising
 from gradrules.core.values import Array, Function
 from gradrules.program.ir import GuardMiss
-
-Raising = tuple[str, ...]
-
-
-def _silenced(settings: Any) -> object:
-    np.seterr(all="ignore")
-    return settings.get()
-
-
-# NumPy keeps its settings here, where they are read and set ten times as fast as by its functions.
-SETTINGS: Any = optional("numpy._core.umath", "_extobj_contextvar")
-_DEFAULT = None if SETTINGS is None else contextvars.Context().run(SETTINGS.get)
-SILENT = None if SETTINGS is None else contextvars.Context().run(_silenced, SETTINGS)
-
-
-def raising() -> Raising:
-    """The kinds of floating-point error for which NumPy now raises."""
-    if SETTINGS is not None and SETTINGS.get() is _DEFAULT:
-        return ()
-    return tuple([kind for kind, mode in np.geterr().items() if mode == "raise"])
 
 
 def raising_by_warnings() -> Raising:

@@ -14,6 +14,7 @@ import numpy as np
 from gradrules.arrays.scratch import Scratch, is_scratch, scratch_copy
 from gradrules.arrays.views import read_only
 from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.float_errors import raising
 from gradrules.core.levels import Trace, live_traces, this_thread, top_trace
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_number
@@ -27,7 +28,6 @@ from gradrules.errors import ArgumentError, Notice, name_of, user_site
 from gradrules.program.allowance import MAX_KEPT, MAX_TRACES, Allowance
 from gradrules.program.calling import ForReplay, TracedCall, followers, plain_copy
 from gradrules.program.collector import collector_paused
-from gradrules.program.handlers import raising
 from gradrules.program.ir import GuardMiss
 from gradrules.program.outside.gathering import NOTHING_NEW
 from gradrules.program.outside.replaying import Surroundings

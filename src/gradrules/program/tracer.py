@@ -16,6 +16,7 @@ import numpy as np
 from gradrules.arrays.views import read_only, write_plain
 from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.float_errors import Raising, raising
 from gradrules.core.levels import ENDED, Box, Recorder, concrete, decide
 from gradrules.core.operands import is_inexact, unbox_objects
 from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation
@@ -185,12 +186,12 @@ class Tracer(Recorder):
     def _called_afresh(self) -> AbstractContextManager[None]:
         return nullcontext() if self.outside is None else self.outside.drawing_for_itself()
 
-    def _raising(self) -> handlers.Raising:
+    def _raising(self) -> Raising:
         if not self.checks:
             return ()
         if warnings.filters is self._filters:
-            return handlers.raising()
-        return handlers.raising() + handlers.raising_by_warnings()
+            return raising()
+        return raising() + handlers.raising_by_warnings()
 
     def call_strictly(self, function: Function, args: Sequence[Any], formula: Function) -> Any:
         args = [stop_gradient(arg) for arg in args]

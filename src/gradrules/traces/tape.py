@@ -12,6 +12,7 @@ import numpy as np
 
 from gradrules.arrays.views import assign
 from gradrules.core.containers import flatten
+from gradrules.core.float_errors import silenced
 from gradrules.core.levels import Box, concrete, recording_trace
 from gradrules.core.linear_maps import Derivative, UserCall
 from gradrules.core.locks import new_lock
@@ -163,7 +164,7 @@ class Tape(Kinked):
     def moving(self, outputs: Parents) -> list[Topic]:
         return moving_topics(self, outputs)
 
-    @np.errstate(all="ignore")
+    @silenced
     def sweep_ties(self, sweep: TieSweep) -> None:
         """Run a sweep that leaves nothing changed."""
         with self.sweeping:
@@ -228,7 +229,7 @@ class Tape(Kinked):
         finally:
             self.closed = closed
 
-    @np.errstate(all="ignore")
+    @silenced
     def sweep(
         self,
         seeds: Iterable[tuple[Node | None, Array | None]],
@@ -238,7 +239,8 @@ class Tape(Kinked):
     ) -> list[Any]:
         """The cotangents of `inputs`, with None for zero, given (node, cotangent) of outputs."""
         with self.sweeping:
-            self._redo()
+            if self._undone:
+                self._redo()
             is_last = self.sweeps_once and not self.drops_elements and self.observer is None
             sweep = Sweep(self._undone, masked, is_last, self.observer)
             for node, g in seeds:

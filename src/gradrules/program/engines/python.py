@@ -15,10 +15,10 @@ import numpy as np
 from gradrules.arrays.views import write_plain
 from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import LEAF, flatten, map_leaves
+from gradrules.core.float_errors import SETTINGS, SILENT
 from gradrules.core.operation import traits_of
 from gradrules.core.snapshots import snapshot
 from gradrules.core.values import Function, Index, Plain
-from gradrules.program.handlers import SETTINGS, SILENT
 from gradrules.program.ir import Block, GuardMiss, Step, Var, guard, identity
 
 # On scalars, Python's operators are ten times as fast as the ufuncs.
