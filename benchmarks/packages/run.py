@@ -15,6 +15,7 @@ from calls import CALLS
 import gradrules as gr
 
 REQUIRED = 44
+WARNINGS = (gr.DerivativeWarning, gr.StaleWarning)
 
 
 def differences(f, x):
@@ -32,10 +33,9 @@ def outcome(build):
     expected = [(at, float(f(at)), differences(f, at)) for at in (x, other)]
     f = build()[0]
     eager = gr.value_and_gradient(gr.overdub(f))
-    prepared, seconds = gr.prepare(eager), None
-    for run, (at, value, slope) in zip(
-        [eager, prepared, prepared], expected[:1] + expected, strict=True
-    ):
+    prepared, following, seconds = gr.prepare(eager), gr.prepare(eager, changes="follow"), None
+    runs = [eager, prepared, prepared, following, following]
+    for run, (at, value, slope) in zip(runs, expected[:1] + 2 * expected, strict=True):
         start = time.perf_counter()
         found = run(at.copy())
         seconds = seconds or time.perf_counter() - start
@@ -51,11 +51,14 @@ def outcome(build):
 
 def main(names):
     warnings.simplefilter("ignore")
-    warnings.simplefilter("default", gr.DerivativeWarning)
+    for category in WARNINGS:
+        warnings.simplefilter("error", category)
     verdicts = []
     for name in names or CALLS:
         try:
             verdict, detail = outcome(CALLS[name])
+        except WARNINGS as warning:
+            verdict, detail = "WARNED", str(warning)[:200]
         except Exception as error:
             verdict = "refused" if isinstance(error, gr.GradRulesError) else "FOREIGN"
             detail = f"{type(error).__name__}: {str(error)[:110]!r}"
@@ -64,7 +67,7 @@ def main(names):
         verdicts.append(verdict)
         print(f"{name:26}{verdict:9}{detail}", flush=True)
     print({verdict: verdicts.count(verdict) for verdict in dict.fromkeys(verdicts)})
-    return bool({"WRONG", "FOREIGN"} & set(verdicts)) or (
+    return bool({"WRONG", "WARNED", "FOREIGN"} & set(verdicts)) or (
         not names and verdicts.count("right") < REQUIRED
     )
 
