@@ -26,11 +26,13 @@ def test_nan_is_told(f, backend):
     gradient = gr.gradient(f, backend=backend)
     prepared = gr.prepare(gradient, engine="numpy")
     expected = gr.gradient(gr.overdub(f))(FINITE)
-    for run in (gradient, prepared, prepared):
-        assert run(FINITE).tolist() == expected.tolist()
-        with pytest.warns(gr.DerivativeWarning, match="test_objects.py.* object array") as told:
-            run(WITH_NAN)
-        assert [each.category for each in told].count(gr.DerivativeWarning) == 1
+    assert gradient(FINITE).tolist() == prepared(FINITE).tolist() == expected.tolist()
+    with pytest.warns(gr.DerivativeWarning, match="test_objects.py.* object array") as told:
+        gradient(WITH_NAN)
+    assert [each.category for each in told].count(gr.DerivativeWarning) == 1
+    # `prepare` follows the source, so it makes no object array.
+    followed = gr.gradient(gr.overdub(f), backend=backend)
+    np.testing.assert_array_equal(prepared(WITH_NAN), followed(WITH_NAN))
 
 
 @pytest.mark.parametrize("reduce", [np.nansum, np.nanmax, np.nanmean, np.nanmedian])
@@ -69,10 +71,13 @@ def test_pythons_division_by_zero_is_explained():
 @pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
 def test_a_tie_is_told(f, backend):
     gradient = gr.gradient(f, backend=backend)
-    for run in (gradient, gr.prepare(gradient, engine="numpy")):
-        run(np.array([0.5, 2.0]))
-        with pytest.warns(gr.DerivativeWarning, match="test_objects.py.* object array"):
-            run(np.ones(2))
+    gradient(np.array([0.5, 2.0]))
+    with pytest.warns(gr.DerivativeWarning, match="test_objects.py.* object array"):
+        gradient(np.ones(2))
+    followed = gr.gradient(gr.overdub(f), backend=backend)
+    assert (
+        gr.prepare(gradient, engine="numpy")(np.ones(2)).tolist() == followed(np.ones(2)).tolist()
+    )
 
 
 def test_a_tie_that_stays_one_is_right():

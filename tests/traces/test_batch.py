@@ -40,5 +40,5 @@ def test_members_must_agree_on_a_decision():
     with Batch(2) as batch:
         x = batch.member(np.array([1.0, 3.0]))
         assert x > 0 and not x > 5 and in_any_member(x > 2)
-        with pytest.raises(gr.EscapeError, match="no one value"):
-            bool(x > 2)
+    with pytest.raises(gr.EscapeError, match="no one value"), Batch(2) as batch:
+        bool(batch.member(np.array([1.0, 3.0])) > 2)

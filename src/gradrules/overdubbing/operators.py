@@ -27,6 +27,7 @@ from gradrules.overdubbing.promotion import (
     twins_inside,
     writable,
 )
+from gradrules.overdubbing.reading import adding_to
 from gradrules.overdubbing.syntax import in_runtime, runtime
 from gradrules.overdubbing.text import shown
 from gradrules.tracked import TrackedArray, TrackedScalar
@@ -116,6 +117,7 @@ def _in_place(name: str) -> Binary:
         if not hasattr(kind, special):
             return binary(a, b)
         if kind in (list, dict):
+            (adding_to if kind is list and name == "add" else runtime.handed)(a)
             storing_in(a)
             return python(a, runtime.iterable(b) if kind is list and name == "add" else b)
         a, b = twin_or_self(a), twin_or_self(b)

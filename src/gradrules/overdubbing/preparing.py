@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import io
+import queue
 import random
 import sys
+import weakref
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -17,7 +20,7 @@ from gradrules.core.ownership import has_users_code, is_users
 from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
 from gradrules.dispatch.wrappers import Wrapper
-from gradrules.errors import PACKAGE, EscapeError, NoRuleError, outside_frame, package_of
+from gradrules.errors import PACKAGE, EscapeError, NoRuleError, name_of, outside_frame, package_of
 from gradrules.overdubbing import libraries, python_calls, reading
 from gradrules.overdubbing.following import followed, has_rules, meet
 from gradrules.overdubbing.leftovers import storing_in, storing_on
@@ -31,6 +34,7 @@ from gradrules.program.outside.reader import fixed_parts
 from gradrules.program.outside.tracing import Outside
 
 _STARTING_AT_RANDOM = ("scipy.linalg", "scipy.sparse.linalg")
+_CHANNELS = (queue.Queue, queue.SimpleQueue, io.IOBase)
 _CACHE = type(functools.cache(len))
 
 
@@ -73,6 +77,8 @@ def reported(f: Any, resolved: Function) -> Function:
     owner = f.__self__ if kind is MethodType or kind is BuiltinFunctionType else None
     if contents.is_generator(owner) and id(owner) in outside.known:
         return functools.partial(_draw, outside, f, resolved)
+    if isinstance(owner, _CHANNELS) and (read := outside.known.get(id(owner))) is not None:
+        outside.touches(read)
     if kind is MethodType:
         return resolved  # its function has been resolved in turn
     if issubclass(kind, Wrapper) or (not issubclass(kind, type) and has_rules(f)):
@@ -93,6 +99,10 @@ def reported(f: Any, resolved: Function) -> Function:
             return resolved
     if f is vars:
         return _vars
+    if f is globals:
+        return lambda: outside.root(outside_frame().f_globals, "globals()").value
+    if f is eval:
+        return functools.partial(_eval, outside)
     if f is len:
         return lambda value, /: reading.measured(value) or resolved(value)  # type: ignore[func-returns-value]
     if python_calls.looks_at_no_items(f) or package_of(f) in libraries.LOOK_AT_THEIR_CALLER:
@@ -104,6 +114,15 @@ def _vars(*value: object) -> object:
     return vars(reading.handed(value[0], deep=True)) if value else outside_frame().f_locals
 
 
+def _eval(outside: Outside, code: Any, /, *scopes: Any) -> object:
+    frame = outside_frame()
+    scopes = scopes or (frame.f_globals, frame.f_locals)
+    compiled = compile(code.strip(), "<string>", "eval") if isinstance(code, (str, bytes)) else code
+    given = scopes[1].values() if scopes[1:] and scopes[1] else ()
+    unseen.run_as_it_is(outside, FunctionType(compiled, scopes[0] or frame.f_globals), given)
+    return eval(compiled, *scopes)
+
+
 def _draw(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any) -> object:
     generator = f.__self__
     method = getattr(type(generator), f.__name__)
@@ -113,7 +132,7 @@ def _draw(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs:
         op = find_operation(method)
         if holds_tracked((args, kwargs)) or (op is not None and op.needs_wrapper):
             return resolved(*args, **kwargs)
-        if f.__name__ == "shuffle" or "out" in kwargs:
+        if "out" in kwargs or isinstance(generator, random.Random):
             return resolved(*args, **kwargs)
         args, kwargs = map_leaves(decide, (args, kwargs))
     return tracing.drawn(method, generator, *args, **kwargs)
@@ -159,7 +178,7 @@ def _call_library(
     outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     is_pythons = python_calls.adapted(f) is not None and not python_calls.reads_attributes(f)
-    is_cache = type(f) is _CACHE
+    is_cache = type(f) is _CACHE or isinstance(f, weakref.ref)  # its result is older than the call
     owner = f.__self__ if type(f) is BuiltinFunctionType and not is_pythons else None
     given = args[1:] if args and contents.is_generator(args[0]) else args  # draws show in its state
     unseen.hand_over(outside, (f, owner, given, kwargs), deep=not (is_pythons or is_cache))
@@ -168,9 +187,9 @@ def _call_library(
             return resolved(*args, **kwargs)
     result = resolved(*args, **kwargs)
     is_unseeded = all(value is None for value in (*args, *kwargs.values()))
-    if is_unseeded and (contents.is_generator(result) or type(result) is random.Random):
-        outside.root(result, "a generator with no seed")
+    if is_unseeded and contents.is_generator(result) and not contents.is_generator(owner):
+        outside.unseeded(result)
     elif is_cache and not contents.is_atom(result) and not isinstance(result, Box):
         if not any(isinstance(leaf, Box) for leaf in flatten((args, kwargs))[0]):
-            outside.root(result, f"{f.__name__}()")
+            outside.root(result, f"{name_of(f)}()")
     return result

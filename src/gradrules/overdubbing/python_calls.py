@@ -15,6 +15,7 @@ import numpy as np
 
 from gradrules.arrays.labelled import Labelled
 from gradrules.core.levels import Box, concrete
+from gradrules.core.linear_maps import holds_pythons
 from gradrules.core.values import Function
 from gradrules.errors import EscapeError, outside_frame, package_of
 from gradrules.overdubbing import subclasses
@@ -303,8 +304,9 @@ def _dir(*value: object) -> list[str]:
 
 
 def _getattr(value: object, name: str, /, *default: object) -> object:
-    if type(value) is TrackedScalar and value._is_python and not hasattr(value.__class__, name):
-        return getattr(concrete(value).item(), name, *default)  # a float has no shape
+    is_pythons = type(value) is TrackedScalar and (value._is_python or holds_pythons(value))
+    if is_pythons and not hasattr(value.__class__, name):
+        return getattr(np.asarray(concrete(value)).item(), name, *default)  # a float has no shape
     return getattr(runtime.owner(value), name, *default)
 
 

@@ -8,7 +8,9 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import sys
+import threading
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -16,15 +18,15 @@ import numpy as np
 
 from gradrules.core.levels import Box
 from gradrules.core.ownership import is_users_module
-from gradrules.core.reachable import MISSING, load
+from gradrules.core.reachable import MISSING, instance_dict, load
 from gradrules.overdubbing.syntax import in_runtime
 from gradrules.program.outside import contents, unseen
-from gradrules.program.outside.reads import Place, Read, attribute, item
+from gradrules.program.outside.reads import Place, Read, attribute, item, of_this_thread
 from gradrules.program.outside.tracing import Outside, current
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 readers: list[Outside] = in_runtime([], "readers")  # of all threads
-_NOT_READING = {"append", "extend", "insert", "update", "clear"}
+_ADDING = {"append", "appendleft", "add", "extend"}
 _NO_HOLDERS = {float, int, bool, str, np.float64, np.ndarray, TrackedArray, TrackedScalar}
 
 
@@ -36,7 +38,8 @@ def _holder(value: object) -> tuple[Outside, Read] | None:
 
 
 def is_outside(value: object) -> bool:
-    return _holder(value) is not None
+    """Or whether some of its attributes may be: those that it gets from its class."""
+    return _holder(value) is not None or type(value) is super or contents.is_record(value)
 
 
 def _variables(names: FunctionType) -> Iterator[tuple[Outside, Place]]:
@@ -137,12 +140,29 @@ def updating(owner: object, key: object, is_attribute: bool, counts: bool) -> No
         found[0].updating(place, found[1], counts)
 
 
+@in_runtime
+def counting(owner: object, name: str) -> None:
+    """Before `owner.name = owner.name + 1`."""
+    updating(owner, name, is_attribute=True, counts=True)
+
+
+def adding_to(container: object) -> None:
+    if found := _holder(container):
+        found[1].is_opened = True
+
+
 def attribute_of(owner: Any, name: str) -> object:
     """What stands for an attribute of an outside object. MISSING leaves the lookup to Python."""
     if not (found := _holder(owner)):
-        return MISSING
+        return _of_class(owner, name)
     outside, holder = found
-    if name == "__dict__":
+    if contents.is_bag(owner):
+        holder.is_opened = True
+        if name not in _ADDING:
+            outside.fix(holder, deep=False)
+    elif isinstance(owner, (threading.local, ContextVar)):
+        outside.read(holder.name, Place(of_this_thread, owner, name), holder, seen=False)
+    elif name == "__dict__":
         outside.fix(holder, deep=True)
     elif contents.is_container(owner) and (hasattr(dict, name) or hasattr(list, name)):
         return MISSING if name == "__class__" else _container_method(outside, holder, owner, name)
@@ -155,10 +175,31 @@ def attribute_of(owner: Any, name: str) -> object:
     return MISSING
 
 
+def _of_class(owner: Any, name: str) -> object:
+    bases = type(owner).__mro__
+    if issubclass(type(owner), super):
+        bases = owner.__self_class__.__mro__
+        bases = bases[bases.index(owner.__thisclass__) + 1 :]
+    elif name in (instance_dict(owner) or ()):
+        return MISSING
+    base = next((base for base in bases if name in vars(base)), None)
+    if base is None or hasattr(type(vars(base)[name]), "__get__") or name.startswith("__"):
+        return MISSING
+    return found[0].attribute(found[1], base, name) if (found := _holder(base)) else MISSING
+
+
+def _update(container: Any, /, *args: Any, **kwargs: Any) -> None:
+    for key, value in dict(*map(handed, args), **kwargs).items():
+        storing(container, key, is_attribute=False)
+        container[key] = value
+
+
 def _container_method(outside: Outside, holder: Read, container: Any, name: str) -> object:
     is_dict = isinstance(container, Mapping) and _has_plain_items(container)
-    if name in _NOT_READING:
+    if name in _ADDING or (name in ("insert", "clear", "update") and not holder.follows):
         holder.is_opened = True
+    elif type(container) is dict and name == "update":
+        return lambda *args, **kwargs: _update(container, *args, **kwargs)
     elif is_dict and name == "get":
         return lambda key, default=None, /: _get(container, key, container.get, default)
     elif is_dict and name == "setdefault":
@@ -189,6 +230,7 @@ def item_of(container: Any, key: Any) -> object:
         if contents.is_atom(key) and key in container.columns and container.columns.is_unique:
             return outside.item(holder, container, key)
     elif not contents.is_container(container):
+        measured(container)
         return MISSING
     elif type(key) is slice and type(container) in (list, tuple):
         return type(container)(items_of(container))[key]
@@ -207,7 +249,8 @@ def item_of(container: Any, key: Any) -> object:
 def items_of(container: Any) -> Any:
     """What to iterate over in place of a value."""
     found = _holder(container)
-    if not found or not (contents.is_container(container) or contents.is_table(container)):
+    if not found or not contents.is_container(container):
+        measured(container)
         return container
     (outside, holder), is_mapping = found, isinstance(container, Mapping)
     if not _has_plain_items(container) or not (is_mapping or outside.is_itemised(holder)):
@@ -228,7 +271,7 @@ def measured(container: object) -> None:
     if found := _holder(container):
         if contents.is_container(container):
             found[0].form(found[1])
-        elif contents.is_table(container):
+        elif contents.is_table(container) or contents.is_bag(container):
             found[0].fix(found[1], deep=False)
 
 
@@ -244,7 +287,7 @@ class _Keys:
 
 
 def searched(container: object) -> object:
-    if is_outside(container) and isinstance(container, Mapping) and _has_plain_items(container):
+    if _holder(container) and isinstance(container, Mapping) and _has_plain_items(container):
         return _Keys(container)
     return handed(container)
 
@@ -264,6 +307,9 @@ def compared(a: Any, b: Any) -> tuple[object, object]:
     for mine, other in ((a, b), (b, a)):
         if (read := outside.known.get(id(other))) is None:
             continue
+        if type(read.value) in contents.FLOATS:
+            read.is_fixed = True
+            return mine, read.value
         is_array = type(read.value) is np.ndarray
         if is_array and (given := outside.arguments.get(id(mine))) is not None:
             read.is_pinned = True

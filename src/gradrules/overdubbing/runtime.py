@@ -15,6 +15,7 @@ from gradrules.arrays.labelled import has_labels
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import (
     concrete,
+    decide,
     holds_tracked,
     live_traces,
     top_trace,
@@ -102,6 +103,8 @@ def is_same(a: object, b: object) -> bool:
     """An array and its twin are one object to `is`."""
     if readers:
         a, b = reading.compared(a, b)
+        if type(b) is bool and type(a) is TrackedScalar and type(a._value) is bool:
+            a = decide(a)
     return used(a) is used(b)
 
 

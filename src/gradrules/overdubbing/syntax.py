@@ -115,6 +115,21 @@ def _report_stores(statement: ast.stmt, targets: Sequence[ast.expr]) -> list[ast
     return [_report("assigned", statement, _naming(*names))] if names else []
 
 
+def _report_counting(node: ast.Assign | ast.AnnAssign) -> list[ast.stmt]:
+    """For `n = n + 1` and `self.n = self.n + 1`."""
+    match node:
+        case ast.Assign([target], ast.BinOp(left, ast.Add(), ast.Constant(int()))) if ast.unparse(
+            target
+        ) == ast.unparse(left):
+            match target:
+                case ast.Name(name) if is_outer(target):
+                    return [_report("updating_variable", node, _naming(name), ast.Constant(True))]
+                case ast.Attribute(ast.Name() as owner, name) if not name.startswith("__"):
+                    given = _loaded(owner), ast.Constant(name)
+                    return [_report("counting", node, *given)]
+    return []
+
+
 def _loaded(node: ast.Name) -> ast.expr:
     if not is_outer(node):
         return node
@@ -212,7 +227,7 @@ class Rewriter(_Expressions):
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> list[ast.stmt]:
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         reports = _report_stores(node, targets)
-        return [self.generic_visit(node), *reports]
+        return [*_report_counting(node), self.generic_visit(node), *reports]
 
     visit_AnnAssign = visit_Assign
 
@@ -325,7 +340,7 @@ class Rewriter(_Expressions):
         if len(node.ops) == 1 and isinstance(node.ops[0], _COMPARISONS):
             return _call(type(node.ops[0]).__name__, node, node.left, *node.comparators)
         if len(node.ops) == 1 and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
-            if isinstance(node.comparators[0], ast.Constant):
+            if getattr(node.comparators[0], "value", node) is None:
                 return node
             same = _call("is_same", node, node.left, *node.comparators)
             is_not = isinstance(node.ops[0], ast.IsNot)

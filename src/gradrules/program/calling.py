@@ -12,11 +12,12 @@ from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operands import unbox_objects
 from gradrules.core.values import Function
-from gradrules.errors import GradRulesError, is_deliberate, name_of
+from gradrules.errors import ArgumentError, GradRulesError, is_deliberate, name_of
 from gradrules.program.outside.reads import Place, Read, argument
+from gradrules.program.outside.settling import Settlement
 from gradrules.program.outside.tracing import CopiesDiverged, Outside
 from gradrules.program.outside.unseen import run_as_it_is
-from gradrules.program.outside.writes import ArgumentContainers, apply_effects
+from gradrules.program.outside.writes import ArgumentContainers, apply_effects, assigns_into_shared
 from gradrules.program.recording import as_program, as_traced, parameters_of, read_arguments
 from gradrules.program.tracer import Tracer
 
@@ -38,8 +39,8 @@ followers: list[Follower] = []
 class ForReplay:
     """What `prepare` asks of a trace, beyond a program of the arguments alone."""
 
-    follows: bool
-    work_arrays: set[str]
+    changes: str
+    promoted: set[str]
     earlier: Sequence[Read] = ()  # what its other traces read
     is_unsteady: bool = False
 
@@ -62,8 +63,18 @@ class TracedCall:
         if error is not None and (self.outside.boxes or self.outside.drawn):
             error = self._attempt(boxes=False, rewritten=True)
         if error is not None and self._attempt(boxes=False, rewritten=False) is not None:
+            self.outside.undo()
             raise error
-        self.work_arrays = self.outside.settle()
+        if purpose is not None and assigns_into_shared(
+            self.outside.effects, (args, kwargs), self.outside.known
+        ):
+            raise ArgumentError(
+                f"{name_of(function)} assigns into a container that it also reaches in another "
+                "way, which a prepared function cannot do. Pass it a copy."
+            )
+        self.settlement = Settlement(
+            self.outside, purpose is not None and purpose.changes == "warn"
+        )
         self._finish_effects()
 
     def _attempt(self, boxes: bool, rewritten: bool) -> Exception | None:
@@ -73,18 +84,21 @@ class TracedCall:
         try:
             self._trace(boxes, rewritten)
         except Exception as error:
-            if _is_final(error):
+            if _is_final(error) or error is self.outside.tracer.plain_error:
+                self.outside.write_back()
                 raise
             return error
         return None
 
     def _trace(self, boxes: bool, rewritten: bool) -> None:
         follower, (args, kwargs), purpose = followers[0], self._arguments, self._purpose
-        asked = purpose or ForReplay(False, set())
+        asked = purpose or ForReplay("ignore", set())
         with Tracer(checks=purpose is not None) as tracer:
             tracer.is_unsteady = asked.is_unsteady
-            promoted = asked.work_arrays if boxes else None
-            outside = self.outside = Outside(tracer, asked.follows, asked.earlier, promoted)
+            promoted = asked.promoted if boxes else None
+            outside = self.outside = Outside(
+                tracer, asked.changes == "follow", asked.earlier, promoted
+            )
             shown = self._meet_objects(read_arguments(args, kwargs)[2])
             start = len(tracer.inputs)
             traced = as_traced(args, kwargs, tracer, None if purpose is None else shown)
@@ -96,10 +110,11 @@ class TracedCall:
             if not rewritten:
                 run_as_it_is(outside, self._function, flatten(traced)[0])
             function = follower(self._function, outside) if rewritten else self._function
-            self.result = result = map_leaves(unbox_objects, function(*traced[0], **traced[1]))
+            result = function(*traced[0], **traced[1])
             self._outputs = outputs = outside.finish(result, follower.as_seen)
+            self.result = result = map_leaves(unbox_objects, result)
             outside.effects += self._containers.effects(
-                lambda value: outside.template(follower.as_seen(value), outputs)
+                lambda value: outside.template(value, outputs, follower.as_seen)
             )
             tracer.inputs = [*self.inputs, *outside.variables, *outside.drawn]
             if purpose is not None and outside.effects:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 import types
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
 
@@ -56,7 +57,7 @@ class Prepared(Transformed, Generic[P, R]):
         self._function, self._engine, self._passes = function, engine, passes
         self._changes = changes
         self._tracing = new_lock()
-        self._work_arrays: set[str] = set()
+        self._promoted: set[str] = set()  # the names of arrays that have become inputs
         self._gave_up = False
         self.reset()
 
@@ -90,6 +91,7 @@ class Prepared(Transformed, Generic[P, R]):
         """Forget every trace, and with them what was read from globals, closures and attributes."""
         self._variants: dict[Hashable, list[Variant]] = {}
         self._obstacles: dict[Hashable, list[str]] = {}
+        self._unsettled: Counter[Hashable] = Counter()  # traces that were not worth compiling
         self._allowance = Allowance()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -164,12 +166,17 @@ class Prepared(Transformed, Generic[P, R]):
             if any(variant not in tried for variant in self._variants.get(key, ())):
                 return self(*args, **kwargs)
             self._allowance.traces += 1
+            for variant in () if paths else current:
+                self._promoted.update(variant.surroundings.deferred())
             call = self._trace(args, kwargs, current)
-            self._work_arrays |= call.work_arrays
+            self._promoted |= call.settlement.work_arrays
             if obstacle := call.outside.obstacle:
                 self._obstacles.setdefault(key, []).append(obstacle)
                 return call.result
             self._obstacles.pop(key, None)
+            if call.settlement.may_settle and self._unsettled[key] < 2:
+                self._unsettled[key] += 1
+                return call.result
             variant = self._compiled(call, inputs)
             self._keep(key, variant)
         if variant.surroundings.acts:  # and has acted already
@@ -197,7 +204,9 @@ class Prepared(Transformed, Generic[P, R]):
             return parting(paths)
         if current and not paths:
             name = current[0].surroundings.difference(objects)
-            return f"that {name} keeps changing: make it a float or an array of one shape"
+            return (
+                f"that {name} keeps changing: only floats, and arrays and columns of one form, may"
+            )
         return (
             "that the shapes of its arguments, or those that are not floats or arrays, keep "
             "changing: pass a number that varies as a float or as np.array(i)"
@@ -207,8 +216,8 @@ class Prepared(Transformed, Generic[P, R]):
         self, args: Sequence[Any], kwargs: dict[str, Any], others: Sequence[Variant] = ()
     ) -> TracedCall:
         purpose = ForReplay(
-            follows=self._changes == "follow",
-            work_arrays=self._work_arrays if self._changes != "ignore" else set(),
+            changes=self._changes,
+            promoted=self._promoted,
             earlier=[read for variant in others for read in variant.surroundings.reads],
             is_unsteady=any(len(paths) >= 4 for paths in list(self._variants.values())),
         )

@@ -65,6 +65,7 @@ class Tracer(Recorder):
         self.catches_errors = False
         self._first_frame: FrameType | None = outside_frame()  # the search for a `try` ends here
         self._guards: dict[Var, Step] = {}
+        self.plain_error: Exception | None = None  # the last that plain values gave
         self.outside: Listener | None = None
         self._filters = warnings.filters  # `catch_warnings` puts a copy in their place
 
@@ -199,6 +200,7 @@ class Tracer(Recorder):
             function(*map(concrete, args))
         except Exception as error:
             self._expect(function, args, {}, type(error))
+            self.plain_error = error
             raise
         with np.errstate(all="ignore"):
             result = formula()

@@ -112,8 +112,9 @@ def test_a_work_array_needs_no_option(f):
 @pytest.mark.parametrize("f", [accumulate, momentum])
 def test_state_that_the_function_itself_changes_is_told(f):
     s = state()
-    fast = gr.prepare(lambda x: f(x, s))
-    fast(X)
+    fast, plain = gr.prepare(lambda x: f(x, s)), state()
+    for _ in range(1 if f is accumulate else 2):  # a variable that was None may have been a cache
+        assert_close(fast(X), f(X, plain))
     with pytest.warns(gr.StaleWarning, match=r"reads s\.(total|last)"):
         fast(X)
 

@@ -8,14 +8,15 @@ import enum
 import functools
 import io
 import linecache
+import os
 import random
-import sys
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterator, Mapping
 from types import (
     BuiltinFunctionType,
     FunctionType,
     GetSetDescriptorType,
+    MappingProxyType,
     MethodDescriptorType,
     MethodType,
     ModuleType,
@@ -29,13 +30,14 @@ import numpy as np
 from gradrules.arrays.labelled import Labelled, Labels, has_labels
 from gradrules.core.operation import find_operation
 from gradrules.core.ownership import is_users, is_users_module
-from gradrules.core.reachable import ATOMS
+from gradrules.core.reachable import ATOMS, MISSING, instance_dict, load, slots_of
 from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
 from gradrules.core.values import Array, Plain
 from gradrules.errors import package_of
 
 FLOATS = frozenset((float, complex, np.float16, np.float32, np.float64, np.complex128))
 MANY = 64  # items, from which a container counts as large
+_PLAIN = (list, tuple, dict)
 _BAGS = (set, deque, bytearray, array.array)
 _COMPILED = (WrapperDescriptorType, MethodDescriptorType, GetSetDescriptorType)
 _OF_EVERY_CLASS = ("__dict__", "__weakref__", "__getattr__", "__setattr__", "__delattr__")
@@ -45,14 +47,13 @@ _SPARSE_PARTS = {"csr": ("indices", "indptr"), "csc": ("indices", "indptr"), "co
 
 def is_atom(value: object) -> bool:
     """Whether nothing in a value can change."""
-    return type(value) in ATOMS or issubclass(type(value), (np.generic, enum.Enum))
+    kind = type(value)
+    return kind in ATOMS or (issubclass(kind, (np.generic, enum.Enum)) and kind is not np.void)
 
 
 def is_container(value: object) -> bool:
     """Whether its items can be read one by one."""
-    kind = type(value)
-    is_mapping = issubclass(kind, Mapping) and package_of(kind) in sys.stdlib_module_names
-    return is_mapping or issubclass(kind, (list, tuple, dict))
+    return issubclass(type(value), (list, tuple, dict, MappingProxyType, type(os.environ)))
 
 
 def items_of(container: Any) -> list[object] | tuple[object, ...] | dict[object, object]:
@@ -79,7 +80,9 @@ def is_namespace(value: object) -> bool:
 def is_record(value: object) -> bool:
     """Whether only code that can be followed gives its attributes a meaning."""
     kind: Any = type(value)
-    return kind is SimpleNamespace or package_of(kind) == "argparse" or _is_in_python(kind)
+    if kind in (SimpleNamespace, UserDict, UserList, ChainMap):
+        return True
+    return package_of(kind) in ("argparse", "configparser") or _is_in_python(kind)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -110,10 +113,10 @@ def is_followed_argument(value: object) -> bool:
 
 
 def is_generator(value: object) -> bool:
+    """Also what one is made from: a bit generator, or a sequence of seeds."""
     kind = type(value)
-    return issubclass(kind, random.Random) or (
-        str(kind.__module__).startswith("numpy.random") and hasattr(kind, "standard_normal")
-    )
+    is_numpys = str(kind.__module__).startswith("numpy.random")
+    return issubclass(kind, random.Random) or (is_numpys and not callable(value))
 
 
 def is_iterator(value: object) -> bool:
@@ -133,7 +136,46 @@ def is_data(value: object) -> bool:
     """Whether it holds numbers that can change in place. A file that is only read cannot."""
     if type(value) is np.memmap and value.mode == "r":
         return False
-    return issubclass(type(value), (np.ndarray, *_BAGS)) or is_sparse(value) or has_labels(value)
+    return (
+        issubclass(type(value), (np.ndarray, np.void, *_BAGS))
+        or is_sparse(value)
+        or has_labels(value)
+    )
+
+
+def is_bag(value: object) -> bool:
+    """A container that is only ever read as a whole."""
+    return issubclass(type(value), _BAGS)
+
+
+def members(value: Any) -> list[object]:
+    """The objects in a bag or an object array, and those that are a dict's keys."""
+    if type(value) is np.ndarray:
+        value = value.flat if value.dtype.kind == "O" else ()
+    elif not isinstance(value, (set, frozenset, deque, dict)):
+        value = ()
+    return [each for each in value if not is_atom(each)]
+
+
+def plain_data(container: Any) -> object:
+    """A copy of lists, dicts and tuples with nothing else but atoms in them. None for any other."""
+    parts = container.values() if type(container) is dict else container
+    if ATOMS.issuperset(map(type, parts)) or all(map(is_atom, parts)):
+        return copy.copy(container)
+    copies = [x if is_atom(x) else plain_data(x) if type(x) in _PLAIN else None for x in parts]
+    if any(new is None and old is not None for new, old in zip(copies, parts, strict=True)):
+        return None
+    return (
+        dict(zip(container, copies, strict=True))
+        if parts is not container
+        else type(container)(copies)
+    )
+
+
+def attributes_of(value: object) -> dict[str, object]:
+    """Those that an object holds itself."""
+    slots = {name: found for name in slots_of(value) if (found := load(value, name)) is not MISSING}
+    return slots | (instance_dict(value) or {})
 
 
 def is_large(value: Any) -> bool:
@@ -149,7 +191,8 @@ def keep(value: Any) -> object:
 
 
 def _copy(value: Any) -> object:
-    return value.copy() if is_sparse(value) or has_labels(value) else copy.copy(value)
+    is_view = is_sparse(value) or has_labels(value) or type(value) is np.void
+    return value.copy() if is_view else copy.copy(value)
 
 
 def same(value: Any, kept: Any) -> bool:
@@ -161,7 +204,11 @@ def same(value: Any, kept: Any) -> bool:
         masks = [getattr(x, "_mask", False) for x in (value, kept)]
         return identical(np.asarray(value), np.asarray(kept)) and np.array_equal(*masks)
     if has_labels(value):
-        return bool(value.equals(kept)) and _same_labels(value, kept)
+        return (
+            bool(value.equals(kept))
+            and _same_labels(value, kept)
+            and same_items(value.attrs, kept.attrs)
+        )
     if is_sparse(value):
         return value.shape == kept.shape and all(map(same, _entries(value), _entries(kept)))
     if kind in (MethodType, BuiltinFunctionType) or _is_hashed_by_value(kind):

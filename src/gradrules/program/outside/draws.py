@@ -31,13 +31,15 @@ def state_of(generator: Any) -> object:
         return generator.getstate()
     if hasattr(generator, "bit_generator"):
         return generator.bit_generator.state
-    return generator.get_state(legacy=False)
+    return generator.state if hasattr(generator, "state") else generator.get_state(legacy=False)
 
 
 def set_state(generator: Any, state: Any) -> None:
     if hasattr(generator, "bit_generator"):
         generator.bit_generator.state = state
-    elif state is not None:
+    elif hasattr(generator, "random_raw"):
+        generator.state = state
+    elif state is not None and not hasattr(generator, "spawn_key"):
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 

@@ -23,10 +23,20 @@ from gradrules.core.values import is_placeholder
 from gradrules.errors import PACKAGE, package_of, user_site
 from gradrules.program.ir import Var
 from gradrules.program.outside import contents
-from gradrules.program.outside.reads import Care, Place, Read, attribute, item, itself, keys
+from gradrules.program.outside.reads import (
+    Care,
+    Place,
+    Read,
+    attribute,
+    item,
+    itself,
+    keys,
+    override,
+)
 from gradrules.program.tracer import Tracer
 
-_INERT_BASES = ("builtins", "abc", "typing", "types", "collections", "argparse")
+_BULKY = 1024  # elements
+_INERT_BASES = ("builtins", "abc", "typing", "types", "argparse")
 
 
 class Reader:
@@ -51,8 +61,8 @@ class Reader:
         self.followed_cells: set[int] = set()
         self.earlier = {r.place.identity: r for r in earlier if r.care is not Care.FOLLOWED}
         self.functions_handed: list[object] = []  # to code that may call them unseen
-        self._only_atoms: dict[Read, bool] = {}
-        self._fixed: dict[Read, int] = {}  # and whether deeply
+        self._plain: dict[Read, object] = {}  # a copy, of a container that holds only plain data
+        self.fixed: dict[Read, int] = {}  # and whether deeply
 
     def root(self, value: object, name: str, follows: bool | None = None) -> Read:
         """An outside object that is itself a constant of the trace."""
@@ -82,9 +92,13 @@ class Reader:
         if parent is None or (before := self.before.get(parent)) is None:
             return False
         if place.loader is attribute:
-            is_stored = place.key in (instance_dict(place.holder) or ())
+            is_stored = place.key in (instance_dict(place.holder) or slots_of(place.holder))
             return is_stored and before[1].get(place.key, MISSING) is not value
-        return before[0] is not None and item(before[0], place.key) is not value
+        if place.loader is not item or before[0] is None or item(before[0], place.key) is value:
+            return False
+        if isinstance(place.holder, list):  # which item that is depends on the list's length
+            self.form(parent)
+        return True
 
     def add(
         self,
@@ -151,6 +165,7 @@ class Reader:
         box = self.boxes[read] = self.tracer.input(numbers)
         self.variables.append(box._node)
         read.is_input, read.shown = True, contents.with_numbers(read.value, box)
+        self.known[id(read.shown)] = read
         read.raise_care(Care.FOLLOWED)
         return True
 
@@ -163,8 +178,9 @@ class Reader:
             self._meet_holder(read)
         else:
             read.is_fixed = not contents.is_table(value) and not contents.is_generator(value)
-            if _is_of_library(value):
+            if is_of_library(value):
                 self.fix(read, deep=True)
+            self._meet_members(read)
         for label, part in fixed_parts(value):
             if not contents.is_atom(part):
                 self.root(part, label or read.name, read.follows)
@@ -177,7 +193,10 @@ class Reader:
 
     def _meet_data(self, read: Read, seen: bool) -> None:
         if read.kept is None:
-            is_input = seen and (read.follows or read.name in (self.promoted or ()))
+            # Work on large data that never changes, such as a factorisation, is better done once.
+            waits = not self.follows and _is_bulky(read.value)
+            is_input = seen and ((read.follows and not waits) or read.name in (self.promoted or ()))
+            read.is_deferred = seen and read.follows and not is_input
             is_filled = _is_filled(read.value)
             read.is_fixed = is_filled or not (is_input and self._make_input(read))
             if not is_filled and (read.is_fixed or type(read.value) is not np.ndarray):
@@ -185,11 +204,20 @@ class Reader:
         else:
             read.is_fixed = True
         self.known[id(read.shown)] = read
+        self._meet_members(read)
+        if isinstance(read.value, np.ndarray) and is_users(type(read.value)):
+            for name in instance_dict(read.value) or ():
+                self.attribute(read, read.value, name, seen=False)
+
+    def _meet_members(self, read: Read) -> None:
+        for member in contents.members(read.value):
+            self.root(member, f"an item of {read.name}", read.follows)
 
     def _meet_holder(self, read: Read) -> None:
         value = read.value
         items = contents.items_of(value) if contents.is_container(value) else None
-        self.before[read] = items, dict(instance_dict(value) or {})
+        self.before[read] = items, contents.attributes_of(value)
+        self._meet_members(read)
         bases = [b for b in type(value).__mro__ if not is_users(b)]
         if items is None and any(package_of(base) not in _INERT_BASES for base in bases):
             self.fix(read, deep=True)  # the methods of a library's class read it unseen
@@ -206,17 +234,34 @@ class Reader:
         if type(owner) is ModuleType:
             return self.variable(label, Place(load, vars(owner), name), seen)
         if (value := attribute(owner, name)) is MISSING:
-            if hasattr(type(owner), name) or hasattr(type(owner), "__getattr__"):
+            if hasattr(type(owner), name):
+                self._method(holder, owner, name)
+                return MISSING
+            if hasattr(type(owner), "__getattr__"):
+                if contents.is_container(owner):  # it may give an item for an attribute
+                    self.fix(holder, deep=False)
                 return MISSING
         holder.is_opened |= value is not MISSING and isinstance(owner, tuple)
         return self.read(label, Place(attribute, owner, name), holder, seen)
+
+    def _method(self, holder: Read, owner: object, name: str) -> None:
+        """Another object may have one of its own, and a class may be given a new one."""
+        base = next((base for base in type(owner).__mro__ if name in vars(base)), None)
+        method = None if base is None else vars(base)[name]
+        if type(method) is not FunctionType or is_installed(method.__globals__) or method.__dict__:
+            return
+        if holder.follows and instance_dict(owner) is not None:
+            self.read(f"{holder.name}.{name}", Place(override, owner, name), holder, seen=False)
+        if (place := Place(load, base, name)).identity not in self.reads:
+            read = self.add(method.__qualname__, place, method, None, None)
+            read.care = Care.SPREAD if read.care is Care.WATCHED and not read.same_as else read.care
 
     def variable(self, name: str, place: Place, seen: bool = True) -> object:
         """A global, or a variable of a closure."""
         value: Any = place.load()
         if value is MISSING or type(value) is ModuleType or id(place.holder) in self.born:
             return value
-        if callable(value) and type(place.holder) is dict and _is_installed(place.holder):
+        if callable(value) and type(place.holder) is dict and is_installed(place.holder):
             if type(value) is FunctionType:  # no one redefines it, but it may have defaults
                 self.root(value, name)
                 return value
@@ -237,18 +282,22 @@ class Reader:
     def is_itemised(self, holder: Read) -> bool:
         """Whether reading a container's items one by one is worth it."""
         items = self.before[holder][0]
-        if holder not in self._only_atoms:
+        is_long = len(items) > contents.MANY
+        if holder not in self._plain:
             values = items.values() if type(items) is dict else items
-            self._only_atoms[holder] = all(map(contents.is_atom, values))
-        return not self._only_atoms[holder] or (holder.follows and len(items) <= contents.MANY)
+            is_flat = all(map(contents.is_atom, values))
+            self._plain[holder] = (
+                items if is_flat else contents.plain_data(items) if is_long else None
+            )
+        return self._plain[holder] is None or (holder.follows and not is_long)
 
     def fix(self, first: Read, deep: bool) -> None:
         """With `deep`, also the attributes of the objects that it holds."""
         waiting = [first]
         while waiting:
             read = waiting.pop()
-            if self._fixed.get(read := read.same_as or read, -1) < deep:
-                self._fixed[read] = deep
+            if self.fixed.get(read := read.same_as or read, -1) < deep:
+                self.fixed[read] = deep
                 found = [self.reads.get(place.identity) for place in self._fix_one(read, deep)]
                 waiting += filter(None, found)
 
@@ -260,7 +309,7 @@ class Reader:
             if read.kept is None and not _is_filled(value):
                 read.kept = contents.keep(value)
         elif items is not None and not self.is_itemised(read):
-            read.is_fixed, read.kept = True, items
+            read.is_fixed, read.kept = True, self._plain[read]
         elif items is not None:
             self.form(read)
             for key in items if type(items) is dict else range(len(items)):
@@ -268,7 +317,7 @@ class Reader:
                 yield Place(item, value, key)
         elif deep and type(value) is FunctionType and has_users_code(value):
             self.functions_handed.append(value)
-        elif deep and (attributes is not None or _is_of_library(value)):
+        elif deep and (attributes is not None or is_of_library(value)):
             for name in _data_attributes(value):
                 self.attribute(read, value, name, seen=False)
                 yield Place(attribute, value, name)
@@ -295,19 +344,20 @@ def fixed_parts(value: Any) -> list[tuple[str, object]]:
     return [] if inner is None else [("", inner)]
 
 
-def _is_of_library(value: object) -> bool:
+def is_of_library(value: object) -> bool:
     is_array_library = package_of(type(value)) in ("numpy", "scipy")
     return is_array_library and not (contents.is_generator(value) or type(value) is np.memmap)
 
 
 def _data_attributes(value: object) -> list[str]:
-    """Of a library's object, not the flags and counts, which its own methods keep."""
-    own = {name: load(value, name) for name in slots_of(value)} | (instance_dict(value) or {})
-    if _is_of_library(value):
+    """Of a library's object, not the private flags and counts, which its own methods keep."""
+    own = contents.attributes_of(value)
+    if is_of_library(value):
         return [
             name
             for name, part in own.items()
-            if type(part) in contents.FLOATS or not (contents.is_atom(part) or callable(part))
+            if not callable(part)
+            and (type(part) in contents.FLOATS or not contents.is_atom(part) or name[0] != "_")
         ]
     shared = [name for base in type(value).__mro__ if is_users(base) for name in vars(base)]
     return [name for name in (*own, *shared) if type(name) is str and not name.startswith("__")]
@@ -316,12 +366,16 @@ def _data_attributes(value: object) -> list[str]:
 def _is_costly(holder: object, place: Place) -> bool:
     if place.loader is item:
         return contents.is_table(holder) or contents.count(holder) > contents.MANY
-    return place.loader is attribute and _is_of_library(holder)
+    return place.loader is attribute and is_of_library(holder)
+
+
+def _is_bulky(value: Any) -> bool:
+    return (contents.is_sparse(value) or type(value) is np.ndarray) and value.size > _BULKY
 
 
 def _is_filled(value: object) -> bool:
     return isinstance(value, np.ndarray) and is_placeholder(value)
 
 
-def _is_installed(scope: dict[str, object]) -> bool:
+def is_installed(scope: dict[str, object]) -> bool:
     return "-packages" in str(scope.get("__file__"))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CellType, MemberDescriptorType
 from typing import Any, NamedTuple
 
-from gradrules.core.reachable import MISSING
+from gradrules.core.reachable import MISSING, instance_dict
 from gradrules.errors import Site
 from gradrules.program.outside import contents
 
@@ -31,6 +32,16 @@ def attribute(holder: object, name: str) -> object:
         return MISSING if isinstance(holder, type) else getattr(holder, name, MISSING)
     is_own = name in getattr(holder, "__dict__", ()) and not isinstance(holder, type)
     return MISSING if hasattr(type(found), "__get__") and not is_own else found
+
+
+def override(holder: object, name: str) -> object:
+    """What an object has of its own in place of a method."""
+    return (instance_dict(holder) or {}).get(name, MISSING)
+
+
+def of_this_thread(holder: object, name: str) -> object:
+    """A variable that each thread or task has for itself."""
+    return holder.get(MISSING) if type(holder) is ContextVar else getattr(holder, name, MISSING)
 
 
 def item(holder: Any, key: Any) -> object:
@@ -56,7 +67,12 @@ def argument(objects: Sequence[object], position: int) -> object:
     return objects[position]
 
 
-_KINDS: dict[Loader, int] = {attribute: 1, keys: 2, itself: 3}  # a dict's variables are its items
+_KINDS: dict[Loader, int] = {
+    attribute: 1,
+    keys: 2,
+    itself: 3,
+    override: 4,
+}  # a dict's variables are its items
 
 
 class Place(NamedTuple):
@@ -92,6 +108,8 @@ class Read:
     is_pinned: bool = False  # the trace depends on which object it is
     is_opened: bool = False  # a container whose items were seen being taken
     is_unseen: bool = False  # it is only known that code which is not followed could read it
+    may_count: bool = False  # and that code may keep a counter or a log here
+    is_deferred: bool = False  # it is followed, but a constant until it first changes
     is_earlier: bool = False  # the value is not the present one, but what an earlier trace read
 
     def raise_care(self, care: Care) -> None:
@@ -108,6 +126,9 @@ class Read:
         if self.kept is None:
             return contents.same(now, self.value)
         return bool(contents.comparison(self.value)(now, self.kept))
+
+    def has_same_contents(self) -> bool:
+        return bool(contents.comparison(self.value)(self.value, self.kept))
 
     def is_like(self, other: Read) -> bool:
         """Whether two traces got the same from one place."""

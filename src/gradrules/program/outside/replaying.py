@@ -6,13 +6,16 @@ import bisect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gradrules.errors import Notice, StaleWarning
 from gradrules.program.ir import GuardMiss, Var
+from gradrules.program.outside import contents
 from gradrules.program.outside.draws import draw_again, set_state, state_of
 from gradrules.program.outside.gathering import Gathered, compile_gather
 from gradrules.program.outside.reads import Care, Read, itself
 from gradrules.program.outside.tracing import Outside
-from gradrules.program.outside.writes import apply_effects
+from gradrules.program.outside.writes import apply_effects, assigns_into_shared
 
 _FIX = 'Call .reset() to trace it again, or pass changes="follow" to gr.prepare.'
 
@@ -34,14 +37,23 @@ class Surroundings:
                 site,
                 StaleWarning,
             )
-            for site, doing in (outside.frozen.items() if warns else ())
+            for site, (_, doing) in (outside.frozen.items() if warns else ())
         ]
         self.reads = list(outside.reads.values())
         for read in self.reads:
             read.shown = None
         checked = [read for read in self.reads if warns or read.care is Care.FOLLOWED]
         is_all = not (self.effects or self._notices or self._identities)
-        wanted = [*outside.boxes, *outside.generators, *outside.holders]
+        # What an effect goes to must be nothing else that the function reads.
+        kinds = {type(read.value) for read in outside.written}
+        peers = [r for r in self.reads if type(r.value) in kinds and r.same_as is None]
+        self._written = [outside.holders[read] for read in outside.written]
+        self._constants = [read.value for read in peers if read.care is not Care.FOLLOWED]
+        peers = [
+            read for read in peers if read.care is Care.FOLLOWED and read not in outside.holders
+        ]
+        self._outside = {id(read.value) for read in self.reads if contents.is_container(read.value)}
+        wanted = [*outside.boxes, *outside.generators, *outside.holders, *peers]
         is_needed = any(
             read.place.loader is not itself or read.kept is not None for read in checked
         )
@@ -57,6 +69,8 @@ class Surroundings:
             raise GuardMiss
         middle, end = self._ends
         read, generators = values[:middle], values[middle:end]
+        if self.effects and self._is_shared(values[end:], inputs, arguments):
+            raise GuardMiss
         states = {id(each): (each, state_of(each)) for each in dict.fromkeys(generators)}
         try:
             result = run(*inputs, *read, *draw_again(self._draws, generators))
@@ -69,6 +83,19 @@ class Surroundings:
             apply_effects(self.effects, results, values[end:], arguments)
         self.tell(changed)
         return result
+
+    def _is_shared(self, gathered: Sequence[Any], inputs: list[Any], arguments: object) -> bool:
+        for position in self._written:
+            mine = gathered[position]
+            is_array = type(mine) is np.ndarray
+            for i, other in enumerate([*gathered, *self._constants, *inputs]):
+                if i != position and type(other) is type(mine):
+                    if np.may_share_memory(mine, other) if is_array else mine is other:
+                        return True
+        return assigns_into_shared(self.effects, arguments, self._outside)
+
+    def deferred(self) -> list[str]:
+        return [read.name for read in self.reads if read.is_deferred]
 
     def tell(self, changed: Read | None) -> None:
         for notice in self._notices:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import was_written
-from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, recording_trace
-from gradrules.core.reachable import MISSING, Reachable, instance_dict
+from gradrules.core.containers import LEAF, flatten, open_container
+from gradrules.core.levels import Box, concrete, recording_trace
+from gradrules.core.reachable import MISSING, Reachable
+from gradrules.core.rebinding import Setting, Usage
 from gradrules.core.values import Function, Plain
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.errors import Site, user_site
@@ -25,8 +26,8 @@ from gradrules.program.outside.draws import (
     state_of,
 )
 from gradrules.program.outside.reader import Reader
-from gradrules.program.outside.reads import Care, Loader, Place, Read, attribute, item, keys
-from gradrules.program.outside.writes import Assignment, Effect, Template, put
+from gradrules.program.outside.reads import Care, Loader, Place, Read, attribute, item, itself
+from gradrules.program.outside.writes import Assignment, Effect, Held, Template, put
 from gradrules.program.tracer import Tracer
 
 
@@ -41,18 +42,22 @@ class Outside(Reader):
         super().__init__(tracer, follows, earlier, promoted)
         self.assignments: dict[object, Assignment] = {}
         self.effects: list[Effect] = []
-        self.holders: dict[Read, int] = {}  # that effects go to
+        self.holders: dict[Read, int] = {}  # that effects go to, or store
+        self.written: set[Read] = set()
         self.generators: list[Read] = []  # that a replay draws from
         self.draws: list[Draw] = []
         self.drawn: list[Var] = []
-        self.frozen: dict[Site, str] = {}  # the draws that a replay does not make again
+        self.frozen: dict[
+            Site, tuple[Read, str]
+        ] = {}  # the draws that a replay does not make again
         self.obstacle = ""  # why no replay could do what this call did
         self.arguments: dict[int, Plain] = {}  # the arrays among them, by the ids of their boxes
         self.identities: list[tuple[Var, Read, bool]] = []  # `argument is outside`, and the answer
         self.wants_rules = False  # the user asked for overdub
         self._states: dict[Read, list[object]] = {}  # of a generator: at first, and as last seen
         self._seeded: set[Read] = set()
-        self._filled: set[Read] = set()  # arrays and empty variables that got traced values
+        self._drawn_by_rules: set[Read] = set()
+        self.filled: set[Read] = set()  # arrays that got traced values
         tracer.outside = self
         for name, generator in global_generators().items():
             self.root(generator, name)
@@ -63,36 +68,55 @@ class Outside(Reader):
         elif contents.is_iterator(read.value) and not contents.is_record(read.value):
             self._advances(read, "takes items from the iterator", read.site)
 
-    def _obstruct(self, reason: str) -> None:
+    def obstruct(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
 
     def _advances(self, read: Read, doing: str, site: Site) -> None:
         if read.follows:
-            self._obstruct(f"at {site} it {doing} {read.name}")
+            self.obstruct(f"at {site} it {doing} {read.name}")
         elif read not in self._seeded:
-            self.frozen.setdefault(site, f"{doing} {read.name}")
+            self.frozen.setdefault(site, (read, f"{doing} {read.name}"))
 
     def draw(
         self, read: Read, method: Function, args: Sequence[object], kwargs: dict[str, object]
     ) -> Any:
         """A call of a generator's method, on plain values."""
-        self._check_generators()
-        draw = Draw.of(len(self.generators), method, args, kwargs) if read.follows else None
+        name = method.__name__
+        is_seeding = name in ("seed", "set_state", "setstate")
+        if name in ("get_state", "getstate"):
+            return method(read.value, *args, **kwargs)
+        if not read.follows:
+            self._states[read][1] = None  # whatever else draws from it, the verdict is the same
+            if not is_seeding:
+                self._advances(read, "draws from", user_site())
+            elif any(x is not None for x in (*args, *kwargs.values())):
+                self._seeded.add(read)
+            return method(read.value, *args, **kwargs)
+        self._check_generator(read)
+        draw = Draw.of(len(self.generators), method, args, kwargs)
         result = method(read.value, *args, **kwargs)
         self._states[read][1] = state_of(read.value)
-        is_seeding = method.__name__ in ("seed", "set_state", "setstate")
-        if method.__name__ in ("get_state", "getstate") or (is_seeding and draw is None):
-            self._seeded.update([read] if is_seeding and any(x is not None for x in args) else [])
-        elif draw is None or self.promoted is None or "out" in kwargs:
-            self._advances(read, "draws from", user_site())
+        if self.promoted is None or "out" in kwargs or name in ("set_state", "setstate"):
+            self._advances(read, f"calls {name} of", user_site())
         elif not (is_seeding or is_traceable(result)) or not _holds_numbers((args, kwargs)):
-            self._advances(read, "shuffles or picks objects with", user_site())
+            self._advances(read, f"calls {name} on objects, with", user_site())
         else:
             self.generators.append(read)
             self.draws.append(draw)
             if not is_seeding:
                 self.drawn.append((result := self.tracer.input(result))._node)
         return result
+
+    def unseeded(self, generator: object) -> None:
+        """One that the function has made from the system's entropy."""
+        read = self.root(generator, "a generator with no seed")
+        if not hasattr(generator, "uniform"):  # its own draws are not seen
+            self._advances(read, "draws from", read.site)
+
+    def touches(self, read: Read) -> None:
+        """The function calls a method of a queue or a file."""
+        if read.follows:
+            self._advances(read, "reads from or writes to", user_site())
 
     @contextlib.contextmanager
     def drawing_for_itself(self) -> Iterator[None]:
@@ -105,11 +129,17 @@ class Outside(Reader):
 
     def _check_generators(self, excused: bool = False) -> None:
         """Find the draws that were not seen."""
-        for read, states in self._states.items():
-            if not same_state(now := state_of(read.value), states[1]):
-                states[1] = now
-                if not excused:
-                    self._advances(read, "has code that is not followed draw from", read.site)
+        for read in self._states:
+            self._check_generator(read, excused)
+
+    def _check_generator(self, read: Read, excused: bool = False) -> None:
+        states = self._states[read]
+        if states[1] is not None and not same_state(now := state_of(read.value), states[1]):
+            states[1] = now
+            if not excused:
+                self._advances(read, "has code that is not followed draw from", read.site)
+            elif read.follows:
+                self._drawn_by_rules.add(read)
 
     def note_rule(self, function: object, arguments: Iterable[object]) -> None:
         unseen.run_as_it_is(self, function, arguments, is_rule=True)
@@ -162,33 +192,58 @@ class Outside(Reader):
     def finish(self, result: object, as_seen: Callable[[object], object]) -> list[object]:
         """When the function has returned. Gives the values that its effects need."""
         unseen.hand_over(self, [result], deep=False)
-        self._check_generators()
         outputs: list[object] = []
         for action, holder, place, value in list(self._changes()):
-            self._add_effect(action, holder, place, self.template(as_seen(value), outputs))
+            self._add_effect(action, holder, place, self.template(value, outputs, as_seen))
         for read, (items, _) in list(self.before.items()):
             if items is not None and not read.is_opened:
                 self.fix(read, deep=True)
         for read in list(self.known.values()):
             if contents.is_table(read.value) and not read.is_opened:
                 self.fix(read, deep=False)
-        for read in self.reads.values():
-            is_array, is_empty = isinstance(read.value, np.ndarray), read.value is None
-            if is_array or is_empty or read.value is MISSING:
-                now = as_seen(read.value if is_array else read.place.load())
-                if any(isinstance(leaf, Box) for leaf in flatten(now)[0]):
-                    self._filled.add(read)
+            if isinstance(read.value, np.ndarray) and as_seen(read.value) is not read.value:
+                self.filled.add(read)
+            if read.is_input and not isinstance(read.shown, Box) and _is_inside(read.shown, result):
+                raise CopiesDiverged  # a column or a sparse matrix is returned as it is
         unseen.hand_over(self, [], deep=True)
         self._fill_arrays(outputs)
+        self._finish_draws()
         return outputs
 
-    def template(self, value: object, outputs: list[object]) -> Template:
-        unseen.hand_over(self, [value], deep=False)
+    def _finish_draws(self) -> None:
+        self._check_generators()
+        for read in self._drawn_by_rules.intersection(self.generators):
+            self.obstruct(f"both it and a primitive draw from {read.name}")
+        for site, (read, _) in list(self.frozen.items()):
+            first = self._states.get(read, [None])[0]
+            if first is not None and same_state(state_of(read.value), first):
+                if read.place.loader is not itself or read.name in global_generators():
+                    del self.frozen[site]  # it has put the state back
+
+    def template(
+        self, value: object, outputs: list[object], as_seen: Callable[[object], object]
+    ) -> Template:
+        value = as_seen(self._with_held(value))
         for leaf in flatten(value)[0]:
-            is_lasting = id(leaf) in self.known or contents.is_atom(leaf) or leaf is MISSING
+            is_lasting = type(leaf) is Held or contents.is_atom(leaf) or leaf is MISSING
             if not (is_lasting or isinstance(leaf, Box) or type(leaf) is np.ndarray):
-                self._obstruct(f"it stores a new {type(leaf).__name__}")
+                self.obstruct(f"it stores a new {type(leaf).__name__}")
         return Template.of(value, outputs)
+
+    def _with_held(self, value: object) -> object:
+        if (read := self.known.get(id(value))) is not None and type(
+            read.value
+        ) not in contents.FLOATS:
+            return Held(self._position(read))
+        if (opened := open_container(value)) is None:
+            return value
+        parts = list(opened[1])
+        shell = flatten(value)[1]._replace(children=(LEAF,) * len(parts))
+        return shell.build(map(self._with_held, parts))
+
+    def _position(self, read: Read) -> int:
+        read.raise_care(Care.FOLLOWED)
+        return self.holders.setdefault(read, len(self.holders))
 
     def _changes(self) -> Iterator[tuple[str, Read | None, Place, object]]:
         """Each change that is followed: what is done, through which read, where, and with what."""
@@ -197,7 +252,7 @@ class Outside(Reader):
                 if place.identity in self.assignments:
                     continue
                 if isinstance(place.holder, list) and old is not MISSING:
-                    self._obstruct(f"it reorders or shortens the list {read.name}")
+                    self.obstruct(f"it reorders or shortens the list {read.name}")
                 action = "append" if isinstance(place.holder, list) else "store"
                 yield action, read, place, place.load()
         for each in self.assignments.values():
@@ -208,18 +263,16 @@ class Outside(Reader):
                 yield action, each.parent if is_found else None, each.place, value
 
     def _add_effect(self, action: Any, holder: Read | None, place: Place, value: Template) -> None:
-        position = None
-        if holder is not None:
-            holder.raise_care(Care.FOLLOWED)
-            position = self.holders.setdefault(holder, len(self.holders))
+        position = None if holder is None else self._position(holder)
         self.effects.append(Effect(action, position, place, value))
+        self.written.update([] if holder is None else [holder])
 
     def _differing(self, read: Read) -> Iterator[tuple[Place, object]]:
         """The places in a holder that have changed, with what they held."""
         holder, (items, attributes) = read.value, self.before[read]
         pairs: list[tuple[Loader, dict[Any, object], dict[Any, object]]] = [
             (item, _by_key(items), _by_key(None if items is None else contents.items_of(holder))),
-            (attribute, attributes, instance_dict(holder) or {}),
+            (attribute, attributes, contents.attributes_of(holder)),
         ]
         for loader, old, new in pairs:
             for key in old | new:
@@ -230,10 +283,7 @@ class Outside(Reader):
     def _fill_arrays(self, outputs: list[object]) -> None:
         """The function wrote to copies of the arrays that are inputs."""
         written = [read for read, box in self.boxes.items() if was_written(box)]
-        if written:
-            ruled = [op for op in self.tracer.consulted if isinstance(op.rules, RuleSet)]
-            code = [[op.function, *[rule.function for rule in op.rules.rules]] for op in ruled]  # type: ignore[union-attr]
-            reached = Reachable(code).arrays + list(self.arguments.values())
+        reached = self._check_rules(bool(written)) + list(self.arguments.values())
         for read in written:
             others = [r.value for r in self.reads.values() if (r.same_as or r) is not read]
             arrays = [*reached, *[each for each in others if isinstance(each, np.ndarray)]]
@@ -241,46 +291,41 @@ class Outside(Reader):
                 raise CopiesDiverged
             self._add_effect("fill", read, read.place, Template.of(self.boxes[read], outputs))
 
-    def settle(self) -> set[str]:
-        """When the trace has ended: judge what the function itself changed of what it read.
-
-        Returns the names of its work arrays, which the next trace is to follow.
+    def _check_rules(self, has_written: bool) -> list[Plain]:
+        """A replay reads first and writes last, so code that it calls between must not share those
+        variables. Returns the arrays that such code can reach.
         """
-        work = set()
-        for read in list(self.reads.values()):
-            if read.is_earlier or read.same_as or not read.is_fixed:
-                continue
-            if contents.is_data(read.value):
-                if read in self._filled or not _has_same_contents(read):
-                    work.update(self._settle_data(read))
-            elif not read.is_current():
-                self._settle_variable(read)
-        return work
+        sealed = [step for step in self.tracer.steps if step.sealed and step.keep]
+        followed = [
+            read.place for read in self.reads.values() if read.follows and not read.is_unseen
+        ]
+        stored = [effect.place for effect in self.effects if effect.action != "append"]
+        if not sealed or not (followed or stored or has_written or self.draws):
+            return []
+        ruled = [op for op in self.tracer.consulted if isinstance(op.rules, RuleSet)]
+        code = [[op.function, *[rule.function for rule in op.rules.rules]] for op in ruled]  # type: ignore[union-attr]
+        given = [x for step in sealed for x in flatten(list(step.args))[0] if id(x) in self.known]
+        found = Reachable(code, given, [step.op for step in sealed], watching=True)
+        reached = {id(value) for _, _, _, value in found.references}
+        self._drawn_by_rules.update(r for r in self.generators if id(r.value) in reached)
+        usage = Usage(found)
+        shared = {
+            (id(x), key): Setting(place, key, None)
+            for owner, place, key, _ in found.references
+            for x in (owner, place)
+            if place is not None
+        }
+        for place in (*stored, *followed):
+            setting = shared.get((id(place.holder), place.key)) if type(place.key) is str else None
+            if setting is not None and (any(place is x for x in stored) or usage.assigns(setting)):
+                self.obstruct(f"it shares the variable {place.key} with a primitive or a rule")
+        return found.arrays
 
-    def _settle_data(self, read: Read) -> list[str]:
-        if read.follows or read.name in (self.promoted or ()):
-            self._obstruct(f"it writes into {read.name} in a way that is not seen")
-        elif type(read.value) is np.ndarray and not read.is_unseen:
-            read.raise_care(Care.FOLLOWED)
-            return [read.name]
-        elif isinstance(read.value, set) and read.kept <= read.value:
-            read.kept, read.is_fixed = None, False
-        return []
-
-    def _settle_variable(self, read: Read) -> None:
-        now, old = read.place.load(), read.value
-        if read.follows:
-            if read.is_unseen and read.parent is None:
-                self._obstruct(f"code that is not followed assigns {read.name}")
-            return
-        is_cache = (old is None or old is MISSING) and read not in self._filled
-        is_grown = isinstance(read.kept, dict) and read.kept.items() <= old.items()
-        is_grown |= read.place.loader is keys and type(now) is tuple and now[: len(old)] == old
-        is_count = read.is_unseen and (type(old) is int or type(read.kept) is list)
-        if is_cache or is_grown or is_count:
-            if read.kept is None:
-                del self.reads[read.place.identity]
-            read.kept, read.is_fixed = None, False
+    def write_back(self) -> None:
+        """After an error, the arrays are left as the plain call would leave them."""
+        for read, box in self.boxes.items():
+            if was_written(box):
+                read.value[...] = concrete(box)
 
     def undo(self) -> None:
         """Put back what the function changed, so that it can be traced again in another way."""
@@ -296,12 +341,13 @@ class Outside(Reader):
             set_state(read.value, states[0])
         for read in self.reads.values():
             if type(read.kept) is np.ndarray and not read.is_earlier:
-                if not _has_same_contents(read):
+                if not read.has_same_contents():
                     read.value[...] = read.kept
 
 
-def _has_same_contents(read: Read) -> bool:
-    return bool(contents.comparison(read.value)(read.value, read.kept))
+def _is_inside(part: object, value: object) -> bool:
+    opened = None if part is value else open_container(value)
+    return part is value or (opened is not None and any(_is_inside(part, x) for x in opened[1]))
 
 
 def _by_key(items: Any) -> dict[object, object]:

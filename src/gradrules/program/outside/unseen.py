@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -20,17 +21,25 @@ class _Handed:
 
     def __init__(self, reader: Reader, values: Iterable[object], into_objects: bool) -> None:
         self.reads: list[Read] = []
+        self.named: list[Read] = []  # those that only the user's functions lead to
         self.code: list[object] = []  # the user's functions and classes
         self.made: dict[int, object] = {}
-        waiting: list[Any] = list(values)
-        visited: set[int] = set()
+        self._visited: set[int] = set()
+        self._in_closures: list[object] = []
+        self._visit(reader, list(values), into_objects, self.reads)
+        self._visit(reader, self._in_closures, into_objects, self.named)
+
+    def _visit(
+        self, reader: Reader, waiting: list[Any], into_objects: bool, found: list[Read]
+    ) -> None:
+        visited = self._visited
         while waiting:
             kind = type(value := waiting.pop())
             if contents.is_atom(value) or id(value) in visited or issubclass(kind, Box):
                 continue
             visited.add(id(value))
             if (read := reader.known.get(id(value))) is not None:
-                self.reads += [] if read.is_input and value is read.shown else [read]
+                found += [] if read.is_input and value is read.shown else [read]
             elif kind in (list, tuple, dict):
                 self.made[id(value)] = value
                 waiting += [*value, *value.values()] if kind is dict else value
@@ -42,7 +51,8 @@ class _Handed:
         if type(value) is FunctionType and has_users_code(value):
             self.code.append(value)
             cells = [cell for cell in value.__closure__ or () if id(cell) in reader.born]
-            return parts + [load(cell, "") for cell in cells]
+            self._in_closures += parts + [load(cell, "") for cell in cells]
+            return []
         self.made[id(value)] = value
         if contents.is_record(value):
             self.code.append(type(value))
@@ -57,7 +67,7 @@ def hand_over(reader: Reader, values: Iterable[object], deep: bool) -> None:
         reader.fix(read, deep)
     functions = [each for each in handed.code if type(each) is FunctionType]
     if functions or reader.functions_handed:
-        _fix_named(reader, functions, handed)
+        _fix_named(reader, functions, handed, may_count=True)
 
 
 def run_as_it_is(
@@ -68,34 +78,53 @@ def run_as_it_is(
     Such a rule gave the same twice, so the variables that it assigns are only its workspace.
     """
     handed = _Handed(reader, (function, *arguments), into_objects=True)
-    for read in handed.reads:
-        reader.fix(read, deep=False)
-    _fix_named(reader, handed.code, handed, is_rule)
+    _fix_named(reader, handed.code, handed, may_count=is_rule, has_workspace=is_rule)
 
 
 def _fix_named(
-    reader: Reader, code: Iterable[object], handed: _Handed, is_rule: bool = False
+    reader: Reader,
+    code: Iterable[object],
+    handed: _Handed,
+    may_count: bool,
+    has_workspace: bool = False,
 ) -> None:
     """All that some code names, for want of reports from it."""
-    roots = [*code, *reader.functions_handed, *[read.value for read in handed.reads]]
+    given = [*handed.reads, *handed.named]
+    roots = [*code, *reader.functions_handed, *[read.value for read in given]]
     reader.functions_handed.clear()
     if not roots:
         return
+    known = len(reader.reads)
+    for read in given:
+        reader.fix(read, deep=False)
     found = Reachable(*roots, known=handed.made.values(), watching=True)
-    workspace = Usage(found).assigned if is_rule else ()
-    for _, holder, key, _ in found.references:
-        if holder is not None and (id(holder), key) in workspace:
-            continue
-        is_method = isinstance(holder, type) and attribute(holder, key) is MISSING
-        if holder is None or is_method or type(holder) is FunctionType:
-            continue
-        if isinstance(holder, type):  # an instance may come to have its own
-            for each in [r for r in reader.before if isinstance(r.value, holder)]:
-                reader.attribute(each, each.value, key, seen=False)
-        reader.variable(key, place := Place(load, holder, key), seen=False)
-        if (read := reader.reads.get(place.identity)) is not None:
-            reader.fix(read, deep=False)  # the walk itself goes into objects
+    workspace = Usage(found).assigned if has_workspace else ()
+    for owner, holder, key, _ in found.references:
+        if holder is not None and type(holder) is not FunctionType:
+            if (id(holder), key) not in workspace:
+                _fix_variable(reader, owner, holder, key)
     for function in found.functions:
         for name, default in fixed_parts(function) if has_users_code(function) else ():
             if not contents.is_atom(default) and id(default) not in handed.made:
                 reader.fix(reader.root(default, name), deep=False)
+    for read in itertools.islice(reversed(reader.reads.values()), len(reader.reads) - known):
+        read.may_count = may_count and read.is_unseen
+
+
+def _fix_variable(reader: Reader, owner: object, holder: object, key: str) -> None:
+    """The walk itself goes into the objects that it holds."""
+    if isinstance(holder, type):
+        if attribute(holder, key) is MISSING:
+            return  # a method
+        owners = [read for read in reader.before if isinstance(read.value, holder)]  # may shadow it
+    else:
+        owners = [read for read in [reader.known.get(id(owner))] if read and read in reader.before]
+    places = [Place(attribute, read.value, key) for read in owners]
+    for read in owners:
+        reader.attribute(read, read.value, key, seen=False)
+    if not owners or isinstance(holder, type):
+        places.append(Place(load, holder, key))
+        reader.variable(key, places[-1], seen=False)
+    for place in places:
+        if (found := reader.reads.get(place.identity)) is not None:
+            reader.fix(found, deep=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from types import CellType
 from typing import Any, Literal, NamedTuple
@@ -47,6 +47,13 @@ def put(place: Place, value: object) -> None:
             del holder[key]
 
 
+class Held:
+    """In a template, an outside object: it is stored as itself, and not as a copy."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position  # among what a replay gathers
+
+
 class Template(NamedTuple):
     """A value with gaps for the program's results."""
 
@@ -66,8 +73,8 @@ class Template(NamedTuple):
                 outputs.append(leaf)
         return Template(structure, leaves, gaps)
 
-    def filled(self, results: Iterator[object]) -> Any:
-        leaves = list(self.leaves)
+    def filled(self, results: Iterator[object], gathered: Sequence[object]) -> Any:
+        leaves = [gathered[x.position] if type(x) is Held else x for x in self.leaves]
         for i, convert in self.gaps.items():
             leaves[i] = convert(next(results))
         return self.structure.build(leaves)
@@ -94,11 +101,11 @@ def apply_effects(
     arguments: object,
     was_traced: bool = False,
 ) -> None:
-    """A call that `was_traced` has made all changes itself, except those that went to copies."""
+    """A call that `was_traced` has added and appended itself, but its other changes hold copies."""
     remaining, containers = iter(results), list[object]()
     for action, holder, place, template, is_of_argument in effects:
-        value = template.filled(remaining)
-        if was_traced and action != "fill" and not is_of_argument:
+        value = template.filled(remaining, gathered)
+        if was_traced and action in ("add", "append") and not is_of_argument:
             continue
         if is_of_argument:
             containers = containers or containers_in(arguments)
@@ -110,6 +117,15 @@ def apply_effects(
             place.holder[...] = value
         else:
             put(place, value if action == "store" else place.load() + value)
+
+
+def assigns_into_shared(
+    effects: Sequence[Effect], arguments: object, outside: Container[int]
+) -> bool:
+    """Whether an argument's container that is assigned into is also reached in another way."""
+    written = {effect.holder or 0 for effect in effects if effect.is_of_argument}
+    found = list(map(id, containers_in(arguments))) if written else []
+    return any(found.count(found[i]) > 1 or found[i] in outside for i in written)
 
 
 def containers_in(value: object) -> list[Any]:

@@ -58,6 +58,13 @@ def _declare(cls: Any) -> None:
             return drawn(cls.permutation, self, decide(x))
         return np.take(x, drawn(cls.permutation, self, x.shape[axis]), axis)
 
+    @builtin.composite(cls.shuffle)
+    def shuffle(self: object, x: Any, axis: int = 0) -> None:
+        if isinstance(x, list):
+            x[:] = [x[i] for i in decide(drawn(cls.permutation, self, len(x)))]
+        else:  # NumPy would swap views of the rows, and so repeat some
+            x[...] = permutation(self, x, axis)
+
     @builtin.composite(cls.lognormal)
     def lognormal(self: object, mean: Any = 0.0, sigma: Any = 1.0, size: Any = None) -> Any:
         return np.exp(_moved(cls.normal, self, (), mean, sigma, size))
