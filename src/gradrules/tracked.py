@@ -111,6 +111,8 @@ class Tracked(Box, NumPyMethods):
         if not is_tracked(self):
             return self._as_plain(lambda box: np.array(decide(box), dtype), copy, dtype)
         if dtype is not None and np.dtype(dtype).kind in "biu":
+            if np.dtype(dtype).kind == "b":
+                np.not_equal(self, 0)  # for the trace to see
             return np.array(decide(self), dtype)
         if dtype is not None and np.dtype(dtype).kind != "O":
             raise self._trace.refuse(

@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
-from scipy import integrate
+from scipy import integrate, special
 
 import gradrules as gr
 from gradrules.testing import check_gradient
@@ -109,6 +109,91 @@ def repelling(x):
     return np.sum(np.where(r == 0, 0, 1 / np.where(r == 0, 1, r)), axis=0)
 
 
+def shortcut(w):
+    angle = np.linalg.norm(w)
+    if angle < 1e-8:
+        return np.zeros_like(w)
+    return np.sin(angle) * w / angle
+
+
+def rotation(w):
+    angle = np.linalg.norm(w)
+    turned = np.cross(w, Y)
+    if angle < 1e-8:
+        return Y + turned + np.cross(w, turned) * (1 / 2 - angle**2 / 24)
+    return Y + np.sin(angle) / angle * turned + (1 - np.cos(angle)) / angle**2 * np.cross(w, turned)
+
+
+def utility(x):
+    g = x[0] + 1
+    if abs(g - 1) < 1e-8:
+        return g * np.log(Y)
+    return g * (Y ** (1 - g) - 1) / (1 - g)
+
+
+def masked_case(x):
+    small = np.abs(x) < 1e-8
+    return np.where(small, np.log(Y), (Y**x - 1) / np.where(small, 1, x))
+
+
+def masked_series(x):
+    large = np.abs(x) > 1e-8
+    safe = np.where(large, x, 1)
+    return np.where(~large, 1 + x / 2 + x**2 / 6, np.expm1(safe) / safe)
+
+
+def filled_series(x):
+    y = 1 + x / 2 + x**2 / 6
+    large = np.abs(x) > 1e-8
+    y[large] = np.expm1(x[large]) / x[large]
+    return y
+
+
+def roots(x, y):
+    while np.any(np.abs(y * y - x) > 1e-12):
+        y = (y + x / y) / 2
+    return y + 0 * x
+
+
+def raising(t):
+    if t == 0:
+        raise ValueError("no formula")
+    return (Y**t - 1) / t
+
+
+def caught(x):
+    try:
+        return raising(x[0])
+    except ValueError:
+        return np.log(Y) + 0 * x
+
+
+def replacing(replace):
+    def f(x):
+        with np.errstate(invalid="ignore"):
+            return replace(np.expm1(x) / x)
+
+    return f
+
+
+def checked_later(x):
+    is_centred = np.isclose(np.sum(x), 0)
+    if not is_centred:
+        raise ValueError("not centred")
+    return x * x
+
+
+def logged(x):
+    history = []
+    history.append(np.sum(x != 0))
+    return np.logaddexp(0, x)
+
+
+def small_units(x):
+    energy = 6.6e-34 * 3e8 / x[0] - x[1]
+    return energy * 1e19 if energy > 3e-19 else 0 * energy
+
+
 # The function, a point on the edge, and a word of the advice. X + 1 is on no edge.
 EDGES = {
     "==": (box_cox(lambda t: t == 0), ZERO, "special case"),
@@ -137,6 +222,32 @@ EDGES = {
     "max": (lambda x: max(x[0], 0 * x[1]), ZERO, "np.maximum"),
     "shared maximum": (lambda x: np.where(x == x.max(), x, 0), np.array([1.0, 2, 2]), "equality"),
     "warm start": (lambda x: newton(x, 0.7**0.5), X, "gr.implicit_rule"),
+    "warm start of arrays": (lambda x: roots(x, X**0.5), X, "gr.implicit_rule"),
+    "abs, widest": (box_cox(lambda t: abs(t) < 1e-5), ZERO, "special case"),
+    "abs, off zero": (box_cox(lambda t: abs(t) < 1e-8), ZERO + 5e-9, "special case"),
+    "isclose, off zero": (box_cox(lambda t: np.isclose(t, 0)), ZERO - 2e-16, "special case"),
+    "two bounds": (box_cox(lambda t: -1e-8 < t < 1e-8), ZERO, "special case"),
+    "rounded": (box_cox(lambda t: round(t, 8) == 0), ZERO, "special case"),
+    "sign": (box_cox(lambda t: np.sign(t) == 0), ZERO, "special case"),
+    "no series": (shortcut, ZERO, "series"),
+    "no series in the gap": (utility, ZERO, "series"),
+    "mask of a tolerance": (masked_case, ZERO, "special case"),
+    "all gaps": (memo(lambda a, b: np.all(np.abs(a - b) < 1e-12)), X, "memo"),
+    "lists": (memo(lambda a, b: a.tolist() == b.tolist()), X, "memo"),
+    "where": (lambda x: np.sum(x[np.where(x)]), X - 0.3, "shortcut"),
+    "condition": (lambda x: np.where(x, x, 0), X - 0.3, "shortcut"),
+    "flatnonzero": (lambda x: np.sum(x[np.flatnonzero(x)]), X - 0.3, "shortcut"),
+    "argwhere": (lambda x: np.sum(x[np.argwhere(x)]), X - 0.3, "shortcut"),
+    "astype": (lambda x: x * x.astype(bool), X - 0.3, "shortcut"),
+    "logical": (lambda x: x * np.logical_and(Y, x), X - 0.3, "shortcut"),
+    "isin": (lambda x: x * ~np.isin(x, [0.0, 9.0]), X - 0.3, "shortcut"),
+    "trim_zeros": (lambda x: np.sum(np.trim_zeros(x)), X - 0.3, "shortcut"),
+    "poly1d": (lambda x: np.poly1d(x)(2.0), X - 0.3, "np.polyval"),
+    "polyadd": (lambda x: np.polynomial.polynomial.polyadd(x, [1.0])[-1], X - 1.1, "np.polyval"),
+    "caught": (caught, ZERO, "special case"),
+    "nan_to_num": (replacing(lambda r: np.nan_to_num(r, nan=1)), X - 0.3, "0 / 0"),
+    "isnan": (replacing(lambda r: np.where(np.isnan(r), 1, r)), X - 0.3, "0 / 0"),
+    "isfinite": (replacing(lambda r: np.where(np.isfinite(r), r, 1)), X - 0.3, "0 / 0"),
 }
 HEALTHY = {
     "maximum": (lambda x: np.where(x == x.max(), x, 0), X),
@@ -160,6 +271,16 @@ HEALTHY = {
     "stopped": (lambda x: x[0] if gr.stop_gradient(x[0]) == 0 else x[1], ZERO),
     "infinite": (lambda x: np.where(x + [0, 0, np.inf] == np.inf, 0, x), X),
     "our own": (lambda x: np.sinc(x) + np.nan_to_num(x), ZERO),
+    "rotation": (rotation, ZERO),
+    "masked series": (masked_series, ZERO),
+    "filled series": (filled_series, ZERO),
+    "one root is known": (lambda x: roots(x, np.ones(3)), np.array([0.3, 1, 2])),
+    "checked later": (checked_later, ZERO),
+    "logged": (logged, ZERO),
+    "small units": (small_units, np.array([4e-7, 0, 1])),
+    "inner zero": (lambda x: np.poly1d(x)(2.0) + np.trim_zeros(x), X - 0.7),
+    "missing data": (lambda x: np.nan_to_num((x - [1, np.nan, 2]) / x), X),
+    "rounded for show": (lambda x: [round(x[0], 8), x][1], X),
 }
 
 
@@ -323,3 +444,103 @@ def test_many_close_calls_are_no_search():
     assert not told(gr.gradient(lambda x: sum(v * bisect.bisect(table, v) for v in x)), keys)
     assert not told(gr.gradient(lambda x: sorted(x)[5]), keys)
     assert not told(gr.gradient(lambda t: np.sign(t) * t * t), 0.0)
+
+
+@pytest.mark.parametrize("engine", ["numpy", "native"])
+@pytest.mark.parametrize("mode", ["reverse", "columns", "hessian"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_replay_finds_anew_whether_a_tie_moves(first, mode, engine):
+    def scalar(x):
+        gain = np.maximum(x[0] - 2, 0) * x[1]
+        return x[0] if gain == 0 else x[0] + np.sin(gain)
+
+    def mask(x):
+        return np.where(np.maximum(x[::2] - 2, 0) * x[1::2] == 0, x[::2], 1)
+
+    points = np.array([[1.0, 2, 3, 4], [3, 0, 3, 4], [3, 4, 1, 2], [3, 4, 3, 0], [1, 1, 3, 4]])
+    for f, expected in ((scalar, [0, 1, 0, 0, 0]), (mask, [0, 1, 0, 1, 0])):
+        fast = gr.prepare(MODES[mode](f), engine=engine)
+        assert [len(told(fast, x)) for x in points[first:]] == expected[first:]
+
+
+def test_a_replay_tells_of_an_ordering_that_has_come_closer():
+    fast = gr.prepare(gr.gradient(lambda t: t if t - 0.3 > 0 else 0 * t))
+    assert [len(told(fast, 0.3 + gap)) for gap in (1e-9, 1e-13, 1e-10)] == [0, 1, 0]
+
+
+def test_a_series_must_reach_the_order_of_the_derivative():
+    def f(x):
+        return 1 + x / 2 if abs(x) < 1e-8 else np.expm1(x) / x
+
+    assert gr.gradient(f)(0.0) == 0.5
+    assert len(told(gr.hessian(f), 0.0)) == 1
+
+
+def test_a_handler_for_a_division_by_zero_is_a_special_case():
+    def f(x):
+        try:
+            return (3.0**x - 1) / x
+        except ZeroDivisionError:
+            return math.log(3)
+
+    fast = gr.prepare(gr.gradient(f))
+    for derivative in (gr.gradient(f), gr.gradient(f, backend=gr.Forward()), fast):
+        assert [len(told(derivative, x)) for x in (0.5, 0.0, 0.5, 0.0)] == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("mode", ["reverse", "columns"])
+def test_other_bisections_are_told(mode):
+    def of_arrays(x):
+        low, high = np.zeros(3), np.full(3, 5.0)
+        for _ in range(50):
+            middle = (low + high) / 2
+            above = middle**3 > x
+            low, high = np.where(above, low, middle), np.where(above, middle, high)
+        return middle + 0 * x
+
+    def by_signs(x):
+        def f(y):
+            return y**3 - x[1]
+
+        low, high = 0.0, 5.0
+        while True:
+            middle = (low + high) / 2
+            if abs(f(middle)) < 1e-6:
+                return middle + 0 * x
+            low, high = (low, middle) if f(low) * f(middle) < 0 else (middle, high)
+
+    for f in (of_arrays, by_signs):
+        assert "gr.implicit_rule" in str(told(MODES[mode](f), X)[0].message)
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+def test_a_secant_that_has_converged_is_not_told(backend):
+    def cube_root(a):
+        x0, x1 = 1.0, 2.0
+        while (f0 := x0**3 - a) != (f1 := x1**3 - a) and abs(x1 - x0) > 1e-12:
+            x0, x1 = x1, x1 - f1 * (x1 - x0) / (f1 - f0)
+        return x1
+
+    for a in np.linspace(0.51, 2.9, 60):
+        assert gr.gradient(cube_root, backend=backend)(a) == pytest.approx(a ** (-2 / 3) / 3)
+
+
+def test_scipy_may_order_an_object_array():
+    assert gr.gradient(lambda x: special.softmax(x)[0])(np.zeros(2)).tolist() == [0.25, -0.25]
+
+
+def test_a_memo_of_rounded_values_is_told():
+    def f(x):
+        return 1.0 if np.array_equal(np.round(x, 10), np.round(X, 10)) else x @ x
+
+    assert "memo" in str(told(gr.gradient(f), X)[0].message)
+
+
+def test_is_integer_is_a_special_case():
+    (warning,) = told(gr.gradient(lambda n: 4.0 if n.is_integer() else 2.0**n), 2.0)
+    assert "a test of equality" in str(warning.message)
+
+
+def test_check_gradient_fails_within_two_bounds():
+    with pytest.raises(AssertionError, match="against a tolerance"):
+        check_gradient(total(box_cox(lambda t: -1e-8 < t < 1e-8)), ZERO)

@@ -263,7 +263,7 @@ class ScalarMethods(_Mixin):
         from_number = np.float64.from_number
 
     def is_integer(self) -> bool:
-        return bool(np.isfinite(self) & (np.floor(self) == self))
+        return bool(np.isfinite(self) and self - np.floor(self) == 0)
 
 
 class ArrayMethods(_Mixin):

@@ -74,7 +74,11 @@ def as_float(method: Function, python: Function, box: Any, other: Any, reflected
                 return as_pythons(np.power(as_operand(a) + 0j, as_operand(b)))
         if python is not operator.pow or type(b) is not int or b < 0:
             if (x if python is operator.pow else y) == 0:  # under `prepare`, a guard
-                python(_number(a), _number(b))
+                try:
+                    python(_number(a), _number(b))
+                except ZeroDivisionError:  # if a handler goes on, this test has picked a result
+                    np.equal(a if python is operator.pow else b, 0)
+                    raise
         if python is operator.pow:
             if (recorder := recording_trace()) is not None and recorder.checks:
                 return as_pythons(

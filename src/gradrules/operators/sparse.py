@@ -29,7 +29,7 @@ from gradrules.operators.modes import (
 from gradrules.operators.products import Recording, Unary, push
 from gradrules.operators.reruns import repeated
 from gradrules.traces.dependence import Dependence
-from gradrules.traces.ties import unwatched
+from gradrules.traces.watchful import unwatched
 from gradrules.tracked import box
 
 _FOR_COLOURS = "for the entries of a sparse matrix"

@@ -24,7 +24,8 @@ from gradrules.core.operands import is_inexact, shape_of
 from gradrules.core.operation import Operation
 from gradrules.core.values import Array, Plain, Shape
 from gradrules.errors import ArgumentError, EscapeError
-from gradrules.traces.ties import Tie, Topic, Watchful
+from gradrules.traces.ties import Tie, Topic
+from gradrules.traces.watchful import Watchful
 from gradrules.tracked import box
 
 MAX_ENTRIES = 100_000_000

@@ -13,6 +13,7 @@ from gradrules.core.levels import Box, concrete, unrecorded
 from gradrules.core.linear_maps import CorePullback, Derivative, UserCall
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.operation import Operation
+from gradrules.core.snapshots import snapshot
 from gradrules.core.tangents import Spec, project, spread
 from gradrules.core.telling import gathering
 from gradrules.core.values import Array, Index, Mask
@@ -67,6 +68,7 @@ class Dual(Kinked):
     mode = "forward"
     _has_forks = False
     _moved: tuple[Topic, ...] = ()
+    _divisions: tuple[tuple[Array, Box], ...] = ()  # those by zero
 
     def lift(self, value: Any) -> Any:
         return box(value, self, None)
@@ -97,6 +99,8 @@ class Dual(Kinked):
         result: Any = self._carry(value, derivative, tangents, copy)
         if self._has_forks:
             self._carry_lanes(value, derivative, args, result, copy)
+        if op.function is np.divide and self.owns(args[1]) and not concrete(args[1]).all():
+            self._divisions += ((snapshot(args[0]), snapshot(args[1])),)
         if traits.vanishes and self.inputs is not None and self._may_vanish(op, args, result):
             self._fork_at_zero(op, args, kwargs, result)
         if traits.kink or self.sizes_at_zero:
@@ -186,6 +190,10 @@ class Dual(Kinked):
 
     def is_magnitude(self, box: Box) -> bool:
         return BESIDE_ZERO in _lanes((box._node,))
+
+    def divisions(self) -> Sequence[tuple[Array, Box]]:
+        found, self._divisions = self._divisions, ()
+        return found
 
     def _moves(self, tie: Tie) -> Mask:
         """The elements of a tie that move."""

@@ -28,7 +28,8 @@ from gradrules.core.telling import for_check
 from gradrules.core.values import Array, DType, Mask, Operand, Plain, Shape
 from gradrules.errors import user_site
 from gradrules.traces.deciders import is_deriving
-from gradrules.traces.ties import TOLERANCE, Tie, Topic, Watchful, has_ties, is_batched
+from gradrules.traces.ties import TOLERANCE, Tie, Topic, has_ties, is_batched
+from gradrules.traces.watchful import Watchful
 
 
 @functools.cache

@@ -24,23 +24,20 @@ Lane = tuple[Topic, bool]
 
 
 def moving_elements(
-    tie: Tie, sides: Sequence[Array | None], seeds: Sequence[Array | None], sizes: list[Plain]
+    tie: Tie, sides: Sequence[Array | None], seeds: Sequence[Array | None], sizes: list[Array]
 ) -> Plain:
     """Where a gap moves, in any member of a batch. The scale of the seeds makes no difference."""
-    # A replay may be given other seeds, and must then find this out again.
-    is_replayed = any(isinstance(_stack(for_check, s), Box) for s in seeds if s is not None)
-    strip = for_check if is_replayed else concrete
     fastest: Operand = 0.0  # the largest move of an input, in units of its size
     longest: Operand = 0.0
     largest: Operand = 0.0  # the size of the largest input that moves
     with np.errstate(all="ignore"):
         for seed, size in zip(seeds, sizes, strict=True):
             if seed is not None and size.size:
-                step = np.abs(_stripped(strip, seed))
+                step = np.abs(_stripped(for_check, seed))
                 fastest = np.maximum(fastest, np.max(step / size))
                 longest = np.maximum(longest, np.max(step))
                 largest = np.maximum(largest, np.max(np.where(step > 0, size, 0)))
-        a, b = (0 if side is None else _stripped(strip, side) for side in sides)
+        a, b = (0 if side is None else _stripped(for_check, side) for side in sides)
         speed = np.abs(a - b)
         moves = (speed >= tie.needed * fastest) & (speed > tie.noise * (longest / largest))
         moves = moves & (tie.needed < np.inf)

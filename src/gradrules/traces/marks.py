@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradrules.core.levels import concrete, unrecorded
+from gradrules.core.levels import Box, concrete, unrecorded
 from gradrules.core.linear_maps import CorePullback, Derivative, Elementwise
 from gradrules.core.operands import shape_of
-from gradrules.core.operation import NO_KEYWORDS
+from gradrules.core.operation import NO_KEYWORDS, operation
 from gradrules.core.snapshots import snapshot
-from gradrules.core.telling import gathering
-from gradrules.core.values import Array, Plain
+from gradrules.core.telling import for_check, gathering, suspects
+from gradrules.core.values import Array, Mask, Plain
 from gradrules.traces.kinks import Corner, hand_down, irregular, may_be_zero, off_zero
 from gradrules.traces.sweep import DoubleNode, Entry, Node, Parents, Sweep
 from gradrules.traces.ties import Tie, Topic
 
 if TYPE_CHECKING:
     from gradrules.traces.tape import Tape
+
+_DIVIDE = operation(np.divide)
 
 
 class Mark(Entry):
@@ -44,6 +46,7 @@ class TieSweep(Sweep):
         super().__init__([], masked, False, None)
         self.visit = visit
         self.passes_zeros = False  # it takes the slopes of `off_zero`
+        self.reasons: list[Mask] = []  # what a replay must find the same, for the same verdict
 
     def run(self, entries: Sequence[Entry]) -> None:
         for entry in reversed(entries):
@@ -51,12 +54,23 @@ class TieSweep(Sweep):
                 self.visit(entry, self)
                 continue
             try:
+                if self.passes_zeros and self._has_died(entry):
+                    continue
                 if not (self.passes_zeros and entry in self.cotangents and self._pass(entry)):
                     entry.backward(self)
             except Exception:
                 continue
 
-    def seed(self, node: Node, g: Plain) -> None:
+    def _has_died(self, node: Any) -> bool:
+        """Drop a traced cotangent of zero, so that a replay need sweep only as far as this."""
+        g = self.cotangents.get(node)
+        if not isinstance(g, Box) or not isinstance(g := for_check(g), Box) or concrete(g).any():
+            return False
+        self.reasons.append(np.any(g))
+        del self.cotangents[node]
+        return True
+
+    def seed(self, node: Node, g: Array) -> None:
         self.cotangents.add(node, g)
         if self.live is not None:
             self.live.mark(node, g != 0)
@@ -81,14 +95,14 @@ class TieSweep(Sweep):
         tangents = beside.pull(np.where(zero, g, 0), node.parents)
         for parent, tangent in zip(node.parents, tangents, strict=True):
             if parent is not None and tangent is not None:
-                self.seed(parent, _finite(concrete(tangent)))
+                self.seed(parent, _finite(for_check(tangent)))
         self.cotangents[node] = np.where(zero, 0, g)
         if self.live is not None:
             self.live.mark(node, self.live.pop_mask(node) & np.logical_not(zero))
         return bool(np.all(zero))
 
 
-def _finite(values: Plain) -> Plain:
+def _finite(values: Array) -> Array:
     return np.where(np.isnan(values), 0, values)
 
 
@@ -112,6 +126,15 @@ def is_magnitude(node: Node | None, depth: int = 6) -> bool:
     return any(is_magnitude(parent, depth - 1) for parent in node.parents)
 
 
+def divisions(entries: Sequence[Entry]) -> Iterator[tuple[Array, Array, Node]]:
+    """The operands of each division by a tracked value, and the divisor's node."""
+    for node in entries:
+        if isinstance(node, Node) and getattr(node, "op", _DIVIDE) is _DIVIDE:
+            derivative = _builtin_derivative(node)
+            if derivative is not None and derivative.op is _DIVIDE and node.parents[1] is not None:
+                yield derivative.args[0], derivative.args[1], node.parents[1]
+
+
 def moving_topics(tape: Tape, outputs: Parents) -> list[Topic]:
     topics = list(tape.topics or ())
     used: list[Plain | None] = []
@@ -119,10 +142,15 @@ def moving_topics(tape: Tape, outputs: Parents) -> list[Topic]:
     with unrecorded(), gathering():
         if any(topic.kind == "kink" for topic in topics):
             _find_uses(tape, outputs, used, slopes)
-        if not _moves(tape, topics, used):
+        moves, reasons = _moves(tape, topics, used)
+        if not moves:
             topics = []
         elif len(topics) > 1:
-            topics = [topic for topic in topics if _moves(tape, [topic], used)]
+            verdicts = {topic: _moves(tape, [topic], used) for topic in topics}
+            topics = [topic for topic in topics if verdicts[topic][0]]
+            reasons = [reason for _, each in verdicts.values() for reason in each]
+    for reason in reasons:
+        suspects(reason)
     for slope in slopes:
         hand_down(*slope)
     return topics
@@ -144,7 +172,7 @@ def _find_uses(
             used.append(None)
             return
         assert sweep.live is not None
-        live = (concrete(sweep.live.get(mark.result, 1)) != 0) & (mark.needed < np.inf)
+        live = (concrete(sweep.live.get(mark.result, 1)) != 0) & (concrete(mark.needed) < np.inf)
         if not mark.always:
             sizes = [np.abs(concrete(other)) for other in sweep.cotangents.values()]
             largest = max(float(np.max(s, initial=0, where=s < np.inf)) for s in sizes)
@@ -161,9 +189,11 @@ def _find_uses(
     tape.sweep_ties(sweep)
 
 
-def _moves(tape: Tape, topics: list[Topic], used: list[Plain | None]) -> bool:
-    """Each gap is weighted so that the gradient of their sum exceeds 1 if any of them moves."""
+def _moves(tape: Tape, topics: list[Topic], used: list[Plain | None]) -> tuple[bool, list[Mask]]:
+    """Whether any of the gaps moves, and the reasons.
 
+    Each is weighted so that the gradient of their sum exceeds 1 if so.
+    """
     start = 0  # in the irregular numbers
 
     def visit(mark: Mark, sweep: TieSweep) -> None:
@@ -172,8 +202,10 @@ def _moves(tape: Tape, topics: list[Topic], used: list[Plain | None]) -> bool:
         if counts is None or mark.topic not in topics or not counts.any():
             return
         dtype = np.result_type(*[side.dtype for side in mark.sides if side is not None])
-        bound = np.maximum(np.maximum(mark.needed, mark.noise), float(np.finfo(dtype).tiny) ** 0.5)
-        weights = np.where(counts, irregular(shape_of(bound), dtype, start) / bound, 0)
+        least = float(np.finfo(dtype).tiny) ** 0.5
+        bound = np.maximum(np.maximum(mark.needed, mark.noise), least)
+        weights = irregular(shape_of(bound), dtype, start) / bound
+        weights = weights if counts is np.True_ else np.where(counts, weights, 0)
         start += weights.size
         for side, sign in zip(mark.sides, (1, -1), strict=True):
             if side is not None:
@@ -186,9 +218,11 @@ def _moves(tape: Tape, topics: list[Topic], used: list[Plain | None]) -> bool:
         tape.sweep_ties(sweep)
         pairs = zip(map(sweep.cotangents.get, tape.input_nodes), tape.sizes, strict=True)
         with np.errstate(all="ignore"):
-            speeds = [np.abs(concrete(g)) * size for g, size in pairs if g is not None]
-        if any((speed >= 1).any() for speed in speeds):
-            return True
-        if not any(np.isnan(speed).any() for speed in speeds):
+            speeds = [np.abs(for_check(g)) * size for g, size in pairs if g is not None]
+            for speed in speeds:
+                if concrete(moves := np.any(speed >= 1)):
+                    return True, [moves]
+            still = [~np.any(speed >= 1) if masked else np.all(speed < 1) for speed in speeds]
+        if all(map(concrete, still)):  # else there is a NaN
             break
-    return False
+    return False, sweep.reasons + still

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,7 +23,7 @@ from gradrules.core.snapshots import snapshot
 from gradrules.core.values import Array
 from gradrules.errors import EscapeError, place_of_operation
 from gradrules.traces.kinks import Corner, Kinked
-from gradrules.traces.marks import Mark, TieSweep, is_magnitude, moving_topics
+from gradrules.traces.marks import Mark, TieSweep, divisions, is_magnitude, moving_topics
 from gradrules.traces.singular import has_root_of_zero
 from gradrules.traces.sweep import (
     FLOAT,
@@ -49,6 +50,8 @@ _SCALARS = {TrackedScalar, float, int, _DOUBLE}
 
 
 class Tape(Kinked):
+    _searched: Entry | None = None  # the last entry that `divisions` has seen
+
     def __init__(self, sweeps_once: bool = False) -> None:
         super().__init__()
         self.entries: list[Entry] = []
@@ -160,6 +163,11 @@ class Tape(Kinked):
 
     def is_magnitude(self, box: Box) -> bool:
         return is_magnitude(box._node)
+
+    def divisions(self) -> Iterable[tuple[Array, Box]]:
+        new = list(itertools.takewhile(lambda x: x is not self._searched, reversed(self.entries)))
+        self._searched = new[0] if new else self._searched
+        return [(a, box(b, self, node)) for a, b, node in divisions(new)]
 
     def moving(self, outputs: Parents) -> list[Topic]:
         return moving_topics(self, outputs)

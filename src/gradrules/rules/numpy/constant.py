@@ -11,7 +11,8 @@ from gradrules.core.levels import concrete, note_layout
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.ir import Step
-from gradrules.traces.ties import Watchful, has_count
+from gradrules.traces.ties import has_count
+from gradrules.traces.watchful import Watchful
 
 builtin.constant(np.less, operator=operator.lt, c={"fib": "{0} < {1}"})
 builtin.constant(np.less_equal, operator=operator.le, c={"fib": "{0} <= {1}"})
@@ -42,12 +43,16 @@ builtin.constant(np.argmax, np.argmin, np.argsort, np.nonzero, np.unravel_index)
 builtin.constant(np.allclose, np.isclose, np.array_equal, np.array_equiv)
 
 builtin.describe(np.less, np.less_equal, np.greater, np.greater_equal, compares=Watchful.ordering)
-builtin.describe(np.sign, compares=Watchful.ordering)
+builtin.describe(np.sign, compares=Watchful.sign)
+builtin.describe(np.round, np.around, compares=Watchful.rounding)
+builtin.describe(np.isnan, np.isfinite, compares=Watchful.nan)
 builtin.describe(np.equal, np.not_equal, compares=Watchful.equality)
 builtin.describe(np.array_equal, np.array_equiv, compares=Watchful.whole_equality)
 builtin.describe(np.isclose, np.allclose, compares=Watchful.closeness)
 builtin.describe(np.any, np.all, np.logical_not, compares=Watchful.truth)
-builtin.describe(np.nonzero, np.count_nonzero, compares=Watchful.truth)
+builtin.describe(np.nonzero, np.count_nonzero, np.flatnonzero, np.argwhere, compares=Watchful.truth)
+builtin.describe(np.logical_and, np.logical_or, np.logical_xor, compares=Watchful.truths)
+builtin.describe(np.isin, compares=Watchful.membership)
 
 
 def _lower_count(low: Lowering, step: Step, mask: Any, *, least: int, most: int) -> GraphNode:

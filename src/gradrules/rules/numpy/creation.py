@@ -7,12 +7,13 @@ import numpy as np
 from gradrules.arrays.views import assign
 from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import Box, concrete, decide
+from gradrules.core.levels import Box, concrete, decide, is_tracked
 from gradrules.core.operands import as_array, as_operand, is_inexact, is_number
 from gradrules.core.operation import operation
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.passes.simplifying import first_argument
 from gradrules.rules.numpy.shapes import IS_NUMPY_2_0
+from gradrules.traces.deciders import compares_for_its_caller
 from gradrules.traces.dependence import Dependence
 
 
@@ -56,12 +57,15 @@ def _astype(x: Any, dtype: Any) -> Any:
 
 
 @builtin.composite(np.astype)
+@compares_for_its_caller
 def _astype_form(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
     dtype = np.empty(0, dtype, device=device).dtype if device else np.dtype(dtype)
     if not copy and dtype == x.dtype:
         return x
     if dtype.kind not in "biufc":
         return np.array(x, dtype)
+    if dtype.kind == "b" and is_tracked(x):
+        np.not_equal(x, 0)  # for the trace to see
     return _ASTYPE.bind(x, dtype)
 
 

@@ -14,6 +14,7 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.rules.numpy.arithmetic import pointwise
 from gradrules.rules.numpy.selection import unwrapped
+from gradrules.traces.deciders import compares_for_its_caller
 
 # The derivative of sin(t) / t is t times a series in t * t, here from the highest power down.
 _SINC_SERIES = [(-1) ** k * 2 * k / math.factorial(2 * k + 1) for k in range(11, 0, -1)]
@@ -83,9 +84,11 @@ def _from_parts(real: Any, imag: Any) -> Any:
 
 
 @builtin.composite(np.nan_to_num)
+@compares_for_its_caller
 def _nan_to_num(
     x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
+    @compares_for_its_caller
     def cleaned(part: Any) -> Any:
         limits = np.finfo(part.dtype)
         fills = (

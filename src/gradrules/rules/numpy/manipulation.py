@@ -12,15 +12,17 @@ from gradrules.arrays.views import assign, bind_view, getitem, read_only
 from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import decide
+from gradrules.core.levels import decide, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Scatter
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.ir import Step
 from gradrules.rules.numpy import padding  # noqa: F401
 from gradrules.rules.numpy.shapes import along, shape_only
+from gradrules.traces.deciders import compares_for_its_caller
 
 _BACKWARDS = slice(None, None, -1)
 
@@ -260,13 +262,19 @@ def _resize(a: Any, new_shape: Any) -> Any:
 
 
 @builtin.composite(np.trim_zeros)
+@compares_for_its_caller
 def _trim_zeros(filt: Any, trim: Any = "fb", axis: Any = None) -> Any:
     if not filt.ndim:
         return filt
-    nonzero = decide(filt != 0)
+    nonzero = decide(stop_gradient(filt) != 0)
     # The same trimming of a view of the mask shows where it starts.
     nonzero = np.ascontiguousarray(nonzero)
     kept: Any = np.trim_zeros(nonzero, trim, *[] if axis is None else [axis])
     offset = kept.ctypes.data - nonzero.ctypes.data
     starts = np.unravel_index(offset, filt.shape) if kept.size else [0] * filt.ndim
-    return filt[tuple(slice(i, i + n) for i, n in zip(starts, kept.shape, strict=True))]
+    window = tuple(slice(i, i + n) for i, n in zip(starts, kept.shape, strict=True))
+    if kept.size < filt.size and is_tracked(filt):
+        dropped = np.ones(filt.shape, bool)
+        dropped[window] = False
+        np.equal(filt[dropped], 0)  # for the trace to see: only these zeros decide anything
+    return filt[window]

@@ -13,6 +13,7 @@ from gradrules.core.tangents import Thunk
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.ir import Step
+from gradrules.traces.deciders import compares_for_its_caller
 
 _CLIP = builtin.optional("numpy._core.umath", "clip")
 _UNSET: Any = object()
@@ -34,12 +35,14 @@ def _where(y: Any, condition: Any, a: Any, b: Any) -> Any:
 
 
 @builtin.composite(np.where)
+@compares_for_its_caller
 def _where_form(condition: Any, /, *branches: Any) -> Any:
     if not branches:
         return np.nonzero(condition)
     return operation(np.where).bind(_as_mask(condition), *map(as_operand, branches))
 
 
+@compares_for_its_caller
 def _as_mask(condition: Any) -> Any:
     condition = as_array(condition)
     return condition if condition.dtype.kind == "b" else condition != 0

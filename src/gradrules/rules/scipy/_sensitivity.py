@@ -23,7 +23,7 @@ from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.operators.api import jacobian
 from gradrules.program.prepare import prepare
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, evaluate, extra
-from gradrules.traces.ties import unwatched
+from gradrules.traces.watchful import unwatched
 
 
 def real(value: Any, call: SolverCall) -> Any:
