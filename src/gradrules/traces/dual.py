@@ -68,7 +68,7 @@ class Dual(Kinked):
     mode = "forward"
     _has_forks = False
     _moved: tuple[Topic, ...] = ()
-    _divisions: tuple[tuple[Array, Box], ...] = ()  # those by zero
+    _divisions: tuple[tuple[Array, Array], ...] = ()  # those by zero
 
     def lift(self, value: Any) -> Any:
         return box(value, self, None)
@@ -191,7 +191,7 @@ class Dual(Kinked):
     def is_magnitude(self, box: Box) -> bool:
         return BESIDE_ZERO in _lanes((box._node,))
 
-    def divisions(self) -> Sequence[tuple[Array, Box]]:
+    def divisions(self) -> Sequence[tuple[Array, Array]]:
         found, self._divisions = self._divisions, ()
         return found
 

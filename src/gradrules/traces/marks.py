@@ -66,7 +66,7 @@ class TieSweep(Sweep):
         g = self.cotangents.get(node)
         if not isinstance(g, Box) or not isinstance(g := for_check(g), Box) or concrete(g).any():
             return False
-        self.reasons.append(np.any(g))
+        self.reasons.append(np.any(for_check(g)))
         del self.cotangents[node]
         return True
 
@@ -124,6 +124,12 @@ def is_magnitude(node: Node | None, depth: int = 6) -> bool:
     if not keeps_zero or op.function is np.subtract:
         return False
     return any(is_magnitude(parent, depth - 1) for parent in node.parents)
+
+
+def is_extreme(node: Node, of: Node) -> bool:
+    derivative = node.derivative
+    is_reduced = isinstance(derivative, CorePullback) and derivative.op.function in (np.max, np.min)
+    return is_reduced and node.parents[0] is of
 
 
 def divisions(entries: Sequence[Entry]) -> Iterator[tuple[Array, Array, Node]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.views import assign
+from gradrules.arrays.views import assign, was_written
 from gradrules.core.containers import flatten
 from gradrules.core.float_errors import silenced
 from gradrules.core.levels import Box, concrete, recording_trace
@@ -23,7 +23,14 @@ from gradrules.core.snapshots import snapshot
 from gradrules.core.values import Array
 from gradrules.errors import EscapeError, place_of_operation
 from gradrules.traces.kinks import Corner, Kinked
-from gradrules.traces.marks import Mark, TieSweep, divisions, is_magnitude, moving_topics
+from gradrules.traces.marks import (
+    Mark,
+    TieSweep,
+    divisions,
+    is_extreme,
+    is_magnitude,
+    moving_topics,
+)
 from gradrules.traces.singular import has_root_of_zero
 from gradrules.traces.sweep import (
     FLOAT,
@@ -164,7 +171,12 @@ class Tape(Kinked):
     def is_magnitude(self, box: Box) -> bool:
         return is_magnitude(box._node)
 
-    def divisions(self) -> Iterable[tuple[Array, Box]]:
+    def is_extreme(self, value: object, array: object) -> bool:
+        if not (self.owns(value) and self.owns(array)) or was_written(value) or was_written(array):
+            return False
+        return len(value.shape) in (0, len(array.shape)) and is_extreme(value._node, array._node)
+
+    def divisions(self) -> Iterable[tuple[Array, Array]]:
         new = list(itertools.takewhile(lambda x: x is not self._searched, reversed(self.entries)))
         self._searched = new[0] if new else self._searched
         return [(a, box(b, self, node)) for a, b, node in divisions(new)]

@@ -20,7 +20,7 @@ from gradrules.arrays import objects
 from gradrules.core.levels import Box, Recorder, concrete
 from gradrules.core.operation import operation
 from gradrules.core.telling import for_check, suspects, tell
-from gradrules.core.values import Mask, Operand, Plain
+from gradrules.core.values import Array, Mask, Operand, Plain
 from gradrules.errors import Site, frame_package, user_site
 from gradrules.traces.batch import Batch
 
@@ -113,8 +113,8 @@ class Tie:
     topic: Topic
     a: Operand
     b: Operand
-    needed: Operand  # to flip the decision; infinite in the elements that are not tied
-    noise: Operand  # what rounding may leave of a derivative that is zero
+    needed: Array | float  # to flip the decision; infinite in the elements that are not tied
+    noise: Array | float  # what rounding may leave of a derivative that is zero
 
 
 class Narrowing:

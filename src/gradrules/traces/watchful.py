@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from gradrules.core.levels import Box, Recorder, Trace, concrete, this_thread
 from gradrules.core.operands import as_operand, dtype_of
 from gradrules.core.operation import Operation
 from gradrules.core.telling import for_check, suspects
-from gradrules.core.values import Array, Mask, Operand
+from gradrules.core.values import Array, Mask, Operand, Plain
 from gradrules.errors import Site, frame_package
 from gradrules.traces.deciders import decider, picks_no_result
 from gradrules.traces.purposes import purpose
@@ -33,12 +33,16 @@ from gradrules.traces.ties import (
     Narrowing,
     Tie,
     Topic,
+    has_count,
     has_ties,
     is_batched,
 )
 from gradrules.tracked import TrackedScalar
 
+Bound: TypeAlias = Array | float
+
 _NEAR = 1e-8  # of the largest value so far: a wider gap is not looked into
+_FINE = 1e-6  # the widest tolerance where more values come within it by chance
 _DOUBLES = {np.float64, float, int}
 _LESSER = (np.less, np.less_equal)
 
@@ -90,6 +94,10 @@ class Watchful(Trace):
         """Whether a small value is a size, such as `abs(u)`, and so cannot pass through zero."""
         return True
 
+    def is_extreme(self, value: object, array: object) -> bool:
+        """Whether a value is known to be the maxima or minima of an array, and lined up with it."""
+        return False
+
     def divisions(self) -> Iterable[tuple[Operand, Operand]]:
         """The operands of the divisions since the last call. Only those by zero matter."""
         return [(0.0, 0.0)]  # a trace that keeps none must suspect one
@@ -127,7 +135,7 @@ class Watchful(Trace):
 
     @functools.cached_property
     def _small_inputs(self) -> set[float]:
-        return {x for size in map(concrete, self.sizes) for x in size[size < TOLERANCE].tolist()}
+        return {x for size in map(concrete, self.sizes) for x in size[size < _FINE].tolist()}
 
     def _first_scale(self) -> float:
         """About the size of the inputs. Reading a few elements keeps a short call short."""
@@ -141,7 +149,7 @@ class Watchful(Trace):
         """A zero does not show how large the terms were that cancelled in it."""
         return float(min(precision**0.77 * max(self._largest, self._reach), 1e-3))
 
-    def tie(self, topic: Topic, a: Operand, b: Operand, tied: Mask, needed: Operand = 0.0) -> Tie:
+    def tie(self, topic: Topic, a: Operand, b: Operand, tied: Mask, needed: Bound = 0.0) -> Tie:
         """A tie in the elements that are `tied`."""
         precision, x, y = _precision(a, b), for_check(a), for_check(b)
         at_zero = self._noise_at_zero(precision)
@@ -175,13 +183,13 @@ class Watchful(Trace):
         x, y = concrete(a), concrete(b)
         if type(x) in _DOUBLES and type(y) in _DOUBLES:
             nearness, is_branch = _NEAR, op.function is not np.sign
-        elif "c" in (dtype_of(x).kind, dtype_of(y).kind) or not result.size:
+        elif result.size != 1:
+            return self._mask(op, result, a, b, np.asarray(x), np.asarray(y))
+        elif "c" in (dtype_of(x).kind, dtype_of(y).kind):
             return
         else:
             if result.shape:
-                self._mask(op, result, a, b)
-            if result.size != 1:
-                return
+                self._mask(op, result, a, b, np.asarray(x), np.asarray(y))
             nearness = max(_NEAR, 100 * _precision(a, b))
             is_branch = op.function is not np.sign and not result.shape
             x, y = np.asarray(x).item(), np.asarray(y).item()
@@ -211,31 +219,42 @@ class Watchful(Trace):
         self._suspect(self.tie(Topic.of(frame, "search"), a, b, tied, width / SEARCH))
         return True
 
-    def _mask(self, op: Operation, result: Any, a: Operand, b: Operand) -> None:
+    def _mask(self, op: Operation, result: Any, a: Operand, b: Operand, x: Plain, y: Plain) -> None:
         """An ordering of arrays follows the convention at kinks, but for a search or a band."""
-        x, y = np.asarray(concrete(a)), np.asarray(concrete(b))
-        self._masks += 1
-        if x.ndim and y.ndim:  # a search goes on in every element, so the two ends will do
-            for end in (0, -1):
-                gap = x.item(end) - y.item(end)
-                self._ends_search((op, end, result.shape), self._masks, gap, op, a, b)
+        if not result.size or x.dtype.kind == "c" or y.dtype.kind == "c":
             return
-        size, values, band = (a, x, y.item()) if x.ndim else (b, y, x.item())
-        if abs(gap := values.item(0) - band) < 0.01:
-            self._ends_search((op, result.shape), self._masks, gap, op, a, b)
-        if 0 < band <= TOLERANCE and self.owns(size) and not values.min() < 0:
-            if frame := self._decider(op, a, b):
-                within = for_check(result)
-                within = within if (op.function in _LESSER) == (size is a) else ~within
-                within = np.all(within) if purpose(frame).needs_all else within
-                if has_ties(within) and self.is_magnitude(size):
-                    self._band(frame, size, band, within)
+        self._masks += 1
+        for end in (0, -1) if x.ndim and y.ndim else (0,):  # a search goes on in every element
+            u, v = x.item(end), y.item(end)
+            if abs(u - v) < 0.01 * (1 + abs(u)):
+                self._ends_search((op, end, result.shape), self._masks, u - v, op, a, b)
+        if not (0 < u <= _FINE or 0 < v <= _FINE):
+            return
+        for size, values, bound in ((a, x, y), (b, y, x)):
+            if not (0 < bound.max() <= _FINE and self._has(size)):
+                continue
+            if values.min() < 0 or (frame := self._decider(op, a, b)) is None:
+                continue
+            within = for_check(result)
+            within = within if (op.function in _LESSER) == (size is a) else ~within
+            if purpose(frame).needs_all:
+                within = np.all(within)
+            elif bound.ndim:
+                continue  # two arrays of small numbers
+            if has_ties(within) and self._is_size(size):
+                self._band(frame, size, b if size is a else a, within)
+
+    def _has(self, value: Operand) -> bool:
+        return self.owns(value)
+
+    def _is_size(self, value: Operand) -> bool:
+        return self.owns(value) and self.is_magnitude(value)
 
     def _is_between(
         self, op: Operation, result: object, a: Operand, b: Operand, x: float, y: float
     ) -> bool:
         """Whether this completes `-tolerance < u < tolerance`, around any whole number."""
-        u, value, bound = (a, x, y) if self.owns(a) else (b, y, x)
+        u, value, bound = (a, x, y) if self._has(a) else (b, y, x)
         (last, other), self._bounded = self._bounded, (concrete(u), bound)
         if last is not concrete(u) or not min(bound, other) < value < max(bound, other):
             return False
@@ -255,10 +274,11 @@ class Watchful(Trace):
         if self.made_object_arrays and callers.compares_an_array(frame):
             return
         x, y, result = float(concrete(a)), float(concrete(b)), for_check(result)
-        smaller, is_small = a if x < y else b, 0 <= min(x, y) < max(x, y) <= TOLERANCE
-        if is_small and self.owns(smaller) and self.is_magnitude(smaller):
+        smaller, bound = (a, b) if x < y else (b, a)
+        widest = _FINE if self._has(bound) else TOLERANCE
+        if 0 <= min(x, y) < max(x, y) <= widest and self._is_size(smaller):
             suspects(result)
-            self._band(frame, smaller, max(x, y), np.True_)
+            self._band(frame, smaller, bound, np.True_)
         elif abs(x - y) <= nearness * scale:
             u, v = for_check(a), for_check(b)
             gap, size = abs(u - v), abs(u) + abs(v)
@@ -273,10 +293,13 @@ class Watchful(Trace):
             # An array without axes may yet be written to.
             self._orderings.append(_Ordering(_scalar(a), _scalar(b), result, nearness * scale))
 
-    def _band(self, frame: FrameType, u: Operand, band: float, within: Mask) -> None:
+    def _band(self, frame: FrameType, u: Operand, bound: Operand, within: Mask) -> None:
         """`u` is within a tolerance. That is harmless if a long enough series is used there."""
         if purpose(frame).degree < _order(u):
-            needed = self._or_an_input(u, min(band / EDGE, self._leaving(band, 0)))
+            widths = concrete(bound)
+            band = float(widths.max() if type(widths) is np.ndarray else widths)
+            needed = min(band / EDGE, self._leaving(band, 0))
+            needed = needed if self._has(bound) else self._or_an_input(u, needed)
             self._suspect(self.tie(Topic.of(frame, "tolerance"), u, 0, within, needed))
 
     def _leaving(self, band: Any, centre: Any) -> Any:
@@ -286,12 +309,12 @@ class Watchful(Trace):
         typical = np.where(centre != 0, centre, min(self._reach, 1.0))
         return np.maximum(band / NARROW, NARROW * typical)
 
-    def _or_an_input(self, u: Operand, needed: Operand) -> Operand:
+    def _or_an_input(self, u: Operand, needed: Bound) -> Bound:
         """An input that is itself within a band around zero stands for zero, however it moves."""
         if self._small_inputs:
             sizes = np.abs(concrete(u))
-            if not self._small_inputs.isdisjoint(sizes[sizes < TOLERANCE].tolist()):
-                return np.minimum(needed, NARROW * np.abs(for_check(u)))
+            if not self._small_inputs.isdisjoint(sizes[sizes < _FINE].tolist()):
+                needed = np.minimum(needed, NARROW * np.abs(for_check(u)))
         return needed
 
     def equality(self, op: Operation, result: Any, a: Operand, b: Operand) -> None:
@@ -300,8 +323,17 @@ class Watchful(Trace):
                 self._largest = float(abs(x))
         elif a is b:
             self.nan(op, result, a)
+        elif (type(b) is float and math.isinf(b)) or self._finds_extremes(op, result, a, b):
+            return
         elif frame := self._with_ties(op, a, b, result, op.function is np.equal):
             self._equal(frame, a, b, for_check(result) == (op.function is np.equal))
+
+    def _finds_extremes(self, op: Operation, result: Mask, a: Operand, b: Operand) -> bool:
+        """Whether this is `x == x.max()` with no shared maximum, which moves at no point."""
+        if op.function is not np.equal or not self.is_extreme(b, a):
+            return False
+        count = concrete(b).size
+        return suspects(has_count.bind(for_check(result), least=count, most=count))
 
     def truth(self, op: Operation, result: Any, a: Operand, *_: object, **__: object) -> None:
         """`np.any(x)` and the like, which compare each element with zero."""
@@ -311,7 +343,7 @@ class Watchful(Trace):
             self._equal(frame, a, 0, zero)
 
     def truths(self, op: Operation, result: Any, a: Operand, b: Operand) -> None:
-        for operand in filter(self.owns, (a, b)):
+        for operand in filter(self._has, (a, b)):
             self.truth(op, result, operand)
 
     def membership(
@@ -319,7 +351,7 @@ class Watchful(Trace):
     ) -> None:
         """`np.isin`, where one side is constant."""
         for a, b in ((element, test_elements), (test_elements, element)):
-            if self.owns(a) and not any(map(self.owns, flatten(b)[0])):
+            if self._has(a) and not any(map(self.owns, flatten(b)[0])):
                 found = np.isin(for_check(a), map_leaves(for_check, b))
                 if frame := self._with_ties(op, a, b, found):
                     self._suspect(self.tie(Topic.of(frame, "special"), a, 0, found))
@@ -357,14 +389,14 @@ class Watchful(Trace):
             self._equal(frame, a, b, for_check(result), needed)
 
     def _equal(
-        self, frame: FrameType, a: Operand, b: Operand, tied: Mask, needed: Operand = 0.0
+        self, frame: FrameType, a: Operand, b: Operand, tied: Mask, needed: Bound = 0.0
     ) -> None:
         is_stored = any(
             isinstance(x, (np.ndarray, np.generic)) and not self.owns(x) for x in (a, b)
         )
         kind = "trimmed" if frame_package(frame) == "numpy" else "memo" if is_stored else "special"
         topic = Topic.of(frame, kind)
-        if self.owns(a) and self.owns(b) and _is_residue(concrete(a)):
+        if self._has(a) and self._has(b) and _is_residue(concrete(a)):
             needed = np.maximum(needed, self._noise_at_zero(_precision(a, b)))
         self._suspect(self.tie(topic, a, b, tied, needed))
 
