@@ -134,3 +134,17 @@ def test_a_prepared_hessian_writes_into_what_it_computed_from_data():
         return v.sum()
 
     assert gr.prepare(gr.hessian(gr.overdub(f)))(X, X)[0, 0] == pytest.approx(6 * X[0])
+
+
+def test_a_filled_array_keeps_its_last_values_after_an_inner_sweep():
+    work = np.zeros(1)
+
+    def inner(y):
+        work[0] = y * y
+        return work[0]
+
+    def outer(x):
+        return gr.gradient(inner)(x) + work[0]
+
+    assert gr.value_and_gradient(gr.overdub(outer))(3.0) == (15, 8)
+    assert work[0] == 9

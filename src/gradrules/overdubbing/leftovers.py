@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.views import was_written
 from gradrules.core.levels import Box, Trace, live_traces, this_thread
 from gradrules.core.reachable import ATOMS, instance_dict, load, slots_of, store
 from gradrules.overdubbing.syntax import in_runtime
@@ -99,9 +100,9 @@ class _Stores:
 
     def _opened(self, box: Any) -> object:
         value = box._value
-        if not isinstance(value, Box):
-            value = value.copy("K") if type(value) is np.ndarray else value  # a tape may share it
-        return value
+        # A tape may share it, and its sweep undoes the writes.
+        is_shared = type(value) is np.ndarray or (self.trace.differentiates and was_written(box))
+        return value.copy("K") if is_shared else value
 
 
 def _is_filled_unseen(value: Any) -> bool:

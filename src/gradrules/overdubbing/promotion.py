@@ -22,6 +22,7 @@ from gradrules.core.levels import Box, Trace, concrete, top_trace
 from gradrules.core.operands import dtype_of
 from gradrules.core.operation import find_operation, operation
 from gradrules.core.reachable import Reachable
+from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import Scatter
 from gradrules.core.values import SEAL, Array, DType, Plain
 from gradrules.errors import EscapeError, GradRulesError
@@ -81,7 +82,7 @@ class Twin:
     def _end(self) -> None:
         below = self.root._value
         if isinstance(below, Box) and below._trace.level > self.owner._trace.level:
-            self.root = below  # a trace in between is still to see these values
+            self.root = own_copy(below)  # a trace in between is still to see these values
             below._trace.at_end.append(self._end)
         else:
             twins.pop(id(self.owner), None)
@@ -116,7 +117,8 @@ class Placeholder(Twin):
 
     def _end(self) -> None:
         if self.root._trace.closed is not None and isinstance(below := self.root._value, Box):
-            self.root, self._views = below, {}  # an outer trace is still to see these values
+            # An outer trace is still to see these values, and a sweep will undo the writes to them.
+            self.root, self._views = own_copy(below), {}
             below._trace.at_end.append(self._end)
         elif self.root._trace.closed is not None:
             self._memory[...] = below

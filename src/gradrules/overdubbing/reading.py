@@ -19,7 +19,7 @@ import numpy as np
 from gradrules.core.levels import Box
 from gradrules.core.ownership import is_users_module
 from gradrules.core.reachable import MISSING, instance_dict, load
-from gradrules.overdubbing.syntax import in_runtime
+from gradrules.overdubbing.syntax import in_runtime, runtime
 from gradrules.program.outside import contents, unseen
 from gradrules.program.outside.reads import Place, Read, attribute, item, of_this_thread
 from gradrules.program.outside.tracing import Outside, current
@@ -128,11 +128,14 @@ def _is_key(container: object, key: object) -> bool:
     return not any(isinstance(x, (Box, tuple)) or type(x).__hash__ is None for x in parts)
 
 
-def storing(owner: object, key: object, is_attribute: bool) -> None:
+def storing(owner: object, key: Any, is_attribute: bool) -> None:
     if (found := _holder(owner)) and (place := _place(owner, key, is_attribute)) is not None:
         outside, holder = found
         holder.is_opened = True
-        outside.storing(place, holder)
+        if type(owner) is list and not 0 <= key < len(outside.before[holder][0]):
+            outside.form(holder)  # which item that is depends on the list's length
+        if type(owner) is not list or place.key < len(outside.before[holder][0]):
+            outside.storing(place, holder)
 
 
 def updating(owner: object, key: object, is_attribute: bool, counts: bool) -> None:
@@ -190,8 +193,7 @@ def _of_class(owner: Any, name: str) -> object:
 
 def _update(container: Any, /, *args: Any, **kwargs: Any) -> None:
     for key, value in dict(*map(handed, args), **kwargs).items():
-        storing(container, key, is_attribute=False)
-        container[key] = value
+        runtime.set_item(container, key, value)
 
 
 def _container_method(outside: Outside, holder: Read, container: Any, name: str) -> object:

@@ -111,15 +111,16 @@ class TracedCall:
                 run_as_it_is(outside, self._function, flatten(traced)[0])
             function = follower(self._function, outside) if rewritten else self._function
             result = function(*traced[0], **traced[1])
-            self._outputs = outputs = outside.finish(result, follower.as_seen)
+            outputs = outside.finish(result, follower.as_seen)
             self.result = result = map_leaves(unbox_objects, result)
             outside.effects += self._containers.effects(
                 lambda value: outside.template(value, outputs, follower.as_seen)
             )
+            self._outputs = [value for _, value in outputs.values()]
             tracer.inputs = [*self.inputs, *outside.variables, *outside.drawn]
             if purpose is not None and outside.effects:
                 tracer.check_result(result)
-                result = result, outputs
+                result = result, self._outputs
             self.program = as_program(tracer, result, parameters)
 
     @property
@@ -144,7 +145,10 @@ class TracedCall:
             self._containers.restore()
             holders, results = [r.value for r in self.outside.holders], self._outputs
             results = list(map(plain_copy, results))
-            apply_effects(self.outside.effects, results, holders, self._arguments, True)
+            effects = self.outside.effects
+            if not self.outside.boxes:  # then nothing that it stored outside is a copy
+                effects = [effect for effect in effects if effect.is_of_argument]
+            apply_effects(effects, results, holders, self._arguments, True)
 
 
 def _is_final(error: Exception) -> bool:

@@ -169,6 +169,9 @@ class Prepared(Transformed, Generic[P, R]):
             for variant in () if paths else current:
                 self._promoted.update(variant.surroundings.deferred())
             call = self._trace(args, kwargs, current)
+            old = [read for read in call.outside.reads.values() if read.is_earlier]
+            if old and not paths and self._changes == "warn":
+                current[0].surroundings.tell(old[0])
             self._promoted |= call.settlement.work_arrays
             if obstacle := call.outside.obstacle:
                 self._obstacles.setdefault(key, []).append(obstacle)

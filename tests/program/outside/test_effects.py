@@ -377,3 +377,37 @@ def test_a_tracked_array_is_shuffled_as_a_plain_one():
 
     x = np.arange(6.0)
     assert gr.value_and_gradient(gr.overdub(f))(x)[0] == f(x)
+
+
+def test_the_last_item_of_a_list_that_grows_is_assigned():
+    def f(x, o):
+        o.h[-1] = x
+        o.h.append(0.0)
+        return x
+
+    fast, o = prepared(f), State(h=[0.0])
+    assert ([fast(x, o) for x in (1.0, 2.0, 3.0)], o.h) == ([1, 2, 3], [1, 2, 3, 0])
+
+
+def test_what_a_gradient_stores_is_what_the_function_left():
+    def f(x, o):
+        o.a = o.b = 2 * x
+        o.a[0] = 7.0
+        o.d.update(k=x[1])
+        return x @ x
+
+    fast, o = prepared(gr.gradient(f)), State(a=None, b=None, d={})
+    for x in (X, 2 * X):
+        fast(x, o)
+        assert (o.a is o.b, o.a.tolist(), o.d) == (True, [7, 2 * x[1], 2 * x[2]], {"k": x[1]})
+
+
+def test_a_stored_view_stays_a_view():
+    def f(x, o):
+        o.head = o.data[:2]
+        return x
+
+    fast, o = prepared(f), State(data=np.zeros(3), head=None)
+    for x in (1.0, 2.0):
+        fast(x, o)
+        assert o.head.base is o.data

@@ -572,3 +572,12 @@ def test_an_argument_that_is_an_outside_array():
 def test_an_unknown_value_of_changes():
     with pytest.raises(gr.GradRulesError, match='"follow"'):
         gr.prepare(np.sum, changes="track")
+
+
+def test_old_settings_are_told_when_an_argument_makes_it_trace_again():
+    settings = Settings()
+    fast = gr.prepare(lambda x, other: settings.rate * x**other.steps)
+    fast(2.0, types.SimpleNamespace(steps=1))
+    settings.rate = 3.0
+    with pytest.warns(gr.StaleWarning, match=r"settings\.rate"):
+        assert fast(2.0, types.SimpleNamespace(steps=2)) == 4

@@ -27,7 +27,7 @@ from gradrules.program.outside.draws import (
 )
 from gradrules.program.outside.reader import Reader
 from gradrules.program.outside.reads import Care, Loader, Place, Read, attribute, item, itself
-from gradrules.program.outside.writes import Assignment, Effect, Held, Template, put
+from gradrules.program.outside.writes import Assignment, Effect, Held, Outputs, Template, put
 from gradrules.program.tracer import Tracer
 
 
@@ -189,10 +189,10 @@ class Outside(Reader):
         name = f"{parent.name}[{place.key!r}]" if parent and place.loader is item else name
         self.add(name, place, assignment.old, parent, None).is_unseen = False
 
-    def finish(self, result: object, as_seen: Callable[[object], object]) -> list[object]:
+    def finish(self, result: object, as_seen: Callable[[object], object]) -> Outputs:
         """When the function has returned. Gives the values that its effects need."""
         unseen.hand_over(self, [result], deep=False)
-        outputs: list[object] = []
+        outputs: Outputs = {}
         for action, holder, place, value in list(self._changes()):
             self._add_effect(action, holder, place, self.template(value, outputs, as_seen))
         for read, (items, _) in list(self.before.items()):
@@ -221,14 +221,22 @@ class Outside(Reader):
                     del self.frozen[site]  # it has put the state back
 
     def template(
-        self, value: object, outputs: list[object], as_seen: Callable[[object], object]
+        self, value: object, outputs: Outputs, as_seen: Callable[[object], object]
     ) -> Template:
         value = as_seen(self._with_held(value))
         for leaf in flatten(value)[0]:
             is_lasting = type(leaf) is Held or contents.is_atom(leaf) or leaf is MISSING
             if not (is_lasting or isinstance(leaf, Box) or type(leaf) is np.ndarray):
                 self.obstruct(f"it stores a new {type(leaf).__name__}")
+            if isinstance(leaf, np.ndarray) and self._is_view_of_outside(concrete(leaf)):
+                if self.boxes:
+                    raise CopiesDiverged
+                self.obstruct("it stores a view of an array that it has read")
         return Template.of(value, outputs)
+
+    def _is_view_of_outside(self, array: Plain) -> bool:
+        shown = [concrete(read.shown) for read in self.known.values() if array.base is not None]
+        return any(type(x) is np.ndarray and np.may_share_memory(array, x) for x in shown)
 
     def _with_held(self, value: object) -> object:
         if (read := self.known.get(id(value))) is not None and type(
@@ -257,7 +265,9 @@ class Outside(Reader):
                 yield action, read, place, place.load()
         for each in self.assignments.values():
             now: Any = each.place.load()
-            if each.is_followed and (each.is_done or now is not each.old):
+            read = self.reads.get(each.place.identity)
+            is_followed = each.is_followed or (read is not None and read.is_input)  # a work array
+            if is_followed and (each.is_done or now is not each.old):
                 action, value = ("add", now - each.old) if each.is_counter else ("store", now)
                 is_found = each.parent is not None and each.parent.value is each.place.holder
                 yield action, each.parent if is_found else None, each.place, value
@@ -280,7 +290,7 @@ class Outside(Reader):
                     if loader is attribute or isinstance(holder, (list, dict)):
                         yield Place(loader, holder, key), old.get(key, MISSING)
 
-    def _fill_arrays(self, outputs: list[object]) -> None:
+    def _fill_arrays(self, outputs: Outputs) -> None:
         """The function wrote to copies of the arrays that are inputs."""
         written = [read for read, box in self.boxes.items() if was_written(box)]
         reached = self._check_rules(bool(written)) + list(self.arguments.values())

@@ -15,6 +15,9 @@ from gradrules.core.reachable import MISSING, store
 from gradrules.errors import ArgumentError
 from gradrules.program.outside.reads import Loader, Place, Read, attribute, item
 
+# The further results of a program, by id and with their positions. One that is stored twice is one.
+Outputs = dict[int, tuple[int, object]]
+
 
 @dataclass(eq=False, slots=True)
 class Assignment:
@@ -59,29 +62,26 @@ class Template(NamedTuple):
 
     structure: Structure
     leaves: list[object]
-    gaps: dict[int, Callable[[Any], object]]  # each with what converts its result
+    gaps: dict[int, tuple[int, type | None]]  # each with its result, and Python's type for that
 
     @staticmethod
-    def of(value: object, outputs: list[object]) -> Template:
+    def of(value: object, outputs: Outputs) -> Template:
         """Its arrays and traced numbers are added to `outputs`."""
         leaves, structure = flatten(value)
-        gaps: dict[int, Callable[[Any], object]] = {}
+        gaps: dict[int, tuple[int, type | None]] = {}
         for i, leaf in enumerate(leaves):
             if isinstance(leaf, Box) or type(leaf) is np.ndarray:
-                is_pythons = type(plain := concrete(leaf)) in (float, complex, int, bool)
-                gaps[i], leaves[i] = type(plain) if is_pythons else _unchanged, None
-                outputs.append(leaf)
+                kind = type(concrete(leaf))
+                position = outputs.setdefault(id(leaf), (len(outputs), leaf))[0]
+                gaps[i] = position, kind if kind in (float, complex, int, bool) else None
+                leaves[i] = None
         return Template(structure, leaves, gaps)
 
-    def filled(self, results: Iterator[object], gathered: Sequence[object]) -> Any:
+    def filled(self, results: Sequence[object], gathered: Sequence[object]) -> Any:
         leaves = [gathered[x.position] if type(x) is Held else x for x in self.leaves]
-        for i, convert in self.gaps.items():
-            leaves[i] = convert(next(results))
+        for i, (position, kind) in self.gaps.items():
+            leaves[i] = results[position] if kind is None else kind(results[position])
         return self.structure.build(leaves)
-
-
-def _unchanged(value: object) -> object:
-    return value
 
 
 class Effect(NamedTuple):
@@ -102,9 +102,9 @@ def apply_effects(
     was_traced: bool = False,
 ) -> None:
     """A call that `was_traced` has added and appended itself, but its other changes hold copies."""
-    remaining, containers = iter(results), list[object]()
+    containers: list[object] = []
     for action, holder, place, template, is_of_argument in effects:
-        value = template.filled(remaining, gathered)
+        value = template.filled(results, gathered)
         if was_traced and action in ("add", "append") and not is_of_argument:
             continue
         if is_of_argument:
