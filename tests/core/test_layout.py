@@ -67,3 +67,16 @@ def test_an_argument_keeps_its_layout(x, order, backend):
     found = gr.jacobian(f, backend=backend)(x)
     found = found.toarray() if isinstance(backend, gr.Sparse) else found.reshape(x.size, -1)
     np.testing.assert_allclose(found, expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("order", "KA")
+@pytest.mark.parametrize(
+    "call", [lambda x: x, CALLS["pad"], CALLS["delete"], lambda x: np.insert(x, 1, 0, 1)]
+)
+def test_a_replay_sees_the_layout_of_a_reversed_argument(call, order):
+    def f(x):
+        return call(x).ravel(order)
+
+    x, jacobian = CUBES[5][::-1], gr.jacobian(f)
+    np.testing.assert_array_equal(gr.prepare(f, engine="numpy")(x), f(x))
+    np.testing.assert_array_equal(gr.prepare(jacobian, engine="numpy")(x), jacobian(x))

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradrules.arrays.scratch import Scratch
 from gradrules.core.containers import COMMON_LEAVES, flatten, map_leaves
+from gradrules.core.layout import copy_in_layout
 from gradrules.core.levels import Box, Fence, concrete, decide
 from gradrules.core.operands import unbox_objects
 from gradrules.errors import ArgumentError
@@ -109,7 +110,7 @@ def as_traced(
             return leaf if shown is None else shown(leaf)
         is_shared = shown is not None and value is leaf and type(leaf) is _ARRAY
         if type(value) is _ARRAY:
-            value = value.copy("K")
+            value = copy_in_layout(value)
             value.setflags(write=type(leaf) is Scratch)
         box = tracer.input(value)
         if type(leaf) is Scratch:
