@@ -79,7 +79,9 @@ class System:
             found = Jacobian(
                 lambda u: self.equations(u, args, kwargs), root, name_of(self.residual)
             )
-            sizes = [np.max(np.abs(p), initial=0) for p in _floats((args, kwargs))]
+            # An argument that is the root itself, as a warm start is, says nothing of the scale.
+            given = [p for p in _floats((args, kwargs)) if not any(_same(p, x) for x in root)]
+            sizes = [np.max(np.abs(p), initial=0) for p in given]
             found.check_root(min(1.0, max(sizes, default=0)) or 1.0)
             latest = self._latest = flatten(point)[0], found
         return latest[1]  # type: ignore[no-any-return]

@@ -174,3 +174,8 @@ def test_a_jump_at_a_round_number_is_found(place, end):
 
     with pytest.raises(gr.NoRuleError, match="seems to jump"):
         gr.gradient(gr.overdub(area))(place)
+
+
+def test_a_root_that_is_zero_but_for_rounding():
+    f = gr.overdub(lambda w: optimize.brentq(lambda x: np.expm1(x) - w, -1, 2))
+    assert gr.gradient(f)(0.0) == pytest.approx(1)
