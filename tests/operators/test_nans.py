@@ -320,3 +320,13 @@ def test_a_large_root_of_zero_needs_no_second_run():
     calls, squares = [], np.arange(5000.0)
     found = gr.gradient(lambda s: calls.append(1) or np.sum(np.sqrt(squares * s)))(1.0)
     assert found == pytest.approx(np.sqrt(squares).sum() / 2) and len(calls) == 1
+
+
+@each_order
+def test_both_levels_of_a_hessian_give_one_warning(order):
+    def f(p):
+        return np.sum((1 / (1 + (p[0] / A([0, 1, np.inf])) ** p[1])) ** 2)
+
+    with pytest.warns(gr.DerivativeWarning, match="NaN") as seen:
+        gr.hessian(f, backend=ORDERS[order])(A([0.3, 2]))
+    assert [each.category for each in seen].count(gr.DerivativeWarning) == 1

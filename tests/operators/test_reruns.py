@@ -296,3 +296,20 @@ def test_a_tie_is_told_once_when_the_tape_is_given_up(monkeypatch):
 
     (warning,) = told(lambda: gr.jacobian(f)(ZERO))
     assert "equality" in str(warning.message)
+
+
+def in_place(terms):
+    total = np.zeros_like(terms[0])
+    for term in terms:
+        total += term
+    return total
+
+
+@pytest.mark.parametrize("add", [sum, in_place])
+def test_the_order_of_a_sum_does_not_count_but_its_terms_do(add):
+    def jacobian(*runs):
+        factors = iter(runs)
+        return gr.jacobian(lambda x: add([k * x for k in next(factors)]), backend=gr.Forward(4))
+
+    np.testing.assert_array_equal(jacobian([1, 2, 3], [3, 1, 2])(ZERO), 6 * np.eye(8))
+    assert len(told(lambda: jacobian([1, 2, 3], [1, 2, 2])(ZERO))) == 1

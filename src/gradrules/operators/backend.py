@@ -18,6 +18,7 @@ from gradrules.errors import ArgumentError, TangentError, name_of
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, real_scalar
 from gradrules.operators.products import Parts, Unary
+from gradrules.operators.reruns import telling_once
 
 Pullback = Callable[[Any], tuple[Any, ...]]
 
@@ -94,10 +95,12 @@ class Backend:
         return self.value_and_derivative(f, x)[1]
 
     def hessian(self, f: Unary, x: object, /) -> Any:
-        return self._outer().jacobian(lambda point: self.gradient(f, point), x)
+        with telling_once():  # both levels may meet the same NaN
+            return self._outer().jacobian(lambda point: self.gradient(f, point), x)
 
     def hvp(self, f: Unary, x: object, v: object, /) -> Any:
-        return self._outer()._along(lambda point: self.gradient(f, point), x, v)
+        with telling_once():
+            return self._outer()._along(lambda point: self.gradient(f, point), x, v)
 
     def fallback(self) -> Backend:
         """This backend with only its `vjp` or `jvp`, and the generic version of all the rest."""

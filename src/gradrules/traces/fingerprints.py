@@ -9,6 +9,7 @@ every process, and takes no memory beyond the boxes.
 from __future__ import annotations
 
 import functools
+import sys
 import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -67,7 +68,7 @@ class Fingerprint:
 
     def shortcut(self, op: Operation, args: Sequence[Any]) -> object:
         if (result := self._shortcut(op, args)) is not None:
-            self.made(result, hash((_name(op), *map(self.of, args))))
+            self.made(result, self._of_call(op, args, NO_KEYWORDS))
         return result
 
     def lift(self, value: object) -> object:
@@ -76,7 +77,8 @@ class Fingerprint:
         return result
 
     def write(self, root: Box, index: Index, value: object, add: bool) -> None:
-        origin = self.of((root, index, value, add))
+        is_whole = index is Ellipsis and not add and self.trace.owns(value)  # as in `total += x`
+        origin = self.of(value if is_whole else (root, index, value, add))
         self._write(root, index, value, add)
         self.made(root, origin)
 
@@ -145,6 +147,8 @@ class Fingerprint:
         return hash((parent, self._of_call(view.op, view.args, view.kwargs)))
 
     def _of_call(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+        if op.function is np.add:  # the order of a sum's terms does not count
+            return sum(map(self.of, args)) % sys.hash_info.modulus
         options = () if kwargs is NO_KEYWORDS else kwargs.values()
         return hash((_name(op), *map(self.of, args), *map(self.of, options)))
 
