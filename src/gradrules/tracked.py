@@ -17,6 +17,7 @@ from gradrules.arrays import callers, mixed, objects, views
 from gradrules.arrays.methods import ArrayMethods, NumPyMethods, ScalarMethods
 from gradrules.arrays.protocols import call_function, call_ufunc
 from gradrules.core.containers import COMMON_LEAVES
+from gradrules.core.handlers import watch_handlers
 from gradrules.core.levels import Box, Trace, concrete, decide, is_tracked
 from gradrules.core.operands import dtype_of
 from gradrules.core.operation import operation
@@ -127,6 +128,7 @@ class Tracked(Box, NumPyMethods):
                 f"take its .real and .imag wrongly. {overdub_advice()} Or use np.stack."
             )
         self._trace.made_object_arrays = self._trace.made_object_arrays or overdub_advice()
+        watch_handlers()
         return self._as_plain(_objects, copy, None)
 
     def _as_plain(

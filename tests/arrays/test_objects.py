@@ -16,7 +16,9 @@ FINITE, WITH_NAN = np.array([1.0, 2.0, 0.5]), np.array([1.0, np.nan, 0.5])
         lambda x: np.asarray(x).min(),
         lambda x: np.sort([x[0], x[1], x[2]])[0],
         lambda x: x[np.argmax(np.asarray(x))],
+        lambda x: x[np.argmax([x[0], x[1], x[2]])],
         lambda x: np.maximum(np.asarray(x), 0.7).sum(),
+        lambda x: np.fmax(np.asarray(x), 0.7).sum(),
         lambda x: np.clip(np.asarray(x), 0, 0.7).sum(),
         lambda x: np.nan_to_num(np.asarray(x)).sum(),
     ],
@@ -90,3 +92,19 @@ def test_a_mask_follows_the_convention_at_a_tie():
         return np.sum(np.where(x > 1, x, 0))
 
     assert gr.gradient(f)(FINITE).tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+@pytest.mark.parametrize(
+    ("test", "edge", "safe"),
+    [
+        (lambda x: np.any([x[0], x[1]]), [0.0, 0.0], [0.0, 1.0]),
+        (lambda x: np.asarray(x).any(), [0.0, 0.0], [0.0, 1.0]),
+        (lambda x: np.all([x[0], x[1]]), [1.0, 0.0], [1.0, 1.0]),
+    ],
+)
+def test_a_zero_that_decides_any_or_all_is_told(test, edge, safe, backend):
+    gradient = gr.gradient(lambda x: np.sum(np.sin(x)) if test(x) else 0.0, backend=backend)
+    assert gradient(np.array(safe)) == pytest.approx(np.cos(safe))
+    with pytest.warns(gr.DerivativeWarning, match="test_objects.py"):
+        gradient(np.array(edge))

@@ -210,3 +210,14 @@ def test_many_refusals_keep_few_frames_alive():
         return x @ x
 
     assert len(told(lambda: gr.gradient(f)(X))) == 1
+
+
+def test_a_refused_array_that_compiled_code_replaces_with_its_own_error():
+    def f(x):
+        try:
+            return optimize.fsolve(lambda z: z - x[0], 1.0)[0]
+        except Exception:
+            return 1e10
+
+    (warning,) = told(lambda: gr.gradient(f)(X))
+    assert "compiled code met a refusal" in str(warning.message)

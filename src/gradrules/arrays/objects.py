@@ -5,6 +5,7 @@ The checks here are for a trace that has made object arrays.
 """
 
 import dis
+from types import FrameType
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,8 +20,11 @@ from gradrules.core.telling import for_check, suspects, tell
 from gradrules.core.values import Function
 from gradrules.errors import Site, frame_package, outside_frame, user_site
 
-_ORDERING = "maximum minimum sort argsort partition argpartition argmax argmin".split()
-_ORDERING_WRAPPERS = "_wrapreduction _wrapfunc _amax _amin _clip _ptp sort partition".split()
+_ORDERING = "maximum minimum fmax fmin sort argsort partition argpartition argmax argmin".split()
+_ORDERING_WRAPPERS = """
+    _wrapreduction _wrapfunc _wrapit _amax _amin _clip _ptp sort partition
+""".split()
+_TESTS = ("_wrapreduction_any_all", "_any", "_all", "any", "all")
 FIX = (
     "Join tracked values with np.stack, or np.asarray(x, like=x), or wrap the function in "
     "gr.overdub."
@@ -34,6 +38,22 @@ def is_ordered_by_numpy() -> bool:
     if frame_package(frame) == "numpy":
         return frame.f_code.co_name in _ORDERING_WRAPPERS
     return _calls(*_ORDERING)
+
+
+def is_tested_by_numpy(frame: FrameType) -> bool:
+    """Whether a zero that a frame of NumPy's tests decides the user's `np.any` or `np.all`."""
+    wrapper = None
+    while frame_package(frame) == "numpy" and frame.f_back is not None:
+        if frame.f_code.co_name not in _TESTS:
+            return False
+        wrapper, frame = frame, frame.f_back
+    if wrapper is None or frame_package(frame) in ("scipy", "pandas"):
+        return False
+    if wrapper.f_code.co_name.endswith("all") or wrapper.f_locals.get("axis") is not None:
+        return True
+    given = wrapper.f_locals.get("a")
+    leaves = flatten(given.tolist() if type(given) is np.ndarray else given)[0]
+    return not any(suspects(np.any(for_check(leaf) != 0)) for leaf in leaves)
 
 
 def _calls(*names: str) -> bool:

@@ -31,19 +31,19 @@ _UNSETTLED = 16  # each keeps its frames alive, and may still be on its way up
 _RESOURCEFUL = {PACKAGE, "numpy", "scipy", "pandas", "wrapt"}
 _WORKERS = {"threading", "concurrent", "multiprocessing", "asyncio"}
 _OPERATORS = {f"{PACKAGE}.operators.{module}" for module in ("products", "sparse")}
-_CONVERSIONS = {"Tracked.__float__", "Tracked.__complex__"}
+_CONVERSIONS = {"Tracked.__float__", "Tracked.__complex__", "Tracked.__array__"}
 
 
 class Met(NamedTuple):
     """A refusal, and where it was made."""
 
-    error: GradRulesError
+    error: Exception
     site: Site
-    is_conversion: bool  # to a number, asked for by the user's code or SciPy's
+    is_conversion: bool  # to a number or an array, asked for by the user's code or SciPy's
 
     @property
     def was_replaced(self) -> bool:
-        """Whether C code that needed the number raised its own error instead, as brentq does."""
+        """Whether C code that needed the number raised its own error instead, as fsolve does."""
         head = self.error.__traceback__  # Python 3.11 leaves none for an error that C drops
         is_dropped = head is None or head.tb_frame.f_code.co_qualname in _CONVERSIONS
         return self.is_conversion and is_dropped
@@ -99,6 +99,9 @@ def _harm(met: Met) -> tuple[Site, str, str] | None:
         return None  # it was delivered: the plain call runs that operator too
     if not is_standard(catcher.f_globals.get("__name__"), catcher.f_code.co_filename):
         site = Site(catcher.f_code.co_filename, head.tb_lineno, catcher.f_globals)
+        if not isinstance(met.error, GradRulesError):
+            cause = "a handler caught an error about an object array of tracked values"
+            return site, cause, "with np.stack or gr.overdub"
         return site, "a handler caught a refusal of gradrules", "or catch less"
     if package in _WORKERS:
         return site, "a refusal of gradrules was lost in a thread", "and read the thread's result"
@@ -111,7 +114,7 @@ def _of(trace: Trace) -> Refusals:
     return trace.refusals
 
 
-def _note(error: GradRulesError) -> None:
+def note(error: Exception) -> None:
     traces = this_thread.traces
     trace = traces[-1] if traces else _trace_in_use() if live_traces else None
     if trace is not None:
@@ -135,4 +138,4 @@ def _trace_in_use() -> Trace | None:
     return None
 
 
-Refusal.listener = _note
+Refusal.listener = note

@@ -6,7 +6,7 @@ Built-in rules compare values as users do, and by the same operators, so only fr
 from types import CodeType, FrameType
 from typing import TypeVar
 
-from gradrules.arrays.objects import is_ordered_by_numpy
+from gradrules.arrays.objects import is_ordered_by_numpy, is_tested_by_numpy
 from gradrules.core.operation import Operation
 from gradrules.core.values import Function
 from gradrules.errors import PACKAGE, RUNTIME, frame_package, is_ours, protected, stack
@@ -59,7 +59,9 @@ def decider(op: Operation, is_scalar: bool) -> FrameType | None:
         if not is_ours(frame):
             package = frame_package(frame)
             if package == "numpy":
-                counts = trims or (is_scalar and is_ordered_by_numpy())
+                counts = trims or (
+                    is_scalar and (is_ordered_by_numpy() or is_tested_by_numpy(frame))
+                )
                 return frame if counts and not _is_for_scipy(frame) else None
             return None if package == "pandas" or (package == "scipy" and not is_scalar) else frame
         if not (_module(frame).startswith(_HANDING_ON) or code is own_form or code in _spellings):
