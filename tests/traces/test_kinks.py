@@ -122,6 +122,18 @@ KINKS = {
     "max": lambda x: x.max() ** 2,
     "sort": lambda x: np.sort(x)[0] ** 2,
     "partition": lambda x: np.partition(x, 1)[0],
+    "square of a tie": lambda x: np.maximum(x[0] - x[1], x[1] - x[0]) ** 2,
+    "range": lambda x: x.max() - x.min(),
+    "square of a range": lambda x: np.ptp(x) ** 2,
+    "square of a mirrored range": lambda x: (x.max() + (-x).max()) ** 2,
+    "square of a gap": lambda x: np.diff(np.sort(x))[0] ** 2,
+    "running maximum": lambda x: (np.maximum.accumulate(x)[1] - x.mean()) ** 2,
+    "knot": lambda x: np.interp(x[0], [-1, 0, 1], [1, 0, 1]) ** 2,
+    "quantile": lambda x: np.quantile([0, 1.0, 3], 0.5 + x[0]),
+    "sign": lambda x: np.sum((-2 * np.sign(x) * x) ** 2),
+    "floor": lambda x: np.maximum(norm(x), 1e-12) ** 2,
+    "floor of a square": lambda x: np.clip(x @ x, 1e-12, None),
+    "one weight of zero": lambda x: np.sum([0, 1.0] * np.abs(x)),
     "checkpoint": gr.checkpoint(lambda x: np.sum(np.exp(np.abs(x)))),
 }
 
@@ -144,6 +156,58 @@ def test_first_derivatives_follow_the_convention_and_sparse_hessians_tell():
     assert len(told(gr.hvp(KINKS["hinge"]), ZERO, OFF)) == 1
 
 
+@pytest.mark.parametrize("backends", [(F, F), (R, F)])
+@pytest.mark.parametrize("size", [lambda a: norm(a, 2), lambda a: np.linalg.svd(a).S[0]])
+def test_a_singular_value_of_zero_is_told(size, backends):
+    assert len(told(hessian(lambda x: size(x[None]) ** 2, backends), ZERO)) == 1
+
+
+@pytest.mark.parametrize("backends", ORDERS)
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: norm(x) * norm(x),
+        lambda x: np.sum(abs(x) * abs(x)),
+        lambda x: (r := abs(x)) @ r,
+        lambda x: np.sum(np.stack([abs(x[0]), x[1], np.float64(2)]) ** 2),
+        lambda x: np.sum(np.array([abs(x[0]), abs(x[1])]) ** 2),
+        lambda x: (norm(x) - 0.0) ** 2,
+        lambda x: np.sum((abs(x + np.array([0, 2])) - [0, 1.0]) ** 2),
+        lambda x: np.sum(abs(x).astype(float) ** 2),
+        lambda x: np.sum(np.where([True, False], abs(x), x) ** 2),
+        lambda x: np.sum(distance.squareform(distance.pdist(np.stack([x, 0 * x]))) ** 2) / 2,
+        lambda x: x @ x + 0.0 * np.exp(abs(x[0])),
+    ],
+)
+def test_other_spellings_of_a_square(f, backends):
+    derivative = hessian(f, backends)
+    fast = gr.prepare(derivative, engine="numpy")
+    fast(OFF)
+    for g in (derivative, fast, gr.trace(derivative, ZERO)):
+        assert g(ZERO) == pytest.approx(2 * np.eye(2))
+
+
+def test_a_replay_sees_a_weight_leave_zero():
+    fast = gr.prepare(gr.hessian(lambda x, weight: x @ x + weight * abs(x).sum()))
+    assert fast(ZERO, 0.0) == pytest.approx(2 * np.eye(2))
+    assert len(told(fast, ZERO, 0.5)) == 1
+
+
+def test_the_same_call_twice_gives_two_arrays():
+    def f(x):
+        first, second = np.abs(x), np.abs(x)
+        first[:] = 3 * x
+        return np.sum(first**2 + second**2 + np.abs(x) ** 2)
+
+    assert gr.hessian(f)(ZERO) == pytest.approx(22 * np.eye(2))
+
+
+def logsumexp(x):
+    z = np.outer([1.0, 2], x)
+    shifted = z - z.max(axis=1, keepdims=True)
+    return np.sum(z.max(axis=1) + np.log(np.sum(np.exp(shifted), axis=1)))
+
+
 def over_pairs(size):
     return lambda x: np.sum(matern(size((x + np.array([0, 1.0]))[:, None])))
 
@@ -153,7 +217,13 @@ def over_pairs(size):
     "f",
     [
         softmax_loss,
+        logsumexp,
         huber,
+        lambda x: np.sum((np.sign(x) * np.maximum(np.abs(x) - 1, 0) - x) ** 2),
+        lambda x: np.interp(x[0], [-1, 0, 1], [-1, 0, 1]) ** 2,
+        lambda x: np.sum(np.interp([0, 1.0], [0, 1], x) ** 2),
+        over_pairs(lambda z: np.maximum(np.abs(z - z.T), 1e-12)),
+        over_pairs(lambda z: np.sign(z - z.T) * (z - z.T)),
         over_pairs(lambda z: distance.cdist(z, z)),
         over_pairs(lambda z: np.abs(z - z.T)),
         over_pairs(lambda z: norm(z[:, None] - z, axis=-1)),

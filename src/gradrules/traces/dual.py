@@ -16,11 +16,11 @@ from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.tangents import Spec, project, spread
 from gradrules.core.telling import gathering
-from gradrules.core.values import Array, Index, Mask
+from gradrules.core.values import Array, Index, Mask, Plain
 from gradrules.errors import EscapeError, NoRuleError
 from gradrules.traces.deciders import is_deriving
-from gradrules.traces.kinks import Corner, Kinked, irregular, may_be_zero, off_zero
-from gradrules.traces.lanes import BESIDE_ZERO, Lane, moving_elements, shows_kink
+from gradrules.traces.kinks import Corner, Kinked, may_be_zero, off_zero
+from gradrules.traces.lanes import BESIDE_ZERO, UNEVEN, Lane, moving_elements, shows_kink
 from gradrules.traces.sweep import Node, Sums
 from gradrules.traces.ties import Tie, Topic, is_batched
 from gradrules.traces.transpose import transpose
@@ -103,7 +103,7 @@ class Dual(Kinked):
             self._divisions += ((snapshot(args[0]), snapshot(args[1])),)
         if traits.vanishes and self.inputs is not None and self._may_vanish(op, args, result):
             self._fork_at_zero(op, args, kwargs, result)
-        if traits.kink or self.sizes_at_zero:
+        if traits.kink or self.has_kinks:
             return self.past_kinks(op, args, kwargs, result)
         return result
 
@@ -195,33 +195,44 @@ class Dual(Kinked):
         found, self._divisions = self._divisions, ()
         return found
 
-    def _moves(self, tie: Tie) -> Mask:
+    def _moves(self, tie: Tie, lane: Lane = BESIDE_ZERO) -> Mask:
         """The elements of a tie that move."""
-        sides = self.tangents((tie.a, tie.b), BESIDE_ZERO)
+        sides = self.tangents((tie.a, tie.b), lane)
         if any(type(t) is Undefined for t in sides) or all(t is None for t in sides):
             return np.False_
         return moving_elements(tie, sides, self.input_nodes, self.sizes)
 
     def suspect(self, tie: Tie) -> None:
-        if tie.topic not in self._moved and np.any(self._moves(tie)):
+        if tie.topic in self._moved:
+            return
+        lanes = (BESIDE_ZERO, UNEVEN) if tie.topic.kind == "kink" else (BESIDE_ZERO,)
+        if any(np.any(self._moves(tie, lane)) for lane in lanes):
             self._moved += (tie.topic,)
+
+    def shared(self, tie: Tie, weights: Plain) -> None:
+        if np.any(moves := self._moves(tie)):
+            y: Any = tie.a
+            a, b = (0 if t is None else t for t in self.tangents((y, tie.b), BESIDE_ZERO))
+            with unrecorded():
+                self._add_to_lane(y, UNEVEN, np.where(moves, (b - a) * weights, 0))
+
+    def _add_to_lane(self, y: Box, lane: Lane, tangent: Array) -> None:
+        self._has_forks = True
+        earlier = _along(y._node, lane)
+        _fork(y, lane, _fitted(tangent if earlier is None else tangent + earlier, concrete(y)))
 
     def suspect_corner(self, corner: Corner) -> None:
         """Start a lane at the elements that cross a kink, to see whether it reaches the result."""
         if np.any(moves := self._moves(corner.tie)):
             y, lane = corner.result, (corner.tie.topic, corner.always)
-            start = np.nan if corner.always else irregular(y.shape, concrete(y).dtype)
-            start = np.where(moves, start, 0)
-            self._has_forks = True
-            earlier = _along(y._node, lane)
-            start = start if earlier is None else start + earlier
-            _fork(y, lane, _fitted(start, concrete(y)))
+            start = np.nan if corner.always else self.fresh_weights(y)
+            self._add_to_lane(y, lane, np.where(moves, start, 0))
 
     def moving(self, outputs: Sequence[Any]) -> list[Topic]:
         found = dict.fromkeys(self._moved)
         for output, node in zip(outputs, self._nodes(outputs), strict=True):
             for lane in _lanes((node,)):
-                if lane is not BESIDE_ZERO and (slope := node.others[lane]) is not None:
+                if type(lane) is tuple and (slope := node.others[lane]) is not None:
                     topic, always = lane
                     tangent = None if type(node.tangent) is Undefined else node.tangent
                     if shows_kink(topic, always, slope, output, tangent):

@@ -19,6 +19,8 @@ from gradrules.traces.ties import Tie, Topic
 
 # The tangent by the slopes of `off_zero`. It lasts as long as the value `may_be_zero`.
 BESIDE_ZERO: Final[Any] = object()
+# What the tangent gains if ties are shared in another way. See `Kinked.shared`.
+UNEVEN: Final[Any] = object()
 # Any other lane has the derivative in the value at a `Corner`, given by its topic and `always`.
 Lane = tuple[Topic, bool]
 

@@ -39,6 +39,25 @@ class Mark(Entry):
         pass
 
 
+class Share(Mark):
+    """The place of a tie whose slopes could be shared in another way. See `Kinked.shared`."""
+
+    __slots__ = ("weights",)
+
+    def __init__(self, tape: Tape, tie: Tie, weights: Plain) -> None:
+        super().__init__(tape, tie)
+        self.weights = weights
+
+    def backward(self, sweep: Sweep) -> None:
+        tied, other = self.sides
+        if isinstance(sweep, TieSweep) and sweep.passes_zeros and tied in sweep.cotangents:
+            assert tied is not None
+            g = _finite(for_check(sweep.cotangents[tied]) * self.weights)
+            sweep.seed(tied, -g)
+            if other is not None:
+                sweep.seed(other, g)
+
+
 class TieSweep(Sweep):
     """A sweep that no result depends on. A derivative that fails counts as zero in it."""
 

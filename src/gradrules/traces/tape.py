@@ -20,11 +20,12 @@ from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_inexact
 from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
-from gradrules.core.values import Array
+from gradrules.core.values import Array, Plain
 from gradrules.errors import EscapeError, place_of_operation
 from gradrules.traces.kinks import Corner, Kinked
 from gradrules.traces.marks import (
     Mark,
+    Share,
     TieSweep,
     divisions,
     is_extreme,
@@ -54,6 +55,10 @@ _ARRAY, _DOUBLE = np.ndarray, np.float64
 _UNREAD = [(None,) * count for count in range(3)]
 _PLAIN = {_ARRAY, _DOUBLE, float, int}
 _SCALARS = {TrackedScalar, float, int, _DOUBLE}
+
+
+def _has_zero(scalars: Sequence[Any]) -> bool:
+    return 0 in map(concrete, scalars)
 
 
 class Tape(Kinked):
@@ -91,8 +96,8 @@ class Tape(Kinked):
                     return None
                 if kind is TrackedScalar and not _SCALARS.issuperset(map(type, args)):
                     return None
-                if kind is TrackedScalar and (op.traits.kink or self.sizes_at_zero):
-                    if arg._trace.differentiates and (concrete(arg) == 0 or recording_trace()):
+                if kind is TrackedScalar and (op.traits.kink or self.has_kinks):
+                    if arg._trace.differentiates and (_has_zero(args) or recording_trace()):
                         return None
             elif kind is float or kind is int or kind is _DOUBLE:
                 if arg != arg:
@@ -158,7 +163,7 @@ class Tape(Kinked):
             else:
                 if traits.rearranges and self.owns(result):
                     result._node.computed = False
-        if (traits.kink and isinstance(value, Box)) or self.sizes_at_zero:
+        if (traits.kink and isinstance(value, Box)) or self.has_kinks:
             return self.past_kinks(op, args, kwargs, result)
         return result
 
@@ -167,6 +172,9 @@ class Tape(Kinked):
 
     def suspect_corner(self, corner: Corner) -> None:
         self.entries.append(Mark(self, corner.tie, corner))
+
+    def shared(self, tie: Tie, weights: Plain) -> None:
+        self.entries.append(Share(self, tie, weights))
 
     def is_magnitude(self, box: Box) -> bool:
         return is_magnitude(box._node)

@@ -16,6 +16,7 @@ from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.ir import Step
 from gradrules.program.passes.simplifying import alike, first_argument, uniform
 from gradrules.rules.numpy import slopes
+from gradrules.traces.kinks import Kinked
 
 
 def pointwise(live: Any, *args: Any, **options: Any) -> tuple[Any, ...]:
@@ -181,7 +182,11 @@ def _complex_sign(z: Any) -> Any:
 @builtin.composite(np.sign)
 def _sign_form(x: Any) -> Any:
     op = operation(np.sign)
-    return op.bind(x) if x.dtype.kind == "c" else op.run_whole((x,), {})
+    if x.dtype.kind == "c":
+        return op.bind(x)
+    if isinstance(x, Box) and isinstance(x._trace, Kinked) and is_tracked(x._value):
+        x._trace.note_sign(x)
+    return op.run_whole((x,), {})
 
 
 @builtin.scalar_rule(np.remainder)

@@ -8,8 +8,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from gradrules.arrays.views import getitem
 from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
-from gradrules.core.levels import Box
+from gradrules.core.levels import Box, is_tracked
 from gradrules.core.operands import as_array, as_operand, shape_of
+from gradrules.traces.kinks import note_tie
 
 _ABSENT: Any = getattr(np, "_NoValue", object())  # callers may pass NumPy's own default on
 
@@ -137,7 +138,10 @@ def _piecewise_linear(x: Any, xp: Any, fp: Any) -> Any:
 
     x0, f0, f1, slope = segment("right")
     offset = np.where((x < xp[0]) | (x > xp[-1]), 0, x - x0)
-    y = f0 + (0.5 * slope + 0.5 * segment("left")[-1]) * offset
+    left = segment("left")[-1]
+    y = f0 + (0.5 * slope + 0.5 * left) * offset
+    if is_tracked(offset):
+        note_tie(y, lambda: (f0 + slope * offset, (x == x0) & (slope != left)))
     # Beside a sample that is not finite, the formula has NaN where the line does not.
     return np.where(np.isnan(y) & ~np.isnan(x), np.where(offset == 0, f0, f0 + f1), y)
 

@@ -55,6 +55,7 @@ builtin.describe(np.absolute, np.fabs, vanishes=(0,), kink=Kink(_at_zero, _squar
 builtin.describe(np.copysign, kink=Kink(_at_zero, lambda a, b: a * a))
 builtin.describe(np.hypot, vanishes=(0, 1), kink=Kink(_at_zero, lambda a, b: a * a + b * b))
 builtin.describe(np.linalg.norm, vanishes=(0,), kink=Kink(_norm_is_zero, _squared_norm))
+builtin.describe(np.linalg.svdvals, vanishes=(0,), kink=Kink(_at_zero))
 builtin.describe(np.sqrt, vanishes=(0,), kink=Kink(_at_zero, lambda x: x, is_steep=True))
 builtin.describe(
     np.power,

@@ -10,6 +10,7 @@ from gradrules.core.operands import as_array, as_operand
 from gradrules.rules.numpy.moments import aligned
 from gradrules.rules.numpy.reductions import as_rows, axes_of, cast, keeps, kept_shape
 from gradrules.rules.numpy.sorting import pick
+from gradrules.traces.kinks import note_tie
 
 # Hyndman and Fan's plotting positions (1996), as alpha and beta.
 _POSITIONS = {
@@ -81,7 +82,9 @@ def _interpolated(sample: _Sample, position: Any) -> Any:
     inside = (position >= 0) & (position <= sample.n - 1)
     sides = [np.where(inside, np.maximum(np.minimum(k, sample.n - 2), 0), k) for k in sides]
     right, left = (sample.between(k, position - k) for k in sides)
-    return right + (left - right) / 2
+    mean = right + (left - right) / 2
+    note_tie(mean, lambda: (right, sides[0] != sides[1]))
+    return mean
 
 
 def _unweighted(sample: _Sample, q: Any, method: str) -> Any:

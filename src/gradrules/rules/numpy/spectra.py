@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from gradrules.core import builtin
+from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import conjugate
+from gradrules.core.telling import for_check
 from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.matrices import (
     UNDEFINED_AT,
@@ -25,6 +27,7 @@ from gradrules.rules.numpy.matrices import (
     with_marks,
 )
 from gradrules.rules.numpy.products import adjoint
+from gradrules.traces.ties import has_ties
 
 _FIX = (
     " Second derivatives use all the vectors. Index out the ones you need, perturb the matrix, or "
@@ -273,6 +276,8 @@ def _svd_form(
     if not compute_uv:
         return np.linalg.svdvals(a)
     u, s, vh = operation(np.linalg.svd).bind(a, full_matrices=bool(full_matrices))
+    if is_tracked(getattr(s, "_value", None)) and has_ties(for_check(s) == 0):
+        s = np.where(s == 0, np.linalg.svdvals(a), s)  # which tells of its kink
     # A zero singular value leaves its shorter vector defined, as a null vector.
     short, zero = _repeated(s), s <= _negligible(s)
     long = short | zero

@@ -17,9 +17,10 @@ from gradrules.core.builtin import unsupported
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, decide, is_object_array, is_tracked
 from gradrules.core.operands import as_array, is_inexact
-from gradrules.core.operation import operation
+from gradrules.core.operation import Kink, operation
 from gradrules.rules.numpy.reductions import axes_of
 from gradrules.rules.numpy.selection import unwrapped
+from gradrules.traces.kinks import irregular
 
 _REDUCTIONS: dict[Any, Any] = {
     np.add: np.sum,
@@ -141,7 +142,15 @@ def _running_extreme(method: Any) -> None:
         y = method(a)
         return (((a == y) | (y != y)) & (to_the_end_of_the_run(live.astype(float), y) != 0),)
 
-    @builtin.grad(method, selects=True, pull_mask=chosen)
+    def is_shared(y: Any, a: Any) -> Any:
+        return _sums_within_runs((a == y).astype(int), y) > 1
+
+    def shared_unevenly(y: Any, a: Any) -> Any:
+        return y + _sums_within_runs(np.where(a == y, (a - y) * irregular(a.shape, a.dtype), 0), y)
+
+    @builtin.grad(
+        method, selects=True, pull_mask=chosen, kink=Kink(is_shared, other=shared_unevenly)
+    )
     def rule(a: Any) -> Any:
         y = method(a)
 
