@@ -265,8 +265,8 @@ class Outside(Reader):
                 yield action, read, place, place.load()
         for each in self.assignments.values():
             now: Any = each.place.load()
-            read = self.reads.get(each.place.identity)
-            is_followed = each.is_followed or (read is not None and read.is_input)  # a work array
+            old = self.reads.get(each.place.identity)
+            is_followed = each.is_followed or (old is not None and old.is_input)  # a work array
             if is_followed and (each.is_done or now is not each.old):
                 action, value = ("add", now - each.old) if each.is_counter else ("store", now)
                 is_found = each.parent is not None and each.parent.value is each.place.holder
