@@ -131,6 +131,20 @@ def utility(x):
     return g * (Y ** (1 - g) - 1) / (1 - g)
 
 
+def series_first(x):
+    rate = x[0]
+    z = 2 * rate
+    y = 1 + rate + 2 * rate**2 / 3
+    if abs(z) > 1e-6:
+        y = np.expm1(z) / z
+    return y
+
+
+def purity(x):
+    p = np.abs(x) ** 2
+    return np.where(p > 1e-12, p**2 * np.log(np.where(p > 1e-12, p, 1)), 0)
+
+
 def masked_case(x):
     small = np.abs(x) < 1e-8
     return np.where(small, np.log(Y), (Y**x - 1) / np.where(small, 1, x))
@@ -232,6 +246,7 @@ EDGES = {
     "no series": (shortcut, ZERO, "series"),
     "no series in the gap": (utility, ZERO, "series"),
     "mask of a tolerance": (masked_case, ZERO, "special case"),
+    "mask, off zero": (masked_case, np.array([1, 1e-17, 2]), "special case"),
     "all gaps": (memo(lambda a, b: np.all(np.abs(a - b) < 1e-12)), X, "memo"),
     "relative gaps": (memo(lambda a, b: (np.abs(a - b) <= 1e-9 * np.abs(b)).all()), X, "memo"),
     "lists": (memo(lambda a, b: a.tolist() == b.tolist()), X, "memo"),
@@ -274,6 +289,8 @@ HEALTHY = {
     "our own": (lambda x: np.sinc(x) + np.nan_to_num(x), ZERO),
     "pivot": (lambda x: x[0] if abs(x[0]) > abs(x[1]) else x[1], 1e-8 * X),
     "limiter": (lambda x: np.where(np.abs(x) < np.abs(x[::-1] * 1.1), x, 0), 1e-8 * X),
+    "series first": (series_first, ZERO),
+    "mask of squares": (purity, ZERO),
     "rotation": (rotation, ZERO),
     "masked series": (masked_series, ZERO),
     "filled series": (filled_series, ZERO),

@@ -13,7 +13,8 @@ Statements = list[ast.stmt]
 Degrees = dict[str, float]  # in the tested value, by the text of an expression
 
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
-_SIZES = {"abs", "absolute", "fabs", "norm", "sqrt", "hypot", "sum", "max", "amax", "square"}
+_LENGTHS = {"abs", "absolute", "fabs", "norm", "sqrt", "hypot"}
+_SIZES = _LENGTHS | {"sum", "max", "amax", "square"}
 _PRODUCTS = {"dot", "vdot", "inner", "outer", "cross", "matmul", "multiply"}
 _COUNTS = {"sum", "mean", "count_nonzero"}
 _REPORTS = {"print", "debug", "info", "warn", "warning"}
@@ -32,6 +33,7 @@ class Purpose(NamedTuple):
     # If it is a test against a tolerance:
     degree: float = 0  # that of the series which is used within the tolerance
     needs_all: bool = False  # it decides nothing until all elements are within it
+    is_of_length: bool = False  # it tests `abs(u)` or a norm, and not a square
 
 
 def purpose(frame: FrameType) -> Purpose:
@@ -70,6 +72,7 @@ def _purpose(tree: ast.Module, line: int, is_lambda: bool) -> Purpose:
     bands = [_Band(test, before, [node, *after], in_loop) for test in tests]
     return found._replace(
         degree=max((band.degree for band in bands), default=0),
+        is_of_length=any(band.is_of_length for band in bands),
         needs_all=any(band.is_reduced and not band.is_mask for band in bands),
     )
 
@@ -161,6 +164,8 @@ class _Band:
         for node in reversed(before):  # angle = norm(w)
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in self._roots:
                 self._roots |= _roots(node.value)
+                size = node.value if ast.unparse(node.targets[0]) == ast.unparse(size) else size
+        self.is_of_length = _called(size) in _LENGTHS
         self._degrees: Degrees = {}
         self._run(before, self._degrees)
         for i, node in enumerate(onwards):
@@ -200,7 +205,7 @@ class _Band:
             taken = [node.body if side else node.orelse]
         elif isinstance(node, ast.If) and (side := self._side(node.test)) is not None:
             leaves = isinstance(node.body[-1], ast.Return)
-            taken = node.body if side else node.orelse or (after if leaves else [])
+            taken = node.body if side else node.orelse or (after if leaves else _targets(node.body))
             if self._in_loop and taken and isinstance(taken[-1], (ast.Return, ast.Break)):
                 taken = ()  # the end of a search
         self.degree = max(self.degree, self._run(taken, dict(self._degrees)))
@@ -242,6 +247,10 @@ class _Band:
         return math.inf if _ENDLESS.fullmatch(name) else max(each)
 
 
+def _targets(block: Statements) -> list[ast.expr]:
+    return [target for node in block if isinstance(node, ast.Assign) for target in node.targets]
+
+
 def _is_bound(node: ast.expr) -> bool:
     is_literal = isinstance(getattr(node, "operand", node), ast.Constant)
     return is_literal or bool(re.fullmatch(r"-?[\w.]*(tol|eps)\w*", ast.unparse(node).lower()))
@@ -255,6 +264,9 @@ def _roots(size: ast.expr) -> set[str]:
         left, right = ast.unparse(size.left), ast.unparse(size.right)
         if isinstance(size.op, ast.Pow) or left == right:
             return _roots(size.left)
+        factors = [x for x in (size.left, size.right) if not isinstance(x, ast.Constant)]
+        if isinstance(size.op, (ast.Mult, ast.Div)) and len(factors) == 1:
+            return {ast.unparse(size)} | _roots(factors[0])
         if isinstance(size.op, ast.Sub):
             return {ast.unparse(size), ast.unparse(ast.BinOp(size.right, size.op, size.left))}
         terms = _roots(size.left) | _roots(size.right)

@@ -237,11 +237,11 @@ class Watchful(Trace):
                 continue
             within = for_check(result)
             within = within if (op.function in _LESSER) == (size is a) else ~within
-            if purpose(frame).needs_all:
+            if (found := purpose(frame)).needs_all:
                 within = np.all(within)
-            elif bound.ndim:
-                continue  # two arrays of small numbers
-            if has_ties(within) and self._is_size(size):
+            elif bound.ndim or not found.is_of_length:
+                continue  # a plain mask
+            if has_ties(within) and (found.is_of_length or self._is_size(size)):
                 self._band(frame, size, b if size is a else a, within)
 
     def _has(self, value: Operand) -> bool:
