@@ -154,7 +154,10 @@ def test_python_raises_what_it_would(g):
 
     prepared = gr.prepare(gr.gradient(gr.overdub(f)))
     prepared(1.0)
-    assert gr.gradient(gr.overdub(f))(0.0) == prepared(0.0) == 7
+    divides_by_zero = g in RAISING[:3]  # which is a special case for this one point
+    for derivative in (gr.gradient(gr.overdub(f)), prepared):
+        with pytest.warns(gr.DerivativeWarning) if divides_by_zero else contextlib.nullcontext():
+            assert derivative(0.0) == 7
 
 
 def test_a_float_is_pythons():
