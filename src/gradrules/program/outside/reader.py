@@ -356,7 +356,7 @@ def _data_attributes(value: object) -> list[str]:
         return [
             name
             for name, part in own.items()
-            if not callable(part)
+            if (not callable(part) or package_of(type(part)) == "scipy")
             and (type(part) in contents.FLOATS or not contents.is_atom(part) or name[0] != "_")
         ]
     shared = [name for base in type(value).__mro__ if is_users(base) for name in vars(base)]
