@@ -86,7 +86,7 @@ def _named_operands(code: CodeType, offset: int) -> list[str]:
     loaded: list[Any] = []
     while operator.opname in ("BINARY_OP", "COMPARE_OP") and len(loaded) < 2:
         load = before.pop()
-        if load.opname == "LOAD_CONST":
+        if load.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
             loaded.append(None)
         elif load.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
             loaded += load.argval[::-1] if type(load.argval) is tuple else [load.argval]
