@@ -304,14 +304,14 @@ def handed(value: Any, deep: bool = False) -> Any:
 
 def compared(a: Any, b: Any) -> tuple[object, object]:
     """What to give to `is`. An argument's box stands for an array that may be outside too."""
-    if (outside := current()) is None:
+    if (outside := current()) is None or (a is b and isinstance(a, Box)):
         return a, b
     for mine, other in ((a, b), (b, a)):
         if (read := outside.known.get(id(other))) is None:
             continue
         if type(read.value) in contents.FLOATS:
             read.is_fixed = True
-            return mine, read.value
+            return compared(mine, read.value)
         is_array = type(read.value) is np.ndarray
         if is_array and (given := outside.arguments.get(id(mine))) is not None:
             read.is_pinned = True

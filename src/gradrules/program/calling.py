@@ -84,7 +84,7 @@ class TracedCall:
         try:
             self._trace(boxes, rewritten)
         except Exception as error:
-            if _is_final(error) or error is self.outside.tracer.plain_error:
+            if _is_final(error, self.outside):
                 self.outside.write_back()
                 raise
             return error
@@ -151,7 +151,7 @@ class TracedCall:
             apply_effects(effects, results, holders, self._arguments, True)
 
 
-def _is_final(error: Exception) -> bool:
+def _is_final(error: Exception, outside: Outside) -> bool:
     """Whether the plain call would raise it too, so that there is no use in trying otherwise."""
     if isinstance(
         error, (Warning, ArithmeticError, IndexError, MemoryError, np.linalg.LinAlgError)
@@ -159,7 +159,7 @@ def _is_final(error: Exception) -> bool:
         return True
     if isinstance(error, (GradRulesError, CopiesDiverged, TypeError, AttributeError)):
         return False
-    return is_deliberate(error)
+    return error is outside.tracer.plain_error or (is_deliberate(error) and not outside.boxes)
 
 
 def plain_copy(leaf: object) -> object:

@@ -2,6 +2,7 @@
 
 import collections
 import configparser
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -13,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import interpolate, optimize
-from states import State, no_source, prepared, right_or_told, sees
+from states import State, no_source, prepared, quiet, right_or_told, sees
 
 import gradrules as gr
 
@@ -209,3 +210,19 @@ def test_rule_reads_its_object_argument():
     p(1.0, o)
     o.k = 3.0
     assert p(1.0, o) == 6
+
+
+def test_a_float_that_is_followed_is_still_itself():
+    def f(x, o):
+        twin = State(k=o.k)
+        return x if twin.k is o.k else -x
+
+    assert prepared(f)(1.0, State(k=2.0)) == 1
+
+
+def test_a_context_manager_is_no_iterator_of_data():
+    @contextlib.contextmanager
+    def timed():
+        yield
+
+    quiet(eval("lambda x: x.sum() * bool(entered.gen)", {"entered": timed()}))

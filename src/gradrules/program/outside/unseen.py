@@ -11,6 +11,7 @@ from gradrules.core.levels import Box
 from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import MISSING, Reachable, instance_dict, load
 from gradrules.core.rebinding import Usage
+from gradrules.errors import package_of
 from gradrules.program.outside import contents
 from gradrules.program.outside.reader import Reader, fixed_parts
 from gradrules.program.outside.reads import Place, Read, attribute
@@ -101,7 +102,8 @@ def _fix_named(
     workspace = Usage(found).assigned if has_workspace else ()
     for owner, holder, key, _ in found.references:
         if holder is not None and type(holder) is not FunctionType:
-            if (id(holder), key) not in workspace:
+            # The generator behind a context manager gives no data.
+            if (id(holder), key) not in workspace and package_of(type(owner)) != "contextlib":
                 _fix_variable(reader, owner, holder, key)
     for function in found.functions:
         for name, default in fixed_parts(function) if has_users_code(function) else ():
