@@ -128,6 +128,7 @@ def test_kinds_of_rule():
         assert check_rule(*call) is None
 
 
+@pytest.mark.usefixtures("numpy_rules_restored")
 def test_numpy_function_with_a_users_rule():
     ufunc = np.frompyfunc(math.sin, 1, 1)
     gr.scalar_rule(of=ufunc)(lambda y, x: -np.cos(x))
