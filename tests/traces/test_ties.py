@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy
 from scipy import integrate, special
 
 import gradrules as gr
@@ -545,6 +546,9 @@ def test_a_secant_that_has_converged_is_not_told(backend):
         assert gr.gradient(cube_root, backend=backend)(a) == pytest.approx(a ** (-2 / 3) / 3)
 
 
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(scipy.__version__) < "1.15.0", reason="its softmax takes no object array"
+)
 def test_scipy_may_order_an_object_array():
     assert gr.gradient(lambda x: special.softmax(x)[0])(np.zeros(2)).tolist() == [0.25, -0.25]
 
