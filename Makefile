@@ -17,7 +17,8 @@ test-core: $(VENV)/.test
 # For use between commits: all but the slowest files.
 SLOW = bridges stress rules/test_table.py testing/test_backends.py test_package.py \
 	test_real_jobs.py test_workloads.py program/engines/native/test_toolchain.py \
-	test_cases.py arrays/test_views.py operators/test_nans.py traces/test_ties.py traces/test_kinks.py
+	test_cases.py arrays/test_views.py operators/test_nans.py traces/test_ties.py traces/test_kinks.py \
+	test_distributed.py rules/special/test_ufuncs.py dispatch/test_installed.py
 test-quick: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto $(addprefix --ignore tests/,$(SLOW))
 
