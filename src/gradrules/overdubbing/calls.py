@@ -74,7 +74,6 @@ _FRAMEWORKS = {"jax", "torch", "autograd", "sympy", "numba", "dask", "matplotlib
 _C_METHODS = (BuiltinFunctionType, types.MethodWrapperType)
 _C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _MAX_COPIES = 256
-_CACHE = type(functools.cache(len))
 # By id, for the callables that live as long as the process and whose treatment cannot change.
 _settled: dict[int, tuple[int, object, Function]] = {}
 
@@ -221,7 +220,7 @@ def _adapted(f: Any) -> Any:
         return _library_function(f)
     if issubclass(kind, Wrapper):
         return functools.partial(call_primitive, f) if twins else f
-    if kind is _CACHE:
+    if kind is libraries.CACHE:
         return functools.partial(call_cached, f)
     if kind is np.vectorize:
         return functools.partial(call_vectorized, f)
@@ -262,7 +261,7 @@ def _bound(descriptor: Any, owner: Any) -> Any:
 def _is_compiled(f: Any) -> bool:
     """Whether a callable is neither a Python function nor a wrapper of one."""
     return type(class_member(type(f), "__call__")) is not FunctionType and not (
-        issubclass(type(f), (Wrapper, functools.partial, _CACHE, MethodType, type))
+        issubclass(type(f), (Wrapper, functools.partial, libraries.CACHE, MethodType, type))
     )
 
 

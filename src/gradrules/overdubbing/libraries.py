@@ -1,5 +1,6 @@
 """Which code of Python, NumPy and SciPy is followed, and which is a solver."""
 
+import functools
 import sys
 from types import FunctionType
 from typing import Any
@@ -8,6 +9,7 @@ from gradrules.errors import PACKAGE, frame_package, is_rewritten, name_of, stac
 
 # The modules of the standard library that compute with what they are given.
 STANDARD = {"colorsys", "copy", "random", "statistics"}
+CACHE = type(functools.cache(len))
 LOOK_AT_THEIR_CALLER = {
     "_warnings",
     "warnings",

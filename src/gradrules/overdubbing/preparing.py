@@ -35,7 +35,6 @@ from gradrules.program.outside.tracing import Outside
 
 _STARTING_AT_RANDOM = ("scipy.linalg", "scipy.sparse.linalg")
 _CHANNELS = (queue.Queue, queue.SimpleQueue, io.IOBase)
-_CACHE = type(functools.cache(len))
 
 
 class _SourceFollower:
@@ -92,11 +91,8 @@ def reported(f: Any, resolved: Function) -> Function:
     if issubclass(kind, Transformed) or libraries.module_of(f).partition(".")[0] == PACKAGE:
         outside.wants_rules |= getattr(f, "__name__", "") == "overdub" or _is_overdubbed(f)
         return functools.partial(_call_ours, outside, f, resolved)
-    if kind is functools.partial or is_users(f if issubclass(kind, type) else kind):
-        if type(class_member(f if issubclass(kind, type) else kind, "__call__")) is FunctionType:
-            return resolved
-        if kind is functools.partial or issubclass(kind, type):
-            return resolved
+    if kind is functools.partial or _runs_users_code(f):
+        return resolved
     if f is vars:
         return _vars
     if f is globals:
@@ -108,6 +104,13 @@ def reported(f: Any, resolved: Function) -> Function:
     if python_calls.looks_at_no_items(f) or package_of(f) in libraries.LOOK_AT_THEIR_CALLER:
         return resolved
     return functools.partial(_call_library, outside, f, resolved)
+
+
+def _runs_users_code(f: object) -> bool:
+    """Whether it is a class of the user's, or an instance of one whose call is in Python."""
+    if issubclass(kind := type(f), type):
+        return is_users(f)
+    return is_users(kind) and type(class_member(kind, "__call__")) is FunctionType
 
 
 def _vars(*value: object) -> object:
@@ -178,7 +181,9 @@ def _call_library(
     outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     is_pythons = python_calls.adapted(f) is not None and not python_calls.reads_attributes(f)
-    is_cache = type(f) is _CACHE or isinstance(f, weakref.ref)  # its result is older than the call
+    is_cache = type(f) is libraries.CACHE or isinstance(
+        f, weakref.ref
+    )  # its result is older than the call
     owner = f.__self__ if type(f) is BuiltinFunctionType and not is_pythons else None
     given = args[1:] if args and contents.is_generator(args[0]) else args  # draws show in its state
     unseen.hand_over(outside, (f, owner, given, kwargs), deep=not (is_pythons or is_cache))

@@ -187,10 +187,8 @@ def is_large(value: Any) -> bool:
 
 def keep(value: Any) -> object:
     """A copy, for `same` to compare with."""
-    return snapshot(value) if type(value) is np.ndarray else _copy(value)
-
-
-def _copy(value: Any) -> object:
+    if type(value) is np.ndarray:
+        return snapshot(value)
     is_view = is_sparse(value) or has_labels(value) or type(value) is np.void
     return value.copy() if is_view else copy.copy(value)
 
@@ -229,7 +227,7 @@ def same_items(container: Any, kept: Any) -> bool:
 
 
 def comparison(value: object) -> Any:
-    return same_items if is_container(value) or issubclass(type(value), _BAGS) else same
+    return same_items if is_container(value) or is_bag(value) else same
 
 
 def _entries(matrix: Any) -> list[Plain]:
