@@ -43,3 +43,13 @@ def test_calls_without_a_replay_do_what_a_replay_would():
     with pytest.warns(RuntimeWarning, match="without a replay"):
         for i in range(40):
             assert (fast(1.0, params, i), params["w"][1]) == (1 + i, i)
+
+
+def test_calls_without_a_replay_pass_by_the_rules_that_a_replay_does():
+    def double(x):
+        return 2 * x
+
+    gr.grad(of=gr.primitive(double))(lambda x: (2 * x, lambda g: (5 * g,)))
+    fast = gr.prepare(gr.gradient(lambda x, i: double(x)), engine="numpy")
+    with pytest.warns(RuntimeWarning, match="without a replay"):
+        assert {fast(1.0, i) for i in range(40)} == {2}

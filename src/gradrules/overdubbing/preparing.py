@@ -152,9 +152,13 @@ def _call_ruled(outside: Outside, f: Any, resolved: Function, /, *args: Any, **k
     if type(f) is FunctionType and has_users_code(f) and not outside.wants_rules:
         # An eager call would not come to its rule either, and `prepare` must give the same.
         try:
-            return _call_unread(outside, f, functools.partial(call_with_twins, f), *args, **kwargs)
+            call = functools.partial(call_with_twins, f)
+            result = _call_unread(outside, f, call, *args, **kwargs)
         except (EscapeError, NoRuleError):
             pass
+        else:
+            outside.passed_a_rule = True
+            return result
     return resolved(*args, **kwargs)
 
 

@@ -59,6 +59,7 @@ class Prepared(Transformed, Generic[P, R]):
         self._tracing = new_lock()
         self._promoted: set[str] = set()  # the names of arrays that have become inputs
         self._gave_up = False
+        self._passed_a_rule = False  # which overdub would use, to another result
         self.reset()
 
     def __repr__(self) -> str:
@@ -172,6 +173,7 @@ class Prepared(Transformed, Generic[P, R]):
             old = [read for read in call.outside.reads.values() if read.is_earlier]
             if old and not paths and self._changes == "warn":
                 current[0].surroundings.tell(old[0])
+            self._passed_a_rule |= call.outside.passed_a_rule
             self._promoted |= call.settlement.work_arrays
             if obstacle := call.outside.obstacle:
                 self._obstacles.setdefault(key, []).append(obstacle)
@@ -257,7 +259,8 @@ class Prepared(Transformed, Generic[P, R]):
         args = [
             arg if containers_in(arg) else views.setdefault(id(arg), read_only(arg)) for arg in args
         ]
-        return map_leaves(plain_copy, followers[0](self._function, None)(*args, **kwargs))
+        function = self._function if self._passed_a_rule else followers[0](self._function, None)
+        return map_leaves(plain_copy, function(*args, **kwargs))
 
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
         """What was fused for these arguments, what stayed in Python, and where the guards are."""

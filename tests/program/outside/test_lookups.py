@@ -226,3 +226,19 @@ def test_a_context_manager_is_no_iterator_of_data():
         yield
 
     quiet(eval("lambda x: x.sum() * bool(entered.gen)", {"entered": timed()}))
+
+
+@pytest.mark.parametrize("changes", ["warn", "follow"])
+def test_what_a_subclass_of_thread_reads(changes):
+    settings = {"k": 2.0}
+
+    class Worker(threading.Thread):
+        def run(self):
+            self.out = settings["k"]
+
+    def f(x):
+        (worker := Worker()).start()
+        worker.join()
+        return worker.out * x
+
+    sees(f, lambda: settings.update(k=3.0), changes)

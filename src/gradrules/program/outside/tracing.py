@@ -53,6 +53,7 @@ class Outside(Reader):
         self.obstacle = ""  # why no replay could do what this call did
         self.arguments: dict[int, Plain] = {}  # the arrays among them, by the ids of their boxes
         self.identities: list[tuple[Var, Read, bool]] = []  # `argument is outside`, and the answer
+        self.passed_a_rule = False  # by calling its function, as an eager call does
         self.wants_rules = False  # the user asked for overdub
         self._states: dict[Read, list[object]] = {}  # of a generator: at first, and as last seen
         self._seeded: set[Read] = set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -57,6 +58,8 @@ class _Handed:
         self.made[id(value)] = value
         if contents.is_record(value):
             self.code.append(type(value))
+            if isinstance(value, threading.Thread):  # what it runs reports to no one
+                self.code.append(type(value).run)
             parts += (instance_dict(value) or {}).values()
         return parts
 
