@@ -97,7 +97,9 @@ METHODS = {
         "producer": "self, value",
         "rewrite": "self, change",
     },
-    gr.RuleLibrary: dict.fromkeys(["frule", "rrule"], "_, _, /, *, opaque=False"),
+    gr.RuleLibrary: dict.fromkeys(
+        ["frule", "rrule", "scalar_rule"], "_, _, /, *, opaque=False, examples=()"
+    ),
     gr.Backend: {
         **dict.fromkeys([*OPERATORS, "hessian"], "_, _, _, /"),
         **{f"value_and_{name}": "_, _, _, /" for name in OPERATORS},

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import numpy as np
 import pytest
@@ -133,3 +134,28 @@ def test_a_linear_map_that_hides_from_the_tape(run, hide):
     f = gr.grad(lambda x: (x * x, lambda g: (2 * x * hide(g),)))
     for backend in MODES:
         assert_close(run(lambda x, b=backend: gr.jvp(f, (x,), (X,), backend=b)[1], X), 2 * X * X)
+
+
+@pytest.mark.parametrize(
+    ("declared", "backend", "fix"),
+    [
+        ("reverse", gr.Forward(), r'a pushforward as well, with @gr.grad\(of=f, mode="forward"\)'),
+        ("forward", gr.Reverse(), r"a pullback as well, with @gr.grad\(of=f\)"),
+    ],
+)
+def test_many_calls_of_a_map_are_told_once(run, declared, backend, fix, recwarn):
+    @gr.grad(mode=declared)
+    def triple(x):
+        return 3 * x, lambda g: (3 * foreign(g),) if declared == "reverse" else 3 * foreign(g)
+
+    def slope(size):
+        f = lambda t: np.sum(triple(t * np.ones(size)))  # noqa: E731
+        return run(gr.derivative(f, backend=backend), 1.0)
+
+    assert slope(100) == 300 and not recwarn
+    with pytest.warns(RuntimeWarning, match=fix) as caught:
+        assert [slope(101), slope(102)] == [303, 306]
+    (warning,) = caught
+    assert warning.category is RuntimeWarning and warning.filename == __file__
+    line = slope.__code__.co_firstlineno + 1
+    assert re.match(rf"at test_maps.py:{line}, .* 101 calls of .* triple \(", str(warning.message))

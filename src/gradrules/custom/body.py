@@ -144,6 +144,9 @@ class RuleMap(LinearMap):
     def describe(self) -> str:
         return f"{self._part()} {describe(self.body.rule.function)}"
 
+    def origin(self) -> tuple[Rule, str]:
+        return self.body.rule, self.body.line
+
     def _part(self) -> str:
         return "the pushforward of" if self.body.rule.kind == "forward" else "the pullback of"
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -13,10 +15,14 @@ from gradrules.core.operation import operation
 from gradrules.core.tangents import Spec, project
 from gradrules.core.values import Handle, Plain
 from gradrules.custom.foreign import FAILED, attempt
-from gradrules.errors import NoRuleError
+from gradrules.custom.rule import Rule
+from gradrules.errors import NoRuleError, Notice, user_site
 from gradrules.traces.transpose import transpose
 
 MAX_BASIS = 4096
+_MANY_CALLS = 100
+_told: weakref.WeakSet[Rule] = weakref.WeakSet()  # the rules whose cost has been warned of
+is_checking = ContextVar("is_checking", default=False)  # `check_rule` tries both modes unasked
 
 
 class LinearMap(Handle):
@@ -30,6 +36,10 @@ class LinearMap(Handle):
         raise NotImplementedError
 
     def describe(self) -> str:
+        raise NotImplementedError
+
+    def origin(self) -> tuple[Rule, str]:
+        """The rule that returned it, and the user's line that called the rule."""
         raise NotImplementedError
 
     def transposed_by_tracing(self, parts: Sequence[Any]) -> list[Any]:
@@ -74,12 +84,32 @@ class LinearMap(Handle):
                 f"of {size} elements, and the limit is {MAX_BASIS}. Declare a rule for that mode "
                 "as well, or write this one in NumPy."
             ) from (causes[0] if causes else None)
+        if size > _MANY_CALLS:
+            self._tell_cost(size)
         matrix = np.empty((size, real_size(self.targets)))
         for i in range(size):
             unit = np.zeros(size)
             unit[i] = 1
             matrix[i] = as_vector(self(from_vector(unit, self.sources)), self.targets)
         return matrix
+
+    def _tell_cost(self, calls: int) -> None:
+        """Once for each rule. The result is right, so this is no `DerivativeWarning`."""
+        rule, line = self.origin()
+        if rule in _told or is_checking.get():
+            return
+        _told.add(rule)
+        if rule.kind == "forward":
+            mode, other, forms = "reverse", "pullback", ("@library.rrule(f)", "@gr.grad(of=f)")
+        else:
+            mode, other = "forward", "pushforward"
+            forms = "@library.frule(f)", '@gr.grad(of=f, mode="forward")'
+        message = (
+            f"at {line}, {mode} mode needs {calls} calls of {self.describe()}, one for each "
+            "element, because it cannot be traced. The result is right, but slow. To need one "
+            f"call, declare a {other} as well, with {forms[not rule.takes_function]}."
+        )
+        Notice(message, user_site(), RuntimeWarning).issue()
 
     def _random(self, seed: int, scale: float = 1.0) -> list[Any]:
         vector = np.random.default_rng(seed).normal(size=real_size(self.sources))

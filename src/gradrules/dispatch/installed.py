@@ -54,7 +54,8 @@ class Installed:
         return names
 
     def owns(self, function: Function) -> bool:
-        module = getattr(function, "__module__", None)
+        # A method that is written in C does not say, but its class does.
+        module = getattr(getattr(function, "__objclass__", function), "__module__", None)
         return isinstance(module, str) and _package_of(module) in self._contents
 
     def rules(self, function: Function) -> list[Rule]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from types import MethodType
 from typing import Any, TypeVar
 
 from gradrules.core.locks import declaring
-from gradrules.core.operation import Operation, operation
+from gradrules.core.operation import Operation, find_operation, operation
 from gradrules.core.values import Function
 from gradrules.custom.rule import Rule, RuleKind
 from gradrules.dispatch.candidates import without_replaced
@@ -14,17 +16,21 @@ from gradrules.dispatch.unwrapping import underlying
 from gradrules.errors import SignatureError
 
 R = TypeVar("R", bound=Callable[..., Any])
+# A call to check a rule with: its positional arguments, or `lambda f: f(...)`.
+Example = tuple[object, ...] | Callable[[Callable[..., object]], object]
 
 
 class RuleLibrary:
     """Rules of the form `rule(f, *args, **kwargs) -> (value, pullback)`, for any callables.
 
-    A library changes nothing by itself: `grad_from_rule` says which calls use it.
+    A library changes nothing by itself: `grad_from_rule` says which calls use it. A rule's
+    `examples` are the calls that `python -m gradrules check` tries.
     """
 
     def __init__(self, name: str) -> None:
         self.name = name
         self._rules: dict[Operation, list[Rule]] = {}
+        self._examples: dict[Rule, list[Example]] = {}
 
     def __repr__(self) -> str:
         return f"RuleLibrary({self.name!r})"
@@ -32,35 +38,71 @@ class RuleLibrary:
     def __reduce_ex__(self, protocol: Any) -> Any:
         return "default_library" if self is default_library else super().__reduce_ex__(protocol)
 
-    def rrule(self, function: Callable[..., Any], /, *, opaque: bool = False) -> Callable[[R], R]:
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_examples": {}}  # they may be lambdas, and no worker needs them
+
+    def rrule(
+        self, function: Function, /, *, opaque: bool = False, examples: Iterable[Example] = ()
+    ) -> Callable[[R], R]:
         """Declare a rule that returns `(value, pullback)`.
 
         The pullback returns a tuple: the tangent of `f` itself, then one for each argument.
         """
-        return self._declare(function, "reverse", "rrule", opaque)
+        return self._declare(function, "reverse", "rrule", opaque, examples)
 
-    def frule(self, function: Callable[..., Any], /, *, opaque: bool = False) -> Callable[[R], R]:
+    def frule(
+        self, function: Function, /, *, opaque: bool = False, examples: Iterable[Example] = ()
+    ) -> Callable[[R], R]:
         """Declare a rule that returns `(value, pushforward)`.
 
         The pushforward takes the tangent of `f` itself, then one for each argument.
         """
-        return self._declare(function, "forward", "frule", opaque)
+        return self._declare(function, "forward", "frule", opaque, examples)
+
+    def scalar_rule(
+        self, function: Function, /, *, opaque: bool = False, examples: Iterable[Example] = ()
+    ) -> Callable[[R], R]:
+        """Declare the rule of an elementwise function: `partials(result, *args)`.
+
+        As with `gr.scalar_rule`, the def returns the derivative in each argument.
+        """
+        return self._declare(function, "scalar", "scalar_rule", opaque, examples)
 
     def _declare(
-        self, function: Function, kind: RuleKind, name: str, opaque: bool
+        self, function: Function, kind: RuleKind, name: str, opaque: bool, examples: object
     ) -> Callable[[R], R]:
         if not callable(underlying(function)):
             raise SignatureError(
                 f"{name} takes the function that the rule is for, as in @lib.{name}(f), not "
                 f"{function!r}."
             )
+        calls = _as_examples(examples)
 
         def decorate(rule: R) -> R:
-            declared = Rule.declared(rule, kind, f"@{name}", takes_function=True, opaque=opaque)
+            declared = Rule.declared(
+                rule, kind, f"@{name}", takes_function=kind != "scalar", opaque=opaque
+            )
+            if calls:
+                self._examples[declared] = calls
             add_rule(self, operation(underlying(function)), declared)
             return rule
 
         return decorate
+
+
+def _as_examples(examples: object) -> list[Example]:
+    calls = list(examples) if isinstance(examples, Iterable) else None
+    if calls is None or not all(isinstance(call, tuple) or callable(call) for call in calls):
+        raise SignatureError(
+            "examples takes a list of calls, each a tuple of arguments or a function that makes "
+            f"the call, as in [(1.0,), lambda f: f(2.0, steps=5)], not {reprlib.repr(examples)}."
+        )
+    return calls
+
+
+def examples_of(library: RuleLibrary, rule: Rule) -> list[Example]:
+    """Those it was declared with, else its def's `examples`, which a plain mapping can carry."""
+    return library._examples.get(rule) or _as_examples(getattr(rule.function, "examples", ()))
 
 
 default_library = RuleLibrary("default")
@@ -91,11 +133,12 @@ def rules_for(op: Operation, source: Rule | RuleLibrary | None) -> list[Rule]:
     """What an import may choose from."""
     if isinstance(source, Rule):
         return [source]
-    rules = (source or default_library)._rules
+    library = source or default_library
+    rules = library._rules
     with declaring:
         if op in rules:
             rules[op] = without_replaced(rules[op])
-        return rules.get(op, [])
+        return rules.get(op) or _inherited(library, op.function)
 
 
 def rules_of_function(library: RuleLibrary, function: Function) -> list[Rule]:
@@ -104,4 +147,14 @@ def rules_of_function(library: RuleLibrary, function: Function) -> list[Rule]:
     for op, rules in list(library._rules.items()):
         if op.function is function or (is_bound and op.function == function):
             return rules
+    return _inherited(library, function)
+
+
+def _inherited(library: RuleLibrary, function: Function) -> list[Rule]:
+    """For a class method, the rules of the nearest base class's. Each class binds it anew."""
+    if type(function) is MethodType and isinstance(function.__self__, type):
+        for base in function.__self__.__mro__[1:]:
+            op = find_operation(MethodType(function.__func__, base))
+            if op is not None and op in library._rules:
+                return library._rules[op]
     return []

@@ -191,6 +191,10 @@ class RuleSet:
             fingerprint.ruled(result, args, kwargs, self.rules)
         return result
 
+    def declared_for(self, args: Sequence[Any], kwargs: dict[str, Any], mode: Mode) -> list[Rule]:
+        """The declared rules that fit a call best."""
+        return [found.rule for found in self._fitted(args, kwargs).best(args, kwargs, mode)]
+
     def _undeclared(self, choices: Choices) -> list[Candidate]:
         """The rules that the function's own package ships, unless stubs say which calls get one."""
         if any(rule.kind == "import" for rule in self.rules):
@@ -245,7 +249,8 @@ class RuleSet:
         ]
         first = reached[0]
         for other in reached[1:]:
-            same_def = first.rule.takes_function and other.rule.function is first.rule.function
+            is_imported = first.rule not in self.rules
+            same_def = is_imported and other.rule.function is first.rule.function
             if not same_def or not _same_arguments(first.binding, other.binding):
                 raise AmbiguousRuleError(
                     f"this call of {name_of(self.op.function)} fits these rules equally well:"
@@ -289,7 +294,7 @@ class RuleSet:
 
     def _takes_instance(self, rule: Rule) -> bool:
         """Whether a library's rule for `__call__(self, x)` is `rule(f, x)`, with `self` as `f`."""
-        if getattr(self.op.function, "__name__", None) != "__call__":
+        if not rule.takes_function or getattr(self.op.function, "__name__", None) != "__call__":
             return False
         method, mine = Signature(self.op.function), rule.signature
         if (method.variadic is None) != (mine.variadic is None):

@@ -20,6 +20,7 @@ from gradrules.core.values import Function
 from gradrules.custom.foreign import call_plain
 from gradrules.dispatch.library import add_rule, default_library, rules_for
 from gradrules.dispatch.lookup import RuleSet
+from gradrules.dispatch.methods import way_to_rules
 from gradrules.dispatch.unwrapping import HasRules
 
 
@@ -119,16 +120,17 @@ class Primitive(Wrapper, HasRules):
 
     def _join_rules(self) -> None:
         self._self_rules = rules = RuleSet.of(operation(self._self_function))
-        if rules.public is self._self_function and not rules.op.is_numpy:
+        if rules.public is rules.op.function and not rules.op.is_numpy:
             rules.public = self
         function = self._self_function
+        call_rules = way_to_rules(rules, lambda method: Primitive(method, None))
 
         def call(*args: object, **kwargs: Any) -> Any:
             if not live_traces:
                 return function(*args, **kwargs) if kwargs else function(*args)
             if is_numpy:
                 return function(*map(unbox_objects, args), **kwargs)
-            return rules.call(args, kwargs)
+            return call_rules(args, kwargs)
 
         is_numpy, self._self_call = rules.op.is_numpy, call
 

@@ -17,7 +17,8 @@ from gradrules.core.ownership import has_users_code, is_users
 from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
 from gradrules.dispatch.lookup import RuleSet
-from gradrules.dispatch.wrappers import Construction, Wrapper
+from gradrules.dispatch.methods import unbound
+from gradrules.dispatch.wrappers import Construction, Primitive, Wrapper
 from gradrules.errors import (
     PACKAGE,
     EscapeError,
@@ -96,10 +97,12 @@ def resolve(f: Any, is_reported: bool = False) -> Any:
         return functools.partial(call_numpy, f)
     if (known := _settled.get(id(f))) is not None and known[0] == Operation.declarations:
         return known[2]
+    if (kind is MethodType or kind is BuiltinFunctionType) and _method_has_rules(f):
+        return functools.partial(call_primitive, _rules_of(f).public)
     if kind is MethodType:
         return _method(f)
     if not issubclass(kind, (type, Wrapper)) and has_rules(f):
-        return functools.partial(call_ruled, RuleSet.of(operation(f)))
+        return functools.partial(call_ruled, _rules_of(f))
     if kind is FunctionType and has_users_code(f):
         return _remembered(f, _followed(f))
     if issubclass(kind, Transformed):
@@ -146,6 +149,23 @@ def _idle_constructor(cls: Any) -> Any:
         return instance
 
     return construct if type(init) is FunctionType else cls
+
+
+def _rules_of(f: Function) -> RuleSet:
+    """With a primitive to give a library's rule, whose own call of it then has a derivative."""
+    rules = RuleSet.of(operation(f))
+    if rules.public is rules.op.function:
+        Primitive(rules.op.function, None)
+    return rules
+
+
+def _method_has_rules(f: Any) -> bool:
+    """Whether it has some that `resolve` would not find from the Python function inside."""
+    if type(f) is MethodType:
+        if isinstance(f.__self__, type):
+            return has_rules(f)
+        return (op := find_operation(f)) is not None and bool(getattr(op.rules, "rules", None))
+    return (parts := unbound(f)) is not None and has_rules(parts[0])
 
 
 def _method(f: Any) -> Any:
