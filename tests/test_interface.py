@@ -16,7 +16,7 @@ UNPINNED = None  # users do not call it
 MODULES = {
     "gradrules": {
         # Declaring rules
-        "primitive": "_, /",
+        "primitive": "_=Ellipsis, /, *, native=None",
         "grad": "*_, of=None, mode='reverse', opaque=False, **_",
         "scalar_rule": "*_, of=None, opaque=False",
         "grad_from_rule": "*_, of=None, library=None, rule=None, opaque=False",

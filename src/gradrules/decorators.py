@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from gradrules.core.levels import Mode
 from gradrules.core.operation import operation
+from gradrules.core.pointers.finding import check_native
 from gradrules.core.values import Function
 from gradrules.custom.checks import value_and_map
 from gradrules.custom.rule import Rule, RuleKind, check_synchronous
@@ -26,12 +27,26 @@ R = TypeVar("R")
 Library = RuleLibrary | Mapping[Any, Callable[..., Any]]
 
 
-def primitive(function: F, /) -> F:
+@overload
+def primitive(function: F, /, *, native: object = None) -> F: ...
+@overload
+def primitive(*, native: object = None) -> Callable[[F], F]: ...
+def primitive(function: Any = ..., /, *, native: object = None) -> Any:
     """Make a function one that is never traced into, so that it may call C, Fortran or a solver.
 
     Calls that carry a tracked value go to its rules; all others go straight to `function`.
+    `native` is a compiled function of scalars that `function` applies to each element. The native
+    engine calls that instead.
     """
-    return _keeping_method_kind(_primitive, function)  # type: ignore[no-any-return]
+
+    def decorate(inner: Function) -> Function:
+        wrapper: Function = _primitive(inner)
+        if native is not None:
+            check_native(underlying(inner), native)
+            RuleSet.of(operation(underlying(inner))).set_native(native)
+        return wrapper
+
+    return _decorator(decorate, () if function is ... else (function,))
 
 
 def _primitive(function: Callable[..., Any]) -> Any:

@@ -84,6 +84,7 @@ class RuleSet:
         self.rules: list[Rule] = []
         self.public: Any = op.function  # what a library's rule is given as `f`
         self.is_own_rule = False  # the function of a `@grad` def, which `prepare` may look into
+        self.native: object = None  # the compiled function that it applies to each element
         self._choices: dict[Any, Choices] = {}
         # By version and number of arguments: the only rule, where it takes them as they come.
         self._simple: dict[tuple[int, int], Rule] = {}
@@ -98,6 +99,11 @@ class RuleSet:
     def add(self, rule: Rule) -> None:
         with declaring:
             self.rules = [*self.rules, rule]
+            self.op.rules_changed()
+
+    def set_native(self, native: object) -> None:
+        with declaring:
+            self.native = native
             self.op.rules_changed()
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any], callee: Any = None) -> Any:

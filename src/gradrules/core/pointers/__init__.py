@@ -1,0 +1,1 @@
+"""Where a compiled function of scalars is, and how C must call it."""
