@@ -6,6 +6,7 @@ from importlib import import_module as _import_module
 from gradrules import passes as passes
 from gradrules.arrays.scratch import Scratch
 from gradrules.core import refusals as _refusals  # noqa: F401
+from gradrules.core.registering import register_container
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import (
     NoTangent,
@@ -103,6 +104,7 @@ __all__ = [
     "overdub",
     "prepare",
     "primitive",
+    "register_container",
     "scalar_rule",
     "stop_gradient",
     "trace",

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeGuard
 
 import numpy as np
 
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import Boxed, flatten, map_leaves
 from gradrules.core.values import Function, Shape
 from gradrules.errors import (
     EscapeError,
@@ -57,7 +57,7 @@ class UnacceptedError(NoRuleError, AttributeError, ValueError):
     """In place of Python's or NumPy's own error about the class of a box."""
 
 
-class Box:
+class Box(Boxed):
     """A value on a trace. `_node` is what that trace knows of it."""
 
     __slots__ = ("_origins", "_trace", "_value")
@@ -68,6 +68,9 @@ class Box:
     shape: Shape
     _plain_class: ClassVar[type] = object  # what the class stands for in an annotation
     _is_python = False  # it stands for a Python float, though it holds a np.float64
+
+    def _is_live(self) -> bool:
+        return self._trace.closed is None
 
     def _as(self, python: bool) -> Any:
         """The same value, standing for Python's float or for NumPy's."""
@@ -259,6 +262,10 @@ class Recorder(Trace):
 
     def note_code(self, function: object, arguments: Iterable[object]) -> None:
         """Hear that a function of a rule has been traced, so that what it read is now constant."""
+        raise NotImplementedError
+
+    def read_through(self, value: object) -> Any:
+        """A value that is about to be taken apart, with what is older than the trace read anew."""
         raise NotImplementedError
 
     def call_strictly(self, function: Function, args: Sequence[Any], formula: Function) -> Any:

@@ -149,9 +149,9 @@ class Reachable:
             self.buffers.append(value)
         elif self._watching and package_of(kind) in ("pandas", "torch"):
             self._waiting += _arrays_inside(value)
-        for name in _form(kind).fixed_parts:
+        for name in _storage(kind).fixed_parts:
             self._add(value, None, name, getattr(value, name))
-        if _form(kind).attributes != "none" and kind not in _CONTAINERS:
+        if _storage(kind).attributes != "none" and kind not in _CONTAINERS:
             self.objects.append(value)
             if package_of(kind) == "scipy" and (attributes := instance_dict(value)):
                 self.unread.append(attributes)
@@ -191,7 +191,7 @@ class Reachable:
         self, owner: object, wanted: set[str], reflects: bool, followed: set[tuple[int, str]]
     ) -> None:
         kind: Any = type(owner)
-        is_whole = _form(kind).attributes == "all" or (reflects and kind is not ModuleType)
+        is_whole = _storage(kind).attributes == "all" or (reflects and kind is not ModuleType)
         for place, stored in _places(owner):
             is_class = issubclass(type(place), type)
             for name in stored:
@@ -229,7 +229,7 @@ def _arrays_inside(value: Any) -> list[object]:
     return []
 
 
-class _Form(NamedTuple):
+class _Storage(NamedTuple):
     """Where the instances of a class keep things."""
 
     fixed_parts: tuple[str, ...]
@@ -238,7 +238,7 @@ class _Form(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _form(kind: type) -> _Form:
+def _storage(kind: type) -> _Storage:
     bases: tuple[type, ...] = kind.__mro__
     fixed = next((parts for base, parts in _FIXED_PARTS.items() if base in bases), ())
     slots = frozenset(
@@ -250,12 +250,12 @@ def _form(kind: type) -> _Form:
     )
     if package_of(kind) == PACKAGE:
         is_open = HoldsUsersValues in bases or hasattr(kind, "__dataclass_fields__")
-        return _Form(fixed, "all" if is_open else "none", slots)
+        return _Storage(fixed, "all" if is_open else "none", slots)
     if fixed or kind in ATOMS:
-        return _Form(fixed, "none", slots)
+        return _Storage(fixed, "none", slots)
     is_unread = any(package_of(base) in ("numpy", "scipy", "functools") for base in bases)
     is_unread = is_unread or issubclass(kind, (UserDict, UserList, ChainMap))
-    return _Form(fixed, "all" if is_unread else "mentioned", slots)
+    return _Storage(fixed, "all" if is_unread else "mentioned", slots)
 
 
 def _places(owner: object) -> list[tuple[Any, Collection[str]]]:
@@ -266,7 +266,7 @@ def _places(owner: object) -> list[tuple[Any, Collection[str]]]:
     places: list[tuple[Any, Collection[str]]] = [(b, list(vars(b))) for b in bases if _is_read(b)]
     if not is_class and (attributes := instance_dict(owner)) is not None:
         places.append((attributes, [name for name in list(attributes) if type(name) is str]))
-    if slots := _form(kind).slots:
+    if slots := _storage(kind).slots:
         places.append((owner, slots))
     return places
 
@@ -294,7 +294,7 @@ def instance_dict(owner: object) -> dict[str, Any] | None:
 
 def slots_of(owner: object) -> frozenset[str]:
     kind: Any = type(owner)
-    return _form(kind).slots
+    return _storage(kind).slots
 
 
 def load(place: Any, key: str) -> object:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from gradrules.arrays.views import read_only
@@ -12,7 +13,7 @@ from gradrules.core.levels import Fence, Trace, top_trace
 from gradrules.core.operands import is_inexact, is_number, shape_of
 from gradrules.core.tangents import Spec
 from gradrules.core.values import Function
-from gradrules.custom.both_modes import ReadyMade
+from gradrules.custom.both_modes import Marks, ReadyMade
 from gradrules.custom.checks import TangentReader, check_count, checked_value, value_and_map
 from gradrules.custom.foreign import without_closed_boxes
 from gradrules.custom.maps import LinearMap
@@ -62,7 +63,7 @@ class Body:
         try:
             if isinstance(ready := self.rule.function, ReadyMade):
                 tracked = (spec is not None for spec in self.specs)
-                flags = [[next(tracked) for _ in range(s.size())] for s in self.structures]
+                flags = [Marks(s, islice(tracked, s.size())) for s in self.structures]
                 forward, count = self.rule.kind == "forward", self.count
                 return ready.linearize(forward, flags[:count], values, keywords)
             return self.rule.function(*first, *values, **keywords)
@@ -171,7 +172,7 @@ class RuleMap(LinearMap):
 
     def _leaves(self, function: Function, given: list[Any]) -> list[Any]:
         body = self.body
-        reader = TangentReader(self.targets, self.describe)
+        reader = TangentReader(self.targets, self.describe, body.rule.kind == "forward")
         if body.rule.kind == "forward":
             remaining = iter(given)
             tangents = [structure._build(remaining) for structure in body.structures[: body.count]]

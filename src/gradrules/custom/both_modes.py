@@ -1,16 +1,23 @@
 """Library rules that serve both modes, and are told which arguments are tracked."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from gradrules.core.containers import flatten
+from gradrules.core.containers import Structure, flatten
 from gradrules.core.operands import is_inexact
 from gradrules.custom.rule import Rule
 
-TrackedFlags = Sequence[
-    Sequence[bool]
-]  # for `f` and each positional argument, which leaves are tracked
+
+class Marks(list[bool]):
+    """Which leaves of an argument are tracked."""
+
+    def __init__(self, structure: Structure, flags: Iterable[bool]) -> None:
+        super().__init__(flags)
+        self.structure = structure
+
+
+TrackedFlags = Sequence[Marks]  # for `f` and each positional argument
 
 
 class ReadyMade:
@@ -21,7 +28,8 @@ class ReadyMade:
 
     def presumed(self, args: Sequence[Any]) -> TrackedFlags:
         """What counts as tracked when other code calls the rule."""
-        return [[False], *[list(map(is_inexact, flatten(arg)[0])) for arg in args]]
+        flat = map(flatten, (None, *args))
+        return [Marks(structure, map(is_inexact, leaves)) for leaves, structure in flat]
 
     def linearize(
         self, forward: bool, flags: TrackedFlags, call: Sequence[Any], kwargs: dict[str, Any]

@@ -15,7 +15,12 @@ import numpy as np
 
 from gradrules.arrays.views import read_only
 from gradrules.core import builtin
-from gradrules.core.containers import COMMON_LEAVES, LEAF, Structure, flatten
+from gradrules.core.containers import (
+    LEAF,
+    Structure,
+    flatten_data,
+    holds_live,
+)
 from gradrules.core.levels import Box, concrete, is_tracked, recording_trace, top_trace
 from gradrules.core.linear_maps import Derivative, Elementwise, Wanted
 from gradrules.core.operands import is_inexact, is_number
@@ -51,7 +56,7 @@ class RuleCall:
         self.opaque, self.one_level_down, self.primitive = opaque, one_level_down, primitive
 
     def _take_apart(self, value: object) -> Structure:
-        leaves, structure = ([value], LEAF) if type(value) in COMMON_LEAVES else flatten(value)
+        leaves, structure = flatten_data(value, opens=holds_live)
         # What holds no data keeps its identity: it may be a log, a cache or a solver.
         if structure is not LEAF and not any(isinstance(leaf, Box) for leaf in leaves):
             is_data = self._opens_all or isinstance(value, (list, tuple, dict))
@@ -217,7 +222,7 @@ def _unknown_beyond(
 
 def _tracked_through(linear: object, value: Array, leaves: list[Any], body: Body) -> Any:
     """A plain value as a function of tracked leaves, whose derivative is the sealed map."""
-    parts, structure = flatten(value)
+    parts, structure = flatten_data(value)
     floats = [part for part in parts if is_inexact(part)]
     results = iter(_THROUGH.bind(linear, *floats, *leaves, about=(body, len(floats))))
     return structure.build(next(results) if is_inexact(part) else part for part in parts)

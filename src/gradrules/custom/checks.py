@@ -1,13 +1,15 @@
 """Checking what users' rules return, before any of it is used."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import LEAF, Structure, flatten
-from gradrules.core.levels import Box
-from gradrules.core.operands import as_array, is_number, unbox_objects
+from gradrules.core.containers import LEAF, Structure, flatten_data
+from gradrules.core.forms import DICTS, SEQUENCES, is_sparse_class
+from gradrules.core.levels import Box, decide
+from gradrules.core.operands import as_array, is_number, shape_of, unbox_objects
 from gradrules.core.tangents import NoTangent, NotImplementedTangent, Spec, Thunk, ZeroTangent
 from gradrules.core.values import Array, Function
 from gradrules.errors import NoRuleError, TangentError, count, describe
@@ -28,9 +30,11 @@ def value_and_map(result: object, rule: Any) -> tuple[Any, Callable[..., Any]]:
 
 def checked_value(value: object, rule: Any) -> tuple[list[Any], Structure]:
     """The leaves of a rule's value, copied, since foreign code reuses its buffers."""
-    leaves, structure = flatten(value)
+    leaves, structure = flatten_data(value)
     for i, leaf in enumerate(leaves):
         leaf = unbox_objects(leaf)
+        if isinstance(leaf, Box) and not leaf._is_live():  # an object has it from a closure
+            leaf = decide(leaf)
         if is_number(leaf):
             if isinstance(leaf, np.ndarray):
                 leaf = leaf.copy("K")
@@ -41,7 +45,8 @@ def checked_value(value: object, rule: Any) -> tuple[list[Any], Structure]:
             raise TangentError(
                 f"{describe(rule.function)} returned a {type(leaf).__name__} as "
                 f"{structure.paths('its value')[i]}, where a derivative could hide. Return "
-                "numbers, arrays, strings and None, in tuples, lists, dicts or dataclasses."
+                "numbers, arrays, strings and None, in tuples, lists, dicts or dataclasses, or "
+                "call gr.register_container for its class."
             )
     return leaves, structure
 
@@ -69,8 +74,10 @@ class TangentReader:
     A spec of None marks a leaf whose tangent is not needed: there, nothing is computed or checked.
     """
 
-    def __init__(self, specs: Sequence[Spec | None], culprit: Callable[[], str]) -> None:
-        self.specs, self.culprit = specs, culprit
+    def __init__(
+        self, specs: Sequence[Spec | None], culprit: Callable[[], str], is_forward: bool = False
+    ) -> None:
+        self.specs, self.culprit, self.is_forward = specs, culprit, is_forward
         self.leaves: list[Any] = []
 
     def read(self, tangent: object, structure: Structure, path: Callable[[], str]) -> None:
@@ -120,15 +127,23 @@ class TangentReader:
     def _read_container(
         self, tangent: object, structure: Structure, path: Callable[[], str]
     ) -> None:
-        parts = structure.parts_of(tangent)
+        parts = structure.parts_of(tangent, self.is_forward)
         if parts is None:
             raise TangentError(
                 f"{self.culprit()} returned {_form(tangent)} for {path()}, which is "
-                f"{_form(structure.build([0] * structure.size()))}. Return the same container, "
+                f"{_form_of(structure)}. Return the same container, "
                 "with None for any part that has no derivative."
             )
         for i, (part, child) in enumerate(zip(parts, structure.children, strict=True)):
             self.read(part, child, lambda i=i: path() + structure.labels()[i])  # type: ignore[misc]
+
+
+def _form_of(structure: Structure) -> str:
+    if structure.form in (SEQUENCES, DICTS):
+        return _form(
+            structure._replace(children=(LEAF,) * len(structure.children)).build(repeat(0))
+        )
+    return structure.described()
 
 
 def _form(value: object) -> str:
@@ -138,4 +153,6 @@ def _form(value: object) -> str:
         return f"a dict with the keys {list(value)}"
     if isinstance(value, (tuple, list)):
         return f"a {type(value).__name__} of {len(value)}"
+    if is_sparse_class(value.__class__):
+        return f"a sparse matrix of shape {shape_of(value)}"
     return "None" if value is None else f"a {value.__class__.__name__}"

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradrules.arrays.views import read_only
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.levels import (
     Box,
     Fence,
@@ -57,7 +57,7 @@ def agrees_with_plain(result: object, function: Callable[..., Any], args: Sequen
     """
     with unrecorded():
         plain = function(*map_leaves(lambda leaf: read_only(concrete(leaf)), tuple(args)))
-    (found, structure), (expected, plain_structure) = flatten(result), flatten(plain)
+    (found, structure), (expected, plain_structure) = map(flatten_data, (result, plain))
     return structure == plain_structure and all(map(close, map(concrete, found), expected))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import read_only
-from gradrules.core.containers import flatten
+from gradrules.core.containers import flatten_data
 from gradrules.core.levels import Fence, concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.telling import gathering, tell
@@ -96,7 +96,7 @@ def _sums(body: Body, leaves: list[Any], primitive: Function, step: Any) -> list
         return [_weighted([]), _weighted(body.partials(primitive(*args, **kwargs), *moved))]
     value, linear = body.run(*moved)
     seed = np.random.default_rng(0).normal(size=real_size(linear.sources))
-    return [_weighted(flatten(value)[0]), _weighted(linear(from_vector(seed, linear.sources)))]
+    return [_weighted(flatten_data(value)[0]), _weighted(linear(from_vector(seed, linear.sources)))]
 
 
 def _weighted(parts: Sequence[Any]) -> Array:

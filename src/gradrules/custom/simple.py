@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import read_only
-from gradrules.core.containers import LEAF, flatten
+from gradrules.core.containers import LEAF, flatten_data
 from gradrules.core.levels import Fence
 from gradrules.core.linear_maps import Derivative, Wanted
 from gradrules.core.operands import is_inexact
@@ -91,7 +91,7 @@ class SimpleDerivative(Derivative):
 
     def general(self, watch: Watch | None = None) -> RuleDerivative:
         body = self.body()
-        outputs, structure = flatten(self.value)
+        outputs, structure = flatten_data(self.value)
         linear = RuleMap(body, watch or self.watch, self.leaves, outputs, structure, None)
         derivative = RuleDerivative(body, self.leaves)
         derivative.followed = derivative.sealed = linear

@@ -63,7 +63,7 @@ class Derived(Transformed, HoldsUsersValues):
         if self._operator in ("derivative", "value_and_derivative"):
             _check_scalar(partial)
         elif self._operator == "hessian" and not isinstance(self._backend, Sparse):
-            size = dense.coordinates(Leaves(*flatten(partial.x)).specs)
+            size = dense.coordinates(Leaves.of(partial.x).specs)
             dense.check_size(size, size)
         backend = self._backend
         if backend is _AUTOMATIC:
@@ -210,9 +210,9 @@ def _hvp(
     f: Function, backend: Backend, x: object, v: object, /, *args: object, **kwargs: object
 ) -> object:
     partial = Partial(f, 0, False, (x, *args), kwargs)
-    inputs = Leaves(*flatten(partial.x))
+    inputs = Leaves.of(partial.x)
     with _checking_reruns(backend, partial) as again:
-        return backend.hvp(again, partial.x, inputs.tangent(inputs.read_tangent(v, "v")))
+        return backend.hvp(again, partial.x, inputs.tangent(inputs.read_direction(v, "v")))
 
 
 def vjp(f: Function, /, *args: Any, backend: Backend | None = None) -> tuple[Any, Pullback]:
@@ -239,16 +239,16 @@ def jvp(
         )
     moving = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
     partial = Partial(f, moving, False, args, {})
-    inputs = Leaves(*flatten(partial.x))
+    inputs = Leaves.of(partial.x)
     seeds = [
         seed
         for i, x in zip(moving, partial.x, strict=True)
-        for seed in Leaves(*flatten(x)).read_tangent(tangents[i], f"tangents[{i}]")
+        for seed in Leaves.of(x).read_direction(tangents[i], f"tangents[{i}]")
     ]
     chosen = chosen if inputs.values else _AUTOMATIC
     with _checking_reruns(chosen, partial) as again:
         value, parts = chosen._push(again, partial.x, seeds)
-    return value, Leaves(*flatten(value)).tangent(parts)
+    return value, Leaves.of(value).tangent(parts)
 
 
 def from_inplace(f: Function, like: Any) -> Function:

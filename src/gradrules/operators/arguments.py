@@ -12,8 +12,24 @@ import numpy as np
 
 from gradrules.arrays import objects
 from gradrules.arrays.scratch import is_scratch, scratch_copy
-from gradrules.core.containers import LEAF, Structure, flatten, map_leaves
-from gradrules.core.levels import Box, Trace, concrete, this_thread
+from gradrules.core.containers import (
+    LEAF,
+    Structure,
+    flatten,
+    flatten_data,
+    holds,
+    is_live,
+    map_leaves,
+)
+from gradrules.core.forms import form_of, is_sparse
+from gradrules.core.levels import (
+    Box,
+    Trace,
+    concrete,
+    is_object_array,
+    recording_trace,
+    this_thread,
+)
 from gradrules.core.operands import (
     as_array,
     dtype_of,
@@ -22,6 +38,7 @@ from gradrules.core.operands import (
     shape_of,
     unbox_objects,
 )
+from gradrules.core.registering import Registered
 from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import NoTangent, Spec, ZeroTangent, project
 from gradrules.core.transformed import HoldsUsersValues
@@ -43,6 +60,11 @@ class Leaves(HoldsUsersValues):
         else:
             self.positions = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
             self.values = [as_array(leaves[i]) for i in self.positions]
+
+    @staticmethod
+    def of(value: object) -> Leaves:
+        """An object with no float in it stays whole, since it may be a log."""
+        return Leaves(*flatten_data(value, _holds_floats))
 
     def opened(self, trace: Trace) -> Leaves:
         """Copies of the leaves, with the trace's boxes opened."""
@@ -76,10 +98,14 @@ class Leaves(HoldsUsersValues):
             return fresh(parts[0], self.values[0])
         return self.like([fresh(*pair) for pair in zip(parts, self.values, strict=True)])
 
-    def read_tangent(self, tangent: object, what: str) -> list[Any]:
+    def read_direction(self, tangent: object, what: str) -> list[Any]:
+        """`read_tangent`, for one that is to be pushed forward."""
+        return self.read_tangent(tangent, what, is_direction=True)
+
+    def read_tangent(self, tangent: object, what: str, is_direction: bool = False) -> list[Any]:
         """The parts of a user's tangent or cotangent for this container. None is zero."""
         leaves: list[Any] = []
-        _match(tangent, self.structure, leaves, what)
+        _match(tangent, self.structure, leaves, what, is_direction)
         parts = []
         for position, value in zip(self.positions, self.values, strict=True):
             part = leaves[position]
@@ -96,6 +122,10 @@ class Leaves(HoldsUsersValues):
         return parts
 
 
+def _holds_floats(value: object) -> bool:
+    return holds(value, lambda leaf: is_inexact(leaf) or is_live(leaf))
+
+
 def _in_place_of(leaf: object, value: Array) -> Array:
     is_python = type(concrete(leaf)) is float or (isinstance(leaf, Box) and leaf._is_python)
     return value._as(python=True) if is_python and isinstance(value, Box) else value
@@ -107,20 +137,21 @@ def _is_float(leaf: object) -> bool:
     return type(plain) is np.float64 or (type(plain) is np.ndarray and plain.dtype.kind == "f")
 
 
-def _match(tangent: object, structure: Structure, leaves: list[Any], path: str) -> None:
+def _match(
+    tangent: object, structure: Structure, leaves: list[Any], path: str, is_direction: bool
+) -> None:
     if tangent is None or type(tangent) in (ZeroTangent, NoTangent):
         leaves += [None] * structure.size()
     elif structure.kind is None:
         leaves.append(tangent)
     else:
-        parts = structure.parts_of(tangent)
+        parts = structure.parts_of(tangent, is_direction)
         if parts is None:
             raise TangentError(
-                f"{path} must be a {structure.kind.__name__} with the parts "
-                f"{structure.labels()}, like the value that it belongs to."
+                f"{path} must be {structure.described()}, like the value that it belongs to."
             )
         for part, child, label in zip(parts, structure.children, structure.labels(), strict=True):
-            _match(part, child, leaves, path + label)
+            _match(part, child, leaves, path + label, is_direction)
 
 
 def fresh(part: Any, value: Any) -> Array:
@@ -132,16 +163,25 @@ def fresh(part: Any, value: Any) -> Array:
     return part[()] if isinstance(part, np.ndarray) else part
 
 
-def as_input(argument: object, name: str) -> object:
+def as_input(argument: Any, name: str) -> object:
     """An argument to differentiate, with integers as floats and anything unfit refused."""
     if type(argument) is np.ndarray and argument.dtype.kind == "f" and argument.dtype.isnative:
         return argument
-    leaves, structure = flatten(argument)
+    if is_sparse(argument) and argument.dtype.kind in "iu":
+        argument = argument.astype(float)
+    if (recorder := recording_trace()) is not None:
+        argument = recorder.read_through(argument)
+    leaves, structure = flatten_data(argument, _holds_floats)
     for i, leaf in enumerate(leaves):
         leaf = leaves[i] = unbox_objects(leaf)
         if isinstance(leaf, Box):
             if leaf._trace.closed is not None:
                 leaf = leaves[i] = leaf._trace.release(leaf)
+        elif base := _registered_base(type(leaf)):
+            raise ArgumentError(
+                f"{structure.paths(name)[i]} is a {type(leaf).__name__}, and only its base "
+                f"{base.__name__} is registered. Call gr.register_container for the subclass too."
+            )
         elif hasattr(leaf, "__array__") and not isinstance(leaf, np.generic):
             if type(leaf) not in (np.ndarray, np.memmap):
                 raise ArgumentError(
@@ -157,11 +197,16 @@ def as_input(argument: object, name: str) -> object:
         raise ArgumentError(
             f"{name} cannot be differentiated: it is {kind}, a "
             f"{concrete(leaf).__class__.__name__}. Pass a float, an array of floats or a container "
-            "of them, or choose another argument with argnums=."
+            "of them, or choose another argument with argnums=. A class of your own needs "
+            "gr.register_container, and no container may contain itself."
         )
     if is_inexact(leaf):
         return leaf
     return float(leaf) if type(leaf) is int else as_array(leaf).astype(float)
+
+
+def _registered_base(kind: type) -> type | None:
+    return next((base for base in kind.__mro__[1:] if type(form_of(base)) is Registered), None)
 
 
 def as_output(result: object, function: Function) -> Leaves:
@@ -170,7 +215,9 @@ def as_output(result: object, function: Function) -> Leaves:
         objects.check_result(result, function)
     if isinstance(result, Box) and result._trace.closed is None:
         return Leaves([result], LEAF)
-    leaves, structure = flatten(result)
+    if (recorder := recording_trace()) is not None:
+        result = recorder.read_through(result)
+    leaves, structure = flatten_data(result)
     for i, leaf in enumerate(leaves):
         if type(leaf) is np.ndarray and leaf.dtype.kind == "O":
             leaf = leaves[i] = as_array(leaf)
@@ -181,16 +228,20 @@ def as_output(result: object, function: Function) -> Leaves:
             raise ArgumentError(
                 f"{structure.paths(f'the result of {name_of(function)}')[i]} is a "
                 f"{type(leaf).__name__}, which has no derivative. Return numbers and arrays, in "
-                "tuples, lists, dicts or dataclasses."
+                "tuples, lists, dicts or dataclasses, or call gr.register_container for its class."
             )
     return Leaves(leaves, structure)
 
 
 def untracked(value: object, trace: Trace) -> object:
     """A copy of a container with the trace's boxes opened."""
-    leaves, structure = flatten(value)
+    leaves, structure = flatten(value, lambda x: holds(x, lambda leaf: _is_of(trace, leaf)))
     opened = [trace.open(unbox_objects(leaf)) for leaf in leaves]
     return structure.build(x.copy("K") if isinstance(x, np.ndarray) else x for x in opened)
+
+
+def _is_of(trace: Trace, leaf: Any) -> bool:
+    return any(map(trace.owns, leaf.flat)) if is_object_array(leaf) else trace.owns(leaf)
 
 
 class Partial(HoldsUsersValues):
@@ -306,7 +357,7 @@ def _from_the_start(value: object) -> object:
 
 
 def _is_complex(value: object) -> bool:
-    return any(is_inexact(leaf) and dtype_of(leaf).kind == "c" for leaf in flatten(value)[0])
+    return any(is_inexact(leaf) and dtype_of(leaf).kind == "c" for leaf in flatten_data(value)[0])
 
 
 def _with_scratch(value: Any, widen: Callable[[], bool]) -> object:
@@ -326,7 +377,7 @@ def real_scalar(value: Any, f: Function) -> Any:
         return value
     if is_number(value) and not shape_of(value) and dtype_of(value).kind in "fiu":
         return value[()] if isinstance(value, np.ndarray) else as_array(value)
-    if flatten(value)[1] is not LEAF:
+    if flatten_data(value)[1] is not LEAF:
         found, fix = f"a {type(value).__name__}", "Pass has_aux=True if it returns (value, aux)"
     elif not is_number(value):
         found, fix = repr(value), "Return the value to differentiate"

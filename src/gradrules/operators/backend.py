@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradrules.core.containers import LEAF, flatten, map_leaves
+from gradrules.core.containers import LEAF, flatten_data, map_leaves
 from gradrules.core.operands import as_array, is_inexact, unbox_objects
 from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import Spec, project
@@ -39,15 +39,15 @@ class Backend:
         """`f(*args)`, and a function from its cotangent to a tuple of the arguments' tangents."""
         self._require("forward")
         inputs, value = (
-            Leaves(*flatten(args)),
+            Leaves.of(args),
             map_leaves(unbox_objects, f(*map_leaves(own_copy, args))),
         )
-        outputs = Leaves(*flatten(value))
+        outputs = Leaves.of(value)
         jacobian = self.jacobian(lambda xs: _real_vector(f(*xs), outputs.specs), args)
 
         def pullback(cotangent: Any) -> Any:
             g = outputs.tangent(outputs.read_tangent(cotangent, "the cotangent"))
-            weights, blocks = _real_vector(g, outputs.specs), Leaves(*flatten(jacobian)).values
+            weights, blocks = _real_vector(g, outputs.specs), Leaves.of(jacobian).values
             return inputs.tangent([np.tensordot(weights, block, 1) for block in blocks])
 
         return value, pullback
@@ -56,10 +56,10 @@ class Backend:
         """`f(*args)`, and its tangent."""
         self._require("reverse")
         args = tuple(args)
-        inputs = Leaves(*flatten(args))
+        inputs = Leaves.of(args)
         value, pull = self._pullback(lambda xs: f(*xs), args)
-        outputs = Leaves(*flatten(value))
-        direction = inputs.read_tangent(tuple(tangents), "tangents")
+        outputs = Leaves.of(value)
+        direction = inputs.read_direction(tuple(tangents), "tangents")
 
         def slope(seeds: Parts, size: int | None) -> Parts:
             pairs = zip(pull(seeds), direction, strict=True)
@@ -79,8 +79,8 @@ class Backend:
             value, gradient = self.value_and_jacobian(_scalar_valued(f), x)
             return real_scalar(value, f), gradient
         value, pull = self._pullback(f, x)
-        seeds = [spec.dtype.type(1) for spec in Leaves(*flatten(value)).specs]
-        return real_scalar(value, f), Leaves(*flatten(x)).tangent(pull(seeds))
+        seeds = [spec.dtype.type(1) for spec in Leaves.of(value).specs]
+        return real_scalar(value, f), Leaves.of(x).tangent(pull(seeds))
 
     def value_and_derivative(self, f: Unary, x: object, /) -> tuple[Any, Any]:
         return self.value_and_jacobian(f, x)
@@ -128,8 +128,8 @@ class Backend:
 
     def _along(self, gradient: Unary, x: object, v: object) -> object:
         """A Hessian is symmetric, so either product with it will do."""
-        inputs = Leaves(*flatten(x))
-        seeds = inputs.read_tangent(v, "v")
+        inputs = Leaves.of(x)
+        seeds = inputs.read_direction(v, "v")
         if self.mode == "forward":
             return inputs.tangent(self._push(gradient, x, seeds)[1])
         return inputs.tangent(self._pullback(gradient, x)[1](seeds))
@@ -151,8 +151,8 @@ class Backend:
         if self.mode == "forward" and type(self).vjp is Backend.vjp:
             # The generic one takes containers itself, and must see the result's true dtypes.
             value, whole = self.vjp(f, x)
-            outputs = Leaves(*flatten(value))
-            return value, lambda seeds: Leaves(*flatten(whole(outputs.like(seeds)))).values
+            outputs = Leaves.of(value)
+            return value, lambda seeds: Leaves.of(whole(outputs.like(seeds))).values
         pieces = _Pieces(f, x, self._computes_in_numpy())
         args = pieces.inputs.values
         found = pieces.each(lambda piece: self.vjp(piece, *args))
@@ -194,7 +194,7 @@ class _Pieces(HoldsUsersValues):
     """
 
     def __init__(self, f: Unary, x: object, may_join: bool) -> None:
-        self.f, self.inputs, self._may_join = f, Leaves(*flatten(x)), may_join
+        self.f, self.inputs, self._may_join = f, Leaves.of(x), may_join
         self.leaves: list[Any] = []
         self.structure = LEAF
         self.positions: list[int] | None = None  # of the float leaves, known from the first call
@@ -202,7 +202,7 @@ class _Pieces(HoldsUsersValues):
 
     def piece(self, number: int) -> Callable[..., Any]:
         def call(*args: Any) -> object:
-            leaves, structure = flatten(self.f(self.inputs.replaced(args)))
+            leaves, structure = flatten_data(self.f(self.inputs.replaced(args)))
             if self.positions is None:
                 self.leaves, self.structure = leaves, structure
                 self.positions = [i for i, leaf in enumerate(leaves) if _has_derivative(leaf)]
@@ -268,7 +268,7 @@ def _has_derivative(leaf: object) -> bool:
 def _scalar_valued(f: Unary) -> Unary:
     def checked(x: object) -> object:
         value = f(x)
-        if flatten(value)[1] is not LEAF or getattr(value, "shape", ()) != () or value is None:
+        if flatten_data(value)[1] is not LEAF or getattr(value, "shape", ()) != () or value is None:
             real_scalar(value, f)  # raises, before a whole Jacobian is computed
         return value
 
@@ -277,7 +277,7 @@ def _scalar_valued(f: Unary) -> Unary:
 
 def _real_vector(value: object, specs: list[Spec]) -> Array:
     """The real coordinates of a value. ComplexStep makes real leaves complex, so `specs` decide."""
-    floats = zip(Leaves(*flatten(map_leaves(unbox_objects, value))).values, specs, strict=True)
+    floats = zip(Leaves.of(map_leaves(unbox_objects, value)).values, specs, strict=True)
     parts = [[y.real, y.imag] if spec.dtype.kind == "c" else [y] for y, spec in floats]
     return np.concatenate([np.zeros(0, np.float16), *[np.ravel(p) for two in parts for p in two]])
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import flatten
+from gradrules.core.containers import LEAF, Structure, flatten_data
+from gradrules.core.forms import SparseForm
 from gradrules.core.memory import room
 from gradrules.core.operands import is_inexact, is_number, shape_of
 from gradrules.core.tangents import Spec
@@ -102,7 +103,7 @@ def by_columns(
     product: Callable[[Parts, int | None], tuple[Any, Parts]], x: object, chunk: int
 ) -> tuple[Any, Any]:
     """The value and the Jacobian, where `product` gives the value and pushes tangents forward."""
-    inputs = Leaves(*flatten(x))
+    inputs = Leaves.of(x)
     values: list[Any] = []
 
     def pushed(seeds: Parts, size: int | None) -> Parts:
@@ -112,7 +113,7 @@ def by_columns(
 
     if not coordinates(inputs.specs):
         pushed([None] * len(inputs.specs), None)
-    found = _responses(pushed, inputs.specs, lambda: Leaves(*flatten(values[0])).specs, chunk)
+    found = _responses(pushed, inputs.specs, lambda: Leaves.of(values[0]).specs, chunk)
     blocks = [
         [
             _outputs_first(_combined(parts), len(spec.shape))
@@ -125,7 +126,7 @@ def by_columns(
 
 def by_rows(product: Product, value: object, x: object, chunk: int) -> object:
     """The Jacobian, where `product` pulls cotangents back."""
-    inputs, outputs = Leaves(*flatten(x)), Leaves(*flatten(value)).specs
+    inputs, outputs = Leaves.of(x), Leaves.of(value).specs
     check_size(coordinates(outputs), coordinates(inputs.specs))
     found = _responses(product, outputs, lambda: inputs.specs, chunk)
     blocks = [[_combined(row[i], conjugate=True) for row in found] for i in range(len(outputs))]
@@ -155,10 +156,14 @@ def _outputs_first(block: Array, input_ndim: int) -> Array:
 
 def _nested(blocks: list[list[Any]], value: object, inputs: Leaves) -> object:
     """The output's container, holding the input's container for each of its numbers."""
-    leaves, structure = flatten(value)
+    leaves, structure = flatten_data(value)
+    (outer, matrices), (inner, given) = (
+        _matrices_apart(structure),
+        _matrices_apart(inputs.structure),
+    )
     rows = iter(blocks)
     results: list[Any] = []
-    for leaf in leaves:
+    for leaf, matrix in zip(leaves, matrices, strict=True):
         if is_inexact(leaf):
             row = next(rows)
         elif is_number(leaf) and np.result_type(leaf).kind != "b":  # as the 0 in [y[1], 0]
@@ -166,9 +171,29 @@ def _nested(blocks: list[list[Any]], value: object, inputs: Leaves) -> object:
         else:
             results.append(None)
             continue
-        pairs = zip(row, inputs.values, strict=True)
-        results.append(inputs.like([_finished(block, x) for block, x in pairs]))
-    return structure.build(results)
+        parts: list[Any] = [None] * len(given)
+        for i, block, x in zip(inputs.positions, row, inputs.values, strict=True):
+            parts[i] = _with_matrices(_finished(block, x), matrix, given[i])
+        results.append(inner.build(parts))
+    return outer.build(results)
+
+
+def _matrices_apart(structure: Structure) -> tuple[Structure, list[Structure | None]]:
+    """A structure in which sparse matrices are leaves, and for each leaf the matrix that it is."""
+    if structure.kind is None or isinstance(structure.form, SparseForm):
+        return LEAF, [None if structure.kind is None else structure]
+    apart = list(map(_matrices_apart, structure.children))
+    children = tuple(child for child, _ in apart)
+    return structure._replace(children=children), [each for _, some in apart for each in some]
+
+
+def _with_matrices(block: Array, output: Any, argument: Any) -> object:
+    """A block that has an axis of a sparse matrix's entries. It is dense if it has other axes."""
+    if block.ndim == 1 and (output or argument):
+        return (output or argument).build([block])
+    if argument:
+        block = argument.form.spread(argument.static, block, block.ndim - 1)
+    return output.form.spread(output.static, block, 0) if output else block
 
 
 def _finished(block: Array, x: Array) -> Array:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradrules.core.containers import flatten
 from gradrules.errors import ArgumentError
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, real_scalar
@@ -26,9 +25,9 @@ class _Native(Backend):
     _uses_traces = True
 
     def jvp(self, f: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any], /) -> Any:
-        seeds = Leaves(*flatten(tuple(args))).read_tangent(tuple(tangents), "tangents")
+        seeds = Leaves.of(tuple(args)).read_direction(tuple(tangents), "tangents")
         value, parts = self._push(lambda xs: f(*xs), tuple(args), seeds)
-        return value, Leaves(*flatten(value)).tangent(parts)
+        return value, Leaves.of(value).tangent(parts)
 
     def _push(self, f: Unary, x: object, seeds: Parts) -> tuple[Any, Parts]:
         return push(f, x, seeds)
@@ -94,7 +93,7 @@ class Forward(_Native):
             raise ArgumentError(f"chunk must be a positive int or None, not {self.chunk!r}.")
 
     def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
-        columns = dense.coordinates(Leaves(*flatten(x)).specs)
+        columns = dense.coordinates(Leaves.of(x).specs)
         chunk = self.chunk or dense.chunk_for(columns)
         if columns <= chunk:
             return dense.by_columns(functools.partial(push, f, x), x, chunk)
@@ -141,7 +140,7 @@ class Automatic(Reverse):
     _push = _Native._push
 
     def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
-        columns = dense.coordinates(Leaves(*flatten(x)).specs)
+        columns = dense.coordinates(Leaves.of(x).specs)
         if columns <= 1:
             return Forward().value_and_jacobian(f, x)
         with repeated(f, x, IN_CHUNKS) as again:
@@ -158,7 +157,7 @@ class Automatic(Reverse):
 def pullback_of(backend: Backend, f: Unary, x: tuple[Any, ...]) -> tuple[Any, Pullback]:
     """The value and the pullback as users get them, in containers."""
     value, pull = backend._pullback(f, x)
-    inputs, outputs = Leaves(*flatten(x)), Leaves(*flatten(value))
+    inputs, outputs = Leaves.of(x), Leaves.of(value)
 
     def pullback(cotangent: object) -> Any:
         return inputs.tangent(pull(outputs.read_tangent(cotangent, "the cotangent")))

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from gradrules.core.containers import flatten
 from gradrules.core.levels import this_thread
 from gradrules.core.tangents import Spec
 from gradrules.core.telling import gathering, give
@@ -66,7 +65,7 @@ class Spread(Backend):
         self._bar = _tqdm() if progress else None
 
     def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
-        columns = dense.coordinates(Leaves(*flatten(x)).specs)
+        columns = dense.coordinates(Leaves.of(x).specs)
         with repeated(f, x, IN_CHUNKS) as again:
             if this_thread.traces or not columns:  # an enclosing trace cannot follow another worker
                 return self._backend.value_and_jacobian(again, x)
@@ -74,7 +73,7 @@ class Spread(Backend):
             if work.backend.mode == "forward":
                 with contextlib.closing(self._run(work, again, columns)) as found:
                     return dense.by_columns(lambda *_: next(found), x, work.chunk)
-            rows = dense.coordinates(Leaves(*flatten(value)).specs)
+            rows = dense.coordinates(Leaves.of(value).specs)
             with contextlib.closing(self._run(work, again, rows)) as found:
                 return value, dense.by_rows(lambda *_: next(found), value, x, work.chunk)
 
@@ -157,7 +156,7 @@ def _task(rules: NumpyRules, work: _Work, first: int, passes: int) -> _Found:
 
 def _product(work: _Work, f: Unary) -> tuple[list[Spec], Callable[[Parts, int | None], Any]]:
     """The form of the seeds, and what is applied to them."""
-    backend, x, inputs = work.backend, work.x, Leaves(*flatten(work.x)).specs
+    backend, x, inputs = work.backend, work.x, Leaves.of(work.x).specs
     if work.on_tape or isinstance(backend, Reverse):
         recording = work.recording or Recording(f, x)
         if backend.mode == "forward":
@@ -168,7 +167,7 @@ def _product(work: _Work, f: Unary) -> tuple[list[Spec], Callable[[Parts, int | 
     if backend.mode == "forward":
         return inputs, lambda seeds, _: backend._push(f, x, seeds)
     value, pull = backend._pullback(f, x)
-    return Leaves(*flatten(value)).specs, lambda seeds, _: pull(seeds)
+    return Leaves.of(value).specs, lambda seeds, _: pull(seeds)
 
 
 def _to_send(notice: Notice) -> Notice:

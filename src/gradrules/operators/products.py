@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import flatten
 from gradrules.core.layout import copy_in_layout
 from gradrules.core.levels import is_differentiating
 from gradrules.core.telling import gathering
@@ -42,7 +41,7 @@ class Recording:
     """One call of `f(x)` on a tape."""
 
     def __init__(self, f: Unary, x: Any, transposes: bool = False, once: bool = False) -> None:
-        self._f, self.inputs = f, Leaves(*flatten(x))
+        self._f, self.inputs = f, Leaves.of(x)
         with Tape(sweeps_once=once) as tape:
             tape.transposes = transposes
             if debugging and is_debugging() and not transposes:
@@ -170,7 +169,7 @@ def push(
     f: Unary, x: Any, tangents: Parts, size: int | None = None, tells: bool = True
 ) -> tuple[Any, Parts]:
     """`f(x)` and its tangents, on duals."""
-    inputs = Leaves(*flatten(x))
+    inputs = Leaves.of(x)
     values = []
 
     def run(seeds: Parts) -> Parts:
@@ -193,7 +192,7 @@ def push(
         # mode knows how to mask such elements, and its transpose is forward mode.
         with gathering():  # the function has given its warnings
             recording = Recording(f, x)
-        if not _agree(Leaves(*flatten(values[0])).values, recording.outputs.values):
+        if not _agree(Leaves.of(values[0]).values, recording.outputs.values):
             tell_of_rerun(f, _FOR_NAN)
             return values[0], found
         others = recording.push(tangents, size, tells=False)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import flatten_data, map_leaves
 from gradrules.core.layout import laid_out_as
 from gradrules.core.levels import Box, Trace, top_trace, unrecorded
 from gradrules.core.operands import dtype_of, is_number, unbox_objects
@@ -86,12 +86,12 @@ class Repeated(HoldsUsersValues):
         self.first: Run | None = None
         self.has_differed = False
         self.fingerprint: Callable[[Trace], Fingerprint] = Fingerprint
-        self._point = _numbers(flatten(x)[0])
-        outer = top_trace(flatten(x)[0])
+        self._point = _numbers(flatten_data(x)[0])
+        outer = top_trace(flatten_data(x)[0])
         self._level = 0 if outer is None else outer.level
 
     def __call__(self, x: object) -> object:
-        leaves = flatten(x)[0]
+        leaves = flatten_data(x)[0]
         if not all(map(_is_same_point, leaves, self._point)):
             return self.f(x)
         try:
@@ -106,11 +106,11 @@ class Repeated(HoldsUsersValues):
         trace = top_trace(leaves)
         if trace is None or trace.level <= self._level:
             result = self.f(x)
-            return result, Run(_numbers(flatten(result)[0]))
+            return result, Run(_numbers(flatten_data(result)[0]))
         with self.fingerprint(trace) as fingerprint:
             fingerprint.made(leaves, 1)
             result = self.f(x)
-            outputs = [unbox_objects(leaf) for leaf in flatten(result)[0]]
+            outputs = [unbox_objects(leaf) for leaf in flatten_data(result)[0]]
             origin = fingerprint.of([leaf if trace.owns(leaf) else None for leaf in outputs])
         return result, Run(_numbers(outputs), origin)
 
@@ -166,7 +166,7 @@ def repeated_nearby(f: Partial) -> Iterator[Repeated]:
     Those may agree at `x` itself, as products with 0 do. So `f` is also called at one point
     nearby, before the work and after it.
     """
-    inputs = Leaves(*flatten(f.x))
+    inputs = Leaves.of(f.x)
     with repeated(f, f.x, "for finite differences") as again:
         if any(known(value) is None for value in inputs.values):
             yield again

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import map_leaves
 from gradrules.core.locks import new_lock
 from gradrules.core.snapshots import own_copy
 from gradrules.core.telling import gathering, give
@@ -80,7 +80,7 @@ def sum_over(
         for message, path, line, category in dict.fromkeys(itertools.chain(*told)):
             give(Notice(message, Site(path, line, user_site().scope), category))
         parts = [_total(p) for p in zip(*gradients, strict=True)]
-        return _total(values), Leaves(*flatten(x)).tangent(parts)
+        return _total(values), Leaves.of(x).tangent(parts)
 
     return summed
 
@@ -134,7 +134,7 @@ class _Objective:
             shard = _copied(shard)
         value, gradient = self._differentiated(x, shard, *rest)
         what = f"the gradient from {name_of(self._fun)}"
-        return real_scalar(value, self._fun), Leaves(*flatten(x)).read_tangent(gradient, what)
+        return real_scalar(value, self._fun), Leaves.of(x).read_tangent(gradient, what)
 
 
 def _objective(token: str, code: bytes) -> _Objective:

@@ -37,7 +37,7 @@ class FirstRun:
     """
 
     def __init__(self, f: Repeated, x: object) -> None:
-        self.columns = dense.coordinates(Leaves(*flatten(x)).specs)
+        self.columns = dense.coordinates(Leaves.of(x).specs)
         self.largest = 1  # of the arrays on the tape
         self.is_whole, self.has_forward_rules = True, False
         recorder = recording_trace()

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gradrules.arrays.views import ArrayBox, assign
-from gradrules.core.containers import Provisional, flatten
+from gradrules.core.containers import flatten_data
 from gradrules.core.layout import copy_in_layout, laid_out_as
 from gradrules.core.levels import is_tracked, recording_trace
 from gradrules.core.operands import as_array, is_number
@@ -72,11 +71,11 @@ class Sparse(Backend):
 
     def _matrix(self, f: Unary, alike: Unary, x: object, by: Backend | None) -> tuple[Any, Any]:
         """`alike` is the same function, in a form whose dependence can be followed."""
-        inputs = Leaves(*flatten(x))
+        inputs = Leaves.of(x)
         point = _ravelled(inputs.values)
 
         def flat(vector: Array) -> Any:
-            return _ravelled(flatten(f(inputs.replaced(_split(vector, inputs))))[0])
+            return _ravelled(flatten_data(f(inputs.replaced(_split(vector, inputs))))[0])
 
         if self.pattern is None:
             try:
@@ -93,12 +92,12 @@ class Sparse(Backend):
                 result = as_output(f(inputs.replaced([*map(copy_in_layout, inputs.values)])), f)
                 value = result.replaced(result.values)
             pattern = _csr(self.pattern) != 0
-            shape = (_ravelled(flatten(value)[0]).size, point.size)
+            shape = (_ravelled(flatten_data(value)[0]).size, point.size)
             if pattern.shape != shape:
                 raise ArgumentError(
                     f"the pattern has shape {pattern.shape}, but the matrix {shape}."
                 )
-        if any(np.iscomplexobj(leaf) for leaf in (point, *flatten(value)[0])):
+        if any(np.iscomplexobj(leaf) for leaf in (point, *flatten_data(value)[0])):
             raise ArgumentError("Sparse needs real values. Pass real and imaginary parts apart.")
         pattern.sort_indices()
         data = _entries(flat, point, pattern, by)
@@ -110,9 +109,7 @@ class Sparse(Backend):
             )
         if (recorder := recording_trace()) is not None and type(data) is np.ndarray:
             data = recorder.lift(data)
-        return value, Compressed(
-            data, pattern.indices, pattern.indptr, pattern.shape
-        )._when_rebuilt()
+        return value, flatten_data(pattern)[1].build([data])
 
 
 def _csr(*args: object, **kwargs: object) -> Any:
@@ -121,21 +118,6 @@ def _csr(*args: object, **kwargs: object) -> Any:
     except ImportError as error:
         raise ImportError("gr.Sparse needs SciPy: pip install scipy") from error
     return csr_array(*args, **kwargs)
-
-
-@dataclass
-class Compressed(Provisional):
-    """A `csr_array` whose entries `prepare` is tracing. Each replay builds the real one."""
-
-    data: Array
-    indices: Plain
-    indptr: Plain
-    shape: tuple[int, int]
-
-    def _when_rebuilt(self) -> Any:
-        if type(self.data) is not np.ndarray:
-            return self
-        return _csr((self.data, self.indices, self.indptr), shape=self.shape)
 
 
 def _ravelled(leaves: list[Any]) -> Any:

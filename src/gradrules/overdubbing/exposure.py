@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.containers import flatten
+from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Box, top_trace
 from gradrules.core.ownership import is_users
 from gradrules.errors import package_of
@@ -43,9 +44,7 @@ def _expose(holder: Any, visited: set[int]) -> None:
                 holder[key] = twin
                 trace.at_end.append(functools.partial(_put_back, holder, twin, item))
     elif is_users(kind) or kind is types.SimpleNamespace or package_of(kind) == "scipy":
-        if not str(kind.__module__).startswith(
-            "scipy.sparse"
-        ):  # `twin_or_self` converts these whole
+        if not is_sparse(holder):  # `twin_or_self` converts these whole
             _expose(getattr(holder, "__dict__", None), visited)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from gradrules.arrays.labelled import has_labels
 from gradrules.arrays.protocols import call_function, position_of_out
 from gradrules.core.containers import map_leaves
+from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Box, holds_tracked, is_object_array
 from gradrules.core.operands import (
     as_array,
@@ -29,7 +30,6 @@ from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.contents import check_keeper, is_involved
 from gradrules.overdubbing.following import INERT, followed, meet, meet_class
 from gradrules.overdubbing.promotion import (
-    is_sparse,
     is_subclassed,
     twin_or_self,
     twins,

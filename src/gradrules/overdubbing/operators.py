@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.core.forms import is_sparse
 from gradrules.core.levels import is_tracked, live_traces
 from gradrules.core.operands import as_array, first_box, unbox_objects
 from gradrules.core.operation import find_operation
@@ -20,7 +21,6 @@ from gradrules.overdubbing.leftovers import storing_in
 from gradrules.overdubbing.libraries import is_followed_library
 from gradrules.overdubbing.numpy_calls import converted
 from gradrules.overdubbing.promotion import (
-    is_sparse,
     is_subclassed,
     twin_or_self,
     twins,

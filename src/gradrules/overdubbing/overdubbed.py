@@ -81,7 +81,7 @@ class Overdubbed(Transformed, HoldsUsersValues):
             return result
         _seal_for_callers()
         try:
-            seen = twins_inside(result)
+            seen = twins_inside(result, in_objects=True)
             return map_leaves(_returned, seen) if any(map(has_twin, flatten(seen)[0])) else seen
         except ValueError:  # it contains itself
             return result

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import flatten, map_leaves, open_container
+from gradrules.core.containers import flatten, holds_live, map_leaves, open_container
 from gradrules.core.levels import Box, decide, holds_tracked
 from gradrules.core.operation import find_operation
 from gradrules.core.ownership import has_users_code, is_users
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
 from gradrules.dispatch.wrappers import Wrapper
@@ -145,7 +146,9 @@ def _call_ruled(outside: Outside, f: Any, resolved: Function, /, *args: Any, **k
     """A replay passes the same objects again. A container of data is taken apart, a log is not."""
     for value in (f, *args, *kwargs.values()):
         leaves = flatten(value)[0] if open_container(value) else None
-        if leaves is None or any(isinstance(leaf, (np.ndarray, float, Box)) for leaf in leaves):
+        if _opens_objects(value):
+            unseen.hand_over(outside, [value], deep=True)
+        elif leaves is None or any(isinstance(leaf, (np.ndarray, float, Box)) for leaf in leaves):
             unseen.hand_over(outside, [value], deep=False)
         elif (read := outside.known.get(id(value))) is not None:
             read.is_opened, read.is_pinned = True, read.follows
@@ -178,7 +181,14 @@ def _call_ours(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kw
     for value in (*args, *kwargs.values()):
         if open_container(value) is not None:
             reading.handed(value)
+        if f is stop_gradient and _opens_objects(value):
+            reading.handed(value, deep=True)
     return resolved(*args, **kwargs)
+
+
+def _opens_objects(value: object) -> bool:
+    """Whether passing a value on will read attributes that are not fields of a dataclass."""
+    return holds_live(value) and flatten(value)[1].has_objects()
 
 
 def _call_library(

@@ -17,10 +17,11 @@ import numpy as np
 
 from gradrules.arrays.views import bind_view, write
 from gradrules.core import builtin
-from gradrules.core.containers import flatten
+from gradrules.core.containers import flatten, holds
+from gradrules.core.forms import form_of, is_sparse
 from gradrules.core.levels import Box, Trace, concrete, top_trace
 from gradrules.core.operands import dtype_of
-from gradrules.core.operation import find_operation, operation
+from gradrules.core.operation import operation
 from gradrules.core.reachable import Reachable
 from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import Scatter
@@ -217,10 +218,6 @@ def is_subclassed(value: object) -> bool:
     return type(value) is not np.ndarray and issubclass(type(value), np.ndarray)
 
 
-def is_sparse(value: object) -> bool:
-    return str(type(value).__module__).startswith("scipy.sparse")
-
-
 def twin_or_self(value: Any) -> Any:
     """What stands for a value now: itself, unless it is an array that has a twin.
 
@@ -231,7 +228,7 @@ def twin_or_self(value: Any) -> Any:
     if type(value) is np.ndarray or type(value) is TrackedArray:
         return twin_of(value)
     if is_sparse(value) and type(twin_or_self(getattr(value, "data", None))) is TrackedArray:
-        find_operation(type(value))  # loads its rules
+        form_of(type(value))  # loads its rules
         return with_twin_inside(value)
     return value
 
@@ -244,12 +241,16 @@ def with_twin_inside(value: object) -> Any:
     )
 
 
-def twins_inside(value: object) -> Any:
+def holds_twin(value: object) -> bool:
+    return not is_sparse(value) and holds(value, lambda leaf: twin_or_self(leaf) is not leaf)
+
+
+def twins_inside(value: object, in_objects: bool = False) -> Any:
     """`twin_or_self` for each leaf. A container in which nothing changes keeps its identity."""
     if not twins:
         return value
     try:
-        leaves, structure = flatten(value)
+        leaves, structure = flatten(value, holds_twin if in_objects else lambda _: False)
     except ValueError:  # it contains itself
         return value
     seen = [twin_or_self(leaf) for leaf in leaves]

@@ -35,7 +35,7 @@ def for_rule(value: object) -> Any:
         return value
     if has_twin(value):
         return plain_result(value)
-    return twins_inside(value)
+    return twins_inside(value, in_objects=True)
 
 
 def plain_result(value: Any) -> object:

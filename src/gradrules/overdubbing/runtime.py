@@ -13,6 +13,7 @@ import numpy as np
 from gradrules.arrays import views
 from gradrules.arrays.labelled import has_labels
 from gradrules.core.containers import map_leaves
+from gradrules.core.forms import is_sparse
 from gradrules.core.levels import (
     concrete,
     decide,
@@ -38,7 +39,6 @@ from gradrules.overdubbing.numpy_calls import converted
 from gradrules.overdubbing.operators import ARRAYS, Augmented
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.promotion import (
-    is_sparse,
     is_subclassed,
     reshape_in_place,
     twin_or_self,

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import flatten, map_data
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operands import unbox_objects
 from gradrules.core.values import Function
@@ -95,6 +95,7 @@ class TracedCall:
         asked = purpose or ForReplay("ignore", set())
         with Tracer(checks=purpose is not None) as tracer:
             tracer.is_unsteady = asked.is_unsteady
+            tracer.keeps_objects = not rewritten
             promoted = asked.promoted if boxes else None
             outside = self.outside = Outside(
                 tracer, asked.changes == "follow", asked.earlier, promoted
@@ -111,8 +112,9 @@ class TracedCall:
                 run_as_it_is(outside, self._function, flatten(traced)[0])
             function = follower(self._function, outside) if rewritten else self._function
             result = function(*traced[0], **traced[1])
+            result = outside.read_through(result)
             outputs = outside.finish(result, follower.as_seen)
-            self.result = result = map_leaves(unbox_objects, result)
+            self.result = result = map_data(unbox_objects, result)
             outside.effects += self._containers.effects(
                 lambda value: outside.template(value, outputs, follower.as_seen)
             )
@@ -140,7 +142,7 @@ class TracedCall:
 
     def _finish_effects(self) -> None:
         """Some went to copies."""
-        self.result = map_leaves(plain_copy, self.result)
+        self.result = map_data(plain_copy, self.result)
         if self._purpose is not None:
             self._containers.restore()
             holders, results = [r.value for r in self.outside.holders], self._outputs

@@ -114,7 +114,8 @@ def _outputs(step: Step, result: object) -> list[Any]:
         if step.outputs and type(result) in (float, complex, int, bool):
             result = step.outputs[0].dtype.type(result)
         return [result] if step.outputs else []
-    leaves, structure = flatten(result)
-    plain = step.result(structure.build(map(concrete, leaves)))
+    if (leaves := step.result.structure.leaves_of(result)) is None:
+        raise GuardMiss
+    plain = step.result(step.result.structure.shell(map(concrete, leaves)))
     found = [x for x, ref in zip(leaves, step.result.leaves, strict=True) if type(ref) is Var]
     return [y if x is concrete(x) else x for x, y in zip(found, plain, strict=True)]

@@ -13,14 +13,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradrules.core.containers import COMMON_LEAVES, Structure, flatten
+from gradrules.core.containers import COMMON_LEAVES, Blank, Structure, flatten
 from gradrules.core.operands import dtype_of
 from gradrules.core.snapshots import identical
 from gradrules.core.values import Handle, Plain
 from gradrules.errors import ArgumentError, name_of
 
 
-class Var:
+class Var(Blank):
     """A value that is known only at replay."""
 
     __slots__ = ("dtype", "is_array", "shape", "weak")
@@ -82,11 +82,10 @@ class Result:
 
     def __call__(self, result: object) -> list[Any]:
         """The values of the Vars."""
-        leaves, structure = flatten(result)
+        if (leaves := self.structure.leaves_of(result)) is None:
+            raise GuardMiss
         if not self.checked:
             return [leaf for leaf, ref in zip(leaves, self.leaves, strict=True) if type(ref) is Var]
-        if structure != self.structure:
-            raise GuardMiss
         values = []
         for leaf, ref in zip(leaves, self.leaves, strict=True):
             if type(ref) is not Var:
@@ -230,7 +229,7 @@ class Block:
     __repr__ = __str__
 
 
-class _Name(str):
+class _Name(str, Blank):
     __repr__ = str.__str__
 
 

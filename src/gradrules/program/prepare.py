@@ -14,8 +14,9 @@ import numpy as np
 
 from gradrules.arrays.scratch import Scratch, is_scratch, scratch_copy
 from gradrules.arrays.views import read_only
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.float_errors import raising
+from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Trace, live_traces, this_thread, top_trace
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_number
@@ -128,16 +129,16 @@ class Prepared(Transformed, Generic[P, R]):
             break
         else:
             result = self._miss(key, args, kwargs, variants)
-        if debugging and is_debugging() and fault_in(flatten(result)[0]):
+        if debugging and is_debugging() and fault_in(flatten_data(result)[0]):
             self._debug(result, args, kwargs)
         return result
 
     def _debug(self, replayed: object, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """A replay keeps no lines. An eager call finds the source, if it has the same fault."""
-        eager = flatten(self._uncompiled(args, kwargs))[0]
+        eager = flatten_data(self._uncompiled(args, kwargs))[0]
         if fault_in(eager) is None:
             raise NonFiniteError(
-                f"the replay of {name_of(self._function)} is {fault_in(flatten(replayed)[0])} "
+                f"the replay of {name_of(self._function)} is {fault_in(flatten_data(replayed)[0])} "
                 "where its eager call is finite. Something that it read has changed since it was "
                 "traced (call .reset()), or one of its passes is wrong."
             )
@@ -192,7 +193,7 @@ class Prepared(Transformed, Generic[P, R]):
             if is_debugging():  # the check for NaN may have hidden one that only the replay has
                 with contextlib.suppress(GuardMiss):
                     replayed = variant.without_checks()(*inputs, *call.read_inputs)
-                    if fault_in(flatten(replayed)[0]):
+                    if fault_in(flatten_data(replayed)[0]):
                         self._debug(replayed, args, kwargs)
             return call.result
 
@@ -277,8 +278,8 @@ class Prepared(Transformed, Generic[P, R]):
 
         Where `out` has None or a number, the returned container has that part of the result.
         """
-        results, structure = flatten(self(*args, **kwargs))
-        buffers, given = flatten(out)
+        results, structure = flatten_data(self(*args, **kwargs), _is_dense)
+        buffers, given = flatten_data(out, _is_dense)
         if given != structure:
             raise ArgumentError(
                 "`out` must be a container like the result, with the parts "
@@ -304,6 +305,10 @@ class Prepared(Transformed, Generic[P, R]):
         if all(isinstance(buffer, np.ndarray) for buffer in buffers):
             return out
         return structure.build(b if isinstance(b, np.ndarray) else r for b, r, _ in targets)
+
+
+def _is_dense(value: object) -> bool:
+    return not is_sparse(value)
 
 
 def _enclosing_trace(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace | None:

@@ -12,6 +12,7 @@ from gradrules.core.containers import COMMON_LEAVES, flatten, map_leaves
 from gradrules.core.layout import copy_in_layout
 from gradrules.core.levels import Box, Fence, concrete, decide
 from gradrules.core.operands import unbox_objects
+from gradrules.core.registering import Static
 from gradrules.errors import ArgumentError
 from gradrules.program.ir import axis_order
 from gradrules.program.outside.contents import is_followed_argument
@@ -59,6 +60,12 @@ def _read_argument(
     leaves, structure = flatten(argument)
     if type(argument) not in COMMON_LEAVES:
         key.append(structure)
+        objects += [
+            x
+            for node in structure.nodes()
+            if type(node.static) is Static
+            for x in node.static.objects()
+        ]
     for leaf in leaves:
         value = _input_of(leaf)
         if value is not None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from gradrules.arrays.views import read_only, write_plain
 from gradrules.arrays.writes import with_added, with_set
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import Structure, flatten, flatten_data, map_leaves
 from gradrules.core.float_errors import Raising, raising
 from gradrules.core.levels import ENDED, Box, Recorder, concrete, decide
 from gradrules.core.operands import is_inexact, unbox_objects
@@ -50,6 +50,8 @@ class Listener(Protocol):
     """Extension point for `outside`, which notes what the traced function reads."""
 
     def note_rule(self, function: object, arguments: Iterable[object]) -> None: ...
+    def read_through(self, value: object) -> Any: ...
+    def is_older(self, value: object) -> bool: ...
     def drawing_for_itself(self) -> AbstractContextManager[None]: ...
 
 
@@ -63,6 +65,7 @@ class Tracer(Recorder):
         self.consulted: dict[Operation, int] = {}  # with the version that was first seen
         self.layout_matters = False
         self.catches_errors = False
+        self.keeps_objects = False  # in the results of calls, for code that cannot take boxes there
         self._first_frame: FrameType | None = outside_frame()  # the search for a `try` ends here
         self._guards: dict[Var, Step] = {}
         self.plain_error: Exception | None = None  # the last that plain values gave
@@ -74,18 +77,18 @@ class Tracer(Recorder):
         return box(value, self, self.inputs[-1])
 
     def check_result(self, result: object) -> None:
-        leaves, structure = flatten(result)
+        leaves, structure = flatten_data(result)
         for leaf, path in zip(leaves, structure.paths("the result"), strict=True):
             if not isinstance(leaf, _RESULTS):
                 raise ArgumentError(
                     f"{path} of a prepared function is a {type(leaf).__name__}, which a replay "
                     "cannot build anew. Return numbers, arrays and strings, in tuples, lists, "
-                    "dicts or dataclasses."
+                    "dicts or dataclasses, or call gr.register_container for its class."
                 )
 
     def finish(self, result: object) -> Block:
         self.check_result(result)
-        leaves, structure = flatten(result)
+        leaves, structure = flatten_data(result)
         outputs = [self._reference(unbox_objects(leaf)) for leaf in leaves]
         self._first_frame = None
         steps = [step for step in self.steps if step.op is not guard or step.keep]
@@ -96,6 +99,9 @@ class Tracer(Recorder):
 
     def note_layout(self) -> None:
         self.layout_matters = True
+
+    def read_through(self, value: object) -> Any:
+        return value if self.outside is None else self.outside.read_through(value)
 
     def note_code(self, function: object, arguments: Iterable[object]) -> None:
         if self.outside is not None:
@@ -304,7 +310,16 @@ class Tracer(Recorder):
             map_leaves(decide, tuple(everything))  # the function may catch it, and go another way
             raise
         step.keep |= self._may_be_caught()
-        return self._record(step, map_leaves(_own, result), checked=True)
+        leaves, structure = flatten_data(result, lambda value: self._is_new(value, everything))
+        return self._record_leaves(step, list(map(_own, leaves)), structure, checked=True)
+
+    def _is_new(self, value: object, arguments: Sequence[object]) -> bool:
+        """Whether an object in a result is data. A cache or a solver must stay the one it is."""
+        if self.keeps_objects or any(value is leaf for leaf in flatten(arguments)[0]):
+            return False
+        if self.outside is not None and self.outside.is_older(value):
+            return False
+        return all(isinstance(leaf, _RESULTS) for leaf in flatten_data(value)[0])
 
     def _record(self, step: Step, result: Any, checked: bool) -> object:
         kind = type(result)
@@ -313,7 +328,11 @@ class Tracer(Recorder):
             step.outputs = (var,)
             self._add(step)
             return (TrackedArray if kind is np.ndarray else TrackedScalar)(result, self, var)
-        leaves, structure = flatten(result)
+        return self._record_leaves(step, *flatten(result), checked)
+
+    def _record_leaves(
+        self, step: Step, leaves: list[Any], structure: Structure, checked: bool
+    ) -> object:
         refs = tuple(Var.of(leaf) if is_traceable(leaf) else leaf for leaf in leaves)
         step.outputs = [ref for ref in refs if type(ref) is Var]
         step.result = Result(structure, refs, checked)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradrules.core.containers import LEAF, Structure, flatten
+from gradrules.core.containers import LEAF, Structure
 from gradrules.core.operands import as_array
 from gradrules.core.values import Function
-from gradrules.custom.both_modes import TrackedFlags
+from gradrules.custom.both_modes import Marks, TrackedFlags
 from gradrules.errors import SignatureError
 
 
@@ -23,26 +23,32 @@ class Layout:
 
     def tangents(self, parts: Sequence[Any]) -> tuple[Any, ...]:
         """What a pullback returns, from a tangent for each tracked leaf."""
-        return self.join(parts, [None] * len(self.tracked))
+        remaining = iter(parts)
+        leaves = (next(remaining) if flag else None for flag in self.tracked)
+        return tuple(structure.shell(leaves) for structure in self.structures)
 
     def moving(self, tangents: Sequence[Any]) -> list[Any]:
         """The tracked leaves' parts of what a pushforward is given."""
-        leaves = [
-            leaf
-            for tangent, structure in zip(tangents, self.structures, strict=True)
-            for leaf in ([tangent] if structure is LEAF else flatten(tangent)[0])
-        ]
+        pairs = zip(tangents, self.structures, strict=True)
+        leaves = [leaf for pair in pairs for leaf in _leaves_like(*pair)]
         return [leaf for leaf, flag in zip(leaves, self.tracked, strict=True) if flag]
+
+
+def _leaves_like(value: object, structure: Structure) -> list[Any]:
+    if structure is LEAF or (parts := structure.parts_of(value)) is None:
+        return [value] * structure.size()
+    pairs = zip(parts, structure.children, strict=True)
+    return [leaf for pair in pairs for leaf in _leaves_like(*pair)]
 
 
 def split(call: Sequence[Any], flags: TrackedFlags) -> tuple[Layout, list[Any], list[Any]]:
     """The layout of a call, its tracked leaves, and the rest."""
     layout, moving, fixed = Layout([], []), [], []
-    for argument, marks in zip(call, flags, strict=True):
-        leaves, structure = flatten(argument) if any(marks) else ([argument], LEAF)
-        layout.structures.append(structure)
-        for leaf, flag in zip(leaves, marks if any(marks) else [False], strict=True):
-            layout.tracked.append(flag)
+    for argument, given in zip(call, flags, strict=True):
+        marks = given if any(given) else Marks(LEAF, [False])
+        layout.structures.append(marks.structure)
+        layout.tracked += marks
+        for leaf, flag in zip(_leaves_like(argument, marks.structure), marks, strict=True):
             if flag:
                 moving.append(as_array(leaf))
             else:

@@ -39,7 +39,7 @@ class DifferenceRule(ReadyMade):
             return as_output(f(*args, **kwargs), f)
 
         outputs = evaluate(point)
-        outputs = Leaves(*flatten(outputs.replaced([y.copy() for y in outputs.values])))
+        outputs = Leaves.of(outputs.replaced([y.copy() for y in outputs.values]))
         value, specs = outputs.replaced(outputs.values), outputs.specs
         centre = as_vector(outputs.values, specs)
         # The step must suit the least precise of the results.

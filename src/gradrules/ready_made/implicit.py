@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import flatten_data, map_data
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.snapshots import identical, own_copy
@@ -49,7 +49,7 @@ def multiplier(
     tracked values through `solution` and `args`, not from a closure.
     """
     system = System(residual, solution)
-    unknowns = Leaves(*flatten(solution))
+    unknowns = Leaves.of(solution)
     g = unknowns.tangent(unknowns.read_tangent(cotangent, "the cotangent"))
     parts = _solve(_negated(_floats(g)), unknowns.values, args, kwargs, system, True)
     return as_output(residual(solution, *args, **kwargs), residual).like(parts)
@@ -60,7 +60,7 @@ class System:
 
     def __init__(self, residual: Callable[..., Any], solution: object) -> None:
         self.residual = residual
-        self.form = Leaves(*flatten(map_leaves(concrete, solution)))
+        self.form = Leaves.of(map_data(concrete, solution))
         self._latest: Any = None
 
     def equations(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Parts:
@@ -69,13 +69,13 @@ class System:
 
     def jacobian(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Jacobian:
         """Shared by the many solves of a Jacobian or a Hessian."""
-        leaves, latest = flatten((root, args, kwargs))[0], self._latest
+        leaves, latest = flatten_data((root, args, kwargs))[0], self._latest
         if (
             latest is None
             or len(leaves) != len(latest[0])
             or not all(map(_same, leaves, latest[0]))
         ):
-            root, args, kwargs = point = map_leaves(own_copy, (root, args, kwargs))
+            root, args, kwargs = point = map_data(own_copy, (root, args, kwargs))
             found = Jacobian(
                 lambda u: self.equations(u, args, kwargs), root, name_of(self.residual)
             )
@@ -83,7 +83,7 @@ class System:
             given = [p for p in _floats((args, kwargs)) if not any(_same(p, x) for x in root)]
             sizes = [np.max(np.abs(p), initial=0) for p in given]
             found.check_root(min(1.0, max(sizes, default=0)) or 1.0)
-            latest = self._latest = flatten(point)[0], found
+            latest = self._latest = flatten_data(point)[0], found
         return latest[1]  # type: ignore[no-any-return]
 
 
@@ -95,7 +95,7 @@ def _same(a: object, b: object) -> bool:
 
 
 def _floats(value: object) -> Parts:
-    return [as_array(leaf) for leaf in flatten(value)[0] if is_inexact(leaf)]
+    return [as_array(leaf) for leaf in flatten_data(value)[0] if is_inexact(leaf)]
 
 
 def _negated(parts: Parts) -> Parts:
@@ -115,7 +115,7 @@ class ImplicitRule(ReadyMade):
                 f"the fields of this {name_of(f)} are tracked, but the residual of implicit_rule "
                 "does not receive them. Pass them as positional arguments."
             )
-        solution = map_leaves(own_copy, f(*args, **kwargs))
+        solution = map_data(own_copy, f(*args, **kwargs))
         system, root = System(self.residual, solution), _floats(solution)
         layout, parameters, fixed = split(call, flags)
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import LEAF, map_data, map_leaves
 from gradrules.core.levels import concrete
 from gradrules.core.values import Array, Function, Plain
-from gradrules.custom.both_modes import ReadyMade, TrackedFlags
+from gradrules.custom.both_modes import Marks, ReadyMade, TrackedFlags
 from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
-from gradrules.operators.arguments import Leaves
+from gradrules.operators.arguments import Leaves, fresh
 from gradrules.ready_made.base import check_callable
 
 
@@ -32,7 +32,7 @@ class LinearRule(ReadyMade):
         self.adjoint, self.__name__ = adjoint, f"linear_rule({name_of(adjoint)})"
 
     def presumed(self, args: Sequence[Any]) -> TrackedFlags:
-        return [[False], [True], *[[False]] * (len(args) - 1)]
+        return [Marks(LEAF, [position == 1]) for position in range(len(args) + 1)]
 
     def linearize(
         self, forward: bool, flags: TrackedFlags, call: Sequence[Any], kwargs: dict[str, Any]
@@ -59,9 +59,9 @@ def _check_odd(
 ) -> None:
     """Forward mode applies `f` itself to the tangent, so an added constant would get into it."""
     x, value, rest, kwargs = map_leaves(concrete, (x, value, tuple(rest), kwargs))
-    inputs = Leaves(*flatten(x))
+    inputs = Leaves.of(x)
     opposite = call_plain(f, (inputs.replaced([-v for v in inputs.values]), *rest), kwargs)
-    for a, b in zip(Leaves(*flatten(value)).values, Leaves(*flatten(opposite)).values, strict=True):
+    for a, b in zip(Leaves.of(value).values, Leaves.of(opposite).values, strict=True):
         if np.max(np.abs(a + b), initial=0) > 1e-4 * np.max(np.abs(a), initial=0):
             raise NoRuleError(
                 f"{name_of(f)} is not linear in its first argument: f(-x) is not -f(x). Add any "
@@ -74,7 +74,7 @@ class _Map:
 
     def __init__(self, function: Function, adjoint: Any, source: Any, target: Any) -> None:
         self.function, self.adjoint = function, adjoint
-        self.source, self.target = (map_leaves(concrete, end) for end in (source, target))
+        self.source, self.target = (map_data(concrete, end) for end in (source, target))
 
 
 def _apply_adjoint(g: Plain, linear: _Map, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -85,8 +85,8 @@ def _apply_adjoint(g: Plain, linear: _Map, rest: Sequence[Any], kwargs: dict[str
 @grad_from_rule(rule=LinearRule(_apply_adjoint))
 def _apply(v: Any, linear: _Map, rest: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A primitive that is linear in turn, which gives every order."""
-    source, target = Leaves(*flatten(linear.source)), Leaves(*flatten(linear.target))
-    parts = flatten(source.tangent(source.read_tangent(v, "the tangent")))[0]
-    given = source.replaced([parts[i] for i in source.positions])
+    source, target = Leaves.of(linear.source), Leaves.of(linear.target)
+    parts = source.read_tangent(v, "the tangent")
+    given = source.replaced(list(map(fresh, parts, source.values)))
     result = linear.function(given, *rest, **kwargs)
     return target.tangent(target.read_tangent(result, f"the result of {name_of(linear.function)}"))

@@ -8,6 +8,7 @@ from types import MethodDescriptorType
 import numpy as np
 
 from gradrules.core.builtin import describe, optional
+from gradrules.core.forms import sparse_loaders
 from gradrules.core.operation import registered, set_rule_loader
 from gradrules.dispatch.unwrapping import underlying
 from gradrules.rules import math
@@ -118,3 +119,4 @@ def _ask_layouts(subpackage: str) -> None:
 
 
 set_rule_loader(_load_for)
+sparse_loaders.append(functools.partial(_load_scipy, "sparse"))

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import assign, is_view_of, was_written
-from gradrules.core.containers import map_leaves
+from gradrules.core.containers import map_data, map_leaves
 from gradrules.core.levels import Box, decide
 from gradrules.core.linear_maps import Elementwise, UserCall
 from gradrules.core.memory import room
@@ -221,7 +221,7 @@ class Dependence(Watchful):
     def _dense(self, value: object, tracked: list[Any]) -> object:
         """Each element of the value depends on every element of the arguments."""
         everything = self.sets.along(np.concatenate([n.ravel() for n in tracked]), [0])[0]
-        return map_leaves(
+        return map_data(
             lambda y: box(y, self, np.full(y.shape, everything)) if is_inexact(y) else y, value
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import assign, is_view_of, was_written
-from gradrules.core.containers import flatten
+from gradrules.core.containers import flatten, flatten_data
 from gradrules.core.levels import Box, concrete, unrecorded
 from gradrules.core.linear_maps import CorePullback, Derivative, UserCall
 from gradrules.core.operands import as_array, is_inexact, is_number
@@ -121,7 +121,7 @@ class Dual(Kinked):
         self, value: object, derivative: Derivative, tangents: list[Any], copy: bool
     ) -> object:
         """With `copy`, an argument's tangent is being changed in place, and must not be shared."""
-        leaves, structure = flatten(value)
+        leaves, structure = flatten_data(value)
         results: Sequence[Any] = [None] * len(leaves)
         if undefined := [t for t in tangents if type(t) is Undefined]:
             results = undefined[:1] * len(leaves)
@@ -284,7 +284,7 @@ class _Transposed(Derivative):
         if traits.linear and all(is_inexact(arg) or not is_number(arg) for arg in args):
             zeros = [Spec.of(arg).zeros() if is_number(arg) else arg for arg in args]
             return [applied([z if t is None else t for z, t in zip(zeros, tangents, strict=True)])]
-        outputs = flatten(self.value)[0]
+        outputs = flatten_data(self.value)[0]
         point = [Spec.of(y).zeros() if is_inexact(y) else None for y in outputs]
         try:
             return self._through_pullback(point, tangents)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import assign, was_written
-from gradrules.core.containers import flatten
+from gradrules.core.containers import flatten_data
 from gradrules.core.float_errors import silenced
 from gradrules.core.levels import Box, concrete, recording_trace
 from gradrules.core.linear_maps import Derivative, UserCall
@@ -225,7 +225,7 @@ class Tape(Kinked):
         elif is_inexact(value):
             result = box(value, self, entry := Node(value, derivative, parents))
         else:
-            leaves, structure = flatten(value)
+            leaves, structure = flatten_data(value)
             outputs = [Node(leaf) if is_inexact(leaf) else None for leaf in leaves]
             for i, output in enumerate(outputs):
                 if output is not None:

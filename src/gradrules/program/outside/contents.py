@@ -28,7 +28,8 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from gradrules.arrays.labelled import Labelled, Labels, has_labels
-from gradrules.core.operation import find_operation
+from gradrules.core.containers import flatten
+from gradrules.core.forms import is_sparse
 from gradrules.core.ownership import is_users, is_users_module
 from gradrules.core.reachable import ATOMS, MISSING, instance_dict, load, slots_of
 from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
@@ -42,7 +43,6 @@ _BAGS = (set, deque, bytearray, array.array)
 _COMPILED = (WrapperDescriptorType, MethodDescriptorType, GetSetDescriptorType)
 _OF_EVERY_CLASS = ("__dict__", "__weakref__", "__getattr__", "__setattr__", "__delattr__")
 _GENERATED = ("__init__", "__new__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__")
-_SPARSE_PARTS = {"csr": ("indices", "indptr"), "csc": ("indices", "indptr"), "coo": ("row", "col")}
 
 
 def is_atom(value: object) -> bool:
@@ -53,7 +53,8 @@ def is_atom(value: object) -> bool:
 
 def is_container(value: object) -> bool:
     """Whether its items can be read one by one."""
-    return issubclass(type(value), (list, tuple, dict, MappingProxyType, type(os.environ)))
+    kinds = list, tuple, dict, MappingProxyType, type(os.environ)
+    return issubclass(type(value), kinds) and not is_sparse(value)  # the format dok is a dict
 
 
 def items_of(container: Any) -> list[object] | tuple[object, ...] | dict[object, object]:
@@ -122,10 +123,6 @@ def is_generator(value: object) -> bool:
 def is_iterator(value: object) -> bool:
     """A file is more often written to."""
     return issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
-
-
-def is_sparse(value: object) -> bool:
-    return str(type(value).__module__).startswith("scipy.sparse") and hasattr(value, "tocoo")
 
 
 def is_table(value: object) -> TypeGuard[Any]:
@@ -208,7 +205,7 @@ def same(value: Any, kept: Any) -> bool:
             and same_items(value.attrs, kept.attrs)
         )
     if is_sparse(value):
-        return value.shape == kept.shape and all(map(same, _entries(value), _entries(kept)))
+        return value.shape == kept.shape and all(map(same, _stored(value), _stored(kept)))
     if kind in (MethodType, BuiltinFunctionType) or _is_hashed_by_value(kind):
         return (value == kept) is True
     return False
@@ -230,9 +227,12 @@ def comparison(value: object) -> Any:
     return same_items if is_container(value) or is_bag(value) else same
 
 
-def _entries(matrix: Any) -> list[Plain]:
-    matrix = matrix if matrix.format in _SPARSE_PARTS else matrix.tocoo()
-    return [getattr(matrix, name) for name in ("data", *_SPARSE_PARTS[matrix.format])]
+def _stored(matrix: Any) -> list[Plain]:
+    """A sparse matrix's own arrays, which each replay may compare. The entries come first."""
+    if matrix.format in ("csr", "csc"):
+        return [matrix.data, matrix.indices, matrix.indptr]
+    matrix = matrix.tocoo()
+    return [matrix.data, *matrix.coords]
 
 
 def _same_labels(value: Any, kept: Any) -> bool:
@@ -246,7 +246,7 @@ def numbers_of(value: Any) -> Any:
     if kind in FLOATS:
         return value
     if is_sparse(value):
-        value = value.data if value.format in _SPARSE_PARTS and value.ndim == 2 else None
+        value = value.data if value.format in ("csr", "csc", "coo") and value.ndim == 2 else None
     elif has_labels(value) and value.ndim == 1 and isinstance(value.dtype, np.dtype):
         value = value.to_numpy() if value.dtype.kind == "f" else None
     is_fit = type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative
@@ -260,7 +260,7 @@ def numbers_like(value: Any, kept: Any) -> Plain | None:
     if (value.shape, found.dtype) != (kept.shape, kept.dtype):
         return None
     if is_sparse(value):
-        return found if all(map(same, _entries(value)[1:], _entries(kept)[1:])) else None
+        return found if all(map(same, _stored(value)[1:], _stored(kept)[1:])) else None
     return found if _same_labels(value, kept) else None
 
 
@@ -269,12 +269,5 @@ def with_numbers(value: object, numbers: Array) -> object:
     if has_labels(value):
         return Labelled(numbers, Labels.of(value))
     if is_sparse(value):
-        find_operation(type(value))  # loads its rules
-        return with_entries(value, numbers)
+        return flatten(value, opens=is_sparse)[1].build([numbers])
     return numbers
-
-
-@functools.singledispatch
-def with_entries(matrix: object, entries: Array) -> object:
-    """Extension point for `rules`: a sparse matrix's tracked form."""
-    raise NotImplementedError

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Box
 from gradrules.core.ownership import has_users_code, is_users
 from gradrules.core.reachable import MISSING, instance_dict, load, slots_of
@@ -31,6 +32,7 @@ from gradrules.program.outside.reads import (
     item,
     itself,
     keys,
+    outline,
     override,
 )
 from gradrules.program.tracer import Tracer
@@ -123,7 +125,7 @@ class Reader:
             self._show_earlier(read, old)
         if parent is not None:
             parent.raise_care(care)
-        if contents.is_atom(read.value) or read.value is MISSING or place.loader is keys:
+        if contents.is_atom(read.value) or read.value is MISSING or place.loader in (keys, outline):
             read.is_fixed = not (seen and follows and self._make_input(read))
         elif (first := self.known.get(id(read.value))) is not None:
             self._join(read, first)
@@ -370,7 +372,7 @@ def _is_costly(holder: object, place: Place) -> bool:
 
 
 def _is_bulky(value: Any) -> bool:
-    return (contents.is_sparse(value) or type(value) is np.ndarray) and value.size > _BULKY
+    return (is_sparse(value) or type(value) is np.ndarray) and value.size > _BULKY
 
 
 def _is_filled(value: object) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import CellType, MemberDescriptorType
 from typing import Any, NamedTuple
 
+from gradrules.core.containers import open_level
 from gradrules.core.reachable import MISSING, instance_dict
 from gradrules.errors import Site
 from gradrules.program.outside import contents
@@ -59,6 +60,17 @@ def keys(holder: Any, _: None) -> object:
     return tuple(dict.keys(holder) if isinstance(holder, dict) else holder.keys())
 
 
+def part(holder: object, position: int) -> object:
+    """Of an object or a registered container, which no one attribute need hold."""
+    parts = (open_level(holder) or (None, []))[1]
+    return parts[position] if position < len(parts) else MISSING
+
+
+def outline(holder: object, _: None) -> object:
+    """Of the same: all but its parts."""
+    return (opened := open_level(holder)) and (opened[0], len(opened[1]))
+
+
 def itself(holder: object, _: None) -> object:
     return holder
 
@@ -72,6 +84,8 @@ _KINDS: dict[Loader, int] = {
     keys: 2,
     itself: 3,
     override: 4,
+    part: 5,
+    outline: 6,
 }  # a dict's variables are its items
 
 

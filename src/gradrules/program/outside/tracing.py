@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.labelled import has_labels
 from gradrules.arrays.views import was_written
 from gradrules.core.containers import LEAF, flatten, open_container
 from gradrules.core.levels import Box, concrete, recording_trace
@@ -17,7 +18,7 @@ from gradrules.core.values import Function, Plain
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.errors import Site, user_site
 from gradrules.program.ir import Var, is_traceable
-from gradrules.program.outside import contents, unseen
+from gradrules.program.outside import contents, opening, unseen
 from gradrules.program.outside.draws import (
     Draw,
     global_generators,
@@ -145,6 +146,12 @@ class Outside(Reader):
     def note_rule(self, function: object, arguments: Iterable[object]) -> None:
         unseen.run_as_it_is(self, function, arguments, is_rule=True)
 
+    def read_through(self, value: object) -> Any:
+        return opening.read_through(self, value)
+
+    def is_older(self, value: object) -> bool:
+        return id(value) in self.known
+
     def assignment(self, place: Place, parent: Read | None) -> Assignment | None:
         """Hear that the function may store to a place. None if that is its own."""
         if (found := self.assignments.get(place.identity)) is None:
@@ -204,8 +211,8 @@ class Outside(Reader):
                 self.fix(read, deep=False)
             if isinstance(read.value, np.ndarray) and as_seen(read.value) is not read.value:
                 self.filled.add(read)
-            if read.is_input and not isinstance(read.shown, Box) and _is_inside(read.shown, result):
-                raise CopiesDiverged  # a column or a sparse matrix is returned as it is
+            if read.is_input and has_labels(read.value) and _is_inside(read.shown, result):
+                raise CopiesDiverged  # a column is returned as it is
         unseen.hand_over(self, [], deep=True)
         self._fill_arrays(outputs)
         self._finish_draws()

@@ -9,10 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gradrules.core.containers import Structure, flatten, open_container
+from gradrules.core.containers import Blank, Structure, flatten, open_container
+from gradrules.core.forms import DICTS, SEQUENCES, form_of
 from gradrules.core.levels import Box, concrete
 from gradrules.core.reachable import MISSING, store
+from gradrules.core.registering import Registered
 from gradrules.errors import ArgumentError
+from gradrules.program.outside.contents import attributes_of
 from gradrules.program.outside.reads import Loader, Place, Read, attribute, item
 
 # The further results of a program, by id and with their positions. One that is stored twice is one.
@@ -50,7 +53,7 @@ def put(place: Place, value: object) -> None:
             del holder[key]
 
 
-class Held:
+class Held(Blank):
     """In a template, an outside object: it is stored as itself, and not as a copy."""
 
     def __init__(self, position: int) -> None:
@@ -169,9 +172,11 @@ class ArgumentContainers:
 
 
 def _loader(container: object) -> Loader:
-    return item if isinstance(container, (list, dict)) else attribute
+    return item if form_of(type(container)) in (SEQUENCES, DICTS) else attribute
 
 
 def _parts(container: object) -> dict[object, object]:
+    if type(form_of(type(container))) is Registered:
+        return {**attributes_of(container)}
     names, parts = open_container(container) or (None, ())
     return dict(enumerate(parts) if names is None else zip(names, parts, strict=True))

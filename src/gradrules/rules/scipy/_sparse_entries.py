@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,36 @@ from gradrules.core.tangents import Thunk, conjugate
 class Places:
     """Where the entries are. Entries in one place add up."""
 
-    def __init__(self, row: Any, col: Any, shape: Any) -> None:
+    def __init__(self, row: Any, col: Any, shape: Any, block: tuple[int, int] = (1, 1)) -> None:
         self.row, self.col = np.array(row, np.intp), np.array(col, np.intp)
         self.shape = (int(shape[0]), int(shape[1]))
+        self.block = block  # of the format bsr
+
+    @functools.cached_property
+    def key(self) -> tuple[object, ...]:
+        return self.shape, self.block, self.row.tobytes(), self.col.tobytes()
+
+    def numbers(self) -> Any:
+        """Each place as its index in the ravelled matrix."""
+        return self.row * self.shape[1] + self.col
+
+    @functools.cached_property
+    def _is_sorted(self) -> bool:
+        return bool(np.all(np.diff(self.numbers()) > 0))
+
+    @functools.cached_property
+    def _has_duplicates(self) -> bool:
+        return not self._is_sorted and not np.diff(np.sort(self.numbers())).all()
+
+    def is_normal(self, format: str) -> bool:
+        """Whether SciPy's format stores these entries as they are, with one in each place."""
+        if format not in ("coo", "csr", "csc"):
+            return self._is_sorted
+        major = self.col if format == "csc" else self.row
+        return not self._has_duplicates and (format == "coo" or bool(np.all(np.diff(major) >= 0)))
 
     def transposed(self) -> Places:
-        return Places(self.col, self.row, self.shape[::-1])
+        return Places(self.col, self.row, self.shape[::-1], self.block[::-1])
 
     def filled(self, values: Any) -> Any:
         return sparse.coo_array((values, (self.row, self.col)), shape=self.shape, copy=True)

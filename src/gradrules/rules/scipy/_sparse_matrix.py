@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import operator
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import sparse
 
-from gradrules.core.containers import Provisional, map_leaves
+from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, decide
 from gradrules.core.operands import as_array, as_operand
 from gradrules.errors import NoRuleError
@@ -74,7 +73,7 @@ for_asarray.register(DenseMatrix, lambda matrix: matrix.A)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class TrackedSparse(_Closed, Provisional):
+class TrackedSparse(_Closed):
     _values: Any
     _at: Places
     format: str
@@ -99,12 +98,6 @@ class TrackedSparse(_Closed, Provisional):
         if name not in self.__dataclass_fields__:
             raise refusal(f"setting .{name} of a tracked matrix")
         object.__setattr__(self, name, value)
-
-    def _when_rebuilt(self) -> Any:
-        """SciPy's own object, once nothing is boxed."""
-        if type(self._values) is np.ndarray and isinstance(self._at, Places):
-            return self._scipy_class()(self._at.filled(self._values))
-        return self
 
     def _with(
         self, values: Any, at: Places | None = None, format: str | None = None
@@ -238,7 +231,7 @@ class TrackedSparse(_Closed, Provisional):
         if isinstance(other, TrackedSparse):
             if other.shape != self.shape:
                 raise refusal("multiply of sparse matrices with different shapes")
-            i, j = matches(*(m.row * at.shape[1] + m.col for m in (at, other._at)))
+            i, j = matches(at.numbers(), other._at.numbers())
             values = self._values[i] * other._values[j]
             return self._with(values, Places(at.row[i], at.col[i], at.shape))._merged()
         if not np.ndim(other):
@@ -352,14 +345,18 @@ def operand(value: Any) -> Any:
     return TrackedSparse(entries.data, at, value.format, isinstance(value, sparse.sparray))
 
 
-def with_stored(matrix: Any, data: Box) -> TrackedSparse:
+def with_stored(matrix: Any, data: Any) -> TrackedSparse:
     """A matrix with this for its `.data`."""
     if matrix.format not in ("coo", "csr", "csc"):
         raise refusal(f"writing into .data of the {matrix.format} format")
-    matrix = copy.copy(matrix)
-    matrix.data = np.zeros(data.shape)  # it may be a placeholder
-    entries = matrix.tocoo(copy=True)
-    at = Places(entries.row, entries.col, matrix.shape)
+    if matrix.format == "coo":
+        at = Places(matrix.row, matrix.col, matrix.shape)
+    else:
+        major = np.repeat(np.arange(len(matrix.indptr) - 1), np.diff(matrix.indptr))
+        minor = matrix.indices[: len(major)]
+        at = Places(*((major, minor) if matrix.format == "csr" else (minor, major)), matrix.shape)
+    if len(data) > len(at.row):  # SciPy allows spare room at the end
+        data = data[: len(at.row)]
     return TrackedSparse(data, at, matrix.format, isinstance(matrix, sparse.sparray), True)
 
 

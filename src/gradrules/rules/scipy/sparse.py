@@ -10,17 +10,16 @@ from scipy.sparse import linalg
 
 from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import decide
+from gradrules.core.levels import Box, decide
 from gradrules.core.operands import as_array
 from gradrules.overdubbing.promotion import with_twin_inside
-from gradrules.program.outside.contents import with_entries
 from gradrules.rules.scipy._sparse_entries import Places, factored_solve, sparse_solve
+from gradrules.rules.scipy._sparse_form import FORMATS
 from gradrules.rules.scipy._sparse_matrix import (
     TrackedSparse,
     as_sparse,
     operand,
     refusal,
-    with_stored,
 )
 
 
@@ -44,7 +43,10 @@ def _result(matrix: TrackedSparse, format: Any, is_array: bool, dtype: Any = Non
         matrix._values if dtype is None or dtype == matrix.dtype else matrix._values.astype(dtype)
     )
     whole = TrackedSparse(values, matrix._at, matrix.format, is_array, matrix._as_stored)
-    return whole.asformat(format)._when_rebuilt()
+    matrix = whole.asformat(format)
+    if isinstance(matrix._values, Box):
+        return matrix
+    return matrix._scipy_class()(matrix._at.filled(matrix._values))
 
 
 def _numbered(values: Any) -> Any:
@@ -89,7 +91,6 @@ def _declare_class(format: str, is_array: bool) -> None:
         return _result(matrix, format, is_array, dtype)
 
     with_twin_inside.register(cls, operand)
-    with_entries.register(cls, with_stored)
     for name in ("add", "sub", "mul", "matmul", "truediv", "pow"):
         _declare_operator(cls, name)
     for name in ("dot", "multiply"):
@@ -98,7 +99,7 @@ def _declare_class(format: str, is_array: bool) -> None:
         )
 
 
-for _format in ("coo", "csr", "csc", "dia", "lil", "dok", "bsr"):
+for _format in FORMATS:
     _declare_class(_format, True)
     _declare_class(_format, False)
 
