@@ -16,6 +16,7 @@ from gradrules.core.tangents import (
     unbroadcast,
 )
 from gradrules.decorators import grad, grad_from_rule, nondifferentiable, primitive, scalar_rule
+from gradrules.dispatch import unruled as _unruled  # noqa: F401
 from gradrules.dispatch.library import RuleLibrary, default_library
 from gradrules.errors import (
     AmbiguousRuleError,

@@ -65,6 +65,10 @@ def _users_file(module: object, path: str) -> str | None:
     return os.path.basename(path)
 
 
+def is_users_frame(frame: FrameType) -> bool:
+    return _users_file(frame.f_globals.get("__name__"), frame.f_code.co_filename) is not None
+
+
 class Site(NamedTuple):
     """A line of code. As text it is `model.py:41`."""
 

@@ -110,6 +110,8 @@ class Trace:
     fingerprints: tuple[Fingerprint, ...] = ()  # those that are being taken of a run on it
     refusals: Refusals | None = None  # those made while it ran, which may have been caught
     _refused: tuple[EscapeError, object] | None = None  # the last conversion, and who asked for it
+    # Extension point for `dispatch.unruled`, which may reword or replace the error that ends one.
+    explainer: ClassVar[Callable[[Exception, bool], GradRulesError | None] | None] = None
 
     def __init__(self) -> None:
         self.level = _next_level()
@@ -139,12 +141,20 @@ class Trace:
             refusals, self.refusals = self.refusals, None
             refusals.end(self, has_failed=error is not None)
         refused, self._refused = self._refused, None
-        is_foreign = isinstance(error, Exception) and not isinstance(error, GradRulesError)
-        if refused and is_foreign and traceback is not None:
-            while traceback.tb_next is not None:
-                traceback = traceback.tb_next
-            if refused[1] == (traceback.tb_frame.f_code, traceback.tb_lasti):
-                raise refused[0] from error
+        if not isinstance(error, Exception):
+            return
+        is_foreign = not isinstance(error, GradRulesError)
+        while traceback is not None and traceback.tb_next is not None:
+            traceback = traceback.tb_next
+        last = traceback and (traceback.tb_frame.f_code, traceback.tb_lasti)
+        conversion = refused[0] if refused and is_foreign and refused[1] == last else None
+        better = None
+        if self.differentiates and not self.transposes and Trace.explainer is not None:
+            better = Trace.explainer(error, conversion is not None)
+        if better is error:
+            return
+        if (better := better or conversion) is not None:
+            raise better from error
         if is_foreign and isinstance(error, (TypeError, AttributeError, ValueError)):
             if _NAMES_A_BOX.search(str(error)) and not self.made_object_arrays:
                 raise UnacceptedError(

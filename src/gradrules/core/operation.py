@@ -21,6 +21,7 @@ from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.layout import as_it_would_lie
 from gradrules.core.levels import Box, call_watchers, decide, holds_tracked, this_thread, top_trace
 from gradrules.core.locks import declaring
+from gradrules.core.starter import Starter
 from gradrules.core.values import Function
 from gradrules.errors import PACKAGE, NoRuleError, name_of, package_of
 
@@ -184,6 +185,9 @@ class Operation:
 
     def no_rule(self, detail: str = "") -> NoRuleError:
         name = name_of(self.function)
+        is_ufunc = hasattr(self.function, "nin")  # Numba's are no np.ufunc
+        if is_ufunc and self.composite is None and not name.startswith("np."):
+            return NoRuleError(Starter().message(name))
         target = name if name.replace(".", "").isidentifier() else "..."
         return NoRuleError(
             f"{name} has no derivative rule{detail}. Declare one with @gr.grad(of={target}), or "

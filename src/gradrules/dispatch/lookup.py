@@ -14,6 +14,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from gradrules.core.callees import is_routine
 from gradrules.core.containers import COMMON_LEAVES, flatten, map_leaves
 from gradrules.core.levels import (
     Mode,
@@ -26,6 +27,7 @@ from gradrules.core.levels import (
 from gradrules.core.locks import declaring
 from gradrules.core.operands import unbox_objects
 from gradrules.core.operation import NO_MATCH, Operation
+from gradrules.core.starter import Starter
 from gradrules.core.values import Function
 from gradrules.custom.both_modes import with_both_modes
 from gradrules.custom.call import RuleCall
@@ -316,6 +318,7 @@ class RuleSet:
             return NoRuleError(
                 f"{name} is a primitive with no rule, and was called with a tracked value. Declare "
                 f"one with @gr.grad(of={name}), or mark it @gr.nondifferentiable."
+                + (f"\n{Starter().advice()}" if is_routine(self.op.function) else "")
                 + installed.advice(self.op.function)
             )
         return NoRuleError(

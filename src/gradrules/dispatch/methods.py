@@ -37,7 +37,7 @@ def unbound(function: Any) -> tuple[Function, object] | None:
         if owner is None or issubclass(type(owner), (type, ModuleType)):
             return None
         method = getattr(type(owner), function.__name__, None)
-        return (method, owner) if hasattr(method, "__objclass__") else None
+        return (method, owner) if method is not None and hasattr(method, "__objclass__") else None
     method = underlying(kind.__call__)
     return (method, function) if type(method) is FunctionType and kind is not type else None
 

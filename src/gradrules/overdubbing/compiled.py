@@ -16,6 +16,7 @@ from gradrules.core.levels import Box, decide, is_tracked, this_thread, top_trac
 from gradrules.core.operands import as_array, is_inexact, unbox_objects
 from gradrules.core.operation import operation
 from gradrules.core.snapshots import identical
+from gradrules.core.starter import Starter
 from gradrules.core.values import Array, Function
 from gradrules.errors import (
     EscapeError,
@@ -43,16 +44,8 @@ class OpaqueError(EscapeError, NoRuleError):
     """A derivative that would have to pass through code that cannot be followed."""
 
 
-def _obstacle(function: object, why: str) -> str:
-    name = public_name(function)
-    return (
-        f"{name} has no derivative rule, and {why}. Call it in a function f of yours that takes "
-        "the tracked values as arguments. Then do one of these:\n"
-        "  - decorate f with @gr.grad_from_rule(rule=gr.finite_difference_rule()), which needs "
-        "nothing but calls;\n"
-        "  - decorate f with @gr.grad, and return a pullback too;\n"
-        "  - pass it gr.stop_gradient(x), if no derivative should flow through it."
-    )
+def _obstacle(function: object, why: str, is_self_contained: bool = False) -> str:
+    return Starter().message(public_name(function), why, is_self_contained)
 
 
 def underivable(value: Array, *inputs: Array, message: str, place: str) -> Array:
@@ -117,7 +110,7 @@ def call_compiled(f: Function, owner: object, args: Sequence[Any], kwargs: dict[
     boxes = boxes_in(args, kwargs) + opaque.get(id(owner), (None, []))[1]
     has_opaque = any(id(value) in opaque for value in (owner, *args, *kwargs.values()))
     if any(map(is_tracked, boxes)) and package_of(type(f)) in _FOREIGN:  # it takes raw pointers
-        raise OpaqueError(_obstacle(f, "it is compiled"))
+        raise OpaqueError(_obstacle(f, "it is compiled", not has_opaque))
     is_scipys = "scipy" in (package_of(f), package_of(type(owner)))
     if not boxes or not (has_opaque or is_scipys):
         try:
@@ -146,7 +139,8 @@ def _is_from_c(error: BaseException) -> bool:
 def _on_values(
     f: Function, owner: object, args: Sequence[Any], kwargs: dict[str, Any], boxes: list[Any]
 ) -> object:
-    message = _obstacle(f, "it is compiled")
+    is_self_contained = not any(id(value) in opaque for value in (owner, *args, *kwargs.values()))
+    message = _obstacle(f, "it is compiled", is_self_contained)
     leaves, structure = flatten((tuple(args), kwargs))
     leaves = [x if not isinstance(seen := unbox_objects(bare(x)), Box) else seen for x in leaves]
     given = [_own(decide(leaf)) if isinstance(leaf, Box) else leaf for leaf in leaves]
