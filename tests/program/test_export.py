@@ -1,8 +1,10 @@
 import re
 import subprocess
 
+import compiled_code as c
 import numpy as np
 import pytest
+from scipy import special
 
 import gradrules as gr
 from gradrules.core.containers import flatten
@@ -12,7 +14,7 @@ TYPES = {"double": "f8", "float": "f4", "int64_t": "i8", "unsigned char": "?"}
 X = np.array([0.3, -1.2, 2.0, 0.7])
 
 
-def build(f, args, folder, level="-O2"):
+def build(f, args, folder, level="-O2", libraries=()):
     """A C program on the export, written from its header alone, as a function of arrays."""
     source, header = gr.export_c(f, *args, name="model", directory=folder)
     rows = re.findall(r"\*   ((?:in|out)\d+): ([\w ]+)(.*)", header.read_text())
@@ -26,7 +28,7 @@ def build(f, args, folder, level="-O2"):
     outputs = rows[len(inputs) :]
     lines += [f"fwrite({name}, sizeof {name}, 1, stdout);" for name, *_ in outputs]
     (folder / "main.c").write_text("\n".join([*lines, "return status;", "}\n"]))
-    command = [*STRICT, level, "main.c", source.name, "-o", "main", "-lm"]
+    command = [*STRICT, level, "main.c", source.name, "-o", "main", *libraries, "-lm"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     record = np.dtype([(name, TYPES[kind], shape) for name, kind, shape in outputs])
@@ -133,3 +135,58 @@ def test_a_prepared_functions_passes_apply(tmp_path):
 
     found = build(gr.prepare(np.sin, passes=[to_cosine]), (X,), tmp_path)(X)[1][0]
     np.testing.assert_allclose(found, np.cos(X), rtol=1e-15)
+
+
+@pytest.mark.parametrize(
+    "make", [c.c_kepler, lambda: c.cffi_function("double kepler(double, double);", "kepler")]
+)
+def test_a_c_function_is_declared_and_linked(make, tmp_path):
+    kepler = c.with_keplers_rule(gr.primitive(make()))
+    f = gr.gradient(lambda x: sum(np.cos(kepler(m, 0.3)) for m in x))
+    status, (found,) = build(f, (X,), tmp_path, libraries=[c.library_path()])(X / 2)
+    assert status == 0
+    np.testing.assert_allclose(found, c.orbit_gradient(X / 2, 0.3), rtol=1e-12)
+    for name in ("model.c", "model.h"):
+        assert "extern double kepler(double, double);" in (tmp_path / name).read_text()
+
+
+def test_native_functions_of_the_c_library_over_arrays(tmp_path):
+    erf = gr.primitive(lambda x: special.erf(x), native=c.c_function("erf", path="libm.so.6"))
+    sin = c.c_function("sin", path="libm.so.6")
+    del sin.__name__
+    sin = gr.primitive(lambda x: np.sin(x), native=sin)
+    found = build(lambda x: erf(sin(x)), (X,), tmp_path)(X / 2)[1][0]
+    np.testing.assert_allclose(found, special.erf(np.sin(X / 2)), rtol=1e-14)
+
+
+def renamed(name):
+    function = c.c_function("failing")
+    function.__name__ = name
+    return function
+
+
+def test_only_the_true_symbol_is_called(tmp_path):
+    source, _ = gr.export_c(gr.primitive(renamed("third")), 1.0, name="fit", directory=tmp_path)
+    assert "failing(" in source.read_text() and "third" not in source.read_text()
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: renamed("f(x); int y"), "not a C identifier"),
+        (lambda: c.c_function("t1"), "uses the name t1"),
+        (lambda: c.c_function("fit_calls"), "uses the name fit_calls"),
+        (lambda: special.erf, "inner loop has no symbol"),
+    ],
+)
+def test_what_has_no_usable_symbol_is_refused(make, reason, tmp_path):
+    with pytest.raises(gr.GradRulesError, match=reason):
+        gr.export_c(gr.primitive(make()), 1.0, name="fit", directory=tmp_path)
+
+
+@pytest.mark.parametrize(("name", "reason"), [("failing", "another function"), ("erf", "reserved")])
+def test_two_functions_of_one_name_are_refused(name, reason, tmp_path):
+    path = c.build(tmp_path / "other.so", f"double {name}(double x) {{ return -x; }}")
+    f, g = gr.primitive(c.c_function("failing")), gr.primitive(c.c_function(name, path=path))
+    with pytest.raises(gr.GradRulesError, match=reason):
+        gr.export_c(lambda x: g(f(x)), 1.0, name="fit", directory=tmp_path)

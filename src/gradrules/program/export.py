@@ -23,6 +23,7 @@ from gradrules.program.engines.native.emit import Kernel
 from gradrules.program.engines.native.graph import Buffer
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.engines.native.schedule import schedule
+from gradrules.program.engines.native.symbols import Symbols
 from gradrules.program.engines.native.templates import C_TYPES
 from gradrules.program.ir import Block, Var
 from gradrules.program.passes.pipeline import optimise, run_passes
@@ -50,7 +51,7 @@ extern "C" {{
  * same time if each has its own.
  *
  * Returns 0 on success. Returns 1, with nothing of use in the outputs, if a guard fails: the inputs
- * take another branch than the traced ones did, or an index is out of bounds.
+ * take another branch than the traced ones did, or an index is out of bounds.{needed}
  */
 {signature};
 
@@ -121,15 +122,19 @@ def export_c(
     return paths
 
 
-def _lowered(program: Block, label: str) -> Lowering:
-    lowering = Lowering(program, inline_products=True)
+def _lowered(program: Block, label: str, symbols: Symbols) -> Lowering:
+    lowering = Lowering(program, symbols)
     steps = [node.step for node in lowering.nodes if isinstance(node, g.PythonNode)]
     if steps:
-        names = dict.fromkeys(s.name + (f" at {s.line}" if s.line else "") for s in steps)
+        reasons = {step: f" (since {why})" for step, why in lowering.calls.declined.items()}
+        names = dict.fromkeys(
+            s.name + (f" at {s.line}" if s.line else "") + reasons.get(s, "") for s in steps
+        )
         raise ArgumentError(
             f"{label} cannot be exported, because these calls need Python: {', '.join(names)}. "
             "Write them with elementwise functions, reductions, indexing and @, on non-empty "
-            "arrays of float64, float32, int64 or bool."
+            "arrays of float64, float32, int64 or bool, and with primitives whose native code is a "
+            "function of scalars that a shared library exports."
         )
     return lowering
 
@@ -145,7 +150,8 @@ class _Module:
     """Memory is a list of regions: the workspace, the parameters, and pools of constants."""
 
     def __init__(self, program: Block, name: str, label: str) -> None:
-        self.name, self.lowering = name, _lowered(program, label)
+        self.name, self.symbols = name, Symbols(name)
+        self.lowering = _lowered(program, label, self.symbols)
         self.inputs = {f"in{i}": var for i, var in enumerate(program.inputs)}
         results = [ref for ref in program.outputs if not isinstance(ref, (str, type(None)))]
         if not results or not all(type(ref) is Var or is_number(ref) for ref in results):
@@ -217,7 +223,9 @@ class _Module:
             f" *   {parameter}: {C_TYPES[value.dtype]}{''.join(f'[{n}]' for n in value.shape)}"
             for parameter, value in (self.inputs | self.outputs).items()
         )
+        needed = "".join(f"\n *   {line}" for line in self.symbols.declarations())
         return _HEADER.format(
+            needed=needed and f"\n *\n * Link it with the library that defines:{needed}",
             name=self.name,
             macro=self.name.upper(),
             size=self.size,
@@ -234,7 +242,10 @@ class _Module:
             for dtype, values in self.pools.items()
         ]
         main = "\n".join([self._signature(), "{", *body, *self.copies, "    return 0;", "}\n"])
-        return "\n".join([_INCLUDES.format(name=name), *pools, *tables, main])
+        externs = "".join(f"{line}\n" for line in self.symbols.declarations())
+        return "\n".join(
+            [_INCLUDES.format(name=name), *filter(None, [externs]), *pools, *tables, main]
+        )
 
     def _calls(self) -> tuple[list[str], list[str]]:
         """The kernels with the table of their calls, and the statements that run it."""

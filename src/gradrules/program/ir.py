@@ -15,6 +15,7 @@ import numpy as np
 
 from gradrules.core.containers import COMMON_LEAVES, Blank, Structure, flatten
 from gradrules.core.operands import dtype_of
+from gradrules.core.pointers.pointer import PointerCall
 from gradrules.core.snapshots import identical
 from gradrules.core.values import Handle, Plain
 from gradrules.errors import ArgumentError, name_of
@@ -114,7 +115,9 @@ def is_traceable(value: object) -> bool:
 class Step:
     """`outputs = op(*args, **kwargs)`."""
 
-    __slots__ = ("args", "keep", "kwargs", "line", "op", "outputs", "result", "sealed", "view")
+    __slots__ = (
+        *("args", "keep", "kwargs", "line", "op", "outputs", "pointer", "result", "sealed", "view"),
+    )
 
     def __init__(
         self,
@@ -129,11 +132,12 @@ class Step:
         self.sealed = False  # users' code, called on plain values at each replay, and never merged
         self.keep = False  # it runs even if no one uses its outputs
         self.line = ""  # the user's, for a guard or users' code
+        self.pointer: PointerCall | str | None = None  # how C may make this call, or why it may not
 
     def replaced(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
         step = Step(self.op, args, kwargs, self.outputs)
         step.result, step.view, step.sealed = self.result, self.view, self.sealed
-        step.keep, step.line = self.keep, self.line
+        step.keep, step.line, step.pointer = self.keep, self.line, self.pointer
         return step
 
     def inputs(self) -> list[Var]:

@@ -36,6 +36,7 @@ from gradrules.errors import (
 )
 from gradrules.program import handlers
 from gradrules.program.ir import Block, Result, Step, Var, guard, identity, is_traceable
+from gradrules.program.pointer_calls import PointerCalls
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
 MAX_STEPS = 2_000_000
@@ -68,6 +69,7 @@ class Tracer(Recorder):
         self.keeps_objects = False  # in the results of calls, for code that cannot take boxes there
         self._first_frame: FrameType | None = outside_frame()  # the search for a `try` ends here
         self._guards: dict[Var, Step] = {}
+        self._pointer_calls = PointerCalls()
         self.plain_error: Exception | None = None  # the last that plain values gave
         self.outside: Listener | None = None
         self._filters = warnings.filters  # `catch_warnings` puts a copy in their place
@@ -309,6 +311,9 @@ class Tracer(Recorder):
         except Exception:
             map_leaves(decide, tuple(everything))  # the function may catch it, and go another way
             raise
+        self._pointer_calls.mark(
+            step, values[:n], dict(zip(kwargs, values[n:], strict=True)), result
+        )
         step.keep |= self._may_be_caught()
         leaves, structure = flatten_data(result, lambda value: self._is_new(value, everything))
         return self._record_leaves(step, list(map(_own, leaves)), structure, checked=True)

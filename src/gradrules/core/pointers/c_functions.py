@@ -10,6 +10,7 @@ import re
 import sys
 import weakref
 from collections.abc import Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -88,15 +89,15 @@ def of_ctypes(function: Any) -> Pointer:
     return pointer
 
 
-def is_cffi(function: object) -> bool:
+def is_cffi(function: Any) -> bool:
     """In API mode, a function is a method of its library."""
-    owner = function.__self__ if type(function) is type(len) else function  # type: ignore[attr-defined]
+    owner = function.__self__ if type(function) is BuiltinFunctionType else function
     return type(owner).__module__ == "_cffi_backend"
 
 
 def of_cffi(function: Any) -> Pointer:
     ffi, name, data = sys.modules["_cffi_backend"].FFI(), None, function
-    if type(function) is type(len) and type(function.__self__).__name__ == "Lib":
+    if type(function) is BuiltinFunctionType and type(function.__self__).__name__ == "Lib":
         name = function.__name__
         data = ffi.addressof(function.__self__, name)
     if not isinstance(data, ffi.CData) or (kind := ffi.typeof(data)).kind != "function":

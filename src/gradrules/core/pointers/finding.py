@@ -69,10 +69,11 @@ def _inner_loop(function: Any, kinds: Sequence[Kind]) -> Pointer:
     given = [np.dtype(bool) if kind is bool else kind for kind in kinds]
     try:
         if type(ufunc := function) is not np.ufunc:
+            function(*[np.empty(0, kind) for kind in kinds])  # Numba compiles at the first call
             ufunc = function.ufunc
         dtypes, capsule = ufunc._resolve_dtypes_and_context((*given, *[None] * ufunc.nout))
         ufunc._get_strided_loop(capsule)
-    except (AttributeError, TypeError, ValueError, NotImplementedError) as error:
+    except Exception as error:
         raise NoPointer("NumPy gives no inner loop for these types") from error
     name, address, _ = c.capsule_contents(capsule)
     if name != "numpy_1.24_ufunc_call_info" or ufunc.signature is not None:

@@ -100,12 +100,12 @@ class _Failed(threading.local):
 _failed = _Failed()
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_size_t)
 def _report(status: int, exception: int) -> None:
     _failed.call = status, exception
 
 
-REPORT = address_of(_report)  # a kernel calls this before it gives up
+_REPORTER = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_size_t)(_report)
+REPORT = address_of(_REPORTER)  # a kernel calls this before it gives up
 
 
 def raise_reported() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gradrules.core.values import DType, Function
 
@@ -27,6 +27,12 @@ class Pointer:
     is_packed: bool = False  # it takes a count and an array, as `scipy.integrate.quad` allows
     checks_range: bool = False  # the plain call refuses an integer that does not fit
     mirrors_python: bool = False  # the plain call runs the source that this was compiled from
+
+
+class PointerCall(NamedTuple):
+    pointer: Pointer
+    # For each parameter: its place among the arguments and keywords, or None and its default.
+    sources: tuple[tuple[int | None, object], ...]
 
 
 class NoPointer(Exception):

@@ -15,7 +15,8 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
 from gradrules.program.engines.native.graph import GraphNode
-from gradrules.program.engines.native.lower import Lowering, Unsupported
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.engines.native.templates import Unsupported
 from gradrules.program.ir import Step
 from gradrules.rules.numpy.creation import lifted
 from gradrules.traces.batch import Batch

@@ -11,7 +11,8 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate, spread
 from gradrules.program.engines.native.graph import GraphNode
-from gradrules.program.engines.native.lower import Lowering, Unsupported
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.engines.native.templates import Unsupported
 from gradrules.program.ir import Step
 from gradrules.rules.numpy.cumulative import OTHERS
 

@@ -14,6 +14,7 @@ from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk
 from gradrules.errors import NoRuleError
 from gradrules.rules.special.formulas import no_closed_form
+from gradrules.rules.special.kernels import lower_zeta
 
 
 def _refuse(function: str, **unhandled: Any) -> None:
@@ -102,7 +103,7 @@ def _zeta_partials(y: Any, s: Any, q: Any) -> Any:
 
 
 _hurwitz = operation(_zeta_values).bind
-builtin.scalar_rule(_zeta_values, in_double=True)(_zeta_partials)
+builtin.scalar_rule(_zeta_values, in_double=True, lower=lower_zeta)(_zeta_partials)
 
 
 @builtin.composite(special.zeta)

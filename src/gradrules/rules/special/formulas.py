@@ -11,6 +11,7 @@ from gradrules.core.builtin import F
 from gradrules.core.operation import operation
 from gradrules.core.tangents import NotImplementedTangent
 from gradrules.rules.special import ufuncs as sp
+from gradrules.rules.special.kernels import lower_cos_pi, lower_sin_pi
 
 Formula = Callable[[Any], Any]
 
@@ -24,8 +25,11 @@ def each_output(ufunc: np.ufunc) -> Callable[[F], F]:
     def special_function(*args: Any, index: int) -> Any:
         return ufunc(*args)[index]
 
+    def lower(low: Any, step: Any, *args: Any, index: int) -> Any:
+        return low.calls.ufunc(step, ufunc, *args, index=index)
+
     def decorate(partials: F) -> F:
-        builtin.scalar_rule(special_function, in_double=True)(
+        builtin.scalar_rule(special_function, in_double=True, lower=lower)(
             lambda y, *args, index: partials(*args)[index]
         )
         output = operation(special_function).bind
@@ -58,6 +62,8 @@ def cos_pi(x: Any) -> Any:
 
 builtin.scalar_rule(sin_pi, sp._sinpi, in_double=True)(lambda y, x: np.pi * cos_pi.bind(x))
 builtin.scalar_rule(cos_pi, sp._cospi, in_double=True)(lambda y, x: -np.pi * sin_pi.bind(x))
+builtin.describe(sin_pi, lower=lower_sin_pi)
+builtin.describe(cos_pi, lower=lower_cos_pi)
 
 
 def no_closed_form(parameter: str) -> NotImplementedTangent:

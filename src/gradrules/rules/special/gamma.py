@@ -11,6 +11,7 @@ from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.formulas import cos_pi, either, no_closed_form, sin_pi
+from gradrules.rules.special.kernels import lower_digamma, lower_zeta
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
@@ -35,6 +36,7 @@ def _hurwitz_partial(y: Any, q: Any, *, s: int) -> Any:
 
 _hurwitz = operation(hurwitz_zeta).bind
 builtin.scalar_rule(hurwitz_zeta, in_double=True)(_hurwitz_partial)
+builtin.describe(hurwitz_zeta, lower=lambda low, step, q, *, s: lower_zeta(low, step, s, q))
 
 
 def _polygamma(n: int, x: Any) -> Any:
@@ -60,6 +62,7 @@ def _psi(y: Any, x: Any) -> Any:
 
 
 _digamma = operation(digamma).bind
+builtin.describe(digamma, lower=lower_digamma)
 
 
 def _near_pole(x: Any) -> Any:

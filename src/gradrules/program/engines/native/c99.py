@@ -33,10 +33,10 @@ _MATH = """
     isnan isinf isfinite isnormal signbit fpclassify isgreater isgreaterequal isless islessequal
     islessgreater isunordered cabs carg cimag creal conj cproj cexp clog cpow csqrt csin ccos ctan
 """.split()
-_RESERVED = {*_KEYWORDS, *_HEADERS, *_OTHERS}
-_RESERVED |= {name + suffix for name in (*_MATH, *LIBRARY) for suffix in ("", "f", "l")}
+MATHEMATICS = [name + suffix for name in (*LIBRARY, *_MATH) for suffix in ("", "f", "l")]
+_RESERVED = {*_KEYWORDS, *_HEADERS, *_OTHERS, *MATHEMATICS}
 _RESERVED_FORMS = re.compile(
-    r"_.*|(u?int\w*|size|ptrdiff|wchar|float|double|locale)_t|(FP|M|MATH|HUGE)_[A-Z0-9_]+"
+    r"(u?int\w*|size|ptrdiff|wchar|float|double|locale)_t|(FP|M|MATH|HUGE)_[A-Z0-9_]+"
     r"|(U?INT|SIZE|PTRDIFF|WCHAR|WINT|SIG_ATOMIC)\w*_(MIN|MAX|C)"
 )
 _DECLARATION = re.compile(
@@ -45,13 +45,21 @@ _DECLARATION = re.compile(
 _SELF_COMPARISON = re.compile(r"\b(t\d+) ([<>]=?|[!=]=) \1\b")
 
 
-def check_name(name: str | None) -> None:
-    if type(name) is not str or not (name.isascii() and name.isidentifier()):
+def is_identifier(name: object) -> bool:
+    return type(name) is str and name.isascii() and name.isidentifier()
+
+
+def is_reserved(name: str) -> bool:
+    return name in _RESERVED or bool(_RESERVED_FORMS.fullmatch(name))
+
+
+def check_name(name: str) -> None:
+    if not is_identifier(name):
         raise ArgumentError(
             f"name={name!r} is not a C identifier. Use ASCII letters, digits and underscores, "
             "with a letter first."
         )
-    if name in _RESERVED or _RESERVED_FORMS.fullmatch(name) or _in_c_library(name):
+    if name[0] == "_" or is_reserved(name) or _in_c_library(name):
         raise ArgumentError(
             f"name={name!r} is reserved by C or by its library. Choose another identifier, such "
             f"as 'my_{name.lstrip('_')}'."

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from typing import Any, NamedTuple
 
 from gradrules.core.values import Shape
@@ -160,6 +161,8 @@ class Kernel:
         if isinstance(node, g.GuardNode):
             test = node.template.format(*[self._value(source, ()) for source in node.inputs])
             self._statements.append(Statement(f"if ({test}) return 0;"))
+        elif isinstance(node, g.CallNode):
+            self._statements.append(Statement(self._call(node)))
         elif isinstance(node, g.ReduceNode):
             name, axes = node.name, node.axes
             kept = tuple(1 if axis in axes else n for axis, n in enumerate(self.group.shape))
@@ -182,6 +185,14 @@ class Kernel:
             value = self._values[node, index] = self._compute(node, index)
             if node.in_memory:
                 self._statements.append(Statement(f"@ = {value};", self._at(node, index)))
+
+    def _call(self, node: g.CallNode) -> str:
+        names = [
+            self._value(x, ()) if at is None else self._pointer(x.buffer, ("from", at), at)[0]
+            for x, at in zip(node.inputs, node.offsets, strict=True)
+        ]
+        names += [self._pointer(result.buffer, None, 0)[0] for result in node.results]
+        return re.sub(r"@(\d+)", lambda place: names[int(place[1])], node.template)
 
     def _value(self, node: GraphNode, index: IndexMap) -> str:
         """The variable that holds an element of a node."""

@@ -19,6 +19,8 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.containers import map_leaves
+from gradrules.core.pointers.c_functions import address_of
+from gradrules.core.pointers.numba_functions import raise_reported
 from gradrules.core.values import Function, Operand, Plain, Shape
 from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native import toolchain
@@ -33,11 +35,13 @@ from gradrules.program.ir import Block, GuardMiss, Step, Var
 
 _MAX_LINES = 12_000  # of distinct C, which takes a few seconds to compile
 _LONG_RUN = 20_000  # operations, from which releasing the GIL is worth its cost
+_CALL_COST = 20  # operations, for each element of an inner loop
 _MAX_KEPT_ARRAYS = 32
 _API = (
     *("PyObject_GetBuffer", "PyBuffer_Release", "PyLong_AsVoidPtr", "PyLong_FromLong"),
     *("PyObject_CallFunctionObjArgs", "Py_DecRef", "PyErr_Clear", "PyErr_SetNone"),
-    *("PyErr_NoMemory", "PyEval_SaveThread", "PyEval_RestoreThread", "PyCFunction_NewEx"),
+    *("PyErr_Occurred", "PyErr_NoMemory", "PyEval_SaveThread", "PyEval_RestoreThread"),
+    "PyCFunction_NewEx",
 )
 
 
@@ -70,8 +74,15 @@ def _emit(groups: list[Group]) -> dict[Group, Kernel] | None:
     return kernels
 
 
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def _releases_gil(groups: list[Group]) -> bool:
+    work = sum(math.prod(group.shape) * len(group.nodes) for group in groups)
+    calls = [node for group in groups for node in group.nodes if isinstance(node, g.CallNode)]
+    pointers = [call.pointer for call in calls if call.pointer is not None]
+    if any(pointer.needs_gil for pointer in pointers):
+        return False
+    work += _CALL_COST * sum(math.prod(call.results[0].shape) for call in calls if call.results)
+    # Who knows how long a C function or one with nogil=True takes, or what it waits for.
+    return work > _LONG_RUN or any(pointer.convention != "loop" for pointer in pointers)
 
 
 def _contiguous_copy(array: Operand) -> Plain:
@@ -80,7 +91,7 @@ def _contiguous_copy(array: Operand) -> Plain:
 
 @functools.cache
 def _runner(library: ctypes.PyDLL) -> Callable[..., Any]:
-    pointers = [_address(getattr(ctypes.pythonapi, name)) for name in _API]
+    pointers = [address_of(getattr(ctypes.pythonapi, name)) for name in _API]
     pointers += [id(GuardMiss), id(_contiguous_copy)]
     library.gradrules_runner.restype = ctypes.py_object
     return library.gradrules_runner((ctypes.c_void_p * len(pointers))(*pointers))  # type: ignore[no-any-return]
@@ -113,6 +124,9 @@ class _Workspaces:
                 workspace = self.new()
             try:
                 return replay(*workspace[0], *inputs)
+            except GuardMiss:
+                raise_reported()
+                raise
             finally:
                 free.append(workspace)
 
@@ -132,7 +146,7 @@ class _Linker:
         self.texts = list(dict.fromkeys(kernel.text for kernel in kernels.values()))
         functions = [f"void **k{i}(void **p) {{\n{text}\n}}\n" for i, text in enumerate(self.texts)]
         library = toolchain.load("".join([prelude(), *functions]))
-        self.addresses = {t: _address(library[f"k{i}"]) for i, t in enumerate(self.texts)}
+        self.addresses = {t: address_of(library[f"k{i}"]) for i, t in enumerate(self.texts)}
         runtime = resources.files(__package__).joinpath("runtime.c").read_text()
         self.run = _runner(toolchain.load(runtime))
         self.table_address = Var((), np.dtype(object), False)
@@ -140,7 +154,8 @@ class _Linker:
         self.table: list[int] = []
         self.in_arena: list[int] = []
         self.constants: dict[Buffer, int] = {}
-        self.keep: list[Any] = []
+        self.by_pointer = lowering.calls
+        self.keep: list[Any] = [*lowering.calls.pointers]
         self.kept_arrays: list[Var] = []
         self.results = {node.buffer for node in lowering.results}
 
@@ -165,6 +180,7 @@ class _Linker:
             "engine: native",
             f"fused: {len(self.program.steps) - len(calls)} steps into {len(self.kernels)} calls "
             f"of {len(self.texts)} distinct kernels, with {size:,} bytes of workspace",
+            *self.by_pointer.describe(),
             describe_calls(calls),
         ]
         return _Workspaces(self.table, self.in_arena, size, self.keep, self.kept_arrays).around(
@@ -177,11 +193,10 @@ class _Linker:
         return output
 
     def _segment(self, kernels: list[Kernel]) -> None:
-        table, start, work = self.table, len(self.table), 0
+        table, start = self.table, len(self.table)
         arrays: dict[Buffer, int] = {}
         patches: list[int] = []
         for kernel in kernels:
-            work += math.prod(kernel.group.shape) * len(kernel.group.nodes)
             table.append(self.addresses[kernel.text])
             for buffer, offset in kernel.operands:
                 offset *= buffer.dtype.itemsize
@@ -196,7 +211,8 @@ class _Linker:
                 else:
                     patches += len(table), arrays.setdefault(buffer, len(arrays)), offset
                 table.append(offset)
-        header = [start, len(table), work > _LONG_RUN, len(patches) // 3]
+        without_gil = _releases_gil([kernel.group for kernel in kernels])
+        header = [start, len(table), without_gil, len(patches) // 3]
         segment = np.array([*header, *[buffer.nbytes for buffer in arrays], *patches], np.int64)
         self.keep.append(segment)
         args = [segment.ctypes.data, self.table_address, *map(self._variable, arrays)]

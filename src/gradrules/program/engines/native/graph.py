@@ -12,6 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from gradrules.core.pointers.pointer import Pointer
 from gradrules.core.values import DType, Plain, Shape
 from gradrules.program.ir import Step, Var
 
@@ -196,6 +197,39 @@ class GuardNode(GraphNode):
     def __init__(self, inputs: Sequence[GraphNode], template: str) -> None:
         super().__init__((), np.dtype(bool), inputs)
         self.template = template
+
+
+class CallNode(GraphNode):
+    """Statements that call compiled code, with a loop of their own if it is given arrays.
+
+    Calls run in the program's order. An input that has an offset is read from memory.
+    """
+
+    __slots__ = ("has_effects", "offsets", "pointer", "results", "template")
+
+    def __init__(
+        self,
+        inputs: Sequence[GraphNode],
+        offsets: Sequence[int | None],
+        template: str,
+        pointer: Pointer | None,
+        has_effects: bool,
+    ) -> None:
+        super().__init__((), np.dtype(object), inputs)
+        self.offsets, self.template, self.pointer = offsets, template, pointer
+        self.has_effects = has_effects  # so it runs even if no one uses its results
+        self.results: list[ResultNode] = []
+
+
+class ResultNode(GraphNode):
+    """Memory that a call fills."""
+
+    __slots__ = ()
+
+    def __init__(self, shape: Shape, dtype: DType, call: CallNode) -> None:
+        super().__init__(shape, dtype, (call,))
+        self.buffer = Buffer(shape, dtype)
+        call.results.append(self)
 
 
 class PythonNode(GraphNode):

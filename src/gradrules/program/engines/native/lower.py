@@ -20,8 +20,16 @@ from gradrules.core.operation import traits_of
 from gradrules.core.snapshots import unrepeated
 from gradrules.core.values import DType, Index, Shape
 from gradrules.program.engines.native import graph as g
+from gradrules.program.engines.native.calls import Calls
 from gradrules.program.engines.native.graph import GraphNode, IndexMap
-from gradrules.program.engines.native.templates import C_TYPES, template_of
+from gradrules.program.engines.native.symbols import Symbols
+from gradrules.program.engines.native.templates import (
+    C_TYPES,
+    Unsupported,
+    is_native,
+    promoted_as,
+    template_of,
+)
 from gradrules.program.ir import Block, Step, Var, guard, identity
 
 N = TypeVar("N", bound=GraphNode)
@@ -29,17 +37,11 @@ _INT, _BOOL = np.dtype(np.int64), np.dtype(np.bool_)
 _FLOAT = np.dtype(float)
 
 
-class Unsupported(Exception):
-    """This step stays a Python call."""
-
-
-def is_native(value: Any) -> bool:
-    return value.dtype in C_TYPES and 0 not in value.shape
-
-
 class Lowering:
-    def __init__(self, program: Block, inline_products: bool = False) -> None:
-        self.inline_products = inline_products  # also those that BLAS would do faster
+    def __init__(self, program: Block, symbols: Symbols | None = None) -> None:
+        """`symbols` is given for exported C, which has no Python, no BLAS and no addresses."""
+        self.inline_products = symbols is not None  # also those that BLAS would do faster
+        self.calls = Calls(self, symbols)
         self.nodes: list[GraphNode] = []
         self.node_of: dict[Var, GraphNode] = {}
         self._constants: dict[Any, GraphNode] = {}
@@ -91,6 +93,10 @@ class Lowering:
                     else:
                         self._sole_name.difference_update(step.inputs())
                 return
+        if (results := self.calls.lower(step)) is not None:
+            self.node_of.update(zip(step.outputs, results, strict=True))
+            self._sole_name.update(step.outputs)
+            return
         inputs = [self.node_of[var] for var in step.inputs() if var in self.node_of]
         self.add(g.PythonNode(inputs, step))
         for var in step.outputs:
@@ -241,7 +247,7 @@ class Lowering:
     @staticmethod
     def loop_of(step: Step) -> tuple[str, tuple[DType, ...]]:
         """The template, and the dtypes of the arguments, of the loop that NumPy would run."""
-        loop = None if step.kwargs else _loop(step.op, tuple(map(_promoted_as, step.args)))
+        loop = None if step.kwargs else _loop(step.op, tuple(map(promoted_as, step.args)))
         if loop is None or any(type(arg) is int and abs(arg) >= 2**63 for arg in step.args):
             raise Unsupported
         return loop
@@ -308,14 +314,6 @@ def _loop(ufunc: np.ufunc, given: tuple[DType | type, ...]) -> tuple[str, tuple[
 @functools.lru_cache(maxsize=256)
 def _double_template(ufunc: np.ufunc) -> str | None:
     return template_of(ufunc, _FLOAT) if traits_of(ufunc).lower is None else None
-
-
-def _promoted_as(ref: Any) -> Any:
-    if type(ref) in (float, int, complex):
-        return type(ref)
-    if type(ref) is Var and ref.weak and ref.dtype.kind != "b":
-        return {"f": float, "i": int, "c": complex}[ref.dtype.kind]
-    return _BOOL if type(ref) is bool else ref.dtype
 
 
 def _write(low: Lowering, step: Step, a: Any, index: Index, value: Any) -> GraphNode:

@@ -27,6 +27,7 @@ static struct api {
     void (*decref)(object *);
     void (*clear_error)(void);
     void (*set_error)(object *);
+    object *(*error_occurred)(void);
     object *(*no_memory)(void);
     void *(*release_gil)(void);
     void (*acquire_gil)(void *);
@@ -39,7 +40,7 @@ typedef void **(*kernel)(void **);
 
 /* Written by engine.py. After the header come each array's size in bytes, then the patches. */
 typedef struct {
-    int64_t start, stop, is_long, patches, data[];
+    int64_t start, stop, without_gil, patches, data[];
 } segment;
 
 static int open_array(object *array, buffer *view, int64_t size) {
@@ -75,11 +76,12 @@ static object *run(object *self, object *const *args, ptrdiff_t count) {
         /* A patch is (place in the table, array, offset in bytes). */
         for (const int64_t *p = s->data + arrays, *end = p + 3 * s->patches; p < end; p += 3)
             table[p[0]] = views[p[1]].buf + p[2];
-        void *thread = s->is_long ? py.release_gil() : NULL;
+        void *thread = s->without_gil ? py.release_gil() : NULL;
         for (next = table + s->start; next && next < table + s->stop;)
             next = ((kernel)next[0])(next + 1);
-        if (s->is_long) py.acquire_gil(thread);
-        if (!next) py.set_error(py.guard_miss);
+        if (s->without_gil) py.acquire_gil(thread);
+        if (py.error_occurred()) next = NULL; /* code that a kernel called has set it */
+        else if (!next) py.set_error(py.guard_miss);
     }
     while (opened) py.release_buffer(&views[--opened]);
     if (views != few) free(views);

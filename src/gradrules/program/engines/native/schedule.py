@@ -21,7 +21,7 @@ _MAX_LOOP_BODY = 96
 _LOOK_BACK = 6  # groups; a short memory keeps the groups of a repeated loop body alike
 _BLOCK = (24, 96)  # scalar operations in one kernel
 _MANY = 1 << 20  # the uses of a node that is broadcast
-_POINTWISE = (g.MapNode, g.ReduceNode, g.GuardNode)
+_POINTWISE = (g.MapNode, g.ReduceNode, g.GuardNode, g.CallNode)
 
 _cost = functools.lru_cache(maxsize=1024)(templates.cost)
 
@@ -52,7 +52,8 @@ def _count_uses(nodes: list[GraphNode], results: list[GraphNode]) -> list[GraphN
     needed = []
     for node in reversed(nodes):
         if not node.uses and not isinstance(node, (g.GuardNode, g.PythonNode)):
-            continue
+            if not (isinstance(node, g.CallNode) and node.has_effects):
+                continue
         needed.append(node)
         weight = 1
         if isinstance(node, g.ViewNode) and not node.stored:
@@ -70,7 +71,7 @@ def _count_uses(nodes: list[GraphNode], results: list[GraphNode]) -> list[GraphN
 
 def _decide(node: GraphNode, fuse: bool) -> bool:
     """Store the node, unless its readers had better compute it. True if it stored its inputs."""
-    if isinstance(node, (g.SourceNode, g.PythonNode)):
+    if isinstance(node, (g.SourceNode, g.PythonNode, g.ResultNode)):
         return False
     if isinstance(node, g.MapNode) and not node.shape and all(x.stored for x in node.inputs):
         node.stored, node.reads = True, dict.fromkeys(node.inputs, True)
@@ -166,11 +167,14 @@ def _group(stored: list[GraphNode], fuse: bool) -> list[Group]:
             node.group.nodes.append(node)
             continue
         group = None
-        if isinstance(node, g.WriteNode):
-            # It comes after everything that reads the old contents.
+        if isinstance(node, (g.WriteNode, g.CallNode)):
+            # A write comes after all that reads the old contents, and a call after every guard.
             if not shape and len(groups) > barrier and not groups[-1].shape:
                 group = groups[-1]
         elif isinstance(node, g.EmptyNode):
+            continue
+        elif isinstance(node, g.ResultNode):
+            node.group = node.inputs[0].group
             continue
         elif not isinstance(node, g.PythonNode):
             group = _joinable(node, groups, max(barrier, len(groups) - _LOOK_BACK))
@@ -212,8 +216,9 @@ def _cut(group: Group) -> list[Group]:
     nodes, (shortest, longest) = group.nodes, _BLOCK
     if group.shape or len(nodes) <= 2 * longest:
         return [group]
+    texts = (g.MapNode, g.CallNode)
     tokens = np.array(
-        [_token(n.template if isinstance(n, g.MapNode) else type(n).__name__) for n in nodes]
+        [_token(n.template if isinstance(n, texts) else type(n).__name__) for n in nodes]
     )
     hashes = tokens.copy()
     for distance in range(1, 12):

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradrules.core.operation import traits_of
 from gradrules.core.values import DType
+from gradrules.program.ir import Var
 
 C_TYPES = {
     np.dtype(np.float64): "double",
@@ -29,6 +30,23 @@ LIBRARY = {
 }
 
 EXPENSIVE = 1000
+
+
+class Unsupported(Exception):
+    """This step stays a Python call."""
+
+
+def is_native(value: Any) -> bool:
+    return value.dtype in C_TYPES and 0 not in value.shape
+
+
+def promoted_as(ref: Any) -> Any:
+    """What NumPy goes by when it picks a loop."""
+    if type(ref) in (float, int, complex):
+        return type(ref)
+    if type(ref) is Var and ref.weak and ref.dtype.kind != "b":
+        return {"f": float, "i": int, "c": complex}[ref.dtype.kind]
+    return np.dtype(bool) if type(ref) is bool else ref.dtype
 
 
 def template_of(ufunc: np.ufunc, dtype: DType) -> str | None:
@@ -58,7 +76,7 @@ def prelude() -> str:
         )
 
     return (
-        "#include <math.h>\n#include <stdint.h>\n#include <string.h>\n"
+        "#include <fenv.h>\n#include <math.h>\n#include <stdint.h>\n#include <string.h>\n"
         "#if defined(VECTOR_MATH) && defined(__GLIBC__) && defined(__x86_64__)\n"
         '#define VECTOR __attribute__((const, simd("notinbranch")))\n'
         f"{declare(since_2_22)}#if __GLIBC_PREREQ(2, 35)\n"
