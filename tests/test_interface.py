@@ -22,6 +22,7 @@ MODULES = {
         "grad_from_rule": "*_, of=None, library=None, rule=None, opaque=False",
         "nondifferentiable": "_, /",
         "stop_gradient": "_, /",
+        "closure_convert": "_, /, *_",
         "register_container": "_, _, _, /",
         "RuleLibrary": "name",
         "default_library": UNPINNED,

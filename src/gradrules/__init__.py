@@ -52,6 +52,7 @@ from gradrules.program.prepare import prepare
 from gradrules.program.program import Program
 from gradrules.program.recording import trace
 from gradrules.ready_made.black_box import finite_difference_rule
+from gradrules.ready_made.closures import closure_convert
 from gradrules.ready_made.implicit import implicit_rule
 from gradrules.ready_made.linear import linear_rule
 from gradrules.rules import loading as _loading  # noqa: F401
@@ -85,6 +86,7 @@ __all__ = [
     "TrackedScalar",
     "ZeroTangent",
     "checkpoint",
+    "closure_convert",
     "debug_nans",
     "default_library",
     "derivative",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Mapping
 from types import CellType, FunctionType, MethodType, SimpleNamespace
@@ -47,6 +48,7 @@ class Copier:
                 self._references[id(holder)].append(reference)
                 self._changing.add(id(place))
         self._copies: dict[int, Any] = {}  # of values and of places
+        self.made: list[object] = []  # the new functions, containers and objects
         self._unfilled: list[object] = []  # a loop fills them, so that depth is no limit
 
     def copy(self, root: object) -> Any:
@@ -60,6 +62,9 @@ class Copier:
                     new = self._copy(self._rebound.get((id(place), key), value))
                     store(self._copies[id(place)], key, new)
         return result
+
+    def has_copied(self, value: object) -> bool:
+        return self._copies.get(id(value), value) is not value
 
     def _copy(self, value: object) -> Any:
         if self._only is not None and id(value) not in self._only:
@@ -75,7 +80,10 @@ class Copier:
             return MethodType(self._copy(value.__func__), self._copy(value.__self__))
         if issubclass(kind, functools.partial):
             keywords = {name: self._copy(part) for name, part in value.keywords.items()}
-            return kind(self._copy(value.func), *map(self._copy, value.args), **keywords)
+            bound = kind(self._copy(value.func), *map(self._copy, value.args), **keywords)
+            self._copies[id(value.keywords)] = bound.keywords
+            self._copies.setdefault(id(value.args), bound.args)
+            return bound
         if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
             return tuple.__new__(kind, map(self._copy, value))
         if kind is FunctionType:
@@ -85,11 +93,12 @@ class Copier:
         elif _is_record(kind):
             if instance_dict(value) == {} and not slots_of(value):
                 return value  # a sentinel, which is nothing but its identity
-            new = kind.__new__(kind)
+            new = (kind if kind is SimpleNamespace else object).__new__(kind)
             self._copy_attributes(value, new)
         else:
             return value
         self._unfilled.append(value)
+        self.made.append(new)
         return new
 
     def _function(self, f: FunctionType) -> FunctionType:
@@ -114,12 +123,24 @@ class Copier:
                 store(new, name, value)
 
 
+def is_linear_operator(value: object) -> bool:
+    """Whether it is one of SciPy's, which is not imported for this."""
+    return _is_operator_class(type(value))
+
+
+def _is_operator_class(kind: type) -> bool:
+    base = getattr(sys.modules.get("scipy.sparse.linalg"), "LinearOperator", None)
+    return base is not None and issubclass(kind, base)
+
+
 def _is_record(kind: Any) -> bool:
     """Whether its attributes are all there is to an instance."""
     if kind is SimpleNamespace:
         return True
-    if kind.__new__ is not object.__new__ or hasattr(kind, "__del__"):
+    if hasattr(kind, "__del__"):
         return False
+    if kind.__new__ is not object.__new__:
+        return _is_operator_class(kind)
     return (
         issubclass(kind, HoldsUsersValues)
         or hasattr(kind, "__dataclass_fields__")

@@ -14,7 +14,7 @@ import functools
 import sys
 import threading
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import repeat
 from types import (
     BuiltinFunctionType,
@@ -53,6 +53,7 @@ _FIXED_PARTS: dict[type, tuple[str, ...]] = {
     memoryview: ("obj",),
 }
 _MANY = 16
+_HOLDING_DATA = {"__wrapped__", "__pydantic_extra__", "__pydantic_private__"}
 _NEVER_CALLED = {"__repr__", "__str__", "__del__", "__annotate_func__"}
 
 # (holder, place, key, value). The place is a cell, a dict of globals or attributes, or an object
@@ -65,11 +66,15 @@ class Reachable:
     """All that some roots lead to.
 
     With `watching`, not the lists that are only appended to; and the arrays of a long container
-    are in `collections` alone.
+    are in `collections` alone. The attributes that `readers` mention count too.
     """
 
     def __init__(
-        self, *roots: object, known: Iterable[object] = (), watching: bool = False
+        self,
+        *roots: object,
+        known: Iterable[object] = (),
+        watching: bool = False,
+        readers: Sequence[FunctionType] = (),
     ) -> None:
         self.references: list[Reference] = []
         self.arrays: list[Plain] = []
@@ -78,7 +83,7 @@ class Reachable:
         self.buffers: list[Any] = []  # other memory that foreign code may fill
         self.functions: list[FunctionType] = []  # those whose code was read
         self.unread: list[dict[str, Any]] = []  # the attributes of SciPy's objects
-        self._watching = watching
+        self._watching, self.readers = watching, readers
         self._seen = set(map(id, known))
         self._waiting = list(roots)
         self._root = roots[0]
@@ -176,7 +181,7 @@ class Reachable:
         reflects, read, done = False, 0, 0
         while read < len(self.functions) or done < len(self.objects):
             before = len(wanted), reflects
-            for f in self.functions[read:]:
+            for f in (*self.functions[read:], *(() if done else self.readers)):
                 names = mentions(f.__code__)
                 wanted |= names.used if self._watching else names.loaded
                 reflects |= names.reflects and has_users_code(f)
@@ -196,7 +201,7 @@ class Reachable:
             is_class = issubclass(type(place), type)
             for name in stored:
                 if name[:2] == "__" == name[-2:]:  # called without being mentioned
-                    is_wanted = name == "__wrapped__" or (
+                    is_wanted = name in _HOLDING_DATA or (
                         is_class and _is_called(owner, place, name)
                     )
                 else:

@@ -7,8 +7,10 @@ and then put back unless it has been assigned again.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -164,6 +166,24 @@ class Rebinding:
                 "is kept, but the derivative may have used it",
                 "Copy it to a local variable first.",
             )
+
+
+@contextlib.contextmanager
+def set_in_place(settings: Sequence[Setting], lock: AbstractContextManager[Any]) -> Iterator[None]:
+    """Give variables these values for a while. The lock is held if any has another now."""
+    with contextlib.ExitStack() as stack:
+        with lock:
+            for place, key, value in settings:
+                if (present := load(place, key)) is not value and present is not MISSING:
+                    stack.enter_context(lock)
+                    stack.callback(_put_back, Setting(place, key, value), present)
+                    store(place, key, value)
+        yield
+
+
+def _put_back(setting: Setting, present: object) -> None:
+    if load(setting.place, setting.key) is setting.value:
+        store(setting.place, setting.key, present)
 
 
 def _counted_on(present: Any, shown: Any, now: Any) -> object:

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradrules.core.containers import Structure, flatten
 from gradrules.core.operands import is_inexact
+from gradrules.core.operation import NO_MATCH
+from gradrules.core.values import Function
 from gradrules.custom.rule import Rule
 
 
@@ -20,6 +22,17 @@ class Marks(list[bool]):
 TrackedFlags = Sequence[Marks]  # for `f` and each positional argument
 
 
+class WrittenCall(NamedTuple):
+    """A call as the function takes it, and as its rule does."""
+
+    function: Function
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    positional: Sequence[Any]
+    keywords: dict[str, Any]
+    opaque: bool
+
+
 class ReadyMade:
     """A library's reverse rule. gradrules itself calls `linearize`, which can do more."""
 
@@ -30,6 +43,10 @@ class ReadyMade:
         """What counts as tracked when other code calls the rule."""
         flat = map(flatten, (None, *args))
         return [Marks(structure, map(is_inexact, leaves)) for leaves, structure in flat]
+
+    def with_closures(self, call: WrittenCall) -> object:
+        """The result of a call whose arguments hide boxes, if it looks for those. Else NO_MATCH."""
+        return NO_MATCH
 
     def linearize(
         self, forward: bool, flags: TrackedFlags, call: Sequence[Any], kwargs: dict[str, Any]

@@ -29,7 +29,7 @@ from gradrules.core.operands import unbox_objects
 from gradrules.core.operation import NO_MATCH, Operation
 from gradrules.core.starter import Starter
 from gradrules.core.values import Function
-from gradrules.custom.both_modes import with_both_modes
+from gradrules.custom.both_modes import ReadyMade, WrittenCall, with_both_modes
 from gradrules.custom.call import RuleCall
 from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt, call_plain
 from gradrules.custom.rule import Rule
@@ -88,6 +88,9 @@ class RuleSet:
         self.is_own_rule = False  # the function of a `@grad` def, which `prepare` may look into
         self.native: object = None  # the compiled function that it applies to each element
         self._choices: dict[Any, Choices] = {}
+        self._may_import = (
+            True  # a stub, or for want of any rule an installed library, may have one
+        )
         # By version and number of arguments: the only rule, where it takes them as they come.
         self._simple: dict[tuple[int, int], Rule] = {}
 
@@ -101,6 +104,7 @@ class RuleSet:
     def add(self, rule: Rule) -> None:
         with declaring:
             self.rules = [*self.rules, rule]
+            self._may_import = any(each.kind == "import" for each in self.rules)
             self.op.rules_changed()
 
     def set_native(self, native: object) -> None:
@@ -123,6 +127,9 @@ class RuleSet:
             trace.note(self.op)
         function = self.op.function if callee is None else callee
         args, top = _gather(function, args, kwargs)
+        if self._may_import and not _has_fields(function):
+            if (result := self._with_closures(args, kwargs)) is not NO_MATCH:
+                return result
         if top is not None and top.differentiates:
             result = self._differentiate(top, function, args, kwargs)
             return self.op.run_builtin(args, kwargs) if result is NO_MATCH else result
@@ -202,6 +209,27 @@ class RuleSet:
     def declared_for(self, args: Sequence[Any], kwargs: dict[str, Any], mode: Mode) -> list[Rule]:
         """The declared rules that fit a call best."""
         return [found.rule for found in self._fitted(args, kwargs).best(args, kwargs, mode)]
+
+    def _with_closures(self, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        """A ready-made rule may take the boxes that a callable argument reaches. Else NO_MATCH."""
+        if COMMON_LEAVES.issuperset(map(type, flatten((args, kwargs))[0])):
+            return NO_MATCH
+        mode = this_thread.traces[-1].mode if this_thread.traces else "reverse"
+        try:
+            choices = self._fitted(args, kwargs)
+            if not (found := choices.best(args, kwargs, mode) or self._undeclared(choices)):
+                return NO_MATCH
+            chosen = self._settle(found, choices, args, kwargs, mode)
+        except (NoRuleError, AmbiguousRuleError, TypeError):  # raised again if a rule is needed
+            return NO_MATCH
+        rule, binding = chosen.rule, chosen.binding
+        if not isinstance(rule.function, ReadyMade) or self._takes_instance(rule):
+            return NO_MATCH
+        positional = [argument.value(args, kwargs) for argument in binding.positional]
+        keywords = {name: a.value(args, kwargs) for name, a in binding.keywords.items()}
+        opaque = rule.opaque or found[0].rule.opaque
+        call = WrittenCall(self.op.function, args, kwargs, positional, keywords, opaque)
+        return rule.function.with_closures(call)
 
     def _undeclared(self, choices: Choices) -> list[Candidate]:
         """The rules that the function's own package ships, unless stubs say which calls get one."""

@@ -25,6 +25,7 @@ _SOLVERS = (
     *("scipy.sparse.linalg._isolve", "scipy.sparse.linalg._eigen"),
     "scipy._lib._elementwise_iterative_method",
 )
+_OPERATORS = "scipy.sparse.linalg._interface"
 _FORMULAS = ("scipy.integrate._quadrature.", "scipy.optimize._optimize.rosen")
 
 
@@ -45,7 +46,7 @@ def is_followed_library(value: object) -> bool:
     module = module_of(value)
     if module in ("numpy._core.records", "numpy.rec", "numpy.lib.recfunctions"):
         return False  # a field can hold tracked values only as objects, which these then make
-    if isinstance(value, type) and module.startswith("scipy.sparse"):
+    if isinstance(value, type) and module.startswith("scipy.sparse") and module != _OPERATORS:
         return False  # its tracked form is a class of our own
     return module.partition(".")[0] in ("numpy", "scipy", *STANDARD) and not is_solver(value)
 

@@ -11,25 +11,30 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import flatten_data, map_data
+from gradrules.core.containers import flatten, flatten_data, map_data
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
+from gradrules.core.operation import NO_MATCH
 from gradrules.core.snapshots import identical, own_copy
-from gradrules.core.values import Plain
-from gradrules.custom.both_modes import ReadyMade, TrackedFlags
+from gradrules.core.values import Function, Plain
+from gradrules.custom.both_modes import ReadyMade, TrackedFlags, WrittenCall
+from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
 from gradrules.operators.api import jvp, vjp
 from gradrules.operators.arguments import Leaves, as_output
 from gradrules.operators.products import Parts
+from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.ready_made.base import check_callable, split
+from gradrules.ready_made.closures import Closure, close, hides_boxes
 from gradrules.ready_made.jacobian import Jacobian
 
 
 def implicit_rule(residual: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
     """A rule for a solver whose result makes `residual(solution, *args, **kwargs)` zero.
 
-    The solver may be foreign code. The residual must be differentiable by gradrules.
+    The solver may be foreign code. The residual must be differentiable by gradrules. An argument
+    may be a function or an object that reaches tracked values, as for `closure_convert`.
     """
     check_callable(residual, "implicit_rule takes a function residual(solution, *args)")
     return ImplicitRule(residual)
@@ -59,12 +64,15 @@ class System:
     """A residual as a function of lists of arrays, with its Jacobian at the latest point."""
 
     def __init__(self, residual: Callable[..., Any], solution: object) -> None:
-        self.residual = residual
+        self.residual, self._overdubbed = residual, Overdubbed(residual)
         self.form = Leaves.of(map_data(concrete, solution))
         self._latest: Any = None
 
     def equations(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Parts:
-        result = self.residual(self.form.replaced(root), *args, **kwargs)
+        # A function that is an argument was written for the solver, and so for plain values.
+        has_functions = any(map(callable, flatten((args, kwargs))[0]))
+        residual = self._overdubbed if has_functions else self.residual
+        result = residual(self.form.replaced(root), *args, **kwargs)
         return as_output(result, self.residual).values
 
     def jacobian(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Jacobian:
@@ -106,6 +114,19 @@ class ImplicitRule(ReadyMade):
     def __init__(self, residual: Callable[..., Any]) -> None:
         self.residual, self.__name__ = residual, f"implicit_rule({name_of(residual)})"
 
+    def residual_of(self, args: Sequence[Any]) -> Function:
+        return self.residual
+
+    def with_closures(self, call: WrittenCall) -> object:
+        arguments, readers = call[1:5], (call.function, self.residual)
+        if not hides_boxes(arguments, readers):  # then the arguments can stay as they are
+            return NO_MATCH
+        closure, values = close(arguments, readers)
+        if closure is None:
+            return NO_MATCH
+        solver = _solution_once if call.opaque else _solution
+        return solver(_ClosedSolve(call.function, self.residual, closure), values)
+
     def linearize(
         self, forward: bool, flags: TrackedFlags, call: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, Callable[..., Any]]:
@@ -116,7 +137,7 @@ class ImplicitRule(ReadyMade):
                 "does not receive them. Pass them as positional arguments."
             )
         solution = map_data(own_copy, f(*args, **kwargs))
-        system, root = System(self.residual, solution), _floats(solution)
+        system, root = System(self.residual_of(args), solution), _floats(solution)
         layout, parameters, fixed = split(call, flags)
 
         def equations(moved: Parts) -> Parts:
@@ -133,6 +154,43 @@ class ImplicitRule(ReadyMade):
             return layout.tangents(vjp(equations, parameters)[1](weights)[0])
 
         return solution, pushforward if forward else pullback
+
+
+class _ClosedSolve:
+    """A solver's call, as a function of all the boxes that its arguments reach."""
+
+    def __init__(self, function: Function, residual: Function, closure: Closure) -> None:
+        def equations(solution: object, _: object, values: Sequence[Any]) -> object:
+            with closure.filled(values) as (_, _, positional, keywords):
+                return Overdubbed(residual)(solution, *positional, **keywords)
+
+        equations.__name__ = equations.__qualname__ = name_of(residual)
+        self.function, self.equations, self.closure = function, equations, closure
+
+    def solve(self, values: Sequence[Any]) -> object:
+        with self.closure.for_solving(values) as (args, kwargs, _, _):
+            return call_plain(self.function, args, kwargs)
+
+
+class _ClosedRule(ImplicitRule):
+    def __init__(self) -> None:
+        self.__name__ = "implicit_rule"
+
+    def residual_of(self, args: Sequence[Any]) -> Function:
+        return args[0].equations  # type: ignore[no-any-return]
+
+    def with_closures(self, call: WrittenCall) -> object:
+        return NO_MATCH
+
+
+@grad_from_rule(rule=_ClosedRule())
+def _solution(call: _ClosedSolve, values: Any) -> object:
+    return call.solve(values)
+
+
+@grad_from_rule(rule=_ClosedRule(), opaque=True)
+def _solution_once(call: _ClosedSolve, values: Any) -> object:
+    return call.solve(values)
 
 
 class _SolveRule(ReadyMade):

@@ -9,6 +9,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class Problem:
         theta = np.concatenate([np.ravel(real(v, self.call)) for v, moves in pairs if moves])
         return theta, [v for v, moves in pairs if not moves]
 
-    def arguments(self, theta: Any, fixed: list[Any]) -> Arguments:
+    def arguments(self, theta: Any, fixed: list[Any]) -> AbstractContextManager[Arguments]:
         values, rest, start = [], iter(fixed), 0
         for shape, moves in zip(self.shapes, self.call.moves, strict=True):
             end = start + moves * int(np.prod(shape))
@@ -60,7 +61,7 @@ class Problem:
             else:
                 values.append(next(rest))
             start = end
-        return self.call.closure(values)  # type: ignore[no-any-return]
+        return self.call.closure.filled(values)
 
     def function(self, order: int, /, *args: Any) -> Any:
         raise NotImplementedError
@@ -122,12 +123,12 @@ class Integral(Problem):
         x, theta, fixed = args
         if order:
             return jacobian(lambda p: self.function(order - 1, x, unwatched(p), fixed))(theta)
-        given = self.arguments(theta, fixed)
-        return real(evaluate(given["func"], x, *extra(given)), self.call).reshape(())
+        with self.arguments(theta, fixed) as given:
+            return real(evaluate(given["func"], x, *extra(given)), self.call).reshape(())
 
     def solve(self, order: int, a: Any, b: Any, theta: Any, fixed: list[Any]) -> Any:
-        given = self.arguments(theta, fixed)
-        options = {k: given[k] for k in ("points", "weight", "wvar", "maxp1", "limlst")}
+        with self.arguments(theta, fixed) as given:
+            options = {k: given[k] for k in ("points", "weight", "wvar", "maxp1", "limlst")}
         options |= {k: min(given[k], 1e-10) for k in ("epsabs", "epsrel")}
         options |= {"limit": max(given["limit"], 200), "full_output": True}
         integrand = functools.cache(lambda x: self.fast(order)(np.float64(x), theta, fixed))
@@ -144,12 +145,12 @@ class Integral(Problem):
         pieces = []
 
         def plain(share: float, p: Any) -> Any:
-            moved = self.arguments(p, fixed)
-            there = options | {"points": moved["points"]}
             ends = (a, b) if given["weight"] else (a, _between(a, b, share), b)
             value = bound = 0.0
             for span in itertools.pairwise(ends):
-                part, error, info, *_ = integrate.quad(moved["func"], *span, extra(moved), **there)
+                with self.arguments(p, fixed) as moved:
+                    there = options | {"points": moved["points"], "args": extra(moved)}
+                    part, error, info, *_ = integrate.quad(moved["func"], *span, **there)
                 value, bound = value + part, bound + 10 * error + 1e-9 * abs(part)
                 pieces.append(info.get("last", 0))
             return np.array([value]), bound
@@ -212,14 +213,16 @@ class Flow(Problem):
 
     def start(self, order: int, theta: Any, fixed: list[Any]) -> Any:
         if not order:
-            return np.ravel(real(self.arguments(theta, fixed)["y0"], self.call))
+            with self.arguments(theta, fixed) as given:
+                return np.ravel(real(given["y0"], self.call))
         below = functools.partial(self.start, order - 1, fixed=fixed)
         return np.concatenate([below(theta), np.ravel(jacobian(lambda p: below(p))(theta))])
 
     def function(self, order: int, /, *args: Any) -> Any:
         s, z, theta, fixed = args
         if not order:
-            slope = self.slope(self.arguments(theta, fixed), evaluate, s, z)
+            with self.arguments(theta, fixed) as given:
+                slope = self.slope(given, evaluate, s, z)
             return np.broadcast_to(np.ravel(real(slope, self.call)), z.shape)
         n = z.size // (1 + theta.size)
         y, slopes = z[:n], z[n:].reshape(n, theta.size)
@@ -230,11 +233,11 @@ class Flow(Problem):
         return np.concatenate([np.ravel(part) for part in parts])
 
     def solve(self, order: int, times: Any, theta: Any, fixed: list[Any]) -> Any:
-        given = self.arguments(theta, fixed)
-        rtol, atol = (
-            tightest if given.get(name) is None else min(np.min(given[name]), tightest)
-            for name, tightest in (("rtol", 1e-9), ("atol", 1e-11))
-        )
+        with self.arguments(theta, fixed) as given:
+            rtol, atol = (
+                tightest if given.get(name) is None else min(np.min(given[name]), tightest)
+                for name, tightest in (("rtol", 1e-9), ("atol", 1e-11))
+            )
         options = {"rtol": max(rtol, 1e-13), "atol": atol or 1e-30, "dense_output": True}
         options["method"] = given.get("method", "LSODA")
         options["max_step"] = given.get("max_step") or given.get("hmax") or np.inf
@@ -250,9 +253,10 @@ class Flow(Problem):
             return result
 
         def plain(p: Any) -> Any:
-            moved = self.arguments(p, fixed)
-            slope = functools.partial(self.slope, moved, lambda f, *args: f(*args))
-            y = states(lambda s, y: np.array(slope(s, y), float).ravel(), self.start(0, p, fixed))
+            start = self.start(0, p, fixed)
+            with self.arguments(p, fixed) as moved:
+                slope = functools.partial(self.slope, moved, lambda f, *args: f(*args))
+                y = states(lambda s, y: np.array(slope(s, y), float).ravel(), start)
             return y, 100 * (options["rtol"] * np.abs(y) + atol)
 
         fast = self.fast(order)

@@ -17,8 +17,8 @@ from gradrules.core.stopping import stop_gradient
 from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad, primitive
 from gradrules.errors import ArgumentError, EscapeError, NoRuleError
-from gradrules.overdubbing.closures import close
 from gradrules.overdubbing.overdubbed import Overdubbed
+from gradrules.ready_made.closures import Closure, close
 
 Arguments = dict[str, Any]
 
@@ -59,16 +59,10 @@ class Report:
 class SolverCall:
     """A call of a solver, as a function of the boxes in its arguments and callbacks."""
 
-    def __init__(self, solver: Any, arguments: Arguments) -> None:
-        self.solver, self.name = solver, solver.__name__
-        self.closure, self.boxes = close(arguments)
-        self.moves = [is_tracked(box) for box in self.boxes]
+    def __init__(self, solver: Any, closure: Closure, values: list[Any]) -> None:
+        self.solver, self.name, self.closure = solver, solver.__name__, closure
+        self.moves = list(map(is_tracked, values))
         self.tracked = any(self.moves)
-
-    def values(self) -> list[Any]:
-        """The boxes, which are given up, since a prepared program keeps the call."""
-        boxes, self.boxes = self.boxes, []
-        return boxes
 
     def report(self, fields: Any, *keep: str) -> Report:
         """Of the floats, which vary with the parameters, only those in `keep` have a derivative."""
@@ -91,7 +85,8 @@ class SolverCall:
 @primitive
 def _run(call: SolverCall, how: Any, values: list[Any]) -> Any:
     try:
-        return how(call, call.closure.for_solving(values))
+        with call.closure.for_solving(values) as arguments:
+            return how(call, arguments)
     except EscapeError as error:
         error.args = (
             f"the function given to {call.name} used a tracked value that is not in its closure, "
@@ -113,10 +108,10 @@ def solver(*originals: Any) -> Callable[[Any], Any]:
             arguments = dict(bound.arguments)
             if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
                 arguments.update(arguments.pop(list(signature.parameters)[-1]))
-            call = SolverCall(original, arguments)
-            if values := call.values():
-                return define(call, arguments, values)
-            return call_plain(original, args, kwargs)
+            closure, values = close(arguments)
+            if closure is None:
+                return call_plain(original, args, kwargs)
+            return define(SolverCall(original, closure, values), arguments, values)
 
     def decorate(define: Any) -> Any:
         for original in originals:

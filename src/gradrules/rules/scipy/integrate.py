@@ -81,7 +81,8 @@ class _Dense:
 
 @primitive
 def _interpolate(call: SolverCall, values: list[Any], times: Any) -> Any:
-    return call.solver(**call.closure(values)).sol(times).T
+    with call.closure.filled(values) as arguments:
+        return call.solver(**arguments).sol(times).T
 
 
 def _solve_ivp(call: SolverCall, arguments: Arguments) -> Any:

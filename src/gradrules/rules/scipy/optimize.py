@@ -25,10 +25,10 @@ from gradrules.rules.scipy._solvers import (
 
 
 def _equation(x: Any, found: Any, call: SolverCall, values: list[Any]) -> Any:
-    arguments = call.closure(values)
-    function = next(iter(arguments.values()))
-    args = extra(arguments) if call.name != "newton" else tuple(arguments["args"])
-    result = evaluate(function, x, *args)
+    with call.closure.filled(values) as arguments:
+        function = next(iter(arguments.values()))
+        args = extra(arguments) if call.name != "newton" else tuple(arguments["args"])
+        result = evaluate(function, x, *args)
     if call.name in ("root", "root_scalar"):  # True says that derivatives come with the value
         flags = [arguments.get(name) for name in ("jac", "fprime", "fprime2")]
         if any(not callable(flag) and flag for flag in flags):
