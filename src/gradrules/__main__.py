@@ -1,4 +1,4 @@
-"""`python -m gradrules rules [NAME]`."""
+"""`python -m gradrules rules [NAME]` and `python -m gradrules check [LIBRARY ...]`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ import argparse
 import difflib
 import importlib.util
 import os
+import pkgutil
 import sys
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +18,12 @@ import numpy as np
 from gradrules.core.operation import registered
 from gradrules.core.values import Function
 from gradrules.dispatch import installed
-from gradrules.dispatch.library import RuleLibrary, default_library
-from gradrules.errors import name_of
+from gradrules.dispatch.library import RuleLibrary, as_library, default_library
+from gradrules.errors import ArgumentError, name_of
 from gradrules.rules.loading import load_special_ufuncs
 from gradrules.signature import Signature
+from gradrules.testing.checker import RuleChecker, check_rule
+from gradrules.testing.libraries import verdicts
 
 
 class _Row(NamedTuple):
@@ -118,15 +123,82 @@ def _list_rules(name: str | None) -> int:
     return 1
 
 
-def _main(arguments: Sequence[str] | None = None) -> int:
+def _libraries(name: str | None) -> Iterator[tuple[str, RuleLibrary | None]]:
+    """Those of that name, or all installed ones, with titles. For None, the title says why."""
+    if name is not None and ":" in name:
+        yield _imported(name)
+        return
+    known = installed.libraries()
+    chosen = [o for o in known if name in (None, o.entry.name, o.distribution.name)]
+    for origin in chosen:
+        origin.load(warn=False)
+        yield origin.failure or f"Installed library {origin}", origin.library
+    if name is not None and not chosen:
+        names = ", ".join(origin.entry.name for origin in known) or "none"
+        fix = "Name one of those, or any library as module:attribute."
+        yield f"No installed library is named {name!r} (installed: {names}). {fix}", None
+
+
+def _imported(name: str) -> tuple[str, RuleLibrary | None]:
+    try:
+        found = pkgutil.resolve_name(name)
+        if not isinstance(found, RuleLibrary | Mapping):
+            return f"{name} is no RuleLibrary and no {{function: rule}} mapping.", None
+        return f"Library {name}", as_library(found)
+    except (Exception, SystemExit) as error:
+        return f"{name} failed to load. {type(error).__name__}: {error}", None
+
+
+def _check(names: Sequence[str | None], checker: RuleChecker, is_strict: bool) -> int:
+    outcomes, is_missing = Counter[str](), False
+    for title, library in (found for name in names for found in _libraries(name)):
+        print(title, file=sys.stderr if library is None else sys.stdout, flush=True)
+        is_missing |= library is None
+        for function, rule, outcome, cause in verdicts(library, checker) if library else ():
+            outcomes[outcome] += 1
+            label = outcome.upper() if outcome == "failed" else outcome
+            print(f"  {label}: {_full_name(function)}: {rule} [{rule.kind}]", flush=True)
+            if cause:
+                print(textwrap.indent(cause, "    "), flush=True)
+    passed, failed, unchecked = (outcomes[key] for key in ("passed", "failed", "no examples"))
+    print(f"{passed} passed, {failed} failed, {unchecked} without examples")
+    if not outcomes and not is_missing:
+        print("No rule was found. Install a library, or name one as module:attribute.")
+    return int(bool(failed or is_missing or (is_strict and (unchecked or not passed))))
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m gradrules")
     commands = parser.add_subparsers(dest="command", required=True)
     about = "list rules, their signatures and where each comes from"
     rules = commands.add_parser("rules", help=about, description=about)
     rules.add_argument("name", nargs="?", metavar="NAME", help="a function or a library")
-    name = parser.parse_args(arguments).name
+    about = "run check_rule on the examples that libraries declare"
+    check = commands.add_parser("check", help=about, description=about)
+    about = "an entry point's name or module:attribute; by default, all that are installed"
+    check.add_argument("libraries", nargs="*", metavar="LIBRARY", help=about)
+    about = "fail also if a rule has no examples, or there is no rule"
+    check.add_argument("--strict", action="store_true", help=about)
+    for name, kind in {"rtol": float, "atol": float, "order": int}.items():
+        check.add_argument(f"--{name}", type=kind, help="as in check_rule.options")
+    return parser
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    if given.command == "rules":
+        return _list_rules(given.name)
     try:
-        status = _list_rules(name)
+        checker = check_rule.options(rtol=given.rtol, atol=given.atol, order=given.order)
+    except ArgumentError as error:
+        parser.error(error.args[0])
+    return _check(given.libraries or [None], checker, given.strict)
+
+
+def _main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        status = _run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # `| head`; Python would flush again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

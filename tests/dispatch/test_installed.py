@@ -170,3 +170,4 @@ def test_the_example_builds_installs_and_differentiates(tmp_path):
     run("-m", "pip", "install", "--no-build-isolation", "--no-deps", "--no-index", source)
     run("-c", USE_THE_EXAMPLE)
     assert "orbits.kepler: kepler_rule(M, e)" in run("-m", "gradrules", "rules", "orbits")
+    assert "1 passed, 0 failed" in run("-m", "gradrules", "check", "--strict", "orbits")

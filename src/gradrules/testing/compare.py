@@ -11,14 +11,10 @@ import numpy as np
 from gradrules.core.values import Array, Plain
 from gradrules.operators.products import Parts
 from gradrules.testing.probe import floats, precision, unvector, vector
+from gradrules.testing.settings import Settings
 
 _MAX_BASIS = 24  # larger arguments are moved along random directions
 _RATIO = 4.0
-
-
-def tolerance(eps: float) -> float:
-    """The relative error that a right derivative may have."""
-    return 1e-6 if eps < 1e-10 else 1e-3 if eps < 1e-5 else 5e-2
 
 
 class Differences:
@@ -112,8 +108,10 @@ def _largest(values: Plain) -> float:
 class Comparison:
     """The truth about one argument, to hold any number of pullbacks against."""
 
-    def __init__(self, f: Callable[[Any], Any], x: Any, name: str, coarse: bool = False) -> None:
-        self.x, self.name = x, name
+    def __init__(
+        self, f: Callable[[Any], Any], x: Any, name: str, settings: Settings, coarse: bool = False
+    ) -> None:
+        self.x, self.name, self.settings = x, name, settings
         self.differences = d = Differences(f, x, coarse)
         self.is_whole = d.x.size <= _MAX_BASIS
         rng = np.random.default_rng(0)
@@ -122,6 +120,11 @@ class Comparison:
         found = np.array([d.along(v) for v in self.directions])
         self.slopes, self.errors = found.reshape(len(directions), 2, d.y.size).swapaxes(0, 1)
         self.unknown = d.y.size > 0 and d.x.size > 0 and not np.isfinite(self.slopes).any()
+
+    def is_noise(self, tangent: Array) -> bool:
+        """Whether a tangent of this size is within the error of the differences."""
+        sizes = np.repeat(np.ravel(tangent), 1 + np.iscomplexobj(self.x))
+        return bool(np.all(np.abs(self.directions) @ sizes <= self.errors.sum(axis=1)))
 
     def cotangents(self) -> list[Parts]:
         """Random ones, and one for each of several outputs, lest a large one hide a small one."""
@@ -152,7 +155,8 @@ class Comparison:
         eps, used = self.differences.eps, w != 0
         slopes, errors, w = slopes[:, used], errors[:, used], w[used]
         size = np.abs(slopes) @ np.abs(w)
-        allowed = tolerance(eps) * size + errors @ np.abs(w) + 1e-300
+        allowed = self.settings.for_differences(eps) * size + errors @ np.abs(w) + 1e-300
+        allowed += self.settings.atol * _largest(w) * np.abs(v).sum(axis=1)
         lengths = np.abs(v).max(axis=1, initial=0)
         allowed += 100 * eps * _largest(size / lengths) * lengths
         excess = np.abs(np.where(v != 0, v * tangent, 0).sum(axis=1) - slopes @ w) / allowed
@@ -171,7 +175,7 @@ class Comparison:
 
     @functools.cached_property
     def _coarse(self) -> Comparison:
-        return Comparison(self.differences.f, self.x, self.name, coarse=True)
+        return Comparison(self.differences.f, self.x, self.name, self.settings, coarse=True)
 
     def _worst(self, tangent: Array, w: Plain, excess: Plain) -> int:
         d = self.differences

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import flatten
 from gradrules.core.telling import gathering
 from gradrules.errors import ArgumentError, TangentError, describe, name_of
 from gradrules.operators.api import vjp
@@ -13,6 +12,7 @@ from gradrules.operators.arguments import Leaves, as_input
 from gradrules.testing.compare import Comparison
 from gradrules.testing.probe import Probe, Reached
 from gradrules.testing.rules import RuleCheck
+from gradrules.testing.settings import Settings
 
 _MAX_CALLS = 200  # of one rule at one line
 
@@ -41,7 +41,7 @@ def _check_leaf(probe: Probe, leaf: int, required: bool) -> None:
     try:
         with gathering() as notices:
             value, pullback = vjp(probe.of([leaf], log), [x])
-            outputs = Leaves(*flatten(value))
+            outputs = Leaves.of(value)
             pullback(outputs.like(outputs.values))
     except TangentError as error:
         raise AssertionError(f"the gradient of {name_of(probe.f)} fails: {error}") from error
@@ -54,7 +54,7 @@ def _check_leaf(probe: Probe, leaf: int, required: bool) -> None:
             return  # data, such as labels that are compared with `==`
         causes = "\n".join(dict.fromkeys(notice.message for notice in notices))
         raise AssertionError(f"the gradient of {name_of(probe.f)} in {name} is in doubt:\n{causes}")
-    truth = Comparison(lambda x: probe({leaf: x}), x, name)
+    truth = Comparison(lambda x: probe({leaf: x}), x, name, Settings())
     if truth.unknown:
         if required:
             raise AssertionError(
@@ -88,7 +88,7 @@ def _culprit(log: list[Reached]) -> str:
 
 def _fault(call: Reached) -> str | None:
     probe = Probe(call.callee, call.args, call.kwargs, call.function)
-    check = RuleCheck(probe)
+    check = RuleCheck(probe, Settings())
     try:
         check.one_subset(tuple(i for i, place in enumerate(probe.places) if call.tracked[place]))
     except AssertionError as error:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import flatten, flatten_data, holds, map_leaves
 from gradrules.core.levels import concrete, is_tracked, this_thread
 from gradrules.core.operands import as_array, is_inexact, is_number
-from gradrules.core.snapshots import own_copy
-from gradrules.core.values import Function, Plain
+from gradrules.core.snapshots import identical, own_copy
+from gradrules.core.values import Array, Function, Plain
 from gradrules.operators.products import Parts
 
 
@@ -23,7 +23,7 @@ def plain(leaf: Any) -> Any:
 
 
 def floats(value: object) -> Parts:
-    return [as_array(leaf) for leaf in flatten(value)[0] if is_inexact(leaf)]
+    return [as_array(leaf) for leaf in flatten_data(value)[0] if is_inexact(leaf)]
 
 
 def vector(parts: Sequence[Any]) -> Any:
@@ -79,37 +79,73 @@ def listen(log: list[Reached]) -> None:
 
 
 class Probe:
-    """`point` holds the float leaves of a call, and `names` how its author would spell them."""
+    """`point` holds the float leaves of a call, and `names` how its author would spell them.
+
+    A *place* is a position among all its `leaves`. The final contents of the arrays at the places
+    `written` are results too: a call then returns `(value, *contents)`.
+    """
 
     def __init__(
         self, f: Any, args: Sequence[Any], kwargs: dict[str, Any], invoke: Any = None
     ) -> None:
         self.f, self.invoke, self.keywords = f, invoke, list(kwargs)
         self.given = [f, *args, *kwargs.values()]
-        self.flat = [flatten(value) for value in self.given]
+        self.flat = [flatten_data(value, _holds_floats) for value in self.given]
         if invoke is None and not dataclasses.is_dataclass(type(f)):
             self.flat[0] = [f], flatten(None)[1]
-        labels = ["self", *_parameter_names(f, len(args)), *kwargs]
-        paths = [p for (_, s), name in zip(self.flat, labels, strict=True) for p in s.paths(name)]
+        labelled = zip(self.flat, ["self", *_parameter_names(f, len(args)), *kwargs], strict=True)
+        self.paths = [path for (_, structure), name in labelled for path in structure.paths(name)]
         self.leaves = [leaf for leaves, _ in self.flat for leaf in leaves]
         self.places = [i for i, leaf in enumerate(self.leaves) if is_inexact(leaf)]
         self.point = [plain(as_array(self.leaves[i])) for i in self.places]
-        self.names = [paths[i] for i in self.places]
+        self.names = [self.paths[i] for i in self.places]
         first_keyword = sum(len(leaves) for leaves, _ in self.flat[: 1 + len(args)])
         self.is_keyword = [i >= first_keyword for i in self.places]
+        self.written: list[int] = []
+        self._layouts: dict[int, Callable[[Array], Array]] = {}
 
     def at(self, point: Parts) -> Probe:
         moved = copy.copy(self)
         moved.point = point
         return moved
 
+    def arranged(self, layouts: dict[int, Callable[[Array], Array]]) -> Probe:
+        """The same call, with the arrays at some places put through a function first."""
+        other = copy.copy(self)
+        other._layouts = layouts
+        return other
+
     def __call__(self, changed: dict[int, Any]) -> Any:
         """The call on copies, with some float leaves replaced."""
+        leaves = self._copies(changed)
+        value = self._call(leaves)
+        return (value, *[leaves[place] for place in self.written]) if self.written else value
+
+    def find_writes(self) -> list[int]:
+        """The places of the arrays that a plain call changes."""
+        before, leaves = self._copies({}), self._copies({})
+        self._call(leaves)
+        arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)]
+        return [i for i in arrays if not identical(np.asarray(leaves[i]), np.asarray(before[i]))]
+
+    def _copies(self, changed: dict[int, Any]) -> list[Any]:
         leaves = list(map(own_copy, self.leaves))
+        tracked = next(filter(is_tracked, changed.values()), None)
         for i, place in enumerate(self.places):
-            value = own_copy(changed.get(i, self.point[i]))
-            is_python = type(leaves[place]) in (float, complex) and isinstance(value, np.generic)
-            leaves[place] = value.item() if is_python else value
+            value, example = changed.get(i, self.point[i]), leaves[place]
+            if type(example) in (float, complex) and isinstance(value, np.generic):
+                value = value.item()
+            elif isinstance(example, np.ndarray) and isinstance(value, np.ndarray):
+                if place in self.written and tracked is not None and not is_tracked(value):
+                    contents, value = value, np.zeros(value.shape, value.dtype, like=tracked)
+                    value[...] = contents  # a plain array could not take what is written
+                value = value.copy("F" if concrete(example).flags.fnc else "C")
+            leaves[place] = own_copy(value)
+        for place, arrange in self._layouts.items():
+            leaves[place] = arrange(leaves[place])
+        return leaves
+
+    def _call(self, leaves: list[Any]) -> object:
         remaining = iter(leaves)
         values = []
         for given, (own, structure) in zip(self.given, self.flat, strict=True):
@@ -121,6 +157,15 @@ class Probe:
             return self.invoke(*values[:count], **kwargs)
         return values[0](*values[1:count], **kwargs)
 
+    def result_paths(self, result: Any) -> list[str]:
+        """What to call each leaf of a call's result."""
+        paths = flatten_data(result[0] if self.written else result)[1].paths("value")
+        return paths + [f"the final {self.paths[place]}" for place in self.written]
+
+    def float_paths(self, result: object) -> list[str]:
+        pairs = zip(self.result_paths(result), flatten_data(result)[0], strict=True)
+        return [path for path, leaf in pairs if is_inexact(leaf)]
+
     def of(self, subset: Sequence[int], log: list[Reached] | None = None) -> Callable[..., Any]:
         """The call as a function of a list of some leaves."""
 
@@ -130,6 +175,11 @@ class Probe:
             return self(dict(zip(subset, parts, strict=True)))
 
         return function
+
+
+def _holds_floats(value: object) -> bool:
+    """An object with none stays whole, since it may be a log."""
+    return holds(value, is_inexact)
 
 
 def _parameter_names(f: Function, count: int) -> list[str]:

@@ -8,13 +8,14 @@ from gradrules.core.containers import flatten
 from gradrules.core.operands import is_inexact
 from gradrules.core.snapshots import own_copy
 from gradrules.testing.probe import Reached, floats, precision, unvector, vector
+from gradrules.testing.settings import Settings
 
 
 def _changed(now: object, before: Any) -> bool:
     return isinstance(now, np.ndarray) and now.tobytes() != before.tobytes()
 
 
-def raw_fault(call: Reached) -> str | None:
+def raw_fault(call: Reached, settings: Settings) -> str | None:
     """Runs the rule on writable copies, and looks at its tangents before they are projected."""
     body, leaves = call.body, list(map(own_copy, call.leaves))
     labels = [*body.names(), *body.keywords]
@@ -44,7 +45,7 @@ def raw_fault(call: Reached) -> str | None:
             return f"modifies its argument {name}, which must stay unchanged. Work on a copy."
     for path, tangent, spec in zip(paths, tangents, targets, strict=True):
         if tangent is not None and spec is not None and np.any(tangent):
-            needed = precision([*sources, spec.zeros()])
+            needed = max(precision([*sources, spec.zeros()]), settings.rtol or 0)
             if not is_inexact(tangent) or precision([tangent]) > needed:
                 return (
                     f"returns a tangent of dtype {tangent.dtype} for {path}, which is "

@@ -22,4 +22,11 @@ def _sum_to(g, like):
     return np.sum(g, axis=stretched, keepdims=True)
 
 
+# For `python -m gradrules check orbits`: numbers, arrays that broadcast, and a call by keyword.
+kepler_rule.examples = [
+    (1.0, 0.3),
+    (np.array([[-2.0], [0.5], [4.0]]), np.array([0.1, 0.8])),
+    lambda f: f(np.linspace(-7, 7, 100), e=0.6),
+]
+
 RULES = {kepler: kepler_rule}
