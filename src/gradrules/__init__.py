@@ -5,6 +5,7 @@ from importlib import import_module as _import_module
 
 from gradrules import passes as passes
 from gradrules.arrays.scratch import Scratch
+from gradrules.bridges import _finding  # noqa: F401
 from gradrules.core import refusals as _refusals  # noqa: F401
 from gradrules.core.registering import register_container
 from gradrules.core.stopping import stop_gradient

@@ -1,8 +1,10 @@
+import pickle
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -196,6 +198,68 @@ def test_a_function_that_draws_again_is_told():
     def noisy(x):
         return (x * rng.normal()).sum()
 
-    for gradient in (jax.value_and_grad(export(noisy)), gr.gradient(noisy, backend=Backend())):
+    value, slope = jax.value_and_grad(export(noisy))(X)
+    assert_allclose(slope @ X, value)  # they are of one run
+    forward = lambda x: jax.jvp(export(noisy), (x,), (x,))  # noqa: E731
+    for gradient in (forward, gr.gradient(noisy, backend=Backend())):
         with pytest.warns(gr.DerivativeWarning, match="another result"):
             gradient(X)
+
+
+@gr.grad
+def softplus(z):
+    y = np.logaddexp(0, z)
+    return y, lambda g: (g * np.exp(z - y),)
+
+
+@export
+def cube(x):
+    return x**3
+
+
+def test_pickle():
+    assert pickle.loads(pickle.dumps(cube)) is cube
+    assert jax.grad(pickle.loads(pickle.dumps(export(softplus))))(0.0) == 0.5
+    assert jax.grad(pickle.loads(cloudpickle.dumps(export(lambda x: np.sin(x)))))(0.0) == 1
+
+
+def test_pythons_floats_are_tangents():
+    f = export(softplus)
+    assert jax.jvp(f, (0.0,), (1.0,))[1] == 0.5
+    assert jax.vjp(f, 0.0)[1](1.0) == (0.5,)
+    assert jax.linearize(f, 0.0)[1](1.0) == 0.5
+    assert jax.linear_transpose(jax.linearize(f, 0.0)[1], 0.0)(1.0) == (0.5,)
+    assert jax.jvp(jax.grad(f), (0.0,), (1.0,))[1] == 0.25
+
+
+@pytest.mark.parametrize(
+    "transform, runs",
+    [
+        (jax.value_and_grad, 1),
+        (lambda f: jax.jit(jax.value_and_grad(f)), 1),
+        (lambda f: jax.value_and_grad(jax.jit(f)), 1),
+        (lambda f: jax.jit(jax.grad(f)), 1),
+        (lambda f: jax.jit(jax.grad(lambda x, a: f(x, a) ** 2)), 1),
+        (lambda f: jax.jit(lambda x, a: jax.value_and_grad(f)(x, a)[0]), 1),
+        (lambda f: jax.jit(jax.value_and_grad(scanned(f))), 2),
+        (lambda f: jax.jit(lambda x, a: jax.vmap(jax.value_and_grad(f), (0, None))(x, a)), 3),
+    ],
+)
+def test_value_and_gradient_come_from_one_run(transform, runs):
+    calls = []
+    ours = transform(export(lambda x, a: (calls.append(None), model(np)(x, a))[1]))
+    for x in (X, X + 1):  # the first call may also find the shapes
+        calls.clear()
+        jax.tree.map(assert_allclose, ours(x, 0.5), transform(model(jnp))(x, 0.5))
+    assert len(calls) == runs
+
+
+def test_a_compiled_pullback_serves_again_and_out_of_order():
+    forward = jax.jit(lambda x: jax.vjp(export(np.sin), x)[1])
+    first, second = forward(X), forward(2 * X)
+    for pullback, x in [(first, X), (second, 2 * X), (first, X)]:
+        assert_allclose(pullback(np.ones(3))[0], np.cos(x))
+
+
+def test_an_unused_result_may_have_an_infinite_slope():
+    assert jax.grad(lambda x: export(lambda x: (np.sqrt(x), 2 * x))(x)[1])(0.0) == 2

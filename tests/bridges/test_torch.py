@@ -1,3 +1,4 @@
+import pickle
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 from numpy.testing import assert_allclose
 from torch import func
 from torch.autograd import gradcheck, gradgradcheck
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import gradrules as gr
 from gradrules.bridges.torch import Backend, export, rule_from
@@ -257,3 +259,72 @@ def test_a_function_that_draws_again_is_told():
     rng = np.random.default_rng(0)
     with pytest.warns(gr.DerivativeWarning, match="another result"):
         func.jacfwd(export(lambda x: x * rng.normal()))(torch.tensor(X))
+
+
+@gr.grad
+def steep(x):
+    return np.sin(x), lambda g: (3 * g * np.cos(x),)
+
+
+def test_pickle():
+    x = torch.tensor(X, requires_grad=True)
+    pickle.loads(pickle.dumps(export(steep)))(x).sum().backward()
+    assert_allclose(x.grad, 3 * np.cos(X))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("f", [export(steep), steep], ids=["exported", "bare"])
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_compile(f, backend):
+    torch.compiler.reset()
+
+    def loss(x):
+        return (f(2 * x) + x).sum()
+
+    def step(x):
+        loss(x).backward()
+        return x.grad
+
+    compiled = partial(torch.compile, backend=backend)
+    ways = [lambda x, g=compiled(loss): torch.autograd.grad(g(x), x)[0]]  # noqa: B008
+    if backend != "inductor":
+        ways.append(compiled(step))
+        x = torch.tensor(X, requires_grad=True)
+        assert_allclose(torch.autograd.grad(compiled(f)(x).sum(), x)[0], 3 * np.cos(X))
+    if backend != "eager":  # which fails at any graph break inside `func.grad`
+        ways.append(compiled(func.grad(loss)))
+    for way in ways:
+        for x in (X, X + 1):
+            found = way(torch.tensor(x, requires_grad=True))
+            assert_allclose(found.detach(), 6 * np.cos(2 * x) + 1)
+
+
+def exported_program(f, x):
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: f(x)})
+    return torch.export.export(module(), (x,))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        func.linearize,
+        torch.jit.trace,
+        exported_program,
+        lambda f, x: make_fx(f)(x),
+        lambda f, x: make_fx(f, tracing_mode="fake")(x),
+        lambda f, x: make_fx(f, pre_dispatch=True)(x),
+        lambda f, x: torch.fx.symbolic_trace(f),
+    ],
+)
+@pytest.mark.parametrize("f", [export(steep), steep], ids=["exported", "bare"])
+def test_a_graph_that_would_hold_a_constant_is_refused(record, f):
+    with pytest.raises(gr.NoRuleError, match="as a constant"):
+        record(lambda x: f(2 * x), torch.tensor(X))
+
+
+def test_value_and_gradient_come_from_one_run():
+    calls = []
+    f = export(lambda x: (calls.append(None), np.sum(x**2))[1])
+    slope, value = func.grad_and_value(f)(torch.tensor(X))
+    assert_allclose([*slope, value], [*2 * X, X @ X])
+    assert len(calls) == 1

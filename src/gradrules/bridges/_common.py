@@ -1,23 +1,24 @@
-"""A NumPy function and its derivatives of every order, as flat functions for a framework to call.
-
-Complex cotangents follow gradrules' convention here. A bridge conjugates them if it must.
-"""
+"""What the bridges share: an export, and one call of it as a flat function of arrays."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from gradrules.bridges._repeats import Repeats
-from gradrules.core.containers import LEAF, flatten
+from gradrules.core.containers import LEAF, Structure, flatten, holds
+from gradrules.core.frameworks import Bridge
 from gradrules.core.levels import is_tracked
-from gradrules.core.operands import is_inexact, is_number
+from gradrules.core.operands import is_number
+from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import NotImplementedTangent
-from gradrules.errors import ArgumentError, name_of
-from gradrules.operators.api import jvp, vjp
+from gradrules.core.values import Function
+from gradrules.dispatch.wrappers import Wrapper
+from gradrules.errors import ArgumentError, name_of, outside_frame
 from gradrules.operators.arguments import as_output
 
 
@@ -44,10 +45,34 @@ def replaced(values: Sequence[Any], positions: Sequence[int], others: Sequence[A
     return result
 
 
+class Export(Wrapper):
+    """What `export` returns. Each bridge has a subclass, which pickle finds."""
+
+    _bridge: ClassVar[Bridge]
+
+    def __init__(self, function: Function) -> None:
+        check_callable(function, "export")
+        super().__init__(function, outside_frame().f_globals.get("__name__"))
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self._bridge.call(self._self_function, args, kwargs)
+
+    # A framework must not take what it compiled for the function to be its export's.
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
 class ArrayFunction:
     """A function from arrays to a list of arrays."""
 
     name: str
+    roots: Sequence[object] = ()  # the user's function, and its constant arguments
 
     def __call__(self, *values: Any) -> list[Any]:
         raise NotImplementedError
@@ -55,25 +80,42 @@ class ArrayFunction:
     def __repr__(self) -> str:
         return self.name
 
+    @functools.cached_property
+    def batchers(self) -> dict[object, Any]:
+        """What `_batches` has learnt of it, for each form of batch."""
+        return {}
+
+
+_OPERAND = object()
+
 
 class ExportedCall(ArrayFunction):
     """One call of `f`, as a function of the leaves of its arguments that are a framework's.
 
-    It returns the numbers in the result. The other leaves are constants.
+    It returns the numbers in the result. The other leaves are constants, which `keep` may copy,
+    since a derivative may run `f` again when the caller has reused them.
     """
 
     def __init__(
         self,
-        f: Callable[..., Any],
+        f: Function,
         arguments: tuple[Sequence[Any], dict[str, Any]],
-        is_operand: Callable[[Any], bool],
+        is_operand: Callable[[object], bool],
+        keep: Callable[[object], object],
     ) -> None:
-        self.f, self.name = f, name_of(f)
-        leaves, self._structure = flatten(arguments)
-        self._positions = [i for i, leaf in enumerate(leaves) if is_operand(leaf)]
-        self._operands = [leaves[i] for i in self._positions]
-        self._leaves = replaced(leaves, self._positions, [None] * len(self._positions))
-        self._result: tuple[list[Any], list[int], Any] = [], [], LEAF
+        _check_no_writes(f)
+        self.f, self.name, self._keywords = f, name_of(f), list(arguments[1])
+        self._operands: list[Any] = []
+        self._templates: list[tuple[list[Any], Structure]] = []
+        opens = functools.partial(holds, test=is_operand)
+        for value in (*arguments[0], *arguments[1].values()):
+            leaves, structure = ([value], LEAF) if is_operand(value) else flatten(value, opens)
+            self._operands += filter(is_operand, leaves)
+            kept = [_OPERAND if is_operand(leaf) else keep(leaf) for leaf in leaves]
+            is_same = all(a is b for a, b in zip(kept, leaves, strict=True))
+            self._templates.append(([value], LEAF) if is_same else (kept, structure))
+        self.roots = [f, *[leaf for leaves, _ in self._templates for leaf in leaves]]
+        self._result: tuple[list[Any], list[int], Structure] = [], [], LEAF
         self._repeats = Repeats(self.name)
 
     def take_operands(self) -> list[Any]:
@@ -82,18 +124,23 @@ class ExportedCall(ArrayFunction):
         return operands
 
     def __call__(self, *values: Any) -> list[Any]:
-        leaves = replaced(self._leaves, self._positions, values)
-        # `f` may write to its arguments, and is run again for each derivative.
-        args, kwargs = self._structure.build(
-            leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf for leaf in leaves
-        )
-        result = as_output(self.f(*args, **kwargs), self.f)
+        return self.run(values, is_first=not any(map(is_tracked, values)))
+
+    def run(self, values: Sequence[Any], is_first: bool) -> list[Any]:
+        """The first run at a point is the one whose value the framework gets."""
+        given = map(own_copy, values)  # `f` may write to its arguments
+        args = [
+            structure.build(next(given) if x is _OPERAND else _for_one_run(x) for x in leaves)
+            for leaves, structure in self._templates
+        ]
+        count = len(args) - len(self._keywords)
+        kwargs = dict(zip(self._keywords, args[count:], strict=True))
+        result = as_output(self.f(*args[:count], **kwargs), self.f)
         positions = [i for i, leaf in enumerate(result.leaves) if is_number(leaf)]
         others = replaced(result.leaves, positions, [None] * len(positions))
         self._result = others, positions, result.structure
         outputs = [result.leaves[i] for i in positions]
-        note = self._repeats.again if any(map(is_tracked, values)) else self._repeats.first
-        note(values, outputs)
+        (self._repeats.first if is_first else self._repeats.again)(values, outputs)
         return outputs
 
     def result(self, outputs: Sequence[Any]) -> Any:
@@ -102,25 +149,16 @@ class ExportedCall(ArrayFunction):
         return structure.build(replaced(others, positions, outputs))
 
 
-class LinearisedCall(ArrayFunction):
-    """The derivative of `base`, which takes `count` arrays, in those at the positions `moving`.
+def _for_one_run(constant: object) -> object:
+    is_writable = type(constant) is np.ndarray and constant.flags.writeable
+    return own_copy(constant) if is_writable or is_tracked(constant) else constant
 
-    It takes base's arguments, and then a tangent for each moving one; it gives a tangent for each
-    float output. If `pulls`, it takes the cotangents of the latter and gives those of the former.
-    """
 
-    def __init__(self, base: ArrayFunction, count: int, moving: Sequence[int], pulls: bool) -> None:
-        self.base, self.count, self.moving, self.pulls = base, count, tuple(moving), pulls
-        self.name = f"{'vjp' if pulls else 'jvp'} of {base.name}"
-
-    def __call__(self, *values: Any) -> list[Any]:
-        point, vectors = values[: self.count], values[self.count :]
-
-        def floats(*moving: Any) -> list[Any]:
-            return list(filter(is_inexact, self.base(*replaced(point, self.moving, moving))))
-
-        floats.__qualname__ = self.base.name
-        moving = [point[i] for i in self.moving]
-        if self.pulls:
-            return list(vjp(floats, *moving)[1](list(vectors)))
-        return list(jvp(floats, moving, vectors)[1])
+def _check_no_writes(f: Function) -> None:
+    rules = getattr(getattr(f, "__func__", f), "_self_rules", None)
+    if written := getattr(rules, "mutates", ()):
+        raise ArgumentError(
+            f"{name_of(f)} writes into {', '.join(written)}, but it gets only copies of another "
+            f"framework's values. Call it in a function that returns {', '.join(written)} "
+            "afterwards, and give that function to the bridge's export."
+        )

@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
-from gradrules.bridges._common import ArrayFunction, LinearisedCall, replaced
+from gradrules.bridges._batches import on_batch
+from gradrules.bridges._common import ArrayFunction, ExportedCall, replaced
+from gradrules.bridges._derivatives import NO_TICKET, LinearisedCall, RecordedCall
 from gradrules.core.operands import dtype_of, is_inexact
 from gradrules.core.tangents import Spec
 from gradrules.core.telling import tell
@@ -78,8 +80,7 @@ class Typed:
     def __repr__(self) -> str:
         return self.flat.name
 
-    def learn(self, results: Sequence[Any]) -> list[Spec]:
-        specs = [Spec.of(result) for result in results]
+    def learn(self, specs: list[Spec]) -> list[Spec]:
         if narrowed := [spec.dtype for spec in specs if is_narrowed(spec.dtype)]:
             tell(
                 f"the {narrowed[0]} result of {self} is rounded to single precision, because "
@@ -102,7 +103,7 @@ class Typed:
             except Exception as error:
                 errors.append(error)
             else:
-                return self.learn(results)
+                return self.learn([Spec.of(result) for result in results])
         errors[0].add_note(
             f"gradrules: JAX needs the shapes of the result of {self} before it has values, and "
             "every made-up argument failed. Let it return NaN outside its domain, and make "
@@ -110,16 +111,18 @@ class Typed:
         )
         raise errors[0]
 
-    def run(self, values: Sequence[Any]) -> list[Any]:
-        results = self.flat(*[value[()] for value in values])
-        specs = self.learn(results) if self.outputs is None else self.outputs
-        found, expected = [np.shape(y) for y in results], [spec.shape for spec in specs]
-        pairs = list(zip(map(np.asarray, results), specs, strict=False))
+    def run(self, values: Sequence[Any], batch: Shape) -> list[Any]:
+        if 0 in batch:
+            return [np.empty(batch + s.shape, s.dtype) for s in self.specs(_inner(values, batch))]
+        results = [np.asarray(y) for y in on_batch(self.flat, values, batch)]
+        specs = self.learn(_inner(results, batch)) if self.outputs is None else self.outputs
+        found, expected = [y.shape for y in results], [batch + spec.shape for spec in specs]
+        pairs = list(zip(results, specs, strict=False))
         if found != expected or not all(
             np.can_cast(y.dtype, s.dtype, "same_kind") for y, s in pairs
         ):
             raise ArgumentError(
-                f"{self} returned {list(map(Spec.of, results))}, but for other values {specs}. In "
+                f"{self} returned {_inner(results, batch)}, but for other values {specs}. In "
                 "JAX, shapes and dtypes must not depend on traced values: make those static."
             )
         for y, spec in pairs:
@@ -154,15 +157,7 @@ def _inner(values: Sequence[Any], batch: Shape) -> list[Spec]:
 
 
 def _on_host(*operands: object, function: Typed, batch: Shape) -> list[Any]:
-    values = [np.asarray(operand) for operand in operands]
-    if not batch:
-        return function.run(values)
-    values = [np.broadcast_to(value, batch + value.shape[len(batch) :]) for value in values]
-    rows = [function.run([value[(*i, ...)] for value in values]) for i in np.ndindex(batch)]
-    return [
-        np.array([row[i] for row in rows], spec.dtype).reshape(batch + spec.shape)
-        for i, spec in enumerate(function.specs(_inner(values, batch)))
-    ]
+    return function.run([np.asarray(operand) for operand in operands], batch)
 
 
 def _evaluate(*operands: object, **params: Any) -> list[Any]:
@@ -175,6 +170,9 @@ def _abstract(*operands: object, function: Typed, batch: Shape) -> list[Any]:
 
 
 def _lower(context: Any, *operands: object, **params: Any) -> Any:
+    if params["function"] is _NOT_RECORDED:
+        tickets = mlir.lower_fun(lambda: [jnp.full(params["batch"], NO_TICKET)])
+        return tickets(context)
     # jax.pure_callback would first make JAX arrays of the operands, at several times the cost.
     results, _, _ = mlir.emit_python_callback(
         context,
@@ -189,16 +187,25 @@ def _lower(context: Any, *operands: object, **params: Any) -> Any:
 
 
 def _jvp(operands: Any, tangents: Any, *, function: Typed, batch: Shape) -> Any:
-    outputs = _PRIMITIVE.bind(*operands, function=function, batch=batch)
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    moving = [i for i in moving if tangents[i].dtype != jax.dtypes.float0]
+    moving = [i for i in moving if jax.typeof(tangents[i]).dtype != jax.dtypes.float0]
+    flat, recorded, ticket = function.flat, None, []
+    # Tangents that have values are forward mode's, which has no use for a tape.
+    if type(flat) is ExportedCall and any(isinstance(tangents[i], jax.core.Tracer) for i in moving):
+        recorded = RecordedCall(flat, moving, is_reused=True)
+        specs = None if function.outputs is None else [*function.outputs, Spec.of(NO_TICKET)]
+        *outputs, last = _PRIMITIVE.bind(*operands, function=Typed(recorded, specs), batch=batch)
+        ticket, recorded.is_reused = [last], isinstance(last, jax.core.Tracer)
+    else:
+        outputs = _PRIMITIVE.bind(*operands, function=function, batch=batch)
     floats = [i for i, y in enumerate(outputs) if moving and np.dtype(y.dtype).kind in "fc"]
     zeros = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
     if not floats:
         return outputs, zeros
-    linear = LinearisedCall(function.flat, len(operands), moving, pulls=False)
+    point = [*operands, *ticket]
+    linear = LinearisedCall(flat, len(point), moving, pulls=False, recorded=recorded)
     typed = Typed(linear, _inner([outputs[i] for i in floats], batch))
-    found = _PRIMITIVE.bind(*operands, *[tangents[i] for i in moving], function=typed, batch=batch)
+    found = _PRIMITIVE.bind(*point, *[tangents[i] for i in moving], function=typed, batch=batch)
     return outputs, replaced(zeros, floats, found)
 
 
@@ -209,11 +216,13 @@ def _transpose(cotangents: Any, *operands: Any, function: Typed, batch: Shape) -
     ):
         raise NoRuleError(f"{function} is not known to be linear. Transpose it with jax.vjp.")
     point, vectors = operands[: flat.count], operands[flat.count :]
-    avals = [v.aval if ad.is_undefined_primal(v) else v for v in vectors]
-    typed = Typed(
-        LinearisedCall(flat.base, flat.count, flat.moving, not flat.pulls), _inner(avals, batch)
-    )
-    seeds = conjugated([ad.instantiate_zeros(g) for g in cotangents])
+    avals = [v.aval if ad.is_undefined_primal(v) else jax.typeof(v) for v in vectors]
+    # A zero in place of an unused output's cotangent would give NaN at an infinite slope.
+    given = [i for i, g in enumerate(cotangents) if flat.pulls or type(g) is not ad.Zero]
+    if not given:
+        return [None] * len(operands)
+    typed = Typed(flat.transposed(given), _inner(avals, batch))
+    seeds = conjugated([ad.instantiate_zeros(cotangents[i]) for i in given])
     found = conjugated(_PRIMITIVE.bind(*point, *seeds, function=typed, batch=batch))
     tangents: list[Any] = [None] * flat.count
     for vector, aval, tangent in zip(vectors, avals, found, strict=True):
@@ -221,6 +230,32 @@ def _transpose(cotangents: Any, *operands: Any, function: Typed, batch: Shape) -
             tangent = jnp.sum(tangent, axes, keepdims=True)
         tangents.append(tangent if ad.is_undefined_primal(vector) else None)
     return tangents
+
+
+def _without_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    """A tape is kept only where both the value and the ticket are needed."""
+    count, function = len(equation.invars), equation.params["function"]
+    if not any(used):
+        return [False] * count, None
+    if type(function.flat) is not RecordedCall or (used[-1] and any(used[:-1])):
+        return [True] * count, equation
+    if used[-1]:  # the derivative will run the function itself
+        params = {**equation.params, "function": _NOT_RECORDED}
+        return [False] * count, equation.replace(
+            invars=[], outvars=equation.outvars[-1:], params=params
+        )
+    params = {**equation.params, "function": Typed(function.flat.base, function.outputs[:-1])}
+    return [True] * count, equation.replace(outvars=equation.outvars[:-1], params=params)
+
+
+class _NoTicket(ArrayFunction):
+    name = "no ticket"
+
+    def __call__(self, *values: object) -> list[Any]:
+        return [NO_TICKET]
+
+
+_NOT_RECORDED = Typed(_NoTicket(), [Spec.of(NO_TICKET)])
 
 
 def _batch(operands: Any, axes: Any, *, function: Typed, batch: Shape) -> Any:
@@ -246,3 +281,4 @@ mlir.register_lowering(_PRIMITIVE, _lower, cacheable=False)
 ad.primitive_jvps[_PRIMITIVE] = _jvp
 ad.primitive_transposes[_PRIMITIVE] = _transpose
 batching.primitive_batchers[_PRIMITIVE] = _batch
+partial_eval.dce_rules[_PRIMITIVE] = _without_unused

@@ -1,14 +1,15 @@
 """Rules from autograd, functions for autograd, and autograd as a backend."""
 
-import functools as _functools
 import typing as _t
 import warnings as _warnings
 
 import numpy as _np
 
-from gradrules.bridges import _common, _imported
+from gradrules.bridges import _common, _derivatives, _imported
 from gradrules.core import containers as _containers
 from gradrules.core import operands as _operands
+from gradrules.core.frameworks import Bridge as _Bridge
+from gradrules.core.snapshots import own_copy as _own_copy
 from gradrules.core.values import Function as _Function
 
 try:
@@ -91,7 +92,7 @@ def _derivative(
     argnums: _t.Sequence[int], args: _t.Sequence[_t.Any], vectors: _t.Any, pulls: bool
 ) -> list[_t.Any]:
     flat, _, *point = args
-    linear = _common.LinearisedCall(flat, len(point), [i - 2 for i in argnums], pulls)
+    linear = _derivatives.LinearisedCall(flat, len(point), [i - 2 for i in argnums], pulls)
     return list(_opened(_apply(linear, [], *point, *vectors)))
 
 
@@ -110,15 +111,25 @@ _core.defjvp_argnums(
 )
 
 
+def _call(f: _Function, args: _t.Sequence[object], kwargs: dict[str, object]) -> _t.Any:
+    arguments = [*map(_opened, args)], {name: _opened(value) for name, value in kwargs.items()}
+    call = _common.ExportedCall(f, arguments, _tracer.isbox, _own_copy)
+    outputs: list[_t.Any] = []
+    floats = iter(_opened(_apply(call, outputs, *call.take_operands())))
+    return call.result([next(floats) if _operands.is_inexact(y) else y for y in outputs])
+
+
+def _stop(box: object) -> _t.Any:
+    return _containers.map_leaves(_own_copy, _tracer.getval(box))
+
+
+_BRIDGE = _Bridge(_call, _stop)
+
+
+class _AutogradExport(_common.Export):
+    _bridge = _BRIDGE
+
+
 def export(f: _t.Callable[_P, object]) -> _t.Callable[_P, _t.Any]:
     """`f` as a function that autograd differentiates, in both modes and to any order."""
-    _common.check_callable(f, "export")
-
-    @_functools.wraps(f, updated=())
-    def exported(*args: object, **kwargs: object) -> _t.Any:
-        call = _common.ExportedCall(f, _opened((args, kwargs)), _tracer.isbox)
-        outputs: list[_t.Any] = []
-        floats = iter(_opened(_apply(call, outputs, *call.take_operands())))
-        return call.result([next(floats) if _operands.is_inexact(y) else y for y in outputs])
-
-    return exported
+    return _AutogradExport(f)

@@ -1,13 +1,11 @@
 """Rules from JAX, functions for JAX, and JAX as a backend."""
 
-import functools as _functools
 import typing as _t
 
 import numpy as _np
 
 from gradrules import errors as _errors
 from gradrules.bridges import _common, _imported
-from gradrules.core import containers as _containers
 from gradrules.core import operands as _operands
 from gradrules.core.values import Function as _Function
 
@@ -17,7 +15,7 @@ try:
 except ImportError as _error:
     raise _common.missing("JAX", "jax") from _error
 
-from gradrules.bridges import _jax_primitive
+from gradrules.bridges import _jax_export, _jax_primitive
 
 __all__ = ["Backend", "export", "rule_from"]
 
@@ -40,12 +38,8 @@ def _check_precision(leaf: object) -> None:
         )
 
 
-def _to_numpy(leaf: object) -> _t.Any:
-    return _np.array(leaf)[()] if isinstance(leaf, _jax.Array) else leaf
-
-
 def _peek(leaf: _t.Any) -> _t.Any:
-    return _to_numpy(leaf.to_concrete_value() if _is_tracer(leaf) else leaf)
+    return _jax_export.to_numpy(leaf.to_concrete_value() if _jax_export.is_tracer(leaf) else leaf)
 
 
 def _is_float(leaf: object) -> bool:
@@ -62,7 +56,7 @@ def _pull(function: _Function, values: list[_t.Any], seeds: list[_t.Any]) -> lis
     return _jax_primitive.conjugated(pullback(_jax_primitive.conjugated(seeds)))
 
 
-_JAX = _imported.Framework("JAX", _to_jax, _to_numpy, _peek, _is_float, _pull)
+_JAX = _imported.Framework("JAX", _to_jax, _jax_export.to_numpy, _peek, _is_float, _pull)
 
 
 def rule_from(fn: _Function) -> _Function:
@@ -76,26 +70,6 @@ class Backend(_imported.ImportedBackend):
     _framework = _JAX
 
 
-def _is_tracer(leaf: object) -> bool:
-    return isinstance(leaf, _jax.core.Tracer)
-
-
-def _constant(leaf: _t.Any) -> _t.Any:
-    """Arrays are copied, since the call may be run long after it was made."""
-    if isinstance(leaf, _np.ndarray):
-        return leaf.copy("K")
-    return leaf if _is_tracer(leaf) else _to_numpy(leaf)
-
-
 def export(f: _t.Callable[_P, object]) -> _t.Callable[_P, _t.Any]:
     """`f` as a function that JAX can compile, batch, and differentiate to any order."""
-    _common.check_callable(f, "export")
-
-    @_functools.wraps(f, updated=())
-    def exported(*args: object, **kwargs: object) -> _t.Any:
-        call = _common.ExportedCall(
-            f, _containers.map_leaves(_constant, (args, kwargs)), _is_tracer
-        )
-        return call.result(_jax_primitive.apply(call, call.take_operands()))
-
-    return exported
+    return _jax_export.JaxExport(f)

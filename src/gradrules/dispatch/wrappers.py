@@ -11,7 +11,8 @@ from typing import Any
 
 import wrapt
 
-from gradrules.core.containers import flatten
+from gradrules.core.containers import COMMON_LEAVES, flatten, open_container
+from gradrules.core.frameworks import bridge_among
 from gradrules.core.levels import holds_tracked, live_traces, recording_trace, top_trace
 from gradrules.core.operands import unbox_objects
 from gradrules.core.operation import operation
@@ -22,6 +23,7 @@ from gradrules.dispatch.library import add_rule, default_library, rules_for
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.methods import way_to_rules
 from gradrules.dispatch.unwrapping import HasRules
+from gradrules.errors import frame_package, outside_frame
 
 
 class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
@@ -37,6 +39,15 @@ class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
 
     def __repr__(self) -> str:
         return f"<gradrules {type(self).__name__.lower()} of {self._self_function!r}>"
+
+    def __eq__(self, other: object) -> bool:
+        # JAX keys its caches by equality, and would reuse what it traced through the bare function,
+        # without the rules. Only the frame tells its question from a user's.
+        if self is not other and frame_package(outside_frame()) == "jax":
+            return False
+        return self is other or bool(self._self_function == other)
+
+    __hash__ = wrapt.CallableObjectProxy.__hash__
 
     def __get__(self, instance: Function, owner: object = None) -> Function:
         binds = instance is not None and hasattr(type(self._self_function), "__get__")
@@ -126,12 +137,25 @@ class Primitive(Wrapper, HasRules):
         call_rules = way_to_rules(rules, lambda method: Primitive(method, None))
 
         def call(*args: object, **kwargs: Any) -> Any:
+            for arg in (*args, *kwargs.values()) if kwargs else args:
+                if type(arg) not in usual:
+                    if (bridge := bridge_among((*fields, *args, *kwargs.values()))) is None:
+                        break
+                    if fields:
+                        return bridge.call(with_fields, (function, *args), kwargs)
+                    return bridge.call(self, args, kwargs)
             if not live_traces:
                 return function(*args, **kwargs) if kwargs else function(*args)
             if is_numpy:
                 return function(*map(unbox_objects, args), **kwargs)
             return call_rules(args, kwargs)
 
+        def with_fields(callee: Function, /, *args: object, **kwargs: Any) -> Any:
+            return rules.call(args, kwargs, callee)
+
+        # A function that is a dataclass instance may hold a framework's values itself.
+        fields = () if open_container(function) is None else (function,)
+        usual = set() if fields else COMMON_LEAVES
         is_numpy, self._self_call = rules.op.is_numpy, call
 
     def _state(self, beyond: str | None) -> Any:
@@ -162,6 +186,8 @@ Primitive.__call__ = vars(Primitive)["_self_call"]  # type: ignore[method-assign
 
 class Nondifferentiable(Wrapper):
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        if (bridge := bridge_among((*args, *kwargs.values()))) is not None:
+            return bridge.call(self, *stop_gradient((args, kwargs)))
         if not live_traces:
             return self._self_function(*args, **kwargs)
         args = tuple(map(stop_gradient, args))
@@ -200,6 +226,11 @@ class Construction:
         return inspect.signature(self._cls.__init__ if self._new is object.__new__ else self._new)
 
     def __call__(self, cls: Any, /, *args: Any, **kwargs: object) -> Any:
+        if cls is self._cls and (bridge := bridge_among((*args, *kwargs.values()))) is not None:
+            value = bridge.call(cls, args, kwargs)
+            if isinstance(value, cls):
+                self._skip_init(value)
+            return value
         if cls is self._cls and live_traces and holds_tracked((args, kwargs)):
             value = RuleSet.of(operation(cls)).call(args, kwargs)
             if isinstance(value, cls):

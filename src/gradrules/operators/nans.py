@@ -48,7 +48,11 @@ def _lower_any_nan(low: Lowering, step: Step, x: object) -> GraphNode:
     return low.map("{0} != {0}", np.dtype(bool), total)
 
 
-builtin.constant(_ANY_NAN := operation(any_nan), lower=_lower_any_nan)
+builtin.constant(
+    _ANY_NAN := operation(any_nan),
+    lower=_lower_any_nan,
+    batch=lambda batch, x: np.any(np.isnan(x._node), axis=tuple(range(1, x.ndim + 1))),
+)
 
 
 def shows_nan(parts: Parts) -> bool:

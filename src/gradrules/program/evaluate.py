@@ -35,7 +35,7 @@ def evaluate(program: Block, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     last = program._last_uses()
     for position, step in enumerate(program):
         try:
-            results = _outputs(step, _run(step, values))
+            results = outputs_of(step, run_step(step, values))
         except GuardMiss:
             raise ArgumentError(
                 f"a guard of this program failed: at {step.line or step.name}, these arguments "
@@ -83,7 +83,7 @@ def _bind(program: Block, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[V
     return values
 
 
-def _run(step: Step, values: dict[Var, Any]) -> Any:
+def run_step(step: Step, values: dict[Var, Any]) -> Any:
     op = step.op
     args = [substituted(arg, values) for arg in step.args]
     kwargs = {name: substituted(value, values) for name, value in step.kwargs.items()}
@@ -109,7 +109,7 @@ def _run(step: Step, values: dict[Var, Any]) -> Any:
     return operation(op).run_whole(args, kwargs)
 
 
-def _outputs(step: Step, result: object) -> list[Any]:
+def outputs_of(step: Step, result: object) -> list[Any]:
     if step.result is None:
         if step.outputs and type(result) in (float, complex, int, bool):
             result = step.outputs[0].dtype.type(result)
