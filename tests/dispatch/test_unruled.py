@@ -127,6 +127,8 @@ CASES = [
     ("cffi", "lib.square", "return lib.square(x[0])"),
     ("cffi", "lib.norm2", "return lib.norm2(ffi.from_buffer('double[]', x), 3)"),
     ("numba", "product", "return product(x * x)"),
+    ("numba", "product", "return product(x=x * x)"),
+    ("numba", "product", "return product(np.array([x[0], x[1]]))"),
     ("numba", "typed", "return typed(x[0])"),
     ("numba", "callback.ctypes", "return callback.ctypes(x[0])"),
     ("numba", "each", "return each(x).sum()"),

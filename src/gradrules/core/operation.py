@@ -229,7 +229,7 @@ def operation(function: Function) -> Operation:
     with declaring:
         if type(function) is not FunctionType:
             found = permanent_operation(function)
-        elif (found := _existing(function)) is None:
+        elif (found := existing_operation(function)) is None:
             # Kept on the function, so that a local function and its rules are freed together.
             found = Operation(function)
             function.__dict__[_ATTRIBUTE] = _Unpickled([found])
@@ -239,27 +239,28 @@ def operation(function: Function) -> Operation:
 
 def find_operation(function: object) -> Operation | None:
     """A function's operation, if it has one or a built-in rule. Nothing is made for any other."""
-    found = _existing(function)
+    found = existing_operation(function)
     if found is None or not found.is_loaded:
         if _load_rules is not None:
             _load_rules(function)  # waits for any other thread that is half-way through it
-        if (found := _existing(function)) is not None:
+        if (found := existing_operation(function)) is not None:
             found.is_loaded = True
     return found
 
 
 def permanent_operation(function: Function) -> Operation:
     """The operation to declare a built-in rule on. It loads nothing, and leaves no mark."""
-    return _existing(function) or _registry.setdefault(_key(function), Operation(function))
+    return existing_operation(function) or _registry.setdefault(_key(function), Operation(function))
 
 
 def traits_of(function: object) -> Traits:
     """Those of the function that a step calls."""
-    found = _registry.get(id(function)) or _existing(function)
+    found = _registry.get(id(function)) or existing_operation(function)
     return _NO_TRAITS if found is None else found.traits
 
 
-def _existing(function: object) -> Operation | None:
+def existing_operation(function: object) -> Operation | None:
+    """`find_operation`, but no built-in rule is loaded."""
     found = _registry.get(_key(function))
     if found is not None or type(function) is not FunctionType:
         return found

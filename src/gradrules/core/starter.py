@@ -117,6 +117,9 @@ class Starter:
         callee = self._callee
         if self._written is None or self._site.is_discarded or isinstance(callee, type):
             return False
+        keywords = self._site.call.keywords if self._site.call else []
+        if not all(isinstance(keyword.value, ast.Constant) for keyword in keywords):
+            return False  # one may be tracked, and a rule takes those only by position
         if isinstance(callee, CFuncPtr):
             return getattr(callee.restype, "_type_", None) in ("f", "d", "g")
         # A package's Python method may find tracked values in its object.

@@ -12,10 +12,11 @@ from typing import Any, TypeGuard, cast
 import numpy as np
 
 from gradrules.core.levels import Box, live_traces
-from gradrules.core.operation import Operation, find_operation, operation
+from gradrules.core.operation import Operation, existing_operation, find_operation, operation
 from gradrules.core.ownership import has_users_code, is_users
 from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
+from gradrules.dispatch.installed import undeclared
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.methods import unbound
 from gradrules.dispatch.wrappers import Construction, Primitive, Wrapper
@@ -161,10 +162,12 @@ def _rules_of(f: Function) -> RuleSet:
 
 def _method_has_rules(f: Any) -> bool:
     """Whether it has some that `resolve` would not find from the Python function inside."""
+    if (op := existing_operation(f)) is not None and getattr(op.rules, "rules", None):
+        return True
     if type(f) is MethodType:
-        if isinstance(f.__self__, type):
-            return has_rules(f)
-        return (op := find_operation(f)) is not None and bool(getattr(op.rules, "rules", None))
+        return issubclass(type(f.__self__), type) and undeclared(f) is not None
+    if type(f.__self__) in CONTAINERS:
+        return False
     return (parts := unbound(f)) is not None and has_rules(parts[0])
 
 

@@ -40,7 +40,8 @@ def _is_float_data(item: object) -> bool:
 
 
 def _has_floats(dtype: np.dtype[np.generic]) -> bool:
-    return dtype.base.kind in "fc" or any(_has_floats(dtype[name]) for name in dtype.names or ())
+    fields = (dtype.fields or {}).values()
+    return dtype.base.kind in "fc" or any(_has_floats(field[0]) for field in fields)
 
 
 def _may_hold_data(item: object) -> bool:
