@@ -73,6 +73,19 @@ def test_a_pointer_that_disagrees_is_told_and_not_used(f, difference):
         assert "since its compiled form disagrees" in fast.explain(X)
 
 
+def test_rounding_at_a_root_is_no_disagreement_but_a_tiny_factor_is():
+    sine = c_function("sin", path="libm.so.6")
+    by_pointer(gr.primitive(lambda x: np.sin(np.pi - x), native=sine), (np.pi,), 1.0)
+    with pytest.warns(gr.DerivativeWarning, match="different values"):
+        gr.prepare(gr.primitive(lambda x: np.sin(2 * x), native=sine))(1e-30)
+
+
+def test_empty_arrays_and_narrow_integers_stay_in_python():
+    same = gr.primitive(lambda x: x * 1.0, native=c_function("t1"))
+    for x in (np.zeros((0, 2)), np.arange(3, dtype=np.int32)):
+        assert "since kernels hold only" in replayed(same, (x,), x)[1]
+
+
 def test_one_disagreement_rules_out_the_earlier_calls_too():
     size = gr.primitive(lambda x: abs(x), native=c_function("t1"))
     fast = gr.prepare(lambda x: size(x[0]) + size(x[1]), engine="native")

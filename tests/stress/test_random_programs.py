@@ -9,12 +9,14 @@ import traceback
 
 import numpy as np
 import pytest
+from scipy import special
 
 import gradrules as gr
 
 # Each keeps its values moderate. Thresholds are odd numbers, so that no value sits on a jump.
 UNARY = [
-    *(np.sin, np.cos, np.tanh, np.arctan, np.arcsinh, np.negative),
+    *(np.sin, np.cos, np.tanh, np.arctan, np.arcsinh, np.negative, special.erf),
+    lambda a: special.sici(2 + np.sin(a))[0],
     lambda a: np.exp(-a * a),
     lambda a: np.log1p(a**2),
     lambda a: np.sqrt(1 + a * a),

@@ -6,6 +6,7 @@ Only then are there values, with which a pointer can be held against the functio
 from __future__ import annotations
 
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from gradrules.core.operation import find_operation
 from gradrules.core.pointers.finding import arity, is_compiled, is_ufunc, pointer_to
 from gradrules.core.pointers.pointer import Kind, NoPointer, Pointer, PointerCall
 from gradrules.core.telling import tell
-from gradrules.core.values import Function
+from gradrules.core.values import Function, Plain
 from gradrules.program.ir import Step, Var
 
 _SAMPLES = 256  # elements of an array at which a pointer is compared with its function
@@ -34,7 +35,7 @@ class PointerCalls:
     def mark(self, step: Step, args: Sequence[Any], kwargs: dict[str, Any], result: object) -> None:
         """Set `step.pointer`, from the plain values that the step was given and has returned."""
         function, compiled = _compiled_form(step.op)
-        if compiled is None:
+        if compiled is None or type(step.op) is np.ufunc:  # whose loop needs no values to find
             return
         try:
             if id(compiled) in self._distrusted:
@@ -139,37 +140,37 @@ def _difference(pointer: Pointer, values: Sequence[Any], parts: Sequence[Any]) -
     pairs = zip(parts, pointer.results, strict=True)
     if any(dtype_of(x).kind != "f" and y.kind == "f" for x, y in pairs):
         return "only one of them returns floats"
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     places = np.linspace(0, size - 1, min(size, _SAMPLES)).astype(int)
     columns = [np.broadcast_to(x, shape).flat[places] for x in values]
-    expected = np.array([np.asarray(part).flat[places] for part in parts], float)
-
-    def elements() -> Any:
-        rows = [
-            _parts(pointer.call(*[_given(pointer, x[i], k) for k, x in enumerate(columns)]))
-            for i in range(len(places))
-        ]
-        return np.array(rows, float).reshape(len(places), len(parts)).T
-
+    expected = np.array([np.asarray(part).flat[places] for part in parts], float).T
     floats = [*map(dtype_of, (*values, *parts)), *pointer.parameters, *pointer.results]
-    eps = max([np.finfo(dtype).eps for dtype in floats if dtype.kind == "f"], default=0)
-    with np.errstate(all="ignore"):
-        try:
-            found = elements()
-            # One that differs from itself has state, and there is nothing to compare.
-            if _agree(found, expected, eps) or not _agree(found, elements(), 0):
-                return ""
-        except Exception as error:
-            return f"only the compiled form raises a {type(error).__name__}"
-    return "they give different values"
+    eps = max([float(np.finfo(dtype).eps) for dtype in floats if dtype.kind == "f"], default=0)
+    try:
+        with np.errstate(all="ignore"):
+            return "" if _agree(pointer, columns, expected, eps) else "they give different values"
+    except Exception as error:
+        return f"only the compiled form raises a {type(error).__name__}"
 
 
-def _given(pointer: Pointer, value: Any, position: int) -> object:
-    if pointer.convention != "c":
-        return value.astype(pointer.parameters[position])
-    return float(value) if pointer.parameters[position].kind == "f" else int(value)
+def _agree(pointer: Pointer, columns: list[Plain], expected: Plain, eps: float) -> bool:
+    """To half the digits, or next to a root as well as rounding allows."""
 
+    def at(nudge: float) -> Plain:
+        moved = [
+            x * (1 + k * nudge) if x.dtype.kind == "f" else x for k, x in enumerate(columns, 1)
+        ]
+        given = [x.astype(dtype) for x, dtype in zip(moved, pointer.parameters, strict=True)]
+        if pointer.convention == "c":  # cffi takes only Python's numbers
+            given = [x.tolist() for x in given]
+        rows = [_parts(pointer.call(*[x[i] for x in given])) for i in range(len(expected))]
+        return np.array(rows, float).reshape(expected.shape)
 
-def _agree(found: Any, expected: Any, eps: float) -> bool:
-    """To half the digits, or to rounding in a term of ordinary size where the result cancels."""
-    return bool(np.allclose(found, expected, eps**0.5, 100 * eps, equal_nan=True))
+    found = at(0)
+    if np.all(is_close := np.isclose(found, expected, eps**0.5, 0, equal_nan=True)):
+        return True
+    if not np.array_equal(found, at(0), equal_nan=True):
+        return True  # it has state, so there is nothing to compare
+    scale = np.max(np.abs(expected), initial=0, where=np.isfinite(expected))
+    rounding = np.abs(at(100 * eps) - found) + 100 * eps * scale
+    return bool(np.all(is_close | (np.abs(found - expected) <= rounding)))

@@ -54,6 +54,11 @@ def test_vectorize_needs_no_primitive():
     assert_close(found[0], np.outer(X, X) + 1)
 
 
+def test_two_draws_of_a_vectorized_function_are_not_merged(engine):
+    noisy = numba.vectorize(["f8(f8)"])(lambda x: x + np.random.random())
+    assert np.all(gr.prepare(lambda x: noisy(x) - noisy(x), engine=engine)(X) != 0)
+
+
 def test_an_exception_is_raised_by_the_replay_itself():
     @numba.njit
     def checked(x):

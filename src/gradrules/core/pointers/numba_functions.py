@@ -52,7 +52,7 @@ def _inner(library: Any, symbol: str, signature: Any, call: Function, **options:
         raise NoPointer("it returns a tuple that is empty or has a bool")
     if not (address := library.get_pointer_to_function(symbol)):
         raise NoPointer("Numba does not say where its code is")
-    return Pointer("numba", address, _scalars(signature.args), results, call, library, **options)
+    return Pointer("numba", address, _scalars(signature.args), results, call, **options)
 
 
 def of_cfunc(function: Any) -> Pointer:
@@ -60,7 +60,9 @@ def of_cfunc(function: Any) -> Pointer:
         return function.ctypes(*args)
 
     symbol = function.native_name.removeprefix("cfunc.")
-    return _inner(function._library, symbol, function._sig, call, mirrors_python=True)
+    return _inner(
+        function._library, symbol, function._sig, call, owner=function, mirrors_python=True
+    )
 
 
 def of_jitted(function: Any, kinds: Sequence[Kind]) -> Pointer:
@@ -75,11 +77,14 @@ def of_jitted(function: Any, kinds: Sequence[Kind]) -> Pointer:
         raise NoPointer("Numba has no machine code for these types") from error
     if compiled.objectmode:
         raise NoPointer("Numba runs it in object mode")
+    report = _reporter()
     return _inner(
         compiled.library,
         compiled.fndesc.llvm_func_name,
         compiled.signature,
         function,
+        owner=(compiled, report),
+        extras=(("void (*)(int, void *)", address_of(report)),),
         needs_gil=not function.targetoptions.get("nogil"),
     )
 
@@ -100,12 +105,13 @@ class _Failed(threading.local):
 _failed = _Failed()
 
 
-def _report(status: int, exception: int) -> None:
-    _failed.call = status, exception
+def _reporter() -> object:
+    """A C function, to which a kernel hands a failure before it gives up."""
 
+    def report(status: int, exception: int) -> None:
+        _failed.call = status, exception
 
-_REPORTER = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_size_t)(_report)
-REPORT = address_of(_REPORTER)  # a kernel calls this before it gives up
+    return ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_size_t)(report)
 
 
 def raise_reported() -> None:

@@ -22,7 +22,7 @@ class Pointer:
     call: Function  # the same code, called from Python on one element
     owner: object = None  # what else keeps the code loaded
     name: str | None = None  # which may be a symbol of its library
-    extras: tuple[tuple[str, int], ...] = ()  # the C types and values of further arguments
+    extras: tuple[tuple[str, int], ...] = ()  # the C types and values of what else a call needs
     needs_gil: bool = False
     is_packed: bool = False  # it takes a count and an array, as `scipy.integrate.quad` allows
     checks_range: bool = False  # the plain call refuses an integer that does not fit

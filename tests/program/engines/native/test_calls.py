@@ -22,7 +22,8 @@ def orbit(M):
 
 
 def real_ufuncs():
-    found = {underlying(getattr(special, name)) for name in special.__all__}
+    names = [name for name in special.__all__ if "_rad1" not in name]  # SciPy 1.13 crashes in them
+    found = {underlying(getattr(special, name)) for name in names}
     ufuncs = [u for u in found if type(u) is np.ufunc and u.signature is None]
     loops = {u: [t for t in u.types if set(t) <= set("dlq->") and t[-1] == "d"] for u in ufuncs}
     return sorted([(u, t[0]) for u, t in loops.items() if t], key=lambda pair: pair[0].__name__)

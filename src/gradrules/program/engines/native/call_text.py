@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gradrules.core.pointers.c_functions import C_NAMES, address_of
-from gradrules.core.pointers.numba_functions import REPORT
 from gradrules.core.pointers.pointer import Pointer
 from gradrules.core.values import DType
 
@@ -41,8 +40,7 @@ class CallOperand(NamedTuple):
 
 def addresses(pointer: Pointer) -> list[int]:
     """The inputs that follow the arguments."""
-    reports = [REPORT] if pointer.convention == "numba" else []
-    return [pointer.address, *[value for _, value in pointer.extras], *reports]
+    return [pointer.address, *[value for _, value in pointer.extras]]
 
 
 def prototype(pointer: Pointer, name: str) -> str:
@@ -67,7 +65,9 @@ def call_text(
         if pointer.checks_range and x.dtype.kind == "i" and (test := _outside(value, dtype))
     ]
     values = [f"({kind}){x}" for kind, x in zip(_names(pointer.parameters), values, strict=True)]
-    call, found = (_c if pointer.convention == "c" else _numba)(pointer, values, symbol)
+    call, found = (
+        _c(pointer, values, symbol) if pointer.convention == "c" else _numba(pointer, values)
+    )
     lines += call
     for value, result, dtype in zip(found, results, pointer.results, strict=True):
         # A replay has no place for so large an integer, and Python may raise where C gives NaN.
@@ -104,7 +104,7 @@ def _c(pointer: Pointer, values: list[str], symbol: str | None) -> tuple[list[st
     return [f"{_names(pointer.results)[0]} v0 = {call}"], ["v0"]
 
 
-def _numba(pointer: Pointer, values: list[str], _: str | None) -> tuple[list[str], list[str]]:
+def _numba(pointer: Pointer, values: list[str]) -> tuple[list[str], list[str]]:
     count, types = len(values), ", ".join(["void *", "void **", *_names(pointer.parameters)])
     members = "".join(f"{kind} m{k}; " for k, kind in enumerate(_names(pointer.results)))
     lines = [
@@ -112,8 +112,8 @@ def _numba(pointer: Pointer, values: list[str], _: str | None) -> tuple[list[str
         "void *v1 = 0;",
         f"int v2 = ((int (*)({types}))@{count})({', '.join(['&v0', '&v1', *values])});",
     ]
-    if not pointer.mirrors_python:  # -1 says that a Python error is set already
-        lines.append(f"if (v2 && v2 != -1) ((void (*)(int, void *))@{count + 1})(v2, v1);")
+    for reporter, _ in pointer.extras:  # -1 says that a Python error is set already
+        lines.append(f"if (v2 && v2 != -1) (({reporter})@{count + 1})(v2, v1);")
     return [*lines, "if (v2) return 0;"], [f"v0.m{k}" for k in range(len(pointer.results))]
 
 
