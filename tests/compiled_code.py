@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import importlib.util
 import subprocess
 import tempfile
 from pathlib import Path
 
+import cffi
 import numpy as np
 
 import gradrules as gr
@@ -76,11 +78,17 @@ def c_kepler():
 
 
 def cffi_function(declaration, name):
-    import cffi
-
     ffi = cffi.FFI()
     ffi.cdef(declaration)
     return getattr(ffi.dlopen(library_path()), name)
+
+
+def cffi_api(declarations, folder):
+    ffi = cffi.FFI()
+    ffi.cdef(declarations)
+    ffi.set_source("_sample", SOURCE, extra_compile_args=["-O0"])
+    spec = importlib.util.spec_from_file_location("_sample", ffi.compile(str(folder)))
+    return importlib.util.module_from_spec(spec).lib
 
 
 def with_keplers_rule(kepler):

@@ -159,6 +159,15 @@ def test_native_functions_of_the_c_library_over_arrays(tmp_path):
     np.testing.assert_allclose(found, special.erf(np.sin(X / 2)), rtol=1e-14)
 
 
+def test_a_function_of_cffis_api_mode_must_have_its_real_types(tmp_path):
+    library = c.cffi_api("double kepler(double, double); double third(double);", tmp_path)
+    kepler = gr.primitive(library.kepler)
+    run = build(kepler, (1.0, 0.1), tmp_path, libraries=[c.library_path()])
+    assert run(2.0, 0.3) == (0, [pytest.approx(kepler(2.0, 0.3), rel=1e-14)])
+    with pytest.raises(gr.GradRulesError, match="types in cdef"):
+        gr.export_c(gr.primitive(library.third), 1.0, name="fit", directory=tmp_path)
+
+
 def renamed(name):
     function = c.c_function("failing")
     function.__name__ = name

@@ -16,6 +16,7 @@ import numpy as np
 from gradrules.core.operands import dtype_of, is_number
 from gradrules.core.operation import find_operation
 from gradrules.core.pointers.finding import arity, is_compiled, is_ufunc, pointer_to
+from gradrules.core.pointers.numba_functions import is_jitted
 from gradrules.core.pointers.pointer import Kind, NoPointer, Pointer, PointerCall
 from gradrules.core.telling import tell
 from gradrules.core.values import Function, Plain
@@ -51,7 +52,8 @@ class PointerCalls:
         given = [*step.args, *step.kwargs.values()]
         places = [next((i for i, x in enumerate(given) if x is ref), None) for ref in references]
         defaults = [None if type(ref) is Var else ref for ref in references]
-        step.pointer = PointerCall(pointer, tuple(zip(places, defaults, strict=True)))
+        example = [np.asarray(x).item(-1) if np.size(x) else 0 for x in values]
+        step.pointer = PointerCall(pointer, tuple(zip(places, defaults, strict=True)), example)
         self._steps[id(compiled)].append(step)
         if compiled is not function or pointer.mirrors_python:
             if reason := _objection(step.name, pointer, values, result, compiled is function):
@@ -66,7 +68,8 @@ class PointerCalls:
             raise NoPointer("this call has another number of arguments than its signature")
         if not all(map(_is_real, values)):
             raise NoPointer("it is given something other than real numbers")
-        if compiled is function and not is_ufunc(function) and any(map(np.ndim, values)):
+        arrays = [x for x in values if type(x) is np.ndarray and (x.ndim or is_jitted(function))]
+        if arrays and compiled is function and not is_ufunc(function):
             raise NoPointer("it is given whole arrays")
         kinds: list[Kind] = [type(x) if type(x) in (float, int, bool) else x.dtype for x in values]
         key = (id(compiled), *map(repr, kinds))

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import functools
 import gc
-import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 
 import cffi
@@ -12,11 +11,11 @@ import numpy as np
 import pytest
 from compiled_code import (
     DOUBLE,
-    SOURCE,
     build,
     by_pointer,
     c_function,
     c_kepler,
+    cffi_api,
     cffi_function,
     orbit_gradient,
     replayed,
@@ -32,17 +31,13 @@ X = np.array([0.3, 0.7, 1.1])
 KEPLER = "double kepler(double, double);"
 
 
-def cffi_api_kepler(folder):
-    ffi = cffi.FFI()
-    ffi.cdef(KEPLER)
-    ffi.set_source("_kepler_api", SOURCE, extra_compile_args=["-O0"])
-    spec = importlib.util.spec_from_file_location("_kepler_api", ffi.compile(str(folder)))
-    return importlib.util.module_from_spec(spec).lib.kepler
-
-
 @pytest.mark.parametrize(
     "make",
-    [lambda _: c_kepler(), lambda _: cffi_function(KEPLER, "kepler"), cffi_api_kepler],
+    [
+        lambda _: c_kepler(),
+        lambda _: cffi_function(KEPLER, "kepler"),
+        lambda folder: cffi_api(KEPLER, folder).kepler,
+    ],
     ids=["ctypes", "cffi-abi", "cffi-api"],
 )
 def test_a_loop_of_scalar_calls_is_one_run_of_kernels(make, tmp_path):

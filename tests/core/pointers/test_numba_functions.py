@@ -2,6 +2,7 @@
 
 import math
 
+import numba
 import numpy as np
 import pytest
 from compiled_code import by_pointer, replayed
@@ -9,7 +10,6 @@ from support import assert_close
 
 import gradrules as gr
 
-numba = pytest.importorskip("numba")
 X = np.array([0.3, 0.7, 1.1])
 
 

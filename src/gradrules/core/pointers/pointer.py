@@ -33,6 +33,7 @@ class PointerCall(NamedTuple):
     pointer: Pointer
     # For each parameter: its place among the arguments and keywords, or None and its default.
     sources: tuple[tuple[int | None, object], ...]
+    example: list[float]  # one element of each argument, as it was traced
 
 
 class NoPointer(Exception):

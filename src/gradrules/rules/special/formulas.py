@@ -28,6 +28,8 @@ def each_output(ufunc: np.ufunc) -> Callable[[F], F]:
     def lower(low: Any, step: Any, *args: Any, index: int) -> Any:
         return low.calls.ufunc(step, ufunc, *args, index=index)
 
+    special_function.__qualname__ = ufunc.__name__  # for messages
+
     def decorate(partials: F) -> F:
         builtin.scalar_rule(special_function, in_double=True, lower=lower)(
             lambda y, *args, index: partials(*args)[index]

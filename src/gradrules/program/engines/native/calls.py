@@ -103,7 +103,8 @@ class Calls:
         if not all(dtype in C_TYPES for dtype in dtypes):
             raise Unsupported
         shape = outputs[0].shape if outputs else ()
-        symbol = None if self._symbols is None else self._symbols.declare(pointer)
+        example = step.pointer.example if type(step.pointer) is PointerCall else []
+        symbol = None if self._symbols is None else self._symbols.declare(pointer, example)
         operands = [
             self._laid_out(self._operand(arg, dtype, is_loop), shape)
             for arg, dtype in zip(args, pointer.parameters, strict=True)

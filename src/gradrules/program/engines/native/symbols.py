@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from gradrules.core.pointers.c_functions import address_of, is_cffi, library_at, locate
 from gradrules.core.pointers.pointer import NoPointer, Pointer
@@ -21,10 +23,12 @@ class Symbols:
         self._declared: dict[str, Pointer] = {}
         self._names: dict[Pointer, str] = {}
 
-    def declare(self, pointer: Pointer) -> str:
-        """The name to call it by."""
+    def declare(self, pointer: Pointer, example: Sequence[float]) -> str:
+        """The name to call it by. `example` has arguments that it was really given."""
         if pointer not in self._names:
             self._names[pointer] = self._checked(_symbol(pointer), pointer)
+        if is_cffi(pointer.call) and self._names[pointer] == pointer.name:
+            _check_types(pointer, example)
         return self._names[pointer]
 
     def _checked(self, name: str, pointer: Pointer) -> str:
@@ -66,6 +70,15 @@ def _candidates(pointer: Pointer) -> Iterator[str]:
     yield from (each for each in c99.MATHEMATICS if _address_in(library, each) == pointer.address)
     if symbol := locate(pointer.address)[1]:
         yield symbol
+
+
+def _check_types(pointer: Pointer, example: Sequence[float]) -> None:
+    """cffi's wrapper converts from the types in `cdef` to the real ones. A linker does not."""
+    types = [np.ctypeslib.as_ctypes_type(each) for each in (*pointer.results, *pointer.parameters)]
+    signature = ctypes.CFUNCTYPE(*types) if pointer.results else ctypes.CFUNCTYPE(None, *types)
+    direct = signature(_address_in(library_at(pointer.address), str(pointer.name)))
+    if repr(direct(*example)) != repr(pointer.call(*example)):
+        raise NoPointer("its symbol, called with the types in cdef, gives another result than cffi")
 
 
 def _address_in(library: ctypes.CDLL | None, name: str) -> int:
