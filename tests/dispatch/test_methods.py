@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import subprocess
 import sys
 from dataclasses import dataclass
 
@@ -46,13 +47,19 @@ RULES |= {Spring.unit: plain_rule, Spring.square: plain_rule}
 
 
 @pytest.fixture
-def springs(tmp_path, monkeypatch):
-    install(tmp_path, "springs", {"springs": SPRINGS})
+def site(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(installed, "_known", {})
     monkeypatch.setattr(installed, "_scanned", (None, []))
-    yield importlib.import_module("springs")
-    del sys.modules["springs"]
+    yield tmp_path
+    for name in ("springs", "compiled_springs"):
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def springs(site):
+    install(site, "springs", {"springs": SPRINGS})
+    return importlib.import_module("springs")
 
 
 def asking(f, **options):
@@ -139,3 +146,35 @@ def test_a_method_in_c():
     draw = asking(generator.normal, library=library)
     for f in (lambda x: draw(x, 0.0, None), gr.overdub(lambda x: generator.normal(x, 0.0, None))):
         assert gr.value_and_gradient(f)(2.0) == (2, 3)
+
+
+COMPILED = """
+# cython: binding=False
+# distutils: extra_compile_args = -O0 -g0
+cdef class Spring:
+    def energy(self, double x): return x * x
+    def __call__(self, double x): return x * x
+    @classmethod
+    def unit(cls, double x): return x * x
+    @staticmethod
+    def square(double x): return x * x
+
+of_method = lambda f, self, x: (f(self, x), lambda g: (None, None, 3 * g * x))
+of_function = lambda f, x: (f(x), lambda g: (None, 3 * g * x))
+RULES = dict.fromkeys([Spring.energy, Spring.__call__], of_method)
+RULES |= dict.fromkeys([Spring.unit, Spring.square], of_function)
+"""
+
+
+def test_every_kind_of_method_of_an_installed_class_in_c(site):
+    pytest.importorskip("Cython")
+    install(site, "compiled_springs", {})
+    (site / "compiled_springs.pyx").write_text(COMPILED.lstrip())
+    command = [sys.executable, "-m", "Cython.Build.Cythonize", "-i", "compiled_springs.pyx"]
+    subprocess.run(command, cwd=site, check=True, capture_output=True)
+    importlib.invalidate_caches()
+    base = importlib.import_module("compiled_springs").Spring
+    for way in ("overdub", "primitive", "stub"):
+        for spring in (base(), type("Inherits", (base,), {})()):
+            methods = spring.energy, spring.unit, spring.square, spring
+            assert [gr.gradient(WAYS[way](method, None))(1.0) for method in methods] == [3] * 4

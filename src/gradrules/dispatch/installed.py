@@ -6,6 +6,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Mapping
+from types import BuiltinFunctionType
 from typing import TYPE_CHECKING, Any
 
 from gradrules.core.levels import this_thread
@@ -13,7 +14,7 @@ from gradrules.core.locks import new_lock
 from gradrules.core.values import Function
 from gradrules.custom.rule import Rule
 from gradrules.dispatch.library import RuleLibrary, as_library, rules_of_function
-from gradrules.dispatch.unwrapping import underlying
+from gradrules.dispatch.unwrapping import class_method, underlying
 from gradrules.errors import AmbiguousRuleError, name_of
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ class Installed:
 
     def owns(self, function: Function) -> bool:
         # A method that is written in C does not say, but its class does.
-        module = getattr(getattr(function, "__objclass__", function), "__module__", None)
+        in_c = class_method(function) if type(function) is BuiltinFunctionType else function
+        module = getattr(getattr(in_c, "__objclass__", function), "__module__", None)
         return isinstance(module, str) and _package_of(module) in self._contents
 
     def rules(self, function: Function) -> list[Rule]:

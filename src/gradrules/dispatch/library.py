@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
-from types import MethodType
 from typing import Any, TypeVar
 
 from gradrules.core.locks import declaring
-from gradrules.core.operation import Operation, find_operation, operation
+from gradrules.core.operation import Operation, existing_operation, operation
 from gradrules.core.values import Function
 from gradrules.custom.rule import Rule, RuleKind
 from gradrules.dispatch.candidates import without_replaced
-from gradrules.dispatch.unwrapping import underlying
+from gradrules.dispatch.unwrapping import class_method, underlying
 from gradrules.errors import SignatureError
 
 R = TypeVar("R", bound=Callable[..., Any])
@@ -150,11 +150,12 @@ def rules_of_function(library: RuleLibrary, function: Function) -> list[Rule]:
     return _inherited(library, function)
 
 
-def _inherited(library: RuleLibrary, function: Function) -> list[Rule]:
+def _inherited(library: RuleLibrary, function: Any) -> list[Rule]:
     """For a class method, the rules of the nearest base class's. Each class binds it anew."""
-    if type(function) is MethodType and isinstance(function.__self__, type):
+    if (member := class_method(function)) is not None:
         for base in function.__self__.__mro__[1:]:
-            op = find_operation(MethodType(function.__func__, base))
-            if op is not None and op in library._rules:
-                return library._rules[op]
+            if inspect.getattr_static(base, function.__name__, None) is member:
+                op = existing_operation(getattr(base, function.__name__))
+                if op is not None and op in library._rules:
+                    return library._rules[op]
     return []

@@ -16,7 +16,8 @@ from typing import Any
 
 from gradrules.core.containers import flatten
 from gradrules.core.levels import this_thread, top_trace
-from gradrules.core.operation import Operation, find_operation, operation
+from gradrules.core.operation import Operation, existing_operation, operation
+from gradrules.core.ownership import is_users
 from gradrules.core.values import Function
 from gradrules.custom.rule import Rule
 from gradrules.dispatch import installed
@@ -39,7 +40,10 @@ def unbound(function: Any) -> tuple[Function, object] | None:
         method = getattr(type(owner), function.__name__, None)
         return (method, owner) if method is not None and hasattr(method, "__objclass__") else None
     method = underlying(kind.__call__)
-    return (method, function) if type(method) is FunctionType and kind is not type else None
+    is_instance = type(method) is FunctionType or (
+        is_users(kind) and not hasattr(function, "__name__")
+    )
+    return (method, function) if is_instance else None
 
 
 def way_to_rules(rules: RuleSet, wrap: Callable[[Function], Function]) -> Caller:
@@ -66,6 +70,9 @@ class BoundMethod:
     def _of_class(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Function | None:
         """The primitive of `Class.method`, if this call is to go there."""
         own, stub = self._own, None
+        has_stubs = any(rule.kind == "import" for rule in own.rules)  # they say which calls get one
+        if not has_stubs and not _has_rules(self._method):
+            return None
         top = top_trace(flatten((self._owner, args, kwargs))[0])
         if top is None or not top.differentiates:
             return None
@@ -75,9 +82,7 @@ class BoundMethod:
                 return None
             if not _offers(stub, operation(self._method)):
                 return None
-        elif any(rule.kind == "import" for rule in own.rules):  # they say which calls get a rule
-            return None
-        elif installed.undeclared(own.op.function) is not None or not _has_rules(self._method):
+        elif has_stubs or installed.undeclared(own.op.function) is not None:
             return None
         if stub not in self._primitives:
             method = self._method
@@ -86,7 +91,7 @@ class BoundMethod:
 
 
 def _has_rules(method: Function) -> bool:
-    op = find_operation(method)
+    op = existing_operation(method)
     if op is not None and isinstance(op.rules, RuleSet) and op.rules.rules:
         return True
     return installed.undeclared(method) is not None

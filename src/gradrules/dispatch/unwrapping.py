@@ -1,6 +1,7 @@
 """The function that a rule belongs to, whatever it was wrapped in."""
 
-from types import FunctionType, MethodType
+import inspect
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -25,3 +26,10 @@ def underlying(function: Any) -> Any:
     ):
         inner = inner.__func__
     return inner._self_function if issubclass(type(inner), HasRules) else function
+
+
+def class_method(function: Any) -> object:
+    """For a class method, in Python or in C, what its class keeps. Else None."""
+    if type(function) in (MethodType, BuiltinFunctionType) and isinstance(function.__self__, type):
+        return inspect.getattr_static(function.__self__, getattr(function, "__name__", ""), None)
+    return None

@@ -164,9 +164,9 @@ def _method_has_rules(f: Any) -> bool:
     """Whether it has some that `resolve` would not find from the Python function inside."""
     if (op := existing_operation(f)) is not None and getattr(op.rules, "rules", None):
         return True
-    if type(f) is MethodType:
-        return issubclass(type(f.__self__), type) and undeclared(f) is not None
-    if type(f.__self__) in CONTAINERS:
+    if issubclass(kind := type(f.__self__), type):
+        return undeclared(f) is not None
+    if type(f) is MethodType or kind in CONTAINERS:
         return False
     return (parts := unbound(f)) is not None and has_rules(parts[0])
 
@@ -250,6 +250,8 @@ def _adapted(f: Any) -> Any:
     if type(method := class_member(kind, "__call__")) is FunctionType:
         meet_class(kind)
         return MethodType(resolve(method), f)
+    if (parts := unbound(f)) is not None and has_rules(parts[0]):  # its class's __call__ in C
+        return functools.partial(call_primitive, _rules_of(f).public)
     return functools.partial(_call_compiled, f, None)
 
 
