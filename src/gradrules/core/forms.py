@@ -169,7 +169,9 @@ class _Models(_Objects):
         return instance
 
 
-SEQUENCES, DICTS, DATACLASSES = _Sequences(), _Dicts(), _Dataclasses()
+SEQUENCES: Form = _Sequences()
+DICTS: Form = _Dicts()
+DATACLASSES: Form = _Dataclasses()
 _OBJECTS, _MODELS = _Objects(), _Models()
 _declared: dict[type, Form] = {}
 # Extension point for `rules`, which declares the form of SciPy's sparse matrices when one is met.
@@ -179,12 +181,10 @@ sparse_loaders: list[Callable[[], object]] = []
 def declare_form(kind: type, form: Form) -> None:
     """For this very class: a subclass may hold more, and would be rebuilt as its base."""
     _declared[kind] = form
-    form_of.cache_clear()
+    _cached_form.cache_clear()
 
 
-@functools.lru_cache(maxsize=1024)
-def form_of(kind: type) -> Form | None:
-    """None for the class of a leaf."""
+def _find_form(kind: type) -> Form | None:
     if kind in _declared:
         return _declared[kind]
     if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
@@ -205,6 +205,10 @@ def form_of(kind: type) -> Form | None:
     if hasattr(kind, "__attrs_attrs__"):
         return _OBJECTS
     return _MODELS if hasattr(kind, "__pydantic_private__") else None
+
+
+_cached_form = functools.lru_cache(maxsize=1024)(_find_form)
+form_of: Callable[[type], Form | None] = _cached_form  # None for the class of a leaf
 
 
 def is_sparse_class(kind: type) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -143,7 +143,7 @@ def _has_contents(leaf: object) -> bool:
     return type(leaf) is np.ndarray or type(leaf) in _BY_VALUE
 
 
-def _key(leaf: Any) -> Hashable:
+def _key(leaf: Any) -> tuple[object, ...]:
     kind = type(leaf)
     if kind is np.ndarray:
         return leaf.dtype, leaf.shape, leaf.tobytes()

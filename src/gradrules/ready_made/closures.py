@@ -199,7 +199,8 @@ class Closure:
             return _filled(leaf, values) if type(leaf) is _Gap else _copied(leaf)
 
         copier = Copier(self._reachable, self._exchange(fill, keeps_logs))
-        return self._entered(copier, *copier.copy(self._template), values)
+        value, parts = copier.copy(self._template)
+        return self._entered(copier, value, parts, values)
 
     def for_solving(self, values: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
         """The first solve shares all that holds no box, so that the caller's logs get filled."""

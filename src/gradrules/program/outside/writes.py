@@ -177,6 +177,6 @@ def _loader(container: object) -> Loader:
 
 def _parts(container: object) -> dict[object, object]:
     if type(form_of(type(container))) is Registered:
-        return {**attributes_of(container)}
+        return dict(attributes_of(container).items())
     names, parts = open_container(container) or (None, ())
     return dict(enumerate(parts) if names is None else zip(names, parts, strict=True))

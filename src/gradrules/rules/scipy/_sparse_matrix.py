@@ -354,7 +354,8 @@ def with_stored(matrix: Any, data: Any) -> TrackedSparse:
     else:
         major = np.repeat(np.arange(len(matrix.indptr) - 1), np.diff(matrix.indptr))
         minor = matrix.indices[: len(major)]
-        at = Places(*((major, minor) if matrix.format == "csr" else (minor, major)), matrix.shape)
+        row, col = (major, minor) if matrix.format == "csr" else (minor, major)
+        at = Places(row, col, matrix.shape)
     if len(data) > len(at.row):  # SciPy allows spare room at the end
         data = data[: len(at.row)]
     return TrackedSparse(data, at, matrix.format, isinstance(matrix, sparse.sparray), True)
