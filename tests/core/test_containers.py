@@ -319,3 +319,46 @@ def test_bad_registrations():
     gr.register_container(Grid, lambda g: (g.weight, None), list)
     with pytest.raises(ValueError, match="children in a list"):
         gr.gradient(lambda g: 1.0)(Grid(V, None))
+
+
+def test_tracked_attribute_that_is_left_out_is_told():
+    gr.register_container(Grid, lambda g: ([g.weight], None), lambda _, c: Grid(*c, 1.0))
+    with pytest.raises(gr.EscapeError, match="attribute static of this Grid"):
+        gr.jacobian(lambda x: Grid(x, x))(1.0)
+
+
+def test_log_inside_an_object_with_tracked_values_keeps_its_identity():
+    log = []
+
+    @gr.grad
+    def square(s):
+        s.log.append(float(s.k))
+        return s.k**2, lambda g: (SimpleNamespace(k=2 * g * s.k, log=None),)
+
+    assert gr.gradient(lambda k: square(SimpleNamespace(k=k, log=log)))(3.0) == 6
+    assert log == [3]
+
+
+def test_ready_made_rules_take_and_return_objects():
+    @gr.grad_from_rule(rule=gr.linear_rule(lambda g: SimpleNamespace(v=np.cumsum(g[::-1])[::-1])))
+    def running_total(s):
+        return np.cumsum(s.v)
+
+    hessian = gr.hessian(lambda v: np.sum(running_total(SimpleNamespace(v=v)) ** 2))(V)
+    assert_allclose(hessian, [[4, 2], [2, 2]])
+
+    @gr.grad_from_rule(rule=gr.implicit_rule(lambda u, s: u.y**3 - s.k * s.v))
+    def root(s):
+        return SimpleNamespace(y=np.cbrt(s.k * s.v), steps=3)
+
+    found = gr.hessian(lambda v: np.sum(root(Spring(8.0, v)).y))(V)
+    assert_allclose(found, np.diag(-4 / 9 * V ** (-5 / 3)))
+
+
+def test_prepared_function_reads_an_object_from_elsewhere():
+    s = SimpleNamespace(k=2.0, v=[V.copy()])
+    slope = gr.gradient(lambda s, x: s.k**2 * s.v[0] @ x)
+    fast = gr.prepare(lambda x: slope(s, x).k, changes="follow")
+    assert fast(V) == 20
+    s.k, s.v[0][0] = 3.0, 2
+    assert fast(V) == 36

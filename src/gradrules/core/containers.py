@@ -23,7 +23,7 @@ from gradrules.core.forms import (
     SparseForm,
     form_of,
 )
-from gradrules.errors import ArgumentError
+from gradrules.errors import ArgumentError, TangentError
 
 MAX_DEPTH = 100
 _PLAIN_LEAVES: set[type] = {np.float64, float, int, bool, str, slice, type(None)}
@@ -132,6 +132,17 @@ class Structure(NamedTuple):
         parts = self.form.tangent_parts(self.kind, self.keys, self.static, tangent, is_direction)
         return parts if parts is not None and len(parts) == len(self.children) else None
 
+    def leaves_like(self, value: object, is_direction: bool = False) -> list[Any]:
+        """The leaves of a tangent, or of a value that is alike, in this order."""
+        if self.kind is None:
+            return [value]
+        if value is None:
+            return [None] * self.size()
+        if (parts := self.parts_of(value, is_direction)) is None:
+            raise TangentError(f"a {value.__class__.__name__} is in place of {self.described()}.")
+        pairs = zip(self.children, parts, strict=True)
+        return [leaf for child, part in pairs for leaf in child.leaves_like(part, is_direction)]
+
     def leaves_of(self, value: object) -> list[Any] | None:
         """The leaves of a value that has this very structure, else None."""
         if self.kind is None:
@@ -157,6 +168,10 @@ _TAKING_ANYTHING = set(map(type, (SEQUENCES, DICTS, DATACLASSES)))
 
 def _is_blank(leaf: object) -> bool:
     return issubclass(type(leaf), (Blank, Unbuilt))
+
+
+def _is_data(leaf: object) -> bool:
+    return type(leaf) is np.ndarray or is_live(leaf) or _is_blank(leaf)
 
 
 def is_live(leaf: Any) -> bool:
@@ -245,6 +260,9 @@ def _flatten(value: Any, leaves: list[Any], depth: int, way: _Way) -> Structure:
             f"a {kind.__name__} is nested more than {MAX_DEPTH} deep, or contains itself. "
             "Pass a flatter container with no cycle."
         )
+    if around and opens is holds_live and not holds(value, _is_data):
+        leaves.append(value)  # it may be the log of an object that also holds boxes
+        return LEAF
     if kind is tuple or kind is list:
         return Structure(kind, None, tuple([_flatten(x, leaves, depth + 1, way) for x in value]))
     if kind is dict:

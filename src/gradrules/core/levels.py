@@ -374,7 +374,8 @@ class Fence:
         return (
             f"{describe(getattr(self._function, '__wrapped__', self._function))} used a tracked "
             "value that did not arrive as a positional argument, so no rule can return its "
-            "derivative. Pass it as one, or apply gr.stop_gradient to it outside."
+            "derivative. Pass it as one, or apply gr.stop_gradient to it outside. For those that a "
+            "function holds, use gr.closure_convert."
         )
 
 

@@ -302,6 +302,12 @@ def slots_of(owner: object) -> frozenset[str]:
     return _storage(kind).slots
 
 
+def attributes_of(value: object) -> dict[str, object]:
+    """Those that an object holds itself."""
+    slots = {name: found for name in slots_of(value) if (found := load(value, name)) is not MISSING}
+    return slots | (instance_dict(value) or {})
+
+
 def load(place: Any, key: str) -> object:
     """What a variable holds now, or MISSING."""
     kind = type(place)

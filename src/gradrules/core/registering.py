@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, TypeVar
@@ -12,7 +13,8 @@ import numpy as np
 from gradrules.core.containers import COMMON_LEAVES, LEAF, flatten_data, is_live
 from gradrules.core.forms import DICTS, Form, Keys, Opened, declare_form, form_of, is_sparse_class
 from gradrules.core.levels import Box, live_traces
-from gradrules.core.reachable import ATOMS, instance_dict, load, slots_of
+from gradrules.core.operands import is_number
+from gradrules.core.reachable import ATOMS, attributes_of
 from gradrules.errors import ArgumentError, EscapeError, SignatureError, describe
 
 T = TypeVar("T")
@@ -35,8 +37,8 @@ def register_container(
             "register_container takes a class and two functions, flatten(obj) and "
             f"unflatten(static, children), not {cls!r}, {flatten!r} and {unflatten!r}."
         )
-    is_number = cls in COMMON_LEAVES or cls in ATOMS or issubclass(cls, (np.generic, Box))
-    if is_number or cls in (tuple, list) or form_of(cls) is DICTS or is_sparse_class(cls):
+    is_leaf = cls in COMMON_LEAVES or cls in ATOMS or issubclass(cls, (np.generic, Box))
+    if is_leaf or cls in (tuple, list) or form_of(cls) is DICTS or is_sparse_class(cls):
         raise SignatureError(
             f"gradrules knows {cls.__name__} already, so it cannot be registered. Register a class "
             "of your own that holds one."
@@ -68,7 +70,21 @@ class Registered(Form):
                 f"{type(value).__name__}, where its derivative would be lost. Return it among the "
                 "children, or store gr.stop_gradient of it."
             )
+        if live_traces and (lost := self._lost_attribute(value, children, static)):
+            raise EscapeError(
+                f"the attribute {lost} of this {type(value).__name__} is tracked, but "
+                f"{describe(self._flatten)} leaves it out, so its derivative would be lost. Return "
+                "it among the children."
+            )
         return Opened(None, children, Static(static))
+
+    def _lost_attribute(self, value: object, children: list[Any], static: object) -> str | None:
+        """One that `unflatten` makes a constant. It may derive one again, or drop it as a cache."""
+        tracked = {name: x for name, x in attributes_of(value).items() if is_live(x)}
+        if Counter(map(id, tracked.values())) <= Counter(map(id, children)):
+            return None
+        again = attributes_of(self._unflatten(static, list(children)))
+        return next((n for n in tracked if is_number(again.get(n)) and not is_live(again[n])), None)
 
     def build(self, kind: Any, keys: Keys, static: Static, parts: list[Any]) -> object:
         try:
@@ -102,8 +118,7 @@ def _hides_box(static: object) -> bool:
         seen[id(value)] = value
         if issubclass(kind, (tuple, list, set, frozenset, dict)):
             waiting += dict.values(value) if isinstance(value, dict) else value  # type: ignore[arg-type]
-        waiting += (instance_dict(value) or {}).values()
-        waiting += [load(value, name) for name in slots_of(value)]
+        waiting += attributes_of(value).values()
     return False
 
 

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from gradrules.arrays.scratch import tracked_buffer
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import flatten_data, map_data
 from gradrules.core.operands import dtype_of, is_inexact, shape_of
 from gradrules.core.transformed import HoldsUsersValues, Transformed
 from gradrules.core.values import Function, Plain
@@ -257,13 +257,13 @@ def from_inplace(f: Function, like: Any) -> Function:
     `y` starts as zeros with the shape and dtype of `like`, which may be a container of arrays.
     """
     _checked(f, None)
-    if not all(isinstance(leaf, np.ndarray) for leaf in flatten(like)[0]):
+    if not all(isinstance(leaf, np.ndarray) for leaf in flatten_data(like)[0]):
         raise ArgumentError("from_inplace needs an array as `like`, or a container of arrays.")
     return _Applied(_filled, f, like)
 
 
 def _filled(f: Function, like: Plain, /, *args: object, **kwargs: object) -> Any:
-    floats = [leaf for leaf in flatten(args[:1])[0] if is_inexact(leaf)]
+    floats = [leaf for leaf in flatten_data(args[:1])[0] if is_inexact(leaf)]
     is_complex = any(dtype_of(leaf).kind == "c" for leaf in floats)
 
     def blank(leaf: Plain) -> Any:
@@ -272,6 +272,6 @@ def _filled(f: Function, like: Plain, /, *args: object, **kwargs: object) -> Any
             np.zeros(leaf.shape, np.result_type(dtype, 1j if is_complex else 1.0))
         )
 
-    y = map_leaves(blank, like)
+    y = map_data(blank, like)
     f(y, *args, **kwargs)
     return y

@@ -126,6 +126,12 @@ def _holds_floats(value: object) -> bool:
     return holds(value, lambda leaf: is_inexact(leaf) or is_live(leaf))
 
 
+def own_copies(x: object) -> Any:
+    """An argument, with copies of its arrays."""
+    leaves, structure = flatten_data(x, _holds_floats)
+    return structure.build(map(own_copy, leaves))
+
+
 def _in_place_of(leaf: object, value: Array) -> Array:
     is_python = type(concrete(leaf)) is float or (isinstance(leaf, Box) and leaf._is_python)
     return value._as(python=True) if is_python and isinstance(value, Box) else value
@@ -320,7 +326,7 @@ class Partial(HoldsUsersValues):
     def aux(self, first_call_was_at_x: bool) -> object:
         if not (first_call_was_at_x and self._aux):
             self._aux = []
-            self(map_leaves(own_copy, self.x))
+            self(own_copies(self.x))
         return self._aux[0]
 
     def expect_reruns(self) -> None:

@@ -10,13 +10,12 @@ import numpy as np
 
 from gradrules.core.containers import LEAF, flatten_data, map_leaves
 from gradrules.core.operands import as_array, is_inexact, unbox_objects
-from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import Spec, project
 from gradrules.core.transformed import HoldsUsersValues
 from gradrules.core.values import Array
 from gradrules.errors import ArgumentError, TangentError, name_of
 from gradrules.operators import dense
-from gradrules.operators.arguments import Leaves, real_scalar
+from gradrules.operators.arguments import Leaves, own_copies, real_scalar
 from gradrules.operators.products import Parts, Unary
 from gradrules.operators.reruns import telling_once
 
@@ -40,7 +39,7 @@ class Backend:
         self._require("forward")
         inputs, value = (
             Leaves.of(args),
-            map_leaves(unbox_objects, f(*map_leaves(own_copy, args))),
+            map_leaves(unbox_objects, f(*own_copies(args))),
         )
         outputs = Leaves.of(value)
         jacobian = self.jacobian(lambda xs: _real_vector(f(*xs), outputs.specs), args)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrules.core.containers import flatten_data, map_leaves
+from gradrules.core.containers import flatten_data
 from gradrules.core.layout import laid_out_as
 from gradrules.core.levels import Box, Trace, top_trace, unrecorded
 from gradrules.core.operands import dtype_of, is_number, unbox_objects
@@ -19,7 +19,7 @@ from gradrules.core.telling import gathering, give, tell
 from gradrules.core.transformed import HoldsUsersValues
 from gradrules.core.values import Plain
 from gradrules.errors import PACKAGE, GradRulesError, Notice, Site, describe, name_of, package_of
-from gradrules.operators.arguments import Leaves, Partial
+from gradrules.operators.arguments import Leaves, Partial, own_copies
 from gradrules.traces.fingerprints import Fingerprint, known
 
 _FIX = (
@@ -177,7 +177,7 @@ def repeated_nearby(f: Partial) -> Iterator[Repeated]:
         def visit() -> None:
             outside_the_domain = suppress(ValueError, ArithmeticError)
             with unrecorded(), gathering(), np.errstate(all="ignore"), outside_the_domain:
-                witness(map_leaves(own_copy, nearby))
+                witness(own_copies(nearby))
 
         visit()
         yield again

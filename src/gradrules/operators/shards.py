@@ -17,12 +17,11 @@ import numpy as np
 
 from gradrules.core.containers import map_leaves
 from gradrules.core.locks import new_lock
-from gradrules.core.snapshots import own_copy
 from gradrules.core.telling import gathering, give
 from gradrules.dispatch.pickling import NumpyRules
 from gradrules.errors import ArgumentError, MissingExtraError, Notice, Site, name_of, user_site
 from gradrules.operators.api import Derived, value_and_gradient
-from gradrules.operators.arguments import Leaves, Partial, as_input, real_scalar
+from gradrules.operators.arguments import Leaves, Partial, as_input, own_copies, real_scalar
 from gradrules.program.prepare import Prepared
 
 _objectives: weakref.WeakValueDictionary[str, _Objective] = weakref.WeakValueDictionary()
@@ -118,7 +117,7 @@ class _Objective:
                 )
             return fun
         plain = Partial(inner, 0, False, args, {})
-        result = plain(map_leaves(own_copy, plain.x))
+        result = plain(own_copies(plain.x))
         if isinstance(result, tuple) and len(result) == 2:
             return fun
         derived = value_and_gradient(inner)

@@ -30,15 +30,8 @@ class Layout:
     def moving(self, tangents: Sequence[Any]) -> list[Any]:
         """The tracked leaves' parts of what a pushforward is given."""
         pairs = zip(tangents, self.structures, strict=True)
-        leaves = [leaf for pair in pairs for leaf in _leaves_like(*pair)]
+        leaves = [leaf for tangent, structure in pairs for leaf in structure.leaves_like(tangent)]
         return [leaf for leaf, flag in zip(leaves, self.tracked, strict=True) if flag]
-
-
-def _leaves_like(value: object, structure: Structure) -> list[Any]:
-    if structure is LEAF or (parts := structure.parts_of(value)) is None:
-        return [value] * structure.size()
-    pairs = zip(parts, structure.children, strict=True)
-    return [leaf for pair in pairs for leaf in _leaves_like(*pair)]
 
 
 def split(call: Sequence[Any], flags: TrackedFlags) -> tuple[Layout, list[Any], list[Any]]:
@@ -48,7 +41,7 @@ def split(call: Sequence[Any], flags: TrackedFlags) -> tuple[Layout, list[Any], 
         marks = given if any(given) else Marks(LEAF, [False])
         layout.structures.append(marks.structure)
         layout.tracked += marks
-        for leaf, flag in zip(_leaves_like(argument, marks.structure), marks, strict=True):
+        for leaf, flag in zip(marks.structure.leaves_like(argument), marks, strict=True):
             if flag:
                 moving.append(as_array(leaf))
             else:

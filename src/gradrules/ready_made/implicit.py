@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.containers import flatten, flatten_data, map_data
+from gradrules.core.containers import flatten_data, map_data
+from gradrules.core.forms import is_sparse
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.operation import NO_MATCH
@@ -69,9 +70,10 @@ class System:
         self._latest: Any = None
 
     def equations(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Parts:
-        # A function that is an argument was written for the solver, and so for plain values.
-        has_functions = any(map(callable, flatten((args, kwargs))[0]))
-        residual = self._overdubbed if has_functions else self.residual
+        # A function or a sparse matrix that is an argument takes only plain values by itself.
+        leaves = flatten_data((args, kwargs), opens=lambda x: not is_sparse(x))[0]
+        needs_overdub = any(callable(leaf) or is_sparse(leaf) for leaf in leaves)
+        residual = self._overdubbed if needs_overdub else self.residual
         result = residual(self.form.replaced(root), *args, **kwargs)
         return as_output(result, self.residual).values
 

@@ -24,14 +24,14 @@ from gradrules.arrays.views import (
     is_view_of,
     was_written,
 )
-from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.levels import Box, Trace, concrete, top_trace
 from gradrules.core.linear_maps import ElementwiseRule
 from gradrules.core.operands import as_array, dtype_of, is_number, shape_of
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import spread
 from gradrules.core.values import Array, Function, Index
-from gradrules.errors import EscapeError
+from gradrules.errors import EscapeError, NoRuleError, name_of
 from gradrules.tracked import box
 
 _ALL = slice(None)
@@ -117,7 +117,13 @@ class Batch(Trace):
         results = []
         for i in range(self.size):
             one, named = structure.build(x._node[i] if self.owns(x) else x for x in leaves)
-            results.append(flatten(function(*one, **named)))
+            result = function(*one, **named)
+            results.append(flatten_data(result, lambda x: not any(x is y for y in leaves)))
+        if results[0][1].has_objects() and any(each[1] != results[0][1] for each in results):
+            raise NoRuleError(
+                f"{name_of(function)} gave results of different forms, such as sparse matrices "
+                "with different patterns, for the directions of one batch. Use gr.Forward(1)."
+            )
         columns = zip(*[parts for parts, _ in results], strict=True)
         return results[0][1].build(
             self.member(np.stack(column)) if is_number(column[0]) else column[0]

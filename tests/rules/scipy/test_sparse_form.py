@@ -45,9 +45,11 @@ def test_gradient(A, stored, backend):
 
 
 @each_matrix
+@pytest.mark.filterwarnings("error")
 def test_prepared(A, stored):
     fast = gr.prepare(gr.gradient(lambda p: loss(p["A"])))
-    for B in (A, 2 * A, 3 * A, A):
+    for k in range(1, 40):  # more often than it would trace
+        B = k * A
         want = gr.gradient(loss)(B).toarray()
         assert_allclose(fast({"A": B})["A"].toarray(), want)
 
@@ -175,3 +177,14 @@ def test_constant_keeps_its_identity():
     gr.hessian(f)(X, COO)
     assert seen and all(A is COO for A in seen)
     assert COO.nnz == 8
+
+
+def test_implicit_rule():
+    @gr.grad_from_rule(rule=gr.implicit_rule(lambda u, A, b: A @ u - b))
+    def solve(A, b):
+        return spsolve(A, b)
+
+    A, dense = COO.tocsr(), COO.toarray()
+    want = gr.gradient(lambda M: np.linalg.solve(M, X).sum())(dense) * STORED
+    assert_allclose(gr.gradient(lambda A: solve(A, X).sum())(A).toarray(), want)
+    assert_allclose(gr.jacobian(lambda b: solve(A, b))(X), np.linalg.inv(dense), atol=1e-14)

@@ -31,7 +31,7 @@ from gradrules.arrays.labelled import Labelled, Labels, has_labels
 from gradrules.core.containers import flatten
 from gradrules.core.forms import is_sparse
 from gradrules.core.ownership import is_users, is_users_module
-from gradrules.core.reachable import ATOMS, MISSING, instance_dict, load, slots_of
+from gradrules.core.reachable import ATOMS
 from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
 from gradrules.core.values import Array, Plain
 from gradrules.errors import package_of
@@ -169,12 +169,6 @@ def plain_data(container: Any) -> object:
     )
 
 
-def attributes_of(value: object) -> dict[str, object]:
-    """Those that an object holds itself."""
-    slots = {name: found for name in slots_of(value) if (found := load(value, name)) is not MISSING}
-    return slots | (instance_dict(value) or {})
-
-
 def is_large(value: Any) -> bool:
     """Whether comparing it would slow a quick replay down."""
     if type(value) is np.ndarray:
@@ -205,7 +199,8 @@ def same(value: Any, kept: Any) -> bool:
             and same_items(value.attrs, kept.attrs)
         )
     if is_sparse(value):
-        return value.shape == kept.shape and all(map(same, _stored(value), _stored(kept)))
+        (entries, places), (old, old_places) = _stored(value), _stored(kept)
+        return same(entries, old) and all(map(same, places, old_places))
     if kind in (MethodType, BuiltinFunctionType) or _is_hashed_by_value(kind):
         return (value == kept) is True
     return False
@@ -227,12 +222,15 @@ def comparison(value: object) -> Any:
     return same_items if is_container(value) or is_bag(value) else same
 
 
-def _stored(matrix: Any) -> list[Plain]:
-    """A sparse matrix's own arrays, which each replay may compare. The entries come first."""
+def _stored(matrix: Any) -> tuple[Any, list[object]]:
+    """A sparse matrix's entries, and what says where they are. Each replay may compare these."""
     if matrix.format in ("csr", "csc"):
-        return [matrix.data, matrix.indices, matrix.indptr]
-    matrix = matrix.tocoo()
-    return [matrix.data, *matrix.coords]
+        return matrix.data, [matrix.shape, matrix.indices, matrix.indptr]
+    if matrix.format == "coo" or matrix.ndim != 2:
+        matrix = matrix.tocoo()
+        return matrix.data, [matrix.shape, *matrix.coords]
+    (entries,), structure = flatten(matrix, opens=is_sparse)
+    return entries, [structure]
 
 
 def _same_labels(value: Any, kept: Any) -> bool:
@@ -246,7 +244,7 @@ def numbers_of(value: Any) -> Any:
     if kind in FLOATS:
         return value
     if is_sparse(value):
-        value = value.data if value.format in ("csr", "csc", "coo") and value.ndim == 2 else None
+        value = _stored(value)[0] if value.ndim == 2 else None
     elif has_labels(value) and value.ndim == 1 and isinstance(value.dtype, np.dtype):
         value = value.to_numpy() if value.dtype.kind == "f" else None
     is_fit = type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative
@@ -260,7 +258,7 @@ def numbers_like(value: Any, kept: Any) -> Plain | None:
     if (value.shape, found.dtype) != (kept.shape, kept.dtype):
         return None
     if is_sparse(value):
-        return found if all(map(same, _stored(value)[1:], _stored(kept)[1:])) else None
+        return found if all(map(same, _stored(value)[1], _stored(kept)[1])) else None
     return found if _same_labels(value, kept) else None
 
 

@@ -19,7 +19,7 @@ import numpy as np
 from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Box
 from gradrules.core.ownership import has_users_code, is_users
-from gradrules.core.reachable import MISSING, instance_dict, load, slots_of
+from gradrules.core.reachable import MISSING, attributes_of, instance_dict, load, slots_of
 from gradrules.core.values import is_placeholder
 from gradrules.errors import PACKAGE, package_of, user_site
 from gradrules.program.ir import Var
@@ -218,7 +218,7 @@ class Reader:
     def _meet_holder(self, read: Read) -> None:
         value = read.value
         items = contents.items_of(value) if contents.is_container(value) else None
-        self.before[read] = items, contents.attributes_of(value)
+        self.before[read] = items, attributes_of(value)
         self._meet_members(read)
         bases = [b for b in type(value).__mro__ if not is_users(b)]
         if items is None and any(package_of(base) not in _INERT_BASES for base in bases):
@@ -353,7 +353,7 @@ def is_of_library(value: object) -> bool:
 
 def _data_attributes(value: object) -> list[str]:
     """Of a library's object, not the private flags and counts, which its own methods keep."""
-    own = contents.attributes_of(value)
+    own = attributes_of(value)
     if is_of_library(value):
         return [
             name

@@ -12,7 +12,7 @@ from gradrules.arrays.labelled import has_labels
 from gradrules.arrays.views import was_written
 from gradrules.core.containers import LEAF, flatten, open_container
 from gradrules.core.levels import Box, concrete, recording_trace
-from gradrules.core.reachable import MISSING, Reachable
+from gradrules.core.reachable import MISSING, Reachable, attributes_of
 from gradrules.core.rebinding import Setting, Usage
 from gradrules.core.values import Function, Plain
 from gradrules.dispatch.lookup import RuleSet
@@ -290,7 +290,7 @@ class Outside(Reader):
         holder, (items, attributes) = read.value, self.before[read]
         pairs: list[tuple[Loader, dict[Any, object], dict[Any, object]]] = [
             (item, _by_key(items), _by_key(None if items is None else contents.items_of(holder))),
-            (attribute, attributes, contents.attributes_of(holder)),
+            (attribute, attributes, attributes_of(holder)),
         ]
         for loader, old, new in pairs:
             for key in old | new:

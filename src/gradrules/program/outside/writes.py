@@ -12,10 +12,9 @@ import numpy as np
 from gradrules.core.containers import Blank, Structure, flatten, open_container
 from gradrules.core.forms import DICTS, SEQUENCES, form_of
 from gradrules.core.levels import Box, concrete
-from gradrules.core.reachable import MISSING, store
+from gradrules.core.reachable import MISSING, attributes_of, store
 from gradrules.core.registering import Registered
 from gradrules.errors import ArgumentError
-from gradrules.program.outside.contents import attributes_of
 from gradrules.program.outside.reads import Loader, Place, Read, attribute, item
 
 # The further results of a program, by id and with their positions. One that is stored twice is one.
