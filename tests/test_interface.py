@@ -16,8 +16,8 @@ UNPINNED = None  # users do not call it
 MODULES = {
     "gradrules": {
         # Declaring rules
-        "primitive": "_=Ellipsis, /, *, native=None",
-        "grad": "*_, of=None, mode='reverse', opaque=False, **_",
+        "primitive": "_=Ellipsis, /, *, mutates=(), native=None",
+        "grad": "*_, of=None, mode='reverse', mutates=(), opaque=False, **_",
         "scalar_rule": "*_, of=None, opaque=False",
         "grad_from_rule": "*_, of=None, library=None, rule=None, opaque=False",
         "nondifferentiable": "_, /",

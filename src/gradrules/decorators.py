@@ -13,7 +13,8 @@ from gradrules.core.operation import operation
 from gradrules.core.pointers.finding import check_native
 from gradrules.core.values import Function
 from gradrules.custom.checks import value_and_map
-from gradrules.custom.rule import Rule, RuleKind, check_synchronous
+from gradrules.custom.mutation import Mutates, declared, placed
+from gradrules.custom.rule import Rule, check_synchronous
 from gradrules.dispatch.library import RuleLibrary, as_library
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.unwrapping import underlying
@@ -28,19 +29,20 @@ Library = RuleLibrary | Mapping[Any, Callable[..., Any]]
 
 
 @overload
-def primitive(function: F, /, *, native: object = None) -> F: ...
+def primitive(function: F, /, *, mutates: Mutates = (), native: object = None) -> F: ...
 @overload
-def primitive(*, native: object = None) -> Callable[[F], F]: ...
-def primitive(function: Any = ..., /, *, native: object = None) -> Any:
+def primitive(*, mutates: Mutates = (), native: object = None) -> Callable[[F], F]: ...
+def primitive(function: Any = ..., /, *, mutates: Mutates = (), native: object = None) -> Any:
     """Make a function one that is never traced into, so that it may call C, Fortran or a solver.
 
     Calls that carry a tracked value go to its rules; all others go straight to `function`.
-    `native` is a compiled function of scalars that `function` applies to each element. The native
-    engine calls that instead.
+    `mutates` names the parameters whose arrays it writes into. `native` is a compiled function of
+    scalars that `function` applies to each element. The native engine calls that instead.
     """
 
     def decorate(inner: Function) -> Function:
         wrapper: Function = _primitive(inner)
+        _declare_mutated(underlying(inner), mutates, Signature.of_function(underlying(inner)))
         if native is not None:
             check_native(underlying(inner), native)
             RuleSet.of(operation(underlying(inner))).set_native(native)
@@ -77,25 +79,33 @@ def nondifferentiable(function: F, /) -> F:
 def grad(function: Callable[P, tuple[R, object]], /) -> Callable[P, R]: ...
 @overload
 def grad(
-    *, of: None = None, mode: Mode = "reverse", opaque: bool = False
+    *, of: None = None, mode: Mode = "reverse", mutates: Mutates = (), opaque: bool = False
 ) -> Callable[[Callable[P, tuple[R, object]]], Callable[P, R]]: ...
 @overload
 def grad(
-    *, of: Callable[..., Any], mode: Mode = "reverse", opaque: bool = False
+    *, of: Callable[..., Any], mode: Mode = "reverse", mutates: Mutates = (), opaque: bool = False
 ) -> Callable[[F], F]: ...
 def grad(
-    *function: Any, of: Any = None, mode: Mode = "reverse", opaque: bool = False, **others: Any
+    *function: Any,
+    of: Any = None,
+    mode: Mode = "reverse",
+    mutates: Mutates = (),
+    opaque: bool = False,
+    **others: Any,
 ) -> Any:
     """Declare a rule: a def that returns `(value, pullback)`.
 
     Alone, it makes the def a primitive whose plain calls return the value. With `of=f` it adds the
     def to the rules of `f`. With `mode="forward"` the def returns `(value, pushforward)`. Say
     `opaque=True` if the rule has state or randomness, so that `prepare` calls it every time.
+
+    `mutates` names the parameters whose arrays the function writes into. The pullback then also
+    gets a cotangent for the final contents of each.
     """
     if others or len(function) > 1:
         raise SignatureError(
-            "gr.grad declares a rule, and its options are of=, mode= and opaque=. To "
-            "differentiate a function, use gr.gradient(f, argnums)."
+            "gr.grad declares a rule, and its options are of=, mode=, mutates= and opaque=. "
+            "To differentiate a function, use gr.gradient(f, argnums)."
         )
     if mode not in ("reverse", "forward"):
         raise SignatureError(f'mode must be "reverse" or "forward", not {mode!r}.')
@@ -103,9 +113,11 @@ def grad(
         _check_reachable(of, "grad")
 
     def decorate(definition: Any) -> Function:
-        if of is not None:
-            return _add_rule(of, definition, mode, "@gr.grad", opaque)
         rule = Rule.declared(definition, mode, "@gr.grad", opaque=opaque)
+        if of is not None:
+            _declare_mutated(underlying(of), mutates, rule.signature)
+            _declare(of, rule)
+            return definition  # type: ignore[no-any-return]
 
         @functools.wraps(definition)
         def value_only(*args: object, **kwargs: object) -> object:
@@ -113,6 +125,7 @@ def grad(
 
         wrapper = Primitive(value_only, _calling_module())
         wrapper._self_rules.is_own_rule = True
+        _declare_mutated(value_only, mutates, rule.signature)
         wrapper._self_rules.add(rule)
         return wrapper
 
@@ -123,15 +136,19 @@ def scalar_rule(*function: Any, of: Any = None, opaque: bool = False) -> Callabl
     """Declare the rule of an elementwise function: `partials(result, *args)`.
 
     The def returns a tuple with the derivative in each argument, or a bare one if there is one.
+    For a function with a tuple of results, it returns a tuple with such a row for each.
     """
     if of is None or function:
         raise SignatureError(
             "scalar_rule needs the function that the partials belong to: @gr.scalar_rule(of=f)."
         )
     _check_reachable(of, "scalar_rule")
-    return _decorator(
-        lambda definition: _add_rule(of, definition, "scalar", "@gr.scalar_rule", opaque), ()
-    )
+
+    def decorate(definition: Function) -> Function:
+        _declare(of, Rule.declared(definition, "scalar", "@gr.scalar_rule", opaque=opaque))
+        return definition
+
+    return _decorator(decorate, ())
 
 
 @overload
@@ -199,11 +216,24 @@ def _keeping_method_kind(decorate: Callable[[Any], Any], function: Any) -> Any:
     return decorate(function)
 
 
-def _add_rule(
-    function: Function, definition: Function, kind: RuleKind, decorator: str, opaque: bool
-) -> Function:
-    _declare(function, Rule.declared(definition, kind, decorator, opaque=opaque))
-    return definition
+def _declare_mutated(function: Function, mutates: Mutates, signature: Signature | None) -> None:
+    """It is a fact about the function, so it holds for all its rules."""
+    if not (found := declared(mutates, signature)):
+        return
+    rules = RuleSet.of(operation(function))
+    if rules.op.is_numpy or isinstance(function, type):
+        raise SignatureError(
+            "mutates= is not for classes, ufuncs or NumPy's own functions. Call "
+            f"{name_of(function)} from a def, and declare that."
+        )
+    signatures = [s for s in (signature, *[rule.signature for rule in rules.rules]) if s]
+    old, new = ([placed(each, signatures) for each in group] for group in (rules.mutates, found))
+    if old and [each.key for each in old] != [each.key for each in new]:
+        raise SignatureError(
+            f"{name_of(function)} is declared to mutate {', '.join(map(str, old))}, not "
+            f"{', '.join(map(str, new))}. Name the same parameters in the same order."
+        )
+    rules.set_mutates(tuple(old or new))
 
 
 def _declare(function: Function, rule: Rule) -> None:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import os
 import re
 import sys
@@ -35,7 +36,8 @@ def is_ours(frame: FrameType) -> bool:
 def stack() -> Iterator[FrameType]:
     """The caller's frame, and those around it.
 
-    Frames are for finding the user's line. Any other use says why nothing else will do.
+    Frames are for finding the user's line. Any other use says why nothing else will do. A list of
+    them must not stay in a variable: it holds its own frame, and so keeps every caller's arrays.
     """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -131,7 +133,7 @@ def user_place(frames: Iterable[tuple[FrameType, int]] = ()) -> str:
     `frames`, with their lines and the innermost first, come before those of the stack.
     """
     packages: dict[str, str] = {}
-    for frame, line in [*frames, *[(frame, frame.f_lineno) for frame in stack()]]:
+    for frame, line in itertools.chain(frames, ((frame, frame.f_lineno) for frame in stack())):
         path, package = frame.f_code.co_filename, frame_package(frame)
         if file := _users_file(frame.f_globals.get("__name__"), path):
             return f"\n  {''.join(packages.values())}at {file}:{line}"
@@ -157,7 +159,8 @@ def is_rewritten(frame: FrameType) -> bool:
 
 def overdub_advice(error: BaseException | None = None) -> str:
     """The first fix for an escape. Only the stack shows, in any thread, who is inside already."""
-    frames = [*stack(), *[f for f, _ in traceback.walk_tb(error.__traceback__ if error else None)]]
+    passed = (frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None))
+    frames = itertools.chain(stack(), passed)
     if any(is_rewritten(f) or f.f_code.co_qualname == "Overdubbed.__call__" for f in frames):
         return (
             "The code that does this cannot be followed: give the function around it a rule, with "

@@ -84,7 +84,8 @@ class Signature:
     def of_function(function: Function) -> Signature | None:
         """The signature that calls of a function are bound to, if it has one."""
         try:
-            return None if isinstance(function, np.ufunc) else Signature(function)
+            # Numba's ufuncs show their kernel's, in which the outputs are parameters too.
+            return None if hasattr(type(function), "nout") else Signature(function)
         except (TypeError, ValueError):
             return None
 

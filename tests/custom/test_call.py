@@ -105,18 +105,6 @@ def test_arguments_are_seen_as_they_were(run):
     assert run(gr.gradient(f), X).tolist() == [5, 5]
 
 
-@pytest.mark.parametrize("target", ["argument", "cotangent"])
-def test_a_rule_cannot_write_to_what_it_is_given(run, target):
-    def doubled(array, when):
-        if when == target:
-            array *= 2
-        return array
-
-    f = gr.grad(lambda x: (doubled(x, "argument"), lambda g: (doubled(g, "cotangent"),)))
-    with pytest.raises(ValueError, match="read-only"):
-        run(gr.gradient(lambda x: np.sum(f(x) ** 2)), X)
-
-
 @pytest.mark.parametrize("tracked_argument", [False, True])
 @pytest.mark.parametrize("use", ["computed", "returned", "pullback"])
 def test_a_tracked_value_from_a_closure(run, tracked_argument, use):

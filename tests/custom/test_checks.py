@@ -88,7 +88,6 @@ def test_containers_in_and_out():
     np.testing.assert_array_equal(found.table["w"], [X])
     (g,) = seen
     assert (g["n"], g["status"], g["unused"].tolist()) == (None, None, [0, 0])
-    assert not g["unused"].flags.writeable
 
 
 @pytest.mark.parametrize("tangent", [{"b": 1.0}, [1.0], 1.0])

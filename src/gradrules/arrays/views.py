@@ -281,8 +281,8 @@ def write(target: Any, index: Any, value: object, add: bool = False) -> None:
         raise ValueError("assignment destination is read-only")
     if not concrete(target).flags.writeable:
         raise ArgumentError(
-            "this array is read-only: it is an input of a prepared function, an argument of a "
-            "rule, or a view that NumPy protects. Write to a copy, or pass it as gr.Scratch(array)."
+            "this array is read-only: it is an input of a prepared function, or a view that NumPy "
+            "protects. Write to a copy, or pass it as gr.Scratch(array)."
         )
     view: View | None = getattr(value, "_view", None)
     if view is not None and view.parent is target and view.op is GETITEM and not add:

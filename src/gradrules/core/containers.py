@@ -26,8 +26,8 @@ from gradrules.core.forms import (
 from gradrules.errors import ArgumentError, TangentError
 
 MAX_DEPTH = 100
-_PLAIN_LEAVES: set[type] = {np.float64, float, int, bool, str, slice, type(None)}
-COMMON_LEAVES: set[type] = {np.ndarray, *_PLAIN_LEAVES}
+PLAIN_LEAVES: set[type] = {np.float64, float, int, bool, str, slice, type(None)}
+COMMON_LEAVES: set[type] = {np.ndarray, *PLAIN_LEAVES}
 Test = Callable[[Any], bool]
 
 
@@ -193,7 +193,7 @@ def holds(value: object, test: Test, into_objects: bool = True) -> bool:
         elif id(item) not in seen:
             seen[id(item)] = item
             parts = list(form.contents(item))
-            if test is not is_live or not _PLAIN_LEAVES.issuperset(map(type, parts)):
+            if test is not is_live or not PLAIN_LEAVES.issuperset(map(type, parts)):
                 waiting += parts
     return False
 

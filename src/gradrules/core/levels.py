@@ -12,7 +12,7 @@ import contextlib
 import itertools
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeGuard
 
@@ -103,11 +103,13 @@ class Trace:
     differentiates: ClassVar[bool] = True
     records: ClassVar[bool] = False  # it makes a program
     verbatim: ClassVar[bool] = False  # it sees primitives and `stop_gradient` as they were called
+    lends: ClassVar[bool] = True  # it gives a primitive copies, and tells of writes to them
     mode: ClassVar[Mode] = "reverse"  # the rules that it prefers
     listener: Callable[..., None] | None = (
         None  # told of each call of a user's rule, for the checkers
     )
     fingerprints: tuple[Fingerprint, ...] = ()  # those that are being taken of a run on it
+    input_ids: Container[int] = ()  # of the boxes that stand for its caller's arguments
     refusals: Refusals | None = None  # those made while it ran, which may have been caught
     _refused: tuple[EscapeError, object] | None = None  # the last conversion, and who asked for it
     # Extension point for `dispatch.unruled`, which may reword or replace the error that ends one.
@@ -351,20 +353,22 @@ class Fence:
     derivative would be lost.
     """
 
-    __slots__ = ("_closed", "_function", "_level")
+    __slots__ = ("_above", "_closed", "_function")
 
     def __init__(self, function: Function, above: Trace | None) -> None:
-        self._function = function
-        self._level = 0 if above is None else above.level
+        self._function, self._above = function, above
+
+    def close(self, above: Trace | None) -> list[Trace]:
+        """Quicker than `with`. The caller must open the traces that it returns."""
+        closed = []
+        for trace in this_thread.traces:
+            if trace.closed is None and (above is None or trace.level > above.level):
+                trace.closed = self
+                closed.append(trace)
+        return closed
 
     def __enter__(self) -> None:
-        self._closed = [
-            trace
-            for trace in this_thread.traces
-            if trace.level > self._level and trace.closed is None
-        ]
-        for trace in self._closed:
-            trace.closed = self
+        self._closed = self.close(self._above)
 
     def __exit__(self, *_: object) -> None:
         for trace in self._closed:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.tangents import NotImplementedTangent, Scatter, Thunk, conjugate, spread
 from gradrules.core.values import Array, DType, Function, Operand
-from gradrules.errors import NoRuleError, name_of
+from gradrules.errors import NoRuleError, Place, Site, name_of
 
 # One entry for each argument, which is None unless its tangent is needed.
 Wanted = Sequence[Any]
@@ -27,6 +27,7 @@ class Derivative:
     """
 
     __slots__ = ()
+    is_elementwise: ClassVar[bool] = False  # each output's element depends on one of each argument
 
     def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
         """The arguments' tangents."""
@@ -52,10 +53,11 @@ class Derivative:
 class UserCall(Protocol):
     """A call that goes to a user's rule, as `custom` hands it to a trace."""
 
-    leaves: list[Any]  # of its arguments
+    leaves: Sequence[Any]  # of its arguments
+    place: Place | Site
 
     def linearize(self, wanted: Wanted) -> tuple[Any, Derivative]:
-        """Run the rule on the leaves, with the wanted ones opened."""
+        """Run the rule with the wanted leaves opened. `wanted` has their shapes and dtypes."""
 
 
 def force(tangent: Any, op: Operation, position: int) -> object:
@@ -73,6 +75,7 @@ class Elementwise(Derivative):
     """A diagonal map, given by `partials(value, *args)`, which is called when they are needed."""
 
     __slots__ = ("args", "op", "partials", "value")
+    is_elementwise = True
 
     def __init__(
         self, op: Operation, partials: Callable[..., Any], value: Any, args: Sequence[Any]

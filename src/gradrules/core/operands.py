@@ -91,6 +91,8 @@ def _holds_box(items: Any) -> bool:
 
 
 def _from_objects(array: Plain) -> Any:
+    if array.flags.fnc:  # compiled code can tell
+        return np.transpose(_from_objects(array.T))
     items = array.ravel().tolist()
     flat = as_operand(items) if _holds_box(items) else np.asarray(items)
     return np.reshape(flat, array.shape)

@@ -32,6 +32,7 @@ _RESOURCEFUL = {PACKAGE, "numpy", "scipy", "pandas", "wrapt"}
 _WORKERS = {"threading", "concurrent", "multiprocessing", "asyncio"}
 _OPERATORS = {f"{PACKAGE}.operators.{module}" for module in ("products", "sparse")}
 _CONVERSIONS = {"Tracked.__float__", "Tracked.__complex__", "Tracked.__array__"}
+next_serial = itertools.count().__next__
 
 
 class Met(NamedTuple):
@@ -39,6 +40,7 @@ class Met(NamedTuple):
 
     error: Exception
     site: Site
+    serial: int
     is_conversion: bool  # to a number or an array, asked for by the user's code or SciPy's
 
     @property
@@ -60,6 +62,9 @@ class Refusals:
         self._latest.append(met)
         if len(self._latest) > _UNSETTLED:
             self._settle(self._latest.pop(0))
+
+    def forget_since(self, serial: int) -> None:
+        self._latest = [met for met in self._latest if met.serial < serial]
 
     def end(self, trace: Trace, has_failed: bool) -> None:
         if has_failed:  # there is no result to doubt, unless a handler further out goes on
@@ -118,7 +123,14 @@ def note(error: Exception) -> None:
     traces = this_thread.traces
     trace = traces[-1] if traces else _trace_in_use() if live_traces else None
     if trace is not None:
-        _of(trace).add(Met(error, user_site(), _is_conversion()))
+        _of(trace).add(Met(error, user_site(), next_serial(), _is_conversion()))
+
+
+def forget_since(serial: int) -> None:
+    """Drop the refusals of a run whose result is thrown away, and with them its frames."""
+    for trace in this_thread.traces:
+        if trace.refusals is not None:
+            trace.refusals.forget_since(serial)
 
 
 def _is_conversion() -> bool:

@@ -49,7 +49,8 @@ class Starter:
     """The user's part in a call. `frames` are those of a traceback, which lie inside the stack."""
 
     def __init__(self, frames: Frames = ()) -> None:
-        frames = [*frames, *[(frame, frame.f_lasti) for frame in stack()]]
+        callers = itertools.dropwhile(lambda frame: frame.f_globals is globals(), stack())
+        frames = [*frames, *[(frame, frame.f_lasti) for frame in callers]]
         users = (i for i, (f, _) in enumerate(frames) if is_users_frame(f) and not is_extension(f))
         others = (i for i, (frame, _) in enumerate(frames) if not is_ours(frame))
         index = next(itertools.chain(users, others), len(frames) - 1)

@@ -7,32 +7,69 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from gradrules.arrays.views import read_only
+import numpy as np
+
+from gradrules.arrays.loans import MemoryOrder, able_to_hold, is_array, order_of, private_copy
 from gradrules.core.containers import LEAF, Structure
-from gradrules.core.levels import Fence, Trace, top_trace
-from gradrules.core.operands import is_inexact, is_number, shape_of
+from gradrules.core.levels import Trace, recording_trace, this_thread, top_trace
+from gradrules.core.linear_maps import Wanted
+from gradrules.core.operands import is_inexact
 from gradrules.core.tangents import Spec
 from gradrules.core.values import Function
 from gradrules.custom.both_modes import Marks, ReadyMade
 from gradrules.custom.checks import TangentReader, check_count, checked_value, value_and_map
 from gradrules.custom.foreign import without_closed_boxes
 from gradrules.custom.maps import LinearMap
+from gradrules.custom.mutation import Copies, Source
 from gradrules.custom.rule import Rule
-from gradrules.custom.watch import Watch
-from gradrules.errors import GradRulesError, TangentError, describe, user_line
+from gradrules.custom.shallow import watch_over
+from gradrules.custom.sparing import Sparing
+from gradrules.errors import PACKAGE, Place, Site, describe, package_of, site_of
+from gradrules.traces.sweep import FLOAT
+
+_ARRAY, _DOUBLE = np.ndarray, np.float64
+_ONE_DOUBLE = (Spec((), FLOAT),)
+_NO_ORDER = (None,)
+
+
+class ArgumentForm:
+    """How the arguments of a rule's def are made of flat leaves."""
+
+    def __init__(
+        self, structures: list[Structure], keywords: list[str], mutated: Sequence[Source] = ()
+    ) -> None:
+        self.structures, self.keywords, self.mutated = structures, keywords, mutated
+        self.count = len(structures) - len(keywords)  # of the positional ones
+        self.is_flat = not (keywords or mutated) and all(s is LEAF for s in structures)
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        remaining = iter(leaves)
+        values = [next(remaining) if s is LEAF else s._build(remaining) for s in self.structures]
+        return values[: self.count], dict(zip(self.keywords, values[self.count :], strict=True))
 
 
 class Body:
-    """A rule's def as a function of flat leaves. It holds no values, so `prepare` can keep it."""
+    """A rule's def as a function of flat leaves. It holds no values, so `prepare` can keep it.
 
-    def __init__(self, rule: Rule, structures: list[Structure], keywords: list[str]) -> None:
-        self.rule, self.structures, self.keywords = rule, structures, keywords
-        self.count = len(structures) - len(keywords)
-        self.specs: list[Spec | None] = []  # of the leaves whose tangents are needed
-        self.line = user_line()
+    Whoever calls it lends it the arrays. See `arrays/loans.py`.
+    """
+
+    __slots__ = ("form", "place", "rule", "wanted")
+    wanted: Wanted  # for each leaf whose tangent is needed, something of its shape and dtype
+
+    def __init__(self, rule: Rule, form: ArgumentForm, place: Place | Site) -> None:
+        self.rule, self.form, self.place = rule, form, place
 
     def __repr__(self) -> str:
         return f"the rule {describe(self.rule.function)}"
+
+    @property
+    def line(self) -> str:
+        return str(site_of(self.place))
+
+    @property
+    def specs(self) -> list[Spec | None]:
+        return [None if like is None else Spec(like.shape, like.dtype) for like in self.wanted]
 
     def name(self, position: int) -> str:
         signature = self.rule.signature
@@ -43,104 +80,107 @@ class Body:
         return signature.name(position)
 
     def names(self) -> list[str]:
-        return [self.name(position) for position in range(self.count)]
+        return [self.name(position) for position in range(self.form.count)]
+
+    def paths(self) -> list[str]:
+        """How the def would spell each leaf."""
+        labelled = zip(self.form.structures, [*self.names(), *self.form.keywords], strict=True)
+        return [path for structure, label in labelled for path in structure.paths(label)]
 
     def blame(self, error: Exception, part: str) -> None:
         error.add_note(
             f"gradrules: in {part} {describe(self.rule.function)}, called at {self.line}"
         )
-        if isinstance(error, ValueError) and "read-only" in str(error):
-            if not isinstance(error, GradRulesError):
-                error.add_note("A rule's arguments and cotangents are read-only: work on a copy.")
-
-    def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        remaining = iter(leaves)
-        values = [next(remaining) if s is LEAF else s._build(remaining) for s in self.structures]
-        return values[: self.count], dict(zip(self.keywords, values[self.count :], strict=True))
-
-    def _call(self, first: tuple[Any, ...], leaves: Sequence[Any]) -> Any:
-        values, keywords = self.arguments(leaves)
-        try:
-            if isinstance(ready := self.rule.function, ReadyMade):
-                tracked = (spec is not None for spec in self.specs)
-                flags = [Marks(s, islice(tracked, s.size())) for s in self.structures]
-                forward, count = self.rule.kind == "forward", self.count
-                return ready.linearize(forward, flags[:count], values, keywords)
-            return self.rule.function(*first, *values, **keywords)
-        except Exception as error:
-            self.blame(error, "the rule")
-            raise
-
-    def owned(self, value: Any) -> Any:
-        leaves, structure = checked_value(value, self.rule)
-        return structure.build(leaves)
 
     def run(self, *leaves: Any) -> tuple[Any, RuleMap]:
-        top = top_trace(leaves)
-        with Fence(self.rule.function, top):
-            value, function = value_and_map(self._call((), leaves), self.rule)
-            outputs, structure = checked_value(without_closed_boxes(value), self.rule)
-        watch = Watch(function, leaves, rule=self.rule.function)
-        linear = RuleMap(self, watch, leaves, outputs, structure, top)
-        return structure.build(outputs), linear
+        return self.run_below(top_trace(leaves), leaves)
 
-    def partials(self, value: object, *leaves: Any) -> list[Any]:
-        """For each leaf, its partial derivative or None."""
-        who = f"the scalar rule {describe(self.rule.function)}"
-        if not is_number(value):
-            raise TangentError(f"{who} needs a function with one number or array as its result.")
-        found: list[Any] = []
-        with Fence(self.rule.function, top_trace((value, *leaves))):
-            result = self._call((value,), leaves)
-            if self.count == 1 and not isinstance(result, (tuple, list)):
-                result = (result,)
-            check_count(result, self.names, self.count, lambda: (who, "partial"))
-            reader = TangentReader((), lambda: who)
-            for position, structure in enumerate(self.structures):
-                specs = self.specs[len(found) : len(found) + structure.size()]
-                name = functools.partial(self.name, position)
-                if not any(specs):
-                    found += [None] * len(specs)
-                    continue
-                partial = reader.forced(result[position], name)
-                if partial is not None:
-                    partial = without_closed_boxes(reader.number(partial, name))
-                    shapes = [partial.shape, *[spec.shape for spec in specs if spec]]
-                    if structure is not LEAF or not all(_fits(s, shape_of(value)) for s in shapes):
-                        raise TangentError(
-                            f"{who} is for elementwise functions, but {name()} and its partial do "
-                            f"not both broadcast to the result's shape {shape_of(value)}. Use "
-                            "@gr.grad for other functions."
-                        )
-                found += [partial] * len(specs)
-        return found
+    def run_below(self, top: Trace | None, leaves: Sequence[Any]) -> tuple[Any, RuleMap]:
+        """The value and the map, given the highest trace among the leaves."""
+        rule, sparing = self.rule, None
+        closed = rule.fence.close(top)
+        try:
+            try:
+                if rule.is_ready_made:
+                    result, sparing = self._call_ready_made(rule.function, leaves)
+                else:
+                    result = rule.function(*leaves) if self.form.is_flat else self._call(leaves)
+            except Exception as error:
+                self.blame(error, "the rule")
+                raise
+            value, function = value_and_map(result, rule)
+            linear = RuleMap(self, function, top, leaves)
+            value = linear.accept(value)
+            if sparing is not None:  # only now, so that the map is shown them as they were
+                sparing.pass_on_writes()
+        finally:
+            for trace in closed:
+                trace.closed = None
+        return value, linear
 
+    def _call_ready_made(
+        self, ready: ReadyMade, leaves: Sequence[Any]
+    ) -> tuple[object, Sparing | None]:
+        form, sparing = self.form, None
+        values, keywords = form.arguments(leaves)
+        tracked = (like is not None for like in self.wanted)
+        flags = [Marks(s, islice(tracked, s.size())) for s in form.structures[: form.count]]
+        if form.structures[0] is LEAF and callable(values[0]) and package_of(values[0]) != PACKAGE:
+            values[0] = sparing = Sparing(values[0], values[1:], keywords)
+        return ready.linearize(self.rule.kind == "forward", flags, values, keywords), sparing
 
-def _fits(shape: tuple[int, ...], whole: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(whole), strict=False)
-    return len(shape) <= len(whole) and all(n in (1, m) for n, m in pairs)
+    def _call(self, leaves: Sequence[Any]) -> object:
+        form, function = self.form, self.rule.function
+        values, keywords = form.arguments(leaves)
+        if not form.mutated:
+            return function(*values, **keywords)
+        copies = Copies(form.mutated, values, keywords)
+        value, linear = value_and_map(function(*copies.args, **copies.kwargs), self.rule)
+        return copies.pure_result(function, value), linear
 
 
 class RuleMap(LinearMap):
     """The pullback or pushforward that one run of a rule returned, with its checks."""
 
+    __slots__ = ("body", "function", "inputs", "orders", "results", "structure", "top", "watch")
+    results: Sequence[Spec | None]  # of the value's leaves
+    inputs: Sequence[Spec | None]  # of the leaves that the function is given
+    # Compiled code finds a tangent's elements where those of its array were.
+    orders: Sequence[MemoryOrder | None]
+    lifts = False  # it writes boxes into what it is given, so that must be boxed too
+
     def __init__(
-        self,
-        body: Body,
-        watch: Watch,
-        leaves: Sequence[Any],
-        outputs: list[Any],
-        structure: Structure,
-        top: Trace | None,
+        self, body: Body, function: Function, top: Trace | None, leaves: Sequence[Any]
     ) -> None:
-        self.body, self.structure, self.top = body, structure, top
-        self.watch = watch
-        results = [Spec.of(leaf) if is_inexact(leaf) else None for leaf in outputs]
+        self.body, self.function, self.top = body, function, top
+        self.watch = watch_over(function, body.rule, leaves)
         if body.rule.kind == "forward":
-            self.sources, self.targets = body.specs, results
-            self.inputs = [Spec.of(leaf) if is_inexact(leaf) else None for leaf in leaves]
+            self.inputs, self.orders = _forms(leaves)
+
+    def accept(self, value: Any) -> object:
+        """The rule's value, checked and copied."""
+        kind, self.structure = type(value), LEAF
+        orders: Sequence[MemoryOrder | None]
+        if kind is _DOUBLE:
+            self.results, orders = _ONE_DOUBLE, _NO_ORDER
+        elif kind is _ARRAY and value.ndim == 1 and value.dtype is FLOAT:
+            self.results, orders = (tuple.__new__(Spec, (value.shape, FLOAT)),), _NO_ORDER
+            value = value.copy()
         else:
-            self.sources, self.targets, self.inputs = results, body.specs, results
+            outputs, self.structure = checked_value(without_closed_boxes(value), self.body.rule)
+            self.results, orders = _forms(outputs)
+            value = self.structure.build(outputs)
+        if self.body.rule.kind != "forward":
+            self.inputs, self.orders = self.results, orders
+        return value
+
+    @property
+    def sources(self) -> Sequence[Spec | None]:
+        return self.body.specs if self.body.rule.kind == "forward" else self.results
+
+    @property
+    def targets(self) -> Sequence[Spec | None]:
+        return self.results if self.body.rule.kind == "forward" else self.body.specs
 
     def describe(self) -> str:
         return f"{self._part()} {describe(self.body.rule.function)}"
@@ -152,34 +192,88 @@ class RuleMap(LinearMap):
         return "the pushforward of" if self.body.rule.kind == "forward" else "the pullback of"
 
     def __call__(self, parts: Sequence[Any]) -> list[Any]:
-        given = [
-            None if spec is None else read_only(spec.zeros() if part is None else part)
-            for part, spec in zip(parts, self.inputs, strict=True)
-        ]
-        top = top_trace(given)
-        if top is None or (self.top is not None and self.top.level > top.level):
-            top = self.top
+        given: list[Any] = []
+        for i, spec in enumerate(self.inputs):
+            part = parts[i]
+            if spec is None:
+                part = None
+            elif type(part) is not _DOUBLE:
+                part = private_copy(spec.zeros() if part is None else part, self.orders[i] or "C")
+            given.append(part)
+        closed: Sequence[Trace] = ()
+        if this_thread.traces:
+            top = top_trace(given)
+            if top is None or (self.top is not None and self.top.level > top.level):
+                top = self.top
+            if self.lifts and (host := top or recording_trace()) is not None:
+                given = [able_to_hold(host, part) for part in given]
+            closed = self.body.rule.fence.close(top)
         try:
-            with Fence(self.body.rule.function, top):
-                return self.watch.show(self.read, given)
+            if self.watch is None:
+                return self.read(self.function, given)
+            return self.watch.show(self.read, given)
         except Exception as error:
             self.body.blame(error, self._part())
             raise
+        finally:
+            for trace in closed:
+                trace.closed = None
 
     def read(self, function: Function, given: list[Any]) -> list[Any]:
         """The checked leaves of what `function`, which is the map itself, returns."""
-        return without_closed_boxes(self._leaves(function, given))  # type: ignore[no-any-return]
-
-    def _leaves(self, function: Function, given: list[Any]) -> list[Any]:
         body = self.body
-        reader = TangentReader(self.targets, self.describe, body.rule.kind == "forward")
+        form = body.form
         if body.rule.kind == "forward":
-            remaining = iter(given)
-            tangents = [structure._build(remaining) for structure in body.structures[: body.count]]
-            reader.read(function(*tangents), self.structure, lambda: "the value")
-            return reader.leaves
-        result = function(self.structure.build(given))
-        check_count(result, body.names, body.count, lambda: (self.describe(), "tangent"))
+            return self._read_pushed(function, given)
+        g = given[0] if self.structure is LEAF else self.structure.build(given)
+        result = function(*g) if form.mutated else function(g)
+        if form.is_flat and (plain := plain_tangents(result, body.wanted)) is not None:
+            return plain
+        check_count(result, body.names, form.count, lambda: (self.describe(), "tangent"))
+        reader = TangentReader(self.targets, self.describe)
         for position, tangent in enumerate(result):
-            reader.read(tangent, body.structures[position], functools.partial(body.name, position))
-        return reader.leaves + [None] * (len(self.targets) - len(reader.leaves))
+            reader.read(tangent, form.structures[position], functools.partial(body.name, position))
+        leaves = reader.leaves + [None] * (len(body.wanted) - len(reader.leaves))
+        return without_closed_boxes(leaves)  # type: ignore[no-any-return]
+
+    def _read_pushed(self, function: Function, given: list[Any]) -> list[Any]:
+        form, remaining = self.body.form, iter(given)
+        result = function(*[s._build(remaining) for s in form.structures[: form.count]])
+        reader = TangentReader(self.results, self.describe, is_forward=True)
+        if not form.mutated:
+            reader.read(result, self.structure, lambda: "the value")
+        else:
+            names = ["the value", *[self._mutated_name(source) for source in form.mutated]]
+            check_count(result, lambda: names, len(names), lambda: (self.describe(), "tangent"))
+            for tangent, structure, name in zip(
+                result, self.structure.children, names, strict=True
+            ):
+                reader.read(tangent, structure, name.__str__)
+        return without_closed_boxes(reader.leaves)  # type: ignore[no-any-return]
+
+    def _mutated_name(self, source: Source) -> str:
+        return f"the final {self.body.name(source) if isinstance(source, int) else source}"
+
+
+def _forms(leaves: Sequence[Any]) -> tuple[list[Spec | None], list[MemoryOrder | None]]:
+    specs = [Spec.of(leaf) if is_inexact(leaf) else None for leaf in leaves]
+    return specs, [order_of(leaf) if is_array(leaf) else None for leaf in leaves]
+
+
+def plain_tangents(result: object, wanted: Wanted) -> list[Any] | None:
+    """Copies of the tangents, if they are doubles of the right shapes and so need no reader."""
+    if type(result) is not tuple or len(result) != len(wanted):
+        return None
+    tangents: list[Any] = []
+    for i, like in enumerate(wanted):
+        tangent = result[i]
+        kind = type(tangent)
+        if like is None or tangent is None:
+            tangents.append(None)
+        elif kind is _DOUBLE and not like.shape:
+            tangents.append(tangent)
+        elif kind is _ARRAY and tangent.shape == like.shape and tangent.dtype is FLOAT:
+            tangents.append(tangent.copy("K"))
+        else:
+            return None
+    return tangents

@@ -8,7 +8,7 @@ from gradrules.core.containers import Structure, flatten
 from gradrules.core.operands import is_inexact
 from gradrules.core.operation import NO_MATCH
 from gradrules.core.values import Function
-from gradrules.custom.rule import Rule
+from gradrules.custom.rule import Rule, ServesBothModes
 
 
 class Marks(list[bool]):
@@ -33,7 +33,7 @@ class WrittenCall(NamedTuple):
     opaque: bool
 
 
-class ReadyMade:
+class ReadyMade(ServesBothModes):
     """A library's reverse rule. gradrules itself calls `linearize`, which can do more."""
 
     def __call__(self, f: Any, /, *args: object, **kwargs: object) -> tuple[Any, Any]:

@@ -9,180 +9,256 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.views import read_only
+from gradrules.arrays.loans import data_in, frozen, lend, was_overwritten
+from gradrules.arrays.overwritten import Writes, note_write, standing_for
 from gradrules.core import builtin
-from gradrules.core.containers import (
-    LEAF,
-    Structure,
-    flatten_data,
-    holds_live,
+from gradrules.core.containers import COMMON_LEAVES, flatten, flatten_data, map_leaves
+from gradrules.core.levels import (
+    Box,
+    Trace,
+    call_watchers,
+    concrete,
+    is_tracked,
+    recording_trace,
+    top_trace,
 )
-from gradrules.core.levels import Box, concrete, is_tracked, recording_trace, top_trace
-from gradrules.core.linear_maps import Derivative, Elementwise, Wanted
-from gradrules.core.operands import is_inexact, is_number
-from gradrules.core.operation import Operation, operation
-from gradrules.core.snapshots import snapshot
-from gradrules.core.stopping import stop_gradient
+from gradrules.core.linear_maps import Derivative, Wanted
+from gradrules.core.operands import is_inexact
+from gradrules.core.operation import operation
 from gradrules.core.tangents import Spec, Thunk
 from gradrules.core.values import Array, Function
-from gradrules.custom.body import Body, RuleMap
-from gradrules.custom.foreign import FAILED, agrees_with_plain, attempt
+from gradrules.custom.body import ArgumentForm, Body, RuleMap
+from gradrules.custom.checks import checked_value
+from gradrules.custom.foreign import (
+    FAILED,
+    agrees_with_plain,
+    attempt,
+    call_sealed,
+    without_closed_boxes,
+)
 from gradrules.custom.maps import apply_sealed, scattered
+from gradrules.custom.mutation import Source
+from gradrules.custom.partials import Partials, ScalarBody, SeveralPartials
 from gradrules.custom.rule import Rule
 from gradrules.custom.side_effects import hidden_parts, tell_if_hidden
-from gradrules.errors import NoRuleError
+from gradrules.errors import NoRuleError, Place, Site, name_of
+from gradrules.signature import Binding
+
+_ARRAY, _DOUBLE = np.ndarray, np.float64
+_NUMBERS = {_DOUBLE, float, int}
+# A call as the user wrote it: its highest trace, the callee, and the arguments.
+Written = tuple[Trace, Function, Sequence[Any], dict[str, Any]]
+
+
+@dataclass(slots=True)
+class Route:
+    """What is the same for all the calls that are spelled alike and reach one rule."""
+
+    rule: Rule
+    binding: Binding
+    opaque: bool
+    primitive: Function
+    one_level_down: Callable[[Written], tuple[Any, Writes]]
+    mutated: Sequence[Source]  # among the rule's own arguments
+    direct: Function | None  # the function, if the rule takes the call's arguments as they come
+    flat: ArgumentForm  # that of a call with no container
 
 
 class RuleCall:
     """A rule with its arguments, taken apart into `leaves` for a trace."""
 
+    __slots__ = ("body", "leaves", "place", "route", "writes", "written")
+    leaves: Sequence[Any]
+
     def __init__(
         self,
-        rule: Rule,
-        args: list[Any],
+        route: Route,
+        args: Sequence[Any],
         kwargs: dict[str, Any],
-        opaque: bool,
-        one_level_down: Callable[[], Any],
-        primitive: Function,
+        written: Written,
+        place: Place | Site,
     ) -> None:
-        self.leaves: list[Any] = []
-        self._opens_all = rule.kind == "forward"  # a pushforward is given zeros for each float
-        structures = [self._take_apart(value) for value in (*args, *kwargs.values())]
-        self.body = Body(rule, structures, list(kwargs))
-        self.opaque, self.one_level_down, self.primitive = opaque, one_level_down, primitive
-
-    def _take_apart(self, value: object) -> Structure:
-        leaves, structure = flatten_data(value, opens=holds_live)
-        # What holds no data keeps its identity: it may be a log, a cache or a solver.
-        if structure is not LEAF and not any(isinstance(leaf, Box) for leaf in leaves):
-            is_data = self._opens_all or isinstance(value, (list, tuple, dict))
-            if not is_data or not any(map(is_number, leaves)):
-                leaves, structure = [value], LEAF
-        self.leaves += leaves
-        return structure
+        self.route, self.written, self.place = route, written, place
+        self.writes: Writes = ()
+        self.leaves, form, rule = args, route.flat, route.rule
+        for arg in args:
+            if type(arg) not in COMMON_LEAVES or kwargs:
+                opens_all = rule.kind == "forward"  # a pushforward is given zeros for each float
+                parts = [data_in(value, opens_all) for value in (*args, *kwargs.values())]
+                self.leaves = [leaf for leaves, _ in parts for leaf in leaves]
+                form = ArgumentForm(
+                    [structure for _, structure in parts], list(kwargs), route.mutated
+                )
+                break
+        self.body = (ScalarBody if rule.kind == "scalar" else Body)(rule, form, place)
 
     def linearize(self, wanted: Wanted) -> tuple[Any, Derivative]:
-        body = self.body
-        leaves = [
-            snapshot(leaf) if flag is None else read_only(leaf._open())
-            for leaf, flag in zip(self.leaves, wanted, strict=True)
-        ]
-        body.specs = [
-            None if flag is None else Spec.of(leaf)
-            for leaf, flag in zip(leaves, wanted, strict=True)
-        ]
-        if body.rule.kind == "scalar":
-            return self._linearize_elementwise(leaves)
+        body, leaves = self.body, []
+        body.wanted, is_plain = wanted, not call_watchers or recording_trace() is None
+        has_arrays = False
+        for i, leaf in enumerate(self.leaves):
+            leaves.append(leaf := leaf if wanted[i] is None else leaf._open())
+            if type(leaf) not in _NUMBERS:
+                has_arrays = True
+                if type(leaf) is not _ARRAY and isinstance(leaf, Box):
+                    is_plain = False
+        if not is_plain:
+            body.wanted = body.specs  # which keep nothing of the trace alive
+            leaves = [frozen(x) if wanted[i] is None else x for i, x in enumerate(leaves)]
+            if isinstance(body, ScalarBody):
+                return self._elementwise_on_boxes(body, leaves)
+            return self._on_boxes(leaves)
+        lent = list(map(lend, leaves)) if has_arrays else leaves
+        if isinstance(body, ScalarBody):
+            return self._elementwise(body, leaves, lent)
+        value, linear = body.run_below(None, lent)
+        if has_arrays:
+            self._find_writes(lent, leaves)
+        return value, RuleDerivative(body, (), linear, linear)
+
+    def _find_writes(self, lent: Sequence[Any], leaves: Sequence[Any]) -> None:
+        for i, copy in enumerate(lent):
+            if was_overwritten(copy, leaves[i]):
+                self.writes = [*self.writes, (self.leaves[i], copy)]
+
+    def note_writes(self) -> None:
+        """Once the call is on its trace, which needs the arguments as they were."""
+        paths = dict(zip(map(id, self.leaves), self.body.paths(), strict=True))
+        for leaf, contents in self.writes:
+            note_write(leaf, contents, name_of(self.route.primitive), paths.get(id(leaf)))
+
+    def _value_below(self) -> Any:
+        value, self.writes = self.route.one_level_down(self.written)
+        return self._owned(value)
+
+    def _owned(self, value: object) -> Any:
+        leaves, structure = checked_value(value, self.body.rule)
+        return structure.build(leaves)
+
+    def _sealed_run(self, leaves: list[Any]) -> tuple[Any, Any]:
+        result, writes = call_sealed(self.body.run, leaves)
+        self.writes = standing_for(writes, leaves, self.leaves)
+        return result  # type: ignore[no-any-return]
+
+    def _on_boxes(self, leaves: list[Any]) -> tuple[Any, Derivative]:
+        body, route = self.body, self.route
         derivative, code = RuleDerivative(body, leaves), (body.rule.function, *leaves)
-        if top_trace(leaves) is None and recording_trace() is None:
-            value, derivative.followed = body.run(*leaves)
-            derivative.sealed = derivative.followed
-        elif any(map(is_tracked, leaves)) and self.opaque:
+        if any(map(is_tracked, leaves)) and route.opaque:
             # It may run only once, so that one run serves the outer levels too.
-            body.specs = [
+            body.wanted = [
                 Spec.of(leaf) if is_tracked(leaf) else spec
-                for leaf, spec in zip(leaves, body.specs, strict=True)
+                for leaf, spec in zip(leaves, body.wanted, strict=True)
             ]
-            value, derivative.sealed = _sealed(body.run, leaves)
+            value, derivative.sealed = self._sealed_run(leaves)
             value = _tracked_through(derivative.sealed, value, leaves, body)
         elif any(map(is_tracked, leaves)):
             # An outer level must differentiate the value by the rule too, not through its body.
-            value = body.owned(self.one_level_down())
-            tell_if_hidden(body, leaves, self.primitive)
-            result = attempt(lambda: body.run(*leaves), True, derivative.causes, code)
+            value = self._value_below()
+            tell_if_hidden(body, leaves, route.primitive)
+            result = attempt(lambda: body.run(*map(lend, leaves)), True, derivative.causes, code)
             derivative.followed = None if result is FAILED else result[1]
         else:
-            trial = functools.partial(_run_with_trial, body, leaves, self.primitive)
-            result = FAILED if self.opaque else attempt(trial, code=code)
+            trial = functools.partial(self._run_with_trial, leaves)
+            result = FAILED if route.opaque else attempt(trial, code=code)
             if result is FAILED:
-                value, derivative.sealed = _sealed(body.run, leaves)
+                value, derivative.sealed = self._sealed_run(leaves)
             else:
                 value, derivative.followed = result
-        derivative.several = not is_inexact(value)
         return value, derivative
 
-    def _linearize_elementwise(self, leaves: list[Any]) -> tuple[Any, Derivative]:
-        body = self.body
-        value = body.owned(self.one_level_down())
-        inputs = [read_only(value), *leaves]
-        causes: list[Exception] = []
-        if top_trace(inputs) is None and recording_trace() is None:
-            partials = body.partials(*inputs)
-        else:
-            nested = any(map(is_tracked, inputs))
-            partials = FAILED
-            if nested and not self.opaque:
-                tell_if_hidden(body, leaves, self.primitive)
-            is_replayed = not nested and recording_trace() is not None
-            if not self.opaque and not (is_replayed and hidden_parts(body, leaves, self.primitive)):
-                code = body.rule.function, *leaves
-                partials = attempt(lambda: body.partials(*inputs), nested, causes, code)
-            if partials is FAILED:
-                partials = _unknown_beyond(_sealed(body.partials, inputs), inputs, body, causes)
-        return value, _Partials(body, partials)
-
-
-def _run_with_trial(body: Body, leaves: list[Any], primitive: Function) -> tuple[Any, RuleMap]:
-    """Value and map must come from the same call, so both are followed or neither is."""
-    recorder = recording_trace()
-    if recorder is not None and recorder.verbatim:
-        return FAILED  # type: ignore[no-any-return]
-    value, linear = body.run(*leaves)
-    if recorder is None:  # under `interpret`, where nothing is replayed
+    def _run_with_trial(self, leaves: list[Any]) -> tuple[Any, RuleMap]:
+        """Value and map must come from the same call, so both are followed or neither is."""
+        body, recorder = self.body, recording_trace()
+        if recorder is not None and recorder.verbatim:
+            return FAILED  # type: ignore[no-any-return]
+        lent = list(map(lend, leaves))
+        value, linear = body.run(*lent)
+        self._find_writes(lent, leaves)
+        if recorder is None:  # under `interpret`, where nothing is replayed
+            return value, linear
+        if hidden_parts(body, leaves, self.route.primitive):
+            return FAILED  # type: ignore[no-any-return]
+        mark = recorder.mark()
+        with np.errstate(all="ignore"):
+            linear([None if s is None else recorder.lift(s.zeros() + 1) for s in linear.sources])
+        if not recorder.guarded_since(mark):
+            recorder.discard_since(mark)
+        if not agrees_with_plain(value, lambda *plain: body.run(*plain)[0], leaves):
+            return FAILED  # type: ignore[no-any-return]
         return value, linear
-    if hidden_parts(body, leaves, primitive):
-        return FAILED  # type: ignore[no-any-return]
-    mark = recorder.mark()
-    with np.errstate(all="ignore"):
-        linear([None if s is None else recorder.lift(s.zeros() + 1) for s in linear.sources])
-    if not recorder.guarded_since(mark):
-        recorder.discard_since(mark)
-    if not agrees_with_plain(value, lambda *plain: body.run(*plain)[0], leaves):
-        return FAILED  # type: ignore[no-any-return]
-    return value, linear
 
+    def _elementwise(
+        self, body: ScalarBody, leaves: list[Any], lent: list[Any]
+    ) -> tuple[Any, Derivative]:
+        function = self.route.direct
+        if function is None or not body.form.is_flat:
+            value = self._value_below()
+        else:
+            closed = self.route.rule.fence.close(None)
+            try:
+                if type(value := function(*lent)) is _ARRAY and value.dtype.kind == "f":
+                    value = value.copy("K")
+                elif type(value) is not _DOUBLE:
+                    value = self._owned(without_closed_boxes(value))
+            finally:
+                for trace in closed:
+                    trace.closed = None
+            if lent is not leaves:
+                self._find_writes(lent, leaves)
+                lent = list(map(lend, leaves)) if self.writes else lent
+        if isinstance(value, tuple):
+            rows = body.partials_below(None, map_leaves(lend, value), lent)
+            return value, SeveralPartials(body, rows)
+        given = value if type(value) is _DOUBLE else lend(value)
+        return value, Partials(body, body.partials_below(None, given, lent))
 
-def _sealed(function: Callable[..., Any], leaves: list[Any]) -> Any:
-    leaves = [read_only(leaf) for leaf in map(stop_gradient, leaves)]
-    top = top_trace(leaves) or recording_trace()
-    return function(*leaves) if top is None else top.process_primitive(function, leaves, {})
-
-
-class _Partials(Elementwise):
-    """The derivative that a `scalar_rule` gives."""
-
-    __slots__ = ("body",)
-    _NO_TRAITS = Operation(Body.partials)
-
-    def __init__(self, body: Body, partials: Sequence[Any]) -> None:
-        super().__init__(self._NO_TRAITS, lambda _: tuple(partials), None, ())
-        self.body = body
-
-    def describe(self) -> str:
-        return repr(self.body)
+    def _elementwise_on_boxes(self, body: ScalarBody, leaves: list[Any]) -> tuple[Any, Derivative]:
+        route, value = self.route, self._value_below()
+        inputs = [*flatten(value)[0], *leaves]
+        nested = any(map(is_tracked, inputs))
+        causes: list[Exception] = []
+        partials = FAILED
+        if nested and not route.opaque:
+            tell_if_hidden(body, leaves, route.primitive)
+        is_replayed = not nested and recording_trace() is not None
+        if not route.opaque and not (is_replayed and hidden_parts(body, leaves, route.primitive)):
+            partials = attempt(
+                lambda: body.partials(map_leaves(lend, value), *map(lend, leaves)),
+                nested,
+                causes,
+                (body.rule.function, *leaves),
+            )
+        if partials is FAILED:
+            partials = call_sealed(body.partials, [value, *leaves])[0]
+            partials = _unknown_beyond(partials, inputs, body, causes)
+        return value, (SeveralPartials if isinstance(value, tuple) else Partials)(body, partials)
 
 
 class RuleDerivative(Derivative):
     """Applies a rule's map: followed where that works, else sealed."""
 
-    __slots__ = ("body", "causes", "followed", "leaves", "sealed", "several")
+    __slots__ = ("body", "causes", "followed", "leaves", "sealed")
 
-    def __init__(self, body: Body, leaves: list[Any]) -> None:
-        self.body, self.leaves = body, leaves
-        self.followed: RuleMap | None = None
-        self.sealed: Any = None  # a map of plain values, boxed under `prepare`
-        self.several = False
+    def __init__(
+        self, body: Body, leaves: Sequence[Any], followed: RuleMap | None = None, sealed: Any = None
+    ) -> None:
+        """`sealed` is a map of plain values, which is boxed under `prepare`."""
+        self.body, self.leaves, self.followed, self.sealed = body, leaves, followed, sealed
         self.causes: list[Exception] = []  # why following failed
 
     def describe(self) -> str:
         return repr(self.body)
 
     def pull(self, g: Any, wanted: Wanted) -> Any:
-        return self._apply(g if self.several else [g], self.body.rule.kind == "forward")
+        linear, forward = self.followed, self.body.rule.kind == "forward"
+        if (type(g) is _DOUBLE or type(g) is _ARRAY) and linear is self.sealed is not None:
+            return linear.transposed([g]) if forward else linear.__call__([g])
+        return self._apply(g if type(g) is list else [g], forward)
 
     def push(self, tangents: Sequence[Any]) -> Any:
         return self._apply(tangents, self.body.rule.kind != "forward")
@@ -201,16 +277,19 @@ class RuleDerivative(Derivative):
                 return apply(parts)
 
             result = attempt(follow, nested, self.causes)
+            if result is FAILED and followed.top is not None and not followed.lifts:
+                followed.lifts = True
+                result = attempt(follow, nested)
             if result is not FAILED:
                 return result
         if self.sealed is None:
-            self.sealed = _sealed(self.body.run, self.leaves)[1]
+            self.sealed = call_sealed(self.body.run, self.leaves)[0][1]
         result = apply_sealed(self.sealed, parts, transposed)
         return _unknown_beyond(result, self.leaves, self.body, self.causes)
 
 
 def _unknown_beyond(
-    values: Sequence[Any], leaves: list[Any], body: Body, causes: list[Exception]
+    values: Sequence[Any], leaves: Sequence[Any], body: Body, causes: list[Exception]
 ) -> Any:
     """Mark values as depending on the tracked leaves in a way that no one knows."""
     tracked = [leaf for leaf in leaves if is_tracked(leaf)]

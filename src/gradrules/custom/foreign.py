@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradrules.arrays.views import read_only
+from gradrules.arrays.loans import Loan, call_with_tidy_arrays, private_copy
+from gradrules.arrays.overwritten import Writes, check_since, intercepted, pending, standing_for
 from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.levels import (
     Box,
@@ -15,12 +16,16 @@ from gradrules.core.levels import (
     Trace,
     concrete,
     decide,
+    holds_tracked,
     is_tracked,
     recording_trace,
+    top_trace,
     unrecorded,
 )
 from gradrules.core.operands import dtype_of, is_number, unbox_objects
-from gradrules.errors import GradRulesError, is_deliberate, is_ours, user_line
+from gradrules.core.refusals import forget_since, next_serial
+from gradrules.core.stopping import stop_gradient
+from gradrules.errors import GradRulesError, is_deliberate, is_ours, user_line, user_place
 
 T = TypeVar("T")
 FAILED: Any = object()
@@ -35,6 +40,42 @@ def call_plain(
     """Call a primitive's body, out of reach of the traces `above` its arguments."""
     with Fence(function, above):
         return without_closed_boxes(function(*args, **kwargs))
+
+
+def call_untracked(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """`call_plain`, for arrays that are the caller's own."""
+    with Fence(function, None):
+        return without_closed_boxes(call_with_tidy_arrays(function, args, kwargs))
+
+
+def call_guarded(
+    call: Callable[[Sequence[Any], dict[str, Any]], T], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[T, Writes]:
+    """Make a call that ends in users' code, with arrays that must stay as they are.
+
+    Also returns what it tried to write to them.
+    """
+    leaves = flatten((tuple(args), kwargs))[0]
+    top = top_trace(leaves) or recording_trace()
+    if top is not None and top.lends:
+        with intercepted(leaves) as writes:
+            return call(args, kwargs), writes
+    loan = Loan(args, kwargs)
+    return call(loan.args, loan.kwargs), loan.writes()
+
+
+def call_sealed(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Writes]:
+    """Call users' code on plain values, or have `prepare` do so at each replay."""
+
+    def call(args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        top = top_trace(flatten(args)[0]) or recording_trace()
+        return function(*args) if top is None else top.process_primitive(function, args, kwargs)
+
+    stopped = [stop_gradient(private_copy(arg)) if holds_tracked(arg) else arg for arg in args]
+    result, writes = call_guarded(call, stopped, {})
+    return result, standing_for(writes, stopped, args)
 
 
 def without_closed_boxes(result: object) -> Any:
@@ -56,7 +97,7 @@ def agrees_with_plain(result: object, function: Callable[..., Any], args: Sequen
     It does not if it has state or randomness, or tells boxes from arrays by `type(x)`.
     """
     with unrecorded():
-        plain = function(*map_leaves(lambda leaf: read_only(concrete(leaf)), tuple(args)))
+        plain = function(*map_leaves(lambda leaf: private_copy(concrete(leaf)), tuple(args)))
     (found, structure), (expected, plain_structure) = map(flatten_data, (result, plain))
     return structure == plain_structure and all(map(close, map(concrete, found), expected))
 
@@ -85,8 +126,12 @@ def attempt(
     """
     recorder = recording_trace()
     mark = 0 if recorder is None else recorder.mark()
+    start, serial = len(pending.survivors), next_serial()
     try:
-        result = action()
+        try:
+            result = action()
+        finally:
+            check_since(start)  # on plain values, a rule may overwrite its own work arrays
     except Exception as error:
         result = FAILED
         if causes is not None:
@@ -100,6 +145,8 @@ def attempt(
                 RuntimeWarning,
                 stacklevel=2,
             )
+        forget_since(serial)
+        _drop_frames(error)
     if recorder is not None:
         if result is FAILED or (not allow_guards and recorder.guarded_since(mark)):
             recorder.discard_since(mark)
@@ -107,6 +154,19 @@ def attempt(
         if code:
             recorder.note_code(code[0], code[1:])
     return result
+
+
+def _drop_frames(error: BaseException) -> None:
+    """They would keep the caller's temporaries alive, which then could not be overwritten."""
+    if not isinstance(error, GradRulesError):
+        place = user_place(list(traceback.walk_tb(error.__traceback__))[::-1])
+        error.add_note(f"gradrules: raised {place.strip()}")
+    waiting, seen = [error], set()
+    while waiting:
+        if id(each := waiting.pop()) not in seen:
+            seen.add(id(each))
+            each.__traceback__ = None
+            waiting += filter(None, (each.__cause__, each.__context__))
 
 
 def _is_our_fault(error: Exception) -> bool:

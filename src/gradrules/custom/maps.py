@@ -28,9 +28,15 @@ is_checking = ContextVar("is_checking", default=False)  # `check_rule` tries bot
 class LinearMap(Handle):
     """From a list of `sources` to a list of `targets`. None is zero, or has no derivative."""
 
-    sources: Sequence[Spec | None]
-    targets: Sequence[Spec | None]
     _matrix: Any = None
+
+    @property
+    def sources(self) -> Sequence[Spec | None]:
+        raise NotImplementedError
+
+    @property
+    def targets(self) -> Sequence[Spec | None]:
+        raise NotImplementedError
 
     def __call__(self, parts: Sequence[Any]) -> list[Any]:
         raise NotImplementedError

@@ -6,11 +6,16 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gradrules.core.levels import Fence
 from gradrules.core.values import Function
 from gradrules.errors import SignatureError, describe
 from gradrules.signature import Scope, Signature
 
 RuleKind = Literal["reverse", "forward", "scalar", "import"]
+
+
+class ServesBothModes:
+    """The base of `ReadyMade`, for this module, which that one imports."""
 
 
 @dataclass(eq=False)
@@ -24,7 +29,12 @@ class Rule:
     source: Any = None  # of an import: a Rule, a library, or None for the default ones
     scope: Scope | None = None
     hidden_parts: frozenset[str] | None = None  # what `side_effects` found, once it has looked
+    variables: Any = field(default=None, repr=False)  # of its latest map, as `shallow` read them
     _signature: Signature | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        self.fence = Fence(self.function, None)
+        self.is_ready_made = isinstance(self.function, ServesBothModes)
 
     @staticmethod
     def declared(function: Function, kind: RuleKind, decorator: str, **options: Any) -> Rule:
@@ -56,7 +66,7 @@ class Rule:
         return self._signature
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_signature": None}
+        return {**vars(self), "_signature": None, "variables": None}
 
     def __str__(self) -> str:
         name, _, place = describe(self.function).partition(" ")

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.views import read_only
-from gradrules.core.containers import flatten_data
+from gradrules.arrays.loans import private_copy
+from gradrules.core.containers import flatten_data, map_leaves
 from gradrules.core.levels import Fence, concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.telling import gathering, tell
 from gradrules.core.values import Array, Function
 from gradrules.custom.body import Body
-from gradrules.custom.both_modes import ReadyMade
 from gradrules.custom.maps import from_vector, real_size
+from gradrules.custom.partials import ScalarBody
 from gradrules.custom.watch import Watch
 from gradrules.errors import PACKAGE, package_of
 from gradrules.traces.tape import Tape
@@ -33,7 +33,7 @@ def hidden_parts(body: Body, leaves: Sequence[Any], primitive: Function) -> froz
     rule = body.rule
     if rule.hidden_parts is None:
         rule.hidden_parts = frozenset()
-        if package_of(rule.function) != PACKAGE and not isinstance(rule.function, ReadyMade):
+        if package_of(rule.function) != PACKAGE and not rule.is_ready_made:
             with Fence(rule.function, None), gathering(), np.errstate(all="ignore"):
                 rule.hidden_parts = _tried(body, list(map(concrete, leaves)), primitive)
     return rule.hidden_parts
@@ -90,11 +90,12 @@ def _sums(body: Body, leaves: list[Any], primitive: Function, step: Any) -> list
         leaf if spec is None else (leaf + step * (leaf if np.any(leaf) else 1)).astype(spec.dtype)
         for leaf, spec in zip(leaves, body.specs, strict=True)
     ]
-    moved = list(map(read_only, moved))
-    if body.rule.kind == "scalar":
-        args, kwargs = body.arguments(moved)
-        return [_weighted([]), _weighted(body.partials(primitive(*args, **kwargs), *moved))]
-    value, linear = body.run(*moved)
+    lent = list(map(private_copy, moved))
+    if isinstance(body, ScalarBody):
+        args, kwargs = body.form.arguments(list(map(private_copy, moved)))
+        value = map_leaves(private_copy, primitive(*args, **kwargs))
+        return [_weighted([]), _weighted(body.partials(value, *lent))]
+    value, linear = body.run(*lent)
     seed = np.random.default_rng(0).normal(size=real_size(linear.sources))
     return [_weighted(flatten_data(value)[0]), _weighted(linear(from_vector(seed, linear.sources)))]
 

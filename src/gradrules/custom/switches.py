@@ -14,12 +14,12 @@ from gradrules.core.rebinding import Setting, Usage
 from gradrules.core.values import Function
 from gradrules.custom.items import Contents, differences
 
-_FLAGS = {bool, str, type(None)}
+FLAGS = {bool, str, type(None)}
 
 
 def _is_flag(value: object) -> bool:
     """An empty container is an output, which the caller may exchange for another."""
-    return type(value) in _FLAGS or (type(value) in (list, dict) and not value)
+    return type(value) in FLAGS or (type(value) in (list, dict) and not value)
 
 
 def flags_at_end(reachable: Reachable, contents: Sequence[Contents]) -> Sequence[Setting]:
@@ -29,7 +29,7 @@ def flags_at_end(reachable: Reachable, contents: Sequence[Contents]) -> Sequence
     """
     flags = []
     for _, place, key, value in reachable.references:
-        if (type(value) in _FLAGS or (contents and _is_flag(value))) and place is not None:
+        if (type(value) in FLAGS or (contents and _is_flag(value))) and place is not None:
             flags.append(Setting(place, key, value))
     if not (flags or contents) or not this_thread.traces:
         return ()

@@ -6,6 +6,7 @@ earlier pullback still refers to. Arrays are put back in their own memory, where
 
 from __future__ import annotations
 
+import functools
 import io
 import re
 import threading
@@ -18,18 +19,21 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from gradrules.arrays.loans import private_copy
+from gradrules.arrays.views import ArrayBox, write
 from gradrules.core.reachable import ATOMS, MISSING, Mutable, Reachable, instance_dict, load, store
 from gradrules.core.rebinding import Rebinding, Setting, Usage, present_values
 from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
 from gradrules.core.telling import tell
 from gradrules.core.values import Function, Plain, is_placeholder
+from gradrules.custom.both_modes import ReadyMade
 from gradrules.custom.items import Contents, Showing
 from gradrules.custom.switches import flags_at_end, is_switch, switched_items
 from gradrules.errors import describe
 
 R = TypeVar("R")
 # The arrays that hold earlier contents just now, with the thread that put those there.
-_showing: dict[Watch, tuple[int, list[Plain]]] = {}
+showing: dict[Watch, tuple[int, list[Plain]]] = {}
 
 
 class _Collection:
@@ -71,6 +75,8 @@ class Watch:
     _collections: Sequence[_Collection] = ()
     _contents: Sequence[Contents] = ()
     _libraries: Sequence[tuple[dict[str, Any], dict[str, Any]]] = ()
+    _boxes: Sequence[ArrayBox] = ()
+    _written_boxes: Sequence[tuple[ArrayBox, ArrayBox]] = ()  # each with its earlier contents
     _sizes: Sequence[tuple[dict[str, Any], int]] = ()  # of the objects' attributes
 
     def __init__(
@@ -85,13 +91,13 @@ class Watch:
         `rule` is the def that made the function.
         """
         self.function, self._again, self._rule = function, again, rule or function
-        unchanging, roots = [], []
-        for leaf in arguments:
-            if type(leaf) is np.ndarray:  # a snapshot, or the tape's own
-                unchanging.append(leaf)
-            elif type(leaf) not in ATOMS:  # a ready-made rule reads it in code that is not walked
+        roots = []
+        for leaf in arguments:  # a ready-made rule reads them in code that is not walked
+            if type(leaf) is np.ndarray:
+                roots += [leaf] if isinstance(rule, ReadyMade) else []
+            elif type(leaf) not in ATOMS:
                 roots += [v for v in (instance_dict(leaf) or {}).values() if type(v) is np.ndarray]
-        self._reachable = reachable = Reachable(function, *roots, known=unchanging, watching=True)
+        self._reachable = reachable = Reachable(function, *roots, watching=True)
         if reachable.unread:
             # Their attributes depend on each other, as a sparse matrix's flags do on its indices.
             self._libraries = [(place, dict(place)) for place in reachable.unread]
@@ -100,6 +106,10 @@ class Watch:
         if reachable.objects and not again:
             self._sizes = [
                 (d, len(d)) for d in map(instance_dict, reachable.objects) if d is not None
+            ]
+        if not again:
+            self._boxes = [
+                v for _, _, _, v in reachable.references if issubclass(type(v), ArrayBox)
             ]
         if reachable.buffers:
             self._buffers = [(buffer, _numbers_in(buffer).copy()) for buffer in reachable.buffers]
@@ -115,11 +125,29 @@ class Watch:
             if array.flags.writeable and not array.dtype.hasobject:
                 memory = np.asarray(array)
                 self._arrays.append((memory, snapshot(memory)))
-        if _showing:
+        if showing:
             self._check_threads()
+
+    @classmethod
+    def of_past(
+        cls,
+        function: Function,
+        rule: Function,
+        settings: Sequence[Setting],
+        arrays: list[tuple[Plain, Plain]],
+    ) -> Watch:
+        """For a function that reached only these variables and arrays, given as they were then."""
+        watch = cls.__new__(cls)
+        watch.function, watch._again, watch._rule = function, False, rule
+        watch._reachable = Reachable(function, watching=True)
+        watch._reachable.references = [(function, *setting) for setting in settings]
+        watch._flags, watch._arrays = (), arrays
+        return watch
 
     def show(self, action: Callable[[Function, Any], R], argument: object) -> R:
         """`action(function, argument)`, with the function as it was."""
+        if self._boxes:
+            action = functools.partial(self._with_boxes_restored, action)
         if not (self._again or self._contents or self._sizes):
             return self._show(action, argument)
         assigned = present_values(self._reachable) if self._again else []
@@ -142,6 +170,19 @@ class Watch:
                     contents.put_back()
                 else:
                     contents.note_writes()
+
+    def _with_boxes_restored(
+        self, action: Callable[[Function, Any], R], function: Function, argument: object
+    ) -> R:
+        """A function that is followed finds its arrays boxed, and may have written to them."""
+        for box, contents in self._written_boxes:
+            write(box, ..., contents)
+        boxes = [box for box in self._boxes if box._root._trace.closed is None]
+        before = [(box, box._root._version, private_copy(box)) for box in boxes]
+        try:
+            return action(function, argument)
+        finally:
+            self._written_boxes = [(box, old) for box, n, old in before if box._root._version != n]
 
     @property
     def reaches_placeholder(self) -> bool:
@@ -195,7 +236,7 @@ class Watch:
         changed: Sequence[Contents] = (),
         hides: bool = True,
     ) -> R:
-        if _showing:
+        if showing:
             self._check_threads()
         has_memory = self._arrays or self._buffers or self._collections
         rebound, overwritten = self._rebound(), self._overwritten() if has_memory else []
@@ -208,7 +249,7 @@ class Watch:
         libraries = [(place, old, dict(place)) for place, old in self._libraries]
         showings: list[Showing] = []
         try:
-            _showing[self] = threading.get_ident(), [array for array, _, _ in overwritten]
+            showing[self] = threading.get_ident(), [array for array, _, _ in overwritten]
             for array, old, _ in overwritten:
                 array[...] = old
             for place, attributes, _ in libraries:
@@ -216,33 +257,33 @@ class Watch:
             for holder, name, _ in added:
                 del holder[name]
             for past in changed:
-                showing = Showing(past, switched_items(past, self._rule), hides)
-                if (target := self._target(past, showing, rebinding)) is not None:
-                    showings.append(showing)
-                    showing.begin(target)
+                view = Showing(past, switched_items(past, self._rule), hides)
+                if (target := self._target(past, view, rebinding)) is not None:
+                    showings.append(view)
+                    view.begin(target)
             with rebinding as function:
                 return action(function, argument)
         finally:
             for setting in added:
                 store(*setting)
-            for showing in showings:
-                showing.end(keep_writes=not self._again)
+            for view in showings:
+                view.end(keep_writes=not self._again)
             for place, _, attributes in libraries:
                 _refill(place, attributes)
             # What a pullback or another thread has written since stays.
             untouched = [self._again or _same_elements(a, old) for a, old, _ in overwritten]
             for (array, _, present), where in zip(overwritten, untouched, strict=True):
                 np.copyto(array, present, where=where)
-            _showing.pop(self, None)
+            showing.pop(self, None)
 
-    def _target(self, past: Contents, showing: Showing, rebinding: Rebinding) -> Mutable | None:
+    def _target(self, past: Contents, view: Showing, rebinding: Rebinding) -> Mutable | None:
         """Where to put a container's earlier items, if anywhere."""
-        if not showing.differs:
+        if not view.differs:
             return None
         copy: Mutable | None = rebinding.stand_in(past.container)
         if copy is not None or not past.is_shared_by_threads:
             return past.container if copy is None else copy
-        if showing.replaces:
+        if view.replaces:
             self._tell_of_threads(type(past.container).__name__)
         return None
 
@@ -260,7 +301,7 @@ class Watch:
         return [a for a in added if theirs.assigns(Setting(*a)) and not own.assigns(Setting(*a))]
 
     def _check_threads(self) -> None:
-        for thread, arrays in list(_showing.values()):
+        for thread, arrays in list(showing.values()):
             if thread != threading.get_ident():
                 if any(np.may_share_memory(a, b) for a in arrays for b, _ in self._arrays):
                     self._tell_of_threads("array")

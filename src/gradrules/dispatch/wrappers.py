@@ -9,8 +9,10 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import wrapt
 
+from gradrules.arrays.loans import call_with_tidy_arrays
 from gradrules.core.containers import COMMON_LEAVES, flatten, open_container
 from gradrules.core.frameworks import bridge_among
 from gradrules.core.levels import holds_tracked, live_traces, recording_trace, top_trace
@@ -145,6 +147,9 @@ class Primitive(Wrapper, HasRules):
                         return bridge.call(with_fields, (function, *args), kwargs)
                     return bridge.call(self, args, kwargs)
             if not live_traces:
+                for arg in (*args, *kwargs.values()) if kwargs else args:
+                    if type(arg) is np.ndarray and not (arg.flags.carray or is_numpy):
+                        return call_with_tidy_arrays(function, args, kwargs)
                 return function(*args, **kwargs) if kwargs else function(*args)
             if is_numpy:
                 return function(*map(unbox_objects, args), **kwargs)
@@ -166,14 +171,15 @@ class Primitive(Wrapper, HasRules):
             return [r for r in candidates if getattr(r.function, "__module__", "") != beyond]
 
         own, defaults = carried(rules.rules), carried(rules_for(rules.op, None))
-        return super()._state(beyond), own, defaults, rules.is_own_rule
+        return super()._state(beyond), own, defaults, rules.is_own_rule, rules.mutates
 
     def __setstate__(self, carrier: Function) -> None:
-        base, own, defaults, is_own_rule = carrier()
+        base, own, defaults, is_own_rule, mutates = carrier()
         super().__setstate__(_Constant(base))
         self._join_rules()
         rules = self._self_rules
         rules.is_own_rule = is_own_rule
+        rules.set_mutates(mutates)
         for rule in own:
             rules.add(rule)
         for rule in defaults:

@@ -50,6 +50,7 @@ class Recording:
             for value in self.inputs.values:
                 self._sources.append(node := Node(value))
                 boxes.append(box(copy_in_layout(value), tape, node))
+            tape.input_ids = set(map(id, boxes))
             if not transposes:
                 tape.watch(self.inputs.values, self._sources)
             result = as_output(f(self.inputs.replaced(boxes)), f)
@@ -176,6 +177,7 @@ def push(
         with Dual() as dual:
             pairs = zip(inputs.values, seeds, strict=True)
             boxes = [box(copy_in_layout(value), dual, _like(seed, value)) for value, seed in pairs]
+            dual.input_ids = set(map(id, boxes))
             dual.watch(inputs.values, seeds)
             result = as_output(f(inputs.replaced(boxes)), f)
             dual.settle(result.values)

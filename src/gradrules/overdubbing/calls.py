@@ -50,6 +50,7 @@ from gradrules.overdubbing.ruled_calls import (
     call_with_twins,
     class_member,
     for_rule,
+    mutates,
     on_numbers,
 )
 from gradrules.overdubbing.syntax import in_runtime
@@ -242,7 +243,7 @@ def _adapted(f: Any) -> Any:
     if kind is FunctionType:
         return _library_function(f)
     if issubclass(kind, Wrapper):
-        return functools.partial(call_primitive, f) if twins else f
+        return functools.partial(call_primitive, f) if twins or mutates(f) else f
     if kind is libraries.CACHE:
         return functools.partial(call_cached, f)
     if kind is np.vectorize:

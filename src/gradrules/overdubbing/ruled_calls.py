@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from gradrules.core.levels import is_tracked
-from gradrules.core.operands import first_box
+from gradrules.core.containers import flatten, flatten_data
+from gradrules.core.levels import is_tracked, recording_trace
+from gradrules.core.operands import first_box, unbox_objects
 from gradrules.core.operation import Operation, find_operation
 from gradrules.core.values import Function
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.unwrapping import underlying
+from gradrules.dispatch.wrappers import Primitive
 from gradrules.errors import (
     NoRuleError,
     package_of,
@@ -21,7 +24,7 @@ from gradrules.overdubbing.contents import boxes_in, is_involved
 from gradrules.overdubbing.exposure import exposed
 from gradrules.overdubbing.following import INERT, followed, meet
 from gradrules.overdubbing.libraries import is_followed_library
-from gradrules.overdubbing.promotion import seal_views, twins, twins_inside
+from gradrules.overdubbing.promotion import seal_views, twins, twins_inside, writable
 from gradrules.overdubbing.subclasses import bare, has_twin
 from gradrules.overdubbing.syntax import runtime
 from gradrules.overdubbing.text import check_parsed
@@ -51,14 +54,32 @@ def plain_result(value: Any) -> object:
 
 
 def call_ruled(rules: RuleSet, /, *args: object, **kwargs: object) -> object:
+    _make_writable(rules, args, kwargs)
     if twins:
         _seal_for_rules(rules.op.function, args, kwargs)
     return rules.call(tuple(map(for_rule, args)), twins_inside(kwargs))
 
 
 def call_primitive(f: Any, /, *args: object, **kwargs: object) -> object:
+    if mutates(f):
+        _make_writable(f._self_rules, args, kwargs)
     _seal_for_rules(underlying(f), args, kwargs)
     return call_with_twins(f, *args, **kwargs)
+
+
+def mutates(f: object) -> bool:
+    return type(f) is Primitive and bool(f._self_rules.mutates)
+
+
+def _make_writable(rules: RuleSet, args: Sequence[object], kwargs: dict[str, object]) -> None:
+    """Give twins to the plain arrays that a call will write boxes into."""
+    if rules.mutates:
+        incoming = list(map(unbox_objects, flatten(twins_inside((args, kwargs)))[0]))
+        if (recorder := recording_trace()) is not None:  # it calls the function at each replay
+            incoming.append(recorder.lift(np.float64(0)))
+        for target in rules.mutated_in(args, kwargs).values():
+            for array in flatten_data(target)[0]:
+                writable(array, *incoming)
 
 
 def _seal_for_rules(function: Function, *arguments: object) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from gradrules.core.operands import dtype_of, is_number, shape_of, unbox_objects
 from gradrules.core.operation import is_internal, operation, traits_of
 from gradrules.core.snapshots import own_copy
 from gradrules.core.stopping import stop_gradient
+from gradrules.custom.foreign import call_guarded
 from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.program.ir import (
     Block,
@@ -28,6 +30,7 @@ from gradrules.program.ir import (
     identity,
     substituted,
 )
+from gradrules.program.sealed import call_lending
 
 
 def evaluate(program: Block, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -95,10 +98,8 @@ def run_step(step: Step, values: dict[Var, Any]) -> Any:
         return views.assign(np.copy(args[0], order="C"), args[1], args[2], op is with_added)
     if op is operator.getitem:
         return views.getitem(*args)
-    if step.sealed:
-        args = [views.read_only(arg) for arg in args]
     if op is stop_gradient or not is_internal(op):
-        return op(*args, **kwargs)
+        return call_lending(step, *args, **kwargs) if step.lent else op(*args, **kwargs)
     if not step.sealed and (operation(op).derivative is not None or traits_of(op).constant):
         return operation(op).bind(*args, **kwargs)
     if step.sealed and holds_tracked((args, kwargs)):
@@ -106,6 +107,10 @@ def run_step(step: Step, values: dict[Var, Any]) -> Any:
             f"this program calls {step.name}, which cannot be differentiated again as a step. "
             "Differentiate the function first, and trace the result."
         )
+    if step.lent:
+        if (top := top_trace(flatten(args)[0])) is None:
+            return call_lending(step, *args, **kwargs)
+        return call_guarded(functools.partial(top.process_primitive, op), args, kwargs)[0]
     return operation(op).run_whole(args, kwargs)
 
 

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradrules.core.containers import COMMON_LEAVES, Blank, Structure, flatten
+from gradrules.arrays.loans import MemoryOrder
+from gradrules.core.containers import COMMON_LEAVES, LEAF, Blank, Structure, flatten
 from gradrules.core.operands import dtype_of
 from gradrules.core.pointers.pointer import PointerCall
 from gradrules.core.snapshots import identical
@@ -83,6 +84,13 @@ class Result:
 
     def __call__(self, result: object) -> list[Any]:
         """The values of the Vars."""
+        if self.structure is LEAF and type(ref := self.leaves[0]) is Var and self.checked:
+            if (
+                type(result) is np.ndarray
+                and result.shape == ref.shape
+                and result.dtype is ref.dtype
+            ):
+                return [result.copy()]
         if (leaves := self.structure.leaves_of(result)) is None:
             raise GuardMiss
         if not self.checked:
@@ -116,7 +124,8 @@ class Step:
     """`outputs = op(*args, **kwargs)`."""
 
     __slots__ = (
-        *("args", "keep", "kwargs", "line", "op", "outputs", "pointer", "result", "sealed", "view"),
+        *("args", "keep", "kwargs", "lent", "line", "op", "outputs"),
+        *("pointer", "result", "sealed", "view"),
     )
 
     def __init__(
@@ -130,6 +139,8 @@ class Step:
         self.result: Result | None = None  # None if the result is the only output, or ignored
         self.view = False  # the output may share memory with the first argument
         self.sealed = False  # users' code, called on plain values at each replay, and never merged
+        # For each array that a sealed step is given: its order, and whether it may be overwritten.
+        self.lent: Sequence[tuple[MemoryOrder, bool]] = ()
         self.keep = False  # it runs even if no one uses its outputs
         self.line = ""  # the user's, for a guard or users' code
         self.pointer: PointerCall | str | None = None  # how C may make this call, or why it may not
@@ -137,7 +148,8 @@ class Step:
     def replaced(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
         step = Step(self.op, args, kwargs, self.outputs)
         step.result, step.view, step.sealed = self.result, self.view, self.sealed
-        step.keep, step.line, step.pointer = self.keep, self.line, self.pointer
+        step.keep, step.line = self.keep, self.line
+        step.lent, step.pointer = self.lent, self.pointer
         return step
 
     def inputs(self) -> list[Var]:

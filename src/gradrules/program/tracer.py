@@ -13,6 +13,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from gradrules.arrays.loans import Loan, order_of
+from gradrules.arrays.overwritten import note_write
 from gradrules.arrays.views import read_only, write_plain
 from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import Structure, flatten, flatten_data, map_leaves
@@ -29,6 +31,7 @@ from gradrules.errors import (
     EscapeError,
     Notice,
     is_ours,
+    name_of,
     outside_frame,
     protected,
     stack,
@@ -37,6 +40,7 @@ from gradrules.errors import (
 from gradrules.program import handlers
 from gradrules.program.ir import Block, Result, Step, Var, guard, identity, is_traceable
 from gradrules.program.pointer_calls import PointerCalls
+from gradrules.program.sealed import recorded_parts
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
 MAX_STEPS = 2_000_000
@@ -295,28 +299,38 @@ class Tracer(Recorder):
     def _call(
         self, function: Function, args: Sequence[Any], kwargs: dict[str, Any], sealed: bool
     ) -> Any:
-        """Record any function. Its arguments are read-only, since a write would go unrecorded."""
-        everything = [*args, *kwargs.values()]
+        """Record any function. Users' code gets copies of its arrays, and NumPy's gets views."""
+        everything, n = [*args, *kwargs.values()], len(args)
         references = [_map_data(self._reference, value) for value in everything]
-        values = [_map_data(lambda x: read_only(concrete(x)), value) for value in everything]
-        n = len(args)
         step = Step(function, references[:n], dict(zip(kwargs, references[n:], strict=True)), ())
         step.sealed = step.keep = sealed
         step.line = user_line()
+        if sealed:
+            loan = Loan(args, kwargs, concrete, recorded_parts)
+            args, kwargs = loan.args, loan.kwargs
+        else:
+            values = [_map_data(lambda x: read_only(concrete(x)), value) for value in everything]
+            args, kwargs = values[:n], dict(zip(kwargs, values[n:], strict=True))
         try:
             with self._called_afresh():
-                result = call_plain(
-                    function, values[:n], dict(zip(kwargs, values[n:], strict=True))
-                )
+                result = call_plain(function, args, kwargs)
         except Exception:
             map_leaves(decide, tuple(everything))  # the function may catch it, and go another way
             raise
-        self._pointer_calls.mark(
-            step, values[:n], dict(zip(kwargs, values[n:], strict=True)), result
-        )
+        if sealed:
+            self._settle(step, loan)
+        self._pointer_calls.mark(step, args, kwargs, result)
         step.keep |= self._may_be_caught()
         leaves, structure = flatten_data(result, lambda value: self._is_new(value, everything))
         return self._record_leaves(step, list(map(_own, leaves)), structure, checked=True)
+
+    def _settle(self, step: Step, loan: Loan) -> None:
+        """A replay lends arrays in the same layout, and may see the same ones overwritten."""
+        orders = [order_of(source) for _, source, _ in loan.arrays]
+        step.lent = list(zip(orders, loan.written(), strict=True))
+        self.layout_matters |= any(source.ndim > 1 for _, source, _ in loan.arrays)
+        for leaf, contents in loan.writes():
+            note_write(leaf, contents, name_of(step.op), None)
 
     def _is_new(self, value: object, arguments: Sequence[object]) -> bool:
         """Whether an object in a result is data. A cache or a solver must stay the one it is."""
@@ -413,10 +427,7 @@ def _is_safe(python: Function, second: object) -> bool:
 
 
 def _map_data(function: Callable[[Any], Any], value: object) -> object:
-    """`map_leaves`, but a container with no arrays or boxes keeps its identity."""
-    leaves, structure = flatten(value)
-    if not any(isinstance(leaf, (Box, np.ndarray, float)) for leaf in leaves):
-        return value
+    leaves, structure = recorded_parts(value)
     return structure.build(map(function, leaves))
 
 

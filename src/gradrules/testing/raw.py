@@ -18,13 +18,14 @@ def _changed(now: object, before: Any) -> bool:
 def raw_fault(call: Reached, settings: Settings) -> str | None:
     """Runs the rule on writable copies, and looks at its tangents before they are projected."""
     body, leaves = call.body, list(map(own_copy, call.leaves))
-    labels = [*body.names(), *body.keywords]
-    names = [p for s, label in zip(body.structures, labels, strict=True) for p in s.paths(label)]
+    names = body.paths()
     if body.rule.kind == "scalar":
         value = call.function(call.callee, *map(own_copy, call.args), **call.kwargs)
         tangents, targets, sources = body.partials(value, *leaves), body.specs, floats(value)
+        rows = len(tangents) // len(names)
         # A partial is only a factor, so an integer or a mask is exact.
-        tangents, paths = [t if is_inexact(t) else None for t in tangents], names
+        tangents, paths = [t if is_inexact(t) else None for t in tangents], names * rows
+        targets = targets * rows
     else:
         value, linear = body.run(*leaves)
         sources = [spec.zeros() for spec in linear.sources if spec]
@@ -35,7 +36,7 @@ def raw_fault(call: Reached, settings: Settings) -> str | None:
         pairs = zip(parts, linear.inputs, strict=True)
         given = [spec.zeros() if spec and p is None else own_copy(p) for p, spec in pairs]
         before = list(map(own_copy, given))
-        tangents, targets = linear.read(linear.watch.function, given), linear.targets
+        tangents, targets = linear.read(linear.function, given), linear.targets
         paths = flatten(value)[1].paths("the value") if forward else names
         if any(map(_changed, given, before)):
             what = "the tangents that it is given" if forward else "its cotangent"

@@ -11,11 +11,13 @@ axis move it on by one, and the rest run once for each member.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.loans import Loan
+from gradrules.arrays.overwritten import note_write
 from gradrules.arrays.views import (
     assign,
     bind_view,
@@ -29,6 +31,7 @@ from gradrules.core.levels import Box, Trace, concrete, top_trace
 from gradrules.core.linear_maps import ElementwiseRule
 from gradrules.core.operands import as_array, dtype_of, is_number, shape_of
 from gradrules.core.operation import Operation
+from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import spread
 from gradrules.core.values import Array, Function, Index
 from gradrules.errors import EscapeError, NoRuleError, name_of
@@ -114,11 +117,18 @@ class Batch(Trace):
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> object:
         leaves, structure = flatten((tuple(args), kwargs))
+        calls = (
+            structure.build(x._node[i] if self.owns(x) else x for x in leaves)
+            for i in range(self.size)
+        )
+        return self._stacked(function, leaves, (function(*one, **named) for one, named in calls))
+
+    def _stacked(self, function: Function, given: list[Any], members: Iterable[object]) -> object:
+        """One result from each member's. An object that was `given` is not taken apart."""
         results = []
-        for i in range(self.size):
-            one, named = structure.build(x._node[i] if self.owns(x) else x for x in leaves)
-            result = function(*one, **named)
-            results.append(flatten_data(result, lambda x: not any(x is y for y in leaves)))
+        for member in members:
+            parts, structure = flatten_data(member, lambda x: not any(x is y for y in given))
+            results.append((list(map(own_copy, parts)), structure))  # it may reuse its buffers
         if results[0][1].has_objects() and any(each[1] != results[0][1] for each in results):
             raise NoRuleError(
                 f"{name_of(function)} gave results of different forms, such as sparse matrices "
@@ -136,7 +146,19 @@ class Batch(Trace):
     def process_primitive(
         self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        return self._in_turn(function, args, kwargs)
+        writes: dict[int, tuple[object, object]] = {}
+
+        def call(i: int) -> object:
+            loan = Loan(args, kwargs, lambda x: x._node[i] if self.owns(x) else x)
+            result = function(*loan.args, **loan.kwargs)
+            writes.update({id(write[0]): write for write in loan.writes()})
+            return result
+
+        given = flatten((tuple(args), kwargs))[0]
+        stacked = self._stacked(function, given, map(call, range(self.size)))
+        for leaf, contents in writes.values():
+            note_write(leaf, contents, name_of(function), None)
+        return stacked
 
     def picked(self, x: Box, index: Index) -> Any:
         """The stack of `x[index]`, or None if the members' indices differ."""

@@ -22,6 +22,7 @@ from gradrules.core.linear_maps import Elementwise, UserCall
 from gradrules.core.memory import room
 from gradrules.core.operands import is_inexact, shape_of
 from gradrules.core.operation import Operation
+from gradrules.core.tangents import Spec
 from gradrules.core.values import Array, Plain, Shape
 from gradrules.errors import ArgumentError, EscapeError
 from gradrules.traces.ties import Tie, Topic
@@ -227,10 +228,15 @@ class Dependence(Watchful):
 
     def process_rule(self, call: UserCall) -> Any:
         tracked = [self.numbers(leaf) for leaf in call.leaves if self.owns(leaf)]
-        value, derivative = call.linearize([self.owns(leaf) or None for leaf in call.leaves])
-        if not isinstance(derivative, Elementwise) or not is_inexact(value):
+        wanted = [Spec.of(leaf) if self.owns(leaf) else None for leaf in call.leaves]
+        value, derivative = call.linearize(wanted)
+        if not derivative.is_elementwise:
             return self._dense(value, tracked)
-        return box(value, self, np.array(self.sets.joint(tracked, value.shape)))
+
+        def boxed(y: Array) -> object:
+            return box(y, self, np.array(self.sets.joint(tracked, y.shape))) if is_inexact(y) else y
+
+        return map_leaves(boxed, value)
 
     def write(self, root: Any, index: Any, value: Any, add: bool) -> None:
         incoming = self.numbers(value).copy()

@@ -109,7 +109,7 @@ class Dual(Kinked):
 
     def process_rule(self, call: UserCall) -> Any:
         tangents = self.tangents(call.leaves)
-        wanted = [(self.owns(leaf)) or None for leaf in call.leaves]
+        wanted = [Spec.of(leaf) if self.owns(leaf) else None for leaf in call.leaves]
         value, derivative = call.linearize(wanted)
         copy = any(map(was_written, call.leaves))
         result = self._carry(value, derivative, tangents, copy)

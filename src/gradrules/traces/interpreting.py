@@ -32,6 +32,7 @@ class Interpreter(Trace):
 
     differentiates = False
     verbatim = True
+    lends = False
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         super().__init__()

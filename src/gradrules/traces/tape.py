@@ -208,10 +208,14 @@ class Tape(Kinked):
     def process_rule(self, call: UserCall) -> Any:
         if self.closed is not None:
             raise EscapeError(str(self.closed))
-        parents = [leaf._node if self.owns(leaf) else None for leaf in call.leaves]
+        parents = []
+        for leaf in call.leaves:
+            kind = type(leaf)
+            is_mine = (kind is TrackedScalar or kind is TrackedArray) and leaf._trace is self
+            parents.append(leaf._node if is_mine else None)
         value, derivative = call.linearize(parents)
         result = self.record(value, derivative, parents)
-        self.entries[-1].place = place_of_operation()
+        self.entries[-1].place = call.place
         return result
 
     def record(self, value: Any, derivative: Derivative, parents: Parents) -> object:

@@ -5,6 +5,7 @@ The source holds only names made here. Every function and constant is looked up 
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -14,12 +15,12 @@ import numpy as np
 
 from gradrules.arrays.views import write_plain
 from gradrules.arrays.writes import with_added, with_set
-from gradrules.core.containers import LEAF, flatten, map_leaves
+from gradrules.core.containers import LEAF, flatten
 from gradrules.core.float_errors import SETTINGS, SILENT
 from gradrules.core.operation import traits_of
-from gradrules.core.snapshots import snapshot
-from gradrules.core.values import Function, Index, Plain
+from gradrules.core.values import Index, Plain
 from gradrules.program.ir import Block, GuardMiss, Step, Var, guard, identity
+from gradrules.program.sealed import call_lending, lending
 
 # On scalars, Python's operators are ten times as fast as the ufuncs.
 _OPERATORS: dict[object, str] = {
@@ -120,7 +121,8 @@ class _Writer:
         if step.kwargs:
             args.append(f"**{self._text(step.kwargs, as_python)}")
         if step.sealed:
-            return f"{self.constant(_call_sealed)}({', '.join([self.constant(op), *args])})"
+            call = lending(step) or functools.partial(call_lending, step)
+            return f"{self.constant(call)}({', '.join(args)})"
         if step in self._in_place:
             return f"{self.constant(_write)}({', '.join(args)}, {op is with_added})"
         infix = _OPERATORS.get(traits_of(op).operator)
@@ -178,13 +180,3 @@ class _Writer:
 def _write(target: Plain, index: Index, value: object, add: bool) -> Plain:
     write_plain(target, index, value, add)
     return target
-
-
-def _call_sealed(function: Function, /, *args: object, **kwargs: object) -> object:
-    """Users' code gets snapshots, since its pullback may keep them past a later write."""
-
-    def frozen(value: object) -> object:
-        has_arrays = any(type(leaf) is np.ndarray for leaf in flatten(value)[0])
-        return map_leaves(snapshot, value) if has_arrays else value
-
-    return function(*map(frozen, args), **{name: frozen(v) for name, v in kwargs.items()})

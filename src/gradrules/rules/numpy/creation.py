@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.loans import PRIVATE_COPY
 from gradrules.arrays.views import assign
 from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
@@ -13,15 +14,24 @@ from gradrules.core.operation import operation
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.passes.simplifying import first_argument
 from gradrules.rules.numpy.shapes import IS_NUMPY_2_0
+from gradrules.traces.batch import Batch
 from gradrules.traces.deciders import compares_for_its_caller
 from gradrules.traces.dependence import Dependence
 
 
+def _copy_members(batch: Batch, a: Box, order: object) -> object:
+    if order != "F":
+        return batch.member(np.copy(a._node, "C" if order == "C" else "K"), is_array=True)
+    stack = np.copy(np.moveaxis(a._node, 0, -1), "F")
+    return batch.member(np.moveaxis(stack, -1, 0), is_array=True)
+
+
 @builtin.grad(
     np.copy,
+    PRIVATE_COPY,
     linear=True,
     rearranges=True,
-    batch=lambda batch, a, order: batch.member(np.copy(a._node), is_array=True),
+    batch=_copy_members,
     sparsity=Dependence.moved,
     simplify=first_argument,
     lower=Lowering.convert,
