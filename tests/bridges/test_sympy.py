@@ -1,9 +1,11 @@
 import dataclasses
+import pickle
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
 import sympy as sp
@@ -49,6 +51,99 @@ def test_steps_and_powers():
     assert gr.gradient(imported(x * sp.floor(2 * x), x))(1.2) == 2
     assert gr.hessian(imported(sp.Abs(sp.log(x)), x))(0.5) == pytest.approx(4)
     assert gr.hessian(imported(x**y, x, y))(0.0, 2) == 2
+
+
+R = sp.sqrt(x**2 + y**2)
+ONE_AT_ZERO = sp.Piecewise((1, sp.Eq(x, 0)), ((sp.exp(x) - 1) / x, True))
+# The function and its first derivatives at zero, from its series.
+SERIES = [
+    (sp.sinc(x), [1, 0, -1 / 3, 0, 1 / 5]),
+    (sp.sin(x) / x, [1, 0, -1 / 3, 0]),
+    ((1 - sp.cos(x)) / x**2, [1 / 2, 0, -1 / 12]),
+    (sp.log(1 + x) / x, [1, -1 / 2, 2 / 3]),
+    (x / (sp.exp(x) - 1), [1, -1 / 2, 1 / 6]),
+    (x * sp.coth(x), [1, 0, 2 / 3]),
+    (sp.besselj(1, x) / x, [1 / 2, 0, -1 / 8]),
+    (sp.Si(x), [0, 1, 0, -1 / 3]),
+    (sp.LambertW(x), [0, 1, -2, 9]),
+    (sp.elliptic_k(x), [np.pi / 2, np.pi / 8, 9 * np.pi / 64]),
+    (ONE_AT_ZERO, [1, 1 / 2, 1 / 3]),
+    (sp.Piecewise((sp.sin(x), x < 0), (sp.tan(x), x > 0), (0, True)), [0, 1, 0]),
+    (sp.Piecewise((sp.exp(-1 / x), x > 0), (0, True)), [0, 0, 0]),
+    (sp.Piecewise((x * sp.log(x - 1), x > 1), (x**2, True)), [0, 0, 2]),
+    (sp.Abs(x) ** 3, [0, 0, 0]),
+    ((1 + sp.Abs(x)) * sp.exp(-sp.Abs(x)), [1, 0, -1]),
+    (sp.sign(x) * sp.log(1 + sp.Abs(x)), [0, 1]),
+    (sp.cos(sp.sqrt(x)), [1, -1 / 2, 1 / 12]),
+    (x**3 * sp.log(x), [0, 0, 0]),
+]
+
+
+@pytest.mark.parametrize("expr, series", SERIES, ids=lambda value: str(value)[:40])
+@pytest.mark.filterwarnings("error")
+def test_no_hole_at_or_near_zero(expr, series):
+    f = imported(expr, x)
+    for expected in series:
+        assert f(0.0) == pytest.approx(expected, rel=1e-14, abs=0)
+        assert [f(1e-10), f(1e-200)] == pytest.approx([expected] * 2, abs=1e-7)
+        f = gr.gradient(f)
+
+
+@pytest.mark.parametrize(
+    "expr, point, gradient, hessian",
+    [
+        (x**y, (0.0, 3.0), [0, 0], [[0, 0], [0, 0]]),
+        (x**y, (0.0, 2.0), [0, 0], [[2, 0], [0, 0]]),
+        (R**3, (0.0, 0.0), [0, 0], [[0, 0], [0, 0]]),
+        (x * y * R, (0.0, 0.0), [0, 0], [[0, 0], [0, 0]]),
+        (sp.cos(R), (0.0, 0.0), [0, 0], [[-1, 0], [0, -1]]),
+        (sp.sin(R) / R, (0.0, 0.0), [0, 0], [[-1 / 3, 0], [0, -1 / 3]]),
+        (sp.sinc(x * y), (0.0, 3.0), [0, 0], [[-3, 0], [0, 0]]),
+        ((x**y - 1) / y, (1.0, 0.0), [1, 0], [[-1, 0], [0, 0]]),
+        ((x**3 - y**3) / (x - y), (1.0, 1.0), [3, 3], [[2, 1], [1, 2]]),
+        (sp.log(sp.exp(x) + sp.exp(y)), (800.0, 800.0), [0.5, 0.5], [[0.25, -0.25], [-0.25, 0.25]]),
+    ],
+    ids=str,
+)
+def test_no_hole_in_two_variables(expr, point, gradient, hessian):
+    f = imported(expr, x, y)
+    np.testing.assert_allclose(gr.gradient(lambda p: f(*p))(np.array(point)), gradient)
+    np.testing.assert_allclose(gr.hessian(lambda p: f(*p))(np.array(point)), hessian)
+
+
+def test_integer_powers_of_zero_in_an_array():
+    slope = gr.gradient(lambda a: imported(x**y, x, y)(a, np.arange(4)).sum())
+    assert slope(np.zeros(4)).tolist() == [0, 1, 0, 0]
+    assert gr.jacobian(slope)(np.zeros(4)).diagonal().tolist() == [0, 0, 2, 0]
+    assert gr.gradient(lambda z: imported(sp.sin(x) / x + x, x)(z).real)(0j) == 1
+
+
+def test_poles_of_the_gamma_function_that_cancel():
+    assert gr.value_and_gradient(imported(1 / sp.gamma(x), x))(-2.0) == pytest.approx((0, 2))
+    assert gr.gradient(imported(sp.binomial(x, 2), x))(0.0) == pytest.approx(-0.5)
+
+
+def test_a_used_rule_is_pickled():
+    f = imported(sp.sinc(x) + x, x)
+    assert gr.gradient(f)(0.0) == 1
+    assert gr.gradient(pickle.loads(cloudpickle.dumps(f)))(0.0) == 1
+
+
+def test_parts_that_overflow():
+    gompertz = imported(sp.exp(-sp.exp(x)) * sp.exp(x) / (1 + sp.exp(x)), x)
+    assert [gr.gradient(gompertz)(at) for at in (800.0, 1e12)] == [0, 0]
+
+
+@pytest.mark.parametrize("expr", [R, x * y / R**2, sp.sqrt(x), x * sp.log(x), x / sp.Abs(x), 1 / x])
+@pytest.mark.filterwarnings("ignore")
+def test_a_true_hole_stays(expr):
+    value, slope = gr.value_and_gradient(imported(expr, x, y))(0.0, 0.0)
+    assert not np.isfinite(value + slope)
+
+
+def test_a_kink_keeps_its_convention():
+    assert gr.gradient(imported(sp.Abs(x) + sp.Max(x, 0), x))(0.0) == 0.5
+    assert gr.hessian(imported(sp.Max(x, 0) ** 2, x))(0.0) == 0.5
 
 
 def test_dtypes():

@@ -10,7 +10,8 @@ import numpy as np
 import sympy
 
 from gradrules.bridges._common import own_tangent
-from gradrules.bridges._sympy_values import evaluator
+from gradrules.bridges._sympy_holes import Precise
+from gradrules.bridges._sympy_values import Formula
 from gradrules.core.operands import as_array, dtype_of, is_inexact, is_number
 from gradrules.core.tangents import Thunk, conjugate, unbroadcast
 from gradrules.decorators import primitive, scalar_rule
@@ -29,8 +30,8 @@ def rule_from(expr: Any, *symbols: Any) -> Callable[..., Any]:
         raise SignatureError(f"rule_from was given a symbol twice in {symbols}. Name each once.")
     is_matrix, is_sequence = isinstance(expr, sympy.MatrixBase), isinstance(expr, (tuple, list))
     entries = [_checked(e, symbols) for e in (expr if is_matrix or is_sequence else [expr])]
+    known: dict[tuple[bool, ...], list[_Expression]] = {}  # functools.cache cannot be pickled
 
-    @functools.cache
     def formulas(complex_flags: tuple[bool, ...]) -> list[_Expression]:
         # SymPy differentiates |x| only if it knows that x is real.
         variables = [
@@ -47,7 +48,8 @@ def rule_from(expr: Any, *symbols: Any) -> Callable[..., Any]:
                 f"has the symbols {symbols}. Give rule_from one for each parameter."
             )
         args = tuple(arg if is_number(arg) else as_array(arg) for arg in args)
-        found = formulas(tuple(dtype_of(arg).kind == "c" for arg in args))
+        flags = tuple(dtype_of(arg).kind == "c" for arg in args)
+        found = known.get(flags) or known.setdefault(flags, formulas(flags))
         values = [_value(formula, *args) for formula in found]
 
         def tangent(gs: Any, i: int) -> Any:
@@ -87,10 +89,21 @@ def _checked(entry: Any, symbols: tuple[Any, ...]) -> Any:
 class _Expression:
     """An expression, and its derivatives as they come to be needed."""
 
-    def __init__(self, expr: Any, variables: list[Any]) -> None:
+    def __init__(
+        self, expr: Any, variables: list[Any], parent: _Expression | None = None, axis: int = 0
+    ) -> None:
         self.expr, self.variables = expr, variables
-        self.evaluate = evaluator(expr, variables)
+        self._formula = Formula(expr, variables, parent and parent.expr)
+        self._precise: Precise = Precise(expr, variables, parent._precise if parent else None, axis)
         self._partials: dict[int, _Expression] = {}
+
+    def evaluate(self, args: list[Any]) -> Any:
+        value, doubtful = self._formula(args)
+        if np.any(doubtful):
+            value = self._precise.mended(value, args, doubtful)
+        if not self._formula.has_branches and not np.all(np.isfinite(value)):
+            self._formula.parts(args)  # for NumPy's warning
+        return value
 
     def partial(self, i: int) -> _Expression:
         if i not in self._partials:
@@ -99,7 +112,7 @@ class _Expression:
             slope = self.expr.diff(self.variables[i]).replace(_is_jump, lambda _: sympy.S.Zero)
             # SymPy writes n * x**n / x, which is NaN at zero.
             slope = sympy.powsimp(slope.doit(), combine="exp")
-            self._partials[i] = _Expression(slope, self.variables)
+            self._partials[i] = _Expression(slope, self.variables, self, i)
         return self._partials[i]
 
 

@@ -1,7 +1,7 @@
 """Evaluating a SymPy expression by walking its tree, so that no name in it ever becomes code."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,10 @@ import sympy
 
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
+
+_EPSILON = np.finfo(float).eps / 2
+_STEPS = (sympy.sign, sympy.Heaviside)
+_NAN_AT_POLES = (sympy.gamma, sympy.polygamma, sympy.factorial, sympy.binomial, sympy.beta)
 
 
 def _folded(function: Function) -> Function:
@@ -81,30 +85,88 @@ def _piecewise(*parts: Any) -> Any:
     return np.select([np.asarray(test, bool) for test in parts[1::2]], parts[::2], np.nan)
 
 
-def evaluator(expr: Any, variables: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
-    """`expr` as a function of its variables' values. Each distinct part is computed once."""
-    slots = {variable: i for i, variable in enumerate(variables)}
-    steps: list[tuple[Function, list[int]]] = []
+class Formula:
+    """An expression as a function of its variables' values. Each distinct part is computed once."""
 
-    def visit(node: object) -> int:
-        if node not in slots:
-            function, parts = _step(node)
-            steps.append((function, [visit(part) for part in parts]))
-            slots[node] = len(slots)
-        return slots[node]
+    def __init__(self, expr: Any, variables: Sequence[Any], parent: Any = None) -> None:
+        """`parent` is the expression whose derivative it is."""
+        slots = {variable: i for i, variable in enumerate(variables)}
+        self._steps: list[tuple[Any, Function, list[int]]] = []
 
-    result = visit(expr)
-    # Every branch is computed everywhere, also where it is not defined.
-    warnings: Any = "ignore" if expr.has(sympy.Piecewise) else None
+        def visit(node: object) -> int:
+            if node not in slots:
+                function, parts = _step(node)
+                self._steps.append((node, function, [visit(part) for part in parts]))
+                slots[node] = len(slots)
+            return slots[node]
 
-    def evaluate(args: Sequence[Any]) -> Any:
+        self._result, self._is_derivative = visit(expr), parent is not None
+        self.has_branches = expr.has(sympy.Piecewise)
+        self._follows_steps = self._is_derivative and parent.has(*_STEPS)
+        divides = any(
+            p.base.free_symbols and not p.exp.is_nonnegative for p in expr.atoms(sympy.Pow)
+        )
+        self._may_cancel = divides and expr.has(sympy.Add)
+
+    def parts(self, args: Sequence[Any]) -> list[Any]:
         values = list(args)
-        with np.errstate(all=warnings):
-            for function, operands in steps:
-                values.append(function(*[values[i] for i in operands]))
-        return values[result]
+        for _, function, operands in self._steps:
+            values.append(function(*[values[i] for i in operands]))
+        return values
 
-    return evaluate
+    def __call__(self, args: Sequence[Any]) -> tuple[Any, Any]:
+        """The value, and a mask of the elements that may not be the function's."""
+        with np.errstate(all="ignore"):  # every branch is computed, also where it is not defined
+            values = self.parts(args)
+            value, doubtful = values[self._result], np.False_
+            if not np.all(finite := np.isfinite(value)):
+                doubtful = ~finite & self._has_infinite_part(values)
+            if self._may_cancel:
+                error = self._rounding(values)
+                doubtful = doubtful | (error > np.maximum(1e-10 * np.abs(value), 1e-14))
+            if self._is_derivative:
+                doubtful = doubtful | self._on_edge(values)
+        return value, doubtful
+
+    def _has_infinite_part(self, values: list[Any]) -> Any:
+        """A hole or an overflow has one, as a point outside the domain has not."""
+        found = functools.reduce(np.logical_or, map(np.isinf, values))
+        for (node, _, _), value in zip(reversed(self._steps), reversed(values), strict=False):
+            if isinstance(node, _NAN_AT_POLES) or np.iscomplexobj(value):  # 0j**-1 is NaN too
+                found = found | np.isnan(value)
+        return found
+
+    def _rounding(self, values: list[Any]) -> Any:
+        """An estimate of the result's error, carried through each step."""
+        errors: list[Any] = [0.0] * (len(values) - len(self._steps))
+        for node, function, operands in self._steps:
+            value, pairs = values[len(errors)], [(values[i], errors[i]) for i in operands]
+            if isinstance(node, sympy.Piecewise):
+                error = function(*[pair[k % 2 == 0] for k, pair in enumerate(pairs)])
+            elif not operands or not isinstance(node, sympy.Expr):
+                error = 0.0
+            elif node.is_Add:
+                error = sum(e for _, e in pairs)
+            elif node.is_Mul:
+                product, error = pairs[0]
+                for x, e in pairs[1:]:
+                    product, error = product * x, error * np.abs(x) + e * np.abs(product)
+            else:
+                relative = sum(np.where(x == 0, 0, np.divide(e, np.abs(x))) for x, e in pairs)
+                error = relative * (1 if isinstance(node, sympy.log) else np.abs(value))
+            errors.append(error + _EPSILON * np.abs(value))
+        return errors[self._result]
+
+    def _on_edge(self, values: list[Any]) -> Any:
+        """Where SymPy has differentiated a piece that holds at one point only, like `sign(0)`."""
+        found, ties = np.False_, 0
+        for node, _, operands in self._steps:
+            if isinstance(node, _STEPS) and self._follows_steps:
+                found = found | (values[operands[0]] == 0)
+            elif getattr(node, "is_Relational", False):
+                weight = 2 if isinstance(node, (sympy.Eq, sympy.Ne)) else 1
+                ties = ties + weight * (values[operands[0]] == values[operands[1]])
+        return found | (ties > 1)
 
 
 def _step(node: Any) -> tuple[Function, Sequence[Any]]:
