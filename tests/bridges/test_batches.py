@@ -186,6 +186,14 @@ def in_a_rule():
     return ruled(function, lambda y, x: 1.0)
 
 
+def overdubbed():
+    return gr.overdub(counter())
+
+
+def checkpointed():
+    return gr.checkpoint(counter())
+
+
 def attribute():
     class Filter:
         def __call__(self, x):
@@ -198,7 +206,18 @@ def attribute():
 @both
 @pytest.mark.parametrize(
     "make",
-    [counter, running_maximum, previous, rare_draws, global_draws, iterator, in_a_rule, attribute],
+    [
+        counter,
+        running_maximum,
+        previous,
+        rare_draws,
+        global_draws,
+        iterator,
+        in_a_rule,
+        attribute,
+        overdubbed,
+        checkpointed,
+    ],
 )
 def test_state_goes_from_member_to_member(mapped, make):
     x = np.concatenate([X, X / 2])

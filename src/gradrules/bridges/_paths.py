@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.bridges._common import ArrayFunction
+from gradrules.bridges._state import all_rules
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Fence
 from gradrules.core.operands import unbox_objects
@@ -21,7 +22,6 @@ from gradrules.core.snapshots import own_copy
 from gradrules.core.telling import gathering
 from gradrules.core.values import Parts, Plain
 from gradrules.custom.foreign import close
-from gradrules.dispatch.library import rules_for
 from gradrules.dispatch.wrappers import Primitive
 from gradrules.operators.dense import chunk_for
 from gradrules.operators.nans import any_nan
@@ -238,12 +238,11 @@ def _is_elementwise(function: object) -> bool:
     if not isinstance(function, Primitive):
         rule = getattr(getattr(function, "__self__", None), "rule", None)
         return rule is not None and rule.kind == "scalar" and not rule.opaque
-    op, rules = function._self_rules.op, function._self_rules.rules
-    imported = [r for stub in rules if stub.kind == "import" for r in rules_for(op, stub.source)]
-    if any(rule.opaque for rule in rules + imported):
+    rules, inner = all_rules(function), function._self_function
+    if any(rule.opaque for rule in rules):
         return False
-    is_ufunc = type(op.function) is np.ufunc and op.function.signature is None
-    return is_ufunc or any(rule.kind == "scalar" for rule in rules + imported)
+    is_ufunc = type(inner) is np.ufunc and inner.signature is None
+    return is_ufunc or any(rule.kind == "scalar" for rule in rules)
 
 
 def _is_in(ref: object, varying: set[Var]) -> bool:

@@ -18,7 +18,10 @@ from gradrules.core.mentions import mentions, nested_code
 from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import Reachable, instance_dict, load, store
 from gradrules.core.snapshots import identical, snapshot
+from gradrules.core.transformed import Transformed
 from gradrules.custom.items import Contents
+from gradrules.custom.rule import Rule
+from gradrules.dispatch.library import rules_for
 from gradrules.dispatch.wrappers import Primitive
 from gradrules.errors import PACKAGE, package_of
 from gradrules.program.outside.draws import global_generators, same_state, state_of
@@ -102,20 +105,32 @@ def _hides_state(value: object) -> bool:
 
 
 def _with_rules(roots: Sequence[object]) -> Reachable:
-    """What the roots reach, also through the rules of the primitives among that."""
+    """What the roots reach, also through the rules and transformed functions among that."""
     known = {id(root): root for root in roots}
     while True:
         reachable = Reachable(*known.values(), watching=True)
-        rules = [
-            rule
-            for holder, *_ in reachable.references
-            if type(holder) is Primitive
-            for rule in holder._self_rules.rules
-        ]
+        met = [*known.values(), *[value for *_, value in reachable.references]]
         seen = known.keys() | map(id, reachable.functions)
-        if not (new := {id(r.function): r.function for r in rules if id(r.function) not in seen}):
+        if not (new := {id(f): f for x in met for f in _functions_in(x) if id(f) not in seen}):
             return reachable
         known |= new
+
+
+def _functions_in(value: object) -> list[object]:
+    """Those that the walk does not find in an object of ours."""
+    if type(value) is Primitive:
+        return [rule.function for rule in all_rules(value)]
+    if issubclass(type(value), Transformed):
+        return [part for part in (instance_dict(value) or {}).values() if callable(part)]
+    return []
+
+
+def all_rules(primitive: Primitive) -> list[Rule]:
+    """Its declared rules, and those that they import."""
+    op, rules = primitive._self_rules.op, primitive._self_rules.rules
+    return rules + [
+        r for stub in rules if stub.kind == "import" for r in rules_for(op, stub.source)
+    ]
 
 
 def _tallies(functions: Sequence[FunctionType]) -> set[str]:
