@@ -1,6 +1,7 @@
 """Compiled functions that a replay calls by pointer, against C and against the NumPy engine."""
 
 import ctypes
+import functools
 import os
 import subprocess
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 import numba
 import numpy as np
 from scipy import special
+from scipy.linalg import blas
 from timing import figure, once, print_table, race
 
 import gradrules as gr
@@ -103,6 +105,29 @@ def special_rows():
         yield [name, *map(figure, times)]
 
 
+def array_rows():
+    """What a replay adds to each call of a routine, which a gradient calls twice for each step."""
+
+    def routine(x):
+        return blas.dscal(0.99, x.copy())
+
+    primitive = gr.primitive(lambda x: routine(x))
+    gr.grad(of=primitive)(lambda x: (primitive(x), lambda g: (primitive(g),)))
+    whole = gr.grad(lambda x: (routine(x), lambda g: (routine(g),)))
+
+    def chain(x, step, count=100):
+        for _ in range(count):
+            x = step(x)
+        return np.sum(x)
+
+    x = np.ones(8)
+    for name, step in [("a primitive that its rule calls", primitive), ("inside a rule", whole)]:
+        prepared = gr.prepare(gr.gradient(functools.partial(chain, step=step)))
+        np.testing.assert_allclose(prepared(x), 0.99**100)
+        t = race({"ours": functools.partial(prepared, x), "bare": lambda: chain(x, routine, 200)})
+        yield [name, *map(figure, [t["bare"] / 200e-6, (t["ours"] - t["bare"]) / 200e-6])]
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GRADRULES_CACHE_DIR"] = folder
@@ -113,6 +138,8 @@ def main():
         )
         print()
         print_table(["scipy.special", *header, "NumPy engine / native"], special_rows())
+        print()
+        print_table(["dscal on 8 elements", "Its own time (µs)", "Added (µs)"], array_rows())
 
 
 if __name__ == "__main__":

@@ -60,18 +60,25 @@ def against_torch():
 
 
 def rules():
-    ours = gr.grad(lambda x: (np.sin(x), lambda g: (g * np.cos(x),)))
-    theirs = autograd.extend.primitive(np.sin)
+    by_pullback = gr.grad(lambda x: (np.sin(x), lambda g: (g * np.cos(x),)))
+    by_partials = gr.primitive(lambda x: np.sin(x))
+    gr.scalar_rule(of=by_partials)(lambda _, x: np.cos(x))
+    theirs = autograd.extend.primitive(lambda x: np.sin(x))
     autograd.extend.defvjp(theirs, lambda _, x: lambda g: g * np.cos(x))
 
     def chain(x, step):
         for _ in range(100):
             x = step(x)
-        return x
+        return np.sum(x)
 
-    calls = lambda: gr.gradient(chain)(1.0, ours), lambda: autograd.grad(chain)(1.0, theirs)
-    np.testing.assert_allclose(calls[0](), calls[1]())
-    yield versus("100 small rules, eager, against autograd", *calls)
+    for kind, ours in (("@grad rules", by_pullback), ("scalar rules", by_partials)):
+        for what, x in (("a number", 1.0), ("3 elements", np.ones(3))):
+            calls = [
+                functools.partial(gr.gradient(chain), x, ours),
+                functools.partial(autograd.grad(chain), x, theirs),
+            ]
+            np.testing.assert_allclose(calls[0](), calls[1]())
+            yield versus(f"100 {kind} on {what}, eager, against autograd", *calls)
     wrappers = gr.primitive(abs), wrapt.FunctionWrapper(abs, lambda f, _, a, k: f(*a, **k))
     yield versus(
         "plain call of a primitive, against wrapt", *[functools.partial(w, 1.0) for w in wrappers]

@@ -177,3 +177,70 @@ def test_a_traced_program_keeps_the_values_that_it_needs():
     expected = 2 * np.exp(X) * (INVERSE.T @ INVERSE @ np.exp(X))
     assert_close(gr.gradient(program)(X), expected)
     assert_close(gr.trace(gr.gradient(program), X + 1)(X), expected)
+
+
+each_way = pytest.mark.parametrize(
+    "way",
+    [
+        gr.gradient,
+        lambda f: gr.gradient(f, backend=gr.Forward()),
+        lambda f: gr.prepare(gr.gradient(f), engine="numpy"),
+    ],
+    ids=["reverse", "forward", "prepared"],
+)
+
+
+def scaling_rule(returns_it):
+    @gr.grad
+    def scale(a, y):
+        before = y.copy()
+        y *= a
+        if returns_it:
+            return y, lambda g: (np.sum(g * before), a * g)
+        return None, lambda g: (None, None)
+
+    return scale
+
+
+@each_way
+@pytest.mark.parametrize("returns_it", [False, True])
+@pytest.mark.parametrize("point", [np.zeros(3), np.ones(3)], ids=["zeros", "ones"])
+def test_a_write_that_changes_nothing_at_this_point(point, returns_it, way):
+    scale = scaling_rule(returns_it)
+
+    def f(x):
+        y = 2 * x
+        scale(x[0], y)
+        return np.sum(y)
+
+    with pytest.raises(gr.GradRulesError, match="mutates="):
+        way(f)(point)
+
+
+def test_a_rule_that_returns_a_new_array_is_not_tried_for_such_a_write():
+    calls = []
+
+    @gr.grad
+    def scaled(a, x):
+        calls.append(a)
+        return a * x, lambda g: (np.sum(g * x), a * g)
+
+    assert_close(gr.gradient(lambda x: np.sum(scaled(1.0, x)))(X), np.ones_like(X))
+    assert calls == [1.0]
+
+
+@each_way
+def test_a_nondifferentiable_function_that_overwrites_a_tracked_array(way):
+    @gr.nondifferentiable
+    def largest(y):
+        y[::-1].sort()
+        return y[0]
+
+    def reused(x):
+        y = 2 * x
+        return largest(y) * y[0]
+
+    x = np.array([1.0, 3, 2])
+    assert_close(way(lambda x: largest(2 * x) * x[0])(x), [6, 0, 0])
+    with pytest.raises(gr.GradRulesError, match="wrote to"):
+        way(reused)(x)

@@ -22,14 +22,13 @@ from gradrules.custom.foreign import without_closed_boxes
 from gradrules.custom.maps import LinearMap
 from gradrules.custom.mutation import Copies, Source
 from gradrules.custom.rule import Rule
-from gradrules.custom.shallow import watch_over
+from gradrules.custom.shallow import ShallowWatch, watch_over
 from gradrules.custom.sparing import Sparing
+from gradrules.custom.watch import Watch
 from gradrules.errors import PACKAGE, Place, Site, describe, package_of, site_of
 from gradrules.traces.sweep import FLOAT
 
 _ARRAY, _DOUBLE = np.ndarray, np.float64
-_ONE_DOUBLE = (Spec((), FLOAT),)
-_NO_ORDER = (None,)
 
 
 class ArgumentForm:
@@ -54,8 +53,8 @@ class Body:
     Whoever calls it lends it the arrays. See `arrays/loans.py`.
     """
 
-    __slots__ = ("form", "place", "rule", "wanted")
     wanted: Wanted  # for each leaf whose tangent is needed, something of its shape and dtype
+    may_return_argument = False
 
     def __init__(self, rule: Rule, form: ArgumentForm, place: Place | Site) -> None:
         self.rule, self.form, self.place = rule, form, place
@@ -92,12 +91,19 @@ class Body:
             f"gradrules: in {part} {describe(self.rule.function)}, called at {self.line}"
         )
 
+    def note_returned(self, value: object, leaves: Sequence[Any]) -> None:
+        for part in value if type(value) is tuple else (value,):
+            for leaf in leaves:
+                if part is leaf:
+                    self.may_return_argument = True
+
     def run(self, *leaves: Any) -> tuple[Any, RuleMap]:
         return self.run_below(top_trace(leaves), leaves)
 
     def run_below(self, top: Trace | None, leaves: Sequence[Any]) -> tuple[Any, RuleMap]:
         """The value and the map, given the highest trace among the leaves."""
-        rule, sparing = self.rule, None
+        rule = self.rule
+        sparing = None
         closed = rule.fence.close(top)
         try:
             try:
@@ -109,8 +115,12 @@ class Body:
                 self.blame(error, "the rule")
                 raise
             value, function = value_and_map(result, rule)
-            linear = RuleMap(self, function, top, leaves)
-            value = linear.accept(value)
+            linear = RuleMap(self, function, top, watch_over(function, rule, leaves))
+            if type(value) is not _DOUBLE:
+                self.note_returned(value, leaves)
+                value = linear.accept(value)
+            if rule.is_forward:
+                linear.inputs, linear.orders = _forms(leaves)
             if sparing is not None:  # only now, so that the map is shown them as they were
                 sparing.pass_on_writes()
         finally:
@@ -127,7 +137,7 @@ class Body:
         flags = [Marks(s, islice(tracked, s.size())) for s in form.structures[: form.count]]
         if form.structures[0] is LEAF and callable(values[0]) and package_of(values[0]) != PACKAGE:
             values[0] = sparing = Sparing(values[0], values[1:], keywords)
-        return ready.linearize(self.rule.kind == "forward", flags, values, keywords), sparing
+        return ready.linearize(self.rule.is_forward, flags, values, keywords), sparing
 
     def _call(self, leaves: Sequence[Any]) -> object:
         form, function = self.form, self.rule.function
@@ -142,45 +152,36 @@ class Body:
 class RuleMap(LinearMap):
     """The pullback or pushforward that one run of a rule returned, with its checks."""
 
-    __slots__ = ("body", "function", "inputs", "orders", "results", "structure", "top", "watch")
-    results: Sequence[Spec | None]  # of the value's leaves
-    inputs: Sequence[Spec | None]  # of the leaves that the function is given
+    # The defaults are those of the commonest map: the pullback of one double.
+    structure: Structure = LEAF  # of the value
+    results: Sequence[Spec | None] = (Spec((), FLOAT),)  # of its leaves
+    inputs = results  # of the leaves that the function is given
     # Compiled code finds a tangent's elements where those of its array were.
-    orders: Sequence[MemoryOrder | None]
+    orders: Sequence[MemoryOrder | None] = (None,)
     lifts = False  # it writes boxes into what it is given, so that must be boxed too
 
     def __init__(
-        self, body: Body, function: Function, top: Trace | None, leaves: Sequence[Any]
+        self, body: Body, function: Function, top: Trace | None, watch: Watch | ShallowWatch | None
     ) -> None:
-        self.body, self.function, self.top = body, function, top
-        self.watch = watch_over(function, body.rule, leaves)
-        if body.rule.kind == "forward":
-            self.inputs, self.orders = _forms(leaves)
+        self.body, self.function, self.top, self.watch = body, function, top, watch
 
     def accept(self, value: Any) -> object:
         """The rule's value, checked and copied."""
-        kind, self.structure = type(value), LEAF
-        orders: Sequence[MemoryOrder | None]
-        if kind is _DOUBLE:
-            self.results, orders = _ONE_DOUBLE, _NO_ORDER
-        elif kind is _ARRAY and value.ndim == 1 and value.dtype is FLOAT:
-            self.results, orders = (tuple.__new__(Spec, (value.shape, FLOAT)),), _NO_ORDER
-            value = value.copy()
-        else:
-            outputs, self.structure = checked_value(without_closed_boxes(value), self.body.rule)
-            self.results, orders = _forms(outputs)
-            value = self.structure.build(outputs)
-        if self.body.rule.kind != "forward":
-            self.inputs, self.orders = self.results, orders
-        return value
+        if type(value) is _ARRAY and value.ndim == 1 and value.dtype is FLOAT:
+            self.inputs = self.results = (tuple.__new__(Spec, (value.shape, FLOAT)),)
+            return value.copy()
+        outputs, self.structure = checked_value(without_closed_boxes(value), self.body.rule)
+        self.results, self.orders = _forms(outputs)
+        self.inputs = self.results
+        return self.structure.build(outputs)
 
     @property
     def sources(self) -> Sequence[Spec | None]:
-        return self.body.specs if self.body.rule.kind == "forward" else self.results
+        return self.body.specs if self.body.rule.is_forward else self.results
 
     @property
     def targets(self) -> Sequence[Spec | None]:
-        return self.results if self.body.rule.kind == "forward" else self.body.specs
+        return self.results if self.body.rule.is_forward else self.body.specs
 
     def describe(self) -> str:
         return f"{self._part()} {describe(self.body.rule.function)}"
@@ -189,7 +190,7 @@ class RuleMap(LinearMap):
         return self.body.rule, self.body.line
 
     def _part(self) -> str:
-        return "the pushforward of" if self.body.rule.kind == "forward" else "the pullback of"
+        return "the pushforward of" if self.body.rule.is_forward else "the pullback of"
 
     def __call__(self, parts: Sequence[Any]) -> list[Any]:
         given: list[Any] = []
@@ -200,6 +201,10 @@ class RuleMap(LinearMap):
             elif type(part) is not _DOUBLE:
                 part = private_copy(spec.zeros() if part is None else part, self.orders[i] or "C")
             given.append(part)
+        return self.apply(given)
+
+    def apply(self, given: list[Any]) -> list[Any]:
+        """The map at values that it may keep or overwrite."""
         closed: Sequence[Trace] = ()
         if this_thread.traces:
             top = top_trace(given)
@@ -223,10 +228,13 @@ class RuleMap(LinearMap):
         """The checked leaves of what `function`, which is the map itself, returns."""
         body = self.body
         form = body.form
-        if body.rule.kind == "forward":
+        if body.rule.is_forward:
             return self._read_pushed(function, given)
-        g = given[0] if self.structure is LEAF else self.structure.build(given)
-        result = function(*g) if form.mutated else function(g)
+        if self.structure is LEAF:
+            result = function(given[0])
+        else:
+            g = self.structure.build(given)
+            result = function(*g) if form.mutated else function(g)
         if form.is_flat and (plain := plain_tangents(result, body.wanted)) is not None:
             return plain
         check_count(result, body.names, form.count, lambda: (self.describe(), "tangent"))
@@ -265,15 +273,15 @@ def plain_tangents(result: object, wanted: Wanted) -> list[Any] | None:
     if type(result) is not tuple or len(result) != len(wanted):
         return None
     tangents: list[Any] = []
-    for i, like in enumerate(wanted):
-        tangent = result[i]
-        kind = type(tangent)
+    for like in wanted:
+        tangent = result[len(tangents)]
         if like is None or tangent is None:
-            tangents.append(None)
-        elif kind is _DOUBLE and not like.shape:
-            tangents.append(tangent)
-        elif kind is _ARRAY and tangent.shape == like.shape and tangent.dtype is FLOAT:
-            tangents.append(tangent.copy("K"))
-        else:
-            return None
+            tangent = None
+        elif type(tangent) is not _DOUBLE or like.shape:
+            if type(tangent) is not _ARRAY or tangent.shape != like.shape:
+                return None
+            if tangent.dtype is not FLOAT:
+                return None
+            tangent = tangent.copy("K")
+        tangents.append(tangent)
     return tangents

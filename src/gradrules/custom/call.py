@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.loans import data_in, frozen, lend, was_overwritten
+from gradrules.arrays.loans import data_in, frozen, is_array, lend, was_overwritten
 from gradrules.arrays.overwritten import Writes, note_write, standing_for
 from gradrules.core import builtin
 from gradrules.core.containers import COMMON_LEAVES, flatten, flatten_data, map_leaves
@@ -45,7 +45,7 @@ from gradrules.custom.maps import apply_sealed, scattered
 from gradrules.custom.mutation import Source
 from gradrules.custom.partials import Partials, ScalarBody, SeveralPartials
 from gradrules.custom.rule import Rule
-from gradrules.custom.side_effects import hidden_parts, tell_if_hidden
+from gradrules.custom.side_effects import hidden_parts, tell_if_hidden, unseen_writes
 from gradrules.errors import NoRuleError, Place, Site, name_of
 from gradrules.signature import Binding
 
@@ -67,54 +67,64 @@ class Route:
     mutated: Sequence[Source]  # among the rule's own arguments
     direct: Function | None  # the function, if the rule takes the call's arguments as they come
     flat: ArgumentForm  # that of a call with no container
+    body_class: type[Body] = field(init=False)
+    may_write: bool = field(init=False)  # to an argument, as no call has yet shown otherwise
+
+    def __post_init__(self) -> None:
+        self.body_class = ScalarBody if self.rule.kind == "scalar" else Body
+        self.may_write = not (self.opaque or self.mutated)
+
+    def leaves_of(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Any], ArgumentForm]:
+        """The rule's arguments, taken apart for a trace."""
+        if not kwargs and COMMON_LEAVES.issuperset(map(type, args)):
+            return args, self.flat
+        opens_all = self.rule.is_forward  # a pushforward is given zeros for each float
+        parts = [data_in(value, opens_all) for value in (*args, *kwargs.values())]
+        form = ArgumentForm([structure for _, structure in parts], list(kwargs), self.mutated)
+        return [leaf for leaves, _ in parts for leaf in leaves], form
 
 
 class RuleCall:
     """A rule with its arguments, taken apart into `leaves` for a trace."""
 
     __slots__ = ("body", "leaves", "place", "route", "writes", "written")
-    leaves: Sequence[Any]
+    writes: Writes
 
     def __init__(
         self,
         route: Route,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
+        leaves: Sequence[Any],
+        form: ArgumentForm,
         written: Written,
         place: Place | Site,
     ) -> None:
-        self.route, self.written, self.place = route, written, place
-        self.writes: Writes = ()
-        self.leaves, form, rule = args, route.flat, route.rule
-        for arg in args:
-            if type(arg) not in COMMON_LEAVES or kwargs:
-                opens_all = rule.kind == "forward"  # a pushforward is given zeros for each float
-                parts = [data_in(value, opens_all) for value in (*args, *kwargs.values())]
-                self.leaves = [leaf for leaves, _ in parts for leaf in leaves]
-                form = ArgumentForm(
-                    [structure for _, structure in parts], list(kwargs), route.mutated
-                )
-                break
-        self.body = (ScalarBody if rule.kind == "scalar" else Body)(rule, form, place)
+        self.route, self.leaves, self.written = route, leaves, written
+        self.place, self.writes = place, ()
+        self.body = route.body_class(route.rule, form, place)
 
     def linearize(self, wanted: Wanted) -> tuple[Any, Derivative]:
-        body, leaves = self.body, []
-        body.wanted, is_plain = wanted, not call_watchers or recording_trace() is None
+        body = self.body
+        body.wanted = wanted
+        leaves: list[Any] = []
         has_arrays = False
-        for i, leaf in enumerate(self.leaves):
-            leaves.append(leaf := leaf if wanted[i] is None else leaf._open())
+        for leaf in self.leaves:
+            if wanted[len(leaves)] is not None:
+                leaf = leaf._open()
+            leaves.append(leaf)
             if type(leaf) not in _NUMBERS:
                 has_arrays = True
+        if has_arrays or call_watchers:
+            if call_watchers and recording_trace() is not None:
+                return self._on_boxes(leaves)
+            for leaf in leaves:
                 if type(leaf) is not _ARRAY and isinstance(leaf, Box):
-                    is_plain = False
-        if not is_plain:
-            body.wanted = body.specs  # which keep nothing of the trace alive
-            leaves = [frozen(x) if wanted[i] is None else x for i, x in enumerate(leaves)]
-            if isinstance(body, ScalarBody):
-                return self._elementwise_on_boxes(body, leaves)
-            return self._on_boxes(leaves)
-        lent = list(map(lend, leaves)) if has_arrays else leaves
-        if isinstance(body, ScalarBody):
+                    return self._on_boxes(leaves)
+            lent = list(map(lend, leaves))
+        else:
+            lent = leaves
+        if type(body) is ScalarBody:
             return self._elementwise(body, leaves, lent)
         value, linear = body.run_below(None, lent)
         if has_arrays:
@@ -126,18 +136,27 @@ class RuleCall:
             if was_overwritten(copy, leaves[i]):
                 self.writes = [*self.writes, (self.leaves[i], copy)]
 
-    def note_writes(self) -> None:
+    def note_writes(self, value: object) -> None:
         """Once the call is on its trace, which needs the arguments as they were."""
+        if not self.writes:
+            plain, route = list(map(concrete, self.leaves)), self.route
+            if any(map(is_array, plain)):
+                written = unseen_writes(self.body, plain, value, route.primitive)
+                self.writes = [(self.leaves[i], plain[i]) for i in written]
+            route.may_write = bool(self.writes)
         paths = dict(zip(map(id, self.leaves), self.body.paths(), strict=True))
         for leaf, contents in self.writes:
             note_write(leaf, contents, name_of(self.route.primitive), paths.get(id(leaf)))
 
     def _value_below(self) -> Any:
         value, self.writes = self.route.one_level_down(self.written)
+        self.body.may_return_argument = True
         return self._owned(value)
 
     def _owned(self, value: object) -> Any:
-        leaves, structure = checked_value(value, self.body.rule)
+        if type(value) is _ARRAY and value.dtype.kind == "f":
+            return value.copy("K")
+        leaves, structure = checked_value(without_closed_boxes(value), self.body.rule)
         return structure.build(leaves)
 
     def _sealed_run(self, leaves: list[Any]) -> tuple[Any, Any]:
@@ -147,6 +166,10 @@ class RuleCall:
 
     def _on_boxes(self, leaves: list[Any]) -> tuple[Any, Derivative]:
         body, route = self.body, self.route
+        body.wanted = body.specs  # which keep nothing of the trace alive
+        leaves = [x if like else frozen(x) for x, like in zip(leaves, body.wanted, strict=True)]
+        if isinstance(body, ScalarBody):
+            return self._elementwise_on_boxes(body, leaves)
         derivative, code = RuleDerivative(body, leaves), (body.rule.function, *leaves)
         if any(map(is_tracked, leaves)) and route.opaque:
             # It may run only once, so that one run serves the outer levels too.
@@ -195,27 +218,24 @@ class RuleCall:
     def _elementwise(
         self, body: ScalarBody, leaves: list[Any], lent: list[Any]
     ) -> tuple[Any, Derivative]:
-        function = self.route.direct
-        if function is None or not body.form.is_flat:
-            value = self._value_below()
-        else:
-            closed = self.route.rule.fence.close(None)
-            try:
-                if type(value := function(*lent)) is _ARRAY and value.dtype.kind == "f":
-                    value = value.copy("K")
-                elif type(value) is not _DOUBLE:
-                    value = self._owned(without_closed_boxes(value))
-            finally:
-                for trace in closed:
-                    trace.closed = None
-            if lent is not leaves:
-                self._find_writes(lent, leaves)
-                lent = list(map(lend, leaves)) if self.writes else lent
-        if isinstance(value, tuple):
-            rows = body.partials_below(None, map_leaves(lend, value), lent)
-            return value, SeveralPartials(body, rows)
-        given = value if type(value) is _DOUBLE else lend(value)
-        return value, Partials(body, body.partials_below(None, given, lent))
+        function = self.route.direct if body.form.is_flat else None
+        value = self._value_below() if function is None else None
+        closed = body.rule.fence.close(None)
+        try:
+            if function is not None:
+                if type(value := function(*lent)) is not _DOUBLE:
+                    body.note_returned(value, lent)
+                    value = self._owned(value)
+                if lent is not leaves:
+                    self._find_writes(lent, leaves)
+                    lent = list(map(lend, leaves)) if self.writes else lent
+            if type(value) is _DOUBLE:
+                return value, Partials(body, body.fenced_partials(value, lent))
+            partials = body.fenced_partials(map_leaves(lend, value), lent)
+        finally:
+            for trace in closed:
+                trace.closed = None
+        return value, (SeveralPartials if isinstance(value, tuple) else Partials)(body, partials)
 
     def _elementwise_on_boxes(self, body: ScalarBody, leaves: list[Any]) -> tuple[Any, Derivative]:
         route, value = self.route, self._value_below()
@@ -242,26 +262,31 @@ class RuleCall:
 class RuleDerivative(Derivative):
     """Applies a rule's map: followed where that works, else sealed."""
 
-    __slots__ = ("body", "causes", "followed", "leaves", "sealed")
-
     def __init__(
         self, body: Body, leaves: Sequence[Any], followed: RuleMap | None = None, sealed: Any = None
     ) -> None:
         """`sealed` is a map of plain values, which is boxed under `prepare`."""
         self.body, self.leaves, self.followed, self.sealed = body, leaves, followed, sealed
-        self.causes: list[Exception] = []  # why following failed
+
+    @functools.cached_property
+    def causes(self) -> list[Exception]:
+        """Why following failed."""
+        return []
 
     def describe(self) -> str:
         return repr(self.body)
 
     def pull(self, g: Any, wanted: Wanted) -> Any:
-        linear, forward = self.followed, self.body.rule.kind == "forward"
-        if (type(g) is _DOUBLE or type(g) is _ARRAY) and linear is self.sealed is not None:
-            return linear.transposed([g]) if forward else linear.__call__([g])
-        return self._apply(g if type(g) is list else [g], forward)
+        linear = self.followed
+        if linear is self.sealed is not None and not self.body.rule.is_forward:
+            if type(g) is _DOUBLE:
+                return linear.apply([g])
+            if type(g) is _ARRAY:
+                return linear.apply([g.copy(linear.orders[0] or "C")])
+        return self._apply(g if type(g) is list else [g], self.body.rule.is_forward)
 
     def push(self, tangents: Sequence[Any]) -> Any:
-        return self._apply(tangents, self.body.rule.kind != "forward")
+        return self._apply(tangents, not self.body.rule.is_forward)
 
     def _apply(self, parts: Sequence[Any], transposed: bool) -> Any:
         followed = self.followed
@@ -313,7 +338,7 @@ def _through_map(linear: Function, *values: Any, about: Any) -> tuple[Any, ...]:
 
 def _through_map_rule(linear: object, *values: object, about: Sequence[Any]) -> tuple[Any, Any]:
     body, count = about
-    forward = body.rule.kind == "forward"
+    forward = body.rule.is_forward
 
     def pullback(g: Sequence[Any]) -> tuple[Any, ...]:
         outputs = concrete(linear).targets if forward else concrete(linear).sources

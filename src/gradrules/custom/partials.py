@@ -9,65 +9,60 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.containers import LEAF, flatten
-from gradrules.core.levels import Trace, top_trace
+from gradrules.core.levels import Fence, top_trace
 from gradrules.core.linear_maps import Derivative, Elementwise, Pulled, Wanted
 from gradrules.core.operands import is_inexact, is_number, shape_of
 from gradrules.core.operation import Operation
+from gradrules.core.tangents import conjugate
 from gradrules.core.values import Shape
 from gradrules.custom.body import Body, plain_tangents
 from gradrules.custom.checks import TangentReader, check_count
 from gradrules.custom.foreign import without_closed_boxes
 from gradrules.errors import TangentError, count, describe
 
-_PLAIN = {np.float64, np.ndarray}
+_ARRAY, _DOUBLE = np.ndarray, np.float64
 
 
 class ScalarBody(Body):
-    __slots__ = ()
-
     @property
     def _who(self) -> str:
         return f"the scalar rule {describe(self.rule.function)}"
 
     def partials(self, value: object, *leaves: Any) -> list[Any]:
         """For each result in turn, its partial derivative in each leaf, or None."""
-        return self.partials_below(top_trace([*flatten(value)[0], *leaves]), value, leaves)
+        with Fence(self.rule.function, top_trace([*flatten(value)[0], *leaves])):
+            return self.fenced_partials(value, leaves)
 
-    def partials_below(self, top: Trace | None, value: Any, leaves: Sequence[Any]) -> list[Any]:
-        rule, form = self.rule, self.form
-        is_plain = type(value) in _PLAIN and value.dtype.kind == "f"
+    def fenced_partials(self, value: Any, leaves: Sequence[Any]) -> list[Any]:
+        """`partials`, for a caller that has closed the traces above the leaves."""
+        is_plain = type(value) is _DOUBLE or (type(value) is _ARRAY and value.dtype.kind == "f")
         if not is_plain:
             self._check_value(value)
-        closed = rule.fence.close(top)
         try:
-            try:
-                if form.is_flat:
-                    result = rule.function(value, *leaves)
-                else:
-                    values, keywords = form.arguments(leaves)
-                    result = rule.function(value, *values, **keywords)
-            except Exception as error:
-                self.blame(error, "the rule")
-                raise
-            if is_plain and form.is_flat:
-                row = result if type(result) is tuple else (result,)
-                if (found := plain_tangents(row, self.wanted)) is not None:
-                    for partial in found:
-                        if partial is not None and partial.shape != value.shape:
-                            break
-                    else:
-                        return found
-            if not isinstance(value, tuple):
-                return self._read(result, value)
-            if not isinstance(result, tuple) or len(result) != len(value):
-                raise TangentError(
-                    f"{self._who} must return a tuple with {count(len(value), 'row')}, one for "
-                    "each result. A row is the tuple of that result's partials, or None."
-                )
-            return [p for row, y in zip(result, value, strict=True) for p in self._read(row, y)]
-        finally:
-            for trace in closed:
-                trace.closed = None
+            if self.form.is_flat:
+                result = self.rule.function(value, *leaves)
+            else:
+                values, keywords = self.form.arguments(leaves)
+                result, is_plain = self.rule.function(value, *values, **keywords), False
+        except Exception as error:
+            self.blame(error, "the rule")
+            raise
+        if is_plain:
+            found = plain_tangents(result if type(result) is tuple else (result,), self.wanted)
+            for partial in found or ():
+                if partial is not None and partial.shape != value.shape:
+                    break
+            else:
+                if found is not None:
+                    return found
+        if not isinstance(value, tuple):
+            return self._read(result, value)
+        if not isinstance(result, tuple) or len(result) != len(value):
+            raise TangentError(
+                f"{self._who} must return a tuple with {count(len(value), 'row')}, one for "
+                "each result. A row is the tuple of that result's partials, or None."
+            )
+        return [p for row, y in zip(result, value, strict=True) for p in self._read(row, y)]
 
     def _check_value(self, value: object) -> None:
         results = value if isinstance(value, tuple) else (value,)
@@ -114,14 +109,21 @@ class Partials(Elementwise):
     """The derivative of one result."""
 
     __slots__ = ("body", "row")
-    _NO_TRAITS = Operation(ScalarBody.partials)
+    op = Operation(ScalarBody.partials)  # which has no traits
+    args = ()
 
     def __init__(self, body: Body, row: list[Any]) -> None:
-        self.op, self.args, self.body, self.row = self._NO_TRAITS, (), body, row
+        self.body, self.row = body, row
+
+    def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
+        tangents = []
+        for partial in self.row if wanted is self.body.wanted else self.factors(wanted):
+            if partial is not None:
+                partial = g * (partial if type(partial) is _DOUBLE else conjugate(partial))
+            tangents.append(partial)
+        return tangents
 
     def factors(self, wanted: Wanted) -> list[Any]:
-        if wanted is self.body.wanted:
-            return self.row
         return [None if like is None else p for p, like in zip(self.row, wanted, strict=True)]
 
     def describe(self) -> str:

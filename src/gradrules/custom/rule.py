@@ -34,6 +34,7 @@ class Rule:
 
     def __post_init__(self) -> None:
         self.fence = Fence(self.function, None)
+        self.is_forward = self.kind == "forward"
         self.is_ready_made = isinstance(self.function, ServesBothModes)
 
     @staticmethod

@@ -10,7 +10,7 @@ import dis
 import functools
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,16 +25,21 @@ from gradrules.custom.switches import FLAGS
 from gradrules.custom.watch import Watch, showing
 
 R = TypeVar("R")
+Snapshots = tuple[tuple[Plain, bytes | Plain], ...]
 
 
-class Variables(NamedTuple):
-    """Those that a function's code reads."""
+class Variables:
+    """Those that the code of a rule's map reads."""
 
-    code: CodeType
+    __slots__ = ("cells", "code", "fixed", "globals", "need_walk")
     fixed: tuple[int, ...]  # the places in its closure of those that nothing can assign again
     cells: tuple[tuple[int, str], ...]  # of the others
     globals: tuple[str, ...]
-    imports: bool
+
+    def __init__(self, code: CodeType, rule: Rule) -> None:
+        maker = getattr(rule.function, "__code__", None)
+        self.fixed, self.cells, self.globals, imports = _variables(code, maker)
+        self.code, self.need_walk = code, imports or rule.is_ready_made
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,49 +65,57 @@ def watch_over(
     function: Any, rule: Rule, arguments: Sequence[object]
 ) -> Watch | ShallowWatch | None:
     """What will show a rule's map its variables as they are now. None if they cannot change."""
-    if type(function) is not FunctionType or rule.is_ready_made or showing:
-        return Watch(function, arguments, rule=rule.function)
+    if type(function) is not FunctionType or showing:
+        return _in_full(function, rule, arguments)
     variables = rule.variables
     if variables is None or variables.code is not function.__code__:
-        code, maker = function.__code__, getattr(rule.function, "__code__", None)
-        variables = rule.variables = Variables(code, *_variables(code, maker))
-    _, fixed, cells, names, imports = variables
-    if imports or function.__defaults__ or function.__kwdefaults__:
-        return Watch(function, arguments, rule=rule.function)
-    closure, scope = function.__closure__ or (), function.__globals__
-    settings: list[tuple[Any, str, object]] = []
-    for i, name in cells:
-        settings.append((closure[i], name, load(closure[i], name)))
-    for name in names:
-        if (value := scope.get(name, np)) is not np:
-            settings.append((scope, name, value))
-    arrays: list[tuple[Plain, bytes | Plain]] = []
-    for i in fixed:
+        variables = rule.variables = Variables(function.__code__, rule)
+    if variables.need_walk or function.__defaults__ or function.__kwdefaults__:
+        return _in_full(function, rule, arguments)
+    closure: Any = function.__closure__
+    # Tuples, since most stay empty.
+    settings: tuple[tuple[Any, str, object], ...] = ()
+    arrays: Snapshots | None = ()
+    for name in variables.globals:
+        if (value := function.__globals__.get(name, np)) is not np:
+            settings += ((function.__globals__, name, value),)
+    for i in variables.fixed:
         try:
             value = closure[i].cell_contents
         except ValueError:  # it was never assigned
             continue
-        if type(value) not in ATOMS and not _noted(value, arrays):
-            return Watch(function, arguments, rule=rule.function)
+        if type(value) not in ATOMS and (arrays := _with(arrays, value)) is None:
+            return _in_full(function, rule, arguments)
+    if not (settings or variables.cells):
+        return ShallowWatch(function, rule, settings, arrays) if arrays else None
+    for i, name in variables.cells:
+        settings += ((closure[i], name, load(closure[i], name)),)
     for _, _, value in settings:
-        if type(value) in FLAGS or not (type(value) in ATOMS or _noted(value, arrays)):
-            return Watch(function, arguments, rule=rule.function)
-    return ShallowWatch(function, rule, settings, arrays) if settings or arrays else None
+        if type(value) in FLAGS or (arrays := _with(arrays, value)) is None:
+            return _in_full(function, rule, arguments)
+    return ShallowWatch(function, rule, settings, arrays)  # type: ignore[arg-type]
 
 
-def _noted(value: Any, arrays: list[tuple[Plain, bytes | Plain]]) -> bool:
-    """Whether a value leads to nothing further. An array is added, with its contents."""
+def _in_full(function: Function, rule: Rule, arguments: Sequence[object]) -> Watch:
+    return Watch(function, arguments, rule=rule.function)
+
+
+def _with(arrays: Any, value: Any) -> Snapshots | None:
+    """The snapshots, with that of a value if it needs one. None if it leads to something more."""
     kind = type(value)
     if kind is np.ndarray:
-        if not value.flags.writeable or value.dtype.hasobject:
-            return value.base is None and not value.dtype.hasobject
-        arrays.append((value, value.tobytes() if value.nbytes <= SMALL_BYTES else snapshot(value)))
-        return True
+        if value.dtype.hasobject:
+            return None
+        if not value.flags.writeable:
+            return arrays if value.base is None else None
+        return *arrays, (value, value.tobytes() if value.nbytes <= SMALL_BYTES else snapshot(value))
     if kind is BuiltinFunctionType:
-        return type(value.__self__) is ModuleType
-    if kind is tuple:
-        return ATOMS.issuperset(map(type, value))
-    return kind is ModuleType and not is_users_module(value.__name__)
+        is_final = type(value.__self__) is ModuleType
+    elif kind is tuple:
+        is_final = ATOMS.issuperset(map(type, value))
+    else:
+        is_final = kind in ATOMS or (kind is ModuleType and not is_users_module(value.__name__))
+    return arrays if is_final else None
 
 
 class ShallowWatch:
@@ -112,8 +125,8 @@ class ShallowWatch:
         self,
         function: Function,
         rule: Rule,
-        settings: list[tuple[Any, str, object]],
-        arrays: list[tuple[Plain, bytes | Plain]],
+        settings: Sequence[tuple[Any, str, object]],
+        arrays: Snapshots,
     ) -> None:
         self.function, self.rule, self.settings, self.arrays = function, rule, settings, arrays
 

@@ -1,7 +1,7 @@
-"""Finding the rules that use what a primitive leaves behind, such as a factorisation.
+"""Side effects of a rule that only a trial nearby can show. Its state is put back afterwards.
 
-That depends on the arguments, but a rule that is followed reads it as a constant. Only differences
-show this, so each rule that reaches anything mutable is tried once, and its state is put back.
+What a primitive leaves behind, such as a factorisation, depends on the arguments, but a rule that
+is followed reads it as a constant. And a write to an argument may change nothing, as at zero.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.loans import private_copy
+from gradrules.arrays.loans import is_array, private_copy, was_overwritten
 from gradrules.core.containers import flatten_data, map_leaves
 from gradrules.core.levels import Fence, concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
@@ -46,6 +46,46 @@ def tell_if_hidden(body: Body, leaves: Sequence[Any], primitive: Function) -> No
             "so its higher derivatives lack a term",
             "Return that from the primitive, or compute it in the rule.",
         )
+
+
+def unseen_writes(body: Body, leaves: list[Any], value: object, primitive: Function) -> list[int]:
+    """The positions of the arrays that a call wrote to, although it left them as they were."""
+    if not _may_work_in_place(body, leaves, value):
+        return []
+    roots = body.rule.function, primitive, *[leaf for leaf in leaves if not is_number(leaf)]
+    watch, moved = Watch(lambda: roots, ()), _moved(body, leaves, _STEP)
+    lent = list(map(private_copy, moved))
+    try:
+        with Fence(body.rule.function, None), gathering(), np.errstate(all="ignore"):
+            if isinstance(body, ScalarBody):
+                args, kwargs = body.form.arguments(lent)
+                primitive(*args, **kwargs)
+            else:
+                body.run(*lent)
+    except Exception:  # it has left its domain
+        return []
+    finally:
+        watch.rewind()
+    return [i for i, copy in enumerate(lent) if was_overwritten(copy, moved[i])]
+
+
+def _may_work_in_place(body: Body, leaves: list[Any], value: object) -> bool:
+    """Whether a call gave no floats, or one of its arrays."""
+    arrays = list(filter(is_array, leaves))
+    if len(list(filter(is_inexact, leaves))) == 1 and any(map(np.any, arrays)):
+        return False  # then it is the identity, and not a scaling by 1 or the adding of a 0
+    floats = [concrete(part) for part in flatten_data(value)[0] if is_inexact(part)]
+    if floats and not body.may_return_argument:
+        return False
+    return not floats or any(np.array_equal(a, b) for a in arrays for b in floats)
+
+
+def _moved(body: Body, leaves: list[Any], step: Any) -> list[Any]:
+    """A point that keeps the arguments' signs and symmetry."""
+    return [
+        leaf if spec is None else (leaf + step * (leaf if np.any(leaf) else 1)).astype(spec.dtype)
+        for leaf, spec in zip(leaves, body.specs, strict=True)
+    ]
 
 
 def _tried(body: Body, leaves: list[Any], primitive: Function) -> frozenset[str]:
@@ -85,11 +125,8 @@ def _followed_slopes(sums_at: Function) -> list[float]:
 
 
 def _sums(body: Body, leaves: list[Any], primitive: Function, step: Any) -> list[Any]:
-    """Of the value and of the tangents, at a point that keeps the arguments' signs and symmetry."""
-    moved = [
-        leaf if spec is None else (leaf + step * (leaf if np.any(leaf) else 1)).astype(spec.dtype)
-        for leaf, spec in zip(leaves, body.specs, strict=True)
-    ]
+    """Of the value and of the tangents, at a point nearby."""
+    moved = _moved(body, leaves, step)
     lent = list(map(private_copy, moved))
     if isinstance(body, ScalarBody):
         args, kwargs = body.form.arguments(list(map(private_copy, moved)))

@@ -171,25 +171,28 @@ class RuleSet(Chooser):
     def _differentiate(self, written: Written, place: Place | Site) -> object:
         """The call by a declared or an installed rule. NO_MATCH if the built-in one is left."""
         top, function, args, kwargs = written
-        key = (
-            (self.op.version, top.mode, len(args), *kwargs)
-            if kwargs
-            else (self.op.version, top.mode, len(args))
-        )
+        key: tuple[Any, ...] = self.op.version, top.mode, len(args)
+        if kwargs:
+            key += (*kwargs,)
         route = self._routes.get(key) or self._find_route(key, args, kwargs, top.mode)
         if route is None:
             return NO_MATCH
-        if route.direct is not None:
-            call = RuleCall(route, args, kwargs, written, place)
+        leaves, form = args, route.flat
+        if route.direct is None:
+            leaves, form = route.leaves_of(*self._rules_arguments(route, written))
         else:
-            call = RuleCall(route, *self._rules_arguments(route, written), written, place)
+            for arg in args:
+                if type(arg) not in COMMON_LEAVES:
+                    leaves, form = route.leaves_of(args, kwargs)
+                    break
+        call = RuleCall(route, leaves, form, written, place)
         if top.listener is not None:
             top.listener(self, function, args, kwargs, call)
         result = top.process_rule(call)
         for fingerprint in top.fingerprints:
             fingerprint.ruled(result, args, kwargs, self.rules)
-        if call.writes:
-            call.note_writes()
+        if call.writes or route.may_write:
+            call.note_writes(result)
         return result
 
     def _find_route(

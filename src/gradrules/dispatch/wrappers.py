@@ -12,20 +12,21 @@ from typing import Any
 import numpy as np
 import wrapt
 
-from gradrules.arrays.loans import call_with_tidy_arrays
+from gradrules.arrays.loans import call_with_tidy_arrays, is_array, was_overwritten
+from gradrules.arrays.overwritten import intercepted, note_write, standing_for
 from gradrules.core.containers import COMMON_LEAVES, flatten, open_container
 from gradrules.core.frameworks import bridge_among
-from gradrules.core.levels import holds_tracked, live_traces, recording_trace, top_trace
+from gradrules.core.levels import concrete, holds_tracked, live_traces, recording_trace, top_trace
 from gradrules.core.operands import unbox_objects
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function
-from gradrules.custom.foreign import call_plain
+from gradrules.custom.foreign import call_untracked
 from gradrules.dispatch.library import add_rule, default_library, rules_for
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.methods import way_to_rules
 from gradrules.dispatch.unwrapping import HasRules
-from gradrules.errors import frame_package, outside_frame
+from gradrules.errors import frame_package, name_of, outside_frame
 
 
 class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
@@ -195,13 +196,33 @@ class Nondifferentiable(Wrapper):
         if (bridge := bridge_among((*args, *kwargs.values()))) is not None:
             return bridge.call(self, *stop_gradient((args, kwargs)))
         if not live_traces:
-            return self._self_function(*args, **kwargs)
-        args = tuple(map(stop_gradient, args))
-        kwargs = {name: stop_gradient(value) for name, value in kwargs.items()}
-        top = top_trace(flatten((args, kwargs))[0]) or recording_trace()
-        if top is None:
-            return call_plain(self._self_function, args, kwargs)
-        return top.process_primitive(self, args, kwargs)
+            return call_with_tidy_arrays(self._self_function, args, kwargs)
+        tracked: list[object] = []
+        copies: list[object] = []
+
+        def stopped(value: object) -> object:
+            if not holds_tracked(value):
+                return stop_gradient(value)
+            leaves, structure = flatten(value)
+            tracked.extend(leaves)
+            copies.extend(constants := list(map(stop_gradient, leaves)))
+            return structure.build(constants)
+
+        args, kwargs = tuple(map(stopped, args)), {k: stopped(v) for k, v in kwargs.items()}
+        pairs = [(x, copy) for x, copy in zip(tracked, copies, strict=True) if copy is not x]
+        with intercepted([copy for _, copy in pairs]) as writes:
+            top = top_trace(flatten((args, kwargs))[0]) or recording_trace()
+            if top is None:
+                result = call_untracked(self._self_function, args, kwargs)
+            else:
+                result = top.process_primitive(self, args, kwargs)
+        for original, copy in pairs:
+            is_plain = type(copy) is np.ndarray and is_array(original)
+            if is_plain and was_overwritten(copy, concrete(original)):
+                note_write(original, copy, name_of(self._self_function), None)
+        for original, contents in standing_for(writes, copies, tracked):
+            note_write(original, contents, name_of(self._self_function), None)
+        return result
 
 
 class Construction:

@@ -84,30 +84,27 @@ class Result:
 
     def __call__(self, result: object) -> list[Any]:
         """The values of the Vars."""
-        if self.structure is LEAF and type(ref := self.leaves[0]) is Var and self.checked:
-            if (
-                type(result) is np.ndarray
-                and result.shape == ref.shape
-                and result.dtype is ref.dtype
-            ):
-                return [result.copy()]
-        if (leaves := self.structure.leaves_of(result)) is None:
+        leaves = (result,) if self.structure is LEAF else self.structure.leaves_of(result)
+        if leaves is None:
             raise GuardMiss
         if not self.checked:
             return [leaf for leaf, ref in zip(leaves, self.leaves, strict=True) if type(ref) is Var]
-        values = []
-        for leaf, ref in zip(leaves, self.leaves, strict=True):
+        values: list[Any] = []
+        for i, ref in enumerate(self.leaves):
+            leaf: Any = leaves[i]
             if type(ref) is not Var:
                 if leaf is not ref and not (type(leaf) is type(ref) is str and leaf == ref):
                     raise GuardMiss
-            elif not is_traceable(leaf) or Var.of(leaf).shape != ref.shape:
-                raise GuardMiss
-            elif dtype_of(leaf) != ref.dtype:
-                raise GuardMiss
             elif type(leaf) is np.ndarray:
+                if leaf.shape != ref.shape or leaf.dtype != ref.dtype or leaf.dtype.hasobject:
+                    raise GuardMiss
                 values.append(leaf.copy())  # the callee may reuse it
+            elif isinstance(leaf, Handle) and ref.dtype.hasobject:
+                values.append(leaf)
+            elif ref.shape or not is_traceable(leaf) or dtype_of(leaf) != ref.dtype:
+                raise GuardMiss
             else:
-                values.append(leaf if ref.dtype.hasobject else ref.dtype.type(leaf))
+                values.append(leaf if type(leaf) is ref.dtype.type else ref.dtype.type(leaf))
         return values
 
 

@@ -20,6 +20,7 @@ from gradrules.tracked import TrackedScalar
 
 FLOAT = np.dtype(float)
 LARGE = 4096
+_DOUBLE = np.float64
 _COTANGENTS = {np.float64, np.ndarray, TrackedScalar}
 _READY = {int, *_COTANGENTS}
 Kept = Sequence[Array | None]  # the arguments that the partials read
@@ -229,9 +230,12 @@ class Sums(dict[Node, Any]):
         for node, tangent in zip(nodes, tangents):  # noqa: B905 (a keyword would double its cost)
             if node is None or tangent is None:
                 continue
-            kind = type(tangent)
-            is_small = kind is np.float64 or (kind is np.ndarray and tangent.size <= LARGE)
-            if is_small and tangent.dtype is node.dtype and tangent.shape == node.shape:
+            if type(tangent) is _DOUBLE:
+                fits = node.dtype is FLOAT and not node.shape
+            else:
+                fits = type(tangent) is np.ndarray and tangent.size <= LARGE
+                fits = fits and tangent.dtype is node.dtype and tangent.shape == node.shape
+            if fits:
                 earlier = self.get(node)  # the usual case, in which nothing needs fitting
                 self[node] = tangent if earlier is None else earlier + tangent
             else:

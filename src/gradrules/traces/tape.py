@@ -54,6 +54,7 @@ from gradrules.tracked import TrackedArray, TrackedScalar, box
 _ARRAY, _DOUBLE = np.ndarray, np.float64
 _UNREAD = [(None,) * count for count in range(3)]
 _PLAIN = {_ARRAY, _DOUBLE, float, int}
+_BOXES = {TrackedScalar, TrackedArray}
 _SCALARS = {TrackedScalar, float, int, _DOUBLE}
 
 
@@ -210,9 +211,7 @@ class Tape(Kinked):
             raise EscapeError(str(self.closed))
         parents = []
         for leaf in call.leaves:
-            kind = type(leaf)
-            is_mine = (kind is TrackedScalar or kind is TrackedArray) and leaf._trace is self
-            parents.append(leaf._node if is_mine else None)
+            parents.append(leaf._node if type(leaf) in _BOXES and leaf._trace is self else None)
         value, derivative = call.linearize(parents)
         result = self.record(value, derivative, parents)
         self.entries[-1].place = call.place
