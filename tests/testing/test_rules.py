@@ -47,7 +47,6 @@ WRONG = {
     "shape": (sine(lambda g, x: (g[:2],)), X),
     "dtype float32": (sine(lambda g, x: ((g * np.cos(x)).astype("f4"),)), X),
     "not linear": (sine(lambda g, x: (np.clip(g * np.cos(x), -9, 9),)), X),
-    "modifies its cotangent": (sine(lambda g, x: (np.multiply(g, np.cos(x), out=g),)), X),
     "modifies its argument x": (sine(lambda g, x: (g * np.cos(x, out=x),)), X),
     "second derivative": (sine(lambda g, x: (g * np.cos(gr.stop_gradient(x)),)), X),
     "kink": (ruled(np.abs, lambda g, x: (g,)), 0.0),
@@ -233,3 +232,22 @@ def test_a_pullback_that_reads_a_librarys_state():
 
     with pytest.raises(AssertionError, match="wrong derivative"):
         check_rule(square, 1.5)
+
+
+@pytest.mark.parametrize("angle", [X, 0.4])
+def test_a_scalar_rule_with_several_results(angle):
+    def polar(wrong=None, factor=2):
+        f = gr.primitive(lambda r, t: (r * np.cos(t), r * np.sin(t), np.int64(0)))
+
+        @gr.scalar_rule(of=f)
+        def partials(result, r, t):
+            found = [np.cos(t), -result[1], np.sin(t), result[0]]
+            found = [factor * p if i == wrong else p for i, p in enumerate(found)]
+            return tuple(found[:2]), tuple(found[2:]), None
+
+        return f
+
+    check_rule(polar(), 1.5, angle)
+    for wrong, name in enumerate("rtrt"):
+        with pytest.raises(AssertionError, match=rf"partials .* wrong derivative in {name}\."):
+            check_rule(polar(wrong), 1.5, angle)

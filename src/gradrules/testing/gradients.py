@@ -88,6 +88,7 @@ def _culprit(log: list[Reached]) -> str:
 
 def _fault(call: Reached) -> str | None:
     probe = Probe(call.callee, call.args, call.kwargs, call.function)
+    probe.written = probe.find_writes()
     check = RuleCheck(probe, Settings())
     try:
         check.one_subset(tuple(i for i, place in enumerate(probe.places) if call.tracked[place]))

@@ -6,18 +6,15 @@ reads wrong numbers, and does not crash.
 
 from __future__ import annotations
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gradrules.core.telling import gathering
 from gradrules.core.values import Array
 from gradrules.operators.api import jvp
 from gradrules.operators.products import Parts
-from gradrules.testing.probe import floats
+from gradrules.testing.probe import floats, quietly
 from gradrules.testing.rules import RuleCheck, Subset, random_like, worst
 
 Arrange = Callable[[Array], Array]  # it takes tracked arrays too
@@ -78,7 +75,7 @@ def _check_arguments(
         for arrange in (layout.reference, layout.arrange)
     )
     pushes = any(rule.kind == "forward" for rule in check.reached)
-    with _quietly():
+    with quietly():  # a broadcast array may be a singular matrix or a tie
         try:
             expected = _results(RuleCheck(usual, check.settings), subset, pushes)
             other = RuleCheck(arranged, check.settings)
@@ -131,10 +128,3 @@ def _compare(
             name in leaves and check.is_noise(leaves[name], np.abs(a - b))
         ):
             check.fail(f"gives other results {where}. {worst(a, b, name)} {_FIX}")
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """A broadcast array may be a singular matrix or a tie, and the user did not choose it."""
-    with warnings.catch_warnings(action="ignore"), gathering():
-        yield

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,9 @@ from gradrules.core.containers import flatten, flatten_data, holds, map_leaves
 from gradrules.core.levels import concrete, is_tracked, this_thread
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.snapshots import identical, own_copy
+from gradrules.core.telling import gathering
 from gradrules.core.values import Array, Function, Plain
+from gradrules.operators.api import vjp
 from gradrules.operators.products import Parts
 
 
@@ -43,6 +47,13 @@ def unvector(coordinates: Plain, like: Sequence[Any]) -> Parts:
 
 def precision(parts: Sequence[Any]) -> float:
     return max([2.0**-52, *[float(np.finfo(part.dtype).eps) for part in parts]])
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """For a call that the user did not choose, and so should hear nothing of."""
+    with warnings.catch_warnings(action="ignore"), gathering():
+        yield
 
 
 class Reached(NamedTuple):
@@ -90,7 +101,7 @@ class Probe:
     ) -> None:
         self.f, self.invoke, self.keywords = f, invoke, list(kwargs)
         self.given = [f, *args, *kwargs.values()]
-        self.flat = [flatten_data(value, _holds_floats) for value in self.given]
+        self.flat = [flatten_data(value, _holds_data) for value in self.given]
         if invoke is None and not dataclasses.is_dataclass(type(f)):
             self.flat[0] = [f], flatten(None)[1]
         labelled = zip(self.flat, ["self", *_parameter_names(f, len(args)), *kwargs], strict=True)
@@ -122,11 +133,33 @@ class Probe:
         return (value, *[leaves[place] for place in self.written]) if self.written else value
 
     def find_writes(self) -> list[int]:
-        """The places of the arrays that a plain call changes."""
-        before, leaves = self._copies({}), self._copies({})
+        """The places of the arrays that the call writes into.
+
+        Only a tracked array shows a write that changes nothing here, as `y += 0 * x` does.
+        """
+        found, everything = self._writes({}), range(len(self.point))
+
+        def track(subset: Sequence[int]) -> bool:
+            def function(parts: Parts) -> None:
+                found.update(self._writes(dict(zip(subset, parts, strict=True))))
+
+            try:
+                with quietly():
+                    vjp(function, [self.point[i] for i in subset])
+            except Exception:  # a leaf must stay constant, or the check will meet this error too
+                return False
+            return True
+
+        if not track(everything):
+            for i in everything:
+                track([i])
+        return sorted(found)
+
+    def _writes(self, changed: dict[int, Any]) -> set[int]:
+        before, leaves = self._copies({}), self._copies(changed)
         self._call(leaves)
-        arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray)]
-        return [i for i in arrays if not identical(np.asarray(leaves[i]), np.asarray(before[i]))]
+        arrays = [i for i, leaf in enumerate(before) if isinstance(leaf, np.ndarray)]
+        return {i for i in arrays if _was_written(leaves[i], before[i])}
 
     def _copies(self, changed: dict[int, Any]) -> list[Any]:
         leaves = list(map(own_copy, self.leaves))
@@ -177,9 +210,15 @@ class Probe:
         return function
 
 
-def _holds_floats(value: object) -> bool:
-    """An object with none stays whole, since it may be a log."""
-    return holds(value, is_inexact)
+def _was_written(array: Any, before: Plain) -> bool:
+    if is_tracked(array):
+        return bool(array._version)
+    return not identical(np.asarray(array), np.asarray(before))
+
+
+def _holds_data(value: object) -> bool:
+    """An object with no float and no array stays whole, since it may be a log."""
+    return holds(value, lambda leaf: is_inexact(leaf) or isinstance(leaf, np.ndarray))
 
 
 def _parameter_names(f: Function, count: int) -> list[str]:

@@ -1,5 +1,6 @@
 """The faults of a rule that the library would hide: lost precision, and writes."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,11 @@ from gradrules.testing.settings import Settings
 
 def _changed(now: object, before: Any) -> bool:
     return isinstance(now, np.ndarray) and now.tobytes() != before.tobytes()
+
+
+def parameter_of(path: str) -> str:
+    """`state`, for `state.u[0]`."""
+    return re.split(r"[.\[]", path)[0]
 
 
 def raw_fault(call: Reached, settings: Settings) -> str | None:
@@ -35,15 +41,14 @@ def raw_fault(call: Reached, settings: Settings) -> str | None:
         forward = body.rule.kind == "forward"
         pairs = zip(parts, linear.inputs, strict=True)
         given = [spec.zeros() if spec and p is None else own_copy(p) for p, spec in pairs]
-        before = list(map(own_copy, given))
         tangents, targets = linear.read(linear.function, given), linear.targets
         paths = flatten(value)[1].paths("the value") if forward else names
-        if any(map(_changed, given, before)):
-            what = "the tangents that it is given" if forward else "its cotangent"
-            return f"modifies {what}, which must stay unchanged. Work on a copy."
     for name, now, old in zip(names, leaves, call.leaves, strict=True):
         if _changed(now, old):
-            return f"modifies its argument {name}, which must stay unchanged. Work on a copy."
+            return (
+                f"modifies its argument {name}. If the function is meant to write there, give its "
+                f'decorator mutates="{parameter_of(name)}". Otherwise work on a copy.'
+            )
     for path, tangent, spec in zip(paths, tangents, targets, strict=True):
         if tangent is not None and spec is not None and np.any(tangent):
             needed = max(precision([*sources, spec.zeros()]), settings.rtol or 0)

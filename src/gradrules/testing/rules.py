@@ -21,11 +21,12 @@ from gradrules.operators.products import Parts
 from gradrules.program.prepare import prepare
 from gradrules.testing.compare import Comparison
 from gradrules.testing.probe import Probe, Reached, floats, precision, unvector, vector
-from gradrules.testing.raw import raw_fault
+from gradrules.testing.raw import parameter_of, raw_fault
 from gradrules.testing.settings import Settings
 
 Subset = tuple[int, ...]
 _MAX_EXHAUSTIVE = 5  # of more leaves, only each alone, all but each, and all are tracked
+_MUST_WRITE = ' The rule must write what the function writes, and mutates="{}" must declare it.'
 
 
 def _subsets(leaves: Sequence[int]) -> list[Subset]:
@@ -87,10 +88,6 @@ class RuleCheck:
         except AssertionError:
             raise
         except Exception as error:
-            if "read-only" in str(error):
-                for call in self.log:
-                    if fault := raw_fault(call, self.settings):
-                        self.fail(fault, error)
             self.fail(f"fails {where}. {type(error).__name__}: {error}", error)
 
     def first_order(self, leaves: Sequence[int]) -> list[Subset]:
@@ -152,8 +149,10 @@ class RuleCheck:
         problem = "returns a value that differs from the function's"
         if structure != plain_structure:
             self.fail(f"{problem}: {value!r} against {self.value!r}.")
-        paths = self.probe.result_paths(value)
+        paths, written = self.probe.result_paths(value), self.probe.written
+        finals = dict(enumerate([self.probe.paths[i] for i in written], len(paths) - len(written)))
         for i, (a, b, path) in enumerate(zip(found, expected, paths, strict=True)):
+            fix = _MUST_WRITE.format(parameter_of(final)) if (final := finals.get(i)) else ""
             if not is_number(a) or not is_number(b):
                 if is_number(a) or is_number(b) or a != b:
                     self.fail(f"{problem}: {path} is {a!r} against {b!r}.")
@@ -166,9 +165,9 @@ class RuleCheck:
             ):
                 self.fail(f"{problem}: {path} has dtype {a.dtype} against {b.dtype}.")
             if self.differ(a * 1.0, b * 1.0, 0.1):
-                self.fail(f"{problem}. {worst(a, b, path)}")
+                self.fail(f"{problem}. {worst(a, b, path)}{fix}")
             if is_inexact(b) and np.any(wrong := self._small_errors(i, a, b)):
-                self.fail(f"{problem}. {worst(np.where(wrong, a, b), b, path)}")
+                self.fail(f"{problem}. {worst(np.where(wrong, a, b), b, path)}{fix}")
 
     def _small_errors(self, leaf: int, a: Plain, b: Plain) -> Any:
         """Where an element is wrong for its own size, and for what it owes to the arguments."""
