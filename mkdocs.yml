@@ -21,6 +21,7 @@ nav:
       - Transformations: transformations.md
   - Rules:
       - Writing a rule: rule-authors.md
+      - Wrapping compiled code: compiled-code.md
       - Rules in full: rules.md
       - Ready-made rules: ready-made.md
       - Checking: checking.md

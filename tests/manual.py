@@ -41,6 +41,6 @@ def shown_entries(module_name):
     return sorted(re.findall(r"^\| \[`(.+?)`\]\(.+?\) \| \S.* \|$", section, re.MULTILINE))
 
 
-def fragments(page):
-    """A page's `py` blocks, which need more than the page's own script gives them."""
-    return re.findall(r"```py\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+def fragments(page, language="py"):
+    """A page's blocks in a language. `py` ones need more than the page's own script gives them."""
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)

@@ -1,7 +1,10 @@
 """The reference is complete and true. tests/test_package.py runs the manual's code."""
 
 import math
+import os
+import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -31,3 +34,22 @@ def test_the_rule_shown_to_package_authors_is_right(monkeypatch):
     def ruled(M, e): ...
 
     check_rule(ruled, 1.0, 0.3)
+
+
+def test_the_guide_to_compiled_code_builds_and_runs(tmp_path):
+    page = "compiled-code.md"
+    for source in fragments(page, "c") + fragments(page, "cython"):
+        name = source.split()[1]  # from the comment in its first line
+        (tmp_path / name).write_text(source)
+    (tmp_path / "page.py").write_text("\n".join(fragments(page)))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        ["sh", "-ec", "".join(fragments(page, "sh")) + "python -W error::UserWarning page.py"],
+        cwd=tmp_path,
+        env={**os.environ, "PATH": path, "CFLAGS": "-O0 -g0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    (shown,) = fragments(page, "text")
+    assert " ".join(shown.split()) in " ".join(done.stdout.split())
