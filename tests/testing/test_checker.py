@@ -177,3 +177,8 @@ def test_floats_that_cannot_be_reached_are_told(other):
 )
 def test_what_holds_no_floats_is_not_told(other):
     assert check_rule(double, X, other) is None
+
+
+def test_a_sparse_matrix_of_integers_is_a_constant():
+    product = gr.grad(lambda matrix, x: (matrix @ x, lambda g: (None, matrix.T @ g)))
+    assert check_rule(product, sparse.csr_array(A.astype(int)), X) is None

@@ -107,3 +107,18 @@ def test_each_layout_reaches_the_function(x):
     check_rule(f, x)
     assert {x.strides, x.copy("F").strides} <= strides
     assert {0, -1} <= {np.sign(s[0]) for s in strides} and 16 in {s[-1] for s in strides}
+
+
+def test_a_rule_may_count_on_the_order_that_it_is_promised():
+    def only_fortran(g):
+        if not g.flags.f_contiguous:
+            raise ValueError("ndarray is not Fortran contiguous")
+        return g
+
+    @gr.grad(opaque=True)
+    def to_fortran(x):
+        return np.asfortranarray(2 * x), lambda g: (2 * only_fortran(g),)
+
+    check_rule(to_fortran, A)
+    double = gr.grad(lambda x: (2 * only_c(x), lambda g: (2 * g,)))
+    check_rule(lambda x: double(x.copy("C").swapaxes(0, 1)), np.arange(12.0).reshape(2, 3, 2))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrules.arrays.loans import private_copy
 from gradrules.core.containers import flatten, flatten_data, holds, map_leaves
 from gradrules.core.levels import concrete, is_tracked, this_thread
 from gradrules.core.operands import as_array, is_inexact, is_number
@@ -23,7 +24,9 @@ from gradrules.operators.products import Parts
 
 
 def plain(leaf: Any) -> Any:
-    return own_copy(concrete(leaf))
+    """A copy, which lies in memory as one that is lent to a rule does."""
+    leaf = concrete(leaf)
+    return private_copy(leaf) if type(leaf) is np.ndarray else own_copy(leaf)
 
 
 def floats(value: object) -> Parts:

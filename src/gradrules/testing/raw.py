@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.loans import private_copy
 from gradrules.core.containers import flatten
 from gradrules.core.operands import is_inexact
 from gradrules.core.snapshots import own_copy
@@ -39,8 +40,10 @@ def raw_fault(call: Reached, settings: Settings) -> str | None:
         remaining = iter(sources)
         parts = [next(remaining) if spec else None for spec in linear.sources]
         forward = body.rule.kind == "forward"
-        pairs = zip(parts, linear.inputs, strict=True)
-        given = [spec.zeros() if spec and p is None else own_copy(p) for p, spec in pairs]
+        given = [
+            private_copy(spec.zeros() if spec and part is None else part, order)
+            for part, spec, order in zip(parts, linear.inputs, linear.orders, strict=True)
+        ]
         tangents, targets = linear.read(linear.function, given), linear.targets
         paths = flatten(value)[1].paths("the value") if forward else names
     for name, now, old in zip(names, leaves, call.leaves, strict=True):
