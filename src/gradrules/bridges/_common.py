@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
+from gradrules.arrays.loans import private_copy, was_overwritten
+from gradrules.arrays.overwritten import intercepted
 from gradrules.bridges._repeats import Repeats
 from gradrules.core.containers import LEAF, Structure, flatten, holds
 from gradrules.core.frameworks import Bridge
@@ -17,7 +20,7 @@ from gradrules.core.operands import is_number
 from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import NotImplementedTangent
 from gradrules.core.values import Function
-from gradrules.dispatch.wrappers import Wrapper
+from gradrules.dispatch.wrappers import Primitive, Wrapper, check_no_writes, innermost
 from gradrules.errors import ArgumentError, name_of, outside_frame
 from gradrules.operators.arguments import as_output
 
@@ -103,7 +106,8 @@ class ExportedCall(ArrayFunction):
         is_operand: Callable[[object], bool],
         keep: Callable[[object], object],
     ) -> None:
-        _check_no_writes(f)
+        check_no_writes(f, *arguments)
+        self._is_primitive = type(innermost(f, *arguments)[0]) is Primitive
         self.f, self.name, self._keywords = f, name_of(f), list(arguments[1])
         self._operands: list[Any] = []
         self._templates: list[tuple[list[Any], Structure]] = []
@@ -129,13 +133,29 @@ class ExportedCall(ArrayFunction):
     def run(self, values: Sequence[Any], is_first: bool) -> list[Any]:
         """The first run at a point is the one whose value the framework gets."""
         given = map(own_copy, values)  # `f` may write to its arguments
+        lent: list[tuple[Any, Any]] = []
+
+        def constant(leaf: object) -> object:
+            if not (self._is_primitive and type(leaf) is np.ndarray):
+                return _for_one_run(leaf)
+            lent.append((copy := private_copy(leaf), leaf))
+            return copy
+
         args = [
-            structure.build(next(given) if x is _OPERAND else _for_one_run(x) for x in leaves)
+            structure.build(next(given) if x is _OPERAND else constant(x) for x in leaves)
             for leaves, structure in self._templates
         ]
         count = len(args) - len(self._keywords)
         kwargs = dict(zip(self._keywords, args[count:], strict=True))
-        result = as_output(self.f(*args[:count], **kwargs), self.f)
+        with intercepted([copy for copy, _ in lent]) as writes:
+            value = self.f(*args[:count], **kwargs)
+        if writes or any(itertools.starmap(was_overwritten, lent)):
+            raise ArgumentError(
+                f"{self.name} wrote into a NumPy array among its arguments, but beside another "
+                "framework's values it gets only a copy. Export a function that makes that array "
+                "itself, and returns it if you need it."
+            )
+        result = as_output(value, self.f)
         positions = [i for i, leaf in enumerate(result.leaves) if is_number(leaf)]
         others = replaced(result.leaves, positions, [None] * len(positions))
         self._result = others, positions, result.structure
@@ -152,13 +172,3 @@ class ExportedCall(ArrayFunction):
 def _for_one_run(constant: object) -> object:
     is_writable = type(constant) is np.ndarray and constant.flags.writeable
     return own_copy(constant) if is_writable or is_tracked(constant) else constant
-
-
-def _check_no_writes(f: Function) -> None:
-    rules = getattr(getattr(f, "__func__", f), "_self_rules", None)
-    if written := getattr(rules, "mutates", ()):
-        raise ArgumentError(
-            f"{name_of(f)} writes into {', '.join(written)}, but it gets only copies of another "
-            f"framework's values. Call it in a function that returns {', '.join(written)} "
-            "afterwards, and give that function to the bridge's export."
-        )

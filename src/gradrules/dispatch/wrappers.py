@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import sys
@@ -26,7 +27,11 @@ from gradrules.dispatch.library import add_rule, default_library, rules_for
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.methods import way_to_rules
 from gradrules.dispatch.unwrapping import HasRules
+<<<<<<< HEAD
 from gradrules.errors import frame_package, name_of, outside_frame
+=======
+from gradrules.errors import ArgumentError, frame_package, name_of, outside_frame
+>>>>>>> 1b05c85 (wip)
 
 
 class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
@@ -145,6 +150,7 @@ class Primitive(Wrapper, HasRules):
                     if (bridge := bridge_among((*fields, *args, *kwargs.values()))) is None:
                         break
                     if fields:
+                        check_no_writes(self, args, kwargs)
                         return bridge.call(with_fields, (function, *args), kwargs)
                     return bridge.call(self, args, kwargs)
             if not live_traces:
@@ -189,6 +195,35 @@ class Primitive(Wrapper, HasRules):
 
 # A slot as __call__ calls what it holds. A method would reach for attributes through the proxy.
 Primitive.__call__ = vars(Primitive)["_self_call"]  # type: ignore[method-assign]
+
+
+def innermost(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """The function that a call is only passed on to, with the arguments that it will get."""
+    while type(f) is not Primitive:
+        if type(f) is functools.partial:
+            f, args, kwargs = f.func, (*f.args, *args), f.keywords | kwargs
+        elif type(f) is types.MethodType:
+            f, args = f.__func__, (f.__self__, *args)
+        elif isinstance(f, Wrapper):
+            f = f._self_function
+        elif type(inspect.getattr_static(type(f), "__call__", None)) is Primitive:
+            f = f.__call__
+        else:
+            break
+    return f, args, kwargs
+
+
+def check_no_writes(f: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """A bridge gives a function copies, so what a primitive writes into those would be lost."""
+    f, args, kwargs = innermost(f, args, kwargs)
+    if type(f) is Primitive and f._self_rules.mutates:
+        targets = f._self_rules.mutated_in(args, kwargs)
+        if names := ", ".join(str(name) for name, x in targets.items() if x is not None):
+            raise ArgumentError(
+                f"{name_of(f)} writes into {names}, but it gets only copies of another "
+                f"framework's values. Call it in a function that returns {names} afterwards, and "
+                "give that function to the bridge's export."
+            )
 
 
 class Nondifferentiable(Wrapper):
