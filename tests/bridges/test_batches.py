@@ -99,7 +99,7 @@ def test_a_scalar_rule_sends_the_batch_to_code_that_cannot_be_followed(mapped):
     call, calls = counted(lambda x: np.sin(np.asarray(x, float)))
     f = ruled(call, lambda y, x: np.cos(np.asarray(x, float)))
     assert_allclose(mapped(lambda x: f(x) ** 2, X, slope=True), np.sin(2 * X))
-    assert len(calls) <= 8
+    assert len(calls) <= 10  # for value and slope each: a run, a trace, the batch, two checks
 
 
 @both
@@ -116,6 +116,12 @@ def test_a_scalar_rule_whose_function_takes_only_scalars(mapped, function):
     f = ruled(function, lambda y, x: math.cos(x))
     assert_allclose(mapped(f, X), [function(x) for x in X])
     assert_allclose(mapped(f, X, slope=True), np.cos(X))
+
+
+@both
+def test_a_scalar_rule_whose_function_is_right_only_at_the_ends_of_a_batch(mapped):
+    f, x = ruled(lambda x: x / np.max(np.abs(x)), lambda y, x: 0.0), np.linspace(-2, 2, N)
+    assert_allclose(mapped(f, x), np.sign(x))
 
 
 @both

@@ -175,13 +175,17 @@ class Path:
             given = {var: values[var][i] if var in varying else values[var] for var in inputs}
             return outputs_of(step, run_step(step, given))
 
+        def agrees(found: Parts, i: int) -> bool:
+            return all(map(same_result, [y[i] for y in found], member(i)))
+
         inputs, ndim = step.inputs(), max(len(var.shape) for var in step.outputs)
         if step not in self._takes_only_members and all(len(v.shape) <= ndim for v in stacks):
             try:
                 given = {var: own_copy(_aligned(var, values, varying, ndim)) for var in inputs}
                 found = _output_stacks(step, run_step(step, given), n, ndim)
-                # The caller checks the first member. A running sum, say, differs in the last.
-                if all(map(same_result, [y[-1] for y in found], member(n - 1))):
+                # The caller checks the first member. A running sum, say, differs in the last, and
+                # scaling by the largest element only between the two.
+                if agrees(found, n - 1) and agrees(found, 2 * n // 5):
                     return found
             except Exception:  # it takes only scalars; an error of its own will come up again
                 pass

@@ -30,9 +30,10 @@ _PRECISE: dict[str, Function] = {
     **{name: getattr(mpmath, name) for name in _SAME_IN_MPMATH.split()},
     **{"Add": lambda *xs: mpmath.fsum(xs), "Mul": lambda *xs: mpmath.fprod(xs)},
     **{"Pow": operator.pow, "Abs": abs, "Max": max, "Min": min, "Not": operator.not_},
-    **{"And": lambda *xs: all(xs), "Or": lambda *xs: any(xs), "ITE": lambda c, a, b: a if c else b},
+    **{"And": lambda *xs: all(xs), "Or": lambda *xs: any(xs)},
     **{"StrictLessThan": operator.lt, "LessThan": operator.le, "Equality": operator.eq},
     **{"StrictGreaterThan": operator.gt, "GreaterThan": operator.ge, "Unequality": operator.ne},
+    "ITE": lambda condition, a, b: a if condition else b,
     "Heaviside": lambda x, at_zero: at_zero if x == 0 else mpmath.mpf(x > 0),
 }
 
