@@ -27,11 +27,7 @@ from gradrules.dispatch.library import add_rule, default_library, rules_for
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.methods import way_to_rules
 from gradrules.dispatch.unwrapping import HasRules
-<<<<<<< HEAD
-from gradrules.errors import frame_package, name_of, outside_frame
-=======
 from gradrules.errors import ArgumentError, frame_package, name_of, outside_frame
->>>>>>> 1b05c85 (wip)
 
 
 class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
