@@ -1,5 +1,6 @@
 """What primitives and rules are given: contiguous, writable arrays of their own."""
 
+import dataclasses
 import tracemalloc
 
 import numpy as np
@@ -196,3 +197,62 @@ def test_pywavelets():
         return pywt.dwt(x, "haar"), lambda g: (pywt.idwt(*g, "haar"),)
 
     check_every_way(lambda x: haar(np.sin(x))[0].sum() + haar(x)[1] @ x[:2], np.arange(1.0, 5))
+
+
+@dataclasses.dataclass
+class Table:
+    weights: np.ndarray
+
+
+def test_columns_of_a_memmap_and_arrays_in_a_constant_object_are_contiguous(tmp_path):
+    stored = np.memmap(tmp_path / "table", float, "w+", shape=(3, 2))
+    stored[:] = A.T
+
+    @gr.grad
+    def weighted(x, column, table):
+        w = as_c_sees(column) + as_c_sees(table.weights)
+        return x @ w, lambda g: (g * w, None, None)
+
+    check_every_way(
+        lambda x: weighted(x, stored[:, 0], Table(M[:, 1])) ** 2,
+        reference=lambda x: (x @ (A[0] + M[:, 1])) ** 2,
+    )
+
+
+@gr.grad
+def overwriting_solve(b):
+    return sl.lu_solve(LU, b, overwrite_b=True), lambda g: (sl.lu_solve(LU, g, trans=1),)
+
+
+@gr.grad
+def squaring(y):
+    y *= y
+    return np.sum(y), lambda g: (2 * g * np.sqrt(y),)
+
+
+@gr.grad
+def adding(a, y):
+    sl.blas.daxpy(X, y, a=a)
+    return np.sum(y), lambda g: (g * X.sum(), g * np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("call", "start"), [(overwriting_solve, 0), (squaring, 1), (lambda y: adding(0 * y[0], y), 2)]
+)
+def test_a_write_that_changes_nothing_at_a_natural_start_is_refused(call, start):
+    def f(x):
+        y = 1.0 * x
+        return np.sum(call(y)) + np.sum(y)
+
+    with pytest.raises(gr.GradRulesError, match="wrote to"):
+        gr.gradient(f)(np.full(3, float(start)))
+
+
+def test_the_advice_names_the_parameter_that_holds_the_array():
+    @gr.grad
+    def step(state):
+        state["u"] += 1
+        return 0.0, lambda g: (None,)
+
+    with pytest.raises(ArgumentError, match='mutates="state"'):
+        gr.gradient(lambda x: step({"u": x}))(X)

@@ -242,3 +242,19 @@ def test_a_pushforward_must_give_each_tangent():
 
     with pytest.raises(gr.TangentError, match="the value, the final y"):
         gr.jvp(lambda x: double(2 * x), (X,), (X,))
+
+
+def test_a_view_of_a_mutated_array_is_not_returned_as_a_copy():
+    @gr.grad(mutates="y")
+    def doubled(y, part):
+        y *= 2
+        return y[part], lambda g, gy: (2 * gy, None)
+
+    def f(x, part):
+        y = np.sin(x)
+        doubled(y, part)[0] = 0
+        return np.sum(y)
+
+    assert_close(gr.gradient(lambda x: f(x, slice(None)))(X), 2 * np.cos(X) * [0, 1, 1])
+    with pytest.raises(ArgumentError, match="returns a view of an array that it mutates"):
+        gr.gradient(lambda x: f(x, slice(2)))(X)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from c_routines import library
 
 import gradrules as gr
@@ -195,3 +196,14 @@ def test_check_gradient_of_a_model_that_mutates_its_argument():
     f = axpy()
     check_gradient(lambda y: f(2.0, X, y) or y @ y, y := Y.copy())
     assert np.array_equal(y, Y)
+
+
+def test_a_write_to_a_sparse_matrix_is_a_fault():
+    @gr.grad
+    def product(matrix, x):
+        before, value = matrix.copy(), matrix @ x
+        matrix.data[0] = 7.0
+        return value, lambda g: (np.outer(g, x), before.T @ g)
+
+    with pytest.raises(AssertionError, match="wrote to the entries of a sparse"):
+        check_rule(product, sp.csr_array(np.eye(2)), np.ones(2))

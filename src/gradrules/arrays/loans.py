@@ -15,13 +15,19 @@ from typing import Any, Literal
 import numpy as np
 
 from gradrules.arrays.views import ArrayBox
-from gradrules.core.containers import COMMON_LEAVES, LEAF, Structure, flatten_data, holds_live
+from gradrules.core.containers import (
+    COMMON_LEAVES,
+    LEAF,
+    Structure,
+    flatten_data,
+    holds,
+    holds_live,
+)
 from gradrules.core.levels import Box, Trace, concrete, recording_trace
 from gradrules.core.operands import is_inexact, is_number
 from gradrules.core.operation import operation
 from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
-from gradrules.core.values import Function, Plain
-from gradrules.errors import ArgumentError, name_of
+from gradrules.core.values import Plain
 
 MemoryOrder = Literal["C", "F"]
 # Pullbacks keep what they were lent, so calls share the copy of a large array that is unchanged.
@@ -40,7 +46,16 @@ def order_of(array: object) -> MemoryOrder:
 
 
 def is_array(leaf: object) -> bool:
-    return type(leaf) is np.ndarray or issubclass(type(leaf), ArrayBox)
+    return type(leaf) is np.ndarray or issubclass(type(leaf), ArrayBox) or is_misread(leaf)
+
+
+def is_misread(leaf: Any) -> bool:
+    """Whether it is a plain array, of any class, whose elements compiled code would not find."""
+    return issubclass(type(leaf), np.ndarray) and not ((flags := leaf.flags).aligned and flags.forc)
+
+
+def holds_misread(value: object) -> bool:
+    return holds(value, is_misread)
 
 
 def private_copy(leaf: Any, order: MemoryOrder | None = None) -> Any:
@@ -49,7 +64,7 @@ def private_copy(leaf: Any, order: MemoryOrder | None = None) -> Any:
         return leaf.copy(order or "A")
     if issubclass(type(leaf), ArrayBox):
         return PRIVATE_COPY.bind(leaf, order=order or order_of(leaf))
-    return leaf
+    return leaf.copy(order or "A") if is_misread(leaf) else leaf
 
 
 def lend(leaf: Any, order: MemoryOrder | None = None) -> Any:
@@ -84,7 +99,9 @@ def able_to_hold(top: Trace | None, copy: object) -> object:
 
 def was_overwritten(copy: Any, original: Any) -> bool:
     if type(copy) is not np.ndarray:
-        return copy is not original and copy._version > 0
+        if copy is original or isinstance(copy, Box):
+            return copy is not original and copy._version > 0
+        copy, original = np.asarray(copy), np.asarray(original)
     if copy.nbytes <= SMALL_BYTES:
         return bool(copy.tobytes() != original.tobytes())
     return not identical(copy, original)
@@ -94,8 +111,8 @@ def data_in(value: object, opens_all: bool = False) -> tuple[list[Any], Structur
     """An argument's leaves. What holds no data keeps its identity: it may be a log or a solver."""
     if type(value) in COMMON_LEAVES:
         return [value], LEAF
-    leaves, structure = flatten_data(value, opens=holds_live)
-    if structure is not LEAF and not any(isinstance(leaf, Box) for leaf in leaves):
+    leaves, structure = flatten_data(value, opens=lambda x: holds_live(x) or holds_misread(x))
+    if structure is not LEAF and not any(isinstance(x, Box) or is_misread(x) for x in leaves):
         is_data = opens_all or isinstance(value, (list, tuple, dict))
         if not is_data or not any(map(is_number, leaves)):
             return [value], LEAF
@@ -134,31 +151,6 @@ class Loan:
     def writes(self) -> list[tuple[Any, Any]]:
         """The caller's arrays whose copies were written to, with those."""
         return [(leaf, copy) for leaf, source, copy in self.arrays if was_overwritten(copy, source)]
-
-
-def _is_untidy(value: object) -> bool:
-    """Whether compiled code would misread a plain array, or refuse it."""
-    return type(value) is np.ndarray and not ((flags := value.flags).behaved and flags.forc)
-
-
-def call_with_tidy_arrays(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A call with nothing to track. What it writes to a copy goes back to the caller's array."""
-    given = [*args, *kwargs.values()]
-    copies = {id(value): (value, value.copy("A")) for value in given if _is_untidy(value)}
-    if not copies:
-        return function(*args, **kwargs)
-    values = [copies[id(value)][1] if id(value) in copies else value for value in given]
-    result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-    for original, copy in copies.values():
-        if was_overwritten(copy, original):
-            others = [value for value in given if value is not original]
-            if not original.flags.writeable or overlaps(original, others):
-                raise ArgumentError(
-                    f"{name_of(function)} wrote to an array that is read-only, or that has gaps "
-                    "and shares its memory with another argument. Pass it a copy."
-                )
-            original[...] = copy
-    return next((original for original, copy in copies.values() if result is copy), result)
 
 
 def overlaps(array: object, others: Sequence[object]) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 import threading
 import weakref
@@ -81,6 +82,11 @@ def standing_for(writes: Writes, given: Sequence[object], originals: Sequence[ob
     return [(origins.get(id(leaf), leaf), contents) for leaf, contents in writes]
 
 
+def parameter_of(path: str) -> str:
+    """`state`, for `state.u[0]`."""
+    return re.split(r"[.\[]", path)[0]
+
+
 def note_write(array: Any, contents: object, culprit: str, name: str | None) -> None:
     """`culprit` has written `contents` to its copy of the caller's `array`, its argument `name`."""
     for leaves, writes in pending.intercepts[-1:]:
@@ -88,9 +94,10 @@ def note_write(array: Any, contents: object, culprit: str, name: str | None) -> 
             writes.append((array, contents))
             return
     what = f"{culprit}, called at {user_line()}, wrote to {f'`{name}`' if name else 'an argument'}"
+    setting = f'mutates="{parameter_of(name)}"' if name else "mutates= with that parameter's name"
     fix = (
         "A function must treat its arguments as read-only unless it declares otherwise: give its "
-        f'decorator mutates="{name or "name"}", or pass it a copy.'
+        f"decorator {setting}, or pass it a copy."
     )
     if not isinstance(array, Box):
         _note_plain(

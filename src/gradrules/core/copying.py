@@ -23,6 +23,7 @@ from gradrules.core.reachable import (
 from gradrules.core.transformed import HoldsUsersValues
 
 Variable = tuple[int, str]  # the id of its place, and its key there
+CACHED: type = type(functools.cache(len))  # a copy of one starts empty
 
 
 class Copier:
@@ -63,8 +64,9 @@ class Copier:
                     store(self._copies[id(place)], key, new)
         return result
 
-    def has_copied(self, value: object) -> bool:
-        return self._copies.get(id(value), value) is not value
+    def copy_of(self, value: object) -> Any:
+        """Of a value or a place. It is itself if it is shared."""
+        return self._copies.get(id(value), value)
 
     def _copy(self, value: object) -> Any:
         if self._only is not None and id(value) not in self._only:
@@ -86,6 +88,8 @@ class Copier:
             return bound
         if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
             return tuple.__new__(kind, map(self._copy, value))
+        if kind is CACHED:
+            return functools.lru_cache(**value.cache_parameters())(self._copy(value.__wrapped__))
         if kind is FunctionType:
             new: Any = self._function(value)
         elif kind in (list, dict, OrderedDict, defaultdict, deque):

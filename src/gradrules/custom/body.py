@@ -14,6 +14,7 @@ from gradrules.core.containers import LEAF, Structure
 from gradrules.core.levels import Trace, recording_trace, this_thread, top_trace
 from gradrules.core.linear_maps import Wanted
 from gradrules.core.operands import is_inexact
+from gradrules.core.stand_ins import StandIns
 from gradrules.core.tangents import Spec
 from gradrules.core.values import Function
 from gradrules.custom.both_modes import Marks, ReadyMade
@@ -25,7 +26,7 @@ from gradrules.custom.rule import Rule
 from gradrules.custom.shallow import ShallowWatch, watch_over
 from gradrules.custom.sparing import Sparing
 from gradrules.custom.watch import Watch
-from gradrules.errors import PACKAGE, Place, Site, describe, package_of, site_of
+from gradrules.errors import PACKAGE, Place, Site, describe, name_of, package_of, site_of
 from gradrules.traces.sweep import FLOAT
 
 _ARRAY, _DOUBLE = np.ndarray, np.float64
@@ -33,6 +34,8 @@ _ARRAY, _DOUBLE = np.ndarray, np.float64
 
 class ArgumentForm:
     """How the arguments of a rule's def are made of flat leaves."""
+
+    originals: Sequence[object] = ()  # the caller's own, until the def has been called for them
 
     def __init__(
         self, structures: list[Structure], keywords: list[str], mutated: Sequence[Source] = ()
@@ -143,7 +146,12 @@ class Body:
         form, function = self.form, self.rule.function
         values, keywords = form.arguments(leaves)
         if not form.mutated:
-            return function(*values, **keywords)
+            if not form.originals:
+                return function(*values, **keywords)
+            stand_ins, form.originals = StandIns(form.originals, (*values, *keywords.values())), ()
+            result = function(*values, **keywords)
+            stand_ins.pass_back(name_of(function))
+            return result
         copies = Copies(form.mutated, values, keywords)
         value, linear = value_and_map(function(*copies.args, **copies.kwargs), self.rule)
         return copies.pure_result(function, value), linear

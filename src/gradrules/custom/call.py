@@ -45,7 +45,12 @@ from gradrules.custom.maps import apply_sealed, scattered
 from gradrules.custom.mutation import Source
 from gradrules.custom.partials import Partials, ScalarBody, SeveralPartials
 from gradrules.custom.rule import Rule
-from gradrules.custom.side_effects import hidden_parts, tell_if_hidden, unseen_writes
+from gradrules.custom.side_effects import (
+    attempt_cleanly,
+    hidden_parts,
+    tell_if_hidden,
+    unseen_writes,
+)
 from gradrules.errors import NoRuleError, Place, Site, name_of
 from gradrules.signature import Binding
 
@@ -83,6 +88,7 @@ class Route:
         opens_all = self.rule.is_forward  # a pushforward is given zeros for each float
         parts = [data_in(value, opens_all) for value in (*args, *kwargs.values())]
         form = ArgumentForm([structure for _, structure in parts], list(kwargs), self.mutated)
+        form.originals = *args, *kwargs.values()
         return [leaf for leaves, _ in parts for leaf in leaves], form
 
 
@@ -187,7 +193,7 @@ class RuleCall:
             derivative.followed = None if result is FAILED else result[1]
         else:
             trial = functools.partial(self._run_with_trial, leaves)
-            result = FAILED if route.opaque else attempt(trial, code=code)
+            result = FAILED if route.opaque else attempt_cleanly(trial, code)
             if result is FAILED:
                 value, derivative.sealed = self._sealed_run(leaves)
             else:

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gradrules.arrays.loans import Loan, call_with_tidy_arrays, private_copy
+from gradrules.arrays.loans import Loan, private_copy
 from gradrules.arrays.overwritten import Writes, check_since, intercepted, pending, standing_for
+from gradrules.arrays.plain_calls import call_with_tidy_arrays
 from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.levels import (
     Box,

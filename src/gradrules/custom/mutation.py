@@ -16,6 +16,7 @@ from gradrules.arrays.views import write
 from gradrules.core.containers import flatten, flatten_data, holds_live, map_data, map_leaves
 from gradrules.core.levels import (
     Box,
+    concrete,
     decide,
     is_object_array,
     is_tracked,
@@ -136,7 +137,30 @@ class Copies:
                 "its arrays in place, or return the new item."
             )
         tokens = {id(leaf): _token(i) for i, leaf in enumerate(self.leaves) if is_array(leaf)}
-        return map_leaves(lambda leaf: tokens.get(id(leaf), leaf), value), *self._finals
+
+        def pure(part: object) -> object:
+            for leaf in self.leaves if is_array(part) else ():
+                if part is leaf or (is_array(leaf) and _is_view(part, leaf)):
+                    if _placement(part) == _placement(leaf):
+                        return tokens[id(leaf)]
+                    raise ArgumentError(
+                        f"{describe(function)} returns a view of an array that it mutates, which "
+                        "the caller would get as a copy. Return that whole array, or a copy."
+                    )
+            return part
+
+        return map_leaves(pure, value), *self._finals
+
+
+def _is_view(part: Any, array: Any) -> bool:
+    if isinstance(part, Box) and isinstance(array, Box):
+        return part._root is array._root  # type: ignore[attr-defined]
+    return overlaps(part, [array])
+
+
+def _placement(array: object) -> object:
+    plain = concrete(array)
+    return plain.ctypes.data, plain.shape, plain.strides, plain.dtype
 
 
 def call_on_copies(

@@ -7,24 +7,28 @@ is followed reads it as a constant. And a write to an argument may change nothin
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gradrules.arrays.loans import is_array, private_copy, was_overwritten
-from gradrules.core.containers import flatten_data, map_leaves
+from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.levels import Fence, concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
+from gradrules.core.reachable import Reachable
 from gradrules.core.telling import gathering, tell
 from gradrules.core.values import Array, Function
 from gradrules.custom.body import Body
+from gradrules.custom.foreign import FAILED, attempt
+from gradrules.custom.in_place import writes_in_place
 from gradrules.custom.maps import from_vector, real_size
 from gradrules.custom.partials import ScalarBody
 from gradrules.custom.watch import Watch
 from gradrules.errors import PACKAGE, package_of
 from gradrules.traces.tape import Tape
 
+T = TypeVar("T")
 _STEP = 1e-3  # long enough for a solver with a tolerance to move
 
 
@@ -39,6 +43,15 @@ def hidden_parts(body: Body, leaves: Sequence[Any], primitive: Function) -> froz
     return rule.hidden_parts
 
 
+def attempt_cleanly(action: Callable[[], T], code: Sequence[object]) -> T:
+    """`attempt`. If that fails, the call that is made instead finds the state as it was."""
+    roots = [each for each in flatten(code)[0] if not is_number(each)]
+    watch = Watch(lambda: roots, ())
+    if (result := attempt(action, code=code)) is FAILED:
+        watch.rewind()
+    return result
+
+
 def tell_if_hidden(body: Body, leaves: Sequence[Any], primitive: Function) -> None:
     if "tangents" in hidden_parts(body, leaves, primitive):
         tell(
@@ -50,11 +63,14 @@ def tell_if_hidden(body: Body, leaves: Sequence[Any], primitive: Function) -> No
 
 def unseen_writes(body: Body, leaves: list[Any], value: object, primitive: Function) -> list[int]:
     """The positions of the arrays that a call wrote to, although it left them as they were."""
-    if not _may_work_in_place(body, leaves, value):
-        return []
     roots = body.rule.function, primitive, *[leaf for leaf in leaves if not is_number(leaf)]
+    if not _may_work_in_place(body, leaves, value):
+        is_neutral = any(np.all((x == 0) | (x == 1)) for x in filter(is_inexact, leaves))
+        if not is_neutral or not any(map(writes_in_place, Reachable(*roots).functions)):
+            return []
     watch, moved = Watch(lambda: roots, ()), _moved(body, leaves, _STEP)
     lent = list(map(private_copy, moved))
+    logs = [(each, len(each)) for each in Reachable(*roots).containers if type(each) is list]
     try:
         with Fence(body.rule.function, None), gathering(), np.errstate(all="ignore"):
             if isinstance(body, ScalarBody):
@@ -66,6 +82,8 @@ def unseen_writes(body: Body, leaves: list[Any], value: object, primitive: Funct
         return []
     finally:
         watch.rewind()
+        for log, length in logs:
+            del log[length:]
     return [i for i, copy in enumerate(lent) if was_overwritten(copy, moved[i])]
 
 

@@ -195,6 +195,15 @@ class Watch:
         parts = self._arrays, self._buffers, self._collections, self._contents
         return any(parts) or bool(Usage(self._reachable).assigned)
 
+    def assigned_by_others(self) -> list[str]:
+        """The variables that have other values now, and that the function does not assign."""
+        rebound = self._rebound()
+        usage = Usage(self._reachable) if rebound else None
+        return [setting.key for setting in rebound if usage and not usage.assigns(setting)]
+
+    def has_other_contents(self) -> bool:
+        return bool(self._overwritten()) or any(past.has_changed() for past in self._contents)
+
     def rewind(self) -> bool:
         """Make everything as it was, for good. Returns whether anything had changed."""
         rebound, overwritten = self._rebound(), self._overwritten()

@@ -32,7 +32,6 @@ from gradrules.custom.call import Route, RuleCall, Written
 from gradrules.custom.foreign import (
     FAILED,
     agrees_with_plain,
-    attempt,
     call_guarded,
     call_plain,
     call_untracked,
@@ -47,6 +46,7 @@ from gradrules.custom.mutation import (
     placed,
 )
 from gradrules.custom.rule import Rule
+from gradrules.custom.side_effects import attempt_cleanly
 from gradrules.dispatch.choosing import Chooser
 from gradrules.dispatch.unwrapping import underlying
 from gradrules.errors import (
@@ -189,6 +189,8 @@ class RuleSet(Chooser):
         if top.listener is not None:
             top.listener(self, function, args, kwargs, call)
         result = top.process_rule(call)
+        if form.originals:
+            form.originals = ()
         for fingerprint in top.fingerprints:
             fingerprint.ruled(result, args, kwargs, self.rules)
         if call.writes or route.may_write:
@@ -303,7 +305,7 @@ def _inlined(
         agrees = agrees_with_plain(result, functools.partial(call_plain, code), (args, kwargs))
         return result if agrees else FAILED
 
-    result = attempt(follow, code=(function, args, kwargs))
+    result = attempt_cleanly(follow, (function, args, kwargs))
     for leaf, contents in () if result is FAILED else loan.writes():
         note_write(leaf, contents, name_of(function), None)
     return result

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import wrapt
 
-from gradrules.arrays.loans import call_with_tidy_arrays, is_array, was_overwritten
+from gradrules.arrays.loans import is_array, was_overwritten
 from gradrules.arrays.overwritten import intercepted, note_write, standing_for
-from gradrules.core.containers import COMMON_LEAVES, flatten, open_container
+from gradrules.arrays.plain_calls import call_with_tidy_arrays
+from gradrules.core.containers import COMMON_LEAVES, PLAIN_LEAVES, flatten, open_container
 from gradrules.core.frameworks import bridge_among
 from gradrules.core.levels import concrete, holds_tracked, live_traces, recording_trace, top_trace
 from gradrules.core.operands import unbox_objects
@@ -151,7 +152,8 @@ class Primitive(Wrapper, HasRules):
                     return bridge.call(self, args, kwargs)
             if not live_traces:
                 for arg in (*args, *kwargs.values()) if kwargs else args:
-                    if type(arg) is np.ndarray and not (arg.flags.carray or is_numpy):
+                    is_tidy = arg.flags.carray if type(arg) is np.ndarray else type(arg) in plain
+                    if not (is_tidy or is_numpy):
                         return call_with_tidy_arrays(function, args, kwargs)
                 return function(*args, **kwargs) if kwargs else function(*args)
             if is_numpy:
@@ -163,7 +165,7 @@ class Primitive(Wrapper, HasRules):
 
         # A function that is a dataclass instance may hold a framework's values itself.
         fields = () if open_container(function) is None else (function,)
-        usual = set() if fields else COMMON_LEAVES
+        usual, plain = set() if fields else COMMON_LEAVES, PLAIN_LEAVES
         is_numpy, self._self_call = rules.op.is_numpy, call
 
     def _state(self, beyond: str | None) -> Any:

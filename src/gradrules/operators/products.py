@@ -54,6 +54,7 @@ class Recording:
             if not transposes:
                 tape.watch(self.inputs.values, self._sources)
             result = as_output(f(self.inputs.replaced(boxes)), f)
+            tape.input_ids = ()  # the boxes may die, and others get their ids
             for value in result.values:
                 self._targets.append(value._node if tape.owns(value) else None)
             self.outputs = result.opened(tape)

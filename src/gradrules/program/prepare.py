@@ -30,6 +30,7 @@ from gradrules.errors import ArgumentError, Notice, name_of, user_site
 from gradrules.program.allowance import MAX_KEPT, MAX_TRACES, Allowance
 from gradrules.program.calling import ForReplay, TracedCall, followers, plain_copy
 from gradrules.program.collector import collector_paused
+from gradrules.program.handlers import has_outcome
 from gradrules.program.ir import GuardMiss
 from gradrules.program.outside.gathering import NOTHING_NEW
 from gradrules.program.outside.replaying import Surroundings
@@ -185,7 +186,10 @@ class Prepared(Transformed, Generic[P, R]):
                 return call.result
             variant = self._compiled(call, inputs)
             self._keep(key, variant)
-        if variant.surroundings.acts:  # and has acted already
+        has_calls = self._passes is None and any(
+            step.sealed and step.op is not has_outcome for step in variant.program.steps
+        )
+        if variant.surroundings.acts or has_calls:  # which may have state, and have been made
             return call.result
         try:
             return variant.run(*inputs, *call.read_inputs)  # so that it rounds as later calls do

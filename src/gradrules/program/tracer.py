@@ -19,6 +19,7 @@ from gradrules.arrays.views import read_only, write_plain
 from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import Structure, flatten, flatten_data, map_leaves
 from gradrules.core.float_errors import Raising, raising
+from gradrules.core.forms import is_sparse
 from gradrules.core.levels import ENDED, Box, Recorder, concrete, decide
 from gradrules.core.operands import is_inexact, unbox_objects
 from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation
@@ -40,7 +41,7 @@ from gradrules.errors import (
 from gradrules.program import handlers
 from gradrules.program.ir import Block, Result, Step, Var, guard, identity, is_traceable
 from gradrules.program.pointer_calls import PointerCalls
-from gradrules.program.sealed import recorded_parts
+from gradrules.program.sealed import GivenObjects, Matrices, recorded_parts, writing_the_same
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
 MAX_STEPS = 2_000_000
@@ -73,7 +74,8 @@ class Tracer(Recorder):
         self.keeps_objects = False  # in the results of calls, for code that cannot take boxes there
         self._first_frame: FrameType | None = outside_frame()  # the search for a `try` ends here
         self._guards: dict[Var, Step] = {}
-        self._pointer_calls = PointerCalls()
+        self._pointer_calls, self._matrices = PointerCalls(), Matrices()
+        self.given_objects = GivenObjects()
         self.plain_error: Exception | None = None  # the last that plain values gave
         self.outside: Listener | None = None
         self._filters = warnings.filters  # `catch_warnings` puts a copy in their place
@@ -301,11 +303,12 @@ class Tracer(Recorder):
     ) -> Any:
         """Record any function. Users' code gets copies of its arrays, and NumPy's gets views."""
         everything, n = [*args, *kwargs.values()], len(args)
-        references = [_map_data(self._reference, value) for value in everything]
+        references = [_map_data(self._kept, value) for value in everything]
         step = Step(function, references[:n], dict(zip(kwargs, references[n:], strict=True)), ())
         step.sealed = step.keep = sealed
         step.line = user_line()
         if sealed:
+            self.given_objects.before(step)
             loan = Loan(args, kwargs, concrete, recorded_parts)
             args, kwargs = loan.args, loan.kwargs
         else:
@@ -318,18 +321,28 @@ class Tracer(Recorder):
             map_leaves(decide, tuple(everything))  # the function may catch it, and go another way
             raise
         if sealed:
+            self.given_objects.after(step)
             self._settle(step, loan)
         self._pointer_calls.mark(step, args, kwargs, result)
         step.keep |= self._may_be_caught()
         leaves, structure = flatten_data(result, lambda value: self._is_new(value, everything))
         return self._record_leaves(step, list(map(_own, leaves)), structure, checked=True)
 
+    def _kept(self, leaf: object) -> object:
+        return self._matrices.snapshot(leaf) if is_sparse(leaf) else self._reference(leaf)
+
     def _settle(self, step: Step, loan: Loan) -> None:
         """A replay lends arrays in the same layout, and may see the same ones overwritten."""
         orders = [order_of(source) for _, source, _ in loan.arrays]
         step.lent = list(zip(orders, loan.written(), strict=True))
         self.layout_matters |= any(source.ndim > 1 for _, source, _ in loan.arrays)
-        for leaf, contents in loan.writes():
+        writes = loan.writes()
+        if writes and not step.inputs():  # it fills a buffer with constants
+            step.op = writing_the_same(step.op, [copy for _, _, copy in loan.arrays])
+            for leaf, contents in writes:
+                leaf[...] = contents
+            return
+        for leaf, contents in writes:
             note_write(leaf, contents, name_of(step.op), None)
 
     def _is_new(self, value: object, arguments: Sequence[object]) -> bool:

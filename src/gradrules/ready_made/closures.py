@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.containers import Structure, flatten, holds_live, is_live
-from gradrules.core.copying import Copier, is_linear_operator
+from gradrules.core.copying import CACHED, Copier, is_linear_operator
 from gradrules.core.forms import SparseForm, form_of, is_sparse
 from gradrules.core.levels import Box, recording_trace
 from gradrules.core.locks import new_lock
@@ -29,6 +29,7 @@ from gradrules.core.values import Function
 from gradrules.errors import PACKAGE, ArgumentError, EscapeError, count, describe, name_of
 from gradrules.overdubbing.following import has_rules
 from gradrules.overdubbing.promotion import twin_or_self
+from gradrules.ready_made.leftovers import Leftovers
 
 _NAMESPACES = (FunctionType, type, ModuleType)
 
@@ -144,14 +145,17 @@ class Closure:
     ) -> None:
         self._gaps: dict[int, _Gap] = {}
         self._logs, self._lock = {id(log): log for log in logs}, new_lock()
+        leading = reachable.holders(boxed)
+        # A cache that leads to no box holds constants, which may be dear.
+        self._caches = {id(x) for x in reachable.objects if type(x) is CACHED} - leading.keys()
         copier = Copier(reachable, self._exchange(lambda leaf: self._take(leaf, values)))
-        template, leading = copier.copy(value), reachable.holders(boxed)
+        template = copier.copy(value)
         self._set: list[Reference] = []  # the variables that are set in place
         self._pinned: list[Setting] = []  # and those that are only if they have changed
         self.missed = ""
         usage = Usage(reachable)
         for holder, place, key, part in reachable.references:
-            if copier.has_copied(holder) or _is_leaf(holder):
+            if copier.copy_of(holder) is not holder or _is_leaf(holder):
                 continue
             if id(part) not in leading or issubclass(type(part), _NAMESPACES):
                 is_variable = place is not None and issubclass(type(holder), _NAMESPACES)
@@ -166,7 +170,7 @@ class Closure:
         self.size = len(values)
         self._template = template, [copier.copy(part) for *_, part in self._set]
         self._reachable = Reachable(self._template, known=logs, readers=reachable.readers)
-        self._original = [(value, reachable, leading, [part for *_, part in self._set])]
+        self._original = [(value, reachable, [part for *_, part in self._set])]
         self._set = [(None, place, key, None) for _, place, key, _ in self._set]
 
     def _take(self, leaf: object, values: list[Any]) -> object:
@@ -182,6 +186,8 @@ class Closure:
                 return change(value)
             if id(value) in self._logs:
                 return value if keeps_logs else type(value)()
+            if id(value) in self._caches:
+                return value
             if type(value) is FunctionType:  # rules are found by its identity
                 is_ours = str(value.__globals__.get("__name__")).partition(".")[0] == PACKAGE
                 is_copied = has_users_code(value) or (is_ours and value.__closure__ is not None)
@@ -202,17 +208,25 @@ class Closure:
         value, parts = copier.copy(self._template)
         return self._entered(copier, value, parts, values)
 
-    def for_solving(self, values: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-        """The first solve shares all that holds no box, so that the caller's logs get filled."""
+    @contextlib.contextmanager
+    def for_solving(self, values: Sequence[Any], solver: str) -> Iterator[Any]:
+        """As `filled`, but the first solve fills the caller's logs and counters."""
         if not self._original:
-            return self.filled(values)
-        value, reachable, leading, parts = self._original.pop()
+            with self.filled(values) as value:
+                yield value
+            return
+        value, reachable, parts = self._original.pop()
 
         def fill(leaf: object) -> object:
-            return _filled(self._gaps[id(leaf)], values) if id(leaf) in self._gaps else leaf
+            gap = self._gaps.get(id(leaf))
+            return _copied(leaf) if gap is None else _filled(gap, values)
 
-        copier = Copier(reachable, self._exchange(fill), leading)
-        return self._entered(copier, copier.copy(value), list(map(copier.copy, parts)), values)
+        copier = Copier(reachable, self._exchange(fill))
+        copy, parts = copier.copy(value), list(map(copier.copy, parts))
+        leftovers = Leftovers(reachable, copier)
+        with self._entered(copier, copy, parts, values):
+            yield copy
+        leftovers.pass_back(f"the function given to {solver}")
 
     @contextlib.contextmanager
     def _entered(

@@ -170,7 +170,7 @@ class _ClosedSolve:
         self.function, self.equations, self.closure = function, equations, closure
 
     def solve(self, values: Sequence[Any]) -> object:
-        with self.closure.for_solving(values) as (args, kwargs, _, _):
+        with self.closure.for_solving(values, name_of(self.function)) as (args, kwargs, _, _):
             return call_plain(self.function, args, kwargs)
 
 

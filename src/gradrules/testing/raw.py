@@ -1,11 +1,11 @@
 """The faults of a rule that the library would hide: lost precision, and writes."""
 
-import re
 from typing import Any
 
 import numpy as np
 
 from gradrules.arrays.loans import private_copy
+from gradrules.arrays.overwritten import parameter_of
 from gradrules.core.containers import flatten
 from gradrules.core.operands import is_inexact
 from gradrules.core.snapshots import own_copy
@@ -15,11 +15,6 @@ from gradrules.testing.settings import Settings
 
 def _changed(now: object, before: Any) -> bool:
     return isinstance(now, np.ndarray) and now.tobytes() != before.tobytes()
-
-
-def parameter_of(path: str) -> str:
-    """`state`, for `state.u[0]`."""
-    return re.split(r"[.\[]", path)[0]
 
 
 def raw_fault(call: Reached, settings: Settings) -> str | None:

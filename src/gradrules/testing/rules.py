@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from gradrules.arrays.overwritten import parameter_of
 from gradrules.core.containers import flatten_data
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.values import Array, Plain
@@ -21,7 +22,7 @@ from gradrules.operators.products import Parts
 from gradrules.program.prepare import prepare
 from gradrules.testing.compare import Comparison
 from gradrules.testing.probe import Probe, Reached, floats, precision, unvector, vector
-from gradrules.testing.raw import parameter_of, raw_fault
+from gradrules.testing.raw import raw_fault
 from gradrules.testing.settings import Settings
 
 Subset = tuple[int, ...]

@@ -216,6 +216,7 @@ class Outside(Reader):
         unseen.hand_over(self, [], deep=True)
         self._fill_arrays(outputs)
         self._finish_draws()
+        self.obstruct(self.tracer.given_objects.conflict())
         return outputs
 
     def _finish_draws(self) -> None:

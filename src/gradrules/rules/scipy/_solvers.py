@@ -85,7 +85,7 @@ class SolverCall:
 @primitive
 def _run(call: SolverCall, how: Any, values: list[Any]) -> Any:
     try:
-        with call.closure.for_solving(values) as arguments:
+        with call.closure.for_solving(values, call.name) as arguments:
             return how(call, arguments)
     except EscapeError as error:
         error.args = (
