@@ -85,3 +85,8 @@ def test_a_debugger_keeps_its_tracing():
     kept = sys.gettrace()
     sys.settrace(None)
     assert kept is debugger
+
+
+def test_nothing_is_watched_outside_an_operator():
+    gr.trace(lambda p: np.sum(np.array([p[0], 1.0])), X)
+    assert sys.gettrace() is None

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from stress import REPEATED, chain
 
 import gradrules as gr
-from gradrules.dispatch import lookup as dispatch
+from gradrules.custom import body
 from gradrules.program import tracer
 from gradrules.program.prepare import MAX_TRACES
 from gradrules.traces.tape import Tape
@@ -138,7 +138,7 @@ TANGENTS = [
 
 
 @pytest.mark.parametrize("x", [X, 0.5, np.array(0.5)], ids=["array", "float", "0-d"])
-def test_a_rules_short_path_has_the_general_results_and_errors(x, monkeypatch):
+def test_plain_tangents_have_the_general_results_and_errors(x, monkeypatch):
     def run(f):
         value, pullback = gr.vjp(lambda x: f(x, 2.0), x)
         return value, pullback(value), pullback(value)
@@ -147,7 +147,7 @@ def test_a_rules_short_path_has_the_general_results_and_errors(x, monkeypatch):
         for tangents in TANGENTS:
             f = gr.grad(lambda x, k, v=value, t=tangents: (v(x), lambda g: t(x, g)))
             with monkeypatch.context() as patch:
-                patch.setattr(dispatch, "call_simply", lambda *_: NotImplemented)
+                patch.setattr(body, "plain_tangents", lambda *_: None)
                 general = outcome(lambda f=f: run(f))
             short = outcome(lambda f=f: run(f))
             assert short == general, (VALUES.index(value), TANGENTS.index(tangents))

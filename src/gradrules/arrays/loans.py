@@ -99,8 +99,10 @@ def able_to_hold(top: Trace | None, copy: object) -> object:
 
 def was_overwritten(copy: Any, original: Any) -> bool:
     if type(copy) is not np.ndarray:
-        if copy is original or isinstance(copy, Box):
-            return copy is not original and copy._version > 0
+        if copy is original:
+            return False
+        if isinstance(copy, Box):
+            return getattr(copy, "_version", 0) > 0
         copy, original = np.asarray(copy), np.asarray(original)
     if copy.nbytes <= SMALL_BYTES:
         return bool(copy.tobytes() != original.tobytes())

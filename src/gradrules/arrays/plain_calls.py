@@ -68,7 +68,7 @@ def _same_view(view: Plain, copy: Plain, original: Plain) -> Plain:
         return view
     step = copy.itemsize
     addresses = np.empty_like(copy, np.intp, subok=False)
-    grids = np.indices(copy.shape, sparse=True)
+    grids: Sequence[Plain] = np.indices(copy.shape, sparse=True)
     addresses[...] = sum(grid * n for grid, n in zip(grids, original.strides, strict=True))
     start = (view.ctypes.data - copy.ctypes.data) // step
     strides = [n // step * addresses.itemsize for n in view.strides]
@@ -77,6 +77,7 @@ def _same_view(view: Plain, copy: Plain, original: Plain) -> Plain:
     if any(np.any(each != each.flat[0]) for each in differences if each.size):
         return view
     first = np.unravel_index(start, copy.shape, "F" if copy.flags.fnc else "C")
-    corner = original[(*[slice(i, None) for i in first], ...)]
+    from_first: Any = (*[slice(i, None) for i in first], ...)
+    corner = original[from_first]
     strides = [each.flat[0] if each.size else step for each in differences]
     return as_strided(corner, view.shape, strides)

@@ -10,6 +10,7 @@ import dis
 import functools
 import re
 import sys
+import threading
 from types import CodeType, FrameType
 from typing import Any
 
@@ -29,14 +30,21 @@ def watch_handlers() -> None:
     """Watch the frames with a handler, inside the operator. A debugger keeps its own tracing."""
     if sys.gettrace() not in (None, _ignore):
         return
+    catching = []
     for frame in stack():
         module, code = frame.f_globals.get("__name__"), frame.f_code
         if str(module).startswith(_OPERATORS):
-            return
+            break
         if frame.f_trace is None and frame_package(frame) not in _LIBRARIES and _catches(code):
             if not is_standard(module, code.co_filename):
-                frame.f_trace, frame.f_trace_lines = _watch, False
-                sys.settrace(_ignore)
+                catching.append(frame)
+    else:
+        # With no operator above them, these frames may last as long as the program.
+        if threading.current_thread() is threading.main_thread():
+            return
+    for frame in catching:
+        frame.f_trace, frame.f_trace_lines = _watch, False
+        sys.settrace(_ignore)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -62,7 +62,7 @@ class StandIns:
     def __init__(self, originals: Iterable[object], rebuilt: Iterable[object]) -> None:
         self._pairs: dict[int, tuple[Any, Any, Parts | None]] = {}
         self._matrices: list[tuple[Any, Any]] = []  # sparse ones, each with its earlier self
-        waiting = list(zip(originals, rebuilt, strict=True))
+        waiting: list[tuple[Any, Any]] = list(zip(originals, rebuilt, strict=True))
         while waiting:
             original, copy = waiting.pop()
             if copy is not original and id(copy) not in self._pairs:

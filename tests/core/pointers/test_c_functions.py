@@ -131,7 +131,8 @@ def test_a_replay_keeps_a_cffi_library_open(tmp_path):
 def test_a_c_function_runs_without_the_gil():
     meet = gr.primitive(c_function("meet"))
     fast = gr.prepare(lambda wanted: meet(wanted), engine="native")
-    fast(0.0)  # two calls, for the trace and for its replay
+    for _ in range(2):  # the trace, and a replay
+        fast(0.0)
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(fast, [4.0, 4.0])) == [1, 1]
 
