@@ -83,7 +83,7 @@ def test_few_calls_give_what_a_loop_does(mapped, name):
     f, x = VECTORISABLE[name]
     call, calls = counted(f)
     assert_allclose(mapped(call, x), [f(row) for row in x], rtol=1e-12)
-    assert len(calls) <= 4
+    assert len(calls) <= 6  # for each of two branches: a run, a trace and a check
     assert_allclose(mapped(call, x, slope=True), [gr.gradient(f)(row) for row in x], rtol=1e-12)
     assert len(calls) <= 14
 
@@ -99,7 +99,7 @@ def test_a_scalar_rule_sends_the_batch_to_code_that_cannot_be_followed(mapped):
     call, calls = counted(lambda x: np.sin(np.asarray(x, float)))
     f = ruled(call, lambda y, x: np.cos(np.asarray(x, float)))
     assert_allclose(mapped(lambda x: f(x) ** 2, X, slope=True), np.sin(2 * X))
-    assert len(calls) <= 10  # for value and slope each: a run, a trace, the batch, two checks
+    assert len(calls) <= 12  # for value and slope each: a run, a trace, the batch, three checks
 
 
 @both
@@ -303,3 +303,59 @@ def test_single_precision(mapped):
     found = mapped(lambda x: softplus(x * 2.0), X.astype("f"), slope=True)
     assert found.dtype == np.float32
     assert_allclose(found, 2 * scipy.special.expit(2 * X), rtol=1e-5)
+
+
+ONE_POSITIVE = np.where(np.arange(12) == 3, 0.5, -1.0)
+
+
+@pytest.mark.parametrize("f", [lambda x: (max(0, x), 3 * x), lambda x: (max(0, x),)])
+def test_members_that_return_an_int_where_others_return_a_float(f):
+    def in_jax(w):
+        return jax.vmap(jax_bridge.export(f))(w)[0]
+
+    assert_allclose(jax.grad(lambda w: in_jax(w).sum())(ONE_POSITIVE), ONE_POSITIVE > 0)
+    assert_allclose(jax.jvp(in_jax, (ONE_POSITIVE,), (np.ones(12),))[1], ONE_POSITIVE > 0)
+    w = torch.tensor(ONE_POSITIVE, requires_grad=True)
+    torch.vmap(torch_bridge.export(f))(w)[0].sum().backward()
+    assert_allclose(w.grad, ONE_POSITIVE > 0)
+
+
+def test_a_partial_that_branches_for_the_whole_array():
+    huber = gr.primitive(lambda x: np.where(np.abs(x) <= 1, x * x / 2, np.abs(x) - 0.5))
+    gr.scalar_rule(of=huber)(lambda y, x: x if np.all(np.abs(x) <= 1) else np.sign(x))
+    z = np.where(np.arange(20) == 3, 0.5, 2.0)
+    assert_allclose(jax.vmap(jax.grad(huber))(z), np.clip(z, -1, 1))
+
+
+def test_a_primitive_whose_dtype_comes_from_its_first_element():
+    inner = np.vectorize(lambda x: 0 if x < 0 else x * x)
+    ramp = gr.primitive(lambda x: inner(x))
+    gr.scalar_rule(of=ramp)(lambda y, x: 2 * np.maximum(x, 0))
+    assert_allclose(jax.vmap(ramp)(ONE_POSITIVE), np.maximum(ONE_POSITIVE, 0) ** 2)
+
+
+def test_each_member_draws_from_a_generator_of_its_own():
+    noisy = jax_bridge.export(lambda x: x * np.random.default_rng().normal())
+    assert len(set(jax.vmap(noisy)(np.array([0.0] + [1.0] * 19)).tolist())) == 20
+
+
+def test_a_first_member_of_zero_hides_no_unseen_factor(tmp_path):
+    path, grid = tmp_path / "factor", np.linspace(0, 1, 20)
+    f = jax.jit(jax.vmap(jax_bridge.export(lambda x: x * float(path.read_text()))))
+    for factor in (2, 3):
+        path.write_text(str(factor))
+        assert_allclose(f(grid), factor * grid)
+
+
+def test_a_running_total_keeps_no_traced_value():
+    class Counted:
+        def __init__(self):
+            self.total = 0.0
+
+        def __call__(self, x):
+            self.total += x
+            return x * x
+
+    f = Counted()
+    jax.vmap(jax_bridge.export(f))(np.ones(20))
+    assert type(f.total) is np.float64

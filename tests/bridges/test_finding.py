@@ -179,3 +179,42 @@ def test_no_framework_is_imported():
         "assert not {'jax', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_named_tuples_of_torch_are_containers():
+    first = gr.grad(lambda pair: (pair[0] * 1, lambda g: (type(pair)((7 * g, None)),)))
+    assert backward(lambda v: (v * gr.stop_gradient(torch.sort(v)).values).sum())([3.0]) == 3
+    assert backward(lambda v: first(v.max(0)))([3.0]) == 7
+
+
+class Opaque:
+    def __init__(self, w):
+        self.w = w
+
+    @gr.grad
+    def scaled(self, x):
+        return self.w * x, lambda g: (None, 7 * g)
+
+    @gr.nondifferentiable
+    def square(self):
+        return self.w * self.w
+
+
+@pytest.mark.parametrize("slope", [jax.grad, backward, gr.gradient])
+def test_stop_gradient_tells_of_an_object_that_it_cannot_open(slope):
+    with pytest.warns(gr.DerivativeWarning, match="test_finding.py.* Opaque apart"):
+        slope(lambda w: gr.stop_gradient({"inner": Opaque([Opaque(w)])})["inner"].w[0].w * w)(3.0)
+    assert slope(lambda w: gr.stop_gradient(Opaque(2.0)).w * w)(3.0) == 2
+
+
+@pytest.mark.parametrize("slope", [jax.grad, backward])
+def test_a_frameworks_value_in_an_attribute(slope):
+    assert slope(lambda w: w * Opaque(w).square())(3.0) == 9
+    with pytest.warns(gr.DerivativeWarning, match="test_finding.py.* its rule is not used"):
+        slope(lambda w: Opaque(w).scaled(1.0))(3.0)
+
+
+def test_a_body_that_is_written_in_the_framework_is_explained():
+    size = gr.nondifferentiable(lambda x: x.abs())
+    with pytest.raises(AttributeError, match="must compute with NumPy"):
+        backward(lambda v: v * size(v))(3.0)

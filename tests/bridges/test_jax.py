@@ -263,3 +263,19 @@ def test_a_compiled_pullback_serves_again_and_out_of_order():
 
 def test_an_unused_result_may_have_an_infinite_slope():
     assert jax.grad(lambda x: export(lambda x: (np.sqrt(x), 2 * x))(x)[1])(0.0) == 2
+
+
+def test_an_int_at_a_made_up_argument_hides_no_derivative():
+    hinge = export(lambda x, edge: max(0, x - edge))
+    assert jax.jit(jax.grad(lambda x: x + hinge(x, 1)))(1.5) == 2
+    with pytest.raises(Exception, match=r"write 0\.0 for 0"):
+        jax.jit(jax.grad(lambda x: x + hinge(x, 1000)))(1500.0).block_until_ready()
+
+
+def test_a_loops_variable_that_changes_before_the_run_is_told():
+    def total(x):
+        return sum(export(lambda x: k * x * x)(x) for k in (1.0, 2.0))  # noqa: B023
+
+    assert jax.grad(total)(1.0) == 6
+    with pytest.warns(gr.DerivativeWarning, match="test_jax.py.* k was assigned again"):
+        jax.jit(jax.grad(total))(1.0).block_until_ready()

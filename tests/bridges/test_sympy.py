@@ -210,3 +210,20 @@ def test_a_tracked_field_is_an_error():
 
 def test_factorial_below_zero():
     assert imported(sp.factorial(x), x)(-0.5) == pytest.approx(np.sqrt(np.pi))
+
+
+@pytest.mark.parametrize(
+    ("expr", "order", "at", "expected"),
+    [
+        (1e-20 * x / (sp.exp(x) - 1), 1, 1e-9, -0.5e-20),
+        ((1 - sp.cos(0.3 * x)) / x**2, 2, 1e-7, -(0.3**4) / 12),
+        (sp.sin(0.3 * x) / (0.3 * x), 1, 1e-14, -0.03e-14),
+        (sp.asinh(sp.exp(x)), 1, 400.0, 1),
+        (sp.sqrt(1 + x**2), 1, 1e200, 1),
+    ],
+)
+def test_small_factors_float_coefficients_and_overflows_that_end_finite(expr, order, at, expected):
+    f = imported(expr, x)
+    for _ in range(order):
+        f = gr.gradient(f)
+    assert f(at) == pytest.approx(expected, rel=1e-6, abs=0)

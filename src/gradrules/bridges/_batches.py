@@ -93,6 +93,26 @@ class _Results:
         self.pieces.append((i, outputs))
         return outputs
 
+    def confirm(self, found: Replayed | None, members: Plain, first: Parts) -> bool:
+        """Whether a replay agrees with real runs, of which that of the first member is given.
+
+        This finds state that cannot be seen, and code that tells boxes from arrays. It takes a
+        second member, since a first one of zero would hide any factor.
+        """
+        if found is None:
+            return False
+        hits, outputs = found
+        flat = self._flat
+        if type(flat) is RecordedCall:  # tickets differ
+            flat, outputs = flat.base, outputs[:-1]
+        if not all(map(same_result, [y[0] for y in outputs], first)):
+            return False
+        if len(hits) == 1:
+            return True
+        other = _unlike_the_first(outputs, len(hits))
+        second = map(np.array, flat(*self.member(members[hits[other]])))
+        return all(map(same_result, [y[other] for y in outputs], second))
+
     def joined(self, size: int) -> Parts:
         forms = {tuple(y.shape[np.ndim(at) :] for y in ys) for at, ys in self.pieces}
         if len(forms) > 1:
@@ -108,6 +128,13 @@ class _Results:
             for whole, y in zip(joined, outputs, strict=True):
                 whole[at] = y
         return joined
+
+
+def _unlike_the_first(outputs: Parts, size: int) -> int:
+    for y in outputs:
+        if len(unlike := np.flatnonzero((y != y[0]).reshape(size, -1).any(1))):
+            return int(unlike[2 * len(unlike) // 5])
+    return size - 1
 
 
 class _Known(NamedTuple):
@@ -161,11 +188,13 @@ class _Batcher:
                 pending, is_ahead = members[members > i], False
                 known = _Known(State(flat.roots), ())
                 continue
-            if tries and not _agrees(flat, found, expected):
+            agrees = results.confirm(found, pending, expected)
+            if tries and not agrees:
                 if found:  # something unseen has changed, so no path holds
                     known = known._replace(paths=())
                 known, found = self._with_new_path(flat, results, pending, known)
-            if found and _agrees(flat, found, expected):
+                agrees = results.confirm(found, pending, expected)
+            if found and agrees:
                 hits, outputs = found
                 results.pieces.append((pending[hits[1:]], [y[1:] for y in outputs]))
                 pending, is_ahead = np.delete(pending, hits), True
@@ -176,15 +205,10 @@ class _Batcher:
     def _with_new_path(
         self, flat: ArrayFunction, results: _Results, members: Plain, known: _Known
     ) -> tuple[_Known, Replayed | None]:
-        path = Path.traced(flat, results.member(int(members[0])))
+        with known.state.keeping_tallies():
+            path = Path.traced(flat, results.member(int(members[0])))
         if known.state.put_back() or path is None:  # the trace must leave no boxes behind
             self._is_hopeless = not known.paths
             return known, None
         paths = path, *known.paths[: _MAX_ROUNDS - 1]
         return _Known(known.state.including(path.roots), paths), results.along(path, members)
-
-
-def _agrees(flat: ArrayFunction, found: Replayed | None, expected: Parts) -> bool:
-    """This finds state that cannot be seen, and code that tells boxes from arrays."""
-    compared = expected[:-1] if type(flat) is RecordedCall else expected  # tickets differ
-    return found is not None and all(map(same_result, [y[0] for y in found[1]], compared))

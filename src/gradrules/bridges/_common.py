@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -147,7 +148,8 @@ class ExportedCall(ArrayFunction):
         ]
         count = len(args) - len(self._keywords)
         kwargs = dict(zip(self._keywords, args[count:], strict=True))
-        with intercepted([copy for copy, _ in lent]) as writes:
+        self._repeats.check_variables()
+        with intercepted([copy for copy, _ in lent]) as writes, self._explaining():
             value = self.f(*args[:count], **kwargs)
         if writes or any(itertools.starmap(was_overwritten, lent)):
             raise ArgumentError(
@@ -155,7 +157,8 @@ class ExportedCall(ArrayFunction):
                 "framework's values it gets only a copy. Export a function that makes that array "
                 "itself, and returns it if you need it."
             )
-        result = as_output(value, self.f)
+        with self._explaining():
+            result = as_output(value, self.f)
         positions = [i for i, leaf in enumerate(result.leaves) if is_number(leaf)]
         others = replaced(result.leaves, positions, [None] * len(positions))
         self._result = others, positions, result.structure
@@ -163,9 +166,22 @@ class ExportedCall(ArrayFunction):
         (self._repeats.first if is_first else self._repeats.again)(values, outputs)
         return outputs
 
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (AttributeError, TypeError) as error:
+            error.add_note(
+                f"gradrules: {self.name} gets NumPy's arrays in place of the framework's, and must "
+                "compute with NumPy. For code that is written in the framework, use its own "
+                "stop_gradient or detach, or its own kind of rule."
+            )
+            raise
+
     def result(self, outputs: Sequence[Any]) -> Any:
         """What `f` last returned, with `outputs` for its numbers."""
         others, positions, structure = self._result
+        self._repeats.note_variables(self.f)
         return structure.build(replaced(others, positions, outputs))
 
 

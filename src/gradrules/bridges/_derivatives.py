@@ -89,16 +89,17 @@ class RecordedCall(ArrayFunction):
 class LinearisedCall(ArrayFunction):
     """The derivative of `base` at a point of `count` arrays, in those at the positions `moving`.
 
-    It takes the point, and then a tangent for each moving array; it gives a tangent for each float
-    output. If `pulls`, it takes the cotangents of the latter and gives those of the former.
+    It takes the point, and then a tangent for each moving array; it gives a tangent for each output
+    that is `chosen`. If `pulls`, it takes the latter's cotangents and gives the former's.
     """
 
     base: ArrayFunction
     count: int
     moving: Sequence[int]
     pulls: bool
+    # Positions among all outputs, since one member of a batch may give an int where others do not.
+    chosen: Sequence[int]
     recorded: RecordedCall | None = None  # if there is one, the point ends with its ticket
-    chosen: Sequence[int] | None = None  # the float outputs that count, if not all do
     size: int | None = None  # the length of a first axis, along which it maps many vectors
 
     def __post_init__(self) -> None:
@@ -107,9 +108,7 @@ class LinearisedCall(ArrayFunction):
 
     def transposed(self, given: Sequence[int]) -> LinearisedCall:
         """The transpose. That of a pushforward takes cotangents for only the `given` results."""
-        chosen = self.chosen
-        if not self.pulls:
-            chosen = given if chosen is None else [chosen[i] for i in given]
+        chosen = self.chosen if self.pulls else [self.chosen[i] for i in given]
         return dataclasses.replace(self, pulls=not self.pulls, chosen=chosen)
 
     def __call__(self, *values: Any) -> list[Any]:
@@ -128,9 +127,8 @@ class LinearisedCall(ArrayFunction):
 
     def _pulled(self, recording: Recording, vectors: Parts) -> Parts:
         def pull(given: Parts, size: int | None) -> Parts:
-            outputs = recording.outputs
-            if self.chosen is not None:
-                given = replaced([None] * len(outputs.values), self.chosen, given)
+            outputs, seeds = recording.outputs, dict(zip(self.chosen, given, strict=True))
+            given = [seeds.get(i) for i in float_positions(recording.value)]
             if size is None:
                 given = outputs.read_tangent(outputs.like(given), "the cotangent")
             return _dense(recording.pull(given, size), recording.inputs.values, size)
@@ -142,8 +140,9 @@ class LinearisedCall(ArrayFunction):
             if size is None:
                 given = Leaves(*flatten(x)).read_tangent(given, "the tangent")
             value, parts = push(f, x, given, size)
-            found = _dense(parts, [as_array(y) for y in value if is_inexact(y)], size)
-            return found if self.chosen is None else [found[i] for i in self.chosen]
+            found = dict(zip(float_positions(value), parts, strict=True))
+            like = [as_array(value[i] if i in found else np.float32(value[i])) for i in self.chosen]
+            return _dense([found.get(i) for i in self.chosen], like, size)
 
         return self._in_chunks(forward, vectors, lambda: chunk_for(sum(map(np.size, x))))
 
@@ -157,6 +156,10 @@ class LinearisedCall(ArrayFunction):
             for start in range(0, self.size, step)
         ]
         return [np.concatenate(column) for column in zip(*pieces, strict=True)]
+
+
+def float_positions(outputs: Sequence[object]) -> list[int]:
+    return [i for i, y in enumerate(outputs) if is_inexact(y)]
 
 
 def _same(a: object, b: object) -> bool:

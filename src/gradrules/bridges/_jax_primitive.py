@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from gradrules.bridges._batches import on_batch
 from gradrules.bridges._common import ArrayFunction, ExportedCall, replaced
-from gradrules.bridges._derivatives import NO_TICKET, LinearisedCall, RecordedCall
+from gradrules.bridges._derivatives import NO_TICKET, LinearisedCall, RecordedCall, float_positions
 from gradrules.core.operands import dtype_of, is_inexact
 from gradrules.core.tangents import Spec
 from gradrules.core.telling import tell
@@ -76,6 +76,8 @@ class Typed:
 
     def __init__(self, flat: ArrayFunction, outputs: list[Spec] | None = None) -> None:
         self.flat, self.outputs = flat, outputs
+        # An int has no derivative, so only a run can show that a guess of that type was wrong.
+        self.must_run = False
 
     def __repr__(self) -> str:
         return self.flat.name
@@ -95,6 +97,7 @@ class Typed:
         if self.outputs is not None:
             return self.outputs
         errors = []
+        found: list[Spec] | None = None
         for point in _probes(inputs):
             try:
                 with np.errstate(all="ignore"), warnings.catch_warnings():
@@ -102,8 +105,18 @@ class Typed:
                     results = self.flat(*point)
             except Exception as error:
                 errors.append(error)
-            else:
-                return self.learn([Spec.of(result) for result in results])
+                continue
+            if found is None:
+                found, integers = [*map(Spec.of, results)], _python_integers(results)
+            elif len(results) == len(found):  # the 0 of `max(0, x)` is a float on another branch
+                for i in integers.intersection(float_positions(results)):
+                    found[i] = Spec(found[i].shape, dtype_of(results[i]))
+                    integers.remove(i)
+            if not integers:
+                break
+        if found is not None:
+            self.must_run = bool(integers)
+            return self.learn(found)
         errors[0].add_note(
             f"gradrules: JAX needs the shapes of the result of {self} before it has values, and "
             "every made-up argument failed. Let it return NaN outside its domain, and make "
@@ -123,11 +136,16 @@ class Typed:
         ):
             raise ArgumentError(
                 f"{self} returned {_inner(results, batch)}, but for other values {specs}. In "
-                "JAX, shapes and dtypes must not depend on traced values: make those static."
+                "JAX, shapes and dtypes must not depend on traced values: make those static, and "
+                "write 0.0 for 0."
             )
         for y, spec in pairs:
             check_integers(y, spec.dtype)
         return [y.astype(spec.dtype) for y, spec in pairs]
+
+
+def _python_integers(results: Sequence[object]) -> set[int]:
+    return {i for i, result in enumerate(results) if type(result) is int}
 
 
 def _probes(inputs: list[Spec]) -> Iterator[list[Any]]:
@@ -181,7 +199,7 @@ def _lower(context: Any, *operands: object, **params: Any) -> Any:
         list(operands),
         context.avals_in,
         context.avals_out,
-        has_side_effect=False,
+        has_side_effect=params["function"].must_run,
     )
     return results
 
@@ -194,7 +212,9 @@ def _jvp(operands: Any, tangents: Any, *, function: Typed, batch: Shape) -> Any:
     if type(flat) is ExportedCall and any(isinstance(tangents[i], jax.core.Tracer) for i in moving):
         recorded = RecordedCall(flat, moving, is_reused=True)
         specs = None if function.outputs is None else [*function.outputs, Spec.of(NO_TICKET)]
-        *outputs, last = _PRIMITIVE.bind(*operands, function=Typed(recorded, specs), batch=batch)
+        typed = Typed(recorded, specs)
+        typed.must_run = function.must_run
+        *outputs, last = _PRIMITIVE.bind(*operands, function=typed, batch=batch)
         ticket, recorded.is_reused = [last], isinstance(last, jax.core.Tracer)
     else:
         outputs = _PRIMITIVE.bind(*operands, function=function, batch=batch)
@@ -203,7 +223,7 @@ def _jvp(operands: Any, tangents: Any, *, function: Typed, batch: Shape) -> Any:
     if not floats:
         return outputs, zeros
     point = [*operands, *ticket]
-    linear = LinearisedCall(flat, len(point), moving, pulls=False, recorded=recorded)
+    linear = LinearisedCall(flat, len(point), moving, pulls=False, chosen=floats, recorded=recorded)
     typed = Typed(linear, _inner([outputs[i] for i in floats], batch))
     found = _PRIMITIVE.bind(*point, *[tangents[i] for i in moving], function=typed, batch=batch)
     return outputs, replaced(zeros, floats, found)
@@ -235,6 +255,8 @@ def _transpose(cotangents: Any, *operands: Any, function: Typed, batch: Shape) -
 def _without_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     """A tape is kept only where both the value and the ticket are needed."""
     count, function = len(equation.invars), equation.params["function"]
+    if function.must_run:
+        return [True] * count, equation
     if not any(used):
         return [False] * count, None
     if type(function.flat) is not RecordedCall or (used[-1] and any(used[:-1])):

@@ -183,9 +183,7 @@ class Path:
             try:
                 given = {var: own_copy(_aligned(var, values, varying, ndim)) for var in inputs}
                 found = _output_stacks(step, run_step(step, given), n, ndim)
-                # The caller checks the first member. A running sum, say, differs in the last, and
-                # scaling by the largest element only between the two.
-                if agrees(found, n - 1) and agrees(found, 2 * n // 5):
+                if all(agrees(found, i) for i in _telling_members([values[v] for v in stacks], n)):
                     return found
             except Exception:  # it takes only scalars; an error of its own will come up again
                 pass
@@ -193,6 +191,20 @@ class Path:
         if step.kwargs or len(step.outputs) > 1 or step.outputs[0].shape:
             return [np.array(column) for column in zip(*map(member, range(n)), strict=True)]
         return [_by_rows(step, values, varying, n)]
+
+
+def _telling_members(stacks: Parts, n: int) -> set[int]:
+    """Those in which code that only looks elementwise is most likely to differ from a single call.
+
+    The caller checks the first. A running sum differs in the last, scaling by the largest element
+    between the two, and a branch that is taken for the whole array at an argument's extremes.
+    """
+    members = {n - 1, 2 * n // 5}
+    for stack in stacks:
+        if stack.size:
+            extremes = np.argmin(stack.real), np.argmax(stack.real), np.argmin(np.abs(stack))
+            members.update(int(at) // (stack.size // n) for at in extremes)
+    return members - {0}
 
 
 def _without_final_checks(program: Program) -> Program:

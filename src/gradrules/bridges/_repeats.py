@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from gradrules.core.levels import concrete
+from gradrules.core.mentions import mentions
 from gradrules.core.operands import is_number
+from gradrules.core.reachable import load
 from gradrules.core.snapshots import identical
 from gradrules.core.telling import tell
 from gradrules.custom.foreign import close
@@ -20,6 +23,32 @@ class Repeats:
     def __init__(self, name: str) -> None:
         self._name, self._site = name, user_site()
         self._first: tuple[list[Any], list[Any]] | None = None
+        self._variables: list[tuple[Any, str, object]] = []
+
+    def note_variables(self, f: object) -> None:
+        """When the call returns. A loop around it may then give its variables other numbers."""
+        if type(f) is FunctionType:
+            names, cells = mentions(f.__code__), f.__closure__ or ()
+            places = dict.fromkeys(names.globals, f.__globals__)
+            places |= dict(zip(f.__code__.co_freevars, cells, strict=True))  # type: ignore[arg-type]
+            self._variables = [
+                (place, name, value)
+                for name, place in places.items()
+                if name not in names.assigned and is_number(value := load(place, name))
+            ]
+
+    def check_variables(self) -> None:
+        """Before a run. Only the next one is checked: it belongs to the same pass as the call."""
+        variables, self._variables = self._variables, []
+        for place, name, before in variables:
+            now = load(place, name)
+            if now is not before and not np.array_equal(concrete(now), concrete(before)):
+                tell(
+                    f"{name} was assigned again after the call of {self._name}, which reads it "
+                    "and is being run only now, or again",
+                    f"Pass {name} as an argument, or bind it as a default: `{name}={name}`.",
+                    self._site,
+                )
 
     def first(self, point: Sequence[object], outputs: Sequence[object]) -> None:
         self._first = _copies(point), _copies(outputs)

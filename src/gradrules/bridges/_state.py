@@ -5,12 +5,14 @@ A log that is only appended to is no state, and neither is a tally that is only 
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import io
 import random
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +29,7 @@ from gradrules.errors import PACKAGE, package_of
 from gradrules.program.outside.draws import global_generators, same_state, state_of
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_MAKERS = {"default_rng", "Generator", "RandomState", "Random", "SystemRandom"}
 
 
 class State:
@@ -58,7 +61,13 @@ class State:
             *global_generators().values(),
             *[x for x in objects if isinstance(x, _GENERATORS)],
         ]
-        self._is_hidden = any(map(_hides_state, objects))
+        self._is_hidden = any(map(_hides_state, objects)) or any(
+            map(_makes_generator, reachable.functions)
+        )
+        self._tallies = [
+            r[1:3] for r in reachable.references if r[1] is not None and r[2] in tallies
+        ]
+        self._tally_containers = [c for c in reachable.containers if id(c) in ignored]
 
     def including(self, functions: Sequence[object]) -> State:
         """The present state, of these too."""
@@ -79,12 +88,18 @@ class State:
         """Restore whatever can hold a box. Returns whether anything had changed."""
         if not self.has_changed():
             return False
-        for place, key, value in self._variables:
-            if load(place, key) is not value:
-                store(place, key, value)
-        for contents in self._contents:
-            contents.put_back()
+        _restore(self._variables, self._contents)
         return True
+
+    @contextlib.contextmanager
+    def keeping_tallies(self) -> Iterator[None]:
+        """Around a trace, which would add boxes to them."""
+        variables = [(place, key, load(place, key)) for place, key in self._tallies]
+        contents = list(map(Contents, self._tally_containers))
+        try:
+            yield
+        finally:
+            _restore(variables, contents)
 
     def draws(self) -> list[object]:
         """The states of the random generators, which others may use between two batches."""
@@ -92,6 +107,20 @@ class State:
 
     def has_drawn(self, before: list[object]) -> bool:
         return not all(map(same_state, before, self.draws()))
+
+
+def _restore(variables: Sequence[tuple[Any, str, object]], contents: Sequence[Contents]) -> None:
+    for place, key, value in variables:
+        if load(place, key) is not value:
+            store(place, key, value)
+    for each in contents:
+        each.put_back()
+
+
+def _makes_generator(f: FunctionType) -> bool:
+    """One that is made during a call may have no seed, and no one else sees its state."""
+    names = {name.lstrip(".") for name in mentions(f.__code__).loaded}
+    return has_users_code(f) and not names.isdisjoint(_MAKERS)
 
 
 def _is_code_or_ours(value: object) -> bool:

@@ -17,6 +17,8 @@ from gradrules.core.tangents import Thunk, conjugate, unbroadcast
 from gradrules.decorators import primitive, scalar_rule
 from gradrules.errors import ArgumentError, SignatureError, count, name_of
 
+_BITS = 1100  # enough for the exact product of twenty doubles
+
 
 def rule_from(expr: Any, *symbols: Any) -> Callable[..., Any]:
     """A rule for `rule=`, of a function that computes `expr` with one argument for each symbol.
@@ -83,7 +85,8 @@ def _checked(entry: Any, symbols: tuple[Any, ...]) -> Any:
             f"the expression also depends on {', '.join(missing)}. List every symbol after it, "
             "or substitute numbers for them."
         )
-    return entry
+    # SymPy rounds a product of Floats to their precision, and terms would then fail to cancel.
+    return entry.xreplace({x: sympy.Float(x, precision=_BITS) for x in entry.atoms(sympy.Float)})
 
 
 class _Expression:

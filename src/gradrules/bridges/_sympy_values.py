@@ -116,14 +116,18 @@ class Formula:
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, Any]:
         """The value, and a mask of the elements that may not be the function's."""
+        overflows: list[object] = []
         with np.errstate(all="ignore"):  # every branch is computed, also where it is not defined
-            values = self.parts(args)
+            with np.errstate(over="call", call=lambda kind, _: overflows.append(kind)):
+                values = self.parts(args)
             value, doubtful = values[self._result], np.False_
-            if not np.all(finite := np.isfinite(value)):
+            if overflows:  # which may end in a finite number, as x / sqrt(1 + x**2) does in 0
+                doubtful = self._has_infinite_part(values)
+            elif not np.all(finite := np.isfinite(value)):
                 doubtful = ~finite & self._has_infinite_part(values)
             if self._may_cancel:
                 error = self._rounding(values)
-                doubtful = doubtful | (error > np.maximum(1e-10 * np.abs(value), 1e-14))
+                doubtful = doubtful | (error > 1e-10 * np.abs(value))
             if self._is_derivative:
                 doubtful = doubtful | self._on_edge(values)
         return value, doubtful

@@ -124,13 +124,13 @@ def _remember(ctx: Any, inputs: Sequence[Any], outputs: Tensors) -> None:
 def _backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
     point, flat, needed = ctx.saved_tensors, ctx.node.flat, ctx.needs_input_grad[1:]
     moving = [i for i, is_needed in enumerate(needed) if is_needed]
-    chosen = [k for k, i in enumerate(ctx.floats) if cotangents[i] is not None]
+    chosen = [i for i in ctx.floats if cotangents[i] is not None]
     found: list[Any] = [None] * len(needed)
     if chosen:
         recorded = flat if type(flat) is RecordedCall else None
         base = flat if recorded is None else recorded.base
-        pull = LinearisedCall(base, len(point), moving, True, recorded, chosen)
-        seeds = [cotangents[ctx.floats[k]] for k in chosen]
+        pull = LinearisedCall(base, len(point), moving, True, chosen, recorded)
+        seeds = [cotangents[i] for i in chosen]
         for i, tangent in zip(moving, _apply(pull, ctx.node.batch, [*point, *seeds]), strict=True):
             tangent = tangent.sum_to_size(point[i].shape) if ctx.node.batch else tangent
             found[i] = tangent if tangent.is_cpu else tangent.to(point[i].device)
@@ -142,7 +142,7 @@ def _jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
     # No other operation of torch may run here: an outer jacfwd would not see it, and give zero.
     point = ctx.saved_tensors[: len(tangents)]
     moving = [i for i, t in enumerate(tangents) if t is not None and is_differentiable(point[i])]
-    push = LinearisedCall(ctx.node.flat, len(point), moving, pulls=False)
+    push = LinearisedCall(ctx.node.flat, len(point), moving, pulls=False, chosen=ctx.floats)
     found = _apply(push, ctx.node.batch, [*point, *[tangents[i] for i in moving]])
     return tuple(replaced([None] * ctx.count, ctx.floats, found))
 

@@ -91,8 +91,9 @@ def _floats(
 def _derivative(
     argnums: _t.Sequence[int], args: _t.Sequence[_t.Any], vectors: _t.Any, pulls: bool
 ) -> list[_t.Any]:
-    flat, _, *point = args
-    linear = _derivatives.LinearisedCall(flat, len(point), [i - 2 for i in argnums], pulls)
+    flat, outputs, *point = args
+    moving, floats = [i - 2 for i in argnums], _derivatives.float_positions(outputs)
+    linear = _derivatives.LinearisedCall(flat, len(point), moving, pulls, floats)
     return list(_opened(_apply(linear, [], *point, *vectors)))
 
 

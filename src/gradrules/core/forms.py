@@ -10,6 +10,7 @@ from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 Keys = tuple[Any, ...] | None  # None for a sequence
+_TORCH_TUPLES = "torch.return_types"  # named tuples that are written in C
 _HASH = "_attrs_cached_hash"
 _PYDANTICS = ("__pydantic_extra__", "__pydantic_private__")
 
@@ -83,7 +84,9 @@ class _Sequences(Form):
         return Opened(None, value)
 
     def build(self, kind: Any, keys: Keys, static: None, parts: list[Any]) -> object:
-        return parts if kind is list else tuple.__new__(kind, parts)
+        if kind is list:
+            return parts
+        return kind(parts) if kind.__module__ == _TORCH_TUPLES else tuple.__new__(kind, parts)
 
 
 class _Dicts(Form):
@@ -188,6 +191,8 @@ def _find_form(kind: type) -> Form | None:
     if kind in _declared:
         return _declared[kind]
     if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return SEQUENCES
+    if issubclass(kind, tuple) and kind.__module__ == _TORCH_TUPLES:
         return SEQUENCES
     if kind in (dict, OrderedDict, defaultdict):
         return DICTS

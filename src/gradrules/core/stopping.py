@@ -1,22 +1,59 @@
 """`stop_gradient`."""
 
+from types import ModuleType
 from typing import Any, TypeVar
 
-from gradrules.core.containers import flatten, holds_live
+from gradrules.core.containers import COMMON_LEAVES, flatten, holds, holds_live
 from gradrules.core.frameworks import bridge_among, bridge_of
 from gradrules.core.levels import Box, is_tracked
 from gradrules.core.operands import unbox_objects
+from gradrules.core.reachable import attributes_of
 from gradrules.core.snapshots import own_copy
+from gradrules.core.telling import tell
+from gradrules.errors import PACKAGE, package_of
 
 T = TypeVar("T")
 
 
 def stop_gradient(value: T, /) -> T:
     """`value` as a constant, at every level of nesting. It may be a container."""
+    if type(value) not in COMMON_LEAVES:
+        for leaf in flatten(value, _holds_derivatives)[0]:
+            if _hides_derivatives(leaf):
+                name = type(leaf).__name__
+                tell(
+                    f"stop_gradient cannot take a {name} apart, so what it holds keeps its "
+                    "derivatives",
+                    f"Stop the arrays themselves, or call gr.register_container for {name}.",
+                )
+    return stopped(value)
+
+
+def stopped(value: T, /) -> T:
+    """The same, for a caller that checks by itself what comes out of an object."""
     leaves, structure = flatten(value, _holds_derivatives)
     if not any(map(_must_stop, leaves)):
         return value
     return structure.build(map(_constant, leaves))  # type: ignore[no-any-return]
+
+
+def _hides_derivatives(leaf: object) -> bool:
+    """Whether an object that is no container has a value to stop among its attributes."""
+    waiting, seen = [leaf], {}
+
+    def visit(part: object) -> bool:
+        waiting.append(part)
+        return _must_stop(part)
+
+    while waiting:
+        kind = type(value := waiting.pop())
+        if id(value) in seen or kind in COMMON_LEAVES or package_of(kind) == PACKAGE:
+            continue
+        seen[id(value)] = value
+        if not (issubclass(kind, (type, ModuleType)) or _must_stop(value)):
+            if holds(attributes_of(value), visit):
+                return True
+    return False
 
 
 def _holds_derivatives(value: object) -> bool:

@@ -25,7 +25,7 @@ from gradrules.core.levels import (
 )
 from gradrules.core.operands import dtype_of, is_number, unbox_objects
 from gradrules.core.refusals import forget_since, next_serial
-from gradrules.core.stopping import stop_gradient
+from gradrules.core.stopping import stopped
 from gradrules.errors import GradRulesError, is_deliberate, is_ours, user_line, user_place
 
 T = TypeVar("T")
@@ -74,9 +74,9 @@ def call_sealed(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Any,
         top = top_trace(flatten(args)[0]) or recording_trace()
         return function(*args) if top is None else top.process_primitive(function, args, kwargs)
 
-    stopped = [stop_gradient(private_copy(arg)) if holds_tracked(arg) else arg for arg in args]
-    result, writes = call_guarded(call, stopped, {})
-    return result, standing_for(writes, stopped, args)
+    constants = [stopped(private_copy(arg)) if holds_tracked(arg) else arg for arg in args]
+    result, writes = call_guarded(call, constants, {})
+    return result, standing_for(writes, constants, args)
 
 
 def without_closed_boxes(result: object) -> Any:

@@ -21,7 +21,8 @@ from gradrules.core.frameworks import bridge_among
 from gradrules.core.levels import concrete, holds_tracked, live_traces, recording_trace, top_trace
 from gradrules.core.operands import unbox_objects
 from gradrules.core.operation import operation
-from gradrules.core.stopping import stop_gradient
+from gradrules.core.stopping import stopped
+from gradrules.core.telling import tell
 from gradrules.core.values import Function
 from gradrules.custom.foreign import call_untracked
 from gradrules.dispatch.library import add_rule, default_library, rules_for
@@ -154,8 +155,13 @@ class Primitive(Wrapper, HasRules):
                 for arg in (*args, *kwargs.values()) if kwargs else args:
                     is_tidy = arg.flags.carray if type(arg) is np.ndarray else type(arg) in plain
                     if not (is_tidy or is_numpy):
-                        return call_with_tidy_arrays(function, args, kwargs)
-                return function(*args, **kwargs) if kwargs else function(*args)
+                        result = call_with_tidy_arrays(function, args, kwargs)
+                        break
+                else:
+                    result = function(*args, **kwargs) if kwargs else function(*args)
+                if type(result) not in plain and bridge_among((result,)) is not None:
+                    _tell_of_bypass(function)
+                return result
             if is_numpy:
                 return function(*map(unbox_objects, args), **kwargs)
             return call_rules(args, kwargs)
@@ -189,6 +195,14 @@ class Primitive(Wrapper, HasRules):
             rules.add(rule)
         for rule in defaults:
             add_rule(default_library, rules.op, rule)
+
+
+def _tell_of_bypass(function: Function) -> None:
+    tell(
+        f"{name_of(function)} returned a value that another framework is following, but none was "
+        "among its arguments. So its rule is not used for what came from an object or a closure",
+        "Pass that value as an argument, or make the object a dataclass.",
+    )
 
 
 # A slot as __call__ calls what it holds. A method would reach for attributes through the proxy.
@@ -227,21 +241,23 @@ def check_no_writes(f: Function, args: Sequence[Any], kwargs: dict[str, Any]) ->
 class Nondifferentiable(Wrapper):
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if (bridge := bridge_among((*args, *kwargs.values()))) is not None:
-            return bridge.call(self, *stop_gradient((args, kwargs)))
+            return bridge.call(self, *stopped((args, kwargs)))
         if not live_traces:
-            return call_with_tidy_arrays(self._self_function, args, kwargs)
+            result = call_with_tidy_arrays(self._self_function, args, kwargs)
+            # A framework's values may have come in through an object or a closure.
+            return result if bridge_among((result,)) is None else stopped(result)
         tracked: list[object] = []
         copies: list[object] = []
 
-        def stopped(value: object) -> object:
+        def constant(value: object) -> object:
             if not holds_tracked(value):
-                return stop_gradient(value)
+                return stopped(value)
             leaves, structure = flatten(value)
             tracked.extend(leaves)
-            copies.extend(constants := list(map(stop_gradient, leaves)))
+            copies.extend(constants := list(map(stopped, leaves)))
             return structure.build(constants)
 
-        args, kwargs = tuple(map(stopped, args)), {k: stopped(v) for k, v in kwargs.items()}
+        args, kwargs = tuple(map(constant, args)), {k: constant(v) for k, v in kwargs.items()}
         pairs = [(x, copy) for x, copy in zip(tracked, copies, strict=True) if copy is not x]
         with intercepted([copy for _, copy in pairs]) as writes:
             top = top_trace(flatten((args, kwargs))[0]) or recording_trace()
