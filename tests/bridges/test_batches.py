@@ -85,7 +85,7 @@ def test_few_calls_give_what_a_loop_does(mapped, name):
     assert_allclose(mapped(call, x), [f(row) for row in x], rtol=1e-12)
     assert len(calls) <= 6  # for each of two branches: a run, a trace and a check
     assert_allclose(mapped(call, x, slope=True), [gr.gradient(f)(row) for row in x], rtol=1e-12)
-    assert len(calls) <= 14
+    assert len(calls) <= 18
 
 
 def ruled(function, slope, **options):

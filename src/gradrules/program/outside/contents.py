@@ -149,7 +149,7 @@ def members(value: Any) -> list[object]:
     """The objects in a bag or an object array, and those that are a dict's keys."""
     if type(value) is np.ndarray:
         value = value.flat if value.dtype.kind == "O" else ()
-    elif not isinstance(value, (set, frozenset, deque, dict)):
+    elif not isinstance(value, (set, frozenset, deque, dict)) or is_sparse(value):  # DOK is a dict
         value = ()
     return [each for each in value if not is_atom(each)]
 
