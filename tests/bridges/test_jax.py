@@ -268,8 +268,13 @@ def test_an_unused_result_may_have_an_infinite_slope():
 def test_an_int_at_a_made_up_argument_hides_no_derivative():
     hinge = export(lambda x, edge: max(0, x - edge))
     assert jax.jit(jax.grad(lambda x: x + hinge(x, 1)))(1.5) == 2
-    with pytest.raises(Exception, match=r"write 0\.0 for 0"):
-        jax.jit(jax.grad(lambda x: x + hinge(x, 1000)))(1500.0).block_until_ready()
+
+    def step(x, _=None):
+        return x + hinge(x, 1000), None
+
+    for f in (step, jax.jit(step), lambda x: jax.lax.scan(step, x, length=1)):
+        with pytest.raises(Exception, match=r"write 0\.0 for 0"):
+            jax.jit(jax.grad(f, has_aux=True))(1500.0)[0].block_until_ready()
 
 
 def test_a_loops_variable_that_changes_before_the_run_is_told():

@@ -5,6 +5,7 @@ Operands have the leading axes `batch`, each of which may have length 1 instead.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import warnings
 from collections.abc import Iterator, Sequence
@@ -182,9 +183,16 @@ def _evaluate(*operands: object, **params: Any) -> list[Any]:
     return [jnp.asarray(result) for result in _on_host(*operands, **params)]
 
 
-def _abstract(*operands: object, function: Typed, batch: Shape) -> list[Any]:
+def _abstract(*operands: object, function: Typed, batch: Shape) -> tuple[list[Any], Any]:
     specs = function.specs(_inner(operands, batch))
-    return [jax.core.ShapedArray(batch + spec.shape, spec.dtype) for spec in specs]
+    effects = _keeping_effects() if function.must_run else frozenset()
+    return [jax.core.ShapedArray(batch + spec.shape, spec.dtype) for spec in specs], effects
+
+
+@functools.cache
+def _keeping_effects() -> Any:
+    """Those of a debugging callback, which JAX keeps even where no result is used."""
+    return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
 
 
 def _lower(context: Any, *operands: object, **params: Any) -> Any:
@@ -298,7 +306,7 @@ def apply(flat: ArrayFunction, operands: Sequence[Any]) -> Any:
 _PRIMITIVE = Primitive("gradrules")
 _PRIMITIVE.multiple_results = True
 _PRIMITIVE.def_impl(_evaluate)
-_PRIMITIVE.def_abstract_eval(_abstract)
+_PRIMITIVE.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(_PRIMITIVE, _lower, cacheable=False)
 ad.primitive_jvps[_PRIMITIVE] = _jvp
 ad.primitive_transposes[_PRIMITIVE] = _transpose
