@@ -106,7 +106,7 @@ def test_a_scalar_rule_sends_the_batch_to_code_that_cannot_be_followed(mapped):
 @pytest.mark.parametrize(
     "function",
     [
-        math.sin,
+        lambda x: math.sin(x),  # a rule for math.sin itself would outlive the test
         lambda x: np.cumsum(x).reshape(np.shape(x)),
         lambda x: x - np.mean(x),
         lambda x: np.sum(x * np.ones(N)),
