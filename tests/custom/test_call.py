@@ -35,7 +35,7 @@ def test_every_level_differentiates_the_value_by_the_rule(run):
 
 
 def test_a_body_that_calls_its_primitive_has_every_order(run):
-    exp = gr.primitive(math.exp)
+    exp = gr.primitive(lambda x: math.exp(x))
 
     @gr.grad(of=exp)
     def rule(x):
