@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any, TypeVar
 
-from gradrules.core.containers import COMMON_LEAVES, flatten, holds, holds_live
+from gradrules.core.containers import COMMON_LEAVES, Structure, flatten, holds, holds_live
 from gradrules.core.frameworks import bridge_among, bridge_of
 from gradrules.core.levels import Box, is_tracked
 from gradrules.core.operands import unbox_objects
@@ -17,21 +17,23 @@ T = TypeVar("T")
 
 def stop_gradient(value: T, /) -> T:
     """`value` as a constant, at every level of nesting. It may be a container."""
-    if type(value) not in COMMON_LEAVES:
-        for leaf in flatten(value, _holds_derivatives)[0]:
-            if _hides_derivatives(leaf):
-                name = type(leaf).__name__
-                tell(
-                    f"stop_gradient cannot take a {name} apart, so what it holds keeps its "
-                    "derivatives",
-                    f"Stop the arrays themselves, or call gr.register_container for {name}.",
-                )
-    return stopped(value)
+    leaves, structure = flatten(value, _holds_derivatives)
+    for leaf in leaves:
+        if type(leaf) not in COMMON_LEAVES and _hides_derivatives(leaf):
+            name = type(leaf).__name__
+            tell(
+                f"stop_gradient cannot take a {name} apart, so what it holds keeps its derivatives",
+                f"Stop the arrays themselves, or call gr.register_container for {name}.",
+            )
+    return _rebuilt(value, leaves, structure)
 
 
 def stopped(value: T, /) -> T:
     """The same, for a caller that checks by itself what comes out of an object."""
-    leaves, structure = flatten(value, _holds_derivatives)
+    return _rebuilt(value, *flatten(value, _holds_derivatives))
+
+
+def _rebuilt(value: T, leaves: list[Any], structure: Structure) -> T:
     if not any(map(_must_stop, leaves)):
         return value
     return structure.build(map(_constant, leaves))  # type: ignore[no-any-return]
