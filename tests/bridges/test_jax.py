@@ -284,3 +284,10 @@ def test_a_loops_variable_that_changes_before_the_run_is_told():
     assert jax.grad(total)(1.0) == 6
     with pytest.warns(gr.DerivativeWarning, match="test_jax.py.* k was assigned again"):
         jax.jit(jax.grad(total))(1.0).block_until_ready()
+
+
+@pytest.mark.parametrize("zero", [np.int64(0), False])
+def test_no_kind_of_integer_at_the_made_up_arguments_hides_a_derivative(zero):
+    hinge = export(lambda x: max(zero, x - 1000))
+    with pytest.raises(Exception, match=r"write 0\.0 for 0"):
+        jax.jit(jax.grad(lambda x: x + hinge(x)))(1500.0).block_until_ready()

@@ -116,7 +116,8 @@ class Typed:
             if not integers:
                 break
         if found is not None:
-            self.must_run = bool(integers)
+            own = found[:-1] if type(self.flat) is RecordedCall else found  # without the ticket
+            self.must_run = any(spec.dtype.kind not in "fc" for spec in own)
             return self.learn(found)
         errors[0].add_note(
             f"gradrules: JAX needs the shapes of the result of {self} before it has values, and "
