@@ -13,11 +13,12 @@ from gradrules.arrays import views
 from gradrules.arrays.scratch import Scratch
 from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import flatten
-from gradrules.core.levels import concrete, decide, holds_tracked, top_trace
-from gradrules.core.operands import dtype_of, is_number, shape_of, unbox_objects
+from gradrules.core.levels import concrete, decide, holds_tracked, is_tracked, top_trace
+from gradrules.core.operands import dtype_of, is_inexact, is_number, shape_of, unbox_objects
 from gradrules.core.operation import is_internal, operation, traits_of
 from gradrules.core.snapshots import own_copy
 from gradrules.core.stopping import stop_gradient
+from gradrules.core.telling import tell
 from gradrules.custom.foreign import call_guarded
 from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.program.ir import (
@@ -91,6 +92,12 @@ def run_step(step: Step, values: dict[Var, Any]) -> Any:
     args = [substituted(arg, values) for arg in step.args]
     kwargs = {name: substituted(value, values) for name, value in step.kwargs.items()}
     if op is guard:
+        if is_tracked(args[0]) and is_inexact(args[0]):
+            tell(
+                f"this program holds only for the very value that {step.line or 'its function'} "
+                "took as a plain number, and has no derivative through that",
+                "Differentiate the function first and trace the result, or remove the conversion.",
+            )
         return guard(decide(args[0]), args[1])
     if op is identity:
         return args[0]
