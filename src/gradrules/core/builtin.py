@@ -40,6 +40,11 @@ def grad(*functions: Target, **traits: object) -> Callable[[F], F]:
     return functools.partial(_with_derivative, PullbackRule, functions, traits)
 
 
+def linearized(*functions: Target, **traits: object) -> Callable[[F], F]:
+    """Give functions a rule that returns the value and a `Derivative` of its own."""
+    return functools.partial(_with_derivative, BuiltinRule, functions, traits)
+
+
 def composite(*functions: Target, **traits: object) -> Callable[[F], F]:
     """Spell functions, classes or unbound methods in terms of others, or of their own core form."""
 

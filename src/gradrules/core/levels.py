@@ -102,7 +102,8 @@ class Trace:
 
     differentiates: ClassVar[bool] = True
     records: ClassVar[bool] = False  # it makes a program
-    verbatim: ClassVar[bool] = False  # it sees primitives and `stop_gradient` as they were called
+    verbatim = False  # it sees primitives and `stop_gradient` as they were called
+    is_differentiated = False  # its program will be, so its floats count as tracked
     lends: ClassVar[bool] = True  # it gives a primitive copies, and tells of writes to them
     mode: ClassVar[Mode] = "reverse"  # the rules that it prefers
     listener: Callable[..., None] | None = (
@@ -259,6 +260,12 @@ class Recorder(Trace):
     checks = False  # its program is replayed by `prepare`, which traces again if a check turns out
 
     is_unsteady = False  # `prepare` has traced several paths already, so checks should be loose
+    unrolls = ""  # why no loop or branch may be captured for now
+    has_stand_ins = False  # its values are examples, and not those of any one run
+
+    def forbid(self, mask: Any) -> None:
+        """With stand-ins: have each run check that no element of a mask is true."""
+        raise NotImplementedError
 
     def has_decided(self, box: Box) -> bool:
         """Whether a guard fixes a value."""
@@ -334,6 +341,8 @@ def is_tracked(value: Any) -> bool:
     while isinstance(value, Box):
         if value._trace.differentiates:
             return True
+        if value._trace.is_differentiated:
+            return np.asarray(value._value).dtype.kind in "fc"
         value = value._value
     return is_object_array(value) and any(is_tracked(item) for item in value.flat)
 
@@ -389,8 +398,8 @@ def is_differentiating() -> bool:
 
 
 def recording_trace() -> Recorder | None:
-    """The trace of the `prepare` that this thread is in, unless a fence has closed it."""
-    for trace in this_thread.traces:
+    """The innermost trace of this thread that makes a program, unless a fence has closed it."""
+    for trace in reversed(this_thread.traces):
         if isinstance(trace, Recorder) and trace.closed is None:
             return trace
     return None

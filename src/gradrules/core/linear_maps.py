@@ -237,7 +237,7 @@ class BuiltinRule:
         self, op: Operation, args: list[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, Derivative]:
         """The value at arguments of a lower level, and the derivative there."""
-        raise NotImplementedError
+        return self.rule(*args, **kwargs)  # type: ignore[no-any-return]
 
 
 class ElementwiseRule(BuiltinRule):

@@ -71,6 +71,16 @@ class Sparse(Backend):
 
     def _matrix(self, f: Unary, alike: Unary, x: object, by: Backend | None) -> tuple[Any, Any]:
         """`alike` is the same function, in a form whose dependence can be followed."""
+        recorder = recording_trace()
+        if recorder is None or recorder.unrolls or self.pattern is not None:
+            return self._coloured(f, alike, x, by)
+        recorder.unrolls = "Sparse finds its pattern along one path, unless it is given pattern="
+        try:
+            return self._coloured(f, alike, x, by)
+        finally:
+            recorder.unrolls = ""
+
+    def _coloured(self, f: Unary, alike: Unary, x: object, by: Backend | None) -> tuple[Any, Any]:
         inputs = Leaves.of(x)
         point = _ravelled(inputs.values)
 

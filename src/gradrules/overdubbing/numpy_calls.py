@@ -41,7 +41,7 @@ from gradrules.overdubbing.text import check_parsed, shown, texts
 
 DISPATCHER = type(np.sum)
 _NUMBERS = {int, float, np.float64}
-_WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
+WRITERS = {np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis}
 # Their Python code only prepares a call of private code in C, so their rule is used instead.
 _END_IN_C = {np.interp, np.convolve, np.correlate, np.einsum, np.pad}
 _KEEP_THE_CLASS = {
@@ -74,7 +74,7 @@ def _as_one_array(value: object) -> Any:
 def call_numpy(f: Function, /, *args: object, **kwargs: object) -> object:
     """NumPy's own dispatch would miss boxes in lists and options, and cannot fill a plain array."""
     if not twins and not kwargs and args and isinstance(args[0], Box):
-        if len(args) == 1 or (_NUMBERS.issuperset(map(type, args[1:])) and f not in _WRITERS):
+        if len(args) == 1 or (_NUMBERS.issuperset(map(type, args[1:])) and f not in WRITERS):
             if type(f) is np.ufunc or operation(f).composite is not None:
                 return f(*args)
     args, kwargs = twins_inside(args), twins_inside(kwargs)
@@ -251,7 +251,7 @@ def _with_arrays(f: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> ob
     is_method = type(f) is not np.ufunc and type(f) is not DISPATCHER
     first_out = f.nin if type(f) is np.ufunc else sys.maxsize if is_method else position_of_out(f)
     last_out = len(args) if type(f) is np.ufunc else first_out
-    writes_first = f.__name__ == "at" if is_method else f in _WRITERS
+    writes_first = f.__name__ == "at" if is_method else f in WRITERS
     args = tuple(
         writable(arg, incoming) if first_out <= i <= last_out or (writes_first and not i) else arg
         for i, arg in enumerate(args)

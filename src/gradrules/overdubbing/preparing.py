@@ -14,14 +14,16 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.containers import flatten, holds_live, map_leaves, open_container
-from gradrules.core.levels import Box, decide, holds_tracked
+from gradrules.core.levels import Box, concrete, decide, holds_tracked
 from gradrules.core.operation import find_operation
 from gradrules.core.ownership import has_users_code, is_users
+from gradrules.core.snapshots import snapshot
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
+from gradrules.dispatch.unwrapping import underlying
 from gradrules.dispatch.wrappers import Wrapper
-from gradrules.errors import PACKAGE, EscapeError, NoRuleError, name_of, outside_frame, package_of
+from gradrules.errors import PACKAGE, EscapeError, NoRuleError, name_of, outside_frame, package_of, user_line
 from gradrules.overdubbing import libraries, python_calls, reading
 from gradrules.overdubbing.following import followed, has_rules, meet
 from gradrules.overdubbing.leftovers import storing_in, storing_on
@@ -144,6 +146,9 @@ def _draw(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs:
 
 def _call_ruled(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any) -> Any:
     """A replay passes the same objects again. A container of data is taken apart, a log is not."""
+    if outside.ledger.wishes:
+        given = [snapshot(concrete(leaf)) for leaf in flatten(twins_inside((args, kwargs)))[0]]
+        outside.ledger.hear_of_call((user_line(), id(underlying(f))), given)
     for value in (f, *args, *kwargs.values()):
         leaves = flatten(value)[0] if open_container(value) else None
         if _opens_objects(value):

@@ -193,6 +193,8 @@ def _callback(value: Any) -> object:
 
 def _call(f: Any, /, *args: Any, **kwargs: Any) -> object:
     if not kwargs and _SCALARS.issuperset(map(type, args)):
+        if (f is min or f is max) and runtime.readers and args[1:]:
+            return runtime.extreme(f, args)
         return f(*args)
     given = list(args)
     position = 0 if f is iter and args[1:] else _CALLBACK_POSITIONS.get(id(f), len(args))

@@ -16,13 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.levels import Box
+from gradrules.core.levels import Box, concrete, decide
 from gradrules.core.ownership import is_users_module
 from gradrules.core.reachable import MISSING, instance_dict, load
 from gradrules.overdubbing.syntax import in_runtime, runtime
 from gradrules.program.outside import contents, unseen
 from gradrules.program.outside.reads import Place, Read, attribute, item, of_this_thread
 from gradrules.program.outside.tracing import Outside, current
+from gradrules.program.outside.writes import put
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 readers: list[Outside] = in_runtime([], "readers")  # of all threads
@@ -61,6 +62,49 @@ def variable(value: object, name: FunctionType) -> object:
         for outside, place in _variables(name):
             return outside.variable(place.key, place)
     return value
+
+
+def load_variable(holder: object, name: str, scope: dict[str, Any]) -> object:
+    """The same for a capture, which has the cell or the globals in hand."""
+    value, outside = load(holder, name), current()
+    if value is MISSING or outside is None or not is_users_module(scope.get("__name__")):
+        return value
+    return outside.variable(name, Place(load, holder, name))
+
+
+def _counter_place(kind: str, holder: object, key: object) -> tuple[Place | None, Read | None]:
+    if kind == "variable":
+        return Place(load, holder, key), None
+    found = _holder(holder)
+    return _place(holder, key, kind == "attribute"), found and found[1]
+
+
+def counter_at(kind: str, holder: object, key: object, counts: bool) -> object:
+    """The number at an outside place, if adding to it would be no read. Otherwise MISSING.
+
+    `counts` says that a fixed integer is added.
+    """
+    outside, (place, parent) = current(), _counter_place(kind, holder, key)
+    if outside is None or place is None or place.identity in outside.reads:
+        return MISSING
+    assignment, value = outside.assignments.get(place.identity), place.load()
+    if assignment is not None and assignment.is_done and not assignment.is_counter:
+        return MISSING
+    follows = outside.follows or (parent.follows if parent else id(holder) in outside.followed_cells)
+    is_number = contents.is_atom(value) or (isinstance(value, Box) and not value.shape)
+    return value if (counts and type(value) is int) or (is_number and not follows) else MISSING
+
+
+def count(kind: str, holder: object, key: object, added: Any) -> None:
+    """`+= added`, for a counter that a captured loop has counted in."""
+    outside, (place, parent) = current(), _counter_place(kind, holder, key)
+    assert outside is not None and place is not None
+    outside.updating(place, parent, counts=True)
+    assignment = outside.assignments[place.identity]
+    put(place, place.load() + int(decide(added) if assignment.is_followed else concrete(added)))
+    outside.storing(place, parent)
+    if parent is not None:
+        parent.is_opened = True
 
 
 @in_runtime
@@ -306,6 +350,8 @@ def compared(a: Any, b: Any) -> tuple[object, object]:
     """What to give to `is`. An argument's box stands for an array that may be outside too."""
     if (outside := current()) is None or (a is b and isinstance(a, Box)):
         return a, b
+    if a is not b and id(a) in outside.ledger.copies and id(b) in outside.ledger.copies:
+        outside.ledger.spoil(outside.ledger.copies[id(a)], "one of its results is compared by `is`")
     for mine, other in ((a, b), (b, a)):
         if (read := outside.known.get(id(other))) is None:
             continue

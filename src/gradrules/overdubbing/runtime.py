@@ -30,6 +30,7 @@ from gradrules.errors import (
 )
 from gradrules.overdubbing import frames, reading, subclasses
 from gradrules.overdubbing.calls import resolve
+from gradrules.overdubbing.capture import hooks  # noqa: F401 (it adds to the runtime)
 from gradrules.overdubbing.compiled import read_opaque
 from gradrules.overdubbing.contents import check_keeper, is_involved, opaque
 from gradrules.overdubbing.following import INERT, meet, meet_class, met

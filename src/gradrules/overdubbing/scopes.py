@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -36,10 +37,10 @@ def _mark(node: Any, own: set[str] | None) -> set[str]:
         heading = [child for child in ast.iter_child_nodes(node) if child not in body]
         if isinstance(node, ast.ClassDef):
             return _mark_all(heading, own) | _mark_all(body, None)
-        names = _local_names(node, body)
+        names = local_names(node)
         taken = _mark_all(body, names)
         vars(node)["shared"] = taken & names
-        outer = {n.id for s in body for n in _in_scope(s) if type(n) is ast.Name and is_outer(n)}
+        outer = {n.id for s in body for n in in_scope(s) if type(n) is ast.Name and is_outer(n)}
         return _mark_all(heading, own) | (taken - names) | outer
     if isinstance(node, _COMPREHENSIONS):
         first = node.generators[0].iter
@@ -61,9 +62,9 @@ def _mark_all(nodes: Iterable[ast.AST], own: set[str] | None) -> set[str]:
     return set[str]().union(*[_mark(node, own) for node in nodes])
 
 
-def _in_scope(root: ast.AST, targets: bool = True) -> Iterator[ast.AST]:
+def in_scope(root: ast.AST | list[Any], targets: bool = True) -> Iterator[ast.AST]:
     """The nodes that are not in the body of an inner function or class."""
-    waiting = [root]
+    waiting = list(root) if isinstance(root, list) else [root]
     while waiting:
         node: Any = waiting.pop()
         yield node
@@ -77,7 +78,7 @@ def _in_scope(root: ast.AST, targets: bool = True) -> Iterator[ast.AST]:
 
 def _bound(nodes: Iterable[ast.AST]) -> set[str]:
     names = set()
-    for node in [each for root in nodes for each in _in_scope(root, targets=False)]:
+    for node in [each for root in nodes for each in in_scope(root, targets=False)]:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             names.add(node.id)
         elif isinstance(node, ast.alias):
@@ -87,10 +88,43 @@ def _bound(nodes: Iterable[ast.AST]) -> set[str]:
     return names
 
 
+def free_names(roots: list[Any], skipping: object = None, only_reads: bool = False) -> set[str]:
+    """The variables that some nodes use, but for those of the functions and comprehensions inside."""
+    found: set[str] = set()
+    for node in roots:
+        inside = functools.partial(free_names, skipping=skipping, only_reads=only_reads)
+        if isinstance(node, list):
+            found |= inside(node)
+        elif isinstance(node, ast.Name):
+            found |= set() if only_reads and isinstance(node.ctx, ast.Store) else {node.id}
+        elif isinstance(node, _FUNCTIONS):
+            heading = [child for child in ast.iter_child_nodes(node) if child not in _body(node)]
+            found |= inside(heading) | (inside(_body(node)) - local_names(node))
+            found |= set() if only_reads or isinstance(node, ast.Lambda) else {node.name}
+        elif isinstance(node, _COMPREHENSIONS):
+            targets = _bound([clause.target for clause in node.generators])
+            found |= inside([node.generators[0].iter])
+            found |= inside(list(ast.iter_child_nodes(node))) - targets
+        elif node is not skipping and not isinstance(node, (ast.ClassDef, ast.arg)):
+            children = [c for c in ast.iter_child_nodes(node) if c is not getattr(node, "annotation", 0)]
+            found |= inside(children)
+            if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+                found.add(node.target.id)
+        elif isinstance(node, ast.ClassDef) and only_reads:
+            found |= {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+    return found
+
+
+def local_names(function: Any) -> set[str]:
+    if "local_names" not in vars(function):
+        function.local_names = _local_names(function, _body(function))
+    return function.local_names  # type: ignore[no-any-return]
+
+
 def _local_names(function: Any, body: list[ast.AST]) -> set[str]:
     given = function.args
     parameters = [*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg]
-    nodes = [node for statement in body for node in _in_scope(statement)]
+    nodes = [node for statement in body for node in in_scope(statement)]
     declared = [
         n for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for n in node.names
     ]

@@ -21,6 +21,7 @@ from typing import Any
 from gradrules.core.locks import new_lock
 from gradrules.core.mentions import nested_code
 from gradrules.overdubbing.scopes import mark_scopes
+from gradrules.overdubbing.sites import Definition, Site, mark_sites, sites
 from gradrules.overdubbing.syntax import MARKER, Rewriter, runtime
 
 _FLAGS = __future__.annotations.compiler_flag
@@ -60,12 +61,12 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any], idle: bool) -> Code
         for before in (imports, []):
             for place, candidate in enumerate(_namesakes([*before, *statements], code)):
                 if _matches(code, candidate):
-                    fresh = pickle.loads(pickle.dumps(statements))  # far quicker than a deepcopy
-                    mark_scopes(module := ast.Module(fresh, []))
-                    changed = ast.fix_missing_locations(Rewriter(idle).visit(module))
+                    mark_scopes(module := _copied(ast.Module(statements, [])))
+                    found = mark_sites(module)
+                    changed = ast.fix_missing_locations(Rewriter(idle).visit(_copied(module)))
                     new = _namesakes(changed.body, code)[place]
                     if new.co_freevars == code.co_freevars:
-                        return _with_runtime(new)
+                        return _with_runtime(new, found)
     except (SyntaxError, ValueError):
         return "its source file no longer compiles"
     except RecursionError:
@@ -73,6 +74,21 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any], idle: bool) -> Code
     if code.co_filename == "<string>":  # from exec, where Python 3.13 shows us the text of `-c`
         return "its source is not available"
     return "its source does not match the code that is loaded: the file may have been edited"
+
+
+def _copied(tree: ast.Module) -> ast.Module:
+    return pickle.loads(pickle.dumps(tree))  # type: ignore[no-any-return]  # quicker than deepcopy
+
+
+def definition_of(code: CodeType, module_globals: dict[str, Any]) -> Definition | str:
+    """The tree of a function as it was written, or the reason why there is none."""
+    if isinstance(new := rewritten(code, module_globals), str):
+        return new
+    for constant in new.co_consts:
+        site = sites.get(constant) if type(constant) is str else None
+        if site is not None and site.node is site.function:
+            return site.function  # type: ignore[no-any-return]
+    return "it is a generator"
 
 
 def _matches(loaded: CodeType, compiled: CodeType) -> bool:
@@ -142,14 +158,15 @@ def _namesakes(statements: list[ast.stmt], code: CodeType) -> list[CodeType]:
     return [c for c in nested_code(compiled) if (c.co_qualname, c.co_firstlineno) == place]
 
 
-def _with_runtime(code: CodeType) -> CodeType:
+def _with_runtime(code: CodeType, found: list[Site]) -> CodeType:
     constants = [
-        _with_runtime(c) if type(c) is CodeType else runtime if _is_marker(c) else c
+        _with_runtime(c, found) if type(c) is CodeType else runtime if _is_marker(c) else c
         for c in code.co_consts
     ]
     result = code.replace(co_consts=tuple(constants))
     for idle in (False, True):
         _remember(result, None, idle)
+    weakref.finalize(result, len, found)  # which keeps them for as long as the code may name them
     return result
 
 

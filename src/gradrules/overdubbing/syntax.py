@@ -38,6 +38,9 @@ _IMPLICIT_USES: dict[type, tuple[str, ...]] = {
     ast.Slice: ("lower", "upper", "step"),
     ast.ClassDef: ("bases",),
 }
+_BEGUN = (ast.If, ast.IfExp, ast.For)
+_NOT_BEGUN = (ast.While, ast.ListComp, ast.Call, ast.Compare)
+_RUNNING_OVER = ("range", "zip", "enumerate", "reversed")
 _NO_LINE = 10_000_000
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 # Calls by these names lead to no operator. If one is shadowed and does, what escapes is refused.
@@ -136,6 +139,66 @@ def _loaded(node: ast.Name) -> ast.expr:
     name = ast.copy_location(ast.Name(node.id, ast.Load()), node)
     call = _call("variable", node, name, _naming(node.id))
     return ast.copy_location(ast.IfExp(_runtime("readers", node), call, name), node)
+
+
+def _if_prepared(where: ast.AST, value: ast.expr, otherwise: object) -> ast.expr:
+    choice = ast.IfExp(_runtime("readers", where), value, ast.Constant(otherwise))
+    return ast.copy_location(choice, where)
+
+
+def _hook(name: str, node: Any, value: ast.expr, *more: ast.expr) -> ast.expr:
+    names = _if_prepared(value, _naming(*node.site_names), None)
+    return _call(name, value, value, ast.Constant(node.site_key), names, *more)
+
+
+def _after_capture(node: Any) -> list[ast.stmt]:
+    returning = ast.If(_call("has_returned", node), [ast.Return(_call("outcome", node))], [])
+    return [returning if node.may_return else ast.Pass()]
+
+
+def _with_hook(node: Any) -> None:
+    """Hand the first value of a loop or a branch to `capture`, which may do all the rest."""
+    if isinstance(node, (ast.FunctionDef, ast.Lambda)):  # so that its code leads to its source
+        key = _if_prepared(node, ast.Constant(node.site_key), True)
+        if isinstance(node, ast.Lambda):
+            node.body = ast.copy_location(ast.BoolOp(ast.And(), [key, node.body]), node.body)
+        else:
+            node.body.insert(int(ast.get_docstring(node, clean=False) is not None), ast.Expr(key))
+    elif isinstance(node, ast.BoolOp):
+        operands = enumerate(node.values[:-1])
+        node.values[:-1] = [_hook("operand", node, value, ast.Constant(i)) for i, value in operands]
+    elif type(node) in _BEGUN:
+        was_captured = _if_prepared(node, _call("was_captured", node), False)
+        if isinstance(node, ast.For):
+            node.iter = _hook("looping", node, _deferred(node.iter))
+        else:
+            node.test = _hook("branching", node, node.test)
+        if isinstance(node, ast.IfExp):
+            node.orelse = ast.IfExp(was_captured, _call("outcome", node), node.orelse)
+        else:
+            node.orelse = [ast.If(was_captured, _after_capture(node), node.orelse)]
+        for new in ast.walk(ast.Module([node.orelse] if isinstance(node, ast.IfExp) else node.orelse[:1], [])):
+            if isinstance(new, (ast.If, ast.IfExp, ast.Return, ast.Pass)) and not hasattr(new, "lineno"):
+                ast.copy_location(new, node)
+
+
+def _deferred(node: ast.expr) -> ast.expr:
+    """A rewritten `zip(...)` or the like, which will be called only if the loop is not captured."""
+    match node:
+        case ast.Call(ast.Call(ast.Attribute(attr="resolve") as resolving, [callee])):
+            if getattr(getattr(callee, "orelse", callee), "id", None) in _RUNNING_OVER:
+                resolving.attr = "deferring"
+                node.args = list(map(_deferred, node.args))
+    return node
+
+
+def _offered(node: Any, rewritten: Any) -> Any:
+    """A site that `capture` is given before any of it has run."""
+    call = _call("captures", node, ast.Constant(node.site_key), _naming(*node.site_names))
+    is_captured = _if_prepared(node, call, False)
+    if isinstance(node, ast.stmt):
+        return ast.copy_location(ast.If(is_captured, _after_capture(node), [rewritten]), node)
+    return ast.copy_location(ast.IfExp(is_captured, _call("outcome", node), rewritten), node)
 
 
 def _unpacks(target: ast.expr) -> bool:
@@ -251,14 +314,24 @@ class Rewriter(_Expressions):
 
     visit_While = visit_For
 
+    def visit(self, node: ast.AST) -> Any:
+        new = super().visit(node)
+        is_doubled = isinstance(node, ast.While) and new is not node  # and offered in there
+        if hasattr(node, "site_key") and isinstance(node, _NOT_BEGUN) and not is_doubled:
+            return _offered(node, new)
+        return new
+
     def generic_visit(self, node: Any) -> Any:
         super().generic_visit(node)
-        for field in _IMPLICIT_USES.get(type(node), ()):
+        has_site = hasattr(node, "site_key")
+        for field in () if has_site and type(node) in _BEGUN else _IMPLICIT_USES.get(type(node), ()):
             way = {"iter": "iterable", "test": "tested", "ifs": "tested"}.get(field, "used")
             if type(value := getattr(node, field)) is list:
                 setattr(node, field, [_through(way, part) for part in value])
             else:
                 setattr(node, field, _through(way, value))
+        if has_site:
+            _with_hook(node)
         if shared(node):
             self._with_births(node)
         if isinstance(node, (ast.For, ast.comprehension)):
@@ -266,6 +339,8 @@ class Rewriter(_Expressions):
                 node.iter = _call("each_unpacked", node.iter, node.iter, _pattern(node.target))
         elif isinstance(node, ast.FormattedValue):
             node.value = _through("shown", node.value)
+        elif isinstance(node, ast.BoolOp) and has_site:
+            return _call("junction", node, node)
         elif isinstance(node, ast.BoolOp):
             node.values[:-1] = [_through("tested", value) for value in node.values[:-1]]
         elif isinstance(node, ast.Starred) and isinstance(node.ctx, ast.Load):
@@ -330,10 +405,10 @@ class Rewriter(_Expressions):
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
         self.generic_visit(node)
-        if isinstance(node.op, ast.Not) or isinstance(node.operand, ast.Constant):
-            node.operand = _through("tested", node.operand)
+        if isinstance(node.operand, ast.Constant):
             return node
-        return _call(type(node.op).__name__, node, node.operand)
+        name = "negation" if isinstance(node.op, ast.Not) else type(node.op).__name__
+        return _call(name, node, node.operand)
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)

@@ -19,6 +19,8 @@ from gradrules.program.outside.tracing import CopiesDiverged, Outside
 from gradrules.program.outside.unseen import run_as_it_is
 from gradrules.program.outside.writes import ArgumentContainers, apply_effects, assigns_into_shared
 from gradrules.program.recording import as_program, as_traced, parameters_of, read_arguments
+from gradrules.program.region import Unroll
+from gradrules.program.regions.ledger import Ledger
 from gradrules.program.tracer import Tracer
 
 
@@ -55,8 +57,10 @@ class TracedCall:
         function: Function,
         args: Sequence[Any],
         kwargs: dict[str, Any],
+        ledger: Ledger,
         purpose: ForReplay | None = None,
     ) -> None:
+        self.ledger = ledger
         self._function, self._arguments, self._purpose = function, (args, kwargs), purpose
         self._containers = ArgumentContainers(())
         error = self._attempt(boxes=purpose is not None, rewritten=True)
@@ -78,17 +82,26 @@ class TracedCall:
         self._finish_effects()
 
     def _attempt(self, boxes: bool, rewritten: bool) -> Exception | None:
-        if hasattr(self, "outside"):
-            self.outside.undo()
-            self._containers.restore()
-        try:
-            self._trace(boxes, rewritten)
-        except Exception as error:
-            if _is_final(error, self.outside):
-                self.outside.write_back()
-                raise
-            return error
-        return None
+        while True:
+            if hasattr(self, "outside"):
+                self.outside.undo()
+                self._containers.restore()
+            self.ledger.begin()
+            try:
+                self._trace(boxes, rewritten)
+                if self.ledger.spoiled is None:
+                    return None
+                self.ledger.restart(self.ledger.spoiled)
+            except Unroll as unroll:
+                self.ledger.restart(unroll)
+            except Exception as error:
+                if self.ledger.spoiled is not None:
+                    self.ledger.restart(self.ledger.spoiled)
+                elif _is_final(error, self.outside):
+                    self.outside.write_back()
+                    raise
+                else:
+                    return error
 
     def _trace(self, boxes: bool, rewritten: bool) -> None:
         follower, (args, kwargs), purpose = followers[0], self._arguments, self._purpose
@@ -98,7 +111,7 @@ class TracedCall:
             tracer.keeps_objects = not rewritten
             promoted = asked.promoted if boxes else None
             outside = self.outside = Outside(
-                tracer, asked.changes == "follow", asked.earlier, promoted
+                tracer, asked.changes == "follow", asked.earlier, promoted, self.ledger
             )
             shown = self._meet_objects(read_arguments(args, kwargs)[2])
             start = len(tracer.inputs)

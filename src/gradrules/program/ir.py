@@ -19,13 +19,14 @@ from gradrules.core.operands import dtype_of
 from gradrules.core.pointers.pointer import PointerCall
 from gradrules.core.snapshots import identical
 from gradrules.core.values import Handle, Plain
-from gradrules.errors import ArgumentError, name_of
+from gradrules.errors import PACKAGE, ArgumentError, name_of, package_of
 
 
 class Var(Blank):
     """A value that is known only at replay."""
 
-    __slots__ = ("dtype", "is_array", "shape", "weak")
+    __slots__ = ("dtype", "example", "is_array", "shape", "weak")
+    example: Any  # only in a region, whose steps are traced again for each derivative
 
     def __init__(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], is_array: bool, weak: bool = False
@@ -164,6 +165,8 @@ class Step:
 
     @property
     def name(self) -> str:
+        if "region" in self.kwargs and package_of(self.op) == PACKAGE:
+            return repr(self.kwargs["region"])[1:-1]
         owner = getattr(self.op, "__self__", None)
         return repr(owner) if self.sealed and hasattr(owner, "rule") else name_of(self.op)
 

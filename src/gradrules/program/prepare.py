@@ -36,6 +36,8 @@ from gradrules.program.outside.gathering import NOTHING_NEW
 from gradrules.program.outside.replaying import Surroundings
 from gradrules.program.outside.writes import containers_in
 from gradrules.program.recording import read_arguments
+from gradrules.program.region import every_step
+from gradrules.program.regions.ledger import Ledger
 from gradrules.program.variants import Engine, Passes, Variant, layout, parting
 from gradrules.traces.debug import NonFiniteError, debugging, fault_in, is_debugging
 
@@ -187,7 +189,7 @@ class Prepared(Transformed, Generic[P, R]):
             variant = self._compiled(call, inputs)
             self._keep(key, variant)
         has_calls = self._passes is None and any(
-            step.sealed and step.op is not has_outcome for step in variant.program.steps
+            step.sealed and step.op is not has_outcome for step in every_step(variant.program.steps)
         )
         if variant.surroundings.acts or has_calls:  # which may have state, and have been made
             return call.result
@@ -231,7 +233,12 @@ class Prepared(Transformed, Generic[P, R]):
             earlier=[read for variant in others for read in variant.surroundings.reads],
             is_unsteady=any(len(paths) >= 4 for paths in list(self._variants.values())),
         )
-        return TracedCall(self._function, args, kwargs, purpose)
+        ledger = self._ledger(has_parted=bool(others))
+        return TracedCall(self._function, args, kwargs, ledger, purpose)
+
+    def _ledger(self, has_parted: bool) -> Ledger:
+        refusal = "" if self._passes is None else "passes= are given a straight program"
+        return Ledger(refusal, self._engine != "numpy", has_parted)
 
     def _compiled(self, call: TracedCall, inputs: list[Any]) -> Variant:
         warns = self._changes == "warn"
@@ -275,7 +282,7 @@ class Prepared(Transformed, Generic[P, R]):
         variant = variants[0] if variants else self._compiled(self._trace(args, kwargs), inputs)
         guards = ", ".join(f"{line} ({n}x)" for line, n in variant.decisions().items())
         heading = f"{name_of(self._function)}: {len(variant.program.steps)} steps"
-        return "\n".join([heading, *variant.summary, f"guards: {guards or 'none'}"])
+        return "\n".join([heading, *variant.summary, *variant.flow, f"guards: {guards or 'none'}"])
 
     def into(self, out: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Fill `out`, a container of arrays shaped like the result, and return it.

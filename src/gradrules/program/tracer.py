@@ -201,6 +201,9 @@ class Tracer(Recorder):
     def _called_afresh(self) -> AbstractContextManager[None]:
         return nullcontext() if self.outside is None else self.outside.drawing_for_itself()
 
+    def raises_float_errors(self) -> bool:
+        return bool(self._raising())
+
     def _raising(self) -> Raising:
         if not self.checks:
             return ()

@@ -17,8 +17,10 @@ from gradrules.program.calling import TracedCall
 from gradrules.program.engines.python import compile_python, describe_calls
 from gradrules.program.ir import guard
 from gradrules.program.outside.replaying import Surroundings
-from gradrules.program.passes.pipeline import Pass, for_replay
+from gradrules.program.passes.factorisations import share_factorisations
+from gradrules.program.passes.pipeline import Pass, optimise, run_passes
 from gradrules.program.program import Program
+from gradrules.program.regions.merging import optimise_with_regions
 
 Engine = Literal["auto", "native", "numpy"]
 Passes = Sequence[Pass] | None
@@ -35,7 +37,7 @@ class Variant:
         passes: Passes,
     ) -> None:
         tracer = call.tracer
-        self.program = for_replay(call.program, passes)
+        self.program, self.flow = for_replay(call.program, passes), call.ledger.describe()
         self.run, self.summary = _compile(self.program, engine)
         self.surroundings, self.gather = surroundings, surroundings.gather
         # Rules that the function itself declares are in its trace. Another thread's may not be.
@@ -64,6 +66,20 @@ class Variant:
     def decisions(self) -> Counter[str]:
         """The user's lines where replay may miss."""
         return Counter(step.line for step in self.program.steps if step.op is guard and step.line)
+
+
+def optimised(program: Program, passes: Passes) -> Program:
+    return optimise_with_regions(program) if passes is None else run_passes(program, passes)
+
+
+def for_replay(program: Program, passes: Passes) -> Program:
+    """The program that an engine gets.
+
+    Sharing factorisations goes with `optimise`. It comes last, since its steps are no NumPy
+    functions: no other pass would know them, and they have no derivatives.
+    """
+    program = optimised(program, passes)
+    return share_factorisations(program) if passes is None or optimise in passes else program
 
 
 def layout(inputs: Sequence[Any]) -> list[Any]:

@@ -25,7 +25,7 @@ _HANDING_ON = (
     *_ours("tracked core.builtin core.levels core.operation dispatch overdubbing"),
     *_ours("arrays.labelled arrays.methods arrays.mixed arrays.protocols"),
     *_ours("traces.deciders traces.dependence traces.dual traces.fingerprints"),
-    *_ours("traces.tape traces.watchful"),
+    *_ours("traces.tape traces.watchful program.regions.tracer program.regions.decisions"),
 )
 _DERIVING = _ours("core.linear_maps traces.sweep traces.kinks")
 (_MATH,) = _ours("rules.math")

@@ -14,7 +14,7 @@ import numpy as np
 from gradrules.arrays.views import assign, was_written
 from gradrules.core.containers import flatten_data
 from gradrules.core.float_errors import silenced
-from gradrules.core.levels import Box, concrete, recording_trace
+from gradrules.core.levels import Box, concrete, is_tracked, recording_trace
 from gradrules.core.linear_maps import Derivative, UserCall
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_inexact
@@ -98,7 +98,7 @@ class Tape(Kinked):
                 if kind is TrackedScalar and not _SCALARS.issuperset(map(type, args)):
                     return None
                 if kind is TrackedScalar and (op.traits.kink or self.has_kinks):
-                    if arg._trace.differentiates and (_has_zero(args) or recording_trace()):
+                    if is_tracked(arg) and (_has_zero(args) or recording_trace()):
                         return None
             elif kind is float or kind is int or kind is _DOUBLE:
                 if arg != arg:

@@ -28,6 +28,7 @@ EDGE = 1e-11  # an ordering is on the edge if such a move of the inputs flips it
 SEARCH = 1e-4  # a search, which stops at a tolerance, if such a move flips six steps in a row
 NARROW = 1e-4  # and a test of closeness, if such a move leaves its band
 TOLERANCE = 1e-4  # the widest that makes `abs(u) < tolerance` a test of closeness
+FINE = 1e-6  # the widest where more values come within it by chance
 
 _FLIPS = "would flip if the inputs moved by the least amount, so the derivative is only that of"
 _AS_MEANT = "If that is what you mean, compare gr.stop_gradient(x)."
@@ -151,6 +152,9 @@ def has_count(mask: Plain, *, least: int, most: int) -> np.bool_:
 def has_ties(mask: Mask, tied: bool = True) -> bool:
     """Whether any element of a mask is `tied`. A replay that has more or fewer traces again."""
     mask = for_check(mask)
+    if isinstance(mask, Box) and isinstance(mask._trace, Recorder) and mask._trace.has_stand_ins:
+        mask._trace.forbid(mask if tied else np.logical_not(mask))
+        return False
     plain = np.asarray(concrete(mask))
     least = most = int(np.count_nonzero(plain))
     count = most if tied else plain.size - most

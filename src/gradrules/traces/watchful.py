@@ -27,6 +27,7 @@ from gradrules.traces.deciders import decider, picks_no_result
 from gradrules.traces.purposes import purpose
 from gradrules.traces.ties import (
     EDGE,
+    FINE,
     NARROW,
     SEARCH,
     TOLERANCE,
@@ -42,7 +43,6 @@ from gradrules.tracked import TrackedScalar
 Bound: TypeAlias = Array | float
 
 _NEAR = 1e-8  # of the largest value so far: a wider gap is not looked into
-_FINE = 1e-6  # the widest tolerance where more values come within it by chance
 _DOUBLES = {np.float64, float, int}
 _LESSER = (np.less, np.less_equal)
 
@@ -135,9 +135,9 @@ class Watchful(Trace):
 
     @functools.cached_property
     def _small_inputs(self) -> set[float]:
-        return {x for size in map(concrete, self.sizes) for x in size[size < _FINE].tolist()}
+        return {x for size in map(concrete, self.sizes) for x in size[size < FINE].tolist()}
 
-    def _first_scale(self) -> float:
+    def scale_of_inputs(self) -> float:
         """About the size of the inputs. Reading a few elements keeps a short call short."""
         scale = 1.0
         for x in self.inputs or ():
@@ -197,7 +197,7 @@ class Watchful(Trace):
         gap, size = abs(x - y), abs(x) if abs(x) > abs(y) else abs(y)
         if size > self._largest and size != math.inf:
             self._largest = size
-        self._scale = self._scale or self._first_scale()
+        self._scale = self._scale or self.scale_of_inputs()
         self._compared += 1
         scale = self._largest + self._scale
         if gap < 0.01 * scale:
@@ -228,10 +228,10 @@ class Watchful(Trace):
             u, v = x.item(end), y.item(end)
             if abs(u - v) < 0.01 * (1 + abs(u)):
                 self._ends_search((op, end, result.shape), self._masks, u - v, op, a, b)
-        if not (0 < u <= _FINE or 0 < v <= _FINE):
+        if not (0 < u <= FINE or 0 < v <= FINE):
             return
         for size, values, bound in ((a, x, y), (b, y, x)):
-            if not (0 < bound.max() <= _FINE and self._has(size)):
+            if not (0 < bound.max() <= FINE and self._has(size)):
                 continue
             if values.min() < 0 or (frame := self._decider(op, a, b)) is None:
                 continue
@@ -275,7 +275,7 @@ class Watchful(Trace):
             return
         x, y, result = float(concrete(a)), float(concrete(b)), for_check(result)
         smaller, bound = (a, b) if x < y else (b, a)
-        widest = _FINE if self._has(bound) else TOLERANCE
+        widest = FINE if self._has(bound) else TOLERANCE
         if 0 <= min(x, y) < max(x, y) <= widest and self._is_size(smaller):
             suspects(result)
             self._band(frame, smaller, bound, np.True_)
@@ -313,7 +313,7 @@ class Watchful(Trace):
         """An input that is itself within a band around zero stands for zero, however it moves."""
         if self._small_inputs:
             sizes = np.abs(concrete(u))
-            if not self._small_inputs.isdisjoint(sizes[sizes < _FINE].tolist()):
+            if not self._small_inputs.isdisjoint(sizes[sizes < FINE].tolist()):
                 needed = np.minimum(needed, NARROW * np.abs(for_check(u)))
         return needed
 

@@ -1,12 +1,7 @@
-"""The NumPy engine: a program as one generated Python function.
-
-The source holds only names made here. Every function and constant is looked up in its namespace.
-"""
+"""The NumPy engine: a program as one generated Python function."""
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,26 +10,13 @@ import numpy as np
 
 from gradrules.arrays.views import write_plain
 from gradrules.arrays.writes import with_added, with_set
-from gradrules.core.containers import LEAF, flatten
+from gradrules.core.containers import LEAF
 from gradrules.core.float_errors import SETTINGS, SILENT
-from gradrules.core.operation import traits_of
-from gradrules.core.values import Index, Plain
+from gradrules.core.values import Function, Index, Plain
+from gradrules.program.engines.expressions import Expressions
+from gradrules.program.engines.python_regions import compile_region
 from gradrules.program.ir import Block, GuardMiss, Step, Var, guard, identity
-from gradrules.program.sealed import call_lending, lending
-
-# On scalars, Python's operators are ten times as fast as the ufuncs.
-_OPERATORS: dict[object, str] = {
-    operator.add: "{} + {}",
-    operator.sub: "{} - {}",
-    operator.mul: "{} * {}",
-    operator.truediv: "{} / {}",
-    operator.neg: "-{}",
-    operator.lt: "{} < {}",
-    operator.gt: "{} > {}",
-    operator.le: "{} <= {}",
-    operator.ge: "{} >= {}",
-}
-_WIDEST = {np.dtype(kind) for kind in (float, complex, int, bool)}
+from gradrules.program.region import Region, region_of
 
 
 def compile_python(program: Block, quiet: bool = True) -> Callable[..., Any]:
@@ -59,11 +41,11 @@ def describe_calls(steps: Iterable[Step]) -> str:
     return f"Python calls: {listed or 'none'}"
 
 
-class _Writer:
+class _Writer(Expressions):
     def __init__(self, program: Block) -> None:
+        super().__init__()
         self.program = program
-        self.namespace: dict[str, Any] = {"__name__": __name__}
-        self._constants: dict[int, str] = {}
+        self._regions: dict[Region, Function] = {}
         self._names = {var: f"x{i}" for i, var in enumerate(program.inputs)}
         self.parameters = list(self._names.values())
         self._free: list[str] = []  # reusing a name frees the array that it held
@@ -93,44 +75,14 @@ class _Writer:
                         late = [v for v in views[target] if self._last.get(v, -1) >= position]
                         self._detached.update(late)
 
-    def constant(self, value: object) -> str:
-        name = self._constants.get(id(value))
-        if name is None:
-            name = self._constants[id(value)] = f"c{len(self._constants)}"
-            self.namespace[name] = value
-        return name
-
-    def _text(self, value: object, as_python: bool = False) -> str:
-        if type(value) is Var:
-            return self._names[value] + (".item()" if as_python and value.weak else "")
-        leaves, structure = flatten(value)
-        if not any(type(leaf) is Var for leaf in leaves):
-            return self.constant(value)
-        if type(value) is tuple:
-            return f"({''.join(self._text(part, as_python) + ', ' for part in value)})"
-        parts = ", ".join(self._text(leaf, as_python) for leaf in leaves)
-        return f"{self.constant(structure.build)}([{parts}])"
-
     def _expression(self, step: Step) -> str:
-        op, inputs = step.op, step.inputs()
-        as_python = False
-        if any(var.weak for var in inputs):
-            dtypes = {getattr(leaf, "dtype", None) for leaf in flatten(list(step.args))[0]}
-            as_python = step.sealed or not _WIDEST.issuperset(d for d in dtypes if d is not None)
-        args = [self._text(arg, as_python) for arg in step.args]
-        if step.kwargs:
-            args.append(f"**{self._text(step.kwargs, as_python)}")
-        if step.sealed:
-            call = lending(step) or functools.partial(call_lending, step)
-            return f"{self.constant(call)}({', '.join(args)})"
         if step in self._in_place:
-            return f"{self.constant(_write)}({', '.join(args)}, {op is with_added})"
-        infix = _OPERATORS.get(traits_of(op).operator)
-        if infix is not None and not as_python and type(step.args[0]) is not complex:
-            return infix.format(*args)
-        if op is operator.getitem:
-            return "{}[{}]".format(*args)
-        return f"{self.constant(op)}({', '.join(args)})"
+            return self.expression(step, _add if step.op is with_added else _set)
+        if (region := region_of(step)) is None:
+            return self.expression(step)
+        if region not in self._regions:
+            self._regions[region] = compile_region(region)
+        return self.expression(Step(self._regions[region], step.args, {}, ()))
 
     def _define(self, var: Var) -> str:
         if not self._free:
@@ -143,7 +95,7 @@ class _Writer:
         lines = []
         for position, step in enumerate(self.program.steps):
             if step.op is guard and step.args[0].dtype.kind == "b" and not step.args[0].shape:
-                test = ("not " if step.args[1] else "") + self._text(step.args[0])
+                test = ("not " if step.args[1] else "") + self.text(step.args[0])
                 text = f"if {test}: raise {self.constant(GuardMiss)}"
             else:
                 text = self._expression(step)
@@ -162,7 +114,7 @@ class _Writer:
         """Each array that is returned is new."""
         parts = []
         for ref in self.program.outputs:
-            text = self._text(ref)
+            text = self.text(ref)
             is_array = ref.is_array if type(ref) is Var else type(ref) is np.ndarray
             if type(ref) is Var and ref in self._owned:
                 self._owned.remove(ref)
@@ -177,6 +129,11 @@ class _Writer:
         return f"{self.constant(structure.build)}([{', '.join(parts)}])"
 
 
-def _write(target: Plain, index: Index, value: object, add: bool) -> Plain:
-    write_plain(target, index, value, add)
+def _set(target: Plain, index: Index, value: object) -> Plain:
+    write_plain(target, index, value, False)
+    return target
+
+
+def _add(target: Plain, index: Index, value: object) -> Plain:
+    write_plain(target, index, value, True)
     return target

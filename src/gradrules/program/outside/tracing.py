@@ -29,6 +29,8 @@ from gradrules.program.outside.draws import (
 from gradrules.program.outside.reader import Reader
 from gradrules.program.outside.reads import Care, Loader, Place, Read, attribute, item, itself
 from gradrules.program.outside.writes import Assignment, Effect, Held, Outputs, Template, put
+from gradrules.program.region import every_step
+from gradrules.program.regions.ledger import Ledger
 from gradrules.program.tracer import Tracer
 
 
@@ -38,9 +40,15 @@ class CopiesDiverged(Exception):
 
 class Outside(Reader):
     def __init__(
-        self, tracer: Tracer, follows: bool, earlier: Iterable[Read], promoted: set[str] | None
+        self,
+        tracer: Tracer,
+        follows: bool,
+        earlier: Iterable[Read],
+        promoted: set[str] | None,
+        ledger: Ledger,
     ) -> None:
         super().__init__(tracer, follows, earlier, promoted)
+        self.ledger = ledger
         self.assignments: dict[object, Assignment] = {}
         self.effects: list[Effect] = []
         self.holders: dict[Read, int] = {}  # that effects go to, or store
@@ -314,7 +322,7 @@ class Outside(Reader):
         """A replay reads first and writes last, so code that it calls between must not share those
         variables. Returns the arrays that such code can reach.
         """
-        sealed = [step for step in self.tracer.steps if step.sealed and step.keep]
+        sealed = [step for step in every_step(self.tracer.steps) if step.sealed and step.keep]
         followed = [
             read.place for read in self.reads.values() if read.follows and not read.is_unseen
         ]

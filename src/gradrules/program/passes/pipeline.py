@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from gradrules.errors import ArgumentError, describe
 from gradrules.program.passes.dead_code import remove_dead_code
-from gradrules.program.passes.factorisations import share_factorisations
 from gradrules.program.passes.simplifying import simplify
 from gradrules.program.program import Program
 from gradrules.program.rewrite import check_made, form_text
@@ -42,13 +41,3 @@ def run_passes(program: Program, passes: Sequence[Pass]) -> Program:
 def optimise(program: Program) -> Program:
     """`simplify`, then `remove_dead_code`: what `prepare` runs by default."""
     return remove_dead_code(simplify(program))
-
-
-def for_replay(program: Program, passes: Sequence[Pass] | None) -> Program:
-    """The program that an engine gets.
-
-    Sharing factorisations goes with `optimise`. It comes last, since its steps are no NumPy
-    functions: no other pass would know them, and they have no derivatives.
-    """
-    program = optimise(program) if passes is None else run_passes(program, passes)
-    return share_factorisations(program) if passes is None or optimise in passes else program

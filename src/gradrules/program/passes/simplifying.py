@@ -41,10 +41,10 @@ def simplify(program: B) -> B:
         step = step.replaced([rename(arg) for arg in step.args], kwargs)
         if not step.sealed and step.pointer is None:  # compiled code may have state
             if step.result is None and step.outputs:
-                if (same := _reduce_strength(step)) is not None:
+                if (same := reduce_strength(step)) is not None:
                     renamed[step.outputs[0]] = same
                     continue
-            key = (step.op, step.keep, *map(_key, step.args), *map(_key, kwargs.items()))
+            key = (step.op, step.keep, *map(key_of, step.args), *map(key_of, kwargs.items()))
             earlier = seen.setdefault(key, step)
             if earlier is not step and all(map(alike, step.outputs, earlier.outputs)):
                 renamed.update(zip(step.outputs, earlier.outputs, strict=True))
@@ -59,7 +59,7 @@ def _rename_inside(value: object, renamed: dict[Var, Any]) -> object:
     return map_leaves(lambda leaf: renamed.get(leaf, leaf) if type(leaf) is Var else leaf, value)
 
 
-def _reduce_strength(step: Step) -> Var | None:
+def reduce_strength(step: Step) -> Var | None:
     """The argument that a step only returns, if any."""
     if step.op is identity:
         source = step.args[0]
@@ -89,7 +89,7 @@ def uniform(value: Any) -> Any:
     return value if isinstance(value, (int, float, np.number, np.bool_)) else None
 
 
-def _key(value: Any) -> Any:
+def key_of(value: Any) -> Any:
     """Equal for arguments that are the same. It tells 1 from 1.0, and 0.0 from -0.0."""
     kind = type(value)
     if kind is Var:
@@ -97,7 +97,7 @@ def _key(value: Any) -> Any:
     if kind is float or kind is np.float64:
         return kind, value or repr(value)
     if kind is tuple or kind is list:
-        return kind, *map(_key, value)
+        return kind, *map(key_of, value)
     if kind is slice:
         return kind, value.start, value.stop, value.step
     if kind is np.ndarray and value.nbytes <= 2048:

@@ -189,7 +189,10 @@ def _sign_form(x: Any) -> Any:
     return op.run_whole((x,), {})
 
 
-@builtin.scalar_rule(np.remainder)
+_REMAINDER = "{0} % {1} + ({0} % {1} != 0 && ({0} ^ {1}) < 0 ? {1} : 0)"
+
+
+@builtin.scalar_rule(np.remainder, c={"i": f"{{1}} == 0 || {{1}} == -1 ? 0 : {_REMAINDER}"})
 def _remainder(y: Any, a: Any, b: Any) -> Any:
     return 1, Thunk(lambda: -np.floor_divide(a, b))
 

@@ -38,7 +38,11 @@ builtin.constant(np.rint, c="rint#({0})")
 builtin.constant(np.signbit, np.isneginf, np.isposinf, np.isnat)
 builtin.constant(np.left_shift, np.right_shift, np.bitwise_count, np.gcd, np.lcm)
 builtin.constant(np.isreal, np.iscomplex, np.spacing, np.min_scalar_type)
-builtin.constant(np.floor_divide, np.round, np.around, np.fix)
+builtin.constant(
+    np.floor_divide,
+    c={"i": "{1} == 0 ? 0 : {1} == -1 ? -{0} : {0} / {1} - ({0} % {1} != 0 && ({0} ^ {1}) < 0)"},
+)
+builtin.constant(np.round, np.around, np.fix)
 builtin.constant(np.argmax, np.argmin, np.argsort, np.nonzero, np.unravel_index)
 builtin.constant(np.allclose, np.isclose, np.array_equal, np.array_equiv)
 

@@ -1,22 +1,24 @@
 """One block of memory for the buffers that only kernels use."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
-from gradrules.program.engines.native.emit import Kernel
+from gradrules.program.engines.native.graph import Buffer
 
 ALIGNMENT = 64
 
 
-def plan_arena(kernels: list[Kernel]) -> int:
-    """Give each private buffer an offset, reusing the memory of dead ones. Returns the size."""
-    last = {buffer: i for i, kernel in enumerate(kernels) for buffer, _ in kernel.operands}
+def plan_arena(kernels: Sequence[Sequence[Buffer]]) -> int:
+    """Give each buffer an offset, reusing the memory of dead ones. Returns the size.
+
+    It is given the buffers that each kernel uses.
+    """
+    last = {buffer: i for i, buffers in enumerate(kernels) for buffer in buffers}
     free: dict[int, list[int]] = defaultdict(list)
     size = 0
-    for i, kernel in enumerate(kernels):
+    for i, buffers in enumerate(kernels):
         dying = {}
-        for buffer, _ in kernel.operands:
-            if buffer.constant is not None or buffer.var is not None or buffer.exported:
-                continue
+        for buffer in buffers:
             unit = ALIGNMENT if buffer.shape else 8
             room = -(-buffer.nbytes // unit) * unit if buffer.shape else 8
             if buffer.offset < 0:

@@ -28,7 +28,7 @@ _OTHER_TYPES = "kernels hold only non-empty arrays of float64, float32, int64 an
 
 
 class Calls:
-    def __init__(self, lowering: Lowering, symbols: Symbols | None) -> None:
+    def __init__(self, lowering: Lowering, symbols: Symbols | None, outer: Calls | None) -> None:
         self._low, self._symbols = lowering, symbols
         self.pointers: dict[Pointer, list[int]] = {}  # with their addresses; a replay keeps them
         self.declined: dict[Step, str] = {}  # and why
@@ -36,6 +36,10 @@ class Calls:
         self._loops: dict[tuple[object, ...], Pointer] = {}
         self._spare: dict[tuple[object, ...], GraphNode] = {}  # outputs that no step has taken yet
         self._may_have_raised = False
+        self.has_addresses = False  # among the constants
+        if outer is not None:  # what is said of the calls, and kept for them, is for the whole
+            self.pointers, self.declined, self._made = outer.pointers, outer.declined, outer._made
+            self._may_have_raised = any(pointer.convention == "loop" for pointer in outer.pointers)
 
     def lower(self, step: Step) -> Sequence[GraphNode] | None:
         """The nodes of a step's outputs, or None if it stays a Python call."""
@@ -132,6 +136,7 @@ class Calls:
         pointer: Pointer | None,
         has_effects: bool,
     ) -> g.CallNode:
+        self.has_addresses = True
         operands = [*operands, *[(self._low.operand(each, _INT), None) for each in addresses]]
         inputs, offsets = [node for node, _ in operands], [at for _, at in operands]
         return self._low.add(g.CallNode(inputs, offsets, template, pointer, has_effects))

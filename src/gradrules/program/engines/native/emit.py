@@ -106,18 +106,25 @@ class Kernel:
         ]
         for region in itertools.product(*map(itertools.pairwise, edges)):
             self._region(region)
-        self.text = "\n".join(
-            [*self._declarations, *self._lines, f"return p + {len(self.operands)};"]
-        )
+        self.text = self._whole_text()
+
+    def private_buffers(self) -> list[Buffer]:
+        """Those of its operands that only kernels use."""
+        buffers = [buffer for buffer, _ in self.operands]
+        return [b for b in buffers if b.constant is None and b.var is None and not b.exported]
+
+    def _whole_text(self) -> str:
+        return "\n".join([*self._declarations, *self._lines, f"return p + {len(self.operands)};"])
+
+    def _declaration(self, name: str, buffer: Buffer, offset: int) -> str:
+        return f"{C_TYPES[buffer.dtype]} *{name} = p[{len(self.operands)}];"
 
     def _pointer(self, buffer: Buffer, key: object, offset: int) -> tuple[str, int]:
         """The name of a pointer into a buffer, and the offset that it points at."""
         found = self._pointers.get((buffer, key))
         if found is None:
             found = self._pointers[buffer, key] = f"a{len(self.operands)}", offset
-            self._declarations.append(
-                f"{C_TYPES[buffer.dtype]} *{found[0]} = p[{len(self.operands)}];"
-            )
+            self._declarations.append(self._declaration(found[0], buffer, offset))
             self.operands.append((buffer, offset))
         return found
 
@@ -270,6 +277,13 @@ class Kernel:
             loops[-1:] = [Loop(axis, n, blocks, moves=False), Loop(axis, _SUM_BLOCK, within)]
         return loops
 
+    def _pragmas(self, loops: list[Loop], depth: int, clauses: str) -> list[str]:
+        if depth < len(loops) - 1 or self._serial:
+            return []
+        # Several vectors of running totals hide the latency of adding to one.
+        lanes = " simdlen(16)" if clauses and loops[depth].length >= 128 else ""
+        return [f"#pragma omp simd{lanes}{clauses}"]
+
     def _nest(self, loops: list[Loop], depth: int) -> list[str]:
         """The statements inside the first `depth` loops."""
 
@@ -303,10 +317,7 @@ class Kernel:
                 if r.name in ("max", "min") and depth == len(loops) - 1:
                     lines.append(f"double nan{k} = 0;")
                     clauses += f" reduction(+: nan{k})"
-            if depth == len(loops) - 1 and not self._serial:
-                # Several vectors of running totals hide the latency of adding to one.
-                lanes = " simdlen(16)" if clauses and loops[depth].length >= 128 else ""
-                lines.append(f"#pragma omp simd{lanes}{clauses}")
+            lines += self._pragmas(loops, depth, clauses)
             lines += [loops[depth].header + " {", *self._nest(loops, depth + 1), "}"]
         for k, r in totals:
             value = r.value if innermost else f"r{k}_{depth}"

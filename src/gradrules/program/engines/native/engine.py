@@ -23,11 +23,11 @@ from gradrules.core.pointers.c_functions import address_of
 from gradrules.core.pointers.numba_functions import raise_reported
 from gradrules.core.values import Function, Operand, Plain, Shape
 from gradrules.program.engines.native import graph as g
-from gradrules.program.engines.native import toolchain
+from gradrules.program.engines.native import services, toolchain
 from gradrules.program.engines.native.arena import ALIGNMENT, plan_arena
 from gradrules.program.engines.native.emit import Kernel, kernel_for
 from gradrules.program.engines.native.graph import Buffer, GraphNode, Group
-from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.engines.native.regions import LoweringWithRegions
 from gradrules.program.engines.native.schedule import schedule
 from gradrules.program.engines.native.templates import prelude
 from gradrules.program.engines.python import compile_python, describe_calls
@@ -48,7 +48,7 @@ _API = (
 def compile_native(program: Block) -> tuple[Callable[..., Any], list[str]]:
     """The replay function, and some lines that describe it."""
     for fuse in (True, False):
-        lowering = Lowering(program)
+        lowering = LoweringWithRegions(program)
         groups = schedule(lowering.nodes, lowering.results, fuse)
         if (kernels := _emit(groups)) is not None:
             result = _Linker(program, lowering, groups, kernels).finish()
@@ -68,7 +68,7 @@ def _emit(groups: list[Group]) -> dict[Group, Kernel] | None:
             kernel = kernels[group] = kernel_for(group, known)
             if kernel.text not in texts:
                 texts.add(kernel.text)
-                lines += kernel.text.count("\n") + 20 * kernel.text.count("#pragma")
+                lines += kernel.text.count("\n") + 20 * kernel.text.count("#pragma omp")
                 if lines > _MAX_LINES:
                     return None
     return kernels
@@ -78,9 +78,10 @@ def _releases_gil(groups: list[Group]) -> bool:
     work = sum(math.prod(group.shape) * len(group.nodes) for group in groups)
     calls = [node for group in groups for node in group.nodes if isinstance(node, g.CallNode)]
     pointers = [call.pointer for call in calls if call.pointer is not None]
-    if any(pointer.needs_gil for pointer in pointers):
+    if any(call.holds_gil for call in calls):
         return False
-    work += _CALL_COST * sum(math.prod(call.results[0].shape) for call in calls if call.results)
+    work += sum(call.work for call in calls)
+    work += _CALL_COST * sum(math.prod(call.results[0].shape) for call in calls if call.pointer and call.results)
     # Who knows how long a C function or one with nogil=True takes, or what it waits for.
     return work > _LONG_RUN or any(pointer.convention != "loop" for pointer in pointers)
 
@@ -137,7 +138,7 @@ class _Linker:
     def __init__(
         self,
         program: Block,
-        lowering: Lowering,
+        lowering: LoweringWithRegions,
         groups: list[Group],
         kernels: dict[Group, Kernel],
     ) -> None:
@@ -145,7 +146,7 @@ class _Linker:
         self.groups, self.kernels = groups, kernels
         self.texts = list(dict.fromkeys(kernel.text for kernel in kernels.values()))
         functions = [f"void **k{i}(void **p) {{\n{text}\n}}\n" for i, text in enumerate(self.texts)]
-        library = toolchain.load("".join([prelude(), *functions]))
+        library = toolchain.load("".join([prelude(), services.ASK, *functions]))
         self.addresses = {t: address_of(library[f"k{i}"]) for i, t in enumerate(self.texts)}
         runtime = resources.files(__package__).joinpath("runtime.c").read_text()
         self.run = _runner(toolchain.load(runtime))
@@ -155,12 +156,13 @@ class _Linker:
         self.in_arena: list[int] = []
         self.constants: dict[Buffer, int] = {}
         self.by_pointer = lowering.calls
-        self.keep: list[Any] = [*lowering.calls.pointers]
+        self.keep: list[Any] = [*lowering.calls.pointers, lowering.handlers]
+        self.asked = lowering.in_python
         self.kept_arrays: list[Var] = []
         self.results = {node.buffer for node in lowering.results}
 
     def finish(self) -> tuple[Callable[..., Any], list[str]]:
-        size = plan_arena(list(self.kernels.values()))
+        size = plan_arena([kernel.private_buffers() for kernel in self.kernels.values()])
         calls = []
         for is_native, run in itertools.groupby(self.groups, self.kernels.__contains__):
             if is_native:
@@ -181,7 +183,7 @@ class _Linker:
             f"fused: {len(self.program.steps) - len(calls)} steps into {len(self.kernels)} calls "
             f"of {len(self.texts)} distinct kernels, with {size:,} bytes of workspace",
             *self.by_pointer.describe(),
-            describe_calls(calls),
+            describe_calls([*calls, *self.asked]),
         ]
         return _Workspaces(self.table, self.in_arena, size, self.keep, self.kept_arrays).around(
             replay

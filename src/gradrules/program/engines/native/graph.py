@@ -205,7 +205,7 @@ class CallNode(GraphNode):
     Calls run in the program's order. An input that has an offset is read from memory.
     """
 
-    __slots__ = ("has_effects", "offsets", "pointer", "results", "template")
+    __slots__ = ("has_effects", "holds_gil", "offsets", "pointer", "results", "template", "work")
 
     def __init__(
         self,
@@ -219,6 +219,8 @@ class CallNode(GraphNode):
         self.offsets, self.template, self.pointer = offsets, template, pointer
         self.has_effects = has_effects  # so it runs even if no one uses its results
         self.results: list[ResultNode] = []
+        self.holds_gil = pointer is not None and pointer.needs_gil
+        self.work = 0  # the operations of its own loops, if it is a region
 
 
 class ResultNode(GraphNode):

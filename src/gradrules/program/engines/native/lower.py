@@ -38,10 +38,16 @@ _FLOAT = np.dtype(float)
 
 
 class Lowering:
-    def __init__(self, program: Block, symbols: Symbols | None = None) -> None:
-        """`symbols` is given for exported C, which has no Python, no BLAS and no addresses."""
+    def __init__(
+        self, program: Block, symbols: Symbols | None = None, outer: Lowering | None = None
+    ) -> None:
+        """`symbols` is given for exported C, which has no Python, no BLAS and no addresses.
+
+        `outer` is that of the program which this is a part of.
+        """
+        self.symbols = symbols
         self.inline_products = symbols is not None  # also those that BLAS would do faster
-        self.calls = Calls(self, symbols)
+        self.calls = Calls(self, symbols, outer and outer.calls)
         self.nodes: list[GraphNode] = []
         self.node_of: dict[Var, GraphNode] = {}
         self._constants: dict[Any, GraphNode] = {}

@@ -1,0 +1,316 @@
+"""Python's own functions, and the methods of its containers, in interpreted code."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradrules.core.levels import Box, concrete
+from gradrules.core.operands import dtype_of
+from gradrules.core.reachable import MISSING
+from gradrules.core.values import Function
+from gradrules.errors import user_line
+from gradrules.overdubbing.capture import containers, flow, objects, rows, walks
+from gradrules.overdubbing.capture.containers import Items
+from gradrules.overdubbing.capture.forms import Joiner, Number
+from gradrules.overdubbing.capture.library import Call, call_library, constant
+from gradrules.overdubbing.capture.memory import ArrayRef, entered, example_of
+from gradrules.overdubbing.capture.rows import Rows
+from gradrules.overdubbing.capture.state import Capture, Either
+from gradrules.overdubbing.syntax import runtime
+from gradrules.program.region import INT
+from gradrules.program.regions.integers import LARGEST, truncated
+from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted
+
+if TYPE_CHECKING:
+    from gradrules.overdubbing.capture.interpreter import Interpreter
+
+
+def truth(interpreter: Interpreter, value: Any) -> Any:
+    """A bool, or a stand-in of one."""
+    capture = interpreter.capture
+    if type(value) is Either and value.absent is None:
+        return flow.branch(capture, value.flag, lambda: truth(interpreter, value.value), bool)
+    kind = type(value := entered(capture, value))
+    if kind is ArrayRef:
+        value = Call(capture).given(value)
+        value = np.reshape(value, ())[()]
+    elif kind in (list, dict):
+        value = _len(interpreter, value)
+    elif containers.is_record(value):
+        found = objects.special(interpreter, value, "bool")
+        found = objects.special(interpreter, value, "len") if found is NotImplemented else found
+        return True if found is NotImplemented else truth(interpreter, found)
+    if isinstance(value, Box):
+        return capture.tracer.as_python_number(value if dtype_of(value).kind == "b" else value != 0)
+    return bool(value if callable(value) or issubclass(kind, tuple) else constant(capture, value))
+
+
+def negated(capture: Capture, holds: Any) -> Any:
+    if isinstance(holds, Box):
+        return capture.tracer.as_python_number(np.logical_not(holds))
+    return not holds
+
+
+def chosen(capture: Capture, condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`. Numbers need no branch."""
+    if isinstance(condition, Box):
+        a, b, joiner = entered(capture, a), entered(capture, b), Joiner(capture, 0)
+        if type(form := joiner.widened(joiner.first(a), b)) is Number:
+            a, b = (fitted(x, (), form.dtype) for x in (a, b))
+            result = np.where(condition, a, b)[()]
+            if form.dtype == INT:
+                bounds = capture.tracer.bounds(a).joined(capture.tracer.bounds(b))
+                capture.tracer.integers.bound(result._node, bounds)
+            return capture.tracer.as_python_number(result) if form.is_weak else result
+    return flow.branch(capture, condition, lambda: a, lambda: b)
+
+
+def extreme_of_two(interpreter: Interpreter, beats: str, best: Any, other: Any) -> Any:
+    capture = interpreter.capture
+    best, other = entered(capture, best), entered(capture, other)
+    kinds = {type(concrete(best)), type(concrete(other))}
+    if kinds == {int} and (isinstance(best, Box) or isinstance(other, Box)):  # so it has bounds
+        found = (np.maximum if beats == "Gt" else np.minimum)(best, other)
+        return capture.tracer.as_python_number(found)
+    wins = truth(interpreter, objects.operate(interpreter, beats, other, best))
+    return chosen(capture, wins, other, best)
+
+
+def _folded(interpreter: Interpreter, items: Any, start: object, step: Function) -> Any:
+    """`step(total, item)` for each item."""
+    capture = interpreter.capture
+    total = flow.new_variable(capture, start)
+
+    def visit(item: object) -> None:
+        capture.values[total] = step(capture.values[total], item)
+
+    interpreter.each(items, visit)
+    return capture.values.pop(total)
+
+
+def _extreme(beats: str) -> Function:
+    def call(interpreter: Interpreter, *args: Any, default: object = MISSING) -> Any:
+        capture = interpreter.capture
+
+        def step(best: Any, item: object) -> Any:
+            if type(best) is not Either:
+                return item if best is MISSING else extreme_of_two(interpreter, beats, best, item)
+            later = functools.partial(step, best.value, item)
+            return flow.branch(capture, best.flag, later, lambda: item)
+
+        best = _folded(interpreter, args if args[1:] else args[0], MISSING, step)
+        if type(best) is Either and default is not MISSING:
+            return chosen(capture, best.flag, best.value, default)
+        if best is MISSING and default is MISSING:
+            raise ValueError("the sequence is empty")
+        return default if best is MISSING else capture.present(best)
+
+    return call
+
+
+def _combining(name: str, neutral: int) -> Function:
+    def call(interpreter: Interpreter, items: object, /, start: object = neutral) -> Any:
+        return _folded(interpreter, items, start, functools.partial(objects.operate, interpreter, name))
+
+    return call
+
+
+def _searching(wanted: bool) -> Function:
+    def call(interpreter: Interpreter, items: object, /) -> Any:
+        capture = interpreter.capture
+        answer = flow.new_variable(capture, not wanted)
+
+        def visit(item: object) -> object:
+            capture.values[answer] = holds = truth(interpreter, item)
+            return holds if wanted else negated(capture, holds)
+
+        interpreter.each(items, visit, stops=True)
+        return capture.values.pop(answer)
+
+    return call
+
+
+def _list(interpreter: Interpreter, items: object = (), /) -> list[Any]:
+    new = containers.new_list(interpreter.capture, ())
+    interpreter.each(items, functools.partial(append, interpreter.capture, new))
+    return new
+
+
+def _len(interpreter: Interpreter, value: Any, /) -> Any:
+    capture = interpreter.capture
+    kind = type(value := entered(capture, value))
+    if kind is list:
+        return walks.length_of(capture, value)
+    if containers.is_record(value):
+        return objects.special(interpreter, value, "len")
+    if kind is walks.Walk and value.is_fresh is None:
+        return value.count
+    if kind is dict:
+        return len(containers.dict_of(capture, value))
+    return len(example_of(capture, value)) if kind is ArrayRef else runtime.resolve(len)(value)
+
+
+def _to_integer(python: Function, ufunc: np.ufunc) -> Function:
+    def call(interpreter: Interpreter, value: Any, /, *more: object) -> Any:
+        capture, tracer = interpreter.capture, interpreter.capture.tracer
+        value = Call(capture).given(value)
+        if more or not isinstance(value, Box):
+            return call_library(capture, python, [value, *more], {})
+        value = np.reshape(value, ())[()] if isinstance(value, np.ndarray) else value
+        if dtype_of(value).kind == "f":
+            whole = ufunc(fitted(value, (), np.dtype(float)))
+            error = ValueError(f"a number has no integer part, at {user_line()}")
+            tracer.require(np.equal(whole, whole), "it makes an integer of NaN", error)
+            tracer.require(np.abs(whole) < LARGEST, "an integer outgrows 62 bits")
+            value = truncated.bind(whole)
+        return tracer.as_python_number(fitted(value, (), INT))
+
+    return call
+
+
+def _example(interpreter: Interpreter, value: Any) -> object:
+    """Something of the same class."""
+    value = entered(interpreter.capture, value)
+    return np.empty(0) if type(value) is ArrayRef else concrete(value)
+
+
+def _getattr(interpreter: Interpreter, owner: object, name: str, /, *default: object) -> Any:
+    if default and not containers.is_record(owner):
+        return getattr(_example(interpreter, owner), name, *default) if name in ("shape", "ndim") and type(owner) is float else _unknown("getattr")
+    try:
+        return objects.attribute(interpreter, owner, name)
+    except AttributeError:
+        if default:
+            return default[0]
+        raise
+
+
+def _unknown(name: str) -> Any:
+    raise Uncapturable(f"it calls {name} in this way")
+
+
+def _dict(interpreter: Interpreter, pairs: object = (), /, **more: object) -> Any:
+    capture = interpreter.capture
+    if type(pairs := capture.present(pairs)) is dict:
+        parts = containers.dict_of(capture, pairs)
+    else:
+        found = [walks.items_of(capture, pair) for pair in interpreter.all_of(pairs)]
+        parts = {constant(capture, key): value for key, value in found}
+    return containers.built(capture, dict, parts | more)
+
+
+def _with_capture(function: Function) -> Function:
+    def call(interpreter: Interpreter, *args: Any, **kwargs: object) -> Any:
+        args = tuple(_list(interpreter, x) if interpreter.is_generator(x) else x for x in args)
+        return function(interpreter.capture, *args, **kwargs)
+
+    return call
+
+
+def _on_constants(function: Function) -> Function:
+    def call(interpreter: Interpreter, *args: object, **kwargs: object) -> Any:
+        capture = interpreter.capture
+        args, kwargs = constant(capture, args), {k: constant(capture, v) for k, v in kwargs.items()}
+        return Call(capture).taken(function(*args, **kwargs))
+
+    return call
+
+
+def _operator(name: str) -> Function:
+    return lambda interpreter, *args: objects.operate(interpreter, name, *args)
+
+
+FUNCTIONS: dict[int, Callable[..., Any]] = {
+    id(function): interpreted
+    for function, interpreted in [
+        *((min, _extreme("Lt")), (max, _extreme("Gt")), (sum, _combining("Add", 0))),
+        *((math.prod, _combining("Mult", 1)), (math.fsum, _combining("Add", 0))),
+        *((any, _searching(True)), (all, _searching(False)), (bool, truth), (len, _len)),
+        *((list, _list), (dict, _dict), (getattr, _getattr), (abs, _operator("Abs"))),
+        (tuple, lambda interpreter, items=(): tuple(interpreter.all_of(items))),
+        *((int, _to_integer(int, np.trunc)), (round, _to_integer(round, np.rint))),
+        *((getattr(math, n), _to_integer(getattr(math, n), getattr(np, n))) for n in ("floor", "ceil", "trunc")),
+        *((range, _with_capture(walks.of_range)), (zip, _with_capture(walks.zipped))),
+        *((enumerate, _with_capture(walks.enumerated)), (reversed, _with_capture(walks.backwards))),
+        (itertools.pairwise, _with_capture(walks.pairwise)),
+        (itertools.product, _with_capture(walks.product)),
+        (slice, lambda interpreter, *args: slice(*args)),
+        (isinstance, lambda interpreter, x, kinds: isinstance(_example(interpreter, x), kinds)),
+        (type, lambda interpreter, x: type(_example(interpreter, x))),
+        (pow, _operator("Pow")),
+        (divmod, lambda i, a, b: (_operator("FloorDiv")(i, a, b), _operator("Mod")(i, a, b))),
+        (functools.reduce, lambda i, f, items, *start: _reduce(i, f, items, *start)),
+        (functools.partial, lambda i, *args, **kwargs: i.partial(*args, **kwargs)),
+        *((f, _on_constants(f)) for f in (sorted, str, repr, format)),
+        *((getattr(operator, name), _operator(node)) for node, name in objects.SPECIAL.items() if hasattr(operator, name)),
+    ]
+}
+
+
+def _reduce(interpreter: Interpreter, f: object, items: object, start: object = MISSING) -> Any:
+    def step(total: object, item: object) -> object:
+        if type(total) is Either and total.absent is MISSING:
+            later = functools.partial(step, total.value, item)
+            return flow.branch(interpreter.capture, total.flag, later, lambda: item)
+        return item if total is MISSING else interpreter.call(f, [total, item], {})
+
+    if (total := _folded(interpreter, items, start, step)) is MISSING:
+        raise TypeError("the sequence is empty")
+    return interpreter.capture.present(total) if start is MISSING else total
+
+
+def append(capture: Capture, items: list[Any], value: object) -> None:
+    if containers.is_outside(capture, items):
+        raise Uncapturable("it appends to a list that outlasts the call")
+    found = capture.present(containers.contents_of(capture, items))
+    longer = rows.appended(capture, found, value) if type(found) is Rows else Items((*found, value))
+    capture.assign(capture.spot(items, "items"), longer)
+
+
+def container_method(interpreter: Interpreter, owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    capture = interpreter.capture
+    if type(owner) is dict:
+        return _dict_method(interpreter, owner, name, *args, **kwargs)
+    if name == "_replace":
+        parts = dict(zip(owner._fields, walks.items_of(capture, owner), strict=True))
+        return type(owner)(**parts | kwargs)
+    if type(owner) is not list or kwargs:
+        raise Uncapturable(f"it calls the method {name} of a {type(owner).__name__}")
+    if name == "append":
+        return append(capture, owner, *args)
+    if name == "extend":
+        return interpreter.each(*args, functools.partial(append, capture, owner))  # type: ignore[call-arg]
+    items = list(containers.items_of(capture, owner))
+    if name == "copy":
+        return containers.new_list(capture, items)
+    if name not in ("pop", "insert", "reverse", "clear"):
+        raise NeedsConstant(f"it calls the method {name} of a list")
+    result = getattr(items, name)(*[constant(capture, arg) for arg in args[:1]], *args[1:])
+    objects.set_items(capture, owner, items)
+    return result
+
+
+def _dict_method(interpreter: Interpreter, table: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    capture = interpreter.capture
+    if name == "get":
+        found = containers.dict_item(capture, table, constant(capture, args[0]))
+        default = args[1] if args[1:] else None
+        if type(found) is Either and found.absent is MISSING:
+            return flow.branch(capture, found.flag, lambda: found.value, lambda: default)
+        return default if found is MISSING else found
+    if name == "update":
+        for key, value in containers.dict_of(capture, _dict(interpreter, *args, **kwargs)).items():
+            objects.set_item(interpreter, table, key, value)
+        return None
+    if name == "copy":
+        return _dict(interpreter, table)
+    if name not in ("keys", "values", "items"):
+        raise Uncapturable(f"it calls the method {name} of a dict")
+    return tuple(getattr(containers.dict_of(capture, table), name)())

@@ -1,0 +1,342 @@
+"""The end of a capture: the region's outputs, and the real objects that they go into."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from types import CellType
+from typing import Any
+
+import numpy as np
+
+from gradrules.arrays.methods import as_python
+from gradrules.core.levels import Box, Recorder, concrete, decide, this_thread
+from gradrules.core.operands import is_inexact
+from gradrules.core.reachable import MISSING, Reachable
+from gradrules.core.snapshots import identical, snapshot
+from gradrules.errors import PACKAGE
+from gradrules.overdubbing import reading
+from gradrules.overdubbing.capture import containers, rows
+from gradrules.overdubbing.capture.containers import Items
+from gradrules.overdubbing.capture.forms import Contents, Form, Group, Maybe, Number, Same
+from gradrules.overdubbing.capture.memory import (
+    ArrayRef,
+    Memory,
+    Pool,
+    entered,
+    loaded,
+    status_of,
+)
+from gradrules.overdubbing.capture.state import Capture, Either, Lost, Spot, Unsettled
+from gradrules.overdubbing.promotion import twin_or_self
+from gradrules.overdubbing.syntax import runtime
+from gradrules.program.region import (
+    Access,
+    Cell,
+    Compound,
+    Load,
+    Ref,
+    Region,
+    Steps,
+    Store,
+    free_vars,
+    renamed,
+)
+from gradrules.program.regions.merging import with_only
+from gradrules.program.regions.tidying import tidied
+from gradrules.program.regions.tracer import Uncapturable, fitted, is_weak
+from gradrules.tracked import TrackedArray
+
+Maker = Callable[[], Any]  # of a real value, once the region has run
+
+
+class Outputs:
+    def __init__(self, capture: Capture) -> None:
+        self.capture = capture
+        self.refs: list[Ref] = []
+        self.results: list[Any] = []
+        self.effects: list[Maker] = []
+        self.aliases: list[tuple[Maker, frozenset[object]]] = []  # arrays, with their sources
+        self.copied: list[object] = []  # containers that may be others, and those
+        self._planned: dict[object, Maker] = {}
+
+    def output(self, value: Any) -> Maker:
+        self.refs.append(self.capture.tracer.ref(fitted(value, value.shape, np.asarray(concrete(value)).dtype)))
+        return functools.partial(lambda i: self.results[i], len(self.refs) - 1)
+
+    def plan(self, value: Any) -> Maker:
+        """What the value will be. One object stays one."""
+        key = (value.memory, value.access) if type(value) is ArrayRef else id(value)
+        if key not in self._planned:
+            self.capture.holders[id(value)] = value
+            self._planned[key] = lambda: value  # for a container that holds itself
+            self._planned[key] = functools.cache(self._maker(value))
+        return self._planned[key]
+
+    def _maker(self, value: Any) -> Maker:
+        capture, kind = self.capture, type(value)
+        if kind is Lost:
+            raise Unsettled(value.reason)
+        if kind is Either:
+            flag, present = self.output(capture.scalar(value.flag)), self.plan(value.value)
+            return lambda: present() if decide(flag()) else value.absent
+        if isinstance(value, Box) and (capture.tracer.owns(value) or capture.scope.outer):
+            return self._array(entered(capture, value)) if value.shape else self._number(capture.scalar(value))
+        if kind is ArrayRef:
+            return self._array(entered(capture, value))
+        if kind is slice:
+            bounds = list(map(self.plan, (value.start, value.stop, value.step)))
+            return lambda: slice(*[bound() for bound in bounds])
+        if issubclass(kind, tuple) and containers.parts_of(capture, value) is not None:
+            parts = list(map(self.plan, tuple.__iter__(value)))
+            return functools.partial(_tuple, value, parts)
+        if capture.birth(id(value)) > capture.scope.start or kind.__module__.startswith(f"{PACKAGE}.overdubbing.capture"):
+            return self._filled(value)
+        if kind is list:
+            self.change_list(value)
+        return lambda: value
+
+    def _number(self, value: Any) -> Maker:
+        result = self.output(value)
+        return (lambda: _as_python(result())) if is_weak(value) else result
+
+    def _array(self, ref: ArrayRef) -> Maker:
+        memory = ref.memory
+        if type(memory) is Pool:
+            return self._swapped(ref, memory)
+        is_whole = memory.whole is not None and ref.access == memory.whole.access
+        if is_whole and memory.original is not None:
+            return lambda: memory.original
+        value, order = loaded(self.capture, ref, traced=True), ref.order
+        if isinstance(value, Box) and list(order) != sorted(order):  # it keeps its layout
+            lying = self.output(np.copy(np.transpose(value, order), "C"))
+            result = functools.cache(lambda: np.transpose(lying(), np.argsort(order).tolist()))
+        elif isinstance(value, Box) and not value.shape:
+            result = functools.cache(lambda scalar=self.output(value): np.copy(scalar()))  # type: ignore[misc]
+        else:
+            result = self.output(value) if isinstance(value, Box) else functools.cache(value.copy)
+        self.aliases.append((result, memory.sources))
+        return result
+
+    def _swapped(self, ref: ArrayRef, pool: Pool) -> Maker:
+        start = ref.access.start
+        terms = [self.capture.tracer.boxed(var) * scale for var, scale in start.terms.items()]
+        offset = self.output(sum(terms, np.int64(start.constant)))
+        wholes = {at: member.whole for member, at in pool.offsets.items()}
+        arrays = {at: self.plan(x) for at, x in wholes.items() if x and x.access[1:] == ref.access[1:] and x.memory.original is not None}
+        if len(arrays) < len(wholes):
+            result = self.output(loaded(self.capture, ref))
+            self.aliases.append((result, pool.sources))
+            return result
+        return lambda: arrays[int(decide(offset()))]()
+
+    def _filled(self, value: Any) -> Maker:
+        """A container that interpreted code has made."""
+        capture = self.capture
+        if id(value) in capture.copies:
+            self.copied += [value, *[x for x in capture.copies[id(value)] if not capture.birth(id(x))]]
+        if type(value) is list:
+            items = self._items(containers.contents_of(capture, value))
+            self.effects.append(lambda: value.extend(items()))
+        elif (parts := containers.parts_of(capture, value)) is not None:
+            makers = {key: self.plan(part) for key, part in parts.items()}
+            self.effects.append(lambda: containers.filled(value, _present(makers)))
+        else:
+            raise Uncapturable("a function or an iterator that it makes is used after it")
+        return lambda: value
+
+    def _items(self, contents: Any) -> Maker:
+        if type(contents := self.capture.present(contents)) is Items:
+            parts = list(map(self.plan, contents))
+            return lambda: [part() for part in parts]
+        table, length = contents.table, contents.length
+        if status_of(self.capture, table.memory).is_stale:
+            raise Unsettled("it writes to an array that it has put into a list")
+        found = rows.columns(self.capture, contents, max(1, length if type(length) is int else contents.most))
+        columns = {path: self.output(column) for path, column in found.items()}
+        count = self.plan(length)
+        for path, column in columns.items():
+            if type(table.storage.forms[path]) is Contents:
+                self.aliases += [(column, table.memory.sources)] * 2  # its rows may be one array
+        self.copied += [x for x in self.capture.copies.get(id(table), ()) if not self.capture.birth(id(x))]
+        return lambda: [_row(table.form, (), columns, i) for i in range(int(decide(count())))]
+
+    def change_list(self, items: list[Any]) -> None:
+        spot = self.capture.spot(items, "items")
+        if spot in self.capture.values and spot not in self._planned:
+            self._planned[spot] = list
+            new = self._items(self.capture.values[spot])
+            self.effects.append(lambda: _replace_items(items, self.capture.originals[spot], new()))
+
+    def change(self, spot: Spot) -> None:
+        """Have a real object get what interpreted code has assigned to it."""
+        capture = self.capture
+        holder, value = capture.holders[spot.holder], capture.values[spot]
+        if spot.kind == "items":
+            self.change_list(holder)
+        elif spot.counts:
+            if spot._replace(counts=False) in capture.originals or Spot(spot.holder, "items") in capture.originals:
+                raise Uncapturable(f"it both counts in {spot.key} and reads that")
+            added = self.plan(value)
+            self.effects.append(lambda: reading.count(spot.kind, holder, spot.key, added()))
+        elif value is not capture.originals.get(spot, MISSING) or spot in capture.unread:
+            new = self.plan(value)
+            self.effects.append(lambda: _assign(holder, spot, new()))
+
+    def write_back(self) -> None:
+        """Have the arrays from outside get what has been written to them."""
+        capture = self.capture
+        memories = [ref.memory for ref in capture.scope.arrays.values()]
+        if any(status_of(capture, memory).is_stale for memory in memories):
+            raise Unsettled("it writes to an array that may or may not be one from before it")
+        written = [memory for memory in memories if memory.is_written]
+        unseen = Reachable(capture.unseen, watching=True) if capture.unseen else None
+        for memory in written:
+            others = [m.original for m in memories if m is not memory]
+            others += [*capture.stacked, *(unseen.arrays if unseen else ())]
+            if any(_overlap(memory.original, other) for other in others):
+                raise Uncapturable("it writes to an array that it also reaches in another way")
+            assert memory.whole is not None
+            new = self.output(loaded(capture, memory.whole, traced=True))
+            self.effects.append(functools.partial(_write, memory.original, new))
+        if unseen is not None:
+            read = {id(x) for owner, place, _, _ in unseen.references for x in (owner, place)}
+            read.update(map(id, (*unseen.containers, *capture.unseen)))
+            keys = {key for _, _, key, _ in unseen.references}
+            for spot in capture.values:
+                is_read = spot.kind != "attribute" or spot.key in keys
+                if spot.holder in read and is_read and not capture.birth(spot.holder):
+                    raise Uncapturable("it changes something that a primitive or a rule reads")
+
+    def region(self) -> tuple[Region, list[Any]]:
+        """With its operands."""
+        scope = self.capture.scope
+        body = _moved([*scope.prologue, *scope.tracer.steps], scope.moves)
+        inputs = scope.tracer.inputs
+        if not set(inputs).issuperset(free_vars([*body, Store(Cell((), np.dtype(bool)), Access.of(()), tuple(self.refs))])):
+            raise Uncapturable("a value leaves the block that it was computed in")
+        region = tidied(Region(inputs, body, self.refs, self.capture.origin))
+        region, takes = with_only(region, [True] * len(self.refs))
+        return region, list(itertools.compress(scope.operands, takes))
+
+    def watch_aliases(self) -> None:
+        """A result is a copy, but may stand for another array. A later write would tell."""
+        watched: dict[int, Any] = {id(x): x for x in self.copied}
+        for i, (result, sources) in enumerate(self.aliases):
+            older = [x.original for x in sources if isinstance(x, Memory) and x.original is not None]
+            is_shared = any(k != i and not sources.isdisjoint(s) for k, (_, s) in enumerate(self.aliases))
+            if older or is_shared:
+                watched.update({id(x): x for x in (result(), *older)})
+        if watched:
+            states = [(value, _state(value)) for value in watched.values()]
+            check = functools.partial(_check, self.capture, states)
+            this_thread.traces[-1].at_end.append(check)
+            self.capture.outside.ledger.copies.update(dict.fromkeys(watched, self.capture.origin))
+
+
+def _state(value: Any) -> object:
+    if type(array := twin_or_self(value)) is TrackedArray:
+        return array._root, array._root._version
+    if type(array) is np.ndarray:
+        return snapshot(array)
+    return dict(enumerate(value) if type(value) is list else value.items() if type(value) is dict else containers.attributes_of(value))
+
+
+def _check(capture: Capture, states: list[tuple[Any, Any]]) -> None:
+    for value, old in states:
+        new: Any = _state(value) if type(old) is not tuple else (old[0], old[0]._version)
+        if type(old) is tuple:
+            is_same = old[1] == new[1] and twin_or_self(old[0]) is old[0]
+        elif type(old) is dict:
+            is_same = old.keys() == new.keys() and all(old[key] is new[key] for key in old)
+        else:
+            is_same = type(new) is np.ndarray and identical(old, new)
+        if not is_same:
+            capture.outside.ledger.spoil(capture.origin, "one of its results may be another array or container, and is changed later")
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    a, b = (concrete(twin_or_self(x)) for x in (a, b))
+    return bool(np.may_share_memory(a, b) and np.shares_memory(a, b))
+
+
+def _write(array: object, new: Maker) -> None:
+    runtime.set_item(array, ..., new())
+
+
+def _as_python(number: Any) -> object:
+    if not isinstance(number, Box):
+        return number.item()
+    if is_inexact(number) or not isinstance(number._trace, Recorder):
+        return as_python(number)
+    return number._trace.as_python_number(number.astype(number.dtype))
+
+
+def _tuple(old: tuple[object, ...], parts: list[Maker]) -> object:
+    new = [part() for part in parts]
+    is_same = all(a is b for a, b in zip(new, tuple.__iter__(old), strict=True))
+    return old if is_same else tuple.__new__(type(old), new)
+
+
+def _present(makers: dict[object, Maker]) -> dict[object, object]:
+    return {key: value for key, make in makers.items() if (value := make()) is not MISSING}
+
+
+def _row(form: Form, path: tuple[object, ...], columns: dict[Any, Maker], i: int) -> Any:
+    if type(form) is Same:
+        return form.value
+    if type(form) is Maybe:
+        is_there = decide(columns[*path, Maybe]()[i])
+        return _row(form.form, (*path, 0), columns, i) if is_there else form.absent
+    if type(form) is Group:
+        parts = [_row(part, (*path, k), columns, i) for k, part in enumerate(form.parts)]
+        if issubclass(form.kind, tuple):
+            return tuple.__new__(form.kind, parts)
+        return containers.filled(form.kind.__new__(form.kind), dict(zip(form.keys, parts, strict=True)))
+    row = columns[path]()[i]
+    if type(form) is Number:
+        return _as_python(row) if form.is_weak else row
+    assert type(form) is Contents
+    return row if list(form.order) == sorted(form.order) else np.transpose(row, np.argsort(form.order).tolist())
+
+
+def _replace_items(items: list[Any], old: Items, new: list[Any]) -> None:
+    if len(new) < len(old):
+        del items[len(new) :]
+    for i, (before, now) in enumerate(zip(old, new, strict=False)):
+        if now is not before:
+            runtime.set_item(items, i, now)
+    if new[len(old) :]:
+        runtime.resolve(items.extend)(new[len(old) :])
+
+
+def _assign(holder: Any, spot: Spot, value: object) -> None:
+    if value is MISSING:  # it had none before, either
+        return
+    if type(holder) is CellType:
+        holder.cell_contents = value
+    elif spot.kind == "item":
+        runtime.set_item(holder, spot.key, value)
+    else:
+        setattr(runtime.changed_owner(holder), spot.key, value)
+
+
+def _moved(steps: Steps, moves: dict[Cell, tuple[Cell, int]]) -> Steps:
+    """With the cells that are in pools exchanged for their places there."""
+    result: Steps = []
+    for step in steps:
+        cell = step.cell if type(step) is Store else step.source if type(step) is Load else None
+        if isinstance(step, Compound):
+            step = step.with_blocks([_moved(block, moves) for block in step.blocks])
+        elif type(cell) is Cell and cell in moves:
+            new: Any = renamed(step, lambda ref: ref)
+            pool, offset = moves[cell]
+            new.access = new.access._replace(start=new.access.start + offset)
+            if type(new) is Store:
+                new.cell = pool
+            else:
+                new.args = (pool,)
+            step = new
+        result.append(step)
+    return result

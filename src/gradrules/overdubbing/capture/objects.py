@@ -1,0 +1,294 @@
+"""Attributes, items and operators in interpreted code."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import functools
+import inspect
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradrules.arrays.labelled import has_labels
+from gradrules.core.forms import is_sparse
+from gradrules.core.levels import Box, concrete
+from gradrules.core.operands import dtype_of
+from gradrules.core.reachable import MISSING, attributes_of
+from gradrules.errors import package_of
+from gradrules.overdubbing import reading
+from gradrules.overdubbing.capture import containers, subscripts, walks
+from gradrules.overdubbing.capture.containers import Items
+from gradrules.overdubbing.capture.library import Call, constant
+from gradrules.overdubbing.capture.memory import ArrayRef, entered, example_of, store
+from gradrules.overdubbing.capture.state import Capture
+from gradrules.overdubbing.ruled_calls import class_member
+from gradrules.overdubbing.syntax import runtime
+from gradrules.program.outside import contents
+from gradrules.program.regions.tracer import Uncapturable
+
+if TYPE_CHECKING:
+    from gradrules.overdubbing.capture.interpreter import Interpreter
+
+_OF_FORM = ("shape", "ndim", "size", "dtype", "itemsize", "nbytes")
+_VIEWS = ("T", "mT", "real", "imag")
+_CONSTANTS = (str, bytes, range, slice, np.dtype, np.finfo, np.iinfo, np.ufunc, enum.Enum)
+SPECIAL = {
+    **{"Add": "add", "Sub": "sub", "Mult": "mul", "MatMult": "matmul", "Div": "truediv"},
+    **{"FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow", "LShift": "lshift", "RShift": "rshift"},
+    **{"BitAnd": "and", "BitOr": "or", "BitXor": "xor", "USub": "neg", "UAdd": "pos"},
+    **{"Invert": "invert", "Abs": "abs", "Eq": "eq", "NotEq": "ne"},
+    **{"Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"},
+}
+
+
+@dataclass(eq=False)
+class Bound:
+    """A method: a function of the user's, or the name of one of an array, a list or a dict."""
+
+    owner: Any
+    method: Any
+
+
+@dataclass(eq=False)
+class Super:
+    owner: Any
+    after: type
+
+
+def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
+    capture = interpreter.capture
+    if name.startswith("__") and not name.endswith("__"):
+        raise Uncapturable(f"it uses the private name {name}")
+    kind = type(owner := entered(capture, owner))
+    if kind is ArrayRef or isinstance(owner, (Box, np.generic)) or kind in (int, float, complex):
+        if name in _OF_FORM:
+            return getattr(example_of(capture, owner) if kind is ArrayRef else concrete(owner), name)
+        if name in _VIEWS:
+            return Call(capture).run(operator.attrgetter(name), [owner], {})
+        return capture.made(Bound(owner, name))
+    if kind in (list, dict, tuple):
+        return capture.made(Bound(owner, name))
+    if kind is Super:
+        bases = type(owner.owner).__mro__
+        found = [vars(b)[name] for b in bases[bases.index(owner.after) + 1 :] if name in vars(b)]
+        return _of_class(interpreter, owner.owner, found[0], name)
+    if issubclass(kind, tuple) and name in getattr(kind, "_fields", ()):
+        return walks.items_of(capture, owner)[kind._fields.index(name)]
+    if issubclass(kind, tuple) and name == "_replace":
+        return capture.made(Bound(owner, name))
+    if containers.is_record(owner) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return _of_record(interpreter, owner, name)
+    if kind is ModuleType or isinstance(owner, (type, *_CONSTANTS)) or package_of(kind) == "scipy":
+        spot = capture.spot(owner, "attribute", name)
+        return containers.held(capture, spot, lambda: getattr(runtime.owner(owner), name))
+    if kind is FunctionType and name in vars(owner):
+        return containers.attribute_of(capture, owner, name)
+    raise Uncapturable(f"it reads .{name} of a {kind.__name__}")
+
+
+def _of_record(interpreter: Interpreter, owner: Any, name: str) -> Any:
+    capture, kind = interpreter.capture, type(owner)
+    member = inspect.getattr_static(kind, name, MISSING)
+    if type(class_member(kind, "__getattribute__")) is FunctionType or name == "__dict__":
+        raise Uncapturable(f"a {kind.__name__} finds its attributes in its own way")
+    if not hasattr(type(member), "__set__") or type(member) is MemberDescriptorType:
+        value = containers.attribute_of(capture, owner, name)
+        if value is not MISSING:
+            return capture.present(value) if getattr(value, "absent", None) is MISSING else value
+    if name == "__class__":
+        return kind
+    if member is MISSING or type(member) is MemberDescriptorType:
+        if type(fallback := class_member(kind, "__getattr__")) is FunctionType:
+            return interpreter.call(fallback, [owner, name], {})
+        raise AttributeError(f"a {kind.__name__} has no {name}")
+    if (shown := reading.attribute_of(owner, name)) is not MISSING:  # or hears of the method
+        return shown
+    return _of_class(interpreter, owner, member, name)
+
+
+def _of_class(interpreter: Interpreter, owner: Any, member: Any, name: str) -> Any:
+    kind = type(member)
+    if kind is property and member.fget is not None:
+        return interpreter.call(member.fget, [owner], {})
+    if kind is FunctionType:
+        return interpreter.capture.made(Bound(owner, member))
+    if member is object.__init__:
+        return interpreter.capture.made(Bound(None, name))
+    if kind in (staticmethod, classmethod) or package_of(kind) == package_of(Bound):
+        return member.__get__(owner, type(owner))
+    if hasattr(kind, "__get__"):
+        raise Uncapturable(f"it reads .{name}, which is a {kind.__name__}")
+    return member
+
+
+def set_attribute(interpreter: Interpreter, owner: Any, name: str, value: object) -> None:
+    capture = interpreter.capture
+    kind = type(owner := capture.present(owner))
+    member = inspect.getattr_static(kind, name, None)
+    if not containers.is_record(owner) or name.startswith("__"):
+        raise Uncapturable(f"it sets .{name} of a {kind.__name__}")
+    if type(class_member(kind, "__setattr__")) is FunctionType:
+        raise Uncapturable(f"a {kind.__name__} sets its attributes in its own way")
+    if type(member) is property and member.fset is not None:
+        interpreter.call(member.fset, [owner, value], {})
+    elif hasattr(type(member), "__set__") and type(member) is not MemberDescriptorType:
+        raise Uncapturable(f"it sets .{name}, which is a {type(member).__name__}")
+    elif type(member) is not MemberDescriptorType and not hasattr(owner, "__dict__"):
+        raise AttributeError(name)
+    else:
+        spot = capture.spot(owner, "attribute", name)
+        if spot not in capture.originals and not capture.birth(id(owner)):
+            capture.unread.add(spot)
+        containers.assign(capture, spot, value, lambda: attributes_of(owner).get(name, MISSING))
+
+
+def special(interpreter: Interpreter, owner: Any, name: str, *args: object) -> Any:
+    """A special method of an object of the user's. NotImplemented if there is none."""
+    is_own = containers.is_record(owner) or hasattr(type(owner), "_fields")
+    method = class_member(type(owner), f"__{name}__") if is_own else None
+    if type(method) is not FunctionType:
+        return NotImplemented
+    return interpreter.call(method, [owner, *args], {})
+
+
+def item(interpreter: Interpreter, owner: Any, key: Any) -> Any:
+    capture = interpreter.capture
+    kind = type(owner := entered(capture, owner))
+    if kind is ArrayRef:
+        parts = subscripts.parts_of(capture, key)
+        if subscripts.is_basic(parts):
+            return subscripts.element_or_view(capture, owner, parts)
+        if (views := subscripts.few_views(capture, owner, parts)) is not None:
+            return Call(capture).run(np.stack, [tuple(views)], {})
+        return Call(capture).run(runtime.item, [owner, key], {})
+    if (found := special(interpreter, owner, "getitem", key)) is not NotImplemented:
+        return found
+    if kind is dict:
+        found = containers.dict_item(capture, owner, constant(capture, key))
+        if found is MISSING:
+            raise KeyError(key)
+        return capture.present(found) if getattr(found, "absent", None) is MISSING else found
+    if kind is list or issubclass(kind, tuple):
+        if type(key := entered(capture, key)) is slice:
+            part = walks.items_of(capture, owner)[constant(capture, key)]
+            return containers.new_list(capture, part) if kind is list else tuple(part)
+        owner = owner if kind is list else containers.items_of(capture, owner)
+        return walks.item_of(capture, owner, _index(key))
+    if kind is range or kind is walks.Walk:
+        return walks.walk_of(capture, owner).item(range(len(owner))[constant(capture, key)])
+    if isinstance(owner, (str, Box, np.generic)):
+        return Call(capture).run(runtime.item, [owner, constant(capture, key)], {})
+    raise Uncapturable(f"it indexes a {kind.__name__}")
+
+
+def _index(key: object) -> object:
+    return key if subscripts.is_integer(key) else operator.index(key)  # type: ignore[arg-type]
+
+
+def set_item(interpreter: Interpreter, owner: Any, key: Any, value: Any) -> None:
+    capture = interpreter.capture
+    kind = type(owner := entered(capture, owner))
+    if kind is ArrayRef:
+        _set_elements(capture, owner, subscripts.parts_of(capture, key), value)
+    elif kind is dict:
+        spot = capture.spot(owner, "item", key := constant(capture, key))
+        if spot not in capture.originals and not capture.birth(id(owner)):
+            capture.unread.add(spot)
+        containers.assign(capture, spot, value, lambda: owner.get(key, MISSING))
+    elif kind is list and type(key := entered(capture, key)) is slice:
+        (changed := walks.items_of(capture, owner))[constant(capture, key)] = walks.items_of(capture, value)
+        set_items(capture, owner, changed)
+    elif kind is list:
+        walks.set_item(capture, owner, _index(key), value)
+    elif special(interpreter, owner, "setitem", key, value) is NotImplemented:
+        raise Uncapturable(f"it sets an item of a {kind.__name__}")
+
+
+def set_items(capture: Capture, items: list[Any], new: Sequence[Any]) -> None:
+    if containers.is_outside(capture, items):
+        raise Uncapturable("it changes the length of a list that outlasts the call")
+    containers.items_of(capture, items)
+    capture.assign(capture.spot(items, "items"), Items(new))
+
+
+def _set_elements(capture: Capture, ref: ArrayRef, parts: list[Any], value: Any) -> None:
+    value = entered(capture, value)
+    if subscripts.is_basic(parts):
+        target = subscripts.view(capture, ref, parts)
+        if type(value) is not ArrayRef or (value.memory, value.access) != (ref.memory, target.access):
+            store(capture, target, _as_array(capture, value))
+        return
+    given = _as_array(capture, value)
+    if (views := subscripts.few_views(capture, ref, parts)) is not None:
+        rows = np.broadcast_to(given, (len(views), *views[0].shape))
+        for i, view in enumerate(views):
+            store(capture, view, rows[i])
+        return
+    call = Call(capture)
+    old, key = call.given(ref), call.given(tuple(parts))
+    is_mask = isinstance(key[0], Box) and dtype_of(key[0]).kind == "b" and key[0].shape == ref.shape
+    if is_mask and len(key) == 1 and not np.shape(given):
+        store(capture, ref, np.where(key[0], given, old))
+    else:
+        new = old.copy() if isinstance(old, Box) else capture.tracer.lift(old.copy())
+        new[key if len(key) > 1 else key[0]] = given
+        store(capture, ref, new)
+
+
+def _as_array(capture: Capture, value: Any) -> Any:
+    given = Call(capture).given(value)
+    return runtime.resolve(np.array)(given) if type(given) in (list, tuple) else given
+
+
+def operate(interpreter: Interpreter, name: str, *operands: Any) -> Any:
+    """An operator, by the name of its node."""
+    capture = interpreter.capture
+    first, *others = operands = tuple(entered(capture, x) for x in operands)
+    if all(type(x) in (int, float) for x in operands):
+        return getattr(runtime, name)(*operands)
+    if any(containers.is_record(x) or hasattr(type(x), "_fields") for x in operands):
+        found = special(interpreter, first, SPECIAL[name], *others)
+        if found is NotImplemented and others and not issubclass(getattr(ast, name), ast.cmpop):
+            if type(first) is not ArrayRef:
+                found = special(interpreter, others[0], f"r{SPECIAL[name]}", first)
+        if found is NotImplemented:
+            raise Uncapturable(f"it applies an operator to a {type(first).__name__}")
+        return found
+    kinds = set(map(type, operands))
+    if name == "Add" and kinds in ({list}, {tuple}):
+        joined = [part for x in operands for part in walks.items_of(capture, x)]
+        return containers.new_list(capture, joined) if list in kinds else tuple(joined)
+    if name == "Mult" and kinds & {list, tuple} and not kinds & {ArrayRef}:
+        items, count = operands if type(first) in (list, tuple) else operands[::-1]
+        repeated = walks.items_of(capture, items) * constant(capture, count)
+        return containers.new_list(capture, repeated) if list in kinds else tuple(repeated)
+    if kinds & {list, tuple, dict, str} and not kinds & {ArrayRef}:
+        operands = tuple(constant(capture, x) for x in operands)
+    if any(has_labels(x) for x in operands) or all(map(is_sparse, operands)):
+        raise Uncapturable("it computes with labelled or sparse data")
+    return Call(capture).run(getattr(runtime, name), operands, {})
+
+
+def operate_in_place(interpreter: Interpreter, name: str, old: Any, other: Any) -> Any:
+    capture = interpreter.capture
+    kind = type(old := entered(capture, old))
+    if kind is list and name == "Add":
+        interpreter.call(Bound(old, "extend"), [other], {})
+        return old
+    if (found := special(interpreter, old, f"i{SPECIAL[name]}", other)) is not NotImplemented:
+        return found
+    if kind is list or kind is dict or is_sparse(old):
+        raise Uncapturable(f"it changes a {kind.__name__} in place")
+    new = operate(interpreter, name, old, other)
+    if kind is not ArrayRef:
+        return new
+    given = Call(capture).given(new)
+    if np.shape(given) != old.shape or not np.can_cast(dtype_of(given), old.dtype, "same_kind"):
+        raise TypeError("the result does not fit the array")
+    store(capture, old, given)
+    return old

@@ -1,0 +1,209 @@
+"""What interpreted code has assigned, kept apart from the objects that it means."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+
+from gradrules.core.levels import Box, concrete
+from gradrules.core.linear_maps import holds_pythons
+from gradrules.core.reachable import MISSING
+from gradrules.core.values import Plain
+from gradrules.program.outside.tracing import Outside
+from gradrules.program.region import Cell, Origin, Steps
+from gradrules.program.regions.tracer import NeedsConstant, RegionTracer, Uncapturable
+
+if TYPE_CHECKING:
+    from gradrules.overdubbing.capture.memory import ArrayRef, Memory
+
+T = TypeVar("T")
+Kind = Literal["variable", "attribute", "item", "items"]
+_FUEL = 150_000  # operations that one capture may interpret
+
+
+class Unsettled(NeedsConstant):
+    """What a loop carries has no one form. It may have after the first turn."""
+
+
+class Raised(Uncapturable):
+    """The code raises an error. In an arm, that makes the branch a guard."""
+
+    def __init__(self, reason: str, error: Exception | None) -> None:
+        super().__init__(reason)
+        self.error = error
+
+
+class Spot(NamedTuple):
+    """Where a value can be assigned: a variable, an attribute, a dict's item or a list's items."""
+
+    holder: int  # its id
+    kind: Kind
+    key: Any = None
+    counts: bool = False  # it holds only what has been added to a counter
+
+
+class Either(NamedTuple):
+    """A value, or where the flag is false `absent`, which is None or MISSING."""
+
+    flag: Any
+    absent: object
+    value: Any
+
+
+class Lost(NamedTuple):
+    """In place of a value that no region can hold. That matters only if it is used."""
+
+    reason: str
+
+
+class Status(NamedTuple):
+    """Of an array's memory, at one point of the code."""
+
+    contents: Plain  # an example, flat
+    is_known: bool  # those are the contents in every run
+    is_stale: bool = False  # what may be the same array has been written to
+
+
+class Snapshot(NamedTuple):
+    values: dict[Spot, Any]
+    arrays: dict[Memory, Status]
+    is_real: bool
+
+
+@dataclass
+class Scope:
+    """One region that is being recorded. A function given to an operator has its own."""
+
+    tracer: RegionTracer
+    start: int  # the time at which it began
+    outer: Scope | None = None
+    operands: list[Any] = field(default_factory=list)
+    prologue: Steps = field(default_factory=list)
+    scalars: dict[int, tuple[Box, Any]] = field(default_factory=dict)  # from outside, by id
+    arrays: dict[object, ArrayRef] = field(default_factory=dict)
+    moves: dict[Cell, tuple[Cell, int]] = field(default_factory=dict)  # into pools
+
+
+class Capture:
+    def __init__(self, tracer: RegionTracer, outside: Outside, origin: Origin) -> None:
+        self.scope, self.outside, self.origin = Scope(tracer, 0), outside, origin
+        self.values: dict[Spot, Any] = {}
+        self.arrays: dict[Memory, Status] = {}  # those whose status has changed
+        self.is_real = True  # the examples are values that the call really has at this point
+        self.holders: dict[int, Any] = {}
+        self.originals: dict[Spot, Any] = {}  # what each spot of an older holder held
+        self.merged: list[Memory] = []  # those that may be another
+        self.copies: dict[int, list[object]] = {}  # of containers, with those that each may be
+        self.unseen: list[object] = []  # code that reads the real objects
+        self.frozen: set[int] = set()  # the ids of all those containers
+        self.unread: set[Spot] = set()  # that were assigned before they were read
+        self.depth = 0  # of the loops that are being interpreted
+        self.is_at_start = True  # no loop has begun
+        self.stacked: list[object] = []  # arrays that were read as the rows of one
+        self._births: dict[int, int] = {}
+        self._clock = itertools.count(1)
+        self._fuel = _FUEL
+
+    @property
+    def tracer(self) -> RegionTracer:
+        return self.scope.tracer
+
+    def now(self) -> int:
+        return next(self._clock)
+
+    def spend(self) -> None:
+        self._fuel -= 1
+        if self._fuel < 0:
+            raise Uncapturable("it is too long")
+
+    def made(self, value: T) -> T:
+        """Note that an object is new. Any other is taken to be older than the capture."""
+        self.holders[id(value)], self._births[id(value)] = value, self.now()
+        return value
+
+    def birth(self, holder: int) -> int:
+        return self._births.get(holder, 0)
+
+    def spot(self, holder: object, kind: Kind, key: object = None, counts: bool = False) -> Spot:
+        self.holders[id(holder)] = holder
+        return Spot(id(holder), kind, key, counts)
+
+    def assign(self, spot: Spot, value: object) -> None:
+        if self.birth(spot.holder) < self.scope.start:
+            raise Uncapturable("a function that is differentiated in it has a side effect")
+        if spot.holder in self.frozen:
+            raise Unsettled("it changes a container that may be one of several")
+        self.values[spot] = value
+
+    def note_copy(self, copy: object, sources: list[object]) -> None:
+        """Of a container that stands for any of some others, none of which may change now."""
+        self.copies.setdefault(id(copy), []).extend(sources)
+        self.frozen.update(map(id, (copy, *sources)))
+
+    def earlier(self, spot: Spot, values: dict[Spot, Any]) -> Any:
+        """What a spot holds in some state."""
+        return values.get(spot, self.originals.get(spot, 0 if spot.counts else MISSING))
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(dict(self.values), dict(self.arrays), self.is_real)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.values, self.arrays = dict(snapshot.values), dict(snapshot.arrays)
+        self.is_real = snapshot.is_real
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """If this fails, its steps and assignments are undone."""
+        before, steps = self.snapshot(), self.tracer.steps
+        length, guards = len(steps), dict(self.tracer._guards)
+        try:
+            yield
+        except BaseException:
+            self.restore(before)
+            self.tracer._guards = guards
+            del steps[length:]
+            raise
+
+    @contextlib.contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        outer, self.scope = self.scope, scope
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    def operand(self, value: Any, example: Any) -> Any:
+        """The stand-in of a new input."""
+        stand_in = self.tracer.stand_in(example)
+        self.scope.operands.append(value)
+        self.tracer.inputs.append(stand_in._node)
+        return stand_in
+
+    def scalar(self, value: Box) -> Any:
+        """A scalar box as one of the present region."""
+        if value._trace is self.tracer:
+            return value
+        if value._trace.closed is not None:
+            raise Uncapturable("it uses a value whose trace has ended")
+        if id(value) not in self.scope.scalars:
+            given, outer = value._as(python=False), self.scope.outer
+            if outer is not None and value._trace.level < outer.tracer.level:
+                with self.within(outer):
+                    given = self.scalar(value)
+            stand_in = self.operand(given, concrete(value))
+            if value._is_python or holds_pythons(value):
+                stand_in = self.tracer.as_python_number(stand_in)
+            self.scope.scalars[id(value)] = value, stand_in
+        return self.scope.scalars[id(value)][1]
+
+    def present(self, value: Any) -> Any:
+        """A value that is about to be used."""
+        while type(value) is Either:
+            self.tracer.require(self.scalar(value.flag), "a variable has no value, or is None")
+            value = value.value
+        if type(value) is Lost:
+            raise Unsettled(value.reason)
+        return value

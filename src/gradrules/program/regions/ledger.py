@@ -1,0 +1,138 @@
+"""What one trace has captured and what not, and whether a region is worth having."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gradrules.core.levels import Box, Trace, this_thread
+from gradrules.errors import Site
+from gradrules.program.engines.native.templates import is_native
+from gradrules.program.region import Compound, Loop, Origin, Region, Unroll, size_of, unrolled_length, walk
+from gradrules.program.regions.activity import has_varying_path
+from gradrules.program.regions.budget import BUDGET, stored_bytes
+from gradrules.program.tracer import Tracer
+from gradrules.traces.debug import debugging, is_debugging
+from gradrules.traces.dual import Dual
+from gradrules.traces.tape import Tape
+
+_SHORT = 2500  # steps. Up to these, a straight program is as quick to make, and folds more.
+_LARGE = 4096  # elements, from which copying between the arms of a branch costs
+_MOST_SMALL = 64  # regions of one site, each of which takes some milliseconds to trace
+_MOST_SHORT = 4  # tries of a site that has turned out short
+
+
+@dataclass
+class Ledger:
+    """It outlasts a restart of the trace."""
+
+    refusal: str = ""  # why nothing is captured, if so
+    compiles: bool = True
+    has_parted: bool = False  # an earlier trace has taken another path, or there can be no other
+    banned: dict[str, tuple[Origin, str]] = field(default_factory=dict)
+    # Real arguments of primitives, by line and function, and the sites that wait for some.
+    examples: dict[object, list[object]] = field(default_factory=dict)
+    wishes: dict[object, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
+        self.is_open = not self.refusal
+        self.copies: dict[int, Origin] = {}  # results that may be other objects, and those
+        self.spoiled: Unroll | None = None
+        self._origins: dict[str, Origin] = {}
+        self._captured: Counter[str] = Counter()
+        self._small: Counter[str] = Counter()
+        self._short: Counter[str] = Counter()
+
+    def origin(self, key: str, kind: str, site: Site) -> Origin:
+        return self._origins.setdefault(key, Origin(key, kind, site, self.compiles, [0]))
+
+    def may_try(self, origin: Origin, tracer: Tracer) -> bool:
+        if origin.key in self.banned or self._short[origin.key] >= _MOST_SHORT:
+            return False
+        traces = [trace for trace in this_thread.traces if trace.closed is None]
+        if reason := _hindrance(traces, tracer):
+            self.decline(origin, reason, any(trace.fingerprints for trace in traces))
+        return not reason
+
+    def objection(self, origin: Origin, region: Region, operands: Sequence[object]) -> str:
+        """Why the code had better be unrolled, if it had."""
+        steps = list(walk(region.body))
+        traced = [var for var, x in zip(region.inputs, operands, strict=True) if isinstance(x, Box)]
+        if not traced and any(step.sealed for step in steps):
+            return "it calls users' code on constants"
+        loops = [step for step in steps if type(step) is Loop]
+        is_counted = all(loop.until is None and loop.most is not None for loop in loops)
+        is_short = unrolled_length(region.body) <= _SHORT and stored_bytes(region.body) <= BUDGET
+        is_short &= not any(loop.recomputes for loop in loops) or stored_bytes(region.body) < 1 << 16
+        if not any(isinstance(step, Compound) for step in steps):
+            return "it has only one way that can be compiled"
+        if is_short and is_counted and not has_varying_path(region.body, traced):
+            return "it is short, and takes the same way at every point"
+        values = [var for step in steps for var in step.outputs]
+        if is_short and is_counted and not self.has_parted:
+            if not all(map(is_native, values)) or (not loops and max(map(size_of, values), default=0) > _LARGE):
+                return "a guard is quicker, as long as it has taken only one way"
+        if is_short and self._small[origin.key] >= _MOST_SMALL and not loops:
+            return "the code around it is unrolled, and reaches it too often"
+        self._small[origin.key] += is_short
+        return ""
+
+    def note(self, origin: Origin, region: Region) -> None:
+        self._captured[origin.key] += 1
+
+    def pass_over(self, origin: Origin) -> None:
+        self._short[origin.key] += 1
+
+    def decline(self, origin: Origin, reason: str, is_compared: bool) -> None:
+        """With `is_compared`, runs of a function must be alike, so none may have captured it."""
+        self.banned[origin.key] = origin, reason
+        if is_compared and self._captured[origin.key]:
+            error = Unroll(origin, reason)
+            error.restarts = True
+            raise error
+
+    def spoil(self, origin: Origin, reason: str) -> None:
+        """The trace must begin again, at its end."""
+        self.spoiled = self.spoiled or Unroll(origin, reason)
+
+    def hear_of_call(self, key: object, arguments: list[object]) -> None:
+        """Unrolled code is about to call a primitive, whose arguments a capture may have lacked."""
+        if key in self.wishes and key not in self.examples:
+            self.examples[key] = arguments
+            if (found := self.banned.pop(self.wishes[key], None)) is not None:
+                raise Retry(found[0], "")
+
+    def restart(self, error: Unroll) -> None:
+        if type(error) is not Retry:
+            self.banned[error.origin.key] = error.origin, error.reason
+
+    def describe(self) -> list[str]:
+        captured = [self._origins[key] for key, count in self._captured.items() if count]
+        lines = [f"compiled: the {origin.kind} at {origin.site}" for origin in captured]
+        for origin, reason in self.banned.values():
+            way = "unrolled" if origin.kind == "loop" else "guarded"
+            lines.append(f"{way}: the {origin.kind} at {origin.site}, since {reason}")
+        return [*dict.fromkeys(lines), *[f"unrolled: all, since {self.refusal}"] * bool(self.refusal)]
+
+
+class Retry(Unroll):
+    """What has been unrolled can now be captured."""
+
+    restarts = True
+
+
+def _hindrance(traces: Sequence[Trace], tracer: Tracer) -> str:
+    if tracer.unrolls:
+        return tracer.unrolls
+    if debugging and is_debugging():
+        return "debug_nans looks at each operation"
+    if tracer.raises_float_errors():
+        return "NumPy is set to raise floating-point errors"
+    for trace in traces:
+        if trace.differentiates and type(trace) not in (Tape, Dual) or trace.verbatim:
+            return f"it runs on a trace of the kind {type(trace).__name__}"
+    return ""

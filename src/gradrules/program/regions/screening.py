@@ -1,0 +1,285 @@
+"""Looking for ties among the comparisons of a region.
+
+A trace cannot look at each turn's values, so the region does that itself. For each topic it counts
+the ties, and adds up their gaps with weights that make the sum's derivative exceed 1 if one moves.
+That sum is then suspected like any single gap. The bounds are those of `traces/watchful.py`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrules.core.operation import traits_of
+from gradrules.core.stopping import stop_gradient
+from gradrules.core.values import Array, Mask
+from gradrules.errors import name_of
+from gradrules.program.ir import Step, Var, identity
+from gradrules.program.region import (
+    FLOAT,
+    INT,
+    Access,
+    Affine,
+    Cell,
+    Load,
+    Ref,
+    Region,
+    Steps,
+    Store,
+    walk,
+)
+from gradrules.program.regions.activity import useful, varied
+from gradrules.program.regions.decisions import Decision
+from gradrules.program.regions.retracing import Retracer
+from gradrules.program.regions.tidying import tidied
+from gradrules.program.regions.tracer import RegionTracer, Uncapturable
+from gradrules.traces.kinks import irregular
+from gradrules.traces.ties import EDGE, FINE, NARROW, SEARCH, TOLERANCE, Topic
+from gradrules.traces.watchful import Watchful
+
+_LESSER = (np.less, np.less_equal)
+_WEIGHTS = irregular((1021,), FLOAT)
+_NEAR = 1e-10  # of the scale: a wider gap is no tie
+_STEPS_OF_A_SEARCH = 10
+_SHRINKING = 0.5 ** (1 / 3)  # in each step of a search, at least
+
+
+def screened(
+    region: Region, tracked: Sequence[bool], scale: float, tracer: RegionTracer
+) -> tuple[Region, list[Topic]]:
+    """The region with two more outputs for each topic: the count of its ties, and the sum."""
+    sources = [var for var, moves in zip(region.inputs, tracked, strict=True) if moves]
+    moving = varied(region.body, sources)
+    decisions = [
+        step
+        for step in walk(region.body)
+        if type(step) is Decision and not moving.isdisjoint(step.inputs())
+    ]
+    if not decisions:
+        return region, []
+    with tracer.alone():
+        screen = _Screen(region, tracer, decisions, scale)
+        screen.run(region.body)
+        outputs = list(map(screen.copier.ref, region.outputs))
+        outputs += [tracer.read(cell)._node for cells in screen.sums.values() for cell in cells]
+    body = [*screen.start, *tracer.steps]
+    return tidied(Region(screen.inputs, body, outputs, region.origin)), list(screen.sums)
+
+
+class _Screen(Retracer):
+    def __init__(
+        self, region: Region, tracer: RegionTracer, decisions: Steps, scale: float
+    ) -> None:
+        super().__init__(region, tracer, set())
+        self.start: Steps = []
+        self.sums: dict[Topic, tuple[Cell, Cell]] = {}
+        self._decisions, self._scale = set(decisions), scale
+        self._makers: dict[object, Steps] = defaultdict(list)
+        for step in walk(region.body):
+            for made in [step.cell] if type(step) is Store else step.outputs:
+                self._makers[made].append(step)
+        self._sizes = {
+            ref: self._size_steps(ref) for s in decisions for ref in s.args[:2] if type(ref) is Var
+        }
+        # Only where no result has a derivative in a size may it be given another slope.
+        results = useful(region.body, region.outputs)
+        self._flat = {s for each in self._sizes.values() for s in each if s.outputs[0] not in results}
+
+    def _size_steps(self, ref: Ref, depth: int = 8) -> Steps:
+        """The first steps that make a value a size, such as `abs(u)`, if it is one."""
+        found: Steps = []
+        for step in self._makers.get(ref, ()) if depth else ():
+            traits, sources = traits_of(step.op), step.inputs()
+            is_size = traits.vanishes and not (traits.multilinear and len(sources) < 2)
+            keeps_zero = traits.linear or traits.multilinear or traits.linear_in or traits.selects
+            if type(step) is Load:
+                sources = [step.source] if isinstance(step.source, (Cell, Var)) else []
+            elif not (is_size or keeps_zero or type(step) is Store or step.op is identity):
+                continue
+            deeper = [s for x in sources for s in self._size_steps(x, depth - 1)]
+            found += [] if step.op is np.subtract else deeper or [step] * bool(is_size)
+        return found
+
+    def _cell(self, dtype: np.dtype[Any]) -> Cell:
+        self.start.append(Store(cell := Cell((), dtype), Access.of(()), dtype.type(0)))
+        return cell
+
+    def inactive(self, step: Step) -> None:
+        super().inactive(step)
+        if step in self._flat:
+            self._give_a_slope(step)
+        if step in self._decisions:
+            assert type(step) is Decision
+            method = _METHODS.get(traits_of(step.op).compares, _Screen._unknown)
+            kwargs = {name: self.below(ref) for name, ref in step.kwargs.items()}
+            method(self, step, self.below(step.outputs[0]), *map(self.below, step.args), **kwargs)
+
+    def _give_a_slope(self, step: Step) -> None:
+        """Let a size that is zero move as its argument does."""
+        y, u = self.below(step.outputs[0]), self.below(step.inputs()[0])
+        if y.dtype.kind == "f" and u.dtype.kind == "f":
+            beside = u if u.shape == y.shape else np.sum(u * irregular(u.shape, u.dtype))
+            is_zero = (y == 0) & (beside == 0)
+            self.copier.refs[step.outputs[0]] = np.where(is_zero, y + beside, y).astype(y.dtype)._node
+
+    def _tie(self, topic: Topic, a: Any, b: Any, tied: Mask, needed: Any = 0.0) -> None:
+        if topic not in self.sums:
+            self.sums[topic] = self._cell(INT), self._cell(FLOAT)
+        tracer, (count, total) = self.tracer, self.sums[topic]
+        precision = max(float(np.finfo(x.dtype).eps) for x in (a, b) if _is_float(x))
+        with tracer.when(np.any(tied) if tied.shape else tied):
+            size = np.maximum(np.abs(a), np.abs(b)) * np.float64(1)
+            at_zero = min(precision**0.77 * self._scale, 1e-3)
+            noise = np.where(size > 0, precision**0.57 * size, at_zero)
+            turn = tracer.read(count) % len(_WEIGHTS)
+            weight = tracer.load(_WEIGHTS, Access.of((), Affine(0, [(turn._node, 1)])), _WEIGHTS[0])
+            weights = weight / np.maximum(np.maximum(needed, noise), 1e-150)
+            weights = weights * irregular(tied.shape, FLOAT) if tied.shape else weights
+            tied = tied & (size < np.inf)
+            gaps = np.where(tied, stop_gradient(np.where(tied, weights, 0)) * (a - b), 0)
+            tracer.store(total, np.sum(np.real(gaps)), add=True)
+            tracer.store(count, 1, add=True)
+
+    def _ordering(self, step: Decision, result: Any, a: Any, b: Any = 0.0) -> None:
+        if not all(np.asarray(getattr(x, "_value", x)).dtype.kind in "fiub" for x in (a, b)):
+            return
+        x, y = (np.ravel(v)[0] if np.shape(v) else v for v in (a, b))
+        gap, size = np.abs(x - y), np.abs(x) + np.abs(y)
+        run = self._cell(INT)
+        with self.tracer.when(gap < 0.01 * (size + self._scale)) as otherwise:
+            self._search(step, x, y, run)
+            if step.op is not np.sign and not result.shape:
+                self._branch(step, a, b, gap, size)
+        otherwise.append(Store(run, Access.of(()), np.int64(0)))
+        if result.shape and step.op is not np.sign:
+            self._mask(step, result, a, b)
+
+    def _search(self, step: Decision, a: Any, b: Any, run: Cell) -> None:
+        """Orderings that close in on a tie from both sides, as bisection's do."""
+        tracer, gap = self.tracer, stop_gradient(a - b) * np.float64(1)
+        cells = run, self._cell(INT), self._cell(FLOAT), self._cell(FLOAT)
+        length, crossings, envelope, last = map(tracer.read, cells)
+        goes_on = (length > 0) & (np.abs(gap) < envelope)
+        length = np.where(goes_on, length + 1, 1)
+        crossings = np.where(goes_on, crossings + ((gap > 0) != (last > 0)), 0)
+        envelope = np.where(goes_on, _SHRINKING * envelope, 3 * np.abs(gap))
+        for cell, value in zip(cells, (length, crossings, envelope, gap), strict=True):
+            tracer.store(cell, value)
+        width = 32 * np.maximum(np.abs(gap), np.abs(last))
+        ends = (length >= _STEPS_OF_A_SEARCH) & (crossings > 2)
+        self._tie(step.topic._replace(kind="search"), a, b, ends, width / SEARCH)
+
+    def _branch(self, step: Decision, a: Any, b: Any, gap: Array, size: Array) -> None:
+        in_band: Mask = np.False_
+        for i, (u, bound) in enumerate(((a, b), (b, a))):
+            is_size = self._is_size(step.args[i])
+            if (is_size or self._has_both_bounds(step, i)) and not step.purpose.degree:
+                widest = FINE if type(step.args[1 - i]) is Var and self._is_size(step.args[1 - i]) else TOLERANCE
+                within = (np.abs(u) < np.abs(bound)) & (np.abs(bound) <= widest)
+                self._band(step, u, np.abs(bound), within)
+                in_band = in_band | within
+            elif is_size:  # a series, which a higher derivative may outrun
+                in_band = in_band | ((u < bound) & (bound <= TOLERANCE))
+        precision = max(float(np.finfo(x.dtype).eps) for x in (a, b) if _is_float(x))
+        near = max(_NEAR, 100 * precision)
+        tied = (gap <= near * (size + self._scale)) & ((gap <= near * 100 * size) | (gap > 0.9 * size))
+        needed = gap / max(EDGE, 2 * precision)
+        self._tie(step.topic._replace(kind="branch"), a, b, tied & ~in_band, needed)
+
+    def _is_size(self, ref: Ref) -> bool:
+        return type(ref) is Var and bool(self._sizes[ref])
+
+    def _has_both_bounds(self, step: Decision, i: int) -> bool:
+        """Whether this is a part of `-tolerance < u < tolerance`."""
+        u, bound = step.args[i], step.args[1 - i]
+        if type(bound) is Var or not 0 < bound <= TOLERANCE:
+            return False
+        pairs = [pair for s in self._decisions for pair in (s.args[:2], s.args[1::-1]) if s.args[1:]]
+        return any(x is u and type(y) is not Var and np.all(y == -bound) for x, y in pairs)
+
+    def _band(self, step: Decision, u: Any, band: Any, within: Mask) -> None:
+        if isinstance(within, np.bool_) or not _is_float(u):
+            return
+        needed = np.minimum(band / EDGE, np.maximum(band / NARROW, NARROW * min(self._scale, 1)))
+        self._tie(step.topic._replace(kind="tolerance"), u, 0.0, within, needed)
+
+    def _mask(self, step: Decision, result: Any, a: Any, b: Any) -> None:
+        """An ordering of arrays follows the convention at kinks, but for a narrow band."""
+        purpose = step.purpose
+        for i, (u, bound) in enumerate(((a, b), (b, a))):
+            is_narrow = type(step.args[1 - i]) is Var or 0 < np.max(bound) <= FINE
+            if is_narrow and self._is_size(step.args[i]) and not purpose.degree:
+                within = (result if (step.op in _LESSER) == (i == 0) else ~result) & (bound <= FINE)
+                if purpose.needs_all:
+                    self._band(step, u, bound, np.broadcast_to(np.all(within), within.shape))
+                elif purpose.is_of_length and not np.shape(bound):
+                    self._band(step, u, bound, within)
+
+    def _sign(self, step: Decision, result: Any, a: Any) -> None:
+        if "sign" in step.purpose.equated:
+            self._tie(step.topic._replace(kind="special"), a, 0.0, a == 0)
+        self._ordering(step, result, a)
+
+    def _equality(self, step: Decision, result: Any, a: Any, b: Any) -> None:
+        if step.args[0] is step.args[1]:
+            self._nan(step, result, a)
+        else:
+            tied = result if step.op is np.equal else ~result
+            self._tie(step.topic._replace(kind="special"), a, b, tied)
+
+    def _closeness(
+        self, step: Decision, result: Any, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, **_: object
+    ) -> None:
+        centre = np.abs(b)
+        typical = np.where(centre != 0, centre, min(self._scale, 1.0))
+        needed = np.maximum((atol + rtol * centre) / NARROW, NARROW * typical)
+        tied = np.broadcast_to(result, np.broadcast_shapes(np.shape(a), np.shape(b)))
+        self._tie(step.topic._replace(kind="special"), a, b, tied, needed)
+
+    def _truth(self, step: Decision, result: Any, *args: Any, **_: object) -> None:
+        for a in filter(_is_float, args[: getattr(step.op, "nin", 1)]):
+            tied = (a == 0) & ~np.all(result) if step.op is np.any else a == 0
+            self._tie(step.topic._replace(kind="special"), a, 0.0, tied)
+
+    def _nan(self, step: Decision, result: Any, a: Any) -> None:
+        """Such a test is one for zero, if a 0 / 0 made the NaN. The trace knows of earlier ones."""
+        self._tie(step.topic._replace(kind="nan"), a, 0.0, np.isnan(a))
+
+    def _rounding(self, step: Decision, result: Any, a: Any, decimals: int = 0, **_: object) -> None:
+        if decimals > 3 and step.purpose.equated:
+            self._unknown(step)
+
+    def _unknown(self, step: Decision, *_: object, **__: object) -> None:
+        raise Uncapturable(f"the ties of {name_of(step.op)} at {step.line} cannot be found")
+
+    @functools.cached_property
+    def _tests_for_nan(self) -> bool:
+        tests = [traits_of(step.op).compares is Watchful.nan for step in self._decisions]
+        return any(tests) or any(s.args[1:] and s.args[0] is s.args[1] for s in self._decisions)
+
+    def copy(self, step: Step) -> Any:
+        new = super().copy(step)
+        if step.op is np.divide and self._tests_for_nan and type(step.args[1]) is Var:
+            a, b = map(self.below, step.args)
+            self.tracer.forbid((a == 0) & (b == 0))
+        return new
+
+
+_METHODS: dict[object, Any] = {
+    Watchful.ordering: _Screen._ordering,
+    Watchful.sign: _Screen._sign,
+    Watchful.equality: _Screen._equality,
+    Watchful.closeness: _Screen._closeness,
+    Watchful.truth: _Screen._truth,
+    Watchful.truths: _Screen._truth,
+    Watchful.nan: _Screen._nan,
+    Watchful.rounding: _Screen._rounding,
+}
+
+
+def _is_float(value: object) -> bool:
+    return getattr(value, "dtype", INT).kind in "fc"
