@@ -60,7 +60,7 @@ def test_c_agrees_with_python_at_other_inputs(wrap, tmp_path):
 def test_a_long_trace_is_a_table(tmp_path):
     def orbit(x):
         a, b = x[0], x[1]
-        for _ in range(500):
+        for _ in iter(range(500)):  # which is unrolled
             a, b = a + 0.01 * np.sin(b), b - 0.01 * a
         return a * b
 
@@ -70,7 +70,8 @@ def test_a_long_trace_is_a_table(tmp_path):
 
 
 def test_a_failed_guard_is_a_return_code(tmp_path):
-    run = build(gr.gradient(lambda x: x @ x if x[0] > 0 else x.sum()), (X,), tmp_path)
+    f = gr.gradient(lambda x: x @ x if x[0] > 0 else np.linalg.det(x.reshape(2, 2)))
+    run = build(f, (X,), tmp_path)  # the second arm has no C
     assert run(-X)[0] == 1
     status, (gradient,) = run(2 * X)
     assert (status, gradient.tolist()) == (0, (4 * X).tolist())

@@ -23,7 +23,15 @@ from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
 from gradrules.dispatch.unwrapping import underlying
 from gradrules.dispatch.wrappers import Wrapper
-from gradrules.errors import PACKAGE, EscapeError, NoRuleError, name_of, outside_frame, package_of, user_line
+from gradrules.errors import (
+    PACKAGE,
+    EscapeError,
+    NoRuleError,
+    name_of,
+    outside_frame,
+    package_of,
+    user_line,
+)
 from gradrules.overdubbing import libraries, python_calls, reading
 from gradrules.overdubbing.following import followed, has_rules, meet
 from gradrules.overdubbing.leftovers import storing_in, storing_on

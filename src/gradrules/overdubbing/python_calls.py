@@ -192,9 +192,11 @@ def _callback(value: Any) -> object:
 
 
 def _call(f: Any, /, *args: Any, **kwargs: Any) -> object:
+    if (f is min or f is max) and args and not kwargs and runtime.readers:
+        args = args if args[1:] else (list(runtime.iterable(args[0])),)
+        if _SCALARS.issuperset(map(type, items := args if args[1:] else args[0])):
+            return runtime.extreme(f, items)
     if not kwargs and _SCALARS.issuperset(map(type, args)):
-        if (f is min or f is max) and runtime.readers and args[1:]:
-            return runtime.extreme(f, args)
         return f(*args)
     given = list(args)
     position = 0 if f is iter and args[1:] else _CALLBACK_POSITIONS.get(id(f), len(args))

@@ -106,7 +106,9 @@ def free_names(roots: list[Any], skipping: object = None, only_reads: bool = Fal
             found |= inside([node.generators[0].iter])
             found |= inside(list(ast.iter_child_nodes(node))) - targets
         elif node is not skipping and not isinstance(node, (ast.ClassDef, ast.arg)):
-            children = [c for c in ast.iter_child_nodes(node) if c is not getattr(node, "annotation", 0)]
+            children = [
+                c for c in ast.iter_child_nodes(node) if c is not getattr(node, "annotation", 0)
+            ]
             found |= inside(children)
             if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
                 found.add(node.target.id)

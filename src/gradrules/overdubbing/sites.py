@@ -102,7 +102,9 @@ class Site:
         loops = [node for node in self.path[:-1] if isinstance(node, (ast.For, ast.While))]
         if loops and contains(loops[0], (ast.Break, ast.Continue), into_loops=True):
             after = [s for s in in_scope(self.function.body) if _starts_before(loops[0], s, True)]
-            if any(type(n) is ast.Name and n.id == name and type(n.ctx) is not ast.Store for n in after):
+            if any(
+                type(n) is ast.Name and n.id == name and type(n.ctx) is not ast.Store for n in after
+            ):
                 return True
         return any(_first_use([loop], name) for loop in loops)
 
@@ -166,7 +168,9 @@ def _first_use(block: Sequence[ast.stmt], name: str) -> bool | None:
                 return True in uses
         elif _reads(statement, name):
             return True
-        elif isinstance(statement, ast.Assign) and any(_assigns(t, name) for t in statement.targets):
+        elif isinstance(statement, ast.Assign) and any(
+            _assigns(t, name) for t in statement.targets
+        ):
             return False
     return None
 
@@ -197,6 +201,8 @@ def _can_begin(node: ast.AST) -> bool:
     if isinstance(node, (ast.For, ast.While)):
         return not contains(node.orelse, (ast.Break, ast.Continue))
     if isinstance(node, ast.Call):
+        if len(node.args) == 1 and getattr(node.func, "id", "") in ("sum", "min", "max"):
+            return isinstance(node.args[0], (ast.Name, ast.GeneratorExp, ast.ListComp))
         return bool(node.args) and isinstance(node.args[0], (ast.ListComp, ast.GeneratorExp))
     if isinstance(node, ast.Compare):
         return len(node.ops) > 1

@@ -177,8 +177,12 @@ def _with_hook(node: Any) -> None:
             node.orelse = ast.IfExp(was_captured, _call("outcome", node), node.orelse)
         else:
             node.orelse = [ast.If(was_captured, _after_capture(node), node.orelse)]
-        for new in ast.walk(ast.Module([node.orelse] if isinstance(node, ast.IfExp) else node.orelse[:1], [])):
-            if isinstance(new, (ast.If, ast.IfExp, ast.Return, ast.Pass)) and not hasattr(new, "lineno"):
+        for new in ast.walk(
+            ast.Module([node.orelse] if isinstance(node, ast.IfExp) else node.orelse[:1], [])
+        ):
+            if isinstance(new, (ast.If, ast.IfExp, ast.Return, ast.Pass)) and not hasattr(
+                new, "lineno"
+            ):
                 ast.copy_location(new, node)
 
 
@@ -324,7 +328,9 @@ class Rewriter(_Expressions):
     def generic_visit(self, node: Any) -> Any:
         super().generic_visit(node)
         has_site = hasattr(node, "site_key")
-        for field in () if has_site and type(node) in _BEGUN else _IMPLICIT_USES.get(type(node), ()):
+        for field in (
+            () if has_site and type(node) in _BEGUN else _IMPLICIT_USES.get(type(node), ())
+        ):
             way = {"iter": "iterable", "test": "tested", "ifs": "tested"}.get(field, "used")
             if type(value := getattr(node, field)) is list:
                 setattr(node, field, [_through(way, part) for part in value])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from gradrules.program.engines.native.symbols import Symbols
 from gradrules.program.engines.native.templates import C_TYPES
 from gradrules.program.ir import Block, Var
 from gradrules.program.prepare import Prepared, prepare
+from gradrules.program.region import Unroll, region_of
 from gradrules.program.variants import optimised
 
 _HEADER = """\
@@ -51,7 +52,7 @@ extern "C" {{
  * same time if each has its own.
  *
  * Returns 0 on success. Returns 1, with nothing of use in the outputs, if a guard fails: the inputs
- * take another branch than the traced ones did, or an index is out of bounds.{needed}
+ * take a way that was not compiled, an index is out of bounds, or a loop outgrows the workspace.{needed}
  */
 {signature};
 
@@ -110,8 +111,7 @@ def export_c(
     args = map_leaves(lambda x: x.copy("C") if type(x) is np.ndarray else x, args)
     prepared = f if isinstance(f, Prepared) else prepare(f)
     with collector_paused():
-        call = TracedCall(prepared._function, args, {}, prepared._ledger(has_parted=True))
-        module = _Module(optimised(call.program, prepared._passes), name, name_of(f))
+        module = _Module(*_lowered(prepared, args, name, name_of(f)), name, name_of(f))
         source, header = module.source(), module.header()
     folder = Path(directory)
     folder.mkdir(parents=True, exist_ok=True)
@@ -121,10 +121,21 @@ def export_c(
     return paths
 
 
-def _lowered(program: Block, label: str, symbols: Symbols) -> LoweringWithRegions:
-    lowering = LoweringWithRegions(program, symbols)
-    steps = [node.step for node in lowering.nodes if isinstance(node, g.PythonNode)]
-    steps += lowering.in_python
+def _lowered(
+    prepared: Prepared[..., Any], args: Sequence[object], name: str, label: str
+) -> tuple[Block, LoweringWithRegions]:
+    """A region that needs Python is unrolled, since the way that is taken may not."""
+    ledger = prepared._ledger(has_parted=True)
+    while True:
+        call = TracedCall(prepared._function, args, {}, ledger)
+        program = optimised(call.program, prepared._passes)
+        lowering = LoweringWithRegions(program, Symbols(name))
+        steps = [node.step for node in lowering.nodes if isinstance(node, g.PythonNode)]
+        regions = [*filter(None, map(region_of, steps)), *lowering.in_python.values()]
+        if not regions:
+            break
+        for region in regions:
+            ledger.restart(Unroll(region.origin, "it needs Python"))
     if steps:
         reasons = {step: f" (since {why})" for step, why in lowering.calls.declined.items()}
         names = dict.fromkeys(
@@ -136,7 +147,7 @@ def _lowered(program: Block, label: str, symbols: Symbols) -> LoweringWithRegion
             "arrays of float64, float32, int64 or bool, and with primitives whose native code is a "
             "function of scalars that a shared library exports."
         )
-    return lowering
+    return program, lowering
 
 
 def _wrapped(items: Iterable[Any], indent: int = 4) -> str:
@@ -149,9 +160,11 @@ def _wrapped(items: Iterable[Any], indent: int = 4) -> str:
 class _Module:
     """Memory is a list of regions: the workspace, the parameters, and pools of constants."""
 
-    def __init__(self, program: Block, name: str, label: str) -> None:
-        self.name, self.symbols = name, Symbols(name)
-        self.lowering = _lowered(program, label, self.symbols)
+    def __init__(
+        self, program: Block, lowering: LoweringWithRegions, name: str, label: str
+    ) -> None:
+        assert lowering.symbols is not None
+        self.name, self.lowering, self.symbols = name, lowering, lowering.symbols
         self.inputs = {f"in{i}": var for i, var in enumerate(program.inputs)}
         results = [ref for ref in program.outputs if not isinstance(ref, (str, type(None)))]
         if not results or not all(type(ref) is Var or is_number(ref) for ref in results):

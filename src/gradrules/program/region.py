@@ -6,10 +6,11 @@ Values leave a block, and pass from one turn of a loop to the next, only through
 
 from __future__ import annotations
 
-import copy
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from gradrules.program.ir import GuardMiss, Result, Step, Var, guard
 INT, BOOL, FLOAT = np.dtype(np.int64), np.dtype(bool), np.dtype(float)
 STACK_LIMIT = 2 << 30  # bytes
 USUAL_TRIPS = 16  # of a loop whose count is not known, for estimates
+S = TypeVar("S", bound=Step)
 Steps: TypeAlias = list[Step]
 Ref: TypeAlias = Any  # a Var or a constant
 Renaming: TypeAlias = Callable[[Ref], Ref]
@@ -197,7 +199,7 @@ class Compound(Statement):
     token: object
 
     def with_blocks(self, blocks: Sequence[Steps]) -> Self:
-        step = copy.copy(self)
+        step = copy_of(self)
         step.blocks = blocks
         return step
 
@@ -281,9 +283,7 @@ class Origin(NamedTuple):
 
 
 class Region:
-    def __init__(
-        self, inputs: list[Var], body: Steps, outputs: list[Ref], origin: Origin
-    ) -> None:
+    def __init__(self, inputs: list[Var], body: Steps, outputs: list[Ref], origin: Origin) -> None:
         self.inputs, self.body, self.outputs, self.origin = inputs, body, outputs, origin
         self.extends: Region | None = None  # whose inputs and outputs its own begin with
         self.derived: dict[object, Any] = {}  # what has been made of it, by what for
@@ -331,6 +331,10 @@ def every_step(steps: Iterable[Step]) -> Iterator[Step]:
             yield from walk(region.body)
 
 
+def has_loop(steps: Iterable[Step]) -> bool:
+    return Loop in map(type, walk(steps))
+
+
 def stored_cells(steps: Iterable[Step]) -> set[Cell]:
     return {step.cell for step in walk(steps) if type(step) is Store}
 
@@ -369,7 +373,23 @@ def unrolled_length(steps: Iterable[Step]) -> int:
 
 def twin_of(var: Var) -> Var:
     """A new Var of the same form."""
-    return copy.copy(var)
+    twin = Var(var.shape, var.dtype, var.is_array, var.weak)
+    twin.example = getattr(var, "example", None)
+    return twin
+
+
+@functools.cache
+def _copier(kind: type) -> tuple[list[str], Callable[[object], tuple[object, ...]]]:
+    names = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
+    return names, operator.attrgetter(*names)
+
+
+def copy_of(step: S, kind: type[Step] | None = None) -> S:
+    """Many times as quick as `copy.copy`. `kind` is a subclass, whose own slots stay empty."""
+    (names, values), new = _copier(type(step)), object.__new__(kind or type(step))
+    for name, value in zip(names, values(step), strict=True):
+        setattr(new, name, value)
+    return new  # type: ignore[return-value]
 
 
 def with_refs(value: object, new: Renaming) -> Any:
@@ -383,7 +403,7 @@ def with_refs(value: object, new: Renaming) -> Any:
 
 def renamed(step: Step, new: Renaming) -> Step:
     """A copy of a step that reads other values. Its outputs and its blocks are the same."""
-    step = copy.copy(step)
+    step = copy_of(step)
     step.args = [with_refs(arg, new) for arg in step.args]
     if step.kwargs:
         step.kwargs = {name: with_refs(value, new) for name, value in step.kwargs.items()}

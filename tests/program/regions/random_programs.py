@@ -94,7 +94,9 @@ class Writer:
         i = self.pick(*self.indices, *self.indices, "m", str(self.random.randrange(-N, N)))
         if i not in self.indices:
             return "m % 10" if i == "m" else i
-        return self.pick(i, i, f"{i} - 1", f"({i} + 3) % 10", f"PLACES[{i}]", f"9 - {i}", f"{i} // 2")
+        return self.pick(
+            i, i, f"{i} - 1", f"({i} + 3) % 10", f"PLACES[{i}]", f"9 - {i}", f"{i} // 2"
+        )
 
     def name(self):
         return self.pick("u", "v", "w")
@@ -118,7 +120,9 @@ class Writer:
             lambda: f"clipped({deeper()})",
             lambda: f"0.1 * np.sum({self.array(0)})",
             lambda: f"first_above({self.array(0)}, {self.constant()})",
-            lambda: f"0.1 * sum(t * {self.scalar(0)} for t in {self.name()} if t > {self.constant()})",
+            lambda: (
+                f"0.1 * sum(t * {self.scalar(0)} for t in {self.name()} if t > {self.constant()})"
+            ),
             lambda: f"np.tanh(G[({self.index()}) % 3] @ {self.name()}[2:6])",
             lambda: f"0.3 * {self.name()}[(k := ({self.index()}) % 8) : k + 3].sum()",
         )
@@ -184,7 +188,9 @@ class Writer:
                 lambda: f"box = {{'p': box['q'], 'q': {self.scalar(1)}}}",
             ],
         }
-        return self.pick(*[s for kind, each in kinds.items() if kind not in self.without for s in each])
+        return self.pick(
+            *[s for kind, each in kinds.items() if kind not in self.without for s in each]
+        )
 
     def block(self, depth, in_loop):
         lines = []
@@ -242,19 +248,19 @@ def check(seed, folder, engine="numpy"):
     """Hold a prepared form against plain Python and eager derivatives. Returns its explanation."""
     f, rng = loaded(seed, folder), np.random.default_rng(seed)
     eager, v = gr.overdub(f), rng.normal(size=N)
-    mode, theirs = [
-        (lambda f: f, f),
-        (gr.value_and_gradient, None),
-        (gr.value_and_gradient, None),
-        (lambda f: lambda x: gr.jvp(f, (x,), (v,)), None),
-        (lambda f: lambda x: gr.hvp(f)(x, v), None),
-        (lambda f: gr.gradient(lambda x: gr.gradient(f)(x) @ v), None),
-    ][seed % 6]
+    modes = [
+        *[lambda f: f, gr.value_and_gradient, gr.value_and_gradient] * 3,
+        *[lambda f: lambda x: gr.jvp(f, (x,), (v,))] * 2,
+        lambda f: lambda x: gr.hvp(f)(x, v),
+        lambda f: gr.gradient(lambda x: gr.gradient(f)(x) @ v),
+    ]
+    mode = modes[seed % len(modes)]
+    theirs = f if mode(f) is f else mode(eager)
     ours = gr.prepare(mode(f), engine=engine)
     for x in rng.uniform(-1, 1, (3, N)):
         with warnings.catch_warnings(record=True) as told:
             warnings.simplefilter("always")
-            expected = (theirs or mode(eager))(x.copy())
+            expected = theirs(x.copy())
         with warnings.catch_warnings(record=True) as ours_told:
             warnings.simplefilter("always")
             found = ours(x)
@@ -275,5 +281,9 @@ if __name__ == "__main__":
                 print(seed, type(error).__name__, " ".join(str(error).split())[:300], flush=True)
             else:
                 counts.update(line.split(":")[0] for line in lines if line.startswith("compiled"))
-                counts.update(line.split(" since ")[-1].split(".py:")[-1].lstrip("0123456789 ") for line in lines if " since " in line)
+                counts.update(
+                    line.split(" since ")[-1].split(".py:")[-1].lstrip("0123456789 ")
+                    for line in lines
+                    if " since " in line
+                )
     print(*[f"{n:6} {what}" for what, n in counts.most_common()], sep="\n")

@@ -117,7 +117,9 @@ def _extreme(beats: str) -> Function:
 
 def _combining(name: str, neutral: int) -> Function:
     def call(interpreter: Interpreter, items: object, /, start: object = neutral) -> Any:
-        return _folded(interpreter, items, start, functools.partial(objects.operate, interpreter, name))
+        return _folded(
+            interpreter, items, start, functools.partial(objects.operate, interpreter, name)
+        )
 
     return call
 
@@ -183,7 +185,11 @@ def _example(interpreter: Interpreter, value: Any) -> object:
 
 def _getattr(interpreter: Interpreter, owner: object, name: str, /, *default: object) -> Any:
     if default and not containers.is_record(owner):
-        return getattr(_example(interpreter, owner), name, *default) if name in ("shape", "ndim") and type(owner) is float else _unknown("getattr")
+        return (
+            getattr(_example(interpreter, owner), name, *default)
+            if name in ("shape", "ndim") and type(owner) is float
+            else _unknown("getattr")
+        )
     try:
         return objects.attribute(interpreter, owner, name)
     except AttributeError:
@@ -236,7 +242,10 @@ FUNCTIONS: dict[int, Callable[..., Any]] = {
         *((list, _list), (dict, _dict), (getattr, _getattr), (abs, _operator("Abs"))),
         (tuple, lambda interpreter, items=(): tuple(interpreter.all_of(items))),
         *((int, _to_integer(int, np.trunc)), (round, _to_integer(round, np.rint))),
-        *((getattr(math, n), _to_integer(getattr(math, n), getattr(np, n))) for n in ("floor", "ceil", "trunc")),
+        *(
+            (getattr(math, n), _to_integer(getattr(math, n), getattr(np, n)))
+            for n in ("floor", "ceil", "trunc")
+        ),
         *((range, _with_capture(walks.of_range)), (zip, _with_capture(walks.zipped))),
         *((enumerate, _with_capture(walks.enumerated)), (reversed, _with_capture(walks.backwards))),
         (itertools.pairwise, _with_capture(walks.pairwise)),
@@ -249,7 +258,11 @@ FUNCTIONS: dict[int, Callable[..., Any]] = {
         (functools.reduce, lambda i, f, items, *start: _reduce(i, f, items, *start)),
         (functools.partial, lambda i, *args, **kwargs: i.partial(*args, **kwargs)),
         *((f, _on_constants(f)) for f in (sorted, str, repr, format)),
-        *((getattr(operator, name), _operator(node)) for node, name in objects.SPECIAL.items() if hasattr(operator, name)),
+        *(
+            (getattr(operator, name), _operator(node))
+            for node, name in objects.SPECIAL.items()
+            if hasattr(operator, name)
+        ),
     ]
 }
 
@@ -274,7 +287,9 @@ def append(capture: Capture, items: list[Any], value: object) -> None:
     capture.assign(capture.spot(items, "items"), longer)
 
 
-def container_method(interpreter: Interpreter, owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+def container_method(
+    interpreter: Interpreter, owner: Any, name: str, *args: Any, **kwargs: Any
+) -> Any:
     capture = interpreter.capture
     if type(owner) is dict:
         return _dict_method(interpreter, owner, name, *args, **kwargs)

@@ -67,7 +67,11 @@ def call(interpreter: Interpreter, f: Any, args: Sequence[Any], kwargs: dict[str
     if kind is Closure:
         return interpreter.run_function(f, args, kwargs)
     if kind is Bound and type(f.method) is str:
-        return None if f.owner is None else library.call_method(capture, f.owner, f.method, args, kwargs)
+        return (
+            None
+            if f.owner is None
+            else library.call_method(capture, f.owner, f.method, args, kwargs)
+        )
     if (inner := _unwrapped(f)) is not None:
         return call(interpreter, inner.function, [*inner.args, *args], inner.keywords | kwargs)
     if kind is Checkpointed or (kind is FunctionType and f.__code__ is _CHECKPOINTED):
@@ -145,7 +149,10 @@ def _constructed(
     new, init = containers.built(capture, cls, {}), class_member(cls, "__init__")
     if not containers.is_record(new):
         raise Uncapturable(f"it makes a {cls.__name__}")
-    if dataclasses.is_dataclass(cls) and getattr(init, "__code__", _CHECKPOINTED).co_filename == "<string>":
+    if (
+        dataclasses.is_dataclass(cls)
+        and getattr(init, "__code__", _CHECKPOINTED).co_filename == "<string>"
+    ):
         _fill_dataclass(interpreter, new, inspect.signature(cls).bind(*args, **kwargs).arguments)
     elif init is not object.__init__ or args or kwargs:
         call(interpreter, init, [new, *args], kwargs)

@@ -147,7 +147,9 @@ def branch(capture: Capture, condition: Any, *arms: Callable[[], object]) -> Any
     if failed:
         (i,), error = failed, found[failed[0]]
         holds = condition if i else np.logical_not(condition)
-        capture.tracer.require(holds, f"an arm runs in which {error.reason}", getattr(error, "error", None))
+        capture.tracer.require(
+            holds, f"an arm runs in which {error.reason}", getattr(error, "error", None)
+        )
         capture.tracer.steps += found[1 - i].steps
         capture.restore(found[1 - i].end)
     else:
@@ -209,7 +211,10 @@ def _join_statuses(capture: Capture, other: Snapshot, start: int) -> bool:
         mine = capture.arrays.get(memory, memory.first_status)
         both = mine.is_known and theirs.is_known, mine.is_stale or theirs.is_stale
         if memory.birth < start and both != mine[1:]:
-            capture.arrays[memory], has_changed = mine._replace(is_known=both[0], is_stale=both[1]), True
+            capture.arrays[memory], has_changed = (
+                mine._replace(is_known=both[0], is_stale=both[1]),
+                True,
+            )
     return has_changed
 
 
@@ -272,7 +277,9 @@ class _LoopCapture:
             _join_statuses(capture, self._end, join.start)
         until, index = Cell((), BOOL), tracer.stand_in(np.int64(0))
         tracer.store(until, False)
-        tracer.integers.bound(index._node, Bounds(0, _ENDLESS if self.most is None else max(self.most - 1, 0)))
+        tracer.integers.bound(
+            index._node, Bounds(0, _ENDLESS if self.most is None else max(self.most - 1, 0))
+        )
         capture.is_real &= self.count is None or bool(concrete(self.count) > 0)
         with tracer.block() as steps:
             join.take(storage)
@@ -282,7 +289,9 @@ class _LoopCapture:
             last = join.leaves(capture.values)
             self._link(last)
             storage.put(last, True)
-        step = Loop(None if self.count is None else tracer.ref(self.count), index._node, steps, self.most)
+        step = Loop(
+            None if self.count is None else tracer.ref(self.count), index._node, steps, self.most
+        )
         step.args = (int(step.count),) if isinstance(step.count, np.integer) else step.args
         step.until, step.recomputes = until if self.turns.stops else None, self.turns.recomputes
         tracer.add(step)
@@ -315,7 +324,11 @@ class _LoopCapture:
             path: frozenset(x for x in leaf.sources if _birth(capture, x) < start)
             for path, leaf in last.items()
         }
-        arrays = [(path, leaf.sources) for path, leaf in last.items() if leaf.value is not None and leaf.sources]
+        arrays = [
+            (path, leaf.sources)
+            for path, leaf in last.items()
+            if leaf.value is not None and leaf.sources
+        ]
         for (a, these), (b, those) in itertools.combinations(arrays, 2):
             if not these.isdisjoint(those):
                 found[a], found[b] = found[a] | {(self, a, b)}, found[b] | {(self, a, b)}
@@ -325,10 +338,16 @@ class _LoopCapture:
                 if not sources.isdisjoint(table.memory.sources):
                     found[path] |= {(self, path)}
                     listed.add((self, path))
-            listed.update(x for x in table.memory.sources if _birth(capture, x) < start and x is not table.memory)
+            listed.update(
+                x
+                for x in table.memory.sources
+                if _birth(capture, x) < start and x is not table.memory
+            )
         is_new = len(listed) > len(self._listed)
         self._listed = listed
-        is_new |= any(not each <= self._sources.get(path, frozenset()) for path, each in found.items())
+        is_new |= any(
+            not each <= self._sources.get(path, frozenset()) for path, each in found.items()
+        )
         self._sources = {p: s | self._sources.get(p, frozenset()) for p, s in found.items()}
         if is_new:
             raise Again

@@ -188,7 +188,9 @@ class Joiner:
 
     def _pointer(self, form: Form, value: object) -> Pointer | None:
         """For arrays from before the loop, among which a variable moves."""
-        if not is_array(value) or not (type(form) is Pointer or is_array(getattr(form, "value", 0))):
+        if not is_array(value) or not (
+            type(form) is Pointer or is_array(getattr(form, "value", 0))
+        ):
             return None
         ref = entered(self.capture, value)
         other: Any = form if type(form) is Pointer else entered(self.capture, form.value)  # type: ignore[union-attr]
@@ -219,7 +221,9 @@ def _wider(form: Number, other: Number, *values: Any) -> Form:
     if kinds == "bb":
         return form if form.is_weak else other
     strong = [x.dtype for x in (form, other) if not x.is_weak]
-    dtype = np.result_type(*[x.dtype.type(0).item() if x.is_weak else x.dtype for x in (form, other)])
+    dtype = np.result_type(
+        *[x.dtype.type(0).item() if x.is_weak else x.dtype for x in (form, other)]
+    )
     is_exact = dtype in (INT, FLOAT, complex) and all(x in (INT, FLOAT, complex) for x in strong)
     if strong == [dtype] and not is_exact:  # as a sum of singles that starts from 0.0
         constant = values[not form.is_weak]
@@ -241,7 +245,10 @@ def leaves_of(capture: Capture, form: Form, value: Any, path: Path) -> Iterator[
     """The parts of a value that vary, loaded. A container among them is only a source."""
     if type(form) is Maybe:
         is_like = type(value) is Either and value.absent is form.absent
-        yield (*path, Maybe), Leaf(capture.scalar(value.flag) if is_like else value is not form.absent)
+        yield (
+            (*path, Maybe),
+            Leaf(capture.scalar(value.flag) if is_like else value is not form.absent),
+        )
         if value is not form.absent:
             yield from leaves_of(capture, form.form, value.value if is_like else value, (*path, 0))
     elif type(form) is Number:
@@ -318,7 +325,9 @@ class Storage:
             start = Affine(0, [(self._number(path, row)._node, 1)])
             return ArrayRef(form.pool, Access(start, form.shape, form.strides))
         if type(form) is Contents:
-            return may_be(capture, self._array(form, path, row), self.sources.get(path, frozenset()))
+            return may_be(
+                capture, self._array(form, path, row), self.sources.get(path, frozenset())
+            )
         if type(form) is not Group:
             return form
         parts = [self.get(part, (*path, i), row) for i, part in enumerate(form.parts)]

@@ -68,7 +68,9 @@ class Frame:
 
     def spot(self, name: str, counts: bool = False) -> Spot:
         holder = self.holder(name)[0]
-        return self.capture.spot(holder, "variable", None if type(holder) is CellType else name, counts)
+        return self.capture.spot(
+            holder, "variable", None if type(holder) is CellType else name, counts
+        )
 
     def load(self, name: str) -> Any:
         holder, is_outside = self.holder(name)
@@ -98,7 +100,9 @@ class Frame:
     def forget(self) -> None:
         """Once it has ended, its variables need not be joined."""
         spots = [self.skips, self.breaks, self.returns, self.result]
-        spots += [] if self.is_closed_over else [Spot(id(c), "variable") for c in self.cells.values()]
+        spots += (
+            [] if self.is_closed_over else [Spot(id(c), "variable") for c in self.cells.values()]
+        )
         for spot in spots:
             self.capture.values.pop(spot, None)
 

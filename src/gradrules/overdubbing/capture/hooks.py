@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -74,7 +74,9 @@ def _outside() -> Outside | None:
 
 def _varying(value: Any) -> Any:
     """The truth of a value, if a replay may find the other. Otherwise None."""
-    if type(value) is not TrackedScalar and (type(value := twin_or_self(value)) is not TrackedArray or value.size != 1):
+    if type(value) is not TrackedScalar and (
+        type(value := twin_or_self(value)) is not TrackedArray or value.size != 1
+    ):
         return None
     inner = value
     while isinstance(inner._value, Box):
@@ -134,12 +136,19 @@ def negation(value: Any) -> Any:
 
 
 @in_runtime
-def extreme(f: Any, args: tuple[Any, ...]) -> Any:
+def extreme(f: Any, args: Sequence[Any]) -> Any:
     """`min` or `max` of numbers, with no guard."""
     kinds = {type(concrete(arg)) for arg in args}
-    if TrackedScalar not in map(type, args) or not kinds <= {int, float, np.float64} or _outside() is None:
-        return f(*args)
-    best, are_pythons = args[0], all(getattr(x, "_is_python", False) or type(concrete(x)) is not np.float64 for x in args)
+    if (
+        TrackedScalar not in map(type, args)
+        or not kinds <= {int, float, np.float64}
+        or _outside() is None
+    ):
+        return f(args)
+    best, are_pythons = (
+        args[0],
+        all(getattr(x, "_is_python", False) or type(concrete(x)) is not np.float64 for x in args),
+    )
     for other in args[1:]:
         wins = other > best if f is max else other < best
         if kinds == {int} or _varying(wins) is None:
@@ -173,22 +182,34 @@ def deferring(f: Any) -> Any:
     resolved = runtime.resolve(f)
     if not readers:
         return resolved
-    return lambda *args, **kwargs: resolved(*[x.at_once() if type(x) is _Deferred else x for x in args], **kwargs)
+    return lambda *args, **kwargs: resolved(
+        *[x.at_once() if type(x) is _Deferred else x for x in args], **kwargs
+    )
 
 
 def _most_items(items: Any) -> float:
     if type(items) is _Deferred:
         if items.function is range:
             return len(range(*items.args)) if {int}.issuperset(map(type, items.args)) else np.inf
-        return min(map(_most_items, items.args[: 1 if items.function is enumerate else None]), default=0)
+        return min(
+            map(_most_items, items.args[: 1 if items.function is enumerate else None]), default=0
+        )
     is_sized = type(items) in (range, list, tuple, dict, str)
-    return len(items) if is_sized or (type(items) in (np.ndarray, TrackedArray) and items.ndim) else np.inf
+    return (
+        len(items)
+        if is_sized or (type(items) in (np.ndarray, TrackedArray) and items.ndim)
+        else np.inf
+    )
 
 
 @in_runtime
 def looping(items: Any, key: str, names: FunctionType | None) -> Any:
     """What a `for` runs over. It is empty if the statement has been captured."""
-    if names is not None and (site := sites.get(key)) and (_most_items(items) > SHORT or _jumps(site)):
+    if (
+        names is not None
+        and (site := sites.get(key))
+        and (_most_items(items) > SHORT or _jumps(site))
+    ):
 
         def start(interpreter: Statements) -> None:
             given = items.made(interpreter.call) if type(items) is _Deferred else items
@@ -216,7 +237,10 @@ def _captured(key: str, names: FunctionType, start: Start) -> bool:
     site, outside = sites.get(key), _outside()
     if site is None or outside is None:
         return False
-    ledger, line = outside.ledger, Line(names.__code__.co_filename, site.node.lineno, names.__globals__)
+    ledger, line = (
+        outside.ledger,
+        Line(names.__code__.co_filename, site.node.lineno, names.__globals__),
+    )
     origin = ledger.origin(key, "loop" if isinstance(site.node, _LOOPS) else "branch", line)
     if not ledger.may_try(origin, outside.tracer):
         return False
@@ -261,7 +285,9 @@ def _capture(
             value, returns = capture.values[frame.result], capture.values[frame.returns]
             value = value.value if type(value) is Either and value.absent is MISSING else value
         outputs = Outputs(capture)
-        planned = interpreter.visit(site.node, lambda node: _plan(outputs, site, frame, (returns, value), with_rest))
+        planned = interpreter.visit(
+            site.node, lambda node: _plan(outputs, site, frame, (returns, value), with_rest)
+        )
         region, operands = outputs.region()
     if reason := outside.ledger.objection(origin, region, operands):
         raise Unroll(origin, reason)

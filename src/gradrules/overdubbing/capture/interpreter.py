@@ -162,7 +162,11 @@ class Interpreter:
         capture = self.capture
         if type(container) is dict:
             found = containers.dict_item(capture, container, constant(capture, value))
-            return found.flag if type(found) is Either and found.absent is not None else found is not containers.MISSING
+            return (
+                found.flag
+                if type(found) is Either and found.absent is not None
+                else found is not containers.MISSING
+            )
         if type(container) in (str, range) and type(entered(capture, value)) is not TrackedScalar:
             return constant(capture, value) in container
         if type(container) not in (list, tuple):
@@ -232,7 +236,11 @@ class Interpreter:
         args = [*map(self.lazily, node.args[:is_lazy]), *self._values(node.args[is_lazy:])]
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
-            new = {keyword.arg: self.visit(keyword.value)} if keyword.arg else self._mapping(keyword.value)
+            new = (
+                {keyword.arg: self.visit(keyword.value)}
+                if keyword.arg
+                else self._mapping(keyword.value)
+            )
             if new.keys() & kwargs.keys():
                 raise TypeError("a keyword is given twice")
             kwargs |= new
@@ -305,7 +313,9 @@ class Interpreter:
     def _DictComp(self, node: ast.DictComp) -> Any:
         first, new = self.lazily(node.generators[0].iter), containers.built(self.capture, dict, {})
         pair = ast.copy_location(ast.Tuple([node.key, node.value], ast.Load()), node.key)
-        self._comprehend(node, self.frame, first, pair, lambda x: objects.set_item(self, new, *x), False)
+        self._comprehend(
+            node, self.frame, first, pair, lambda x: objects.set_item(self, new, *x), False
+        )
         return new
 
 

@@ -15,6 +15,7 @@ from gradrules.core.levels import Box, Recorder, concrete, decide, this_thread
 from gradrules.core.operands import is_inexact
 from gradrules.core.reachable import MISSING, Reachable
 from gradrules.core.snapshots import identical, snapshot
+from gradrules.core.telling import suspects
 from gradrules.errors import PACKAGE
 from gradrules.overdubbing import reading
 from gradrules.overdubbing.capture import containers, rows
@@ -62,7 +63,9 @@ class Outputs:
         self._planned: dict[object, Maker] = {}
 
     def output(self, value: Any) -> Maker:
-        self.refs.append(self.capture.tracer.ref(fitted(value, value.shape, np.asarray(concrete(value)).dtype)))
+        self.refs.append(
+            self.capture.tracer.ref(fitted(value, value.shape, np.asarray(concrete(value)).dtype))
+        )
         return functools.partial(lambda i: self.results[i], len(self.refs) - 1)
 
     def plan(self, value: Any) -> Maker:
@@ -80,9 +83,14 @@ class Outputs:
             raise Unsettled(value.reason)
         if kind is Either:
             flag, present = self.output(capture.scalar(value.flag)), self.plan(value.value)
-            return lambda: present() if decide(flag()) else value.absent
+            holds = suspects if value.absent is MISSING else decide  # only None is a decision
+            return lambda: present() if holds(flag()) else value.absent
         if isinstance(value, Box) and (capture.tracer.owns(value) or capture.scope.outer):
-            return self._array(entered(capture, value)) if value.shape else self._number(capture.scalar(value))
+            return (
+                self._array(entered(capture, value))
+                if value.shape
+                else self._number(capture.scalar(value))
+            )
         if kind is ArrayRef:
             return self._array(entered(capture, value))
         if kind is slice:
@@ -91,7 +99,9 @@ class Outputs:
         if issubclass(kind, tuple) and containers.parts_of(capture, value) is not None:
             parts = list(map(self.plan, tuple.__iter__(value)))
             return functools.partial(_tuple, value, parts)
-        if capture.birth(id(value)) > capture.scope.start or kind.__module__.startswith(f"{PACKAGE}.overdubbing.capture"):
+        if capture.birth(id(value)) > capture.scope.start or kind.__module__.startswith(
+            f"{PACKAGE}.overdubbing.capture"
+        ):
             return self._filled(value)
         if kind is list:
             self.change_list(value)
@@ -124,7 +134,11 @@ class Outputs:
         terms = [self.capture.tracer.boxed(var) * scale for var, scale in start.terms.items()]
         offset = self.output(sum(terms, np.int64(start.constant)))
         wholes = {at: member.whole for member, at in pool.offsets.items()}
-        arrays = {at: self.plan(x) for at, x in wholes.items() if x and x.access[1:] == ref.access[1:] and x.memory.original is not None}
+        arrays = {
+            at: self.plan(x)
+            for at, x in wholes.items()
+            if x and x.access[1:] == ref.access[1:] and x.memory.original is not None
+        }
         if len(arrays) < len(wholes):
             result = self.output(loaded(self.capture, ref))
             self.aliases.append((result, pool.sources))
@@ -135,7 +149,10 @@ class Outputs:
         """A container that interpreted code has made."""
         capture = self.capture
         if id(value) in capture.copies:
-            self.copied += [value, *[x for x in capture.copies[id(value)] if not capture.birth(id(x))]]
+            self.copied += [
+                value,
+                *[x for x in capture.copies[id(value)] if not capture.birth(id(x))],
+            ]
         if type(value) is list:
             items = self._items(containers.contents_of(capture, value))
             self.effects.append(lambda: value.extend(items()))
@@ -153,13 +170,17 @@ class Outputs:
         table, length = contents.table, contents.length
         if status_of(self.capture, table.memory).is_stale:
             raise Unsettled("it writes to an array that it has put into a list")
-        found = rows.columns(self.capture, contents, max(1, length if type(length) is int else contents.most))
+        found = rows.columns(
+            self.capture, contents, max(1, length if type(length) is int else contents.most)
+        )
         columns = {path: self.output(column) for path, column in found.items()}
         count = self.plan(length)
         for path, column in columns.items():
             if type(table.storage.forms[path]) is Contents:
                 self.aliases += [(column, table.memory.sources)] * 2  # its rows may be one array
-        self.copied += [x for x in self.capture.copies.get(id(table), ()) if not self.capture.birth(id(x))]
+        self.copied += [
+            x for x in self.capture.copies.get(id(table), ()) if not self.capture.birth(id(x))
+        ]
         return lambda: [_row(table.form, (), columns, i) for i in range(int(decide(count())))]
 
     def change_list(self, items: list[Any]) -> None:
@@ -176,7 +197,10 @@ class Outputs:
         if spot.kind == "items":
             self.change_list(holder)
         elif spot.counts:
-            if spot._replace(counts=False) in capture.originals or Spot(spot.holder, "items") in capture.originals:
+            if (
+                spot._replace(counts=False) in capture.originals
+                or Spot(spot.holder, "items") in capture.originals
+            ):
                 raise Uncapturable(f"it both counts in {spot.key} and reads that")
             added = self.plan(value)
             self.effects.append(lambda: reading.count(spot.kind, holder, spot.key, added()))
@@ -214,7 +238,9 @@ class Outputs:
         scope = self.capture.scope
         body = _moved([*scope.prologue, *scope.tracer.steps], scope.moves)
         inputs = scope.tracer.inputs
-        if not set(inputs).issuperset(free_vars([*body, Store(Cell((), np.dtype(bool)), Access.of(()), tuple(self.refs))])):
+        if not set(inputs).issuperset(
+            free_vars([*body, Store(Cell((), np.dtype(bool)), Access.of(()), tuple(self.refs))])
+        ):
             raise Uncapturable("a value leaves the block that it was computed in")
         region = tidied(Region(inputs, body, self.refs, self.capture.origin))
         region, takes = with_only(region, [True] * len(self.refs))
@@ -224,8 +250,12 @@ class Outputs:
         """A result is a copy, but may stand for another array. A later write would tell."""
         watched: dict[int, Any] = {id(x): x for x in self.copied}
         for i, (result, sources) in enumerate(self.aliases):
-            older = [x.original for x in sources if isinstance(x, Memory) and x.original is not None]
-            is_shared = any(k != i and not sources.isdisjoint(s) for k, (_, s) in enumerate(self.aliases))
+            older = [
+                x.original for x in sources if isinstance(x, Memory) and x.original is not None
+            ]
+            is_shared = any(
+                k != i and not sources.isdisjoint(s) for k, (_, s) in enumerate(self.aliases)
+            )
             if older or is_shared:
                 watched.update({id(x): x for x in (result(), *older)})
         if watched:
@@ -240,7 +270,13 @@ def _state(value: Any) -> object:
         return array._root, array._root._version
     if type(array) is np.ndarray:
         return snapshot(array)
-    return dict(enumerate(value) if type(value) is list else value.items() if type(value) is dict else containers.attributes_of(value))
+    return dict(
+        enumerate(value)
+        if type(value) is list
+        else value.items()
+        if type(value) is dict
+        else containers.attributes_of(value)
+    )
 
 
 def _check(capture: Capture, states: list[tuple[Any, Any]]) -> None:
@@ -253,7 +289,10 @@ def _check(capture: Capture, states: list[tuple[Any, Any]]) -> None:
         else:
             is_same = type(new) is np.ndarray and identical(old, new)
         if not is_same:
-            capture.outside.ledger.spoil(capture.origin, "one of its results may be another array or container, and is changed later")
+            capture.outside.ledger.spoil(
+                capture.origin,
+                "one of its results may be another array or container, and is changed later",
+            )
 
 
 def _overlap(a: Any, b: Any) -> bool:
@@ -293,12 +332,18 @@ def _row(form: Form, path: tuple[object, ...], columns: dict[Any, Maker], i: int
         parts = [_row(part, (*path, k), columns, i) for k, part in enumerate(form.parts)]
         if issubclass(form.kind, tuple):
             return tuple.__new__(form.kind, parts)
-        return containers.filled(form.kind.__new__(form.kind), dict(zip(form.keys, parts, strict=True)))
+        return containers.filled(
+            form.kind.__new__(form.kind), dict(zip(form.keys, parts, strict=True))
+        )
     row = columns[path]()[i]
     if type(form) is Number:
         return _as_python(row) if form.is_weak else row
     assert type(form) is Contents
-    return row if list(form.order) == sorted(form.order) else np.transpose(row, np.argsort(form.order).tolist())
+    return (
+        row
+        if list(form.order) == sorted(form.order)
+        else np.transpose(row, np.argsort(form.order).tolist())
+    )
 
 
 def _replace_items(items: list[Any], old: Items, new: list[Any]) -> None:

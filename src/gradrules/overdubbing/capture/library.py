@@ -50,7 +50,18 @@ _MAKING = """
 _PURE = {id(getattr(np, name)) for name in _MAKING.split() if name != "ndindex"}
 _IMPURE = {np.save, np.savez, np.savez_compressed, np.savetxt}
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "at"}
-_BY_ROWS = (np.array, np.asarray, np.stack, np.sum, np.mean, np.max, np.min, np.std, np.var, np.prod)
+_BY_ROWS = (
+    np.array,
+    np.asarray,
+    np.stack,
+    np.sum,
+    np.mean,
+    np.max,
+    np.min,
+    np.std,
+    np.var,
+    np.prod,
+)
 _UNCHANGING = (str, bytes, type, np.dtype, slice, range, type(...), np.finfo, np.iinfo)
 
 
@@ -129,7 +140,9 @@ class Call:
                     if self._writes:
                         raise Uncapturable("a call that writes gives a view")
                     return as_view(capture, ref, concrete(array), result)
-            return new_array(capture, result if isinstance(result, Box) else np.array(result, subok=False))
+            return new_array(
+                capture, result if isinstance(result, Box) else np.array(result, subok=False)
+            )
         if isinstance(result, Box) or contents.is_atom(result) or isinstance(result, _UNCHANGING):
             return result
         if issubclass(kind, tuple) and (kind is tuple or hasattr(kind, "_make")):
@@ -147,9 +160,15 @@ def call_library(capture: Capture, f: Any, args: Sequence[Any], kwargs: dict[str
     if any(f is each for each in _BY_ROWS) and args and type(args[0]) is list:
         if type(found := containers.contents_of(capture, args[0])) is Rows:
             if f is not np.stack or not (args[1:] or kwargs):
-                args[0], f = new_array(capture, rows.stacked(capture, found)), np.array if f is np.stack else f
+                args[0], f = (
+                    new_array(capture, rows.stacked(capture, found)),
+                    np.array if f is np.stack else f,
+                )
     writes = "out" in kwargs or (type(f) is np.ufunc and len(args) > f.nin)
-    writes |= (type(f) is DISPATCHER and f in WRITERS) or f.__name__ in _WRITING_METHODS - {"sort", "partition"}
+    writes |= (type(f) is DISPATCHER and f in WRITERS) or f.__name__ in _WRITING_METHODS - {
+        "sort",
+        "partition",
+    }
     if type(f) is MethodType:
         capture.unseen.append(f.__self__)
     return Call(capture, writes).run(runtime.resolve(f), args, kwargs)
@@ -183,7 +202,10 @@ def call_primitive(capture: Capture, f: Any, args: Sequence[Any], kwargs: dict[s
 def _on_real_values(capture: Capture, f: Any, code: list[Any], /, *args: Any, **kwargs: Any) -> Any:
     if not capture.is_real:
         args, kwargs = _with_real_values(capture, f, (args, kwargs))
-    roots = [*code, *[x for x in flatten((args, kwargs))[0] if not (is_array(x) or isinstance(x, Box))]]
+    roots = [
+        *code,
+        *[x for x in flatten((args, kwargs))[0] if not (is_array(x) or isinstance(x, Box))],
+    ]
     reached = Reachable(*roots)
     is_random = any(contents.is_generator(value) for *_, value in reached.references)
     if is_random or any("random" in each.__code__.co_names for each in reached.functions):

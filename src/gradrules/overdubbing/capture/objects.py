@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ast
 import enum
-import functools
 import inspect
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +27,6 @@ from gradrules.overdubbing.capture.memory import ArrayRef, entered, example_of, 
 from gradrules.overdubbing.capture.state import Capture
 from gradrules.overdubbing.ruled_calls import class_member
 from gradrules.overdubbing.syntax import runtime
-from gradrules.program.outside import contents
 from gradrules.program.regions.tracer import Uncapturable
 
 if TYPE_CHECKING:
@@ -67,7 +65,9 @@ def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
     kind = type(owner := entered(capture, owner))
     if kind is ArrayRef or isinstance(owner, (Box, np.generic)) or kind in (int, float, complex):
         if name in _OF_FORM:
-            return getattr(example_of(capture, owner) if kind is ArrayRef else concrete(owner), name)
+            return getattr(
+                example_of(capture, owner) if kind is ArrayRef else concrete(owner), name
+            )
         if name in _VIEWS:
             return Call(capture).run(operator.attrgetter(name), [owner], {})
         return capture.made(Bound(owner, name))
@@ -201,7 +201,9 @@ def set_item(interpreter: Interpreter, owner: Any, key: Any, value: Any) -> None
             capture.unread.add(spot)
         containers.assign(capture, spot, value, lambda: owner.get(key, MISSING))
     elif kind is list and type(key := entered(capture, key)) is slice:
-        (changed := walks.items_of(capture, owner))[constant(capture, key)] = walks.items_of(capture, value)
+        (changed := walks.items_of(capture, owner))[constant(capture, key)] = walks.items_of(
+            capture, value
+        )
         set_items(capture, owner, changed)
     elif kind is list:
         walks.set_item(capture, owner, _index(key), value)
@@ -220,7 +222,10 @@ def _set_elements(capture: Capture, ref: ArrayRef, parts: list[Any], value: Any)
     value = entered(capture, value)
     if subscripts.is_basic(parts):
         target = subscripts.view(capture, ref, parts)
-        if type(value) is not ArrayRef or (value.memory, value.access) != (ref.memory, target.access):
+        if type(value) is not ArrayRef or (value.memory, value.access) != (
+            ref.memory,
+            target.access,
+        ):
             store(capture, target, _as_array(capture, value))
         return
     given = _as_array(capture, value)

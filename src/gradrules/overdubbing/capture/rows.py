@@ -118,7 +118,9 @@ def _column(capture: Capture, table: Table, items: Sequence[Any]) -> Any:
     tracer, is_inner = capture.tracer, capture.scope.outer is not None
     if is_inner or any(tracer.owns(x) or hasattr(x, "memory") for x in items):
         values = [entered(capture, item) for item in items]
-        table.memory.sources = table.memory.sources.union(*[x.memory.sources for x in values if is_array(x)])
+        table.memory.sources = table.memory.sources.union(
+            *[x.memory.sources for x in values if is_array(x)]
+        )
         return np.stack([loaded(capture, x) if is_array(x) else x for x in values])
     capture.stacked += filter(is_array, items)
     items = list(map(twin_or_self, items))
@@ -174,7 +176,7 @@ def stacked(capture: Capture, rows: Rows) -> Any:
         raise NeedsConstant("it makes an array of a list whose length varies")
 
     def column(form: Form, path: tuple[object, ...]) -> Any:
-        if type(form) is Same and isinstance(form.value, (int, float, np.number)):
+        if type(form) is Same and type(form.value) in _PLAIN:
             return np.full(rows.length, form.value)
         if type(form) is Group and form.kind in (tuple, list):
             return np.stack([column(part, (*path, i)) for i, part in enumerate(form.parts)], 1)
@@ -195,7 +197,9 @@ def columns(capture: Capture, rows: Rows, length: int) -> dict[tuple[object, ...
         form, shape = storage.forms[path], (length, *cell.shape[1:])
         example = np.asarray(storage.examples[path], cell.dtype)
         example = np.transpose(example, form.order) if type(form) is Contents else example
-        found[path] = capture.tracer.load(cell, Access.of(shape), np.broadcast_to(example, shape).copy())
+        found[path] = capture.tracer.load(
+            cell, Access.of(shape), np.broadcast_to(example, shape).copy()
+        )
     return found
 
 

@@ -80,7 +80,9 @@ class Statements(Interpreter):
             self._set(False, frame.skips, frame.breaks, frame.returns)
             rest()
 
-        flow.branch(self.capture, self._flag(frame.skips), lambda: self._set(True, frame.skips), onwards)
+        flow.branch(
+            self.capture, self._flag(frame.skips), lambda: self._set(True, frame.skips), onwards
+        )
 
     def _Expr(self, node: ast.Expr) -> None:
         self.visit(node.value)
@@ -187,7 +189,9 @@ class Statements(Interpreter):
             case ast.Assign([target], ast.BinOp(left, ast.Add(), ast.Constant(int()) as step)):
                 is_simple = isinstance(getattr(target, "value", target), ast.Name)
                 if is_simple and ast.unparse(target) == ast.unparse(left):
-                    if not isinstance(target, ast.Subscript) and self._counts(self._place_of(target), step.value):
+                    if not isinstance(target, ast.Subscript) and self._counts(
+                        self._place_of(target), step.value
+                    ):
                         return
         unpacks = len(node.targets) == 1 and isinstance(node.targets[0], (ast.Tuple, ast.List))
         value = self.lazily(node.value) if unpacks else self.visit(node.value)
@@ -236,7 +240,7 @@ class Statements(Interpreter):
         else:
             old = (objects.item if kind == "item" else objects.attribute)(self, owner, key)
         new = objects.operate_in_place(self, type(node.op).__name__, old, self.visit(node.value))
-        is_in_place = is_array(old) and kind != "item" and not isinstance(old, Box) or new is old
+        is_in_place = (is_array(old) and kind != "item" and not isinstance(old, Box)) or new is old
         if not is_in_place or (kind == "item" and is_array(owner)):
             self._put(place, new)
 
@@ -252,9 +256,14 @@ class Statements(Interpreter):
         key = constant(capture, key)
         spot = capture.spot(owner, kind, key, counts=True)  # type: ignore[arg-type]
         is_assigned = spot._replace(counts=False) in capture.values
-        if is_assigned or (value := reading.counter_at(kind, owner, key, step is not None)) is MISSING:
+        if (
+            is_assigned
+            or (value := reading.counter_at(kind, owner, key, step is not None)) is MISSING
+        ):
             return False
         if step is None or type(value) is not int:
             raise Uncapturable(f"it adds to {key}, which outlasts the call")
-        capture.assign(spot, objects.operate(self, "Add", capture.earlier(spot, capture.values), step))
+        capture.assign(
+            spot, objects.operate(self, "Add", capture.earlier(spot, capture.values), step)
+        )
         return True

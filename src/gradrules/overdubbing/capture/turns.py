@@ -38,7 +38,10 @@ def repeat_over(capture: Capture, walk: Walk, visit: Visit, stops: bool) -> None
     def turn(index: Any) -> Any:
         stop = visit(walk.item(index))
         now = [walks.length_of(capture, each) for each in walk.watched]
-        if any(a is not b and (isinstance(a, Box) or isinstance(b, Box) or a != b) for a, b in zip(lengths, now, strict=True)):
+        if any(
+            a is not b and (isinstance(a, Box) or isinstance(b, Box) or a != b)
+            for a, b in zip(lengths, now, strict=True)
+        ):
             raise Uncapturable("it changes the length of the list that it runs over")
         return stop if stops else False
 
@@ -97,7 +100,9 @@ def _as_loop(capture: Capture, count: Any, turn: Visit, stops: bool, peeled: int
     stop: Any = False
     for i in range(peeled):
         is_over = False if count is None else count <= i
-        stop = flow.branch(capture, is_over, lambda: True, lambda i=i, stop=stop: _unless(capture, stop, turn, i))  # type: ignore[misc]
+        stop = flow.branch(
+            capture, is_over, lambda: True, lambda i=i, stop=stop: _unless(capture, stop, turn, i)
+        )  # type: ignore[misc]
 
     def rest() -> None:
         turns = flow.Turns(count - peeled if peeled and count is not None else count, stops)

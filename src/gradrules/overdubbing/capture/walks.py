@@ -105,7 +105,9 @@ def _counting(capture: Capture, start: Any, count: Any, step: int, stop: Any = N
         value = value if type(start) is int and not start else value + start
         if isinstance(value, Box) and stop is not None and isinstance(i, Box):
             first, last = tracer.bounds(start), tracer.bounds(stop)
-            bounds = Bounds(first.low, last.high - 1) if step > 0 else Bounds(last.low + 1, first.high)
+            bounds = (
+                Bounds(first.low, last.high - 1) if step > 0 else Bounds(last.low + 1, first.high)
+            )
             # The bounds go to a Var of its own, for they hold only while the loop runs.
             value = value + 0 if value is i else value
             tracer.integers.bound(value._node, bounds)
@@ -173,7 +175,9 @@ def pairwise(capture: Capture, iterable: object) -> Walk:
     walk = walk_of(capture, iterable)
     if type(walk.count) is not int:
         raise NeedsConstant("it pairs the items of a sequence whose length varies")
-    return _iterator(capture, max(walk.count - 1, 0), lambda i: (walk.item(i), walk.item(i + 1)), [walk])
+    return _iterator(
+        capture, max(walk.count - 1, 0), lambda i: (walk.item(i), walk.item(i + 1)), [walk]
+    )
 
 
 def product(capture: Capture, *iterables: object, repeat: int = 1) -> Walk:

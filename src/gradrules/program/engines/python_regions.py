@@ -97,10 +97,13 @@ class _RegionWriter(Expressions):
                 lines.append(f"{self.constant(self._origin.note_stack)}(stored)")
         if pushes := [step for step in steps if type(step) is Push]:
             size = sum(
-                8 * size_of(s.args[0]) + _OBJECT_BYTES * (3 if s.args[0].shape else 1) for s in pushes
+                8 * size_of(s.args[0]) + _OBJECT_BYTES * (3 if s.args[0].shape else 1)
+                for s in pushes
             )
             error = self.constant(StackLimitError), self.constant(pushes[0].channel.stack)
-            lines.append(f"if (stored := stored + {size}) > {STACK_LIMIT}: raise {error[0]}({error[1]})")
+            lines.append(
+                f"if (stored := stored + {size}) > {STACK_LIMIT}: raise {error[0]}({error[1]})"
+            )
         if size := sum(
             8 * size_of(s.outputs[0]) + _OBJECT_BYTES * (3 if s.outputs[0].shape else 1)
             for s in steps
@@ -144,7 +147,9 @@ class _RegionWriter(Expressions):
         if step.op is stop_gradient:
             text = self.text(step.args[0])
         elif step.op is identity or not step.inputs():
-            text = f"{self.constant(np.asarray)}({text}, {self.constant(step.outputs[0].dtype)})[()]"
+            text = (
+                f"{self.constant(np.asarray)}({text}, {self.constant(step.outputs[0].dtype)})[()]"
+            )
         return f"{targets} = {text}" if step.outputs else text
 
     def _loop(self, loop: Loop) -> Iterator[str]:

@@ -89,5 +89,7 @@ def has_varying_path(steps: Steps, inputs: Iterable[Var]) -> bool:
     """Whether these inputs have a say in which steps run, or in which elements they touch."""
     found = dependent(steps, inputs)
     deciding = [_flow(step)[0] for step in walk(steps) if isinstance(step, Compound)]
-    deciding += [list(step.access.start.terms) for step in walk(steps) if isinstance(step, Transfer)]
+    deciding += [
+        list(step.access.start.terms) for step in walk(steps) if isinstance(step, Transfer)
+    ]
     return not all(map(found.isdisjoint, deciding))

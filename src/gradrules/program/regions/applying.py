@@ -12,7 +12,7 @@ from gradrules.core.levels import Box, concrete, is_tracked
 from gradrules.core.snapshots import own_copy
 from gradrules.core.stopping import stop_gradient
 from gradrules.program.ir import Var
-from gradrules.program.region import Loop, Region, Unroll, walk
+from gradrules.program.region import Region, Unroll, has_loop
 from gradrules.program.regions.activity import dependent, varied
 from gradrules.program.regions.running import RUN, transforming
 from gradrules.program.regions.screening import screened
@@ -26,13 +26,13 @@ def apply_region(region: Region, operands: Sequence[Any]) -> list[Any]:
     count, topics = len(region.outputs), list[Topic]()
     tracked = list(map(is_tracked, operands))
     moving = varied(region.body, itertools.compress(region.inputs, tracked))
-    traced = dependent(region.body, [v for v, x in zip(region.inputs, operands, strict=True) if isinstance(x, Box)])
-    has_loop = Loop in map(type, walk(region.body))
+    traced = dependent(
+        region.body, [v for v, x in zip(region.inputs, operands, strict=True) if isinstance(x, Box)]
+    )
     whole = region
-    if watchers := [trace for x in operands for trace, _ in _watching(x)]:
+    if watchers := list({trace: None for x in operands for trace, _ in _watching(x)}):
         with transforming(region) as new_tracer:
-            scale = max(trace.scale_of_inputs() for trace in watchers)
-            whole, topics = screened(region, tracked, scale, new_tracer(True))
+            whole, topics = screened(region, moving, watchers, new_tracer(True))
     results = RUN.bind(*operands, region=whole)
     for x in operands:
         while isinstance(x, Box):
@@ -41,7 +41,7 @@ def apply_region(region: Region, operands: Sequence[Any]) -> list[Any]:
             x = x._value
     for topic, ties, total in zip(topics, results[count::2], results[count + 1 :: 2], strict=True):
         if has_ties(np.not_equal(ties, 0)):
-            if not has_loop:  # the trace itself tells of it more exactly
+            if not has_loop(region.body):  # the trace itself tells of it more exactly
                 raise Unroll(region.origin, f"at {topic.site} a comparison is at a tie")
             _suspect(region, topic, total)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 
 import numpy as np
@@ -21,6 +20,7 @@ from gradrules.program.region import (
     Steps,
     Store,
     cell_read_by,
+    copy_of,
     size_of,
     walk,
 )
@@ -58,7 +58,7 @@ def stored_bytes(steps: Steps) -> int:
             total += inside * step.likely_trips if type(step) is Loop else inside
         elif not isinstance(step, Statement) and not traits_of(step.op).linear:
             varying = step.inputs()
-            if len(varying) > 1 or not traits_of(step.op).multilinear and step.op is not np.divide:
+            if len(varying) > 1 or (not traits_of(step.op).multilinear and step.op is not np.divide):
                 total += 8 * sum(size_of(v) for v in step.outputs if v.dtype.kind in "fc")
     return total
 
@@ -114,7 +114,7 @@ def _nested(loop: Loop, lengths: list[int], first: Ref = 0) -> Steps:
     outer = Loop(None, _integer(), body, loop.most and math.ceil(loop.most / length))
     outer.until, outer.recomputes = loop.until, True
     start = computed(np.add, done := computed(np.multiply, outer.index, length), first)
-    inner = copy.copy(loop)
+    inner = copy_of(loop)
     inner.args, inner.most, inner.token = (length,), length, object()
     if count is not None:
         inner.args = (computed(np.minimum, computed(np.subtract, count, done), length),)

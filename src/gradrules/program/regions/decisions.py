@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from gradrules.core.operands import is_inexact, shape_of
 from gradrules.core.operation import Operation
 from gradrules.program.ir import Step
+from gradrules.program.region import copy_of
 from gradrules.traces.deciders import decider, picks_no_result
 from gradrules.traces.purposes import Purpose, purpose
 from gradrules.traces.ties import Topic
@@ -25,8 +27,6 @@ def as_decision(step: Step, op: Operation, args: Sequence[object]) -> Step:
     frame = decider(op, not any(map(shape_of, args[:2])))
     if frame is None or picks_no_result(frame):
         return step
-    decision = Decision(step.op, step.args, step.kwargs, step.outputs)
-    for name in Step.__slots__:
-        setattr(decision, name, getattr(step, name))
+    decision: Any = copy_of(step, Decision)
     decision.purpose, decision.topic = purpose(frame), Topic.of(frame, "")
-    return decision
+    return decision  # type: ignore[no-any-return]

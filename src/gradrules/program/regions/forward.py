@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradrules.program.ir import Var
-from gradrules.program.regions.activity import Holder, useful, varied
 from gradrules.program.region import (
     Cell,
     Channel,
@@ -20,6 +19,7 @@ from gradrules.program.region import (
     Statement,
     Store,
 )
+from gradrules.program.regions.activity import Holder, useful, varied
 from gradrules.program.regions.retracing import Retracer
 from gradrules.program.regions.tidying import tidied
 from gradrules.program.regions.tracer import RegionTracer, fitted, ones

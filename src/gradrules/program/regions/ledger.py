@@ -9,7 +9,16 @@ from dataclasses import dataclass, field
 from gradrules.core.levels import Box, Trace, this_thread
 from gradrules.errors import Site
 from gradrules.program.engines.native.templates import is_native
-from gradrules.program.region import Compound, Loop, Origin, Region, Unroll, size_of, unrolled_length, walk
+from gradrules.program.region import (
+    Compound,
+    Loop,
+    Origin,
+    Region,
+    Unroll,
+    size_of,
+    unrolled_length,
+    walk,
+)
 from gradrules.program.regions.activity import has_varying_path
 from gradrules.program.regions.budget import BUDGET, stored_bytes
 from gradrules.program.tracer import Tracer
@@ -67,14 +76,20 @@ class Ledger:
         loops = [step for step in steps if type(step) is Loop]
         is_counted = all(loop.until is None and loop.most is not None for loop in loops)
         is_short = unrolled_length(region.body) <= _SHORT and stored_bytes(region.body) <= BUDGET
-        is_short &= not any(loop.recomputes for loop in loops) or stored_bytes(region.body) < 1 << 16
+        is_short &= (
+            not any(loop.recomputes for loop in loops) or stored_bytes(region.body) < 1 << 16
+        )
         if not any(isinstance(step, Compound) for step in steps):
             return "it has only one way that can be compiled"
         if is_short and is_counted and not has_varying_path(region.body, traced):
             return "it is short, and takes the same way at every point"
+        if not loops and any(getattr(trace, "has_kinks", False) for trace in this_thread.traces):
+            return "a second derivative has met a kink before it"
         values = [var for step in steps for var in step.outputs]
         if is_short and is_counted and not self.has_parted:
-            if not all(map(is_native, values)) or (not loops and max(map(size_of, values), default=0) > _LARGE):
+            if not all(map(is_native, values)) or (
+                not loops and max(map(size_of, values), default=0) > _LARGE
+            ):
                 return "a guard is quicker, as long as it has taken only one way"
         if is_short and self._small[origin.key] >= _MOST_SMALL and not loops:
             return "the code around it is unrolled, and reaches it too often"
@@ -116,7 +131,10 @@ class Ledger:
         for origin, reason in self.banned.values():
             way = "unrolled" if origin.kind == "loop" else "guarded"
             lines.append(f"{way}: the {origin.kind} at {origin.site}, since {reason}")
-        return [*dict.fromkeys(lines), *[f"unrolled: all, since {self.refusal}"] * bool(self.refusal)]
+        return [
+            *dict.fromkeys(lines),
+            *[f"unrolled: all, since {self.refusal}"] * bool(self.refusal),
+        ]
 
 
 class Retry(Unroll):
@@ -133,6 +151,6 @@ def _hindrance(traces: Sequence[Trace], tracer: Tracer) -> str:
     if tracer.raises_float_errors():
         return "NumPy is set to raise floating-point errors"
     for trace in traces:
-        if trace.differentiates and type(trace) not in (Tape, Dual) or trace.verbatim:
+        if (trace.differentiates and type(trace) not in (Tape, Dual)) or trace.verbatim:
             return f"it runs on a trace of the kind {type(trace).__name__}"
     return ""

@@ -108,7 +108,10 @@ def _pruned(program: B) -> B:
             if (region, gives) not in pruned:
                 pruned[region, gives] = with_only(region, gives)
             region, takes = pruned[region, gives]
-            args, outputs = itertools.compress(step.args, takes), itertools.compress(step.outputs, gives)
+            args, outputs = (
+                itertools.compress(step.args, takes),
+                itertools.compress(step.outputs, gives),
+            )
             step = _call(region, list(args), list(outputs), step.keep)
         needed.update(step.inputs())
         steps.append(step)
@@ -121,4 +124,6 @@ def with_only(region: Region, gives: Sequence[bool]) -> tuple[Region, list[bool]
     body = without_dead_steps(region.body, outputs)
     used = {*free_vars(body), *[ref for ref in outputs if type(ref) is Var]}
     takes = [var in used or var.dtype.hasobject for var in region.inputs]
-    return Region(list(itertools.compress(region.inputs, takes)), body, outputs, region.origin), takes
+    return Region(
+        list(itertools.compress(region.inputs, takes)), body, outputs, region.origin
+    ), takes

@@ -16,8 +16,8 @@ from gradrules.core.operation import operation
 from gradrules.core.values import Array, Index
 from gradrules.program.evaluate import run_step
 from gradrules.program.ir import Step, Var, substituted
-from gradrules.program.regions.activity import Holder
 from gradrules.program.region import Compound, Copier, Ref, Region, Statement, Steps
+from gradrules.program.regions.activity import Holder
 from gradrules.program.regions.tracer import RegionTracer, SealedCall, Uncapturable, fitted
 from gradrules.tracked import box
 

@@ -15,8 +15,6 @@ import numpy as np
 
 from gradrules.core.values import Array, Mask
 from gradrules.program.ir import Var
-from gradrules.program.regions.activity import Holder, useful, varied
-from gradrules.program.regions.budget import within_budget
 from gradrules.program.region import (
     BOOL,
     FLOAT,
@@ -36,6 +34,8 @@ from gradrules.program.region import (
     Steps,
     Store,
 )
+from gradrules.program.regions.activity import Holder, useful, varied
+from gradrules.program.regions.budget import within_budget
 from gradrules.program.regions.retracing import Retracer
 from gradrules.program.regions.tracer import RegionTracer, Uncapturable, fitted, ones
 from gradrules.traces.sweep import Entry, Node, Sweep, Write

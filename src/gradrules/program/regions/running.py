@@ -44,7 +44,9 @@ _QUICK = 150_000  # steps, which Python runs in the time that C takes to compile
 
 def run_region(*operands: Any, region: Region) -> tuple[Any, ...]:
     """While a function is traced. An engine makes its own code of the step."""
-    values = [np.asarray(x) if var.is_array else var.dtype.type(x) for var, x in _pairs(region, operands)]
+    values = [
+        np.asarray(x) if var.is_array else var.dtype.type(x) for var, x in _pairs(region, operands)
+    ]
     try:
         return _run(region, values)
     except Unmet as unmet:
@@ -56,7 +58,9 @@ def run_region(*operands: Any, region: Region) -> tuple[Any, ...]:
         error.is_dear = is_endless or unrolled_length(region.body) > _DEAR
         raise error from None
     except GuardMiss:
-        raise Unroll(region.origin, "an index, or the form of a result, is not as it must be") from None
+        raise Unroll(
+            region.origin, "an index, or the form of a result, is not as it must be"
+        ) from None
     except (StackLimitError, Warning):
         raise
     except Exception as raised:
@@ -69,7 +73,9 @@ def _pairs(region: Region, operands: Sequence[Any]) -> Iterator[tuple[Any, Any]]
 
 def _run(region: Region, values: list[Any]) -> tuple[Any, ...]:
     if (run := region.derived.get(run_region)) is None:
-        may_compile = region.origin.compiles and not any(s.sealed and not s.pointer for s in walk(region.body))
+        may_compile = region.origin.compiles and not any(
+            s.sealed and not s.pointer for s in walk(region.body)
+        )
         if not may_compile or unrolled_length(region.body) <= _QUICK:
             with contextlib.suppress(TooLong):
                 return _quick(region, _QUICK if may_compile else None)(*values)  # type: ignore[no-any-return]
@@ -116,7 +122,9 @@ def transforming(region: Region) -> Iterator[Callable[[bool], RegionTracer]]:
         raise Unroll(region.origin, f"in its derivative, {error.reason}") from None
     except Exception as error:
         forget_since(serial)
-        raise Unroll(region.origin, f"its derivative raises {type(error).__name__}: {error}") from None
+        raise Unroll(
+            region.origin, f"its derivative raises {type(error).__name__}: {error}"
+        ) from None
 
 
 class _RegionDerivative(Derivative):

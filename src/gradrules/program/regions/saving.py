@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -12,7 +11,6 @@ import numpy as np
 from gradrules.core.operation import NO_KEYWORDS, traits_of
 from gradrules.program.engines.native.templates import EXPENSIVE, cost, template_of
 from gradrules.program.ir import Step, Var, identity
-from gradrules.program.regions.budget import carried_cells
 from gradrules.program.region import (
     FLOAT,
     Access,
@@ -28,10 +26,12 @@ from gradrules.program.region import (
     Stack,
     Steps,
     Store,
+    copy_of,
     free_vars,
     size_of,
     walk,
 )
+from gradrules.program.regions.budget import carried_cells
 from gradrules.program.regions.reverse import Backward
 from gradrules.program.regions.tidying import Numbering, is_harmless, tidied, without_dead_steps
 from gradrules.program.regions.tracer import ones
@@ -138,7 +138,7 @@ def _recomputed(forward: Steps, sweeps: Sequence[Steps], stack: Stack) -> tuple[
 
 def _unkept(steps: Steps) -> Steps:
     """Their guards have held and their calls been made, so they run only for their values."""
-    result = [copy.copy(step) for step in steps]
+    result = [copy_of(step) for step in steps]
     for step in result:
         step.keep = False
         if isinstance(step, Compound):

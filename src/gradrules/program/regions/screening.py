@@ -30,9 +30,10 @@ from gradrules.program.region import (
     Region,
     Steps,
     Store,
+    has_loop,
     walk,
 )
-from gradrules.program.regions.activity import useful, varied
+from gradrules.program.regions.activity import Holder, useful
 from gradrules.program.regions.decisions import Decision
 from gradrules.program.regions.retracing import Retracer
 from gradrules.program.regions.tidying import tidied
@@ -49,11 +50,9 @@ _SHRINKING = 0.5 ** (1 / 3)  # in each step of a search, at least
 
 
 def screened(
-    region: Region, tracked: Sequence[bool], scale: float, tracer: RegionTracer
+    region: Region, moving: set[Holder], watchers: Sequence[Watchful], tracer: RegionTracer
 ) -> tuple[Region, list[Topic]]:
     """The region with two more outputs for each topic: the count of its ties, and the sum."""
-    sources = [var for var, moves in zip(region.inputs, tracked, strict=True) if moves]
-    moving = varied(region.body, sources)
     decisions = [
         step
         for step in walk(region.body)
@@ -62,7 +61,7 @@ def screened(
     if not decisions:
         return region, []
     with tracer.alone():
-        screen = _Screen(region, tracer, decisions, scale)
+        screen = _Screen(region, tracer, decisions, moving, watchers)
         screen.run(region.body)
         outputs = list(map(screen.copier.ref, region.outputs))
         outputs += [tracer.read(cell)._node for cells in screen.sums.values() for cell in cells]
@@ -72,12 +71,19 @@ def screened(
 
 class _Screen(Retracer):
     def __init__(
-        self, region: Region, tracer: RegionTracer, decisions: Steps, scale: float
+        self,
+        region: Region,
+        tracer: RegionTracer,
+        decisions: Steps,
+        moving: set[Holder],
+        watchers: Sequence[Watchful],
     ) -> None:
         super().__init__(region, tracer, set())
         self.start: Steps = []
         self.sums: dict[Topic, tuple[Cell, Cell]] = {}
-        self._decisions, self._scale = set(decisions), scale
+        self._decisions, self._moving = set(decisions), moving
+        self._scale, self._order = max(t.scale_of_inputs() for t in watchers), len(watchers)
+        self._has_loop = has_loop(region.body)
         self._makers: dict[object, Steps] = defaultdict(list)
         for step in walk(region.body):
             for made in [step.cell] if type(step) is Store else step.outputs:
@@ -87,14 +93,16 @@ class _Screen(Retracer):
         }
         # Only where no result has a derivative in a size may it be given another slope.
         results = useful(region.body, region.outputs)
-        self._flat = {s for each in self._sizes.values() for s in each if s.outputs[0] not in results}
+        self._flat = {
+            s for each in self._sizes.values() for s in each if s.outputs[0] not in results
+        }
 
     def _size_steps(self, ref: Ref, depth: int = 8) -> Steps:
         """The first steps that make a value a size, such as `abs(u)`, if it is one."""
         found: Steps = []
         for step in self._makers.get(ref, ()) if depth else ():
-            traits, sources = traits_of(step.op), step.inputs()
-            is_size = traits.vanishes and not (traits.multilinear and len(sources) < 2)
+            traits, sources = traits_of(step.op), [x for x in step.inputs() if x in self._moving]
+            is_size = traits.vanishes and sources and not (traits.multilinear and len(sources) < 2)
             keeps_zero = traits.linear or traits.multilinear or traits.linear_in or traits.selects
             if type(step) is Load:
                 sources = [step.source] if isinstance(step.source, (Cell, Var)) else []
@@ -120,17 +128,20 @@ class _Screen(Retracer):
 
     def _give_a_slope(self, step: Step) -> None:
         """Let a size that is zero move as its argument does."""
-        y, u = self.below(step.outputs[0]), self.below(step.inputs()[0])
+        moving = [var for var in step.inputs() if var in self._moving]
+        y, u = self.below(step.outputs[0]), self.below(moving[0])
         if y.dtype.kind == "f" and u.dtype.kind == "f":
             beside = u if u.shape == y.shape else np.sum(u * irregular(u.shape, u.dtype))
             is_zero = (y == 0) & (beside == 0)
-            self.copier.refs[step.outputs[0]] = np.where(is_zero, y + beside, y).astype(y.dtype)._node
+            self.copier.refs[step.outputs[0]] = (
+                np.where(is_zero, y + beside, y).astype(y.dtype)._node
+            )
 
     def _tie(self, topic: Topic, a: Any, b: Any, tied: Mask, needed: Any = 0.0) -> None:
         if topic not in self.sums:
             self.sums[topic] = self._cell(INT), self._cell(FLOAT)
         tracer, (count, total) = self.tracer, self.sums[topic]
-        precision = max(float(np.finfo(x.dtype).eps) for x in (a, b) if _is_float(x))
+        precision = _precision(a, b)
         with tracer.when(np.any(tied) if tied.shape else tied):
             size = np.maximum(np.abs(a), np.abs(b)) * np.float64(1)
             at_zero = min(precision**0.77 * self._scale, 1e-3)
@@ -176,33 +187,48 @@ class _Screen(Retracer):
     def _branch(self, step: Decision, a: Any, b: Any, gap: Array, size: Array) -> None:
         in_band: Mask = np.False_
         for i, (u, bound) in enumerate(((a, b), (b, a))):
-            is_size = self._is_size(step.args[i])
-            if (is_size or self._has_both_bounds(step, i)) and not step.purpose.degree:
-                widest = FINE if type(step.args[1 - i]) is Var and self._is_size(step.args[1 - i]) else TOLERANCE
-                within = (np.abs(u) < np.abs(bound)) & (np.abs(bound) <= widest)
-                self._band(step, u, np.abs(bound), within)
-                in_band = in_band | within
-            elif is_size:  # a series, which a higher derivative may outrun
-                in_band = in_band | ((u < bound) & (bound <= TOLERANCE))
-        precision = max(float(np.finfo(x.dtype).eps) for x in (a, b) if _is_float(x))
+            if self._is_size(step.args[i]):
+                widest = (
+                    FINE
+                    if type(step.args[1 - i]) is Var and step.args[1 - i] in self._moving
+                    else TOLERANCE
+                )
+                within = (u >= 0) & (u < bound) & (bound <= widest)
+            elif self._is_one_of_two_bounds(step, i):
+                u, bound = u - round(bound), abs(bound - round(bound))
+                within = np.abs(u) < bound
+            else:
+                continue
+            in_band = in_band | within
+            self._band(step, u, bound, within)
+        precision = _precision(a, b)
         near = max(_NEAR, 100 * precision)
-        tied = (gap <= near * (size + self._scale)) & ((gap <= near * 100 * size) | (gap > 0.9 * size))
-        needed = gap / max(EDGE, 2 * precision)
-        self._tie(step.topic._replace(kind="branch"), a, b, tied & ~in_band, needed)
+        is_apart = (gap > 100 * near * size) & (gap <= 0.9 * size)  # two numbers in small units
+        tied = (gap <= near * (size + self._scale)) & ~is_apart & ~in_band
+        self._tie(step.topic._replace(kind="branch"), a, b, tied, gap / max(EDGE, 2 * precision))
 
     def _is_size(self, ref: Ref) -> bool:
         return type(ref) is Var and bool(self._sizes[ref])
 
-    def _has_both_bounds(self, step: Decision, i: int) -> bool:
-        """Whether this is a part of `-tolerance < u < tolerance`."""
+    def _is_one_of_two_bounds(self, step: Decision, i: int) -> bool:
+        """Whether this may be a part of `-tolerance < u < tolerance`, around any whole number."""
         u, bound = step.args[i], step.args[1 - i]
-        if type(bound) is Var or not 0 < bound <= TOLERANCE:
+        if type(bound) is Var or not (
+            abs(bound) < 2**52 and 0 < abs(bound - round(bound)) <= TOLERANCE
+        ):
             return False
-        pairs = [pair for s in self._decisions for pair in (s.args[:2], s.args[1::-1]) if s.args[1:]]
-        return any(x is u and type(y) is not Var and np.all(y == -bound) for x, y in pairs)
+        pairs = [
+            pair for s in self._decisions if s.args[1:] for pair in (s.args[:2], s.args[1::-1])
+        ]
+        others = [y for x, y in pairs if x is u and type(y) is not Var and not np.shape(y)]
+        mirrored = 2 * round(bound) - bound
+        return not self._has_loop or any(
+            abs(y - mirrored) < abs(bound - mirrored) / 1000 for y in others
+        )
 
     def _band(self, step: Decision, u: Any, band: Any, within: Mask) -> None:
-        if isinstance(within, np.bool_) or not _is_float(u):
+        """Within a tolerance, a long enough series does no harm."""
+        if type(within) is np.bool_ or not _is_float(u) or step.purpose.degree >= self._order:
             return
         needed = np.minimum(band / EDGE, np.maximum(band / NARROW, NARROW * min(self._scale, 1)))
         self._tie(step.topic._replace(kind="tolerance"), u, 0.0, within, needed)
@@ -212,7 +238,7 @@ class _Screen(Retracer):
         purpose = step.purpose
         for i, (u, bound) in enumerate(((a, b), (b, a))):
             is_narrow = type(step.args[1 - i]) is Var or 0 < np.max(bound) <= FINE
-            if is_narrow and self._is_size(step.args[i]) and not purpose.degree:
+            if is_narrow and self._is_size(step.args[i]):
                 within = (result if (step.op in _LESSER) == (i == 0) else ~result) & (bound <= FINE)
                 if purpose.needs_all:
                     self._band(step, u, bound, np.broadcast_to(np.all(within), within.shape))
@@ -232,7 +258,14 @@ class _Screen(Retracer):
             self._tie(step.topic._replace(kind="special"), a, b, tied)
 
     def _closeness(
-        self, step: Decision, result: Any, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, **_: object
+        self,
+        step: Decision,
+        result: Any,
+        a: Any,
+        b: Any,
+        rtol: Any = 1e-5,
+        atol: Any = 1e-8,
+        **_: object,
     ) -> None:
         centre = np.abs(b)
         typical = np.where(centre != 0, centre, min(self._scale, 1.0))
@@ -249,7 +282,9 @@ class _Screen(Retracer):
         """Such a test is one for zero, if a 0 / 0 made the NaN. The trace knows of earlier ones."""
         self._tie(step.topic._replace(kind="nan"), a, 0.0, np.isnan(a))
 
-    def _rounding(self, step: Decision, result: Any, a: Any, decimals: int = 0, **_: object) -> None:
+    def _rounding(
+        self, step: Decision, result: Any, a: Any, decimals: int = 0, **_: object
+    ) -> None:
         if decimals > 3 and step.purpose.equated:
             self._unknown(step)
 
@@ -279,6 +314,10 @@ _METHODS: dict[object, Any] = {
     Watchful.nan: _Screen._nan,
     Watchful.rounding: _Screen._rounding,
 }
+
+
+def _precision(*values: Any) -> float:
+    return max([2.0**-52, *[float(np.finfo(x.dtype).eps) for x in values if _is_float(x)]])
 
 
 def _is_float(value: object) -> bool:

@@ -154,7 +154,9 @@ def _constant_part(array: Any, access: Access) -> Any:
         return None
     flat = np.ascontiguousarray(array).reshape(-1)
     strides = [stride * flat.itemsize for stride in access.strides]
-    return np.ndarray(access.shape, flat.dtype, flat, access.start.constant * flat.itemsize, strides)
+    return np.ndarray(
+        access.shape, flat.dtype, flat, access.start.constant * flat.itemsize, strides
+    )
 
 
 def _folded(step: Step) -> Any:

@@ -21,8 +21,6 @@ from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Array, DType, Function, Mask, Shape
 from gradrules.errors import Notice, name_of, user_line
 from gradrules.program.ir import Step, Var, guard, identity
-from gradrules.program.regions.decisions import as_decision
-from gradrules.program.regions.integers import LARGEST, Bounds, Integers
 from gradrules.program.region import (
     BOOL,
     FLOAT,
@@ -37,7 +35,10 @@ from gradrules.program.region import (
     Require,
     Steps,
     Store,
+    copy_of,
 )
+from gradrules.program.regions.decisions import as_decision
+from gradrules.program.regions.integers import LARGEST, Bounds, Integers
 from gradrules.program.tracer import Tracer
 from gradrules.tracked import TrackedScalar, box
 
@@ -80,6 +81,7 @@ class RegionTracer(Tracer):
         self.given_objects, self._pointer_calls = outer.given_objects, outer._pointer_calls
         self._first_frame = outer._first_frame
         self.integers = Integers()
+        self._is_in_try: bool | None = None
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -168,9 +170,11 @@ class RegionTracer(Tracer):
         return super()._reference(leaf)
 
     def _may_be_caught(self) -> bool:
-        found = super()._may_be_caught()
-        self.outer.catches_errors |= found
-        return found
+        """No `try` is interpreted, so the answer is the same for all steps."""
+        if self._is_in_try is None:
+            self._is_in_try = super()._may_be_caught()
+            self.outer.catches_errors |= self._is_in_try
+        return self._is_in_try
 
     def note_layout(self) -> None:
         self.outer.note_layout()
@@ -247,9 +251,8 @@ class RegionTracer(Tracer):
         result = super()._call(function, args, kwargs, sealed)
         step = self.steps[-1]
         if sealed:
-            self.steps[-1] = call = SealedCall(step.op, step.args, step.kwargs, step.outputs)
-            for name in Step.__slots__:
-                setattr(call, name, getattr(step, name))
+            call: Any = copy_of(step, SealedCall)
+            self.steps[-1] = call
             call.examples = [np.copy(x._value) if x.shape else x._value for x in boxes]
         for var in step.outputs:
             var.weak = False

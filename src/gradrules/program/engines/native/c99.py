@@ -40,7 +40,7 @@ _RESERVED_FORMS = re.compile(
     r"|(U?INT|SIZE|PTRDIFF|WCHAR|WINT|SIG_ATOMIC)\w*_(MIN|MAX|C)"
 )
 _DECLARATION = re.compile(
-    r"(?:const )?(double|float|int64_t|unsigned char) (\*?)(?:restrict )?(\w+) ="
+    r"(?:const )?(double|float|int64_t|unsigned char) (\*?)(?:restrict )?(\w+)(?:\[\d+\])? ="
 )
 _SELF_COMPARISON = re.compile(r"\b(t\d+) ([<>]=?|[!=]=) \1\b")
 

@@ -81,7 +81,9 @@ def _releases_gil(groups: list[Group]) -> bool:
     if any(call.holds_gil for call in calls):
         return False
     work += sum(call.work for call in calls)
-    work += _CALL_COST * sum(math.prod(call.results[0].shape) for call in calls if call.pointer and call.results)
+    work += _CALL_COST * sum(
+        math.prod(call.results[0].shape) for call in calls if call.pointer and call.results
+    )
     # Who knows how long a C function or one with nogil=True takes, or what it waits for.
     return work > _LONG_RUN or any(pointer.convention != "loop" for pointer in pointers)
 

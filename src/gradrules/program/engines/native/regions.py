@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,18 @@ from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native import services
 from gradrules.program.engines.native.arena import plan_arena
 from gradrules.program.engines.native.c99 import literal
-from gradrules.program.engines.native.graph import Buffer, GraphNode, Group
+from gradrules.program.engines.native.graph import Buffer, GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.engines.native.runs import RunKernel, RunLowering
 from gradrules.program.engines.native.schedule import schedule
 from gradrules.program.engines.native.templates import C_TYPES, is_native
-from gradrules.program.ir import Block, Step, Var, guard, identity
+from gradrules.program.ir import Block, Step, Var, guard
 from gradrules.program.region import (
     FLOAT,
     Affine,
     Cell,
     Compound,
     If,
-    Load,
     Loop,
     Pop,
     Push,
@@ -50,7 +49,7 @@ _PATIENCE = 30_000_000  # operations between two looks for Ctrl-C
 
 class LoweringWithRegions(Lowering):
     def __init__(self, program: Block, symbols: Any = None) -> None:
-        self.in_python: list[Step] = []  # the steps of regions that their C asks Python for
+        self.in_python: dict[Step, Region] = {}  # the steps that the C of regions asks Python for
         self.handlers: list[services.Handler] = []  # which must live as long as the code
         # The regions that share a stack must all be C, or none.
         sharing: dict[object, list[Step]] = defaultdict(list)
@@ -108,8 +107,8 @@ class _RegionText:
     """Every value is in an array, which for a scalar has one element."""
 
     def __init__(self, low: LoweringWithRegions, step: Step) -> None:
-        self._low, self._region = low, region_of(step)
-        region: Region = self._region  # type: ignore[assignment]
+        region: Region = step.kwargs["region"]
+        self._low, self._region = low, region
         self._is_exported = low.symbols is not None
         self._names: dict[object, str] = {}  # of Vars, cells, buffers and stacks
         self._heading: list[str] = []  # what is declared for the whole region
@@ -121,7 +120,9 @@ class _RegionText:
         self._stacks: dict[Stack, int] = {}  # that it fills, with their first sizes
         self._calls_often, pointers = False, len(low.calls.pointers)
         for var, ref in zip(region.inputs, step.args, strict=True):
-            self._take(var, low.node_of[ref] if var.dtype.hasobject else low.operand(ref, var.dtype))
+            self._take(
+                var, low.node_of[ref] if var.dtype.hasobject else low.operand(ref, var.dtype)
+            )
         body = self._block(region.body)
         ending = [line for i, ref in enumerate(region.outputs) for line in self._give(i, ref)]
         call = self._call([*body, *ending], step.keep)
@@ -131,7 +132,6 @@ class _RegionText:
 
     def _call(self, body: list[str], keep: bool) -> g.CallNode:
         low, region = self._low, self._region
-        assert region is not None
         if self._handlers:
             api = self._operand(low.operand(services.table_of(self._handlers)))
             self._heading.append(f"int64_t *api = {api};")
@@ -211,7 +211,6 @@ class _RegionText:
         if stack in self._names:
             return self._names[stack]
         name, region = self._name(stack, "s"), self._region
-        assert region is not None
         if stack.outside in region.inputs:
             self._heading.append(f"double *{name} = 0;")
             self._heading.append(f"memcpy(&{name}, {self._names[stack.outside]}, sizeof {name});")
@@ -234,7 +233,6 @@ class _RegionText:
 
     def _making_room(self, stack: Stack, doubles: int) -> Iterator[str]:
         top, region = self._stack(stack), self._region
-        assert region is not None
         yield f"if ({top}_end - {top} < {doubles}) {{"
         if self._is_exported:
             yield from ("return 0;", "}")
@@ -253,7 +251,9 @@ class _RegionText:
             stands_alone = isinstance(step, (Compound, Pop)) or (
                 step.op is guard and step.args[0].dtype.kind == "b" and not step.args[0].shape
             )
-            if stands_alone or (isinstance(step, Transfer) and made & step.access.start.terms.keys()):
+            if stands_alone or (
+                isinstance(step, Transfer) and made & step.access.start.terms.keys()
+            ):
                 lines += self._run(run)
                 run, made = [], set()
             if stands_alone:
@@ -297,7 +297,11 @@ class _RegionText:
                 self._names["patience"] = self._ask(services.take_signals)
                 self._heading.append(f"int64_t patience = {_PATIENCE};")
             yield f"if ((patience -= {work + 1}) < 0) {{"
-            yield from (f"patience = {_PATIENCE};", f"if ({self._names['patience']}) return 0;", "}")
+            yield from (
+                f"patience = {_PATIENCE};",
+                f"if ({self._names['patience']}) return 0;",
+                "}",
+            )
         yield from (*self._block(body), "}")
         for var in loop.outputs:
             yield f"int64_t {self._name(var)}[1] = {{{turn}}};"
@@ -313,7 +317,11 @@ class _RegionText:
         before, after = self._pushing(steps)
         for var in results:
             buffer = run.node_of[var].buffer
-            if buffer.constant is None and buffer.var not in self._names and buffer not in self._names:
+            if (
+                buffer.constant is None
+                and buffer.var not in self._names
+                and buffer not in self._names
+            ):
                 before.append(self._declared(buffer))
             self._names[var] = self._buffer(buffer, run, before)
         local: list[str] = []
@@ -342,14 +350,14 @@ class _RegionText:
         for step in steps:
             if type(step) is Push:
                 stack, value = step.channel.stack, step.args[0]
-                self._names[step] = f"({C_TYPES[value.dtype]} *)({self._stack(stack)} + {sizes[stack]})"
+                self._names[step] = (
+                    f"({C_TYPES[value.dtype]} *)({self._stack(stack)} + {sizes[stack]})"
+                )
                 sizes[stack] += _doubles(value)
         before = [line for stack, n in sizes.items() for line in self._making_room(stack, n)]
         return before, [f"{self._names[stack]} += {n};" for stack, n in sizes.items()]
 
-    def _buffer(
-        self, buffer: Buffer, run: RunLowering, lines: list[str], large: Any = None
-    ) -> str:
+    def _buffer(self, buffer: Buffer, run: RunLowering, lines: list[str], large: Any = None) -> str:
         """Its name. If it is new, its declaration is added to `lines`, or it to `large`."""
         if (home := run.homes.get(buffer)) is not None:
             return self._cell(home) if type(home) is Cell else self._names[home]
@@ -361,15 +369,22 @@ class _RegionText:
                 lines.append(self._declared(buffer))
             else:
                 large[buffer] = self._name(buffer)
-        elif constant.size <= _LOCAL // 4 and constant.dtype.kind != "i" or constant.size == 1 and not run.calls.has_addresses:
+        elif (
+            (constant.size <= _LOCAL // 4
+            and constant.dtype.kind != "i")
+            or (constant.size == 1
+            and not run.calls.has_addresses)
+        ):
             values = ", ".join(map(literal, constant.ravel().tolist()))
-            lines.append(f"{C_TYPES[buffer.dtype]} {self._name(buffer)}[{constant.size}] = {{{values}}};")
+            lines.append(
+                f"{C_TYPES[buffer.dtype]} {self._name(buffer)}[{constant.size}] = {{{values}}};"
+            )
         else:
             self._take(buffer, self._low.operand(constant))
         return self._names[buffer]
 
     def _in_python(self, step: Step, run: RunLowering, address: Any) -> str:
-        self._low.in_python.append(step)
+        self._low.in_python[step] = self._region
         self._calls_often = True
         laid, places = [], []
         for var in (*(inputs := list(dict.fromkeys(step.inputs()))), *step.outputs):
