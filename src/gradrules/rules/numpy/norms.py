@@ -13,6 +13,10 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import spread
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.engines.native.templates import Unsupported
+from gradrules.program.ir import Step
 from gradrules.rules.numpy.matrices import nan_if_singular
 from gradrules.rules.numpy.reductions import axes_of, with_axes
 
@@ -21,7 +25,15 @@ def _live_slices(live: Any, x: Any, *, ord: Any, axis: Any) -> tuple[Any, ...]:
     return (spread(with_axes(live, x.shape, axes_of(x, axis)), x.shape),)
 
 
-@builtin.grad(np.linalg.norm, pull_mask=_live_slices)
+def _lower_norm(low: Lowering, step: Step, x: Any, *, ord: Any, axis: Any) -> GraphNode:
+    out = step.outputs[0]
+    if ord is not None:
+        raise Unsupported
+    squares = low.map("{0} * {0}", out.dtype, low.operand(x, out.dtype))
+    return low.map("sqrt({0})", out.dtype, low.reduce("sum", squares, axes_of(x, axis), out.shape))
+
+
+@builtin.grad(np.linalg.norm, pull_mask=_live_slices, lower=_lower_norm)
 def _norm(x: Any, *, ord: Any, axis: Any) -> Any:
     """The p-norms that are smooth away from zero. `ord` is None for the Euclidean one."""
     y = np.linalg.norm(x, ord, axis)

@@ -23,9 +23,9 @@ UNSET: Any = getattr(np, "_NoValue", object())  # NumPy's own default, which wra
 def axes_of(a: Any, axis: Any) -> Axes:
     if axis is None:
         return tuple(range(len(a.shape)))
-    if not a.ndim and axis in (0, -1):
+    if not a.shape and axis in (0, -1):
         return ()
-    return tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
+    return tuple(sorted(normalize_axis_tuple(axis, len(a.shape))))
 
 
 def kept_shape(shape: tuple[int, ...], axis: Axes) -> tuple[int, ...]:
