@@ -371,6 +371,17 @@ def unrolled_length(steps: Iterable[Step]) -> int:
     return total
 
 
+def work_of(steps: Steps) -> int:
+    """About how many operations on elements they make."""
+    total = 0
+    for step in steps:
+        inside = max(map(work_of, blocks_of(step)), default=0)
+        sizes = [step.access] if isinstance(step, Transfer) else [*step.outputs, *step.inputs()]
+        total += inside * step.likely_trips if type(step) is Loop else inside
+        total += max(map(size_of, sizes), default=1)
+    return total
+
+
 def twin_of(var: Var) -> Var:
     """A new Var of the same form."""
     twin = Var(var.shape, var.dtype, var.is_array, var.weak)

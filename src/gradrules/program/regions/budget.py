@@ -7,11 +7,14 @@ import math
 import numpy as np
 
 from gradrules.core.operation import NO_KEYWORDS, traits_of
+from gradrules.program.engines.native.templates import EXPENSIVE, cost, template_of
 from gradrules.program.ir import Step, Var
 from gradrules.program.region import (
+    FLOAT,
     INT,
     Cell,
     Compound,
+    Load,
     Loop,
     Pop,
     Push,
@@ -24,10 +27,12 @@ from gradrules.program.region import (
     size_of,
     walk,
 )
+from gradrules.program.regions.tidying import is_harmless
 
 BUDGET = 128 << 20  # bytes
 _ENDLESS = 1 << 12  # the turns to allow for in a loop that has no count
 _MOST_LEVELS = 4
+_SMALL_PRODUCT = 64  # multiplications, which cost less than storing their sums
 
 
 def carried_cells(steps: Steps) -> list[Cell]:
@@ -47,20 +52,44 @@ def carried_cells(steps: Steps) -> list[Cell]:
     return list(found)
 
 
+def is_cheap(step: Step) -> bool:
+    """Whether a step had better run again. It must then give the very same integers and truths."""
+    if type(step) is Load:
+        return type(step.source) is not Cell
+    if not is_harmless(step):
+        return False
+    is_exact = all(var.dtype.kind in "bi" for var in step.outputs)
+    if is_exact and any(var.dtype.kind not in "bi" for var in step.inputs()):
+        return False
+    if step.op is np.matmul:
+        return step.args[0].shape[-1] * size_of(step.outputs[0]) <= _SMALL_PRODUCT
+    if step.op is np.power:
+        return type(step.args[1]) is not Var and bool(np.all(step.args[1] % 1 == 0))
+    if type(step.op) is np.ufunc:
+        template = template_of(step.op, step.outputs[0].dtype) or template_of(step.op, FLOAT)
+        return is_exact or (template is not None and cost(template) < EXPENSIVE)
+    traits = traits_of(step.op)
+    return traits.lower is None or traits.linear or traits.selects or traits.constant
+
+
 def stored_bytes(steps: Steps) -> int:
-    """At most what their reverse needs: one value for each operation that is not linear."""
-    total = 0
+    """About the most that their reverse needs.
+
+    That is one value for each operation that is not linear, or else all that cannot be repeated.
+    """
+    inner = nonlinear = dear = 0
     for step in steps:
+        size = 8 * sum(size_of(var) for var in step.outputs if var.dtype.kind in "fc")
+        dear += 0 if is_cheap(step) else size
         if type(step) is Loop and step.recomputes:
-            total += step.likely_trips * _cells_bytes(step.blocks[0])
+            inner += step.likely_trips * _cells_bytes(step.blocks[0])
         elif isinstance(step, Compound):
             inside = 8 + max(map(stored_bytes, step.blocks))
-            total += inside * step.likely_trips if type(step) is Loop else inside
-        elif not isinstance(step, Statement) and not traits_of(step.op).linear:
-            varying = step.inputs()
-            if len(varying) > 1 or (not traits_of(step.op).multilinear and step.op is not np.divide):
-                total += 8 * sum(size_of(v) for v in step.outputs if v.dtype.kind in "fc")
-    return total
+            inner += inside * step.likely_trips if type(step) is Loop else inside
+        elif not isinstance(step, Statement) and not (traits := traits_of(step.op)).linear:
+            is_scaling = traits.multilinear or step.op is np.divide
+            nonlinear += 0 if is_scaling and len(step.inputs()) < 2 else size
+    return inner + min(nonlinear, dear)
 
 
 def _cells_bytes(steps: Steps) -> int:

@@ -14,10 +14,12 @@ from gradrules.program.region import (
     Loop,
     Origin,
     Region,
+    Steps,
     Unroll,
     size_of,
     unrolled_length,
     walk,
+    work_of,
 )
 from gradrules.program.regions.activity import has_varying_path
 from gradrules.program.regions.budget import BUDGET, stored_bytes
@@ -27,6 +29,8 @@ from gradrules.traces.dual import Dual
 from gradrules.traces.tape import Tape
 
 _SHORT = 2500  # steps. Up to these, a straight program is as quick to make, and folds more.
+_SHORT_ON_ARRAYS = 10_000  # a loop copies the arrays that it carries, and a straight program not
+_WIDE = 16  # elements in the average step, from which that counts
 _LARGE = 4096  # elements, from which copying between the arms of a branch costs
 _MOST_SMALL = 64  # regions of one site, each of which takes some milliseconds to trace
 _MOST_SHORT = 4  # tries of a site that has turned out short
@@ -75,14 +79,13 @@ class Ledger:
             return "it calls users' code on constants"
         loops = [step for step in steps if type(step) is Loop]
         is_counted = all(loop.until is None and loop.most is not None for loop in loops)
-        is_short = unrolled_length(region.body) <= _SHORT and stored_bytes(region.body) <= BUDGET
-        is_short &= (
-            not any(loop.recomputes for loop in loops) or stored_bytes(region.body) < 1 << 16
-        )
+        is_short = _is_short(region.body, _SHORT)
         if not any(isinstance(step, Compound) for step in steps):
             return "it has only one way that can be compiled"
-        if is_short and is_counted and not has_varying_path(region.body, traced):
-            return "it is short, and takes the same way at every point"
+        if is_counted and not has_varying_path(region.body, traced):
+            is_wide = work_of(region.body) >= _WIDE * unrolled_length(region.body)
+            if is_short or (is_wide and _is_short(region.body, _SHORT_ON_ARRAYS)):
+                return "it is short, and takes the same way at every point"
         if not loops and any(getattr(trace, "has_kinks", False) for trace in this_thread.traces):
             return "a second derivative has met a kink before it"
         values = [var for step in steps for var in step.outputs]
@@ -141,6 +144,13 @@ class Retry(Unroll):
     """What has been unrolled can now be captured."""
 
     restarts = True
+
+
+def _is_short(steps: Steps, limit: int) -> bool:
+    """In steps and in memory. A straight program stores a few times what a region does."""
+    is_checkpointed = any(type(step) is Loop and step.recomputes for step in walk(steps))
+    room = 1 << 16 if is_checkpointed else BUDGET // 4
+    return unrolled_length(steps) <= limit and stored_bytes(steps) <= room
 
 
 def _hindrance(traces: Sequence[Trace], tracer: Tracer) -> str:

@@ -30,6 +30,7 @@ from gradrules.program.region import (
     as_step,
     unrolled_length,
     walk,
+    work_of,
 )
 from gradrules.program.regions.forward import with_tangents
 from gradrules.program.regions.reverse import Forward
@@ -39,6 +40,7 @@ from gradrules.program.tracer import MAX_STEPS, Tracer
 from gradrules.traces.batch import Batch
 
 _DEAR = 20_000  # steps
+_BRIEF = 100_000_000  # operations, for which it does not pay to optimise the C
 _QUICK = 150_000  # steps, which Python runs in the time that C takes to compile
 
 
@@ -94,8 +96,10 @@ def _native(region: Region) -> Function:
 
     step: Step = as_step(run_region, region, region.inputs)
     program = Block(region.inputs, [step], list(step.outputs), flatten(tuple(step.outputs))[1])
+    is_counted = all(getattr(each, "most", 0) is not None for each in walk(region.body))
+    is_brief = is_counted and work_of(region.body) < _BRIEF
     try:
-        return compile_native(program)[0]
+        return compile_native(program, runs_once=is_brief)[0]
     except CompileError:  # the replay's own engine tells of that
         return compile_region(region)
 

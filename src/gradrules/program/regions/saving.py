@@ -8,13 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradrules.core.operation import NO_KEYWORDS, traits_of
-from gradrules.program.engines.native.templates import EXPENSIVE, cost, template_of
+from gradrules.core.operation import NO_KEYWORDS
 from gradrules.program.ir import Step, Var, identity
 from gradrules.program.region import (
-    FLOAT,
     Access,
-    Cell,
     Channel,
     Compound,
     Copier,
@@ -31,12 +28,10 @@ from gradrules.program.region import (
     size_of,
     walk,
 )
-from gradrules.program.regions.budget import carried_cells
+from gradrules.program.regions.budget import carried_cells, is_cheap
 from gradrules.program.regions.reverse import Backward
-from gradrules.program.regions.tidying import Numbering, is_harmless, tidied, without_dead_steps
+from gradrules.program.regions.tidying import Numbering, tidied, without_dead_steps
 from gradrules.program.regions.tracer import ones
-
-_SMALL_PRODUCT = 64  # multiplications, which cost less than storing their sums
 
 
 def as_one_region(sweep: Backward) -> Region:
@@ -146,26 +141,6 @@ def _unkept(steps: Steps) -> Steps:
     return result
 
 
-def _is_cheap(step: Step) -> bool:
-    """Whether a step had better run again. It must then give the very same integers and truths."""
-    if type(step) is Load:
-        return type(step.source) is not Cell
-    if not is_harmless(step):
-        return False
-    is_exact = all(var.dtype.kind in "bi" for var in step.outputs)
-    if is_exact and any(var.dtype.kind not in "bi" for var in step.inputs()):
-        return False
-    if step.op is np.matmul:
-        return step.args[0].shape[-1] * size_of(step.outputs[0]) <= _SMALL_PRODUCT
-    if step.op is np.power:
-        return type(step.args[1]) is not Var and bool(np.all(step.args[1] % 1 == 0))
-    if type(step.op) is np.ufunc:
-        template = template_of(step.op, step.outputs[0].dtype) or template_of(step.op, FLOAT)
-        return is_exact or (template is not None and cost(template) < EXPENSIVE)
-    traits = traits_of(step.op)
-    return traits.lower is None or traits.linear or traits.selects or traits.constant
-
-
 def _cheapest(block: Steps, needed: Sequence[Var]) -> tuple[list[Var], Steps]:
     """The Vars to save and the steps to repeat, for those of the block's Vars that are needed.
 
@@ -176,7 +151,7 @@ def _cheapest(block: Steps, needed: Sequence[Var]) -> tuple[list[Var], Steps]:
     for var, step in makers.items():
         room[var, "in"][var, "out"] = size_of(var) + 0.25
         sources = [(x, "out") for x in step.inputs() if x in makers]
-        for source in sources if _is_cheap(step) else ["source"]:
+        for source in sources if is_cheap(step) else ["source"]:
             room[source][var, "in"] = math.inf
     for var in needed:
         if var in makers:

@@ -45,13 +45,13 @@ _API = (
 )
 
 
-def compile_native(program: Block) -> tuple[Callable[..., Any], list[str]]:
+def compile_native(program: Block, runs_once: bool = False) -> tuple[Callable[..., Any], list[str]]:
     """The replay function, and some lines that describe it."""
     for fuse in (True, False):
         lowering = LoweringWithRegions(program)
         groups = schedule(lowering.nodes, lowering.results, fuse)
         if (kernels := _emit(groups)) is not None:
-            result = _Linker(program, lowering, groups, kernels).finish()
+            result = _Linker(program, lowering, groups, kernels, runs_once).finish()
             for group in groups:
                 group.nodes.clear()  # without these cycles, the collector has nothing to scan
             return result
@@ -143,12 +143,13 @@ class _Linker:
         lowering: LoweringWithRegions,
         groups: list[Group],
         kernels: dict[Group, Kernel],
+        runs_once: bool,
     ) -> None:
         self.program, self.node_of = program, lowering.node_of
         self.groups, self.kernels = groups, kernels
         self.texts = list(dict.fromkeys(kernel.text for kernel in kernels.values()))
         functions = [f"void **k{i}(void **p) {{\n{text}\n}}\n" for i, text in enumerate(self.texts)]
-        library = toolchain.load("".join([prelude(), services.ASK, *functions]))
+        library = toolchain.load("".join([prelude(), services.ASK, *functions]), runs_once)
         self.addresses = {t: address_of(library[f"k{i}"]) for i, t in enumerate(self.texts)}
         runtime = resources.files(__package__).joinpath("runtime.c").read_text()
         self.run = _runner(toolchain.load(runtime))

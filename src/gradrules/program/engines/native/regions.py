@@ -39,6 +39,7 @@ from gradrules.program.region import (
     region_of,
     size_of,
     walk,
+    work_of,
 )
 
 _LOCAL = 64  # elements, up to which an array is a variable of the function
@@ -74,16 +75,6 @@ def has_c(step: Step) -> bool:
     for inner in walk(region.body):
         values += [inner.cell] if type(inner) is Store else inner.outputs
     return all(map(is_native, values))
-
-
-def _work(steps: Steps) -> int:
-    total = 0
-    for step in steps:
-        inside = max(map(_work, blocks_of(step)), default=0)
-        sizes = [step.access] if isinstance(step, Transfer) else [*step.outputs, *step.inputs()]
-        total += inside * step.likely_trips if type(step) is Loop else inside
-        total += max(map(size_of, sizes), default=1)
-    return total
 
 
 def _doubles(value: Var) -> int:
@@ -126,7 +117,7 @@ class _RegionText:
         body = self._block(region.body)
         ending = [line for i, ref in enumerate(region.outputs) for line in self._give(i, ref)]
         call = self._call([*body, *ending], step.keep)
-        call.work = _work(region.body)
+        call.work = work_of(region.body)
         call.holds_gil = self._calls_often or any(p.needs_gil for p in low.calls.pointers)
         call.work += _PATIENCE * (len(low.calls.pointers) > pointers or "patience" in call.template)
 
@@ -194,7 +185,9 @@ class _RegionText:
         """The line that makes memory for a value."""
         kind, name = C_TYPES[key.dtype], self._name(key)
         if size_of(key) <= _LOCAL:
-            return f"{kind} {name}[{size_of(key)}] = {{0}};"
+            # A cell may be copied before it is assigned. Clearing other arrays would only cost.
+            is_cleared = type(key) is Cell or self._is_exported or not key.shape
+            return f"{kind} {name}[{size_of(key)}]{' = {0}' * is_cleared};"
         return f"{kind} *{name} = ({kind} *)({self._room(_doubles(key))});"  # type: ignore[arg-type]
 
     def _cell(self, cell: Cell) -> str:
@@ -291,7 +284,7 @@ class _RegionText:
         yield f"for (; {' && '.join(tests)}; {turn}++) {{"
         index = f"{self._scalar(loop.count)} - 1 - {turn}" if loop.backwards else turn
         yield f"int64_t {self._name(loop.index)}[1] = {{{index}}};"
-        work = _work(body)
+        work = work_of(body)
         if not self._is_exported and (loop.most is None or loop.most * work > _PATIENCE / 16):
             if "patience" not in self._names:
                 self._names["patience"] = self._ask(services.take_signals)

@@ -19,7 +19,7 @@ from pathlib import Path
 from gradrules.errors import CompileError, Notice, user_site
 
 # No -ffast-math, and no fused multiply-add: NaN, infinity and rounding must be NumPy's.
-_ALWAYS = "-shared -fPIC -O2 -ffp-contract=off -fwrapv -fno-math-errno -fno-strict-aliasing".split()
+_ALWAYS = "-shared -fPIC -ffp-contract=off -fwrapv -fno-math-errno -fno-strict-aliasing".split()
 _TUNED = "-march=native -fopenmp-simd -fno-trapping-math".split()
 if platform.machine() in ("x86_64", "AMD64"):
     _TUNED.append("-mno-red-zone")  # GCC 12 can misalign a reduction's vectors there, and crash
@@ -35,14 +35,16 @@ _ABANDONED_SECONDS = 3600
 _loaded: dict[str, ctypes.PyDLL] = {}
 
 
-def load(source: str) -> ctypes.PyDLL:
+def load(source: str, runs_once: bool = False) -> ctypes.PyDLL:
+    """Code that `runs_once`, and not for long, is built several times as quickly."""
     compiler = _find_compiler()
-    recipe = (source, compiler, os.stat(compiler[0]).st_mtime_ns, _ALWAYS, _ATTEMPTS, _processor())
+    command = [*compiler, *_ALWAYS, "-Og" if runs_once else "-O2"]
+    recipe = (source, command, os.stat(compiler[0]).st_mtime_ns, _ATTEMPTS, _processor())
     key = hashlib.sha256(repr(recipe).encode()).hexdigest()
     if key not in _loaded:
         folder = _cache_folder()
         cached = None if folder is None else _open(folder / f"{key}.so")
-        _loaded[key] = cached or _build(source, compiler, folder, f"{key}.so")
+        _loaded[key] = cached or _build(source, command, folder, f"{key}.so")
     return _loaded[key]
 
 
@@ -128,7 +130,7 @@ def _build(source: str, compiler: list[str], folder: Path | None, name: str) -> 
             c_file, library = Path(work, "kernels.c"), Path(work, name)
             c_file.write_text(source)
             for flags, libraries in _ATTEMPTS:
-                command = [*compiler, *_ALWAYS, *flags, str(c_file), "-o", str(library), *libraries]
+                command = [*compiler, *flags, str(c_file), "-o", str(library), *libraries]
                 done = subprocess.run(command, capture_output=True, text=True, errors="replace")
                 problem = done.stderr.strip()[-600:] or f"exit status {done.returncode}"
                 if done.returncode == 0:
