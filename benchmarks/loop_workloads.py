@@ -1,7 +1,7 @@
 """Programs of Python loops and branches. Each builder takes a scale for the number of steps.
 
-It returns (f, x): a scalar function and a point. `lstm`, `particle` and `saddle` are after the evals
-of GradBench, with synthetic data. Each function's `data` is for the rivals.
+It returns (f, x): a scalar function and a point. `lstm`, `particle` and `saddle` are after the
+evals of GradBench, with synthetic data. Each function's `data` is for the rivals.
 """
 
 import math

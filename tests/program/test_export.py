@@ -200,3 +200,20 @@ def test_two_functions_of_one_name_are_refused(name, reason, tmp_path):
     f, g = gr.primitive(c.c_function("failing")), gr.primitive(c.c_function(name, path=path))
     with pytest.raises(gr.GradRulesError, match=reason):
         gr.export_c(lambda x: g(f(x)), 1.0, name="fit", directory=tmp_path)
+
+
+def test_both_arms_and_any_number_of_turns(tmp_path):
+    def g(x):
+        y = x * 1
+        while y @ y < 30:
+            for i in range(1, 4):
+                y[i] += np.sin(y[i - 1]) ** 2 / 9 if y[i] > 0 else np.cos(y[0]) / 3
+        return y[1] * y[2] if x[3] > 0 else np.sum(y)
+
+    slope = gr.value_and_gradient(g)
+    run = build(slope, (X,), tmp_path)
+    for x in (X, -X, X / 2):
+        status, found = run(x)
+        assert status == 0
+        for a, b in zip(found, slope(x), strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-11)

@@ -2,8 +2,10 @@
 
 import gc
 import itertools
+import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -165,3 +167,25 @@ def test_the_compiler_is_interrupted(error, monkeypatch, tmp_path):
         patch.setattr(subprocess, "Popen", fail)
         slope(X)
     assert_allclose(slope(X), np.cosh(inner(X)) * np.tan(X) - X)
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("mode", [lambda f: f, gr.derivative], ids=["value", "derivative"])
+def test_a_loop_that_does_not_end_is_interrupted(mode, is_first, engine):
+    def f(x):
+        y = x
+        while y < 1:
+            y = y * 1.5
+        return y
+
+    fast = gr.prepare(mode(f), engine=engine)
+    if not is_first:
+        fast(0.5)
+    timer = threading.Timer(1.5, signal.raise_signal, [signal.SIGINT])
+    timer.start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fast(-1.0)
+    finally:
+        timer.cancel()
+    assert not this_thread.traces and fast(0.25) == mode(f)(0.25)

@@ -4,13 +4,14 @@ import itertools
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gradrules as gr
-from gradrules.program.engines.native import emit
+from gradrules.program.engines.native import emit, regions
 from gradrules.program.engines.native import engine as native
 
 
@@ -97,6 +98,34 @@ def random_programs(seeds=range(2)):
         check(seed)
 
 
+def loops(seeds=range(3)):
+    """With stacks that must grow, and indices that go out of bounds."""
+    from overdubbing.capture.flows import FLOWS
+    from program.regions.random_programs import check
+
+    regions._FIRST_STACK = regions._LARGEST_FIRST_STACK = 8
+    x = np.sin(np.arange(1.0, 13))
+    for f in list(FLOWS.values())[:: 20 // len(seeds) or 1]:
+        found = gr.prepare(gr.gradient(f), engine="native")(x)
+        np.testing.assert_allclose(found, gr.gradient(gr.overdub(f))(x), 1e-9, 1e-9)
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in seeds:
+            check(seed, folder, "native")
+
+    def walk(x):
+        y, i = x * 1, 0
+        while i < 100:
+            y[int(x[0] * i)] += y[i % 12] / 9
+            i += 1
+        return y @ y
+
+    slope = gr.prepare(gr.gradient(walk), engine="native")
+    slope(x / 10)
+    for bad in (x, -x, x * 1e17):
+        with pytest.raises(IndexError):
+            slope(bad)
+
+
 def overrun():
     """Reads one element past an intermediate array."""
     access = emit.Kernel._access
@@ -114,6 +143,7 @@ def sanitized(*jobs):
         "CC": "cc -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all",
         "LD_PRELOAD": subprocess.check_output(ask, text=True).strip(),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python does not free everything at exit
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     command = [sys.executable, str(Path(__file__)), *[job.__name__ for job in jobs]]
     return subprocess.run(command, env=env, capture_output=True, text=True)
@@ -122,6 +152,11 @@ def sanitized(*jobs):
 def test_the_sanitizers_find_nothing():
     with_arena = awkward_arrays, results_of_python_calls, indices_out_of_bounds, many_arrays
     done = sanitized(*with_arena, separate_buffers, awkward_arrays, random_programs)
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
+def test_the_sanitizers_find_nothing_in_loops():
+    done = sanitized(separate_buffers, loops)
     assert done.returncode == 0, done.stderr[-4000:]
 
 

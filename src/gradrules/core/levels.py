@@ -302,6 +302,10 @@ class Recorder(Trace):
         """Let the steps since `mark` be dead code, unless something later does use them."""
         raise NotImplementedError
 
+    def set_apart(self, mark: int) -> None:
+        """Keep the steps since `mark` from being merged with the earlier ones that they repeat."""
+        raise NotImplementedError
+
     def as_python_number(self, new: Any) -> Any:
         """Let a scalar that was just recorded stand for a Python number."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from gradrules.arrays.views import ArrayBox, mark_stale
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.layout import copy_in_layout
-from gradrules.core.levels import Box, concrete, this_thread
+from gradrules.core.levels import Box, concrete, recording_trace, this_thread
 from gradrules.core.operands import is_number, unbox_objects
 from gradrules.core.snapshots import own_copy, snapshot
 from gradrules.core.telling import gathering
@@ -131,13 +131,16 @@ class Checkpoint(Entry):
         cotangents = [sweep.cotangents.pop(node, None) for node in self.outputs]
         if all(g is None for g in cotangents) and not (self.has_ties and type(sweep) is TieSweep):
             return
-        origin = self.origin
+        origin, recorder = self.origin, recording_trace()
+        mark = 0 if recorder is None else recorder.mark()
         with gathering(), self.tape.reopened():  # the first run has given the warnings
             call = map_leaves(lambda x: x if self.tape.owns(x) else own_copy(x), self.arguments)
             result, entries, views = self.watch.show(self._record, call)
             leaves = flatten(result)[0]
             self._check_repeats(leaves)
             nodes = [leaf._node if self.tape.owns(leaf) else None for leaf in leaves]
+        if recorder is not None:
+            recorder.set_apart(mark)
         del self.tape.entries[len(self.tape.entries) - len(entries) :]
         origin, self.origin = self.origin, origin
         if origin != self.origin:

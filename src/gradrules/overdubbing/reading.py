@@ -103,7 +103,8 @@ def count(kind: str, holder: object, key: object, added: Any) -> None:
     assert outside is not None and place is not None
     outside.updating(place, parent, counts=True)
     assignment = outside.assignments[place.identity]
-    put(place, place.load() + int(decide(added) if assignment.is_followed else concrete(added)))
+    old: Any = place.load()
+    put(place, old + int(decide(added) if assignment.is_followed else concrete(added)))
     outside.storing(place, parent)
     if parent is not None:
         parent.is_opened = True

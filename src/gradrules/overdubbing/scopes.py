@@ -89,7 +89,7 @@ def _bound(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def free_names(roots: list[Any], skipping: object = None, only_reads: bool = False) -> set[str]:
-    """The variables that some nodes use, but for those of the functions and comprehensions inside."""
+    """The variables that some nodes use, but for those of inner functions and comprehensions."""
     found: set[str] = set()
     for node in roots:
         inside = functools.partial(free_names, skipping=skipping, only_reads=only_reads)

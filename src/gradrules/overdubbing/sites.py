@@ -21,10 +21,10 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LOOKING_AROUND = {"locals", "vars", "eval", "exec", "dir", "breakpoint"}
 _PROCESS, _serial = os.urandom(4).hex(), itertools.count()
-sites: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
+sites: weakref.WeakValueDictionary[str, Construct] = weakref.WeakValueDictionary()
 
 
-class Site:
+class Construct:
     """A node of a tree that is never rewritten, with the nodes from its function down to it."""
 
     def __init__(self, path: Sequence[Any], key: str) -> None:
@@ -209,12 +209,12 @@ def _can_begin(node: ast.AST) -> bool:
     return isinstance(node, (ast.IfExp, ast.BoolOp, ast.ListComp))
 
 
-def mark_sites(tree: ast.AST) -> list[Site]:
+def mark_sites(tree: ast.AST) -> list[Construct]:
     """Give keys to the nodes, and the names that they need. Marks survive a copy of the tree.
 
     The keys hold for as long as the result is kept.
     """
-    found: list[Site] = []
+    found: list[Construct] = []
 
     def visit(node: Any, path: list[Any] | None) -> None:
         if isinstance(node, _SCOPES):
@@ -239,9 +239,9 @@ def mark_sites(tree: ast.AST) -> list[Site]:
             if child is not getattr(node, "annotation", None):
                 visit(child, path)
 
-    def add(path: list[Any]) -> Site:
+    def add(path: list[Any]) -> Construct:
         path[-1].site_key = key = f"{KEY}{_PROCESS} {next(_serial)}"
-        found.append(site := Site(path, key))
+        found.append(site := Construct(path, key))
         sites[key] = site
         return site
 

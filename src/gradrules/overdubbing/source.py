@@ -21,7 +21,7 @@ from typing import Any
 from gradrules.core.locks import new_lock
 from gradrules.core.mentions import nested_code
 from gradrules.overdubbing.scopes import mark_scopes
-from gradrules.overdubbing.sites import Definition, Site, mark_sites, sites
+from gradrules.overdubbing.sites import Construct, Definition, mark_sites, sites
 from gradrules.overdubbing.syntax import MARKER, Rewriter, runtime
 
 _FLAGS = __future__.annotations.compiler_flag
@@ -158,7 +158,7 @@ def _namesakes(statements: list[ast.stmt], code: CodeType) -> list[CodeType]:
     return [c for c in nested_code(compiled) if (c.co_qualname, c.co_firstlineno) == place]
 
 
-def _with_runtime(code: CodeType, found: list[Site]) -> CodeType:
+def _with_runtime(code: CodeType, found: list[Construct]) -> CodeType:
     constants = [
         _with_runtime(c, found) if type(c) is CodeType else runtime if _is_marker(c) else c
         for c in code.co_consts

@@ -141,7 +141,7 @@ def _loaded(node: ast.Name) -> ast.expr:
     return ast.copy_location(ast.IfExp(_runtime("readers", node), call, name), node)
 
 
-def _if_prepared(where: ast.AST, value: ast.expr, otherwise: object) -> ast.expr:
+def _if_prepared(where: ast.AST, value: ast.expr, otherwise: bool | None) -> ast.expr:
     choice = ast.IfExp(_runtime("readers", where), value, ast.Constant(otherwise))
     return ast.copy_location(choice, where)
 
@@ -152,13 +152,14 @@ def _hook(name: str, node: Any, value: ast.expr, *more: ast.expr) -> ast.expr:
 
 
 def _after_capture(node: Any) -> list[ast.stmt]:
-    returning = ast.If(_call("has_returned", node), [ast.Return(_call("outcome", node))], [])
-    return [returning if node.may_return else ast.Pass()]
+    leaving = ast.copy_location(ast.Return(_call("outcome", node)), node)
+    after = ast.If(_call("has_returned", node), [leaving], []) if node.may_return else ast.Pass()
+    return [ast.copy_location(after, node)]
 
 
 def _with_hook(node: Any) -> None:
     """Hand the first value of a loop or a branch to `capture`, which may do all the rest."""
-    if isinstance(node, (ast.FunctionDef, ast.Lambda)):  # so that its code leads to its source
+    if type(node) in (ast.FunctionDef, ast.Lambda):  # so that its code leads to its source
         key = _if_prepared(node, ast.Constant(node.site_key), True)
         if isinstance(node, ast.Lambda):
             node.body = ast.copy_location(ast.BoolOp(ast.And(), [key, node.body]), node.body)
@@ -175,15 +176,10 @@ def _with_hook(node: Any) -> None:
             node.test = _hook("branching", node, node.test)
         if isinstance(node, ast.IfExp):
             node.orelse = ast.IfExp(was_captured, _call("outcome", node), node.orelse)
+            ast.copy_location(node.orelse, node)
         else:
-            node.orelse = [ast.If(was_captured, _after_capture(node), node.orelse)]
-        for new in ast.walk(
-            ast.Module([node.orelse] if isinstance(node, ast.IfExp) else node.orelse[:1], [])
-        ):
-            if isinstance(new, (ast.If, ast.IfExp, ast.Return, ast.Pass)) and not hasattr(
-                new, "lineno"
-            ):
-                ast.copy_location(new, node)
+            choice = ast.If(was_captured, _after_capture(node), node.orelse)
+            node.orelse = [ast.copy_location(choice, node)]
 
 
 def _deferred(node: ast.expr) -> ast.expr:

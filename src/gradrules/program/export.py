@@ -52,7 +52,8 @@ extern "C" {{
  * same time if each has its own.
  *
  * Returns 0 on success. Returns 1, with nothing of use in the outputs, if a guard fails: the inputs
- * take a way that was not compiled, an index is out of bounds, or a loop outgrows the workspace.{needed}
+ * take a way that was not compiled, an index is out of bounds, or a loop outgrows the
+ * workspace.{needed}
  */
 {signature};
 

@@ -10,7 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -358,7 +358,12 @@ def free_vars(steps: Iterable[Step]) -> dict[Var, None]:
     return found
 
 
-def size_of(value: Var | Cell | Access) -> int:
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+
+def size_of(value: Shaped) -> int:
     return math.prod(value.shape)
 
 
@@ -397,10 +402,12 @@ def _copier(kind: type) -> tuple[list[str], Callable[[object], tuple[object, ...
 
 def copy_of(step: S, kind: type[Step] | None = None) -> S:
     """Many times as quick as `copy.copy`. `kind` is a subclass, whose own slots stay empty."""
-    (names, values), new = _copier(type(step)), object.__new__(kind or type(step))
+    own: type = type(step)
+    names, values = _copier(own)
+    new: S = object.__new__(kind or own)
     for name, value in zip(names, values(step), strict=True):
         setattr(new, name, value)
-    return new  # type: ignore[return-value]
+    return new
 
 
 def with_refs(value: object, new: Renaming) -> Any:
@@ -423,7 +430,7 @@ def renamed(step: Step, new: Renaming) -> Step:
     return step
 
 
-class Copier:
+class StepCopier:
     """Copies steps, with new Vars, cells and stacks. The latest definition of a Var counts."""
 
     def __init__(self, given: dict[Var, Ref] | None = None) -> None:

@@ -39,7 +39,16 @@ from gradrules.errors import (
     user_line,
 )
 from gradrules.program import handlers
-from gradrules.program.ir import Block, Result, Step, Var, guard, identity, is_traceable
+from gradrules.program.ir import (
+    Block,
+    Result,
+    Step,
+    Var,
+    guard,
+    identity,
+    is_traceable,
+    substituted,
+)
 from gradrules.program.pointer_calls import PointerCalls
 from gradrules.program.sealed import GivenObjects, Matrices, recorded_parts, writing_the_same
 from gradrules.tracked import TrackedArray, TrackedScalar, box
@@ -424,6 +433,19 @@ class Tracer(Recorder):
             if step.op is guard and step.keep and step.line:
                 del self._guards[step.args[0]]
             step.keep = False
+
+    def set_apart(self, mark: int) -> None:
+        """They read their arrays under new names, which a kept `identity` defines."""
+        steps = self.steps[mark:] if self.checks else []
+        made = {var for step in steps for var in step.outputs}
+        given = [var for step in steps for var in step.inputs() if var.shape and var not in made]
+        names = {var: Var(var.shape, var.dtype, var.is_array) for var in given}
+        for step in steps:
+            if step.op is not guard:
+                step.args = [substituted(arg, names) for arg in step.args]
+        for var, name in names.items():
+            self.steps.insert(mark, step := Step(identity, (var,), NO_KEYWORDS, (name,)))
+            step.keep = True
 
 
 class VerbatimTracer(Tracer):

@@ -77,7 +77,7 @@ def _mended(tangent: Any) -> Any:
     return Scatter(tangent.index, values) if type(tangent) is Scatter else values
 
 
-class Origin(NamedTuple):
+class Cause(NamedTuple):
     name: str
     line: str
 
@@ -85,23 +85,23 @@ class Origin(NamedTuple):
 class _Passing(threading.local):
     """The origin of the entry that this thread's sweep is passing."""
 
-    origin: Origin | None = None
+    origin: Cause | None = None
 
 
 _passing = _Passing()
 
 
-def _origin_here(name: str) -> Origin:
+def _origin_here(name: str) -> Cause:
     """The call as the user wrote it: `np.linalg.norm`, not the square root inside it."""
     if _passing.origin is not None:
-        return Origin(f"the derivative of {_passing.origin.name}", _passing.origin.line)
+        return Cause(f"the derivative of {_passing.origin.name}", _passing.origin.line)
     if not name.startswith("the rule"):
         for frame in stack():  # on the way out to the user's line
             if frame_package(frame) not in (PACKAGE, "numpy"):
                 break
             if frame.f_code is Operation.call.__code__:
                 name = name_of(frame.f_locals["self"].function)
-    return Origin(name, user_line())
+    return Cause(name, user_line())
 
 
 class Suspect(NamedTuple):
@@ -166,8 +166,8 @@ class NanSearch(Search):
     def __init__(self) -> None:
         super().__init__()
         # Of each entry: its call, and the one that had spoiled its arguments, if any had.
-        self._origins: dict[Entry, tuple[Origin, Origin | None]] = {}
-        self._spoiled: dict[Node | None, Origin] = {}  # values that are not finite, and the cause
+        self._origins: dict[Entry, tuple[Cause, Cause | None]] = {}
+        self._spoiled: dict[Node | None, Cause] = {}  # values that are not finite, and the cause
 
     def recorded(
         self, entry: Entry, derivative: Derivative, parents: Parents, result: object

@@ -54,7 +54,11 @@ def boolean_operators(x):
 
 @flow
 def extremes(x):
-    return max(x[0], x[1], 0.1) * min(x[2], 0) + max(t * t for t in x) + min(x[:5]) * (x[3] if x[4] > 0 else 1)
+    return (
+        max(x[0], x[1], 0.1) * min(x[2], 0)
+        + max(t * t for t in x)
+        + min(x[:5]) * (x[3] if x[4] > 0 else 1)
+    )
 
 
 @flow
@@ -152,7 +156,9 @@ def fills_an_array(x):
     variance = np.zeros(len(SERIES))
     variance[0] = 1 + x[0] ** 2
     for t in range(1, len(SERIES)):
-        variance[t] = 0.1 + x[1] ** 2 * SERIES[t - 1] ** 2 + 0.5 * np.tanh(x[2]) ** 2 * variance[t - 1]
+        variance[t] = (
+            0.1 + x[1] ** 2 * SERIES[t - 1] ** 2 + 0.5 * np.tanh(x[2]) ** 2 * variance[t - 1]
+        )
     return np.sum(np.log(variance) + SERIES**2 / variance)
 
 

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,13 +25,13 @@ from gradrules.overdubbing.capture.state import Capture, Either
 from gradrules.overdubbing.syntax import runtime
 from gradrules.program.region import INT
 from gradrules.program.regions.integers import LARGEST, truncated
-from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted
+from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted, varies
 
 if TYPE_CHECKING:
-    from gradrules.overdubbing.capture.interpreter import Interpreter
+    from gradrules.overdubbing.capture.interpreter import SourceInterpreter
 
 
-def truth(interpreter: Interpreter, value: Any) -> Any:
+def truth(interpreter: SourceInterpreter, value: Any) -> Any:
     """A bool, or a stand-in of one."""
     capture = interpreter.capture
     if type(value) is Either and value.absent is None:
@@ -47,20 +46,20 @@ def truth(interpreter: Interpreter, value: Any) -> Any:
         found = objects.special(interpreter, value, "bool")
         found = objects.special(interpreter, value, "len") if found is NotImplemented else found
         return True if found is NotImplemented else truth(interpreter, found)
-    if isinstance(value, Box):
+    if varies(value):
         return capture.tracer.as_python_number(value if dtype_of(value).kind == "b" else value != 0)
     return bool(value if callable(value) or issubclass(kind, tuple) else constant(capture, value))
 
 
 def negated(capture: Capture, holds: Any) -> Any:
-    if isinstance(holds, Box):
+    if varies(holds):
         return capture.tracer.as_python_number(np.logical_not(holds))
     return not holds
 
 
 def chosen(capture: Capture, condition: Any, a: Any, b: Any) -> Any:
     """`a if condition else b`. Numbers need no branch."""
-    if isinstance(condition, Box):
+    if varies(condition):
         a, b, joiner = entered(capture, a), entered(capture, b), Joiner(capture, 0)
         if type(form := joiner.widened(joiner.first(a), b)) is Number:
             a, b = (fitted(x, (), form.dtype) for x in (a, b))
@@ -72,7 +71,7 @@ def chosen(capture: Capture, condition: Any, a: Any, b: Any) -> Any:
     return flow.branch(capture, condition, lambda: a, lambda: b)
 
 
-def extreme_of_two(interpreter: Interpreter, beats: str, best: Any, other: Any) -> Any:
+def extreme_of_two(interpreter: SourceInterpreter, beats: str, best: Any, other: Any) -> Any:
     capture = interpreter.capture
     best, other = entered(capture, best), entered(capture, other)
     kinds = {type(concrete(best)), type(concrete(other))}
@@ -83,7 +82,7 @@ def extreme_of_two(interpreter: Interpreter, beats: str, best: Any, other: Any) 
     return chosen(capture, wins, other, best)
 
 
-def _folded(interpreter: Interpreter, items: Any, start: object, step: Function) -> Any:
+def _folded(interpreter: SourceInterpreter, items: Any, start: object, step: Function) -> Any:
     """`step(total, item)` for each item."""
     capture = interpreter.capture
     total = flow.new_variable(capture, start)
@@ -96,7 +95,7 @@ def _folded(interpreter: Interpreter, items: Any, start: object, step: Function)
 
 
 def _extreme(beats: str) -> Function:
-    def call(interpreter: Interpreter, *args: Any, default: object = MISSING) -> Any:
+    def call(interpreter: SourceInterpreter, *args: Any, default: object = MISSING) -> Any:
         capture = interpreter.capture
 
         def step(best: Any, item: object) -> Any:
@@ -116,7 +115,7 @@ def _extreme(beats: str) -> Function:
 
 
 def _combining(name: str, neutral: int) -> Function:
-    def call(interpreter: Interpreter, items: object, /, start: object = neutral) -> Any:
+    def call(interpreter: SourceInterpreter, items: object, /, start: object = neutral) -> Any:
         return _folded(
             interpreter, items, start, functools.partial(objects.operate, interpreter, name)
         )
@@ -125,7 +124,7 @@ def _combining(name: str, neutral: int) -> Function:
 
 
 def _searching(wanted: bool) -> Function:
-    def call(interpreter: Interpreter, items: object, /) -> Any:
+    def call(interpreter: SourceInterpreter, items: object, /) -> Any:
         capture = interpreter.capture
         answer = flow.new_variable(capture, not wanted)
 
@@ -139,13 +138,13 @@ def _searching(wanted: bool) -> Function:
     return call
 
 
-def _list(interpreter: Interpreter, items: object = (), /) -> list[Any]:
+def _list(interpreter: SourceInterpreter, items: object = (), /) -> list[Any]:
     new = containers.new_list(interpreter.capture, ())
     interpreter.each(items, functools.partial(append, interpreter.capture, new))
     return new
 
 
-def _len(interpreter: Interpreter, value: Any, /) -> Any:
+def _len(interpreter: SourceInterpreter, value: Any, /) -> Any:
     capture = interpreter.capture
     kind = type(value := entered(capture, value))
     if kind is list:
@@ -160,7 +159,7 @@ def _len(interpreter: Interpreter, value: Any, /) -> Any:
 
 
 def _to_integer(python: Function, ufunc: np.ufunc) -> Function:
-    def call(interpreter: Interpreter, value: Any, /, *more: object) -> Any:
+    def call(interpreter: SourceInterpreter, value: Any, /, *more: object) -> Any:
         capture, tracer = interpreter.capture, interpreter.capture.tracer
         value = Call(capture).given(value)
         if more or not isinstance(value, Box):
@@ -177,19 +176,15 @@ def _to_integer(python: Function, ufunc: np.ufunc) -> Function:
     return call
 
 
-def _example(interpreter: Interpreter, value: Any) -> object:
+def _example(interpreter: SourceInterpreter, value: Any) -> object:
     """Something of the same class."""
     value = entered(interpreter.capture, value)
     return np.empty(0) if type(value) is ArrayRef else concrete(value)
 
 
-def _getattr(interpreter: Interpreter, owner: object, name: str, /, *default: object) -> Any:
+def _getattr(interpreter: SourceInterpreter, owner: object, name: str, /, *default: object) -> Any:
     if default and not containers.is_record(owner):
-        return (
-            getattr(_example(interpreter, owner), name, *default)
-            if name in ("shape", "ndim") and type(owner) is float
-            else _unknown("getattr")
-        )
+        raise Uncapturable(f"it calls getattr with a default, on a {type(owner).__name__}")
     try:
         return objects.attribute(interpreter, owner, name)
     except AttributeError:
@@ -198,11 +193,7 @@ def _getattr(interpreter: Interpreter, owner: object, name: str, /, *default: ob
         raise
 
 
-def _unknown(name: str) -> Any:
-    raise Uncapturable(f"it calls {name} in this way")
-
-
-def _dict(interpreter: Interpreter, pairs: object = (), /, **more: object) -> Any:
+def _dict(interpreter: SourceInterpreter, pairs: object = (), /, **more: object) -> Any:
     capture = interpreter.capture
     if type(pairs := capture.present(pairs)) is dict:
         parts = containers.dict_of(capture, pairs)
@@ -213,7 +204,7 @@ def _dict(interpreter: Interpreter, pairs: object = (), /, **more: object) -> An
 
 
 def _with_capture(function: Function) -> Function:
-    def call(interpreter: Interpreter, *args: Any, **kwargs: object) -> Any:
+    def call(interpreter: SourceInterpreter, *args: Any, **kwargs: object) -> Any:
         args = tuple(_list(interpreter, x) if interpreter.is_generator(x) else x for x in args)
         return function(interpreter.capture, *args, **kwargs)
 
@@ -221,7 +212,7 @@ def _with_capture(function: Function) -> Function:
 
 
 def _on_constants(function: Function) -> Function:
-    def call(interpreter: Interpreter, *args: object, **kwargs: object) -> Any:
+    def call(interpreter: SourceInterpreter, *args: object, **kwargs: object) -> Any:
         capture = interpreter.capture
         args, kwargs = constant(capture, args), {k: constant(capture, v) for k, v in kwargs.items()}
         return Call(capture).taken(function(*args, **kwargs))
@@ -233,41 +224,41 @@ def _operator(name: str) -> Function:
     return lambda interpreter, *args: objects.operate(interpreter, name, *args)
 
 
-FUNCTIONS: dict[int, Callable[..., Any]] = {
-    id(function): interpreted
-    for function, interpreted in [
-        *((min, _extreme("Lt")), (max, _extreme("Gt")), (sum, _combining("Add", 0))),
-        *((math.prod, _combining("Mult", 1)), (math.fsum, _combining("Add", 0))),
-        *((any, _searching(True)), (all, _searching(False)), (bool, truth), (len, _len)),
-        *((list, _list), (dict, _dict), (getattr, _getattr), (abs, _operator("Abs"))),
-        (tuple, lambda interpreter, items=(): tuple(interpreter.all_of(items))),
-        *((int, _to_integer(int, np.trunc)), (round, _to_integer(round, np.rint))),
-        *(
-            (getattr(math, n), _to_integer(getattr(math, n), getattr(np, n)))
-            for n in ("floor", "ceil", "trunc")
-        ),
-        *((range, _with_capture(walks.of_range)), (zip, _with_capture(walks.zipped))),
-        *((enumerate, _with_capture(walks.enumerated)), (reversed, _with_capture(walks.backwards))),
-        (itertools.pairwise, _with_capture(walks.pairwise)),
-        (itertools.product, _with_capture(walks.product)),
-        (slice, lambda interpreter, *args: slice(*args)),
-        (isinstance, lambda interpreter, x, kinds: isinstance(_example(interpreter, x), kinds)),
-        (type, lambda interpreter, x: type(_example(interpreter, x))),
-        (pow, _operator("Pow")),
-        (divmod, lambda i, a, b: (_operator("FloorDiv")(i, a, b), _operator("Mod")(i, a, b))),
-        (functools.reduce, lambda i, f, items, *start: _reduce(i, f, items, *start)),
-        (functools.partial, lambda i, *args, **kwargs: i.partial(*args, **kwargs)),
-        *((f, _on_constants(f)) for f in (sorted, str, repr, format)),
-        *(
-            (getattr(operator, name), _operator(node))
-            for node, name in objects.SPECIAL.items()
-            if hasattr(operator, name)
-        ),
-    ]
-}
+_INTERPRETED: list[tuple[object, Function]] = [
+    *((min, _extreme("Lt")), (max, _extreme("Gt")), (sum, _combining("Add", 0))),
+    *((math.prod, _combining("Mult", 1)), (math.fsum, _combining("Add", 0))),
+    *((any, _searching(True)), (all, _searching(False)), (bool, truth), (len, _len)),
+    *((list, _list), (dict, _dict), (getattr, _getattr), (abs, _operator("Abs"))),
+    (tuple, lambda interpreter, items=(): tuple(interpreter.all_of(items))),
+    *((int, _to_integer(int, np.trunc)), (round, _to_integer(round, np.rint))),
+    *(
+        (getattr(math, n), _to_integer(getattr(math, n), getattr(np, n)))
+        for n in ("floor", "ceil", "trunc")
+    ),
+    *((range, _with_capture(walks.of_range)), (zip, _with_capture(walks.zipped))),
+    *((enumerate, _with_capture(walks.enumerated)), (reversed, _with_capture(walks.backwards))),
+    (itertools.pairwise, _with_capture(walks.pairwise)),
+    (itertools.product, _with_capture(walks.product)),
+    (slice, lambda interpreter, *args: slice(*args)),
+    (isinstance, lambda interpreter, x, kinds: isinstance(_example(interpreter, x), kinds)),
+    (type, lambda interpreter, x: type(_example(interpreter, x))),
+    (pow, _operator("Pow")),
+    (divmod, lambda i, a, b: (_operator("FloorDiv")(i, a, b), _operator("Mod")(i, a, b))),
+    (functools.reduce, lambda i, f, items, *start: _reduce(i, f, items, *start)),
+    (functools.partial, lambda i, *args, **kwargs: i.partial(*args, **kwargs)),
+    *((f, _on_constants(f)) for f in (sorted, str, repr, format)),
+    *(
+        (getattr(operator, name), _operator(node))
+        for node, name in objects.SPECIAL.items()
+        if hasattr(operator, name)
+    ),
+]
+FUNCTIONS = {id(function): interpreted for function, interpreted in _INTERPRETED}
 
 
-def _reduce(interpreter: Interpreter, f: object, items: object, start: object = MISSING) -> Any:
+def _reduce(
+    interpreter: SourceInterpreter, f: object, items: object, start: object = MISSING
+) -> Any:
     def step(total: object, item: object) -> object:
         if type(total) is Either and total.absent is MISSING:
             later = functools.partial(step, total.value, item)
@@ -288,7 +279,7 @@ def append(capture: Capture, items: list[Any], value: object) -> None:
 
 
 def container_method(
-    interpreter: Interpreter, owner: Any, name: str, *args: Any, **kwargs: Any
+    interpreter: SourceInterpreter, owner: Any, name: str, *args: Any, **kwargs: Any
 ) -> Any:
     capture = interpreter.capture
     if type(owner) is dict:
@@ -312,7 +303,9 @@ def container_method(
     return result
 
 
-def _dict_method(interpreter: Interpreter, table: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+def _dict_method(
+    interpreter: SourceInterpreter, table: Any, name: str, *args: Any, **kwargs: Any
+) -> Any:
     capture = interpreter.capture
     if name == "get":
         found = containers.dict_item(capture, table, constant(capture, args[0]))

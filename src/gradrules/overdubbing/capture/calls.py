@@ -1,4 +1,4 @@
-"""What a call in interpreted code does, for each kind of callee. An unknown one ends the capture."""
+"""What a call in interpreted code does, by its callee. An unknown one ends the capture."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from gradrules.operators import api
 from gradrules.operators.checkpoint import checkpoint
 from gradrules.operators.modes import Automatic, Forward, Reverse
 from gradrules.overdubbing.capture import builtins, containers, flow, library
-from gradrules.overdubbing.capture.frames import Closure, Source
+from gradrules.overdubbing.capture.frames import Definition, FunctionText
 from gradrules.overdubbing.capture.leaving import Outputs
 from gradrules.overdubbing.capture.library import Call
 from gradrules.overdubbing.capture.objects import Bound
-from gradrules.overdubbing.capture.state import Scope
+from gradrules.overdubbing.capture.state import RegionScope
 from gradrules.overdubbing.following import has_rules
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.ruled_calls import class_member
@@ -34,7 +34,7 @@ from gradrules.program.regions.applying import apply_region
 from gradrules.program.regions.tracer import RegionTracer, Uncapturable
 
 if TYPE_CHECKING:
-    from gradrules.overdubbing.capture.interpreter import Interpreter
+    from gradrules.overdubbing.capture.interpreter import SourceInterpreter
 
 _CHECKPOINTED = checkpoint(len).__code__
 _MAKING_FUNCTIONS = (
@@ -45,7 +45,7 @@ _APPLYING = (api.hvp, api.jvp, api.vjp)
 
 
 @dataclasses.dataclass(eq=False)
-class Partial:
+class Curried:
     function: Any
     args: Sequence[Any]
     keywords: dict[str, Any]
@@ -56,7 +56,9 @@ class Checkpointed:
     function: Any
 
 
-def call(interpreter: Interpreter, f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(
+    interpreter: SourceInterpreter, f: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     capture = interpreter.capture
     kind = type(f := capture.present(f))
     if (own := builtins.FUNCTIONS.get(id(f))) is not None:
@@ -64,7 +66,7 @@ def call(interpreter: Interpreter, f: Any, args: Sequence[Any], kwargs: dict[str
     if kind is Bound and type(f.method) is str and isinstance(f.owner, (list, dict, tuple)):
         return builtins.container_method(interpreter, f.owner, f.method, *args, **kwargs)
     args = [interpreter.as_value(arg) for arg in args]
-    if kind is Closure:
+    if kind is Definition:
         return interpreter.run_function(f, args, kwargs)
     if kind is Bound and type(f.method) is str:
         return (
@@ -96,31 +98,31 @@ def call(interpreter: Interpreter, f: Any, args: Sequence[Any], kwargs: dict[str
     raise Uncapturable(f"it calls {name_of(f)}")
 
 
-def _unwrapped(f: Any) -> Partial | None:
+def _unwrapped(f: Any) -> Curried | None:
     """The call that a callable only passes on."""
     kind = type(f)
-    if kind is Partial:
+    if kind is Curried:
         return f  # type: ignore[no-any-return]
     if kind is Bound:
-        return Partial(f.method, [f.owner], {})
+        return Curried(f.method, [f.owner], {})
     if kind is MethodType and not library.is_pure(f) and not has_rules(f):
-        return Partial(f.__func__, [f.__self__], {})
+        return Curried(f.__func__, [f.__self__], {})
     if kind is functools.partial:
-        return Partial(f.func, f.args, f.keywords)
-    return Partial(f._function, (), {}) if kind in (Overdubbed, Prepared, Interpreted) else None
+        return Curried(f.func, f.args, f.keywords)
+    return Curried(f._function, (), {}) if kind in (Overdubbed, Prepared, Interpreted) else None
 
 
-def _with_source(f: FunctionType) -> Closure:
+def _with_source(f: FunctionType) -> Definition:
     if isinstance(node := definition_of(f.__code__, f.__globals__), str):
         raise Uncapturable(f"it calls {name_of(f)}, and {node}")
     code = f.__code__
     closure = dict(zip(code.co_freevars, f.__closure__ or (), strict=True))
-    source = Source(code.co_filename, code.co_name, f.__globals__, closure)
-    return Closure(node, source, None, f.__defaults__ or (), f.__kwdefaults__ or {})
+    source = FunctionText(code.co_filename, code.co_name, f.__globals__, closure)
+    return Definition(node, source, None, f.__defaults__ or (), f.__kwdefaults__ or {})
 
 
 def _recomputed(
-    interpreter: Interpreter, f: object, args: Sequence[Any], kwargs: dict[str, Any]
+    interpreter: SourceInterpreter, f: object, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     capture = interpreter.capture
     result = flow.new_variable(capture)
@@ -134,7 +136,7 @@ def _recomputed(
 
 
 def _constructed(
-    interpreter: Interpreter, cls: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    interpreter: SourceInterpreter, cls: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     capture = interpreter.capture
     if issubclass(cls, BaseException):
@@ -149,17 +151,15 @@ def _constructed(
     new, init = containers.built(capture, cls, {}), class_member(cls, "__init__")
     if not containers.is_record(new):
         raise Uncapturable(f"it makes a {cls.__name__}")
-    if (
-        dataclasses.is_dataclass(cls)
-        and getattr(init, "__code__", _CHECKPOINTED).co_filename == "<string>"
-    ):
+    is_generated = type(init) is FunctionType and init.__code__.co_filename == "<string>"
+    if is_generated and dataclasses.is_dataclass(new):
         _fill_dataclass(interpreter, new, inspect.signature(cls).bind(*args, **kwargs).arguments)
     elif init is not object.__init__ or args or kwargs:
         call(interpreter, init, [new, *args], kwargs)
     return new
 
 
-def _fill_dataclass(interpreter: Interpreter, new: Any, given: dict[str, Any]) -> None:
+def _fill_dataclass(interpreter: SourceInterpreter, new: Any, given: dict[str, Any]) -> None:
     capture, cls = interpreter.capture, type(new)
     fields = dataclasses.fields(new)
     has_setter = type(class_member(cls, "__setattr__")) is FunctionType
@@ -179,7 +179,7 @@ def _fill_dataclass(interpreter: Interpreter, new: Any, given: dict[str, Any]) -
 
 
 def _call_ours(
-    interpreter: Interpreter, f: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    interpreter: SourceInterpreter, f: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     capture = interpreter.capture
     backend = kwargs.get("backend") or getattr(f, "_backend", None)
@@ -201,9 +201,9 @@ def _call_ours(
 
 
 class Interpreted:
-    """For an operator to call. Each call is a region of its own, which the operator can transform."""
+    """For an operator to call. Each call is a region of its own, which it can transform."""
 
-    def __init__(self, interpreter: Interpreter, function: object) -> None:
+    def __init__(self, interpreter: SourceInterpreter, function: object) -> None:
         self._interpreter, self._function = interpreter, function
         self.__name__ = name_of(function)
 
@@ -211,7 +211,7 @@ class Interpreted:
         capture = self._interpreter.capture
         outer, before = capture.scope, capture.snapshot()
         with RegionTracer(outer.tracer, is_differentiated=True) as tracer:
-            capture.scope = Scope(tracer, capture.now(), outer)
+            capture.scope = RegionScope(tracer, capture.now(), outer)
             try:
                 outputs = Outputs(capture)
                 result = outputs.plan(call(self._interpreter, self._function, args, kwargs))

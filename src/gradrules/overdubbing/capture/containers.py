@@ -67,7 +67,8 @@ def items_of(capture: Capture, sequence: Any) -> tuple[Any, ...]:
 
 
 def new_list(capture: Capture, items: Any) -> list[Any]:
-    capture.values[capture.spot(new := capture.made([]), "items")] = Items(items)
+    new: list[Any] = capture.made([])
+    capture.values[capture.spot(new, "items")] = Items(items)
     return new
 
 
@@ -101,7 +102,7 @@ def attribute_of(capture: Capture, owner: object, name: str) -> Any:
 
 def parts_of(capture: Capture, value: Any) -> dict[object, Any] | None:
     """Those of a container that can be built again from them."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is list:
         found = contents_of(capture, value)
         return dict(enumerate(found)) if type(found) is Items else None

@@ -14,12 +14,12 @@ from gradrules.core.reachable import MISSING
 from gradrules.overdubbing.capture import rows
 from gradrules.overdubbing.capture.containers import Items
 from gradrules.overdubbing.capture.forms import (
+    Cells,
     Form,
     Joiner,
     Leaf,
     Path,
     Same,
-    Storage,
     is_same,
     leaves_of,
 )
@@ -102,13 +102,13 @@ class _Join:
             found.update(leaves_of(self.capture, form, value, (spot,)))
         return found
 
-    def storage(self) -> Storage:
-        storage = Storage(self.capture)
+    def storage(self) -> Cells:
+        storage = Cells(self.capture)
         for spot, form in self.forms.items():
             storage.provide(form, (spot,))
         return storage
 
-    def take(self, storage: Storage) -> None:
+    def take(self, storage: Cells) -> None:
         """Give each spot what the cells hold."""
         capture = self.capture
         for spot, form in self.forms.items():
@@ -172,7 +172,7 @@ def _arm(join: _Join, entry: Snapshot, condition: Box, i: int, run: Callable[[],
         return error
 
 
-def _merge(join: _Join, entry: Snapshot, condition: Box, arms: Sequence[_Arm]) -> None:
+def _merge(join: _Join, entry: Snapshot, condition: Any, arms: Sequence[_Arm]) -> None:
     capture, tracer, joiner = join.capture, join.capture.tracer, join.joiner
     taken, flags = int(not concrete(condition)), {}
     for spot in dict.fromkeys([_VALUE, *arms[0].changed, *arms[1].changed]):
@@ -352,7 +352,7 @@ class _LoopCapture:
         if is_new:
             raise Again
 
-    def _leave(self, entry: Snapshot, head: Snapshot, storage: Storage) -> None:
+    def _leave(self, entry: Snapshot, head: Snapshot, storage: Cells) -> None:
         capture, bounds = self.capture, {}
         for spot in self.join.forms:
             if type(new := capture.earlier(spot, capture.values)) is Rows:

@@ -51,7 +51,7 @@ class Number:
 
 
 @dataclass(frozen=True)
-class Contents:
+class Elements:
     """Of an array."""
 
     shape: Shape
@@ -61,14 +61,14 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Pointer:
+class Offset:
     pool: Pool
     shape: Shape
     strides: Shape
 
 
 @dataclass(frozen=True)
-class Group:
+class Parts:
     """Of a container, which is built anew."""
 
     kind: type
@@ -82,7 +82,7 @@ class Maybe:
     form: Form
 
 
-Form: TypeAlias = Same | Number | Contents | Pointer | Group | Maybe | Lost
+Form: TypeAlias = Same | Number | Elements | Offset | Parts | Maybe | Lost
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -129,11 +129,11 @@ class Joiner:
             ref = entered(self.capture, value)
             if status_of(self.capture, ref.memory).is_stale:
                 return Lost("it writes to an array that may or may not be another that it uses")
-            return Contents(ref.shape, ref.dtype, ref.order, example_of(self.capture, ref))
+            return Elements(ref.shape, ref.dtype, ref.order, example_of(self.capture, ref))
         if depth > _DEEPEST or (parts := containers.parts_of(self.capture, value)) is None:
             return Lost(f"a variable holds different objects, such as a {type(value).__name__}")
         part = part or (lambda each: self.first(each, depth + 1))
-        return Group(type(value), tuple(parts), tuple(map(part, parts.values())))
+        return Parts(type(value), tuple(parts), tuple(map(part, parts.values())))
 
     def widened(self, form: Form, value: Any, depth: int = 0) -> Form:
         """A form for the value too: the one that is given, if that will do."""
@@ -168,35 +168,33 @@ class Joiner:
         return self._joined(form, value, depth)
 
     def _joined(self, form: Form, value: Any, depth: int, constant: object = None) -> Form:
-        if type(form) is Group:
+        if type(form) is Parts:
             parts = containers.parts_of(self.capture, value) if type(value) is form.kind else None
             if parts is None or tuple(parts) != form.keys:
                 return Lost(f"a variable holds a {form.kind.__name__} whose form changes")
             pairs = zip(form.parts, parts.values(), strict=True)
             new = tuple(self.widened(old, part, depth + 1) for old, part in pairs)
             is_kept = all(a is b for a, b in zip(new, form.parts, strict=True))
-            return form if is_kept else Group(form.kind, form.keys, new)
+            return form if is_kept else Parts(form.kind, form.keys, new)
         other = self._general(value, depth)
         if type(form) is Number and type(other) is Number:
             return _wider(form, other, constant, value)
-        if type(form) is Contents and type(other) is Contents:
+        if type(form) is Elements and type(other) is Elements:
             if (form.shape, form.dtype) == (other.shape, other.dtype):
                 return form
         if type(form) is Lost or type(other) is Lost:
             return form if type(form) is Lost else other
         return Lost("a variable changes its type, its shape or its dtype")
 
-    def _pointer(self, form: Form, value: object) -> Pointer | None:
+    def _pointer(self, form: Form, value: object) -> Offset | None:
         """For arrays from before the loop, among which a variable moves."""
-        if not is_array(value) or not (
-            type(form) is Pointer or is_array(getattr(form, "value", 0))
-        ):
+        if not is_array(value) or not (type(form) is Offset or is_array(getattr(form, "value", 0))):
             return None
         ref = entered(self.capture, value)
-        other: Any = form if type(form) is Pointer else entered(self.capture, form.value)  # type: ignore[union-attr]
-        layout = (other.shape, other.strides) if other is form else other.access[1:]
-        memories = [ref.memory, other.pool if other is form else other.memory]
-        pools = {memory.pool for memory in memories} - {None}
+        other: Any = form if type(form) is Offset else entered(self.capture, form.value)  # type: ignore[union-attr]
+        layout = (other.shape, other.strides) if type(form) is Offset else other.access[1:]
+        memories = [ref.memory, other.pool if type(form) is Offset else other.memory]
+        pools = {memory.pool for memory in memories if memory.pool is not None}
         is_alike = ref.access[1:] == layout and ref.dtype == memories[1].cell.dtype
         if not is_alike or len(pools) > 1 or ref.memory.birth > self.start or is_same(ref, other):
             return None
@@ -206,7 +204,7 @@ class Joiner:
         pool = pools.pop() if pools else Pool(self.capture, ref.memory)
         for memory in memories:
             pool.take_in(memory)
-        return form if type(form) is Pointer else Pointer(pool, *layout)
+        return form if type(form) is Offset else Offset(pool, *layout)
 
 
 def _may_be(value: object, absent: object) -> bool:
@@ -253,15 +251,15 @@ def leaves_of(capture: Capture, form: Form, value: Any, path: Path) -> Iterator[
             yield from leaves_of(capture, form.form, value.value if is_like else value, (*path, 0))
     elif type(form) is Number:
         yield path, Leaf(entered(capture, value))
-    elif type(form) is Contents:
+    elif type(form) is Elements:
         ref = entered(capture, value)
         yield path, Leaf(loaded(capture, ref), ref.memory.sources)
-    elif type(form) is Pointer:
+    elif type(form) is Offset:
         ref = entered(capture, value)
         start = ref.access.start + form.pool.offsets.get(ref.memory, 0)
         terms = [capture.tracer.boxed(var) * scale for var, scale in start.terms.items()]
         yield path, Leaf(sum(terms, np.int64(start.constant)))
-    elif type(form) is Group:
+    elif type(form) is Parts:
         if not issubclass(form.kind, tuple):
             others = capture.copies.get(id(value), [])
             yield path, Leaf(None, frozenset(map(id, [value, *others])))
@@ -271,13 +269,13 @@ def leaves_of(capture: Capture, form: Form, value: Any, path: Path) -> Iterator[
             yield from leaves_of(capture, part, each, (*path, i))
 
 
-class Storage:
+class Cells:
     """A cell for each leaf of some forms. With `room`, each holds that many in rows."""
 
     def __init__(self, capture: Capture, room: int | None = None) -> None:
         self.capture, self.room = capture, room
         self.cells: dict[Path, Cell] = {}
-        self.forms: dict[Path, Number | Contents] = {}
+        self.forms: dict[Path, Number | Elements] = {}
         self.examples: dict[Path, Any] = {}
         self.sources: dict[Path, frozenset[object]] = {}
 
@@ -285,13 +283,13 @@ class Storage:
         if type(form) is Maybe:
             self.provide(Number(BOOL, False, np.True_), (*path, Maybe))
             self.provide(form.form, (*path, 0))
-        elif type(form) is Pointer:
+        elif type(form) is Offset:
             self.provide(Number(INT, False, np.int64(0)), path)
-        elif type(form) is Group:
+        elif type(form) is Parts:
             for i, part in enumerate(form.parts):
                 self.provide(part, (*path, i))
-        elif type(form) is Number or type(form) is Contents:
-            shape = tuple(form.shape[axis] for axis in form.order) if type(form) is Contents else ()
+        elif type(form) is Number or type(form) is Elements:
+            shape = tuple(form.shape[axis] for axis in form.order) if type(form) is Elements else ()
             self.cells[path] = Cell(shape if self.room is None else (self.room, *shape), form.dtype)
             self.forms[path], self.examples[path] = form, form.example
 
@@ -308,7 +306,7 @@ class Storage:
                     self.examples[path] = concrete(value)
                 if type(value) is int and abs(value) > LARGEST:
                     value = float(value)
-                value = in_order(value, form.order) if type(form) is Contents else value
+                value = in_order(value, form.order) if type(form) is Elements else value
                 self.capture.tracer.store(self.cells[path], value, self.access(path, row))
 
     def get(self, form: Form, path: Path, row: Affine | None = None) -> Any:
@@ -321,14 +319,14 @@ class Storage:
         if type(form) is Number:
             number = self._number(path, row)
             return capture.tracer.as_python_number(number) if form.is_weak else number
-        if type(form) is Pointer:
+        if type(form) is Offset:
             start = Affine(0, [(self._number(path, row)._node, 1)])
             return ArrayRef(form.pool, Access(start, form.shape, form.strides))
-        if type(form) is Contents:
+        if type(form) is Elements:
             return may_be(
                 capture, self._array(form, path, row), self.sources.get(path, frozenset())
             )
-        if type(form) is not Group:
+        if type(form) is not Parts:
             return form
         parts = [self.get(part, (*path, i), row) for i, part in enumerate(form.parts)]
         built = containers.built(capture, form.kind, dict(zip(form.keys, parts, strict=True)))
@@ -341,7 +339,7 @@ class Storage:
         example = fitted(self.examples[path], (), cell.dtype)
         return self.capture.tracer.load(cell, self.access(path, row), example)  # type: ignore[no-any-return]
 
-    def _array(self, form: Contents, path: Path, row: Affine | None) -> ArrayRef:
+    def _array(self, form: Elements, path: Path, row: Affine | None) -> ArrayRef:
         tracer, cell, example = self.capture.tracer, self.cells[path], self.examples[path]
         if row is not None:
             access, rows, cell = self.access(path, row), cell, copy.copy(cell)

@@ -26,7 +26,7 @@ def _code_at(path: str, line: int, name: str) -> CodeType:
 
 
 @dataclass
-class Source:
+class FunctionText:
     """Where a function's text is, and what its names mean that are not its own."""
 
     path: str
@@ -43,7 +43,11 @@ class Frame:
     """A call, or a comprehension inside one. `parent` has the variables that it closes over."""
 
     def __init__(
-        self, capture: Capture, source: Source, names: Sequence[str], parent: Frame | None = None
+        self,
+        capture: Capture,
+        source: FunctionText,
+        names: Sequence[str],
+        parent: Frame | None = None,
     ) -> None:
         self.capture, self.source, self.parent = capture, source, parent
         self.cells = {name: capture.made(CellType()) for name in names}
@@ -108,11 +112,11 @@ class Frame:
 
 
 @dataclass(eq=False)
-class Closure:
+class Definition:
     """A function that interpreted code has defined, or a real one with its source."""
 
     node: ast.FunctionDef | ast.Lambda
-    source: Source
+    source: FunctionText
     parent: Frame | None
     defaults: Sequence[Any] = ()
     keyword_defaults: dict[str, Any] = field(default_factory=dict)

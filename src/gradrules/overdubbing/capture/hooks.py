@@ -1,4 +1,4 @@
-"""What rewritten code calls at a loop or a branch. It then runs that itself, unless it is captured."""
+"""What rewritten code calls at a loop or a branch, which it runs itself unless it is captured."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from gradrules.arrays.methods import as_python
 from gradrules.core.levels import Box, concrete, decide, recording_trace, this_thread
 from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING
-from gradrules.errors import Site as Line
+from gradrules.errors import Site
 from gradrules.overdubbing.capture.builtins import truth
-from gradrules.overdubbing.capture.frames import Frame, Source
+from gradrules.overdubbing.capture.frames import Frame, FunctionText
 from gradrules.overdubbing.capture.leaving import Outputs
 from gradrules.overdubbing.capture.state import Capture, Either
 from gradrules.overdubbing.capture.statements import Statements
 from gradrules.overdubbing.capture.turns import SHORT, Short
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.overdubbing.reading import readers
-from gradrules.overdubbing.sites import Site, contains, sites
+from gradrules.overdubbing.sites import Construct, contains, sites
 from gradrules.overdubbing.syntax import in_runtime, runtime
 from gradrules.program.outside.tracing import Outside
 from gradrules.program.region import Origin, Unroll
@@ -78,7 +78,7 @@ def _varying(value: Any) -> Any:
         type(value := twin_or_self(value)) is not TrackedArray or value.size != 1
     ):
         return None
-    inner = value
+    inner: Box = value
     while isinstance(inner._value, Box):
         inner = inner._value
     if (outside := _outside()) is None or inner._trace is not outside.tracer:
@@ -223,7 +223,7 @@ def looping(items: Any, key: str, names: FunctionType | None) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _jumps(site: Site) -> bool:
+def _jumps(site: Construct) -> bool:
     return contains(site.node.body, (ast.Break, ast.Continue)) or contains(site.node, ast.Return)
 
 
@@ -239,7 +239,7 @@ def _captured(key: str, names: FunctionType, start: Start) -> bool:
         return False
     ledger, line = (
         outside.ledger,
-        Line(names.__code__.co_filename, site.node.lineno, names.__globals__),
+        Site(names.__code__.co_filename, site.node.lineno, names.__globals__),
     )
     origin = ledger.origin(key, "loop" if isinstance(site.node, _LOOPS) else "branch", line)
     if not ledger.may_try(origin, outside.tracer):
@@ -267,7 +267,12 @@ def _captured(key: str, names: FunctionType, start: Start) -> bool:
 
 
 def _capture(
-    outside: Outside, origin: Origin, site: Site, names: FunctionType, start: Start, with_rest: bool
+    outside: Outside,
+    origin: Origin,
+    site: Construct,
+    names: FunctionType,
+    start: Start,
+    with_rest: bool,
 ) -> None:
     is_differentiated = any(t.differentiates and t.closed is None for t in this_thread.traces)
     with RegionTracer(outside.tracer, is_differentiated) as tracer, np.errstate(all="ignore"):
@@ -275,7 +280,7 @@ def _capture(
         cells = dict(zip(names.__code__.co_freevars, names.__closure__ or (), strict=True))
         own = {name: cells.pop(name) for name in site.own & cells.keys()}
         name = getattr(site.function, "name", "<lambda>")
-        frame = Frame(capture, Source(origin.site.path, name, names.__globals__, cells), ())
+        frame = Frame(capture, FunctionText(origin.site.path, name, names.__globals__, cells), ())
         frame.cells, interpreter = own, Statements(capture, frame)
         value = interpreter.visit(site.node, lambda node: start(interpreter))
         returns: Any = False
@@ -300,7 +305,7 @@ def _capture(
     outside.ledger.note(origin, region)
 
 
-def _plan(outputs: Outputs, site: Site, frame: Frame, result: object, with_rest: bool) -> Any:
+def _plan(outputs: Outputs, site: Construct, frame: Frame, result: object, with_rest: bool) -> Any:
     """Of all that has been assigned, only what can still be read is a result."""
     capture, planned = outputs.capture, outputs.plan(result)
     dead = {name for name in frame.cells if not site.is_live(name, with_rest)}

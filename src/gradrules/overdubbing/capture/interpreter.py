@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradrules.core.reachable import load
+from gradrules.core.reachable import MISSING, load
 from gradrules.core.refusals import forget_since, next_serial
 from gradrules.overdubbing.capture import builtins, calls, containers, flow, objects, walks
 from gradrules.overdubbing.capture.builtins import negated, truth
 from gradrules.overdubbing.capture.forms import is_same
-from gradrules.overdubbing.capture.frames import Closure, Frame
+from gradrules.overdubbing.capture.frames import Definition, Frame
 from gradrules.overdubbing.capture.library import constant
 from gradrules.overdubbing.capture.memory import ArrayRef, entered, is_array
 from gradrules.overdubbing.capture.state import Capture, Either
@@ -31,14 +31,14 @@ class Generator:
     first: Any  # what its first clause runs over
 
 
-class Interpreter:
+class SourceInterpreter:
     """Statements are in `statements.py`."""
 
     def __init__(self, capture: Capture, frame: Frame) -> None:
         self.capture, self.frame = capture, frame
         self._place: tuple[object, int] = (None, 0)  # that the real stack shows
 
-    def run_function(self, f: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run_function(self, f: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def assign(self, target: ast.expr, value: object) -> None:
@@ -48,7 +48,7 @@ class Interpreter:
         return calls.call(self, f, args, kwargs)
 
     def partial(self, f: object, /, *args: object, **kwargs: object) -> object:
-        return self.capture.made(calls.Partial(f, args, kwargs))
+        return self.capture.made(calls.Curried(f, args, kwargs))
 
     def inside(self, frame: Frame, action: Callable[..., Any], *args: object) -> Any:
         outer, self.frame = self.frame, frame
@@ -162,11 +162,8 @@ class Interpreter:
         capture = self.capture
         if type(container) is dict:
             found = containers.dict_item(capture, container, constant(capture, value))
-            return (
-                found.flag
-                if type(found) is Either and found.absent is not None
-                else found is not containers.MISSING
-            )
+            may_lack = type(found) is Either and found.absent is MISSING
+            return found.flag if may_lack else found is not MISSING
         if type(container) in (str, range) and type(entered(capture, value)) is not TrackedScalar:
             return constant(capture, value) in container
         if type(container) not in (list, tuple):
@@ -217,7 +214,7 @@ class Interpreter:
         value = {114: repr, 115: str, 97: ascii}.get(node.conversion, lambda x: x)(value)
         return format(value, self.visit(node.format_spec) if node.format_spec else "")
 
-    def _Lambda(self, node: ast.Lambda | ast.FunctionDef) -> Closure:
+    def _Lambda(self, node: ast.Lambda | ast.FunctionDef) -> Definition:
         given, frame = node.args, self.frame
         pairs = zip(given.kwonlyargs, given.kw_defaults, strict=True)
         defaults = list(map(self.visit, given.defaults))
@@ -225,7 +222,7 @@ class Interpreter:
         around: Frame | None = frame
         while around is not None:
             around.is_closed_over, around = True, around.parent
-        return self.capture.made(Closure(node, frame.source, frame, defaults, keywords))
+        return self.capture.made(Definition(node, frame.source, frame, defaults, keywords))
 
     def _Call(self, node: ast.Call) -> Any:
         f = self.visit(node.func)

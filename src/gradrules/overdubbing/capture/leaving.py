@@ -13,14 +13,14 @@ import numpy as np
 from gradrules.arrays.methods import as_python
 from gradrules.core.levels import Box, Recorder, concrete, decide, this_thread
 from gradrules.core.operands import is_inexact
-from gradrules.core.reachable import MISSING, Reachable
+from gradrules.core.reachable import MISSING, Reachable, attributes_of
 from gradrules.core.snapshots import identical, snapshot
 from gradrules.core.telling import suspects
 from gradrules.errors import PACKAGE
 from gradrules.overdubbing import reading
 from gradrules.overdubbing.capture import containers, rows
 from gradrules.overdubbing.capture.containers import Items
-from gradrules.overdubbing.capture.forms import Contents, Form, Group, Maybe, Number, Same
+from gradrules.overdubbing.capture.forms import Elements, Form, Maybe, Number, Parts, Same
 from gradrules.overdubbing.capture.memory import (
     ArrayRef,
     Memory,
@@ -46,7 +46,7 @@ from gradrules.program.region import (
 )
 from gradrules.program.regions.merging import with_only
 from gradrules.program.regions.tidying import tidied
-from gradrules.program.regions.tracer import Uncapturable, fitted, is_weak
+from gradrules.program.regions.tracer import Uncapturable, fitted, is_weak, varies
 from gradrules.tracked import TrackedArray
 
 Maker = Callable[[], Any]  # of a real value, once the region has run
@@ -119,13 +119,17 @@ class Outputs:
         if is_whole and memory.original is not None:
             return lambda: memory.original
         value, order = loaded(self.capture, ref, traced=True), ref.order
-        if isinstance(value, Box) and list(order) != sorted(order):  # it keeps its layout
+        result: Maker
+        if not varies(value):
+            result = functools.cache(value.copy)
+        elif list(order) != sorted(order):  # it keeps its layout
             lying = self.output(np.copy(np.transpose(value, order), "C"))
             result = functools.cache(lambda: np.transpose(lying(), np.argsort(order).tolist()))
-        elif isinstance(value, Box) and not value.shape:
-            result = functools.cache(lambda scalar=self.output(value): np.copy(scalar()))  # type: ignore[misc]
+        elif not value.shape:
+            scalar = self.output(value)
+            result = functools.cache(lambda: np.copy(scalar()))
         else:
-            result = self.output(value) if isinstance(value, Box) else functools.cache(value.copy)
+            result = self.output(value)
         self.aliases.append((result, memory.sources))
         return result
 
@@ -176,7 +180,7 @@ class Outputs:
         columns = {path: self.output(column) for path, column in found.items()}
         count = self.plan(length)
         for path, column in columns.items():
-            if type(table.storage.forms[path]) is Contents:
+            if type(table.storage.forms[path]) is Elements:
                 self.aliases += [(column, table.memory.sources)] * 2  # its rows may be one array
         self.copied += [
             x for x in self.capture.copies.get(id(table), ()) if not self.capture.birth(id(x))
@@ -270,13 +274,9 @@ def _state(value: Any) -> object:
         return array._root, array._root._version
     if type(array) is np.ndarray:
         return snapshot(array)
-    return dict(
-        enumerate(value)
-        if type(value) is list
-        else value.items()
-        if type(value) is dict
-        else containers.attributes_of(value)
-    )
+    if type(value) is list:
+        return dict(enumerate(value))
+    return dict(value if type(value) is dict else attributes_of(value))
 
 
 def _check(capture: Capture, states: list[tuple[Any, Any]]) -> None:
@@ -305,7 +305,7 @@ def _write(array: object, new: Maker) -> None:
 
 
 def _as_python(number: Any) -> object:
-    if not isinstance(number, Box):
+    if not varies(number):
         return number.item()
     if is_inexact(number) or not isinstance(number._trace, Recorder):
         return as_python(number)
@@ -328,7 +328,7 @@ def _row(form: Form, path: tuple[object, ...], columns: dict[Any, Maker], i: int
     if type(form) is Maybe:
         is_there = decide(columns[*path, Maybe]()[i])
         return _row(form.form, (*path, 0), columns, i) if is_there else form.absent
-    if type(form) is Group:
+    if type(form) is Parts:
         parts = [_row(part, (*path, k), columns, i) for k, part in enumerate(form.parts)]
         if issubclass(form.kind, tuple):
             return tuple.__new__(form.kind, parts)
@@ -338,7 +338,7 @@ def _row(form: Form, path: tuple[object, ...], columns: dict[Any, Maker], i: int
     row = columns[path]()[i]
     if type(form) is Number:
         return _as_python(row) if form.is_weak else row
-    assert type(form) is Contents
+    assert type(form) is Elements
     return (
         row
         if list(form.order) == sorted(form.order)

@@ -23,7 +23,7 @@ from gradrules.custom.watch import Watch
 from gradrules.dispatch.unwrapping import underlying
 from gradrules.errors import name_of, package_of, user_line
 from gradrules.overdubbing.capture import containers, rows
-from gradrules.overdubbing.capture.frames import Closure
+from gradrules.overdubbing.capture.frames import Definition
 from gradrules.overdubbing.capture.memory import (
     ArrayRef,
     as_view,
@@ -45,23 +45,14 @@ from gradrules.tracked import box
 
 _MAKING = """
     array asarray asanyarray ascontiguousarray zeros ones full eye identity arange tri dtype
-    finfo iinfo isscalar float64 float32 complex128 int64 int32 intp bool_ indices ndindex
+    finfo iinfo isscalar float64 float32 complex128 int64 int32 intp bool_ indices
 """
-_PURE = {id(getattr(np, name)) for name in _MAKING.split() if name != "ndindex"}
+_PURE = {id(getattr(np, name)) for name in _MAKING.split()}
 _IMPURE = {np.save, np.savez, np.savez_compressed, np.savetxt}
-_WRITING_METHODS = {"fill", "sort", "put", "partition", "at"}
-_BY_ROWS = (
-    np.array,
-    np.asarray,
-    np.stack,
-    np.sum,
-    np.mean,
-    np.max,
-    np.min,
-    np.std,
-    np.var,
-    np.prod,
-)
+_WRITING_METHODS = {"fill", "sort", "put", "partition"}
+_BY_ROWS = [
+    getattr(np, name) for name in "array asarray stack sum mean max min std var prod".split()
+]
 _UNCHANGING = (str, bytes, type, np.dtype, slice, range, type(...), np.finfo, np.iinfo)
 
 
@@ -91,7 +82,7 @@ class Call:
 
     def given(self, value: Any) -> Any:
         capture = self.capture
-        kind = type(value := entered(capture, value))
+        kind: Any = type(value := entered(capture, value))
         if kind is ArrayRef:
             if id(value) not in self._given:
                 array = loaded(capture, value, traced=self._writes)
@@ -117,7 +108,7 @@ class Call:
                 capture.unseen.append(value)
                 return value
             return containers.filled(kind.__new__(kind), new)
-        if not self._takes_objects or kind is Closure or capture.birth(id(value)):
+        if not self._takes_objects or kind is Definition or capture.birth(id(value)):
             raise Uncapturable(f"it hands a {kind.__name__} to code that is not followed")
         capture.unseen.append(value)
         return value
@@ -160,15 +151,10 @@ def call_library(capture: Capture, f: Any, args: Sequence[Any], kwargs: dict[str
     if any(f is each for each in _BY_ROWS) and args and type(args[0]) is list:
         if type(found := containers.contents_of(capture, args[0])) is Rows:
             if f is not np.stack or not (args[1:] or kwargs):
-                args[0], f = (
-                    new_array(capture, rows.stacked(capture, found)),
-                    np.array if f is np.stack else f,
-                )
+                args[0] = new_array(capture, rows.stacked(capture, found))
+                f = np.array if f is np.stack else f
     writes = "out" in kwargs or (type(f) is np.ufunc and len(args) > f.nin)
-    writes |= (type(f) is DISPATCHER and f in WRITERS) or f.__name__ in _WRITING_METHODS - {
-        "sort",
-        "partition",
-    }
+    writes |= (type(f) is DISPATCHER and f in WRITERS) or f.__name__ in ("put", "at")
     if type(f) is MethodType:
         capture.unseen.append(f.__self__)
     return Call(capture, writes).run(runtime.resolve(f), args, kwargs)
@@ -236,7 +222,7 @@ def _with_real_values(capture: Capture, f: Any, arguments: Any) -> Any:
     ledger, key = capture.outside.ledger, (user_line(), id(underlying(f)))
     leaves, structure = flatten(arguments)
     known = ledger.examples.get(key)
-    if known is None or list(map(np.shape, known)) != [np.shape(concrete(x)) for x in leaves]:
+    if known is None or [np.shape(x) for x in known] != [np.shape(concrete(x)) for x in leaves]:
         ledger.wishes.setdefault(key, capture.origin.key)
         raise Uncapturable(f"{name_of(f)} has not been called yet")
 
@@ -244,6 +230,9 @@ def _with_real_values(capture: Capture, f: Any, arguments: Any) -> Any:
         if not isinstance(leaf, Box):
             return leaf
         example = np.array(example, np.asarray(leaf._value).dtype)
+        if is_array(leaf) and mutates(f):  # a private copy, in which the caller looks for writes
+            leaf._value[...] = example
+            return leaf
         example = example if is_array(leaf) else type(leaf._value)(example[()])
         return box(example, leaf._trace, leaf._node)
 

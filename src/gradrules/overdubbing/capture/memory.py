@@ -16,7 +16,7 @@ from gradrules.arrays.views import ArrayBox
 from gradrules.core.layout import memory_order
 from gradrules.core.levels import Box, concrete
 from gradrules.core.values import DType, Plain, Shape
-from gradrules.overdubbing.capture.state import Capture, Scope, Status, Unsettled
+from gradrules.overdubbing.capture.state import Capture, RegionScope, Status, Unsettled
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.program.region import Access, Affine, Cell
 from gradrules.program.regions.tracer import Uncapturable, fitted
@@ -119,7 +119,7 @@ def _imported(capture: Capture, original: Any) -> ArrayRef:
     return scope.arrays[key]
 
 
-def _is_given_to(scope: Scope, array: object) -> bool:
+def _is_given_to(scope: RegionScope, array: object) -> bool:
     """Whether an array is an argument from the operator that a scope is for."""
     assert scope.outer is not None
     return isinstance(array, Box) and array._trace.level >= scope.outer.tracer.level

@@ -27,10 +27,10 @@ from gradrules.overdubbing.capture.memory import ArrayRef, entered, example_of, 
 from gradrules.overdubbing.capture.state import Capture
 from gradrules.overdubbing.ruled_calls import class_member
 from gradrules.overdubbing.syntax import runtime
-from gradrules.program.regions.tracer import Uncapturable
+from gradrules.program.regions.tracer import Uncapturable, varies
 
 if TYPE_CHECKING:
-    from gradrules.overdubbing.capture.interpreter import Interpreter
+    from gradrules.overdubbing.capture.interpreter import SourceInterpreter
 
 _OF_FORM = ("shape", "ndim", "size", "dtype", "itemsize", "nbytes")
 _VIEWS = ("T", "mT", "real", "imag")
@@ -58,11 +58,11 @@ class Super:
     after: type
 
 
-def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
+def attribute(interpreter: SourceInterpreter, owner: Any, name: str) -> Any:
     capture = interpreter.capture
     if name.startswith("__") and not name.endswith("__"):
         raise Uncapturable(f"it uses the private name {name}")
-    kind = type(owner := entered(capture, owner))
+    kind: Any = type(owner := entered(capture, owner))
     if kind is ArrayRef or isinstance(owner, (Box, np.generic)) or kind in (int, float, complex):
         if name in _OF_FORM:
             return getattr(
@@ -78,7 +78,7 @@ def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
         found = [vars(b)[name] for b in bases[bases.index(owner.after) + 1 :] if name in vars(b)]
         return _of_class(interpreter, owner.owner, found[0], name)
     if issubclass(kind, tuple) and name in getattr(kind, "_fields", ()):
-        return walks.items_of(capture, owner)[kind._fields.index(name)]
+        return walks.items_of(capture, owner)[owner._fields.index(name)]
     if issubclass(kind, tuple) and name == "_replace":
         return capture.made(Bound(owner, name))
     if containers.is_record(owner) or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
@@ -91,7 +91,7 @@ def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
     raise Uncapturable(f"it reads .{name} of a {kind.__name__}")
 
 
-def _of_record(interpreter: Interpreter, owner: Any, name: str) -> Any:
+def _of_record(interpreter: SourceInterpreter, owner: Any, name: str) -> Any:
     capture, kind = interpreter.capture, type(owner)
     member = inspect.getattr_static(kind, name, MISSING)
     if type(class_member(kind, "__getattribute__")) is FunctionType or name == "__dict__":
@@ -111,7 +111,7 @@ def _of_record(interpreter: Interpreter, owner: Any, name: str) -> Any:
     return _of_class(interpreter, owner, member, name)
 
 
-def _of_class(interpreter: Interpreter, owner: Any, member: Any, name: str) -> Any:
+def _of_class(interpreter: SourceInterpreter, owner: Any, member: Any, name: str) -> Any:
     kind = type(member)
     if kind is property and member.fget is not None:
         return interpreter.call(member.fget, [owner], {})
@@ -126,7 +126,7 @@ def _of_class(interpreter: Interpreter, owner: Any, member: Any, name: str) -> A
     return member
 
 
-def set_attribute(interpreter: Interpreter, owner: Any, name: str, value: object) -> None:
+def set_attribute(interpreter: SourceInterpreter, owner: Any, name: str, value: object) -> None:
     capture = interpreter.capture
     kind = type(owner := capture.present(owner))
     member = inspect.getattr_static(kind, name, None)
@@ -147,7 +147,7 @@ def set_attribute(interpreter: Interpreter, owner: Any, name: str, value: object
         containers.assign(capture, spot, value, lambda: attributes_of(owner).get(name, MISSING))
 
 
-def special(interpreter: Interpreter, owner: Any, name: str, *args: object) -> Any:
+def special(interpreter: SourceInterpreter, owner: Any, name: str, *args: object) -> Any:
     """A special method of an object of the user's. NotImplemented if there is none."""
     is_own = containers.is_record(owner) or hasattr(type(owner), "_fields")
     method = class_member(type(owner), f"__{name}__") if is_own else None
@@ -156,9 +156,9 @@ def special(interpreter: Interpreter, owner: Any, name: str, *args: object) -> A
     return interpreter.call(method, [owner, *args], {})
 
 
-def item(interpreter: Interpreter, owner: Any, key: Any) -> Any:
+def item(interpreter: SourceInterpreter, owner: Any, key: Any) -> Any:
     capture = interpreter.capture
-    kind = type(owner := entered(capture, owner))
+    kind: Any = type(owner := entered(capture, owner))
     if kind is ArrayRef:
         parts = subscripts.parts_of(capture, key)
         if subscripts.is_basic(parts):
@@ -174,10 +174,11 @@ def item(interpreter: Interpreter, owner: Any, key: Any) -> Any:
             raise KeyError(key)
         return capture.present(found) if getattr(found, "absent", None) is MISSING else found
     if kind is list or issubclass(kind, tuple):
+        is_list = type(owner) is list
         if type(key := entered(capture, key)) is slice:
             part = walks.items_of(capture, owner)[constant(capture, key)]
-            return containers.new_list(capture, part) if kind is list else tuple(part)
-        owner = owner if kind is list else containers.items_of(capture, owner)
+            return containers.new_list(capture, part) if is_list else tuple(part)
+        owner = owner if is_list else containers.items_of(capture, owner)
         return walks.item_of(capture, owner, _index(key))
     if kind is range or kind is walks.Walk:
         return walks.walk_of(capture, owner).item(range(len(owner))[constant(capture, key)])
@@ -190,9 +191,9 @@ def _index(key: object) -> object:
     return key if subscripts.is_integer(key) else operator.index(key)  # type: ignore[arg-type]
 
 
-def set_item(interpreter: Interpreter, owner: Any, key: Any, value: Any) -> None:
+def set_item(interpreter: SourceInterpreter, owner: Any, key: Any, value: Any) -> None:
     capture = interpreter.capture
-    kind = type(owner := entered(capture, owner))
+    kind: Any = type(owner := entered(capture, owner))
     if kind is ArrayRef:
         _set_elements(capture, owner, subscripts.parts_of(capture, key), value)
     elif kind is dict:
@@ -240,7 +241,7 @@ def _set_elements(capture: Capture, ref: ArrayRef, parts: list[Any], value: Any)
     if is_mask and len(key) == 1 and not np.shape(given):
         store(capture, ref, np.where(key[0], given, old))
     else:
-        new = old.copy() if isinstance(old, Box) else capture.tracer.lift(old.copy())
+        new = old.copy() if varies(old) else capture.tracer.lift(old.copy())
         new[key if len(key) > 1 else key[0]] = given
         store(capture, ref, new)
 
@@ -250,7 +251,7 @@ def _as_array(capture: Capture, value: Any) -> Any:
     return runtime.resolve(np.array)(given) if type(given) in (list, tuple) else given
 
 
-def operate(interpreter: Interpreter, name: str, *operands: Any) -> Any:
+def operate(interpreter: SourceInterpreter, name: str, *operands: Any) -> Any:
     """An operator, by the name of its node."""
     capture = interpreter.capture
     first, *others = operands = tuple(entered(capture, x) for x in operands)
@@ -279,7 +280,7 @@ def operate(interpreter: Interpreter, name: str, *operands: Any) -> Any:
     return Call(capture).run(getattr(runtime, name), operands, {})
 
 
-def operate_in_place(interpreter: Interpreter, name: str, old: Any, other: Any) -> Any:
+def operate_in_place(interpreter: SourceInterpreter, name: str, old: Any, other: Any) -> Any:
     capture = interpreter.capture
     kind = type(old := entered(capture, old))
     if kind is list and name == "Add":

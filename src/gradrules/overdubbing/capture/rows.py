@@ -12,14 +12,14 @@ from gradrules.core.levels import Box
 from gradrules.overdubbing.capture import containers
 from gradrules.overdubbing.capture.containers import Items
 from gradrules.overdubbing.capture.forms import (
-    Contents,
+    Cells,
+    Elements,
     Form,
-    Group,
     Joiner,
     Maybe,
     Number,
+    Parts,
     Same,
-    Storage,
     leaves_of,
 )
 from gradrules.overdubbing.capture.memory import (
@@ -33,7 +33,7 @@ from gradrules.overdubbing.capture.state import Capture, Lost, Status, Unsettled
 from gradrules.overdubbing.capture.subscripts import position
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.program.region import Access, Affine, Cell
-from gradrules.program.regions.tracer import NeedsConstant
+from gradrules.program.regions.tracer import NeedsConstant, varies
 
 _FEW = 32  # items, which are stored one by one
 _PLAIN = (float, int, np.float64, np.int64)
@@ -45,7 +45,7 @@ class Table:
     def __init__(self, capture: Capture, form: Form, room: int) -> None:
         if type(form) is Lost:
             raise NeedsConstant(f"the items of a list differ: {form.reason}")
-        self.form, self.room, self.storage = form, room, Storage(capture, max(room, 1))
+        self.form, self.room, self.storage = form, room, Cells(capture, max(room, 1))
         self.storage.provide(form, ())
         # It holds no array, but goes stale as one does that may be any of the items.
         self.memory = Memory(capture, Cell((), np.dtype(bool)), Status(np.empty(0), False))
@@ -76,7 +76,7 @@ def common_form(capture: Capture, items: Iterable[Any], form: Form | None = None
             if type(item) in seen:
                 continue
             seen.add(type(item))
-        if is_array(item) and type(item) is np.ndarray and type(form) is Contents:
+        if is_array(item) and type(item) is np.ndarray and type(form) is Elements:
             if (item.shape, item.dtype) == (form.shape, form.dtype):
                 continue
         form = joiner.first(item) if form is None else joiner.widened(form, item)
@@ -98,17 +98,17 @@ def _put_columns(
 ) -> None:
     if type(form) is Maybe:
         raise NeedsConstant("a long list has None among its items")
-    if type(form) is Group:
+    if type(form) is Parts:
         if not issubclass(form.kind, tuple):
             table.storage.sources[path] = frozenset(map(id, items))
             capture.holders.update({id(item): item for item in items})
         parts = [list((containers.parts_of(capture, item) or {}).values()) for item in items]
-        for i, column in enumerate(zip(*parts, strict=True)):
-            _put_columns(capture, table, form.parts[i], (*path, i), column)
-    elif type(form) is Number or type(form) is Contents:
+        for i, each in enumerate(zip(*parts, strict=True)):
+            _put_columns(capture, table, form.parts[i], (*path, i), each)
+    elif type(form) is Number or type(form) is Elements:
         cell = table.storage.cells[path]
         column = _column(capture, table, items)
-        if type(form) is Contents and list(form.order) != sorted(form.order):
+        if type(form) is Elements and list(form.order) != sorted(form.order):
             column = np.transpose(column, [0, *[axis + 1 for axis in form.order]])
         capture.tracer.store(cell, column, Access.of((len(items), *cell.shape[1:])))
 
@@ -150,7 +150,7 @@ def item_at(capture: Capture, rows: Rows, index: Any) -> Any:
     _check(capture, table := rows.table)
     row = position(capture, index, rows.length, table.room)
     for path, form in table.storage.forms.items():
-        if type(form) is Contents:
+        if type(form) is Elements:
             table.storage.sources[path] = table.memory.sources
     return table.storage.get(table.form, (), row)
 
@@ -163,7 +163,7 @@ def appended(capture: Capture, rows: Rows, value: object) -> Rows:
     table, length = rows.table, rows.length
     if rows.most >= table.room:
         raise TooNarrow(table, table.form, rows.most + 1)
-    if isinstance(length, Box):
+    if varies(length):
         capture.tracer.require(length < table.room, "a list outgrows the room that it was given")
     _put(capture, table, position(capture, length, table.room, table.room), value)
     return Rows(table, length + 1, rows.least + 1, rows.most + 1)
@@ -178,12 +178,12 @@ def stacked(capture: Capture, rows: Rows) -> Any:
     def column(form: Form, path: tuple[object, ...]) -> Any:
         if type(form) is Same and type(form.value) in _PLAIN:
             return np.full(rows.length, form.value)
-        if type(form) is Group and form.kind in (tuple, list):
+        if type(form) is Parts and form.kind in (tuple, list):
             return np.stack([column(part, (*path, i)) for i, part in enumerate(form.parts)], 1)
-        if type(form) is not Number and type(form) is not Contents:
+        if type(form) is not Number and type(form) is not Elements:
             raise NeedsConstant("it makes an array of a list of objects")
         values = columns(capture, rows, rows.length)[path]
-        if type(form) is Contents and list(form.order) != sorted(form.order):
+        if type(form) is Elements and list(form.order) != sorted(form.order):
             values = np.transpose(values, [0, *[1 + i for i in np.argsort(form.order).tolist()]])
         return values
 
@@ -196,7 +196,7 @@ def columns(capture: Capture, rows: Rows, length: int) -> dict[tuple[object, ...
     for path, cell in storage.cells.items():
         form, shape = storage.forms[path], (length, *cell.shape[1:])
         example = np.asarray(storage.examples[path], cell.dtype)
-        example = np.transpose(example, form.order) if type(form) is Contents else example
+        example = np.transpose(example, form.order) if type(form) is Elements else example
         found[path] = capture.tracer.load(
             cell, Access.of(shape), np.broadcast_to(example, shape).copy()
         )
@@ -211,9 +211,9 @@ def for_reading(capture: Capture, contents: Any) -> Rows:
 
 
 def row_size(form: Form) -> int:
-    if type(form) is Group:
+    if type(form) is Parts:
         return sum(map(row_size, form.parts))
-    return math.prod(form.shape) if type(form) is Contents else 1
+    return math.prod(form.shape) if type(form) is Elements else 1
 
 
 def is_list_contents(value: object) -> bool:

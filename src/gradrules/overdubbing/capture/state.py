@@ -74,12 +74,12 @@ class Snapshot(NamedTuple):
 
 
 @dataclass
-class Scope:
+class RegionScope:
     """One region that is being recorded. A function given to an operator has its own."""
 
     tracer: RegionTracer
     start: int  # the time at which it began
-    outer: Scope | None = None
+    outer: RegionScope | None = None
     operands: list[Any] = field(default_factory=list)
     prologue: Steps = field(default_factory=list)
     scalars: dict[int, tuple[Box, Any]] = field(default_factory=dict)  # from outside, by id
@@ -89,7 +89,7 @@ class Scope:
 
 class Capture:
     def __init__(self, tracer: RegionTracer, outside: Outside, origin: Origin) -> None:
-        self.scope, self.outside, self.origin = Scope(tracer, 0), outside, origin
+        self.scope, self.outside, self.origin = RegionScope(tracer, 0), outside, origin
         self.values: dict[Spot, Any] = {}
         self.arrays: dict[Memory, Status] = {}  # those whose status has changed
         self.is_real = True  # the examples are values that the call really has at this point
@@ -168,7 +168,7 @@ class Capture:
             raise
 
     @contextlib.contextmanager
-    def within(self, scope: Scope) -> Iterator[None]:
+    def within(self, scope: RegionScope) -> Iterator[None]:
         outer, self.scope = self.scope, scope
         try:
             yield

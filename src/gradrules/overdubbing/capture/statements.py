@@ -19,8 +19,8 @@ from gradrules.errors import user_line
 from gradrules.overdubbing import reading
 from gradrules.overdubbing.capture import containers, flow, objects
 from gradrules.overdubbing.capture.builtins import negated
-from gradrules.overdubbing.capture.frames import Closure, Frame
-from gradrules.overdubbing.capture.interpreter import Interpreter
+from gradrules.overdubbing.capture.frames import Definition, Frame
+from gradrules.overdubbing.capture.interpreter import SourceInterpreter
 from gradrules.overdubbing.capture.library import constant
 from gradrules.overdubbing.capture.memory import is_array
 from gradrules.overdubbing.capture.state import Either, Raised, Spot
@@ -32,7 +32,7 @@ from gradrules.program.regions.tracer import NeedsConstant, Uncapturable
 _DEEPEST = 24  # calls, as a recursion that a stand-in decides never ends
 
 
-class Statements(Interpreter):
+class Statements(SourceInterpreter):
     _calls = 0
 
     def _flag(self, spot: Spot) -> Any:
@@ -41,7 +41,7 @@ class Statements(Interpreter):
     def _set(self, value: Any, *spots: Spot) -> None:
         self.capture.values.update(dict.fromkeys(spots, value))
 
-    def run_function(self, f: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def run_function(self, f: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._calls > _DEEPEST:
             raise NeedsConstant("it is recursive")
         frame = Frame(self.capture, f.source, sorted(local_names(f.node)), f.parent)
@@ -186,12 +186,11 @@ class Statements(Interpreter):
 
     def _Assign(self, node: ast.Assign) -> None:
         match node:
-            case ast.Assign([target], ast.BinOp(left, ast.Add(), ast.Constant(int()) as step)):
+            case ast.Assign([target], ast.BinOp(left, ast.Add(), ast.Constant(int() as step))):
                 is_simple = isinstance(getattr(target, "value", target), ast.Name)
+                is_simple &= not isinstance(target, ast.Subscript)
                 if is_simple and ast.unparse(target) == ast.unparse(left):
-                    if not isinstance(target, ast.Subscript) and self._counts(
-                        self._place_of(target), step.value
-                    ):
+                    if self._counts(self._place_of(target), step):
                         return
         unpacks = len(node.targets) == 1 and isinstance(node.targets[0], (ast.Tuple, ast.List))
         value = self.lazily(node.value) if unpacks else self.visit(node.value)
@@ -231,9 +230,9 @@ class Statements(Interpreter):
 
     def _AugAssign(self, node: ast.AugAssign) -> None:
         kind, owner, key = place = self._place_of(node.target)
-        step = getattr(node.value, "value", None) if isinstance(node.value, ast.Constant) else None
-        sign = {ast.Add: 1, ast.Sub: -1}.get(type(node.op)) if type(step) is int else None
-        if self._counts(place, sign and sign * step):
+        step = node.value.value if isinstance(node.value, ast.Constant) else None
+        sign = {ast.Add: 1, ast.Sub: -1}.get(type(node.op))
+        if self._counts(place, sign * step if sign and type(step) is int else None):
             return
         if kind == "variable":
             old = self.frame.load(key)

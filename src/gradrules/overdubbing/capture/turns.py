@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -24,7 +25,7 @@ class Short(BaseException):
     """What was to be captured has so few turns that it is not worth it."""
 
 
-class _TooLong(NeedsConstant):
+class _TooManySteps(NeedsConstant):
     pass
 
 
@@ -52,7 +53,7 @@ def repeat(capture: Capture, count: Any, turn: Visit, stops: bool) -> None:
     """`count` turns, or with None until one says that it is the last."""
     is_known = not isinstance(count, Box)
     if count is None or (is_known and count <= SHORT):
-        with contextlib.suppress(_TooLong), capture.tentatively():
+        with contextlib.suppress(_TooManySteps), capture.tentatively():
             return _unrolled(capture, count, turn, _MOST_UNROLLED)
     for peeled in range(_MOST_PEELED + 1):
         try:
@@ -63,7 +64,7 @@ def repeat(capture: Capture, count: Any, turn: Visit, stops: bool) -> None:
             if not isinstance(error, Unsettled):
                 break
     if is_known and count is not None and count <= _MOST_FORCED and capture.depth:
-        with contextlib.suppress(_TooLong), capture.tentatively():
+        with contextlib.suppress(_TooManySteps), capture.tentatively():
             return _unrolled(capture, count, turn, _MOST_FORCED)
     raise failure
 
@@ -78,9 +79,9 @@ def _unrolled(capture: Capture, count: int | None, turn: Visit, most: int) -> No
         so_far = sum(1 for _ in steps_in(steps[start:]))
         is_open = count is None and isinstance(stop, Box)
         if is_open or (count != 1 and so_far * (count or i + 1) / (i + 1) > most):
-            raise _TooLong("")
+            raise _TooManySteps("")
     if count is None:
-        raise _TooLong("")
+        raise _TooManySteps("")
 
 
 def _unless(capture: Capture, stop: Any, turn: Visit, index: Any) -> Any:
@@ -100,9 +101,8 @@ def _as_loop(capture: Capture, count: Any, turn: Visit, stops: bool, peeled: int
     stop: Any = False
     for i in range(peeled):
         is_over = False if count is None else count <= i
-        stop = flow.branch(
-            capture, is_over, lambda: True, lambda i=i, stop=stop: _unless(capture, stop, turn, i)
-        )  # type: ignore[misc]
+        later = functools.partial(_unless, capture, stop, turn, i)
+        stop = flow.branch(capture, is_over, lambda: True, later)
 
     def rest() -> None:
         turns = flow.Turns(count - peeled if peeled and count is not None else count, stops)

@@ -19,7 +19,7 @@ from gradrules.overdubbing.capture.state import Capture, Spot
 from gradrules.overdubbing.capture.subscripts import element_or_view, is_integer
 from gradrules.program.region import INT
 from gradrules.program.regions.integers import Bounds
-from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted
+from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted, varies
 
 MOST_ITEMS = 20_000  # that are taken one by one
 
@@ -103,7 +103,7 @@ def _counting(capture: Capture, start: Any, count: Any, step: int, stop: Any = N
     def item(i: Any) -> Any:
         value = i if step == 1 else i * step
         value = value if type(start) is int and not start else value + start
-        if isinstance(value, Box) and stop is not None and isinstance(i, Box):
+        if varies(value) and stop is not None and varies(i):
             first, last = tracer.bounds(start), tracer.bounds(stop)
             bounds = (
                 Bounds(first.low, last.high - 1) if step > 0 else Bounds(last.low + 1, first.high)

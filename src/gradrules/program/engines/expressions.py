@@ -31,7 +31,7 @@ _OPERATORS: dict[object, str] = {
 _WIDEST = {np.dtype(kind) for kind in (float, complex, int, bool)}
 
 
-class Expressions:
+class StepWriter:
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {"__name__": __name__}
         self._constants: dict[int, str] = {}

@@ -13,7 +13,7 @@ from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import LEAF
 from gradrules.core.float_errors import SETTINGS, SILENT
 from gradrules.core.values import Function, Index, Plain
-from gradrules.program.engines.expressions import Expressions
+from gradrules.program.engines.expressions import StepWriter
 from gradrules.program.engines.python_regions import compile_region
 from gradrules.program.ir import Block, GuardMiss, Step, Var, guard, identity
 from gradrules.program.region import Region, region_of
@@ -41,7 +41,7 @@ def describe_calls(steps: Iterable[Step]) -> str:
     return f"Python calls: {listed or 'none'}"
 
 
-class _Writer(Expressions):
+class _Writer(StepWriter):
     def __init__(self, program: Block) -> None:
         super().__init__()
         self.program = program

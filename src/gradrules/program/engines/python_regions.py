@@ -12,7 +12,7 @@ from gradrules.core.float_errors import silenced
 from gradrules.core.snapshots import identical
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function, Plain, Shape
-from gradrules.program.engines.expressions import Expressions
+from gradrules.program.engines.expressions import StepWriter
 from gradrules.program.ir import Step, Var, guard, identity
 from gradrules.program.region import (
     STACK_LIMIT,
@@ -24,6 +24,7 @@ from gradrules.program.region import (
     Loop,
     Pop,
     Push,
+    Ref,
     Region,
     Stack,
     StackLimitError,
@@ -48,7 +49,7 @@ def compile_region(region: Region, limit: int | None = None) -> Function:
     return silenced(writer.namespace["replay"])
 
 
-class _RegionWriter(Expressions):
+class _RegionWriter(StepWriter):
     """No step changes an array but a cell's, and a load copies, so values may share memory."""
 
     def __init__(self, region: Region, limit: int | None) -> None:
@@ -162,7 +163,8 @@ class _RegionWriter(Expressions):
         yield f" {index} = {self.constant(np.int64)}({position})"
         yield f" {turns} += 1"
         if self._limit is not None:
-            yield f" if (steps := steps - {len(loop.blocks[0])}) < 0: raise {self.constant(TooLong)}"
+            yield f" steps -= {len(loop.blocks[0])}"
+            yield f" if steps < 0: raise {self.constant(TooLong)}"
         yield from self._inside(loop.blocks[0])
         for var in loop.outputs:
             yield f"{self._define(var)} = {self.constant(np.int64)}({turns})"
@@ -178,7 +180,7 @@ class _RegionWriter(Expressions):
             flat = self.constant(self._flat(source))
         return self._elements(flat, step.access)
 
-    def _flat(self, array: Plain) -> Plain:
+    def _flat(self, array: Ref) -> Plain:
         return self.namespace.setdefault(f"flat{id(array)}", np.ravel(array))  # type: ignore[no-any-return]
 
     def _elements(self, flat: str, access: Access) -> str:

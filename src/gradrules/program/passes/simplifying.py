@@ -39,7 +39,8 @@ def simplify(program: B) -> B:
                     continue
         kwargs = {k: rename(v) for k, v in step.kwargs.items()} if step.kwargs else step.kwargs
         step = step.replaced([rename(arg) for arg in step.args], kwargs)
-        if not step.sealed and step.pointer is None:  # compiled code may have state
+        is_apart = step.op is identity and step.keep  # for a checkpoint's second run
+        if not (step.sealed or is_apart) and step.pointer is None:  # compiled code may have state
             if step.result is None and step.outputs:
                 if (same := reduce_strength(step)) is not None:
                     renamed[step.outputs[0]] = same

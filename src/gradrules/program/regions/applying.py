@@ -53,7 +53,7 @@ def apply_region(region: Region, operands: Sequence[Any]) -> list[Any]:
     return list(map(lowered, region.outputs, results))
 
 
-def _watching(value: Any) -> Iterator[tuple[Watchful, Box]]:
+def _watching(value: Any) -> Iterator[tuple[Watchful, Any]]:
     while isinstance(value, Box):
         if isinstance(value._trace, Watchful) and value._trace.inputs is not None:
             yield value._trace, value

@@ -62,7 +62,7 @@ def is_cheap(step: Step) -> bool:
     if is_exact and any(var.dtype.kind not in "bi" for var in step.inputs()):
         return False
     if step.op is np.matmul:
-        return step.args[0].shape[-1] * size_of(step.outputs[0]) <= _SMALL_PRODUCT
+        return int(step.args[0].shape[-1]) * size_of(step.outputs[0]) <= _SMALL_PRODUCT
     if step.op is np.power:
         return type(step.args[1]) is not Var and bool(np.all(step.args[1] % 1 == 0))
     if type(step.op) is np.ufunc:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from gradrules.core.levels import Box, Trace, this_thread
 from gradrules.errors import Site
@@ -43,9 +44,9 @@ class Ledger:
     refusal: str = ""  # why nothing is captured, if so
     compiles: bool = True
     has_parted: bool = False  # an earlier trace has taken another path, or there can be no other
-    banned: dict[str, tuple[Origin, str]] = field(default_factory=dict)
+    banned_for_good: dict[str, tuple[Origin, str]] = field(default_factory=dict)
     # Real arguments of primitives, by line and function, and the sites that wait for some.
-    examples: dict[object, list[object]] = field(default_factory=dict)
+    examples: dict[object, list[Any]] = field(default_factory=dict)
     wishes: dict[object, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -53,6 +54,7 @@ class Ledger:
 
     def begin(self) -> None:
         self.is_open = not self.refusal
+        self.banned = dict(self.banned_for_good)
         self.copies: dict[int, Origin] = {}  # results that may be other objects, and those
         self.spoiled: Unroll | None = None
         self._origins: dict[str, Origin] = {}
@@ -126,7 +128,7 @@ class Ledger:
 
     def restart(self, error: Unroll) -> None:
         if type(error) is not Retry:
-            self.banned[error.origin.key] = error.origin, error.reason
+            self.banned_for_good[error.origin.key] = error.origin, error.reason
 
     def describe(self) -> list[str]:
         captured = [self._origins[key] for key, count in self._captured.items() if count]

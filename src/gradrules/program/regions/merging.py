@@ -14,7 +14,7 @@ from gradrules.program.ir import B, Step, Var
 from gradrules.program.passes.dead_code import remove_dead_code
 from gradrules.program.passes.simplifying import key_of, simplify
 from gradrules.program.region import Region, as_step, free_vars, region_of, walk
-from gradrules.program.regions.reverse import Forward
+from gradrules.program.regions.reverse import ForwardPass
 from gradrules.program.regions.running import run_region
 from gradrules.program.regions.saving import as_separate_regions
 from gradrules.program.regions.tidying import without_dead_steps
@@ -52,18 +52,18 @@ def _key(region: Region, args: Sequence[object]) -> tuple[object, ...]:
 def _with_shared_passes(steps: list[Step]) -> list[Step]:
     """The sweeps from one point share one forward pass, which also gives the value."""
     values = {_key(region, s.args): s for s in steps if (region := region_of(s)) is not None}
-    groups: dict[tuple[object, ...], list[Step]] = defaultdict(list)
+    groups: dict[tuple[ForwardPass, tuple[object, ...]], list[Step]] = defaultdict(list)
     for step in steps:
-        if (region := region_of(step)) and (sweep := region.derived.get(Forward)):
+        if (region := region_of(step)) and (sweep := region.derived.get(ForwardPass)):
             groups[sweep.forward, _key(sweep.forward.region, step.args)].append(step)
     before: dict[Step, list[Step]] = {}
     instead: dict[Step, Step] = {}
     for (forward, key), group in groups.items():
         wholes = list(dict.fromkeys(map(region_of, group)))
-        filling, reading = as_separate_regions([whole.derived[Forward] for whole in wholes])  # type: ignore[union-attr]
+        filling, reading = as_separate_regions([whole.derived[ForwardPass] for whole in wholes])  # type: ignore[union-attr]
         value = values.pop(key, None)
         value = None if value is None or any(value in each for each in groups.values()) else value
-        step = as_step(run_region, filling, group[0].args[: len(forward.inputs)])  # type: ignore[attr-defined]
+        step = as_step(run_region, filling, group[0].args[: len(forward.inputs)])
         stack = step.outputs[-1]
         if value is None:
             before[group[0]] = [_call(filling, step.args, step.outputs, True)]

@@ -16,7 +16,7 @@ from gradrules.core.operation import operation
 from gradrules.core.values import Array, Index
 from gradrules.program.evaluate import run_step
 from gradrules.program.ir import Step, Var, substituted
-from gradrules.program.region import Compound, Copier, Ref, Region, Statement, Steps
+from gradrules.program.region import Compound, Ref, Region, Statement, StepCopier, Steps
 from gradrules.program.regions.activity import Holder
 from gradrules.program.regions.tracer import RegionTracer, SealedCall, Uncapturable, fitted
 from gradrules.tracked import box
@@ -29,7 +29,7 @@ class Retracer:
 
     def __init__(self, region: Region, tracer: RegionTracer, active: set[Holder]) -> None:
         self.region, self.tracer, self.active = region, tracer, active
-        self.copier = Copier()
+        self.copier = StepCopier()
         self.inputs = [self.copier.define(var) for var in region.inputs]
         self.nodes: dict[Var, object] = {}  # what `trace` knows of each active Var
 
@@ -89,7 +89,7 @@ class Retracer:
             values[var] = box(self._lifted(values[var]), self.trace, self.nodes[var])
         if step.op is with_set or step.op is with_added:
             array, index, value = (substituted(arg, values) for arg in step.args)
-            results = [_WRITTEN.bind(array, index, value, add=step.op is with_added)]
+            results: Sequence[Any] = [_WRITTEN.bind(array, index, value, add=step.op is with_added)]
         else:
             results = _outputs(step, run_step(step, values))
         for var, result in zip(step.outputs, results, strict=True):

@@ -43,16 +43,16 @@ from gradrules.traces.tape import Tape
 
 
 @dataclass(eq=False)
-class Backward:
+class BackwardPass:
     """One sweep over a forward pass. It reads that's inputs, and then its own."""
 
-    forward: Forward
+    forward: ForwardPass
     inputs: list[Var]
     body: Steps
     outputs: list[Ref]
 
 
-class Forward(Retracer):
+class ForwardPass(Retracer):
     """A region, run on a tape."""
 
     trace: Tape
@@ -93,7 +93,8 @@ class Forward(Retracer):
         tape.entries.append(_Blocks(new, blocks))
 
     def transfer(self, step: Statement) -> None:
-        new, entry = self.copy(step), None
+        new = self.copy(step)
+        entry: Entry | None = None
         if type(step) is Store and step.cell in self.active:
             entry = _Stored(step.cell, new.access, step.add, self.node(step.args[0]))
         elif type(step) is Push and step.channel in self.active:
@@ -110,7 +111,7 @@ class Forward(Retracer):
                 self.trace.entries.append(_Loaded(source, new.access, node))
                 self.defined(step.outputs[0], node)
 
-    def backward(self, seeded: Sequence[bool], masked: bool) -> Backward:
+    def backward(self, seeded: Sequence[bool], masked: bool) -> BackwardPass:
         """It takes a cotangent for each output that is seeded, and gives one for each source.
 
         If it is masked, each of those is followed by its live elements.
@@ -128,13 +129,13 @@ class Forward(Retracer):
                     sweep.receive(self.node(ref), *seeds)
             sweep.run(self.trace.entries)
             for var in self._sources:
-                found = sweep.take(self.nodes[var]) or [0, False][: 1 + masked]
+                found = sweep.take(self.node(var)) or [0, False][: 1 + masked]
                 for value, dtype in zip(found, (var.dtype, BOOL), strict=False):
                     outputs.append(tracer.ref(fitted(value, var.shape, dtype)))
             for key in shadows.cells:
                 if type(key) is Cell:
                     shadows.clear_at_start(key)
-        return Backward(self, inputs, body, outputs)
+        return BackwardPass(self, inputs, body, outputs)
 
 
 def _node_for(like: Ref) -> Node:
@@ -247,7 +248,7 @@ class _Pushed(Entry):
     def backward(self, sweep: Any) -> None:
         if self.channel in sweep.shadows.useful:
             rows = zip(sweep.shadows.channels(self.channel), (self.like.dtype, BOOL), strict=False)
-            found = []
+            found: list[Any] = []
             for channel, dtype in reversed(list(rows)):
                 found.insert(0, sweep.tracer.stand_in(ones(self.like.shape, dtype)))
                 sweep.tracer.add(Pop(channel, found[0]._node))

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradrules.core import builtin
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, concrete, is_tracked, recording_trace
+from gradrules.core.levels import Box, Fence, concrete, is_tracked, recording_trace
 from gradrules.core.linear_maps import Derivative, Pulled, Wanted
 from gradrules.core.operands import is_inexact
 from gradrules.core.operation import operation
@@ -33,7 +33,7 @@ from gradrules.program.region import (
     work_of,
 )
 from gradrules.program.regions.forward import with_tangents
-from gradrules.program.regions.reverse import Forward
+from gradrules.program.regions.reverse import ForwardPass
 from gradrules.program.regions.saving import as_one_region
 from gradrules.program.regions.tracer import RegionTracer, Uncapturable, fitted
 from gradrules.program.tracer import MAX_STEPS, Tracer
@@ -50,7 +50,8 @@ def run_region(*operands: Any, region: Region) -> tuple[Any, ...]:
         np.asarray(x) if var.is_array else var.dtype.type(x) for var, x in _pairs(region, operands)
     ]
     try:
-        return _run(region, values)
+        with Fence(run_region, None):  # or its calls of primitives would be recorded
+            return _run(region, values)
     except Unmet as unmet:
         step = unmet.step
         if not isinstance(step, Require):
@@ -172,15 +173,15 @@ class _RegionDerivative(Derivative):
         for i, part in enumerate(g):
             if part is not None:
                 seeds += [part] if live is None else [part, fitted(live[i], part.shape, BOOL)]
-        first = (Forward, tuple(like is not None for like in wanted), self._is_nested(seeds))
+        first = (ForwardPass, tuple(like is not None for like in wanted), self._is_nested(seeds))
         second = (tuple(part is not None for part in g), live is not None)
         if (first, second) not in region.derived:
             with transforming(region) as new_tracer:
                 if first not in region.derived:
-                    region.derived[first] = Forward(region, first[1], new_tracer(first[2]))
+                    region.derived[first] = ForwardPass(region, first[1], new_tracer(first[2]))
                 sweep = region.derived[first].backward(*second)
                 whole = region.derived[first, second] = as_one_region(sweep)
-                whole.derived[Forward] = sweep
+                whole.derived[ForwardPass] = sweep
         return RUN.bind(*self.operands, *seeds, region=region.derived[first, second])
 
 

@@ -14,13 +14,13 @@ from gradrules.program.region import (
     Access,
     Channel,
     Compound,
-    Copier,
     Load,
     Loop,
     Pop,
     Push,
     Region,
     Stack,
+    StepCopier,
     Steps,
     Store,
     copy_of,
@@ -29,23 +29,23 @@ from gradrules.program.region import (
     walk,
 )
 from gradrules.program.regions.budget import carried_cells, is_cheap
-from gradrules.program.regions.reverse import Backward
+from gradrules.program.regions.reverse import BackwardPass
 from gradrules.program.regions.tidying import Numbering, tidied, without_dead_steps
 from gradrules.program.regions.tracer import ones
 
 
-def as_one_region(sweep: Backward) -> Region:
+def as_one_region(sweep: BackwardPass) -> Region:
     """The forward pass and then the sweep, so that no stack leaves it."""
     forward = sweep.forward
     stack = Stack(str(forward.region.origin.site))
     first, _, (second,), (outputs,) = _joined([sweep], stack)
-    copier = Copier()
+    copier = StepCopier()
     body = [*copier.block(first), *copier.block(second)]
     inputs, outputs = [*forward.inputs, *sweep.inputs], list(map(copier.ref, outputs))
     return tidied(Region(inputs, body, outputs, forward.region.origin))
 
 
-def as_separate_regions(sweeps: Sequence[Backward]) -> tuple[Region, list[Region]]:
+def as_separate_regions(sweeps: Sequence[BackwardPass]) -> tuple[Region, list[Region]]:
     """A forward pass whose last output is a stack, and its sweeps, whose last input that is."""
     forward = sweeps[0].forward
     origin = forward.region.origin
@@ -55,7 +55,7 @@ def as_separate_regions(sweeps: Sequence[Backward]) -> tuple[Region, list[Region
     filling = tidied(Region(forward.inputs, first, [*results, stack.outside], origin))
     reading = []
     for sweep, body, refs in zip(sweeps, seconds, outputs, strict=True):
-        copier = Copier()
+        copier = StepCopier()
         copier.stacks = {stack: stack}
         body, inputs = copier.block(body), [*forward.inputs, *sweep.inputs, stack.outside]
         reading.append(tidied(Region(inputs, body, list(map(copier.ref, refs)), origin)))
@@ -63,7 +63,7 @@ def as_separate_regions(sweeps: Sequence[Backward]) -> tuple[Region, list[Region
 
 
 def _joined(
-    sweeps: Sequence[Backward], stack: Stack
+    sweeps: Sequence[BackwardPass], stack: Stack
 ) -> tuple[Steps, list[object], list[Steps], list[list[object]]]:
     """The steps and outputs of the forward pass, and those of each sweep."""
     forward, numbering = sweeps[0].forward, Numbering()

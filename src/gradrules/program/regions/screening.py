@@ -74,7 +74,7 @@ class _Screen(Retracer):
         self,
         region: Region,
         tracer: RegionTracer,
-        decisions: Steps,
+        decisions: Sequence[Step],
         moving: set[Holder],
         watchers: Sequence[Watchful],
     ) -> None:
@@ -101,7 +101,8 @@ class _Screen(Retracer):
         """The first steps that make a value a size, such as `abs(u)`, if it is one."""
         found: Steps = []
         for step in self._makers.get(ref, ()) if depth else ():
-            traits, sources = traits_of(step.op), [x for x in step.inputs() if x in self._moving]
+            traits = traits_of(step.op)
+            sources: list[Holder] = [x for x in step.inputs() if x in self._moving]
             is_size = traits.vanishes and sources and not (traits.multilinear and len(sources) < 2)
             keeps_zero = traits.linear or traits.multilinear or traits.linear_in or traits.selects
             if type(step) is Load:

@@ -18,7 +18,7 @@ from gradrules.core.levels import Box, Fence, concrete
 from gradrules.core.operands import dtype_of, shape_of
 from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation, operation
 from gradrules.core.stopping import stop_gradient
-from gradrules.core.values import Array, DType, Function, Mask, Shape
+from gradrules.core.values import DType, Function, Mask, Shape
 from gradrules.errors import Notice, name_of, user_line
 from gradrules.program.ir import Step, Var, guard, identity
 from gradrules.program.region import (
@@ -27,12 +27,12 @@ from gradrules.program.region import (
     INT,
     Access,
     Cell,
-    Copier,
     If,
     Load,
     Ref,
     Region,
     Require,
+    StepCopier,
     Steps,
     Store,
     copy_of,
@@ -176,6 +176,9 @@ class RegionTracer(Tracer):
             self.outer.catches_errors |= self._is_in_try
         return self._is_in_try
 
+    def set_apart(self, mark: int) -> None:
+        """A region chooses for itself what to store."""
+
     def note_layout(self) -> None:
         self.outer.note_layout()
 
@@ -221,7 +224,7 @@ class RegionTracer(Tracer):
         given = [concrete(x) for x in args if isinstance(concrete(x), (np.ndarray, np.generic))]
 
         def converted(value: Any) -> Any:
-            wide = TrackedScalar(np.asarray(value._value)[()], self, value._node)
+            wide: Any = TrackedScalar(np.asarray(value._value)[()], self, value._node)
             others = [x.dtype for x in given if x.dtype.kind != "b"]
             dtype = np.result_type(*others, value._value)
             return wide if dtype in (BOOL, INT, FLOAT, complex) else wide.astype(dtype)
@@ -231,7 +234,7 @@ class RegionTracer(Tracer):
     def _inlined(self, region: Region, args: Sequence[Any]) -> tuple[object, ...]:
         pairs = zip(region.inputs, args, strict=True)
         given = {v: self.ref(fitted(x, v.shape, v.dtype)) for v, x in pairs}
-        copier = Copier(given)
+        copier = StepCopier(given)
         self.steps += copier.block(region.body)
         outputs = map(copier.ref, region.outputs)
         return tuple(np.copy(x) if shape_of(x) else x for x in map(self.boxed, outputs))
@@ -335,6 +338,11 @@ class RegionTracer(Tracer):
         return result
 
 
+def varies(value: object) -> bool:
+    """Whether it is a stand-in, or a box from outside, and so not the same in every run."""
+    return isinstance(value, Box)
+
+
 def is_weak(value: object) -> bool:
     """Whether it is a box that stands for one of Python's numbers."""
     return type(value) is TrackedScalar and type(value._value) in _PYTHONS
@@ -344,11 +352,11 @@ def ones(shape: Shape, dtype: DType) -> Any:
     return np.ones(shape, dtype) if shape else dtype.type(1)
 
 
-def fitted(value: Any, shape: Shape, dtype: DType) -> Array:
+def fitted(value: Any, shape: Shape, dtype: DType) -> Any:
     """A value as an assignment to such elements would leave them."""
     if not isinstance(value, Box):
         if not shape:
-            return np.asarray(value).astype(dtype).reshape(())[()]  # type: ignore[no-any-return]
+            return np.asarray(value).astype(dtype).reshape(())[()]
         value = np.asarray(value).astype(dtype, copy=False)
     elif is_weak(value):
         value = TrackedScalar(np.asarray(value._value)[()], value._trace, value._node)
@@ -356,7 +364,7 @@ def fitted(value: Any, shape: Shape, dtype: DType) -> Array:
         value = value.astype(dtype)
     if len(value.shape) > len(shape):
         value = np.reshape(value, value.shape[len(value.shape) - len(shape) :])
-    return value if value.shape == shape else np.broadcast_to(value, shape)  # type: ignore[no-any-return]
+    return value if value.shape == shape else np.broadcast_to(value, shape)
 
 
 def _is_nonzero(value: object) -> Mask:

@@ -30,17 +30,17 @@ _COMBINE = {
 _CLAUSE = {"sum": "+", "max": "max", "min": "min", "any": "|", "all": "&"}
 
 
-class Access(NamedTuple):
+class Element(NamedTuple):
     pointer: str
     offset: int
     strides: Shape  # for each axis of the loop
 
 
-class Statement(NamedTuple):
+class CLine(NamedTuple):
     """A line of C in which `@` stands for the element that `access` picks."""
 
     text: str
-    access: Access | None = None
+    access: Element | None = None
     is_load: bool = False
 
 
@@ -48,10 +48,10 @@ class Reduction(NamedTuple):
     name: str
     type: str
     value: str
-    access: Access
+    access: Element
 
 
-class Loop(NamedTuple):
+class Dimension(NamedTuple):
     axis: int  # its variable is named after this, and moves each access by that axis's stride
     length: int
     header: str
@@ -128,18 +128,18 @@ class Kernel:
             self.operands.append((buffer, offset))
         return found
 
-    def _access(self, buffer: Buffer, offset: int, strides: Shape) -> Access:
+    def _access(self, buffer: Buffer, offset: int, strides: Shape) -> Element:
         """An access whose loop variables start at 0 in this region."""
         first = offset
         for stride, start in zip(strides, self._starts, strict=True):
             first += stride * start
         name, base = self._pointer(buffer, (offset, strides), first)
-        return Access(name, first - base, strides)
+        return Element(name, first - base, strides)
 
-    def _at(self, node: GraphNode, index: IndexMap, window: g.Window | None = None) -> Access:
+    def _at(self, node: GraphNode, index: IndexMap, window: g.Window | None = None) -> Element:
         if not index and window is None:  # a scalar
             name = self._pointer(node.buffer, None, 0)[0]
-            return Access(name, 0, (0,) * len(self._starts))
+            return Element(name, 0, (0,) * len(self._starts))
         offset, strides = window or (0, g.contiguous_strides(node.shape))
         return self._access(node.buffer, *g.address(index, offset, strides, len(self._starts)))
 
@@ -153,7 +153,7 @@ class Kernel:
         """The loops over a box in which no formula changes."""
         self._starts = [start for start, _ in region]
         self._values: dict[Any, str] = {}
-        self._statements: list[Statement] = []
+        self._statements: list[CLine] = []
         self._reductions: list[Reduction] = []
         self._serial = False
         for node in self.group.nodes:
@@ -167,9 +167,9 @@ class Kernel:
         index = self._own_index
         if isinstance(node, g.GuardNode):
             test = node.template.format(*[self._value(source, ()) for source in node.inputs])
-            self._statements.append(Statement(f"if ({test}) return 0;"))
+            self._statements.append(CLine(f"if ({test}) return 0;"))
         elif isinstance(node, g.CallNode):
-            self._statements.append(Statement(self._call(node)))
+            self._statements.append(CLine(self._call(node)))
         elif isinstance(node, g.ReduceNode):
             name, axes = node.name, node.axes
             kept = tuple(1 if axis in axes else n for axis, n in enumerate(self.group.shape))
@@ -182,16 +182,16 @@ class Kernel:
             self._reductions.append(Reduction(name, total, value, access))
         elif isinstance(node, g.UpdateNode):
             text = f"@ {'+=' if node.add else '='} {self._value(node.inputs[1], index)};"
-            self._statements.append(Statement(text, self._access(node.buffer, *node.window)))
+            self._statements.append(CLine(text, self._access(node.buffer, *node.window)))
         elif isinstance(node, g.ScatterNode):
             value, position = (self._value(source, index) for source in node.inputs[1:3])
             target = f"{self._pointer(node.buffer, 'whole', 0)[0]}[{position}]"
-            self._statements.append(Statement(f"{target} {'+=' if node.add else '='} {value};"))
+            self._statements.append(CLine(f"{target} {'+=' if node.add else '='} {value};"))
             self._serial = True  # positions may repeat
         else:
             value = self._values[node, index] = self._compute(node, index)
             if node.in_memory:
-                self._statements.append(Statement(f"@ = {value};", self._at(node, index)))
+                self._statements.append(CLine(f"@ = {value};", self._at(node, index)))
 
     def _call(self, node: g.CallNode) -> str:
         names = [
@@ -213,13 +213,13 @@ class Kernel:
             self._values[node, index] = name
         return name
 
-    def _define(self, node: GraphNode, expression: str, access: Access | None = None) -> str:
+    def _define(self, node: GraphNode, expression: str, access: Element | None = None) -> str:
         name = f"t{len(self._statements)}"
         text = f"{VARIABLE_TYPES[node.dtype]} {name} = {expression};"
-        self._statements.append(Statement(text, access, access is not None))
+        self._statements.append(CLine(text, access, access is not None))
         return name
 
-    def _load(self, access: Access, node: GraphNode) -> str:
+    def _load(self, access: Element, node: GraphNode) -> str:
         return self._define(node, "@ != 0" if node.dtype.kind == "b" else "@", access)
 
     def _compute(self, node: GraphNode, index: IndexMap) -> str:
@@ -247,7 +247,7 @@ class Kernel:
         value = self._value(inputs[1], moved)
         return self._define(node, f"{self._value(inputs[0], index)} + {value}") if add else value
 
-    def _loops(self, extents: dict[int, int]) -> list[Loop]:
+    def _loops(self, extents: dict[int, int]) -> list[Dimension]:
         """The loops, outermost first. The innermost is the one that walks memory best."""
         if not extents:
             return []
@@ -266,7 +266,7 @@ class Kernel:
         if not self._serial:
             order.append(order.pop(order.index(min(order, key=penalty))))
         loops = [
-            Loop(a, extents[a], f"for (int64_t i{a} = 0; i{a} < {extents[a]}; i{a}++)")
+            Dimension(a, extents[a], f"for (int64_t i{a} = 0; i{a} < {extents[a]}; i{a}++)")
             for a in order
         ]
         axis, n = order[-1], extents[order[-1]]
@@ -274,20 +274,23 @@ class Kernel:
             further = f"e = e + {_SUM_BLOCK} < {n} ? e + {_SUM_BLOCK} : {n}"
             blocks = f"for (int64_t b = 0, e = {_SUM_BLOCK}; b < {n}; b = e, {further})"
             within = f"for (int64_t i{axis} = b; i{axis} < e; i{axis}++)"
-            loops[-1:] = [Loop(axis, n, blocks, moves=False), Loop(axis, _SUM_BLOCK, within)]
+            loops[-1:] = [
+                Dimension(axis, n, blocks, moves=False),
+                Dimension(axis, _SUM_BLOCK, within),
+            ]
         return loops
 
-    def _pragmas(self, loops: list[Loop], depth: int, clauses: str) -> list[str]:
+    def _pragmas(self, loops: list[Dimension], depth: int, clauses: str) -> list[str]:
         if depth < len(loops) - 1 or self._serial:
             return []
         # Several vectors of running totals hide the latency of adding to one.
         lanes = " simdlen(16)" if clauses and loops[depth].length >= 128 else ""
         return [f"#pragma omp simd{lanes}{clauses}"]
 
-    def _nest(self, loops: list[Loop], depth: int) -> list[str]:
+    def _nest(self, loops: list[Dimension], depth: int) -> list[str]:
         """The statements inside the first `depth` loops."""
 
-        def element(access: Access) -> str:
+        def element(access: Element) -> str:
             terms = [
                 f"{access.strides[x.axis]} * i{x.axis}"
                 for x in loops
@@ -295,7 +298,7 @@ class Kernel:
             ]
             return f"{access.pointer}[{' + '.join([str(access.offset), *terms])}]"
 
-        def moved_by(access: Access) -> int:
+        def moved_by(access: Element) -> int:
             """How many loops it must be inside of."""
             return max((i + 1 for i, x in enumerate(loops) if access.strides[x.axis]), default=0)
 

@@ -47,7 +47,7 @@ class Lowering:
         """
         self.symbols = symbols
         self.inline_products = symbols is not None  # also those that BLAS would do faster
-        self.calls = Calls(self, symbols, outer and outer.calls)
+        self.calls: Calls = Calls(self, symbols, outer.calls if outer else None)
         self.nodes: list[GraphNode] = []
         self.node_of: dict[Var, GraphNode] = {}
         self._constants: dict[Any, GraphNode] = {}

@@ -77,7 +77,7 @@ def has_c(step: Step) -> bool:
     return all(map(is_native, values))
 
 
-def _doubles(value: Var) -> int:
+def _doubles(value: Var | Cell | Buffer) -> int:
     return -(-size_of(value) * value.dtype.itemsize // 8)
 
 
@@ -140,7 +140,8 @@ class _RegionText:
         text = "\n".join(["{", *start, *self._heading, *body, "}"])
         nodes, offsets = [node for node, _ in self._operands], [at for _, at in self._operands]
         call = low.add(g.CallNode(nodes, offsets, text, None, keep))
-        self.results = [low.add(g.ResultNode(*form, call)) for form in forms][: len(region.outputs)]
+        self.results = [low.add(g.ResultNode(shape, dtype, call)) for shape, dtype in forms]
+        del self.results[len(region.outputs) :]
         return call
 
     def _name(self, key: object, prefix: str = "b") -> str:
@@ -188,7 +189,7 @@ class _RegionText:
             # A cell may be copied before it is assigned. Clearing other arrays would only cost.
             is_cleared = type(key) is Cell or self._is_exported or not key.shape
             return f"{kind} {name}[{size_of(key)}]{' = {0}' * is_cleared};"
-        return f"{kind} *{name} = ({kind} *)({self._room(_doubles(key))});"  # type: ignore[arg-type]
+        return f"{kind} *{name} = ({kind} *)({self._room(_doubles(key))});"
 
     def _cell(self, cell: Cell) -> str:
         if cell not in self._names:
@@ -230,10 +231,11 @@ class _RegionText:
         if self._is_exported:
             yield from ("return 0;", "}")
             return
-        used = f"{top} - {top}_start"
-        yield f"int64_t v[] = {{(intptr_t){top}_home, (intptr_t){top}_start, {used}, {used} + {doubles}}}, *w = v;"
+        start, used = f"{top}_start", f"{top} - {top}_start"
+        request = f"(intptr_t){top}_home, (intptr_t){start}, {used}, {used} + {doubles}"
+        yield f"int64_t v[] = {{{request}}}, *w = v;"
         yield f"if ({self._ask(services.growth(stack, region.origin), '&w, sizeof w')}) return 0;"
-        yield f"{top}_start = (double *)v[1], {top} = {top}_start + v[2], {top}_end = {top}_start + v[3];"
+        yield f"{start} = (double *)v[1], {top} = {start} + v[2], {top}_end = {start} + v[3];"
         yield "}"
 
     def _block(self, steps: Steps) -> list[str]:
@@ -358,15 +360,12 @@ class _RegionText:
             if key in self._names:
                 return self._names[key]
         if (constant := buffer.constant) is None:
-            if size_of(buffer) <= _LOCAL:  # type: ignore[arg-type]
+            if size_of(buffer) <= _LOCAL:
                 lines.append(self._declared(buffer))
             else:
                 large[buffer] = self._name(buffer)
-        elif (
-            (constant.size <= _LOCAL // 4
-            and constant.dtype.kind != "i")
-            or (constant.size == 1
-            and not run.calls.has_addresses)
+        elif (constant.size <= _LOCAL // 4 and constant.dtype.kind != "i") or (
+            constant.size == 1 and not run.calls.has_addresses
         ):
             values = ", ".join(map(literal, constant.ravel().tolist()))
             lines.append(

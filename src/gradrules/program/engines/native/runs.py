@@ -1,4 +1,4 @@
-"""The straight runs of a region, which are lowered, fused and written as any program's steps are."""
+"""The straight runs of a region, which are lowered, fused and written as other steps are."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from gradrules.core.containers import LEAF
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Shape
 from gradrules.program.engines.native import graph as g
-from gradrules.program.engines.native.emit import Access, Kernel, Loop
+from gradrules.program.engines.native.emit import Dimension, Element, Kernel
 from gradrules.program.engines.native.graph import Buffer, GraphNode, Group
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.engines.native.templates import C_TYPES, EXPENSIVE
@@ -80,16 +80,16 @@ class RunKernel(Kernel):
     def _declaration(self, name: str, buffer: Buffer, offset: Any) -> str:
         return f"{C_TYPES[buffer.dtype]} *{name} = {self._address(buffer, Affine() + offset)};"
 
-    def _access(self, buffer: Buffer, offset: Any, strides: Shape) -> Access:
+    def _access(self, buffer: Buffer, offset: Any, strides: Shape) -> Element:
         start = Affine() + offset
         moved = sum(stride * at for stride, at in zip(strides, self._starts, strict=True))
         name = self._pointer(buffer, (start, strides), start)[0]
-        return Access(name, moved, strides)
+        return Element(name, moved, strides)
 
     def _whole_text(self) -> str:
         return "\n".join(["{", *self._declarations, *self._lines, "}"])
 
-    def _pragmas(self, loops: list[Loop], depth: int, clauses: str) -> list[str]:
+    def _pragmas(self, loops: list[Dimension], depth: int, clauses: str) -> list[str]:
         is_dear = any(node.cost >= EXPENSIVE for node in self.group.nodes)
         is_vector = loops[-1].length >= (_SHORTEST_VECTOR if is_dear else 2 * _SHORTEST_VECTOR)
         if is_vector or math.prod(loop.length for loop in loops[depth:]) > _UNROLLED:

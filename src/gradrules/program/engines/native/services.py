@@ -30,7 +30,8 @@ __attribute__((noinline, unused))
 static int ask(const int64_t *api, int handler, const void *data, intptr_t size) {{
     int state = ((int (*)(void))api[0])();
     void *bytes = ((void *(*)(const void *, intptr_t))api[2])(data, size), *answer = 0;
-    if (bytes) answer = ((void *(*)(void *, ...))api[3])((void *)api[{len(_API)} + handler], bytes, (void *)0);
+    void *function = (void *)api[{len(_API)} + handler];
+    if (bytes) answer = ((void *(*)(void *, ...))api[3])(function, bytes, (void *)0);
     ((void (*)(void *))api[4])(bytes);
     ((void (*)(void *))api[4])(answer);
     ((void (*)(int))api[1])(state);
@@ -88,10 +89,10 @@ class Laid(NamedTuple):
         var, size = self.var, self.var.dtype.itemsize
         interface = {"version": 3, "data": (address, False), "typestr": var.dtype.str}
         layout = {"shape": var.shape, "strides": tuple(size * n for n in self.strides) or None}
-        return np.asarray(_Memory(interface | layout))
+        return np.asarray(_Addressed(interface | layout))
 
 
-class _Memory:
+class _Addressed:
     def __init__(self, interface: dict[str, Any]) -> None:
         self.__array_interface__ = interface
 
