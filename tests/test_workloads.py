@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from loop_workloads import MODELS, RACED
+from loops import flat, nearby
 from support import assert_close
 from workloads import WORKLOADS
 
@@ -21,3 +23,22 @@ def test_eager_and_both_engines_agree_with_differences(name):
         again, replayed = prepared(x)
         np.testing.assert_allclose(again, value, rtol=1e-12)
         assert_close(replayed, gradient, 1e-10)
+
+
+def between(a, b, t):
+    return tuple(map(between, a, b, [t] * len(a))) if type(a) is tuple else a + t * (b - a)
+
+
+@pytest.mark.parametrize("name", RACED | MODELS)
+def test_a_loop_is_traced_once_and_agrees_with_differences(name):
+    (f, start), rng = (RACED | MODELS)[name](), np.random.default_rng(1)
+    fast = gr.prepare(gr.value_and_gradient(f))
+    fast(start)
+    x, other = nearby(start, rng), nearby(start, rng)
+    value, gradient = fast(x)
+    np.testing.assert_allclose(value, f(x), rtol=1e-10)
+    h = 1e-6  # of a step of 1%, which crosses no threshold
+    a, b = (fast(between(x, other, t))[0] for t in (h, -h))
+    slope = flat(gradient) @ (flat(other) - flat(x))
+    np.testing.assert_allclose(slope, (a - b) / (2 * h), rtol=1e-4, atol=1e-9 * abs(value))
+    assert "compiled: the loop" in fast.explain(x) and fast._allowance.traces == 1

@@ -18,13 +18,13 @@ from gradrules.program.engines.native import engine as native
 def separate_buffers():
     """ASan sees only the ends of an allocation, so give each buffer of the arena its own."""
 
-    def plan(kernels):
-        for kernel in kernels:
-            for buffer, _ in kernel.operands:
-                buffer.exported |= buffer.constant is None and buffer.var is None
+    def plan(uses):
+        for buffer in itertools.chain.from_iterable(uses):
+            buffer.exported = True
         return 0
 
     native.plan_arena = plan
+    regions._LOCAL = 1 << 12  # which makes the arrays of a loop variables of its C function
 
 
 def layouts(x):
