@@ -16,6 +16,7 @@ nav:
       - Differentiating: differentiating.md
       - Backends: backends.md
       - Prepared functions: prepare.md
+      - Loops and branches: loops.md
       - overdub: overdub.md
       - Deploying: deploying.md
       - Transformations: transformations.md
