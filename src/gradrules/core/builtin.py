@@ -58,7 +58,7 @@ def composite(*functions: Target, **traits: object) -> Callable[[F], F]:
 
 def constant(*functions: Target, **traits: object) -> None:
     """Declare functions whose results are constant almost everywhere. They run on values."""
-    for op in _described(functions, {"constant": True, **traits}):
+    for op in _described(functions, {"constant": True, "as_written": True, **traits}):
         is_ufunc = isinstance(op.function, np.ufunc)
         op.composite = _ufunc_form(op) if is_ufunc else functools.partial(_on_values, op)
 

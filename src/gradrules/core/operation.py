@@ -48,6 +48,7 @@ class Traits:
 
     # Its derivative.
     constant: bool = False  # almost everywhere, so it has none
+    as_written: bool = False  # its steps have the arguments of the call, and so has its `lower`
     refused: bool = False  # it raises when it is given a tracked value
     linear: bool = False  # in all its arrays together; its pullback reads no values
     multilinear: bool = False  # in each array alone

@@ -33,6 +33,7 @@ from gradrules.rules.numpy import (
     products,
     reductions,
     refused,
+    searches,
     selection,
     shapes,
     sorting,

@@ -1,5 +1,6 @@
 """Functions of 12 numbers, whose loops and branches must all be compiled, with no guard left."""
 
+import enum
 import functools
 import itertools
 import math
@@ -394,3 +395,72 @@ def checkpointed_steps(x):
     for y in SERIES:
         u = step(u, y)
     return u.sum()
+
+
+class Valve(enum.Enum):
+    SHUT, OPEN = 0.5, 2.0
+
+
+BASES, READ = "ACGT", "GATTACAGGCTTACGATCCA"
+SCORES = {(a, b): 1.0 if a == b else -0.5 for a in BASES for b in BASES}
+EVENTS = [{"kind": "dose" if t % 3 else "sample", "amount": y} for t, y in RECORDS]
+
+
+@flow
+def modes_as_strings_and_enums(x):
+    mode, valve, level = "filling", Valve.SHUT, 0.0
+    for event in EVENTS:
+        if event["kind"] == "dose" and mode != "resting":
+            level += valve.value * event["amount"] * x[0] + x[1] ** 2
+        if level > 2 + x[2]:
+            mode, valve = "draining", Valve.OPEN
+        elif mode in ("draining", "resting"):
+            mode = "resting" if valve is Valve.OPEN else "filling"
+            valve = Valve.SHUT
+        level *= {"filling": 0.99, "draining": 0.5 + x[3] / 9}.get(mode, 0.9)
+    return level**2
+
+
+@flow
+def aligning_strings(x):
+    other, F = READ[::-1], np.zeros((21, 21))
+    for i in range(1, 21):
+        for j, b in enumerate(other, 1):
+            a = READ[i - 1]
+            score = SCORES[a, b] * x[BASES.index(a)] ** 2 + (x[4] if a == b else ord(b) / 700)
+            F[i, j] = max(F[i - 1, j - 1] + score, F[i - 1, j] - i / 31, F[i, j - 1] - j / 37)
+    return F[-1, -1]
+
+
+@flow
+def slices_whose_length_varies(x):
+    y, kernel = np.zeros(60), np.exp(-np.arange(60) * x[0] ** 2) / 60
+    for t in range(1, 60):
+        recent = y[max(0, t - 5) : t]
+        y[t] = y[:t] @ kernel[:t][::-1] + np.sin(np.mean(recent) + x[t % 12]) / len(recent)
+        y[t] += np.sum(np.exp(-(x[1] ** 2) * np.arange(t)) * y[t - 1 :: -1]) / 99
+        y[t] += np.max(y[:t] * x[2] + SERIES[-t:]) / 9 + sum(u * u for u in y[t // 2 : t : 2]) / 99
+        if y[t] > x[3]:
+            y[1:t] -= 0.01 * y[: t - 1] ** 2
+            y[t + 1 :] = x[4]
+    return y @ y
+
+
+@flow
+def elimination(x):
+    A = 9 * np.eye(12) + np.outer(x, np.cos(x))
+    for k in range(11):
+        pivot = k + np.argmax(np.abs(A[k:, k]))
+        for i in range(k + 1, 12):
+            A[i, k:] -= A[i, k] / A[pivot, k] * A[pivot, k:]
+    return np.sum(np.log(np.diag(A)))
+
+
+@flow
+def searches_and_narrow_integers(x):
+    grid, codes, total = np.linspace(-2, 2, 9), CODES.astype("i1"), 0.0
+    for t in range(400):
+        y = x * SERIES[t] + np.cos(x * t)
+        total += y[y.argmin()] * np.count_nonzero(y > 0) + x[codes[t]] * codes[t] * (t & 1)
+        total += np.interp(y[0], grid, grid**2) + x[np.searchsorted(grid, y[1], side="right")]
+    return total**2 / 1e6

@@ -15,13 +15,14 @@ from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING
 from gradrules.core.values import Function
 from gradrules.errors import user_line
-from gradrules.overdubbing.capture import containers, flow, objects, rows, walks
+from gradrules.overdubbing.capture import containers, flow, objects, rows, stretches, walks
 from gradrules.overdubbing.capture.containers import Items
 from gradrules.overdubbing.capture.forms import Joiner, Number
 from gradrules.overdubbing.capture.library import Call, call_library, constant
 from gradrules.overdubbing.capture.memory import ArrayRef, entered, example_of
+from gradrules.overdubbing.capture.options import for_each_case, has_options
 from gradrules.overdubbing.capture.rows import Rows
-from gradrules.overdubbing.capture.state import Capture, Either
+from gradrules.overdubbing.capture.state import Capture, Either, Stretch
 from gradrules.overdubbing.syntax import runtime
 from gradrules.program.region import INT
 from gradrules.program.regions.integers import LARGEST, truncated
@@ -146,6 +147,8 @@ def _list(interpreter: SourceInterpreter, items: object = (), /) -> list[Any]:
 
 def _len(interpreter: SourceInterpreter, value: Any, /) -> Any:
     capture = interpreter.capture
+    if type(value) is Stretch:
+        return value.count
     kind = type(value := entered(capture, value))
     if kind is list:
         return walks.length_of(capture, value)
@@ -205,8 +208,10 @@ def _dict(interpreter: SourceInterpreter, pairs: object = (), /, **more: object)
 
 def _with_capture(function: Function) -> Function:
     def call(interpreter: SourceInterpreter, *args: Any, **kwargs: object) -> Any:
+        capture = interpreter.capture
         args = tuple(_list(interpreter, x) if interpreter.is_generator(x) else x for x in args)
-        return function(interpreter.capture, *args, **kwargs)
+        args = tuple(stretches.as_walk(capture, x) if type(x) is Stretch else x for x in args)
+        return function(capture, *args, **kwargs)
 
     return call
 
@@ -307,6 +312,10 @@ def _dict_method(
     interpreter: SourceInterpreter, table: Any, name: str, *args: Any, **kwargs: Any
 ) -> Any:
     capture = interpreter.capture
+    if name == "get" and has_options(args[0]):
+        return for_each_case(
+            capture, functools.partial(_dict_method, interpreter, table, name), *args
+        )
     if name == "get":
         found = containers.dict_item(capture, table, constant(capture, args[0]))
         default = args[1] if args[1:] else None

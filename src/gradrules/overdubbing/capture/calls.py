@@ -19,12 +19,14 @@ from gradrules.errors import PACKAGE, name_of, package_of
 from gradrules.operators import api
 from gradrules.operators.checkpoint import checkpoint
 from gradrules.operators.modes import Automatic, Forward, Reverse
-from gradrules.overdubbing.capture import builtins, containers, flow, library
+from gradrules.overdubbing.capture import builtins, containers, flow, library, stretches, walks
 from gradrules.overdubbing.capture.frames import Definition, FunctionText
 from gradrules.overdubbing.capture.leaving import Outputs
 from gradrules.overdubbing.capture.library import Call
 from gradrules.overdubbing.capture.objects import Bound
-from gradrules.overdubbing.capture.state import RegionScope
+from gradrules.overdubbing.capture.options import for_each_case
+from gradrules.overdubbing.capture.state import RegionScope, Stretch
+from gradrules.overdubbing.capture.subscripts import is_integer
 from gradrules.overdubbing.following import has_rules
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.ruled_calls import class_member
@@ -87,6 +89,13 @@ def call(
         return _call_ours(interpreter, f, args, kwargs)
     if kind is FunctionType and has_users_code(f) and not has_rules(f):
         return interpreter.run_function(_with_source(f), args, kwargs)
+    if f is ord or getattr(f, "__objclass__", None) is str:
+        on_constants = lambda *args: f(*library.constant(capture, args), **kwargs)  # noqa: E731
+        return for_each_case(capture, on_constants, *args)
+    if Stretch in map(type, args) and library.is_pure(f):
+        return stretches.call(capture, f, args, kwargs)
+    if f is np.arange and len(args) < 3 and not kwargs and any(map(is_integer, args)):
+        return stretches.counting(capture, walks.of_range(capture, *args))
     if f is np.empty:
         f = np.zeros
     if f is float or f is complex or library.is_pure(f):

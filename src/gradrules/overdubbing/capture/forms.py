@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import enum
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -27,15 +29,16 @@ from gradrules.overdubbing.capture.memory import (
     on_cell,
     status_of,
 )
-from gradrules.overdubbing.capture.state import Capture, Either, Lost
+from gradrules.overdubbing.capture.state import Capture, Either, Lost, OneOf
 from gradrules.program.region import BOOL, FLOAT, INT, Access, Affine, Cell
-from gradrules.program.regions.integers import LARGEST
+from gradrules.program.regions.integers import LARGEST, Bounds
 from gradrules.program.regions.tracer import fitted
 from gradrules.tracked import TrackedScalar
 
 Path: TypeAlias = tuple[object, ...]
 _ATOMS = (int, float, complex, bool, str, bytes, np.generic, range)
 _DEEPEST = 12
+_MOST_OPTIONS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,17 @@ class Number:
     dtype: DType
     is_weak: bool
     example: Any = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Of a `OneOf`. A wider form only adds to them, so their numbers stay."""
+
+    options: tuple[object, ...]
+
+    @functools.cached_property
+    def numbers(self) -> dict[object, int]:
+        return {option: i for i, option in enumerate(self.options)}
 
 
 @dataclass(frozen=True)
@@ -82,7 +96,7 @@ class Maybe:
     form: Form
 
 
-Form: TypeAlias = Same | Number | Elements | Offset | Parts | Maybe | Lost
+Form: TypeAlias = Same | Number | Options | Elements | Offset | Parts | Maybe | Lost
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -98,6 +112,13 @@ def _is_number(value: object) -> bool:
     return is_numpys or type(value) in (TrackedScalar, int, float, complex, bool)
 
 
+def _is_option(value: object) -> bool:
+    """No two of these are equal unless they are the same."""
+    return type(value) is str or (
+        isinstance(value, enum.Enum) and not isinstance(value, (str, int))
+    )
+
+
 class Joiner:
     """Finds one form for values from several paths, which parted at the time `start`."""
 
@@ -107,7 +128,7 @@ class Joiner:
 
     def first(self, value: Any, depth: int = 0) -> Form:
         """The narrowest form of a value that holds after the path has ended."""
-        if type(value) is TrackedScalar or type(value) is ArrayRef or type(value) is Either:
+        if type(value) in (TrackedScalar, ArrayRef, Either, OneOf):
             return self._general(value, depth)
         is_tuple = issubclass(type(value), tuple) and type(value) is not Lost
         if is_tuple or self.capture.birth(id(value)) > self.start:
@@ -119,6 +140,8 @@ class Joiner:
             return value
         if type(value) is Either:
             return Maybe(value.absent, self.first(value.value, depth))
+        if type(value) is OneOf or _is_option(value):
+            return Options(value.options if type(value) is OneOf else (value,))
         if _is_number(value):
             if type(value) is int and abs(value) > 2**53:
                 return Lost("it carries a very large integer")
@@ -179,6 +202,10 @@ class Joiner:
         other = self._general(value, depth)
         if type(form) is Number and type(other) is Number:
             return _wider(form, other, constant, value)
+        if type(form) is Options and type(other) is Options:
+            more = [option for option in other.options if option not in form.numbers]
+            if len(form.options) + len(more) <= _MOST_OPTIONS:
+                return Options((*form.options, *more)) if more else form
         if type(form) is Elements and type(other) is Elements:
             if (form.shape, form.dtype) == (other.shape, other.dtype):
                 return form
@@ -251,6 +278,8 @@ def leaves_of(capture: Capture, form: Form, value: Any, path: Path) -> Iterator[
             yield from leaves_of(capture, form.form, value.value if is_like else value, (*path, 0))
     elif type(form) is Number:
         yield path, Leaf(entered(capture, value))
+    elif type(form) is Options:
+        yield path, Leaf(_number_among(capture, form, value))
     elif type(form) is Elements:
         ref = entered(capture, value)
         yield path, Leaf(loaded(capture, ref), ref.memory.sources)
@@ -269,6 +298,16 @@ def leaves_of(capture: Capture, form: Form, value: Any, path: Path) -> Iterator[
             yield from leaves_of(capture, part, each, (*path, i))
 
 
+def _number_among(capture: Capture, form: Options, value: object) -> Any:
+    if type(value) is not OneOf:
+        return np.int64(form.numbers[value])
+    index, numbers = capture.scalar(value.index), [form.numbers[x] for x in value.options]
+    if numbers == list(range(len(numbers))):
+        return index
+    access = Access.of((), capture.tracer.integers.affine(index._node))
+    return capture.tracer.load(np.array(numbers), access, np.int64(numbers[0]))
+
+
 class Cells:
     """A cell for each leaf of some forms. With `room`, each holds that many in rows."""
 
@@ -283,7 +322,7 @@ class Cells:
         if type(form) is Maybe:
             self.provide(Number(BOOL, False, np.True_), (*path, Maybe))
             self.provide(form.form, (*path, 0))
-        elif type(form) is Offset:
+        elif type(form) is Offset or type(form) is Options:
             self.provide(Number(INT, False, np.int64(0)), path)
         elif type(form) is Parts:
             for i, part in enumerate(form.parts):
@@ -319,6 +358,10 @@ class Cells:
         if type(form) is Number:
             number = self._number(path, row)
             return capture.tracer.as_python_number(number) if form.is_weak else number
+        if type(form) is Options:
+            index = self._number(path, row)
+            capture.tracer.integers.bound(index._node, Bounds(0, len(form.options) - 1))
+            return OneOf(index, form.options)
         if type(form) is Offset:
             start = Affine(0, [(self._number(path, row)._node, 1)])
             return ArrayRef(form.pool, Access(start, form.shape, form.strides))

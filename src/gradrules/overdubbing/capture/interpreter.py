@@ -10,13 +10,22 @@ from typing import Any
 
 from gradrules.core.reachable import MISSING, load
 from gradrules.core.refusals import forget_since, next_serial
-from gradrules.overdubbing.capture import builtins, calls, containers, flow, objects, walks
+from gradrules.overdubbing.capture import (
+    builtins,
+    calls,
+    containers,
+    flow,
+    objects,
+    stretches,
+    walks,
+)
 from gradrules.overdubbing.capture.builtins import negated, truth
 from gradrules.overdubbing.capture.forms import is_same
 from gradrules.overdubbing.capture.frames import Definition, Frame
 from gradrules.overdubbing.capture.library import constant
 from gradrules.overdubbing.capture.memory import ArrayRef, entered, is_array
-from gradrules.overdubbing.capture.state import Capture, Either
+from gradrules.overdubbing.capture.options import for_each_case, has_options
+from gradrules.overdubbing.capture.state import Capture, Either, Stretch
 from gradrules.overdubbing.capture.turns import Visit, repeat_over
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable
 from gradrules.tracked import TrackedScalar
@@ -138,6 +147,8 @@ class SourceInterpreter:
         return onwards(self.visit(node.left), 0)
 
     def _compared(self, op: ast.cmpop, a: Any, b: Any) -> Any:
+        if isinstance(op, (ast.Is, ast.IsNot, ast.In, ast.NotIn)) and has_options(a, b):
+            return for_each_case(self.capture, functools.partial(self._compared, op), a, b)
         if isinstance(op, (ast.Is, ast.IsNot)):
             found = self._is(a, b) if b is None else self._is(b, a)
         elif isinstance(op, (ast.In, ast.NotIn)):
@@ -263,7 +274,8 @@ class SourceInterpreter:
             node = items.node
             self._comprehend(node, items.frame, items.first, node.elt, visit, stops)
         else:
-            repeat_over(self.capture, walks.walk_of(self.capture, items), visit, stops)
+            as_walk = stretches.as_walk if type(items) is Stretch else walks.walk_of
+            repeat_over(self.capture, as_walk(self.capture, items), visit, stops)
 
     def all_of(self, items: Any) -> list[Any]:
         if type(items) is Generator:

@@ -20,7 +20,7 @@ from gradrules.errors import PACKAGE
 from gradrules.overdubbing import reading
 from gradrules.overdubbing.capture import containers, rows
 from gradrules.overdubbing.capture.containers import Items
-from gradrules.overdubbing.capture.forms import Elements, Form, Maybe, Number, Parts, Same
+from gradrules.overdubbing.capture.forms import Elements, Form, Maybe, Number, Options, Parts, Same
 from gradrules.overdubbing.capture.memory import (
     ArrayRef,
     Memory,
@@ -29,10 +29,19 @@ from gradrules.overdubbing.capture.memory import (
     loaded,
     status_of,
 )
-from gradrules.overdubbing.capture.state import Capture, Either, Lost, Spot, Unsettled
+from gradrules.overdubbing.capture.state import (
+    Capture,
+    Either,
+    Lost,
+    OneOf,
+    Spot,
+    Stretch,
+    Unsettled,
+)
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.overdubbing.syntax import runtime
 from gradrules.program.region import (
+    INT,
     Access,
     Cell,
     Compound,
@@ -46,7 +55,8 @@ from gradrules.program.region import (
 )
 from gradrules.program.regions.merging import with_only
 from gradrules.program.regions.tidying import tidied
-from gradrules.program.regions.tracer import Uncapturable, fitted, is_weak, varies
+from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted, is_weak, varies
+from gradrules.program.regions.widening import widen
 from gradrules.tracked import TrackedArray
 
 Maker = Callable[[], Any]  # of a real value, once the region has run
@@ -81,6 +91,11 @@ class Outputs:
         capture, kind = self.capture, type(value)
         if kind is Lost:
             raise Unsettled(value.reason)
+        if kind is OneOf:
+            index = self.output(capture.scalar(value.index))
+            return lambda: value.options[int(decide(index()))]
+        if kind is Stretch:
+            raise NeedsConstant(Stretch.reason)
         if kind is Either:
             flag, present = self.output(capture.scalar(value.flag)), self.plan(value.value)
             holds = suspects if value.absent is MISSING else decide  # only None is a decision
@@ -248,7 +263,8 @@ class Outputs:
             raise Uncapturable("a value leaves the block that it was computed in")
         region = tidied(Region(inputs, body, self.refs, self.capture.origin))
         region, takes = with_only(region, [True] * len(self.refs))
-        return region, list(itertools.compress(scope.operands, takes))
+        operands = zip(itertools.compress(scope.operands, takes), widen(region), strict=True)
+        return region, [x.astype(INT) if is_widened else x for x, is_widened in operands]
 
     def watch_aliases(self) -> None:
         """A result is a copy, but may stand for another array. A later write would tell."""
@@ -336,6 +352,8 @@ def _row(form: Form, path: tuple[object, ...], columns: dict[Any, Maker], i: int
             form.kind.__new__(form.kind), dict(zip(form.keys, parts, strict=True))
         )
     row = columns[path]()[i]
+    if type(form) is Options:
+        return form.options[int(decide(row))]
     if type(form) is Number:
         return _as_python(row) if form.is_weak else row
     assert type(form) is Elements

@@ -217,6 +217,7 @@ def loaded(capture: Capture, ref: ArrayRef, as_scalar: bool = False, traced: boo
 def store(capture: Capture, ref: ArrayRef, value: Any) -> None:
     """`ref[...] = value`, for a number, a stand-in or a plain array."""
     memory = ref.memory
+    capture.writes += 1
     if not all(member.is_writable for member in memory.members):
         raise Uncapturable("it writes to an array that is read-only, or is in a list")
     given = np.asarray(concrete(value))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import enum
+import functools
 import inspect
 import operator
 from collections.abc import Sequence
@@ -20,11 +21,12 @@ from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING, attributes_of
 from gradrules.errors import package_of
 from gradrules.overdubbing import reading
-from gradrules.overdubbing.capture import containers, subscripts, walks
+from gradrules.overdubbing.capture import containers, stretches, subscripts, walks
 from gradrules.overdubbing.capture.containers import Items
 from gradrules.overdubbing.capture.library import Call, constant
 from gradrules.overdubbing.capture.memory import ArrayRef, entered, example_of, store
-from gradrules.overdubbing.capture.state import Capture
+from gradrules.overdubbing.capture.options import for_each_case, has_options
+from gradrules.overdubbing.capture.state import Capture, OneOf, Stretch
 from gradrules.overdubbing.ruled_calls import class_member
 from gradrules.overdubbing.syntax import runtime
 from gradrules.program.regions.tracer import Uncapturable, varies
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 _OF_FORM = ("shape", "ndim", "size", "dtype", "itemsize", "nbytes")
 _VIEWS = ("T", "mT", "real", "imag")
+_OF_STRINGS = ("index", "find", "count", "upper", "lower", "startswith", "endswith")
 _CONSTANTS = (str, bytes, range, slice, np.dtype, np.finfo, np.iinfo, np.ufunc, enum.Enum)
 SPECIAL = {
     **{"Add": "add", "Sub": "sub", "Mult": "mul", "MatMult": "matmul", "Div": "truediv"},
@@ -62,6 +65,21 @@ def attribute(interpreter: SourceInterpreter, owner: Any, name: str) -> Any:
     capture = interpreter.capture
     if name.startswith("__") and not name.endswith("__"):
         raise Uncapturable(f"it uses the private name {name}")
+    if type(owner) is Stretch and name in (
+        "size",
+        "sum",
+        "dot",
+        "mean",
+        "max",
+        "min",
+        "argmax",
+        "argmin",
+    ):
+        return owner.count if name == "size" else interpreter.partial(getattr(np, name), owner)
+    if type(owner) is OneOf and name in ("name", "value"):
+        return for_each_case(capture, operator.attrgetter(name), owner)
+    if type(owner) in (OneOf, str) and name in _OF_STRINGS:
+        return interpreter.partial(getattr(str, name), owner)
     kind: Any = type(owner := entered(capture, owner))
     if kind is ArrayRef or isinstance(owner, (Box, np.generic)) or kind in (int, float, complex):
         if name in _OF_FORM:
@@ -158,11 +176,20 @@ def special(interpreter: SourceInterpreter, owner: Any, name: str, *args: object
 
 def item(interpreter: SourceInterpreter, owner: Any, key: Any) -> Any:
     capture = interpreter.capture
+    if type(owner) is Stretch:
+        return stretches.item_of(capture, owner, key)
     kind: Any = type(owner := entered(capture, owner))
+    if kind is dict and has_options(key):
+        return for_each_case(capture, functools.partial(item, interpreter, owner), key)
+    if kind is str and subscripts.is_integer(key := entered(capture, key)):
+        return walks.item_of(capture, tuple(owner), key)
     if kind is ArrayRef:
         parts = subscripts.parts_of(capture, key)
         if subscripts.is_basic(parts):
-            return subscripts.element_or_view(capture, owner, parts)
+            try:
+                return subscripts.element_or_view(capture, owner, parts)
+            except subscripts.Ragged:
+                return stretches.of_array(capture, owner, parts)
         if (views := subscripts.few_views(capture, owner, parts)) is not None:
             return Call(capture).run(np.stack, [tuple(views)], {})
         return Call(capture).run(runtime.item, [owner, key], {})
@@ -220,9 +247,12 @@ def set_items(capture: Capture, items: list[Any], new: Sequence[Any]) -> None:
 
 
 def _set_elements(capture: Capture, ref: ArrayRef, parts: list[Any], value: Any) -> None:
-    value = entered(capture, value)
     if subscripts.is_basic(parts):
-        target = subscripts.view(capture, ref, parts)
+        try:
+            target = subscripts.view(capture, ref, parts)
+        except subscripts.Ragged:
+            return stretches.assign(capture, stretches.of_array(capture, ref, parts), value)
+        value = entered(capture, value)
         if type(value) is not ArrayRef or (value.memory, value.access) != (
             ref.memory,
             target.access,
@@ -254,6 +284,14 @@ def _as_array(capture: Capture, value: Any) -> Any:
 def operate(interpreter: SourceInterpreter, name: str, *operands: Any) -> Any:
     """An operator, by the name of its node."""
     capture = interpreter.capture
+    if Stretch in map(type, operands) and name in stretches.OPERATORS:
+        return stretches.call(capture, stretches.OPERATORS[name], operands, {})
+    if (
+        has_options(*operands)
+        and name in ("Eq", "NotEq", "Add")
+        and not any(map(containers.is_record, operands))
+    ):
+        return for_each_case(capture, functools.partial(operate, interpreter, name), *operands)
     first, *others = operands = tuple(entered(capture, x) for x in operands)
     if all(type(x) in (int, float) for x in operands):
         return getattr(runtime, name)(*operands)
@@ -282,6 +320,12 @@ def operate(interpreter: SourceInterpreter, name: str, *operands: Any) -> Any:
 
 def operate_in_place(interpreter: SourceInterpreter, name: str, old: Any, other: Any) -> Any:
     capture = interpreter.capture
+    if type(old) is Stretch:
+        new = operate(interpreter, name, old, other)
+        if not np.can_cast(new.dtype, old.dtype, "same_kind"):
+            raise TypeError("the result does not fit the array")
+        stretches.assign(capture, old, new)
+        return old
     kind = type(old := entered(capture, old))
     if kind is list and name == "Add":
         interpreter.call(Bound(old, "extend"), [other], {})

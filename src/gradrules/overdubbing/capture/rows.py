@@ -18,6 +18,7 @@ from gradrules.overdubbing.capture.forms import (
     Joiner,
     Maybe,
     Number,
+    Options,
     Parts,
     Same,
     leaves_of,
@@ -29,7 +30,7 @@ from gradrules.overdubbing.capture.memory import (
     loaded,
     status_of,
 )
-from gradrules.overdubbing.capture.state import Capture, Lost, Status, Unsettled
+from gradrules.overdubbing.capture.state import Capture, Lost, OneOf, Status, Unsettled
 from gradrules.overdubbing.capture.subscripts import position
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.program.region import Access, Affine, Cell
@@ -76,6 +77,8 @@ def common_form(capture: Capture, items: Iterable[Any], form: Form | None = None
             if type(item) in seen:
                 continue
             seen.add(type(item))
+        if type(item) is str and type(form) is Options and item in form.numbers:
+            continue
         if is_array(item) and type(item) is np.ndarray and type(form) is Elements:
             if (item.shape, item.dtype) == (form.shape, form.dtype):
                 continue
@@ -105,6 +108,11 @@ def _put_columns(
         parts = [list((containers.parts_of(capture, item) or {}).values()) for item in items]
         for i, each in enumerate(zip(*parts, strict=True)):
             _put_columns(capture, table, form.parts[i], (*path, i), each)
+    elif type(form) is Options and OneOf in map(type, items):
+        raise NeedsConstant(OneOf.reason)
+    elif type(form) is Options:
+        numbers = np.array([form.numbers[item] for item in items])
+        capture.tracer.store(table.storage.cells[path], numbers, Access.of((len(items),)))
     elif type(form) is Number or type(form) is Elements:
         cell = table.storage.cells[path]
         column = _column(capture, table, items)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from gradrules.core.levels import Box, concrete
 from gradrules.core.linear_maps import holds_pythons
 from gradrules.core.reachable import MISSING
-from gradrules.core.values import Plain
+from gradrules.core.values import DType, Plain
 from gradrules.program.outside.tracing import Outside
 from gradrules.program.region import Cell, Origin, Steps
 from gradrules.program.regions.tracer import NeedsConstant, RegionTracer, Uncapturable
@@ -59,6 +59,27 @@ class Lost(NamedTuple):
     reason: str
 
 
+@dataclass(eq=False)
+class OneOf:
+    """A string, or a member of an enum, that varies."""
+
+    index: Any
+    options: tuple[object, ...]
+    reason: ClassVar[str] = "it needs the value of a string that varies"
+
+
+@dataclass(eq=False)
+class Stretch:
+    """A vector whose length varies."""
+
+    count: Any
+    dtype: DType
+    item: Callable[[Any], Any]
+    place: Callable[[Any], ArrayRef] | None  # where an element is, if it is a view
+    moment: tuple[object, int] | None = None  # if not, the block and the writes at its making
+    reason: ClassVar[str] = "the length of a slice varies"
+
+
 class Status(NamedTuple):
     """Of an array's memory, at one point of the code."""
 
@@ -100,6 +121,7 @@ class Capture:
         self.unseen: list[object] = []  # code that reads the real objects
         self.frozen: set[int] = set()  # the ids of all those containers
         self.unread: set[Spot] = set()  # that were assigned before they were read
+        self.writes = 0  # to arrays
         self.depth = 0  # of the loops that are being interpreted
         self.is_at_start = True  # no loop has begun
         self.stacked: list[object] = []  # arrays that were read as the rows of one
@@ -206,4 +228,6 @@ class Capture:
             value = value.value
         if type(value) is Lost:
             raise Unsettled(value.reason)
+        if type(value) is OneOf or type(value) is Stretch:  # which only some code can use
+            raise NeedsConstant(value.reason)
         return value

@@ -23,7 +23,7 @@ from gradrules.overdubbing.capture.frames import Definition, Frame
 from gradrules.overdubbing.capture.interpreter import SourceInterpreter
 from gradrules.overdubbing.capture.library import constant
 from gradrules.overdubbing.capture.memory import is_array
-from gradrules.overdubbing.capture.state import Either, Raised, Spot
+from gradrules.overdubbing.capture.state import Either, Raised, Spot, Stretch
 from gradrules.overdubbing.capture.turns import repeat
 from gradrules.overdubbing.scopes import local_names
 from gradrules.overdubbing.sites import contains
@@ -240,7 +240,7 @@ class Statements(SourceInterpreter):
             old = (objects.item if kind == "item" else objects.attribute)(self, owner, key)
         new = objects.operate_in_place(self, type(node.op).__name__, old, self.visit(node.value))
         is_in_place = (is_array(old) and kind != "item" and not isinstance(old, Box)) or new is old
-        if not is_in_place or (kind == "item" and is_array(owner)):
+        if not is_in_place or (kind == "item" and is_array(owner) and type(old) is not Stretch):
             self._put(place, new)
 
     def _counts(self, place: tuple[str, Any, Any], step: int | None) -> bool:

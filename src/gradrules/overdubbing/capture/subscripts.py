@@ -12,12 +12,16 @@ from gradrules.core.levels import Box
 from gradrules.core.operands import dtype_of
 from gradrules.errors import user_line
 from gradrules.overdubbing.capture.memory import ArrayRef, entered, loaded
-from gradrules.overdubbing.capture.state import Capture
+from gradrules.overdubbing.capture.state import Capture, Stretch
 from gradrules.program.region import INT, Access, Affine
 from gradrules.program.regions.integers import Bounds, clamped
 from gradrules.program.regions.tracer import NeedsConstant, fitted
 
 _FEW = 16  # indices in an array, up to which each is taken alone
+
+
+class Ragged(NeedsConstant):
+    """A slice has no one length."""
 
 
 def is_integer(value: object) -> bool:
@@ -71,7 +75,7 @@ def _sliced(capture: Capture, part: slice, n: int) -> tuple[Affine, int, int]:
                     raise NeedsConstant("a slice is longer than its array")
                 first = clamped.bind(first, most=n - 1 - reach)
             return tracer.integers.affine(first._node) + reach * (step < 0), length, step
-    raise NeedsConstant("the length of a slice varies")
+    raise Ragged(Stretch.reason)
 
 
 def parts_of(capture: Capture, key: object) -> list[Any]:

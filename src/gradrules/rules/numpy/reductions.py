@@ -206,7 +206,6 @@ _extreme(np.max, np.amax, 1)
 _extreme(np.min, np.amin, -1)
 _logical(np.any, False)
 _logical(np.all, True)
-builtin.constant(np.count_nonzero)
 
 
 @builtin.composite(np.ptp)

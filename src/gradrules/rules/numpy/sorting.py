@@ -13,7 +13,7 @@ from gradrules.core.operands import as_array, unbox_objects
 from gradrules.core.operation import operation
 from gradrules.rules.numpy.reductions import UNSET, cast
 
-builtin.constant(np.argpartition, np.lexsort, np.searchsorted, np.digitize, np.isin)
+builtin.constant(np.argpartition, np.lexsort, np.digitize, np.isin)
 builtin.constant(vars(np).get("in1d"))
 builtin.refuse(
     "a common value belongs to both arrays, so its derivative is ambiguous. Write "

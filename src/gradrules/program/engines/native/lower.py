@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 
 from gradrules.arrays.views import is_basic
 from gradrules.arrays.writes import with_added, with_set
+from gradrules.core.containers import LEAF
 from gradrules.core.operation import traits_of
 from gradrules.core.snapshots import unrepeated
 from gradrules.core.values import DType, Index, Shape
@@ -85,7 +86,10 @@ class Lowering:
         method = None if step.sealed else _OWN_STEPS.get(step.op) or traits_of(step.op).lower
         if method is None and type(step.op) is np.ufunc and not step.sealed:
             method = Lowering.elementwise
-        if method is not None and step.result is None and all(map(is_native, step.outputs)):
+        has_one_result = step.result is None or (
+            traits_of(step.op).as_written and step.result.structure is LEAF and step.outputs
+        )
+        if method is not None and has_one_result and all(map(is_native, step.outputs)):
             start = len(self.nodes)
             try:
                 node = method(self, step, *step.args, **step.kwargs)
