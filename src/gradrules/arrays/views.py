@@ -253,7 +253,11 @@ def _checked_index(array: object, index: object) -> Index:
     if top_trace((canonical,)) is not None:
         # A traced mask has become positions, which would hide that its shape is wrong.
         parts = index if isinstance(index, tuple) else (index,)
-        concrete(array)[tuple(map(concrete, parts))]
+        try:
+            concrete(array)[tuple(map(concrete, parts))]
+        except IndexError:
+            list(map(decide, parts))  # the function may catch it, and go another way
+            raise
     return canonical
 
 

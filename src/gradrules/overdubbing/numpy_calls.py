@@ -38,6 +38,7 @@ from gradrules.overdubbing.promotion import (
 )
 from gradrules.overdubbing.syntax import in_runtime, runtime
 from gradrules.overdubbing.text import check_parsed, shown, texts
+from gradrules.program.doubts import doubt_array
 
 DISPATCHER = type(np.sum)
 _NUMBERS = {int, float, np.float64}
@@ -227,6 +228,8 @@ def construct(f: Function, /, *args: Any, **kwargs: Any) -> Any:
             if (dtype is None or np.dtype(dtype).kind == "O") and type(args[0]) in (list, tuple):
                 return f(*given[0], **given[1])  # of mixed objects
     result = call_function(f, found, args, {k: v for k, v in kwargs.items() if k != "like"})
+    if dtype is None and f in (np.full, np.array) and len(args) == 1 + (f is np.full):
+        doubt_array(result, _leaves(args[-1:], {}))
     if source is None:
         return result
     return source if result is args[0] else subclasses.like(source, result)

@@ -27,7 +27,7 @@ from gradrules.overdubbing.promotion import (
     twins_inside,
     writable,
 )
-from gradrules.overdubbing.reading import adding_to
+from gradrules.overdubbing.reading import adding_to, equating, readers, touching
 from gradrules.overdubbing.syntax import in_runtime, runtime
 from gradrules.overdubbing.text import shown
 from gradrules.tracked import TrackedArray, TrackedScalar
@@ -55,6 +55,8 @@ def _binary(name: str) -> Binary:
 
 def _with_objects(name: str, python: Function, a: Any, b: Any) -> object:
     runtime.handed((a, b))
+    if readers and name in ("eq", "ne"):
+        equating((a, b))
     if name == "mod" and type(a) in (str, bytes):
         return a % shown(b)
     if type(a) in INERT and type(b) in INERT:
@@ -108,6 +110,8 @@ def _in_place(name: str) -> Binary:
         if (kind in _NUMBERS and type(b) in _NUMBERS) or not live_traces:
             return python(a, b)
         runtime.handed(b)
+        if readers:
+            touching(a)
         if kind in ARRAYS:
             if is_subclassed(b) and is_involved(a, b):
                 return subclasses.call_method(a, special, (b,), {})

@@ -167,7 +167,7 @@ def _promote(owner: Any, trace: Trace) -> None:
             "a tracked value was written into an array whose memory has gaps. Copy it first."
         )
     Placeholder(owner, memory, trace.lift(memory.copy()))
-    memory[...] = np.nan
+    memory[...] = np.nan if memory.dtype.kind in "fc" else 0
 
 
 def placeholder_for(array: Any) -> Plain:
@@ -259,13 +259,13 @@ def twins_inside(value: object, in_objects: bool = False) -> Any:
     )
 
 
-def writable(array: object, *incoming: object) -> Any:
-    """What to write into, so that the boxes among `incoming` are kept."""
+def writable(array: object, *incoming: object, kinds: str = "fc") -> Any:
+    """What to write into, so that the boxes among `incoming` are kept, for some kinds of dtype."""
     array = twin_or_self(array)
     if type(array) is not np.ndarray and type(array) is not TrackedArray:
         return array
     top = top_trace(incoming)
-    if top is None or top.closed is not None or dtype_of(array).kind not in "fc":
+    if top is None or top.closed is not None or dtype_of(array).kind not in kinds:
         return array
     if isinstance(array, Box) and array._trace.level >= top.level:
         return array

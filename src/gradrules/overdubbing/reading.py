@@ -9,7 +9,7 @@ import importlib.util
 import inspect
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -175,7 +175,19 @@ def _is_key(container: object, key: object) -> bool:
     return not any(isinstance(x, (Box, tuple)) or type(x).__hash__ is None for x in parts)
 
 
+def touching(value: object) -> None:
+    """Before what may be a write."""
+    if (outside := current()) is not None and outside.ledger.copies:
+        outside.ledger.look_at(id(value))
+
+
+def equating(values: Iterable[object]) -> None:
+    if (outside := current()) is not None and outside.ledger.copies:
+        outside.ledger.hear_of_search(values)
+
+
 def storing(owner: object, key: Any, is_attribute: bool) -> None:
+    touching(owner)
     if (found := _holder(owner)) and (place := _place(owner, key, is_attribute)) is not None:
         outside, holder = found
         holder.is_opened = True
@@ -335,7 +347,8 @@ class _Keys:
         return key in self._container
 
 
-def searched(container: object) -> object:
+def searched(container: Any) -> object:
+    equating(container if type(container) in (list, tuple, set, dict) else ())
     if _holder(container) and isinstance(container, Mapping) and _has_plain_items(container):
         return _Keys(container)
     return handed(container)
@@ -354,7 +367,7 @@ def compared(a: Any, b: Any) -> tuple[object, object]:
     if (outside := current()) is None or (a is b and isinstance(a, Box)):
         return a, b
     if a is not b and id(a) in outside.ledger.copies and id(b) in outside.ledger.copies:
-        outside.ledger.spoil(outside.ledger.copies[id(a)], "one of its results is compared by `is`")
+        outside.ledger.spoil(outside.ledger.copies[id(a)].origin, "a result is compared by `is`")
     for mine, other in ((a, b), (b, a)):
         if (read := outside.known.get(id(other))) is None:
             continue

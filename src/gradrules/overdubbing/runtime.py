@@ -50,6 +50,7 @@ from gradrules.overdubbing.promotion import (
 from gradrules.overdubbing.reading import readers
 from gradrules.overdubbing.syntax import in_runtime
 from gradrules.overdubbing.text import check_key, texts
+from gradrules.program.doubts import needs_type
 from gradrules.tracked import TrackedScalar
 
 P = ParamSpec("P")
@@ -104,9 +105,24 @@ def is_same(a: object, b: object) -> bool:
     """An array and its twin are one object to `is`."""
     if readers:
         a, b = reading.compared(a, b)
-        if type(b) is bool and type(a) is TrackedScalar and type(a._value) is bool:
-            a = decide(a)
+        a = _as_truth(a) if type(b) is bool else a
     return used(a) is used(b)
+
+
+def _as_truth(value: Any) -> object:
+    """`True` or `False` itself, for a box that stands for one."""
+    if type(value) is not TrackedScalar or np.asarray(concrete(value)).dtype.kind != "b":
+        return value
+    needs_type(value)
+    return decide(value) if type(value._value) is bool else value
+
+
+@in_runtime
+def matched(subject: object) -> object:
+    """That of a `match`, whose patterns compare with `True` by identity."""
+    if readers:
+        subject = tuple(map(_as_truth, subject)) if type(subject) is tuple else _as_truth(subject)
+    return reading.handed(subject, True)
 
 
 @in_runtime
@@ -326,6 +342,8 @@ def owner(value: Any, is_reported: bool = False) -> Any:
     if readers and not is_reported and reading.is_outside(value):
         return _Reporting(value)
     kind = type(value)
+    if readers:
+        reading.touching(value)  # the attribute may be a method that writes
     if kind in _PLAIN or not live_traces:
         return value
     if twins and subclasses.has_twin(value.__self__ if kind is super else value):

@@ -64,12 +64,30 @@ class Construct:
                     yield block, block.index(child)
 
     @functools.cached_property
+    def _earlier(self) -> list[Any]:
+        """The nodes that may have run when it is reached."""
+        is_in_loop = any(isinstance(node, (ast.For, ast.While)) for node in self.path[:-1])
+        nodes = in_scope(self.function.body)
+        return [node for node in nodes if is_in_loop or _starts_before(node, self.node)]
+
+    @functools.cached_property
+    def private_tables(self) -> set[str]:
+        """Those of the private lists whose items are private lists too."""
+        nested = [n.value for n in self._earlier if type(n) is ast.Subscript]
+        harmless = {
+            n.value for n in nested if type(n) is ast.Subscript and type(n.slice) is not ast.Slice
+        }
+        for node in self._earlier:
+            if type(node) is ast.Assign and type(node.value) is ast.ListComp:
+                harmless.update(node.targets if _makes_list(node.value.elt) else ())
+        others = {n.id for n in self._earlier if type(n) is ast.Name and n not in harmless}
+        return self.private_lists - others
+
+    @functools.cached_property
     def private_lists(self) -> set[str]:
         """The variables that hold a list to which nothing else can refer when it is reached."""
-        earlier = [n for n in in_scope(self.function.body) if _starts_before(n, self.node)]
-        if any(isinstance(node, (ast.For, ast.While)) for node in self.path[:-1]):
-            earlier = list(in_scope(self.function.body))
-        harmless: set[ast.AST] = {n.value for n in earlier if _is_list_use(n)}  # type: ignore[attr-defined]
+        earlier = self._earlier
+        harmless: set[ast.AST] = {n.value for n in earlier if _is_list_use(n)}
         made = {name for node in earlier for name in _new_lists(node)}
         others = {n.id for n in earlier if type(n) is ast.Name and n not in harmless | made}
         return {name.id for name in made} - others - self._always_live - _parameters(self.function)
@@ -143,12 +161,11 @@ def _new_lists(node: ast.AST) -> list[ast.Name]:
     if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
         has_stars = ast.Starred in map(type, (*target.elts, *value.elts))
         pairs = () if has_stars else zip(target.elts, value.elts, strict=False)
-    return [
-        target
-        for target, value in pairs
-        if isinstance(target, ast.Name)
-        and isinstance(getattr(value, "left", value), (ast.List, ast.ListComp))
-    ]
+    return [name for name, value in pairs if isinstance(name, ast.Name) and _makes_list(value)]
+
+
+def _makes_list(node: ast.expr) -> bool:
+    return isinstance(getattr(node, "left", node), (ast.List, ast.ListComp))
 
 
 def _reads(node: ast.AST | None, name: str) -> bool:

@@ -350,7 +350,7 @@ class Rewriter(_Expressions):
         elif isinstance(node, ast.keyword) and node.arg in (None, "metaclass"):
             node.value = _through("used", _through("handed", node.value))
         elif isinstance(node, ast.Match):
-            node.subject = _call("handed", node, node.subject, ast.Constant(True))
+            node.subject = _call("matched", node, node.subject)
         elif isinstance(node, ast.Dict):
             pairs = zip(node.keys, node.values, strict=True)
             node.values = [

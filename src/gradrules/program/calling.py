@@ -95,6 +95,7 @@ class TracedCall:
             except Unroll as unroll:
                 self.ledger.restart(unroll)
             except Exception as error:
+                self.ledger.hear_of_error(error, self.tracer.doubts)
                 if self.ledger.spoiled is not None:
                     self.ledger.restart(self.ledger.spoiled)
                 elif _is_final(error, self.outside):
@@ -107,16 +108,17 @@ class TracedCall:
         follower, (args, kwargs), purpose = followers[0], self._arguments, self._purpose
         asked = purpose or ForReplay("ignore", set())
         with Tracer(checks=purpose is not None) as tracer:
-            tracer.is_unsteady = asked.is_unsteady
+            self.tracer, tracer.is_unsteady = tracer, asked.is_unsteady
             tracer.keeps_objects = not rewritten
             promoted = asked.promoted if boxes else None
             outside = self.outside = Outside(
                 tracer, asked.changes == "follow", asked.earlier, promoted, self.ledger
             )
+            tracer.doubts.objection = self.ledger.spoil
             shown = self._meet_objects(read_arguments(args, kwargs)[2])
             start = len(tracer.inputs)
             traced = as_traced(args, kwargs, tracer, None if purpose is None else shown)
-            self.tracer, self.inputs = tracer, tracer.inputs[start:]
+            self.inputs = tracer.inputs[start:]
             parameters, self._containers = parameters_of(traced), ArgumentContainers(traced)
             pairs = zip(flatten(traced)[0], flatten((args, kwargs))[0], strict=False)
             outside.arguments = {id(box): x for box, x in pairs if type(x) is np.ndarray}

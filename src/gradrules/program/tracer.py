@@ -39,6 +39,7 @@ from gradrules.errors import (
     user_line,
 )
 from gradrules.program import handlers
+from gradrules.program.doubts import Doubts, needs_type
 from gradrules.program.ir import (
     Block,
     Result,
@@ -84,7 +85,7 @@ class Tracer(Recorder):
         self._first_frame: FrameType | None = outside_frame()  # the search for a `try` ends here
         self._guards: dict[Var, Step] = {}
         self._pointer_calls, self._matrices = PointerCalls(), Matrices()
-        self.given_objects = GivenObjects()
+        self.given_objects, self.doubts = GivenObjects(), Doubts(self.check)
         self.plain_error: Exception | None = None  # the last that plain values gave
         self.outside: Listener | None = None
         self._filters = warnings.filters  # `catch_warnings` puts a copy in their place
@@ -144,6 +145,12 @@ class Tracer(Recorder):
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.closed is not None:
             return op.function(*map_leaves(decide, tuple(args)), **map_leaves(decide, kwargs))
+        result = self._evaluated(op, args, kwargs)
+        if self.doubts.known:
+            self.doubts.follow(op.function, args, kwargs, result)
+        return result
+
+    def _evaluated(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.consulted.setdefault(op, op.version)
         values, references = [], []
         evaluate = op.function  # Python's operators are only used on NumPy's values
@@ -192,6 +199,8 @@ class Tracer(Recorder):
         for arg in args:
             kind = type(arg)
             if kind is TrackedScalar and arg._trace is self and type(arg._value) is np.float64:
+                if arg._node in self.doubts.known:
+                    return None
                 references.append(arg._node)
                 values.append(arg._value)
             elif (kind is np.float64 or kind is float or kind is int) and arg == arg:
@@ -392,6 +401,8 @@ class Tracer(Recorder):
     def write(self, root: Any, index: Any, value: Any, add: bool) -> None:
         if self.closed is not None:
             raise EscapeError(str(self.closed))
+        if root._node in self.doubts.known:
+            needs_type(root)
         args = (root._node, map_leaves(self._reference, index), self._reference(value))
         write_plain(root._value, map_leaves(concrete, index), concrete(value), add)
         root._node = Var.of(root._value)

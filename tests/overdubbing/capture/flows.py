@@ -1,5 +1,6 @@
 """Functions of 12 numbers, whose loops and branches must all be compiled, with no guard left."""
 
+import bisect
 import enum
 import functools
 import itertools
@@ -464,3 +465,17 @@ def searches_and_narrow_integers(x):
         total += y[y.argmin()] * np.count_nonzero(y > 0) + x[codes[t]] * codes[t] * (t & 1)
         total += np.interp(y[0], grid, grid**2) + x[np.searchsorted(grid, y[1], side="right")]
     return total**2 / 1e6
+
+
+@flow
+def table_as_lists(x):
+    n = 24
+    D = [[0] * (n + 1) for _ in range(n + 1)]
+    for i in range(n + 1):
+        D[i][0], D[0][i] = i * x[0] ** 2, i * 1.1
+    for i in range(1, n + 1):
+        row, above = D[i], D[i - 1]
+        for j in range(1, n + 1):
+            step = (x[i % 12] - SERIES[j]) ** 2 + x[bisect.bisect([-0.5, 0.0, 0.5], x[j % 12])]
+            row[j] = min(above[j] + 1.3, D[i][j - 1] + 0.9, above[j - 1] + step)
+    return D[n][n] * D[-2][n // 2]

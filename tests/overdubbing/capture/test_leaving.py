@@ -30,7 +30,7 @@ def test_a_result_that_may_be_an_older_array_is_written_to(engine):
         best[0] = 3 * p[1]
         return first @ first + best @ p
 
-    assert "may be another array" in agrees(f, engine)
+    assert "may be another object" in agrees(f, engine)
 
 
 def test_a_result_that_may_be_an_older_list_is_appended_to(engine):

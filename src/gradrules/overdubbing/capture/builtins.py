@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import math
@@ -13,17 +14,19 @@ import numpy as np
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function
 from gradrules.errors import user_line
 from gradrules.overdubbing.capture import containers, flow, objects, rows, stretches, walks
 from gradrules.overdubbing.capture.containers import Items
-from gradrules.overdubbing.capture.forms import Joiner, Number
+from gradrules.overdubbing.capture.forms import Joiner, Number, is_number
 from gradrules.overdubbing.capture.library import Call, call_library, constant
 from gradrules.overdubbing.capture.memory import ArrayRef, entered, example_of
 from gradrules.overdubbing.capture.options import for_each_case, has_options
 from gradrules.overdubbing.capture.rows import Rows
 from gradrules.overdubbing.capture.state import Capture, Either, Stretch
 from gradrules.overdubbing.syntax import runtime
+from gradrules.program.doubts import cast_doubt, doubt_about, needs_type
 from gradrules.program.region import INT
 from gradrules.program.regions.integers import LARGEST, truncated
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted, varies
@@ -65,6 +68,7 @@ def chosen(capture: Capture, condition: Any, a: Any, b: Any) -> Any:
         if type(form := joiner.widened(joiner.first(a), b)) is Number:
             a, b = (fitted(x, (), form.dtype) for x in (a, b))
             result = np.where(condition, a, b)[()]
+            cast_doubt(result, form.narrow)
             if form.dtype == INT:
                 bounds = capture.tracer.bounds(a).joined(capture.tracer.bounds(b))
                 capture.tracer.integers.bound(result._node, bounds)
@@ -96,8 +100,12 @@ def _folded(interpreter: SourceInterpreter, items: Any, start: object, step: Fun
 
 
 def _extreme(beats: str) -> Function:
-    def call(interpreter: SourceInterpreter, *args: Any, default: object = MISSING) -> Any:
+    def call(
+        interpreter: SourceInterpreter, *args: Any, default: object = MISSING, key: object = None
+    ) -> Any:
         capture = interpreter.capture
+        if key is not None:
+            raise Uncapturable("it takes an extreme by a key")
 
         def step(best: Any, item: object) -> Any:
             if type(best) is not Either:
@@ -157,7 +165,7 @@ def _len(interpreter: SourceInterpreter, value: Any, /) -> Any:
     if kind is walks.Walk and value.is_fresh is None:
         return value.count
     if kind is dict:
-        return len(containers.dict_of(capture, value))
+        return len(containers.whole_dict(capture, value))
     return len(example_of(capture, value)) if kind is ArrayRef else runtime.resolve(len)(value)
 
 
@@ -185,6 +193,32 @@ def _example(interpreter: SourceInterpreter, value: Any) -> object:
     return np.empty(0) if type(value) is ArrayRef else concrete(value)
 
 
+def _type(interpreter: SourceInterpreter, value: Any, /) -> type:
+    needs_type(value)
+    return type(_example(interpreter, value))
+
+
+def _isinstance(interpreter: SourceInterpreter, value: Any, kinds: Any, /) -> bool:
+    answer, doubt = isinstance(_example(interpreter, value), kinds), doubt_about(value)
+    if doubt is not None and issubclass(doubt.narrow, kinds) != answer:
+        needs_type(value)
+    return answer
+
+
+def _bisecting(side: str) -> Function:
+    def call(interpreter: SourceInterpreter, items: object, value: object, /) -> Any:
+        capture = interpreter.capture
+        array, value = call_library(capture, np.asarray, [items], {}), entered(capture, value)
+        if len(array.shape) != 1 or array.dtype.kind not in "fi" or not is_number(value):
+            raise Uncapturable("it bisects something other than numbers")
+        is_a_number = Call(capture).run(lambda x: ~np.isnan(stop_gradient(x)), [value], {})
+        capture.tracer.require(is_a_number, "it bisects for NaN")
+        found = Call(capture).run(np.searchsorted, [array, value, side], {})
+        return capture.tracer.as_python_number(found) if varies(found) else int(found)
+
+    return call
+
+
 def _getattr(interpreter: SourceInterpreter, owner: object, name: str, /, *default: object) -> Any:
     if default and not containers.is_record(owner):
         raise Uncapturable(f"it calls getattr with a default, on a {type(owner).__name__}")
@@ -192,6 +226,7 @@ def _getattr(interpreter: SourceInterpreter, owner: object, name: str, /, *defau
         return objects.attribute(interpreter, owner, name)
     except AttributeError:
         if default:
+            runtime.resolve(getattr)(owner, name, None)  # so that `prepare` knows of its absence
             return default[0]
         raise
 
@@ -199,7 +234,7 @@ def _getattr(interpreter: SourceInterpreter, owner: object, name: str, /, *defau
 def _dict(interpreter: SourceInterpreter, pairs: object = (), /, **more: object) -> Any:
     capture = interpreter.capture
     if type(pairs := capture.present(pairs)) is dict:
-        parts = containers.dict_of(capture, pairs)
+        parts = containers.whole_dict(capture, pairs)
     else:
         found = [walks.items_of(capture, pair) for pair in interpreter.all_of(pairs)]
         parts = {constant(capture, key): value for key, value in found}
@@ -209,7 +244,7 @@ def _dict(interpreter: SourceInterpreter, pairs: object = (), /, **more: object)
 def _with_capture(function: Function) -> Function:
     def call(interpreter: SourceInterpreter, *args: Any, **kwargs: object) -> Any:
         capture = interpreter.capture
-        args = tuple(_list(interpreter, x) if interpreter.is_generator(x) else x for x in args)
+        args = tuple(map(interpreter.as_value, args))
         args = tuple(stretches.as_walk(capture, x) if type(x) is Stretch else x for x in args)
         return function(capture, *args, **kwargs)
 
@@ -245,8 +280,9 @@ _INTERPRETED: list[tuple[object, Function]] = [
     (itertools.pairwise, _with_capture(walks.pairwise)),
     (itertools.product, _with_capture(walks.product)),
     (slice, lambda interpreter, *args: slice(*args)),
-    (isinstance, lambda interpreter, x, kinds: isinstance(_example(interpreter, x), kinds)),
-    (type, lambda interpreter, x: type(_example(interpreter, x))),
+    (isinstance, _isinstance),
+    (type, _type),
+    *((bisect.bisect_left, _bisecting("left")), (bisect.bisect_right, _bisecting("right"))),
     (pow, _operator("Pow")),
     (divmod, lambda i, a, b: (_operator("FloorDiv")(i, a, b), _operator("Mod")(i, a, b))),
     (functools.reduce, lambda i, f, items, *start: _reduce(i, f, items, *start)),
@@ -323,11 +359,19 @@ def _dict_method(
             return flow.branch(capture, found.flag, lambda: found.value, lambda: default)
         return default if found is MISSING else found
     if name == "update":
-        for key, value in containers.dict_of(capture, _dict(interpreter, *args, **kwargs)).items():
+        for key, value in containers.whole_dict(
+            capture, _dict(interpreter, *args, **kwargs)
+        ).items():
             objects.set_item(interpreter, table, key, value)
         return None
     if name == "copy":
         return _dict(interpreter, table)
     if name not in ("keys", "values", "items"):
         raise Uncapturable(f"it calls the method {name} of a dict")
-    return tuple(getattr(containers.dict_of(capture, table), name)())
+
+    def present() -> tuple[Any, ...]:
+        return tuple(getattr(containers.whole_dict(capture, table), name)())
+
+    if name == "keys":
+        return present()
+    return capture.made(walks.Walk(len(present()), lambda i: walks.item_of(capture, present(), i)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -9,10 +10,19 @@ from typing import Any
 from gradrules.core.ownership import is_users
 from gradrules.core.reachable import MISSING, attributes_of
 from gradrules.overdubbing import reading
-from gradrules.overdubbing.capture.state import Capture, Spot
+from gradrules.overdubbing.capture.state import (
+    Capture,
+    Either,
+    Replan,
+    Spot,
+    Unsettled,
+    may_be_missing,
+)
 from gradrules.overdubbing.syntax import runtime
 from gradrules.program.outside import contents
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable
+
+UNORDERED = "the keys of a dict, or their order, depend on the path"
 
 
 class Items(tuple[Any, ...]):
@@ -38,6 +48,9 @@ def is_outside(capture: Capture, value: object) -> bool:
 def held(capture: Capture, spot: Spot, load: Callable[[], object]) -> Any:
     """What a spot holds. `load` asks the real object."""
     if spot in capture.values:
+        if spot in capture.unread and may_be_missing(capture.values[spot]):
+            capture.plan.reads.add(spot)
+            raise Replan
         return capture.values[spot]
     if capture.birth(spot.holder):
         return MISSING
@@ -51,6 +64,36 @@ def assign(capture: Capture, spot: Spot, value: object, peek: Callable[[], objec
     if not capture.birth(spot.holder) and spot not in capture.originals:
         capture.originals[spot] = peek()
     capture.assign(spot, value)
+
+
+def assign_part(
+    capture: Capture,
+    spot: Spot,
+    value: object,
+    peek: Callable[[], object],
+    load: Callable[[], object],
+) -> None:
+    """An attribute or a dict's item. Outside, what another path leaves there must be `load`ed."""
+    holder = capture.outside.holder(capture.holders[spot.holder])
+    if holder is None:
+        return assign(capture, spot, value, peek)
+    if spot in capture.plan.reads:
+        load()
+    if spot not in capture.originals:
+        capture.unread.add(spot)
+    elif not holder.follows:  # a replay leaves it out, so only a trace can tell that it happens
+        capture.assign(spot._replace(kind="assigned"), True)
+    capture.assign(spot, value)
+
+
+def set_dict_item(capture: Capture, table: dict[Any, Any], key: object, value: object) -> None:
+    spot = capture.spot(table, "item", key)
+    others = [capture.values[spot._replace(key=x)] for x in _assigned(capture, table, "item")]
+    if type(old := capture.values.get(spot)) is Either and may_be_missing(old) and others[1:]:
+        if not is_outside(capture, table):
+            raise Unsettled(UNORDERED)
+    load = functools.partial(dict_item, capture, table, key)
+    assign_part(capture, spot, value, lambda: table.get(key, MISSING), load)
 
 
 def contents_of(capture: Capture, items: list[Any]) -> Any:
@@ -88,6 +131,14 @@ def dict_of(capture: Capture, table: dict[Any, Any]) -> dict[Any, Any]:
     return {key: dict_item(capture, table, key) for key in keys}
 
 
+def whole_dict(capture: Capture, table: dict[Any, Any]) -> dict[Any, Any]:
+    """For code that counts its keys, or runs over them."""
+    parts = dict_of(capture, table)
+    if any(map(may_be_missing, parts.values())):
+        raise Unsettled(UNORDERED)
+    return parts
+
+
 def attribute_of(capture: Capture, owner: object, name: str) -> Any:
     """One that the object itself holds, or MISSING."""
 
@@ -110,7 +161,7 @@ def parts_of(capture: Capture, value: Any) -> dict[object, Any] | None:
         is_ours = kind.__module__.startswith(__package__) and kind is not Items
         return None if is_ours else dict(enumerate(runtime.iterable(value)))
     if kind is dict:
-        return dict_of(capture, value)
+        return {key: x for key, x in dict_of(capture, value).items() if x is not MISSING}
     if not is_record(value) or kind.__new__ not in (object.__new__, SimpleNamespace.__new__):
         return None
     names = dict.fromkeys([*attributes_of(value), *_assigned(capture, value, "attribute")])

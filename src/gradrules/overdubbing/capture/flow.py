@@ -12,7 +12,7 @@ import numpy as np
 from gradrules.core.levels import Box, concrete
 from gradrules.core.reachable import MISSING
 from gradrules.overdubbing.capture import rows
-from gradrules.overdubbing.capture.containers import Items
+from gradrules.overdubbing.capture.containers import UNORDERED, Items, is_outside
 from gradrules.overdubbing.capture.forms import (
     Cells,
     Form,
@@ -175,6 +175,7 @@ def _arm(join: _Join, entry: Snapshot, condition: Box, i: int, run: Callable[[],
 def _merge(join: _Join, entry: Snapshot, condition: Any, arms: Sequence[_Arm]) -> None:
     capture, tracer, joiner = join.capture, join.capture.tracer, join.joiner
     taken, flags = int(not concrete(condition)), {}
+    _check_order_of_keys(capture, entry, arms)
     for spot in dict.fromkeys([_VALUE, *arms[0].changed, *arms[1].changed]):
         a, b = (_carried(capture.earlier(spot, arm.end.values)) for arm in arms)
         if type(a) is type(b) is bool and a != b:
@@ -202,6 +203,17 @@ def _merge(join: _Join, entry: Snapshot, condition: Any, arms: Sequence[_Arm]) -
             capture.values[spot] = a._replace(least=min(a.least, b.least), most=max(a.most, b.most))
     join.take(storage)
     capture.values.update({spot: tracer.as_python_number(flag) for spot, flag in flags.items()})
+
+
+def _check_order_of_keys(capture: Capture, entry: Snapshot, arms: Sequence[_Arm]) -> None:
+    new = [
+        [x for x in arm.changed if x.kind == "item" and capture.earlier(x, entry.values) is MISSING]
+        for arm in arms
+    ]
+    for holder in {spot.holder for spot in new[0]}:
+        a, b = ([spot for spot in each if spot.holder == holder] for each in new)
+        if b and a != b and not is_outside(capture, capture.holders[holder]):
+            raise Unsettled(UNORDERED)
 
 
 def _join_statuses(capture: Capture, other: Snapshot, start: int) -> bool:
@@ -296,7 +308,7 @@ class _LoopCapture:
         step.until, step.recomputes = until if self.turns.stops else None, self.turns.recomputes
         tracer.add(step)
         if self.least:  # then an array is no longer the one that it began with
-            storage.sources = {path: leaf.sources for path, leaf in (first | last).items()}
+            storage.surely_hold(first | last)
         self._leave(entry, head, storage)
 
     def _settle(self, entry: Snapshot, head: Snapshot) -> None:

@@ -6,7 +6,7 @@ import copy
 import enum
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,6 +30,7 @@ from gradrules.overdubbing.capture.memory import (
     status_of,
 )
 from gradrules.overdubbing.capture.state import Capture, Either, Lost, OneOf
+from gradrules.program.doubts import BY_WIDTH, cast_doubt, doubt_about
 from gradrules.program.region import BOOL, FLOAT, INT, Access, Affine, Cell
 from gradrules.program.regions.integers import LARGEST, Bounds
 from gradrules.program.regions.tracer import fitted
@@ -51,6 +52,11 @@ class Number:
     dtype: DType
     is_weak: bool
     example: Any = field(compare=False)
+    narrow: type | None = None  # another type that it has on some path
+
+    @property
+    def kind(self) -> type:
+        return type(self.dtype.type(0).item()) if self.is_weak else self.dtype.type
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ def is_same(a: Any, b: Any) -> bool:
     return issubclass(type(a), _ATOMS) and repr(a) == repr(b) and (a == b or a != a)
 
 
-def _is_number(value: object) -> bool:
+def is_number(value: object) -> bool:
     is_numpys = issubclass(type(value), (np.number, np.bool_))
     return is_numpys or type(value) in (TrackedScalar, int, float, complex, bool)
 
@@ -129,25 +135,28 @@ class Joiner:
     def first(self, value: Any, depth: int = 0) -> Form:
         """The narrowest form of a value that holds after the path has ended."""
         if type(value) in (TrackedScalar, ArrayRef, Either, OneOf):
-            return self._general(value, depth)
+            return self.general(value, depth)
         is_tuple = issubclass(type(value), tuple) and type(value) is not Lost
         if is_tuple or self.capture.birth(id(value)) > self.start:
-            return self._general(value, depth)
+            return self.general(value, depth)
         return value if type(value) is Lost else Same(value)
 
-    def _general(self, value: Any, depth: int, part: Callable[[Any], Form] | None = None) -> Form:
+    def general(
+        self, value: Any, depth: int = 0, part: Callable[[Any], Form] | None = None
+    ) -> Form:
         if type(value) is Lost:
             return value
         if type(value) is Either:
             return Maybe(value.absent, self.first(value.value, depth))
         if type(value) is OneOf or _is_option(value):
             return Options(value.options if type(value) is OneOf else (value,))
-        if _is_number(value):
+        if is_number(value):
             if type(value) is int and abs(value) > 2**53:
                 return Lost("it carries a very large integer")
             is_weak = holds_pythons(value) or type(getattr(value, "_value", value)) is bool
             is_weak = is_weak or getattr(value, "_is_python", False)
-            return Number(dtype_of(value), is_weak, concrete(value))
+            doubt = doubt_about(value)
+            return Number(dtype_of(value), is_weak, concrete(value), doubt and doubt.narrow)
         if is_array(value):
             ref = entered(self.capture, value)
             if status_of(self.capture, ref.memory).is_stale:
@@ -187,7 +196,7 @@ class Joiner:
             if is_array(form.value) and is_array(value):
                 if is_same(*[entered(self.capture, x) for x in (form.value, value)]):
                     return form
-            return self._joined(self._general(form.value, depth, Same), value, depth, form.value)
+            return self._joined(self.general(form.value, depth, Same), value, depth, form.value)
         return self._joined(form, value, depth)
 
     def _joined(self, form: Form, value: Any, depth: int, constant: object = None) -> Form:
@@ -199,7 +208,7 @@ class Joiner:
             new = tuple(self.widened(old, part, depth + 1) for old, part in pairs)
             is_kept = all(a is b for a, b in zip(new, form.parts, strict=True))
             return form if is_kept else Parts(form.kind, form.keys, new)
-        other = self._general(value, depth)
+        other = self.general(value, depth)
         if type(form) is Number and type(other) is Number:
             return _wider(form, other, constant, value)
         if type(form) is Options and type(other) is Options:
@@ -207,11 +216,11 @@ class Joiner:
             if len(form.options) + len(more) <= _MOST_OPTIONS:
                 return Options((*form.options, *more)) if more else form
         if type(form) is Elements and type(other) is Elements:
-            if (form.shape, form.dtype) == (other.shape, other.dtype):
+            if form == other:
                 return form
         if type(form) is Lost or type(other) is Lost:
             return form if type(form) is Lost else other
-        return Lost("a variable changes its type, its shape or its dtype")
+        return Lost("a variable changes its type, shape, dtype or layout")
 
     def _pointer(self, form: Form, value: object) -> Offset | None:
         """For arrays from before the loop, among which a variable moves."""
@@ -243,20 +252,24 @@ def _wider(form: Number, other: Number, *values: Any) -> Form:
     if form == other:
         return form
     kinds = form.dtype.kind + other.dtype.kind
-    if kinds == "bb":
-        return form if form.is_weak else other
     strong = [x.dtype for x in (form, other) if not x.is_weak]
     dtype = np.result_type(
         *[x.dtype.type(0).item() if x.is_weak else x.dtype for x in (form, other)]
     )
-    is_exact = dtype in (INT, FLOAT, complex) and all(x in (INT, FLOAT, complex) for x in strong)
+    is_exact = kinds == "bb" or all(x in (INT, FLOAT, complex) for x in (dtype, *strong))
     if strong == [dtype] and not is_exact:  # as a sum of singles that starts from 0.0
         constant = values[not form.is_weak]
         is_exact = type(constant) in (int, float) and abs(constant) < 99 and constant % 0.125 == 0
     if not is_exact or (dtype.kind == "c" and kinds != "cc"):
         return Lost("a variable changes its dtype")
     wider = Number(dtype, not strong, form.example)
+    wider = replace(wider, narrow=_narrowest(wider, form, other))
     return form if wider == form else wider
+
+
+def _narrowest(wide: Number, *numbers: Number) -> type | None:
+    kinds = {kind for each in numbers for kind in (each.narrow, each.kind)} - {wide.kind}
+    return next((kind for kind in BY_WIDTH if kind in kinds and wide.kind in BY_WIDTH), None)
 
 
 class Leaf(NamedTuple):
@@ -317,6 +330,15 @@ class Cells:
         self.forms: dict[Path, Number | Elements] = {}
         self.examples: dict[Path, Any] = {}
         self.sources: dict[Path, frozenset[object]] = {}
+        self.narrow: dict[Path, type | None] = {}  # where more is known than a form says
+
+    def surely_hold(self, leaves: dict[Path, Leaf]) -> None:
+        """No earlier contents are left in their cells."""
+        for path, leaf in leaves.items():
+            self.sources[path] = leaf.sources
+            if type(form := self.forms.get(path)) is Number:
+                own: Any = Joiner(self.capture, 0).general(leaf.value)
+                self.narrow[path] = _narrowest(form, own) if type(own) is Number else form.narrow
 
     def provide(self, form: Form, path: Path) -> None:
         if type(form) is Maybe:
@@ -356,7 +378,7 @@ class Cells:
             flag = self._number((*path, Maybe), row)
             return Either(flag, form.absent, self.get(form.form, (*path, 0), row))
         if type(form) is Number:
-            number = self._number(path, row)
+            cast_doubt(number := self._number(path, row), self.narrow.get(path, form.narrow))
             return capture.tracer.as_python_number(number) if form.is_weak else number
         if type(form) is Options:
             index = self._number(path, row)

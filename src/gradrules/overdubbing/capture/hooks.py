@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -15,17 +16,19 @@ from gradrules.arrays.methods import as_python
 from gradrules.core.levels import Box, concrete, decide, recording_trace, this_thread
 from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING
-from gradrules.errors import Site
+from gradrules.errors import Site, user_site
+from gradrules.overdubbing.capture import grids
 from gradrules.overdubbing.capture.builtins import truth
 from gradrules.overdubbing.capture.frames import Frame, FunctionText
 from gradrules.overdubbing.capture.leaving import Outputs
-from gradrules.overdubbing.capture.state import Capture, Either
+from gradrules.overdubbing.capture.state import Capture, Either, Plan, Replan
 from gradrules.overdubbing.capture.statements import Statements
 from gradrules.overdubbing.capture.turns import SHORT, Short
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.overdubbing.reading import readers
 from gradrules.overdubbing.sites import Construct, contains, sites
 from gradrules.overdubbing.syntax import in_runtime, runtime
+from gradrules.program.doubts import BY_WIDTH, cast_doubt, doubt_about
 from gradrules.program.outside.tracing import Outside
 from gradrules.program.region import Origin, Unroll
 from gradrules.program.regions.applying import apply_region
@@ -138,25 +141,28 @@ def negation(value: Any) -> Any:
 @in_runtime
 def extreme(f: Any, args: Sequence[Any]) -> Any:
     """`min` or `max` of numbers, with no guard."""
-    kinds = {type(concrete(arg)) for arg in args}
-    if (
-        TrackedScalar not in map(type, args)
-        or not kinds <= {int, float, np.float64}
-        or _outside() is None
-    ):
+    kinds, outside = set(map(_number_type, args)), _outside()
+    if TrackedScalar not in map(type, args) or not kinds <= {int, float, np.float64} or not outside:
         return f(args)
-    best, are_pythons = (
-        args[0],
-        all(getattr(x, "_is_python", False) or type(concrete(x)) is not np.float64 for x in args),
-    )
+    origin = outside.ledger.origin(f"{user_site()} extreme", "branch", user_site())
+    if origin.key in outside.ledger.banned:
+        return f(args)
+    others = kinds | {doubt.narrow for doubt in map(doubt_about, args) if doubt}
+    others.discard(np.float64 if np.float64 in kinds else float)
+    best = args[0]
     for other in args[1:]:
         wins = other > best if f is max else other < best
         if kinds == {int} or _varying(wins) is None:
             best = other if wins else best
         else:
             best = np.where(wins, other, best)[()]
-            best = as_python(best) if are_pythons else best
+            best = best if np.float64 in kinds else as_python(best)
+            cast_doubt(best, next((kind for kind in BY_WIDTH if kind in others), None), origin)
     return best
+
+
+def _number_type(value: object) -> type:
+    return float if getattr(value, "_is_python", False) else type(concrete(value))
 
 
 class _Deferred(NamedTuple):
@@ -246,7 +252,7 @@ def _captured(key: str, names: FunctionType, start: Start) -> bool:
         return False
     for with_rest in (False,) if site.rest is None else (True, False):
         try:
-            _capture(outside, origin, site, names, start, with_rest)
+            _replanning(functools.partial(_capture, outside, origin, site, names, start, with_rest))
         except Short:
             ledger.pass_over(origin)
             return False
@@ -266,6 +272,13 @@ def _captured(key: str, names: FunctionType, start: Start) -> bool:
     return False
 
 
+def _replanning(capture: Callable[[Plan], None]) -> None:
+    plan = Plan()
+    while True:
+        with contextlib.suppress(Replan):
+            return capture(plan)
+
+
 def _capture(
     outside: Outside,
     origin: Origin,
@@ -273,10 +286,11 @@ def _capture(
     names: FunctionType,
     start: Start,
     with_rest: bool,
+    plan: Plan,
 ) -> None:
     is_differentiated = any(t.differentiates and t.closed is None for t in this_thread.traces)
     with RegionTracer(outside.tracer, is_differentiated) as tracer, np.errstate(all="ignore"):
-        capture = Capture(tracer, outside, origin)
+        grids.lay_out(capture := Capture(tracer, outside, origin, plan))
         cells = dict(zip(names.__code__.co_freevars, names.__closure__ or (), strict=True))
         own = {name: cells.pop(name) for name in site.own & cells.keys()}
         name = getattr(site.function, "name", "<lambda>")
@@ -311,7 +325,9 @@ def _plan(outputs: Outputs, site: Construct, frame: Frame, result: object, with_
     dead = {name for name in frame.cells if not site.is_live(name, with_rest)}
     skipped = {id(frame.cells[name]) for name in dead}
     for name in dead & site.private_lists:
-        skipped.add(id(capture.originals.get(frame.spot(name))))
+        skipped.add(id(items := capture.originals.get(frame.spot(name))))
+        if name in site.private_tables and type(items) is list:
+            skipped.update(map(id, items))
     for spot in list(capture.values):
         if not capture.birth(spot.holder) and spot.holder not in skipped:
             outputs.change(spot)

@@ -142,7 +142,7 @@ class SourceInterpreter:
             if at + 1 == len(node.ops):
                 return result
             later = functools.partial(onwards, right, at + 1)
-            return flow.branch(self.capture, truth(self, result), later, bool)
+            return flow.branch(self.capture, truth(self, result), later, lambda: result)
 
         return onwards(self.visit(node.left), 0)
 
@@ -215,7 +215,7 @@ class SourceInterpreter:
     def _mapping(self, node: ast.expr) -> dict[Any, Any]:
         if type(table := self.capture.present(self.visit(node))) is not dict:
             raise Uncapturable(f"it unpacks a {type(table).__name__}")
-        return containers.dict_of(self.capture, table)
+        return containers.whole_dict(self.capture, table)
 
     def _JoinedStr(self, node: ast.JoinedStr) -> str:
         return "".join(map(self.visit, node.values))
@@ -259,9 +259,6 @@ class SourceInterpreter:
         if not isinstance(node, ast.GeneratorExp):
             return self.visit(node)
         return Generator(node, self.frame, self.lazily(node.generators[0].iter))
-
-    def is_generator(self, value: object) -> bool:
-        return type(value) is Generator
 
     def as_value(self, value: object) -> object:
         if type(value) is Generator:

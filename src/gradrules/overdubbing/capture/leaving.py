@@ -29,6 +29,7 @@ from gradrules.overdubbing.capture.memory import (
     loaded,
     status_of,
 )
+from gradrules.overdubbing.capture.rows import Rows
 from gradrules.overdubbing.capture.state import (
     Capture,
     Either,
@@ -38,8 +39,10 @@ from gradrules.overdubbing.capture.state import (
     Stretch,
     Unsettled,
 )
-from gradrules.overdubbing.promotion import twin_or_self
+from gradrules.overdubbing.promotion import twin_or_self, writable
+from gradrules.overdubbing.ruled_calls import class_member
 from gradrules.overdubbing.syntax import runtime
+from gradrules.program.doubts import cast_doubt, doubt_about
 from gradrules.program.region import (
     INT,
     Access,
@@ -53,6 +56,7 @@ from gradrules.program.region import (
     free_vars,
     renamed,
 )
+from gradrules.program.regions.ledger import Watched
 from gradrules.program.regions.merging import with_only
 from gradrules.program.regions.tidying import tidied
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted, is_weak, varies
@@ -123,8 +127,14 @@ class Outputs:
         return lambda: value
 
     def _number(self, value: Any) -> Maker:
-        result = self.output(value)
-        return (lambda: _as_python(result())) if is_weak(value) else result
+        result, doubt = self.output(value), doubt_about(value)
+
+        def number() -> object:
+            new = _as_python(result()) if is_weak(value) else result()
+            cast_doubt(new, doubt and doubt.narrow, self.capture.origin)
+            return new
+
+        return number
 
     def _array(self, ref: ArrayRef) -> Maker:
         memory = ref.memory
@@ -173,7 +183,9 @@ class Outputs:
                 *[x for x in capture.copies[id(value)] if not capture.birth(id(x))],
             ]
         if type(value) is list:
-            items = self._items(containers.contents_of(capture, value))
+            if getattr(found := containers.contents_of(capture, value), "start", None) is not None:
+                raise Unsettled("a row that it picks from a table is used after it")
+            items = self._items(found)
             self.effects.append(lambda: value.extend(items()))
         elif (parts := containers.parts_of(capture, value)) is not None:
             makers = {key: self.plan(part) for key, part in parts.items()}
@@ -200,13 +212,22 @@ class Outputs:
         self.copied += [
             x for x in self.capture.copies.get(id(table), ()) if not self.capture.birth(id(x))
         ]
-        return lambda: [_row(table.form, (), columns, i) for i in range(int(decide(count())))]
+
+        def items() -> list[Any]:
+            n = int(decide(count()))
+            return [_row(table.form, (), columns, i, self.copied) for i in range(n)]
+
+        return items
 
     def change_list(self, items: list[Any]) -> None:
         spot = self.capture.spot(items, "items")
-        if spot in self.capture.values and spot not in self._planned:
+        contents = self.capture.values.get(spot)
+        is_as_it_was = contents is None or (
+            type(contents) is Rows and not contents.table.is_written
+        )
+        if not is_as_it_was and spot not in self._planned:
             self._planned[spot] = list
-            new = self._items(self.capture.values[spot])
+            new = self._items(contents)
             self.effects.append(lambda: _replace_items(items, self.capture.originals[spot], new()))
 
     def change(self, spot: Spot) -> None:
@@ -215,6 +236,8 @@ class Outputs:
         holder, value = capture.holders[spot.holder], capture.values[spot]
         if spot.kind == "items":
             self.change_list(holder)
+        elif spot.kind == "assigned":
+            self.effects.append(self.plan(value))  # for its guard
         elif spot.counts:
             if (
                 spot._replace(counts=False) in capture.originals
@@ -242,7 +265,7 @@ class Outputs:
                 raise Uncapturable("it writes to an array that it also reaches in another way")
             assert memory.whole is not None
             new = self.output(loaded(capture, memory.whole, traced=True))
-            self.effects.append(functools.partial(_write, memory.original, new))
+            self.effects.append(functools.partial(self._write, memory.original, new))
         if unseen is not None:
             read = {id(x) for owner, place, _, _ in unseen.references for x in (owner, place)}
             read.update(map(id, (*unseen.containers, *capture.unseen)))
@@ -251,6 +274,14 @@ class Outputs:
                 is_read = spot.kind != "attribute" or spot.key in keys
                 if spot.holder in read and is_read and not capture.birth(spot.holder):
                     raise Uncapturable("it changes something that a primitive or a rule reads")
+
+    def _write(self, array: Any, new: Maker) -> None:
+        """Integers and truths get a twin too, or a guard would fix all of them."""
+        outside = self.capture.outside
+        if not is_inexact(new()) and twin_or_self(array) is array and not outside.is_older(array):
+            outside.ledger.integer_twins.append(self.capture.origin)
+            writable(array, new(), kinds="biu")
+        runtime.set_item(array, ..., new())
 
     def region(self) -> tuple[Region, list[Any]]:
         """With its operands."""
@@ -278,11 +309,13 @@ class Outputs:
             )
             if older or is_shared:
                 watched.update({id(x): x for x in (result(), *older)})
+        ledger, origin = self.capture.outside.ledger, self.capture.origin
+        for key, value in watched.items():
+            check = functools.partial(_is_unchanged, value, _state(value))
+            has_identity = class_member(type(value), "__eq__") is vars(object)["__eq__"]
+            ledger.copies.setdefault(key, Watched(origin, check, has_identity))
         if watched:
-            states = [(value, _state(value)) for value in watched.values()]
-            check = functools.partial(_check, self.capture, states)
-            this_thread.traces[-1].at_end.append(check)
-            self.capture.outside.ledger.copies.update(dict.fromkeys(watched, self.capture.origin))
+            this_thread.traces[-1].at_end.append(lambda: list(map(ledger.look_at, watched)))
 
 
 def _state(value: Any) -> object:
@@ -295,29 +328,19 @@ def _state(value: Any) -> object:
     return dict(value if type(value) is dict else attributes_of(value))
 
 
-def _check(capture: Capture, states: list[tuple[Any, Any]]) -> None:
-    for value, old in states:
-        new: Any = _state(value) if type(old) is not tuple else (old[0], old[0]._version)
-        if type(old) is tuple:
-            is_same = old[1] == new[1] and twin_or_self(old[0]) is old[0]
-        elif type(old) is dict:
-            is_same = old.keys() == new.keys() and all(old[key] is new[key] for key in old)
-        else:
-            is_same = type(new) is np.ndarray and identical(old, new)
-        if not is_same:
-            capture.outside.ledger.spoil(
-                capture.origin,
-                "one of its results may be another array or container, and is changed later",
-            )
+def _is_unchanged(value: object, old: Any) -> bool:
+    if type(old) is tuple:
+        root, version = old
+        return bool(root._version == version) and twin_or_self(root) is root
+    new: Any = _state(value)
+    if type(old) is dict:
+        return old.keys() == new.keys() and all(old[key] is new[key] for key in old)
+    return type(new) is np.ndarray and identical(old, new)
 
 
 def _overlap(a: Any, b: Any) -> bool:
     a, b = (concrete(twin_or_self(x)) for x in (a, b))
     return bool(np.may_share_memory(a, b) and np.shares_memory(a, b))
-
-
-def _write(array: object, new: Maker) -> None:
-    runtime.set_item(array, ..., new())
 
 
 def _as_python(number: Any) -> object:
@@ -338,19 +361,21 @@ def _present(makers: dict[object, Maker]) -> dict[object, object]:
     return {key: value for key, make in makers.items() if (value := make()) is not MISSING}
 
 
-def _row(form: Form, path: tuple[object, ...], columns: dict[Any, Maker], i: int) -> Any:
+def _row(
+    form: Form, path: tuple[object, ...], columns: dict[Any, Maker], i: int, copied: list[object]
+) -> Any:
+    """An item of a list. The containers in it may be others, and are added to `copied`."""
     if type(form) is Same:
         return form.value
     if type(form) is Maybe:
         is_there = decide(columns[*path, Maybe]()[i])
-        return _row(form.form, (*path, 0), columns, i) if is_there else form.absent
+        return _row(form.form, (*path, 0), columns, i, copied) if is_there else form.absent
     if type(form) is Parts:
-        parts = [_row(part, (*path, k), columns, i) for k, part in enumerate(form.parts)]
+        parts = [_row(part, (*path, k), columns, i, copied) for k, part in enumerate(form.parts)]
         if issubclass(form.kind, tuple):
             return tuple.__new__(form.kind, parts)
-        return containers.filled(
-            form.kind.__new__(form.kind), dict(zip(form.keys, parts, strict=True))
-        )
+        copied.append(new := form.kind.__new__(form.kind))
+        return containers.filled(new, dict(zip(form.keys, parts, strict=True)))
     row = columns[path]()[i]
     if type(form) is Options:
         return form.options[int(decide(row))]

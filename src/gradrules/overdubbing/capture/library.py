@@ -39,8 +39,9 @@ from gradrules.overdubbing.capture.walks import Walk, items_of
 from gradrules.overdubbing.numpy_calls import DISPATCHER, WRITERS
 from gradrules.overdubbing.ruled_calls import mutates
 from gradrules.overdubbing.syntax import runtime
+from gradrules.program.doubts import doubt_about
 from gradrules.program.outside import contents
-from gradrules.program.regions.tracer import NeedsConstant, Uncapturable
+from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, varies
 from gradrules.tracked import box
 
 _MAKING = """
@@ -131,9 +132,9 @@ class Call:
                     if self._writes:
                         raise Uncapturable("a call that writes gives a view")
                     return as_view(capture, ref, concrete(array), result)
-            return new_array(
-                capture, result if isinstance(result, Box) else np.array(result, subok=False)
-            )
+            new = new_array(capture, result if varies(result) else np.array(result, subok=False))
+            new.memory.is_writable = doubt_about(result) is None  # it may be one of integers
+            return new
         if isinstance(result, Box) or contents.is_atom(result) or isinstance(result, _UNCHANGING):
             return result
         if issubclass(kind, tuple) and (kind is tuple or hasattr(kind, "_make")):

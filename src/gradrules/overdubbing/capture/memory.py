@@ -18,8 +18,8 @@ from gradrules.core.levels import Box, concrete
 from gradrules.core.values import DType, Plain, Shape
 from gradrules.overdubbing.capture.state import Capture, RegionScope, Status, Unsettled
 from gradrules.overdubbing.promotion import twin_or_self
-from gradrules.program.region import Access, Affine, Cell
-from gradrules.program.regions.tracer import Uncapturable, fitted
+from gradrules.program.region import INT, Access, Affine, Cell
+from gradrules.program.regions.tracer import Uncapturable, fitted, is_weak
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 
@@ -223,6 +223,8 @@ def store(capture: Capture, ref: ArrayRef, value: Any) -> None:
     given = np.asarray(concrete(value))
     if given.dtype.kind == "c" != ref.dtype.kind or given.dtype.kind not in "biufc":
         raise Uncapturable(f"it writes values of {given.dtype} into an array of {ref.dtype}")
+    if is_weak(value) and ref.dtype.kind in "iu" and ref.dtype != INT:
+        raise Uncapturable(f"it writes a number that may not fit into an array of {ref.dtype}")
     contents = _current(capture, memory).contents.copy()
     _window(contents, ref.access)[...] = concrete(value)
     if 0 in ref.shape:

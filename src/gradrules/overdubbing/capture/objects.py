@@ -160,9 +160,10 @@ def set_attribute(interpreter: SourceInterpreter, owner: Any, name: str, value: 
         raise AttributeError(name)
     else:
         spot = capture.spot(owner, "attribute", name)
-        if spot not in capture.originals and not capture.birth(id(owner)):
-            capture.unread.add(spot)
-        containers.assign(capture, spot, value, lambda: attributes_of(owner).get(name, MISSING))
+        load = functools.partial(containers.attribute_of, capture, owner, name)
+        containers.assign_part(
+            capture, spot, value, lambda: attributes_of(owner).get(name, MISSING), load
+        )
 
 
 def special(interpreter: SourceInterpreter, owner: Any, name: str, *args: object) -> Any:
@@ -224,10 +225,7 @@ def set_item(interpreter: SourceInterpreter, owner: Any, key: Any, value: Any) -
     if kind is ArrayRef:
         _set_elements(capture, owner, subscripts.parts_of(capture, key), value)
     elif kind is dict:
-        spot = capture.spot(owner, "item", key := constant(capture, key))
-        if spot not in capture.originals and not capture.birth(id(owner)):
-            capture.unread.add(spot)
-        containers.assign(capture, spot, value, lambda: owner.get(key, MISSING))
+        containers.set_dict_item(capture, owner, constant(capture, key), value)
     elif kind is list and type(key := entered(capture, key)) is slice:
         (changed := walks.items_of(capture, owner))[constant(capture, key)] = walks.items_of(
             capture, value

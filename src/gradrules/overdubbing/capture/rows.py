@@ -30,7 +30,7 @@ from gradrules.overdubbing.capture.memory import (
     loaded,
     status_of,
 )
-from gradrules.overdubbing.capture.state import Capture, Lost, OneOf, Status, Unsettled
+from gradrules.overdubbing.capture.state import Capture, Lost, OneOf, Replan, Status, Unsettled
 from gradrules.overdubbing.capture.subscripts import position
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.program.region import Access, Affine, Cell
@@ -51,6 +51,8 @@ class Table:
         # It holds no array, but goes stale as one does that may be any of the items.
         self.memory = Memory(capture, Cell((), np.dtype(bool)), Status(np.empty(0), False))
         capture.merged.append(self.memory)
+        self.grid: tuple[int, ...] | None = None  # its key in the plan, if it holds several lists
+        self.is_written = True
 
 
 class Rows(NamedTuple):
@@ -59,6 +61,7 @@ class Rows(NamedTuple):
     # Within a loop, these count from the bounds that it began with.
     least: int
     most: int
+    start: Affine | None = None  # in the table, for a row of a grid
 
 
 class TooNarrow(NeedsConstant):
@@ -144,7 +147,11 @@ def _check(capture: Capture, table: Table) -> None:
 def _put(capture: Capture, table: Table, row: Affine, value: object) -> None:
     _check(capture, table)
     if (wider := common_form(capture, [value], table.form)) is not table.form:
+        if table.grid is not None and type(wider) is Number:
+            capture.plan.grids[table.grid] = capture.plan.grids[table.grid][0], wider
+            raise Replan
         raise TooNarrow(table, wider, table.room)
+    table.is_written = True
     leaves = dict(leaves_of(capture, table.form, value, ()))
     table.storage.put(leaves, True, row)
     arrays = [leaf.sources for leaf in leaves.values() if leaf.value is not None]
@@ -154,9 +161,15 @@ def _put(capture: Capture, table: Table, row: Affine, value: object) -> None:
             capture.note_copy(table, [capture.holders[x] for x in leaf.sources])  # type: ignore[index]
 
 
+def _place(capture: Capture, rows: Rows, index: Any) -> Affine:
+    if rows.start is None:
+        return position(capture, index, rows.length, rows.table.room)
+    return rows.start + position(capture, index, rows.length, rows.length)
+
+
 def item_at(capture: Capture, rows: Rows, index: Any) -> Any:
     _check(capture, table := rows.table)
-    row = position(capture, index, rows.length, table.room)
+    row = _place(capture, rows, index)
     for path, form in table.storage.forms.items():
         if type(form) is Elements:
             table.storage.sources[path] = table.memory.sources
@@ -164,11 +177,13 @@ def item_at(capture: Capture, rows: Rows, index: Any) -> Any:
 
 
 def set_at(capture: Capture, rows: Rows, index: Any, value: object) -> None:
-    _put(capture, rows.table, position(capture, index, rows.length, rows.table.room), value)
+    _put(capture, rows.table, _place(capture, rows, index), value)
 
 
 def appended(capture: Capture, rows: Rows, value: object) -> Rows:
     table, length = rows.table, rows.length
+    if rows.start is not None:
+        raise NeedsConstant("it appends to a row of a table")
     if rows.most >= table.room:
         raise TooNarrow(table, table.form, rows.most + 1)
     if varies(length):
@@ -206,7 +221,7 @@ def columns(capture: Capture, rows: Rows, length: int) -> dict[tuple[object, ...
         example = np.asarray(storage.examples[path], cell.dtype)
         example = np.transpose(example, form.order) if type(form) is Elements else example
         found[path] = capture.tracer.load(
-            cell, Access.of(shape), np.broadcast_to(example, shape).copy()
+            cell, Access.of(shape, rows.start), np.broadcast_to(example, shape).copy()
         )
     return found
 

@@ -12,6 +12,7 @@ from gradrules.core.levels import Box, concrete
 from gradrules.core.linear_maps import holds_pythons
 from gradrules.core.reachable import MISSING
 from gradrules.core.values import DType, Plain
+from gradrules.program.doubts import cast_doubt, doubt_about
 from gradrules.program.outside.tracing import Outside
 from gradrules.program.region import Cell, Origin, Steps
 from gradrules.program.regions.tracer import NeedsConstant, RegionTracer, Uncapturable
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from gradrules.overdubbing.capture.memory import ArrayRef, Memory
 
 T = TypeVar("T")
-Kind = Literal["variable", "attribute", "item", "items"]
+Kind = Literal["variable", "attribute", "item", "items", "assigned"]
 _FUEL = 150_000  # operations that one capture may interpret
 
 
@@ -34,6 +35,18 @@ class Raised(Uncapturable):
     def __init__(self, reason: str, error: Exception | None) -> None:
         super().__init__(reason)
         self.error = error
+
+
+class Replan(BaseException):
+    """The capture must begin again, now that its plan says more."""
+
+
+@dataclass
+class Plan:
+    reads: set[Spot] = field(
+        default_factory=set
+    )  # outside, and read after a path has assigned them
+    grids: dict[tuple[int, ...], tuple[Any, Any]] = field(default_factory=dict)  # rows and form
 
 
 class Spot(NamedTuple):
@@ -51,6 +64,10 @@ class Either(NamedTuple):
     flag: Any
     absent: object
     value: Any
+
+
+def may_be_missing(value: object) -> bool:
+    return value is MISSING or (type(value) is Either and value.absent is MISSING)
 
 
 class Lost(NamedTuple):
@@ -107,9 +124,17 @@ class RegionScope:
     arrays: dict[object, ArrayRef] = field(default_factory=dict)
     moves: dict[Cell, tuple[Cell, int]] = field(default_factory=dict)  # into pools
 
+    def __post_init__(self) -> None:
+        self.tracer.doubts.objection = _unsettle
+
+
+def _unsettle(origin: object, reason: str) -> None:
+    raise Unsettled(reason)
+
 
 class Capture:
-    def __init__(self, tracer: RegionTracer, outside: Outside, origin: Origin) -> None:
+    def __init__(self, tracer: RegionTracer, outside: Outside, origin: Origin, plan: Plan) -> None:
+        self.plan = plan
         self.scope, self.outside, self.origin = RegionScope(tracer, 0), outside, origin
         self.values: dict[Spot, Any] = {}
         self.arrays: dict[Memory, Status] = {}  # those whose status has changed
@@ -120,7 +145,7 @@ class Capture:
         self.copies: dict[int, list[object]] = {}  # of containers, with those that each may be
         self.unseen: list[object] = []  # code that reads the real objects
         self.frozen: set[int] = set()  # the ids of all those containers
-        self.unread: set[Spot] = set()  # that were assigned before they were read
+        self.unread: set[Spot] = set()  # outside, and assigned with no look at what they held
         self.writes = 0  # to arrays
         self.depth = 0  # of the loops that are being interpreted
         self.is_at_start = True  # no loop has begun
@@ -180,12 +205,12 @@ class Capture:
     def tentatively(self) -> Iterator[None]:
         """If this fails, its steps and assignments are undone."""
         before, steps = self.snapshot(), self.tracer.steps
-        length, guards = len(steps), dict(self.tracer._guards)
+        length, guards, frozen = len(steps), dict(self.tracer._guards), set(self.frozen)
         try:
             yield
         except BaseException:
             self.restore(before)
-            self.tracer._guards = guards
+            self.tracer._guards, self.frozen = guards, frozen
             del steps[length:]
             raise
 
@@ -218,6 +243,8 @@ class Capture:
             stand_in = self.operand(given, concrete(value))
             if value._is_python or holds_pythons(value):
                 stand_in = self.tracer.as_python_number(stand_in)
+            if (doubt := doubt_about(value)) is not None:
+                cast_doubt(stand_in, doubt.narrow)
             self.scope.scalars[id(value)] = value, stand_in
         return self.scope.scalars[id(value)][1]
 

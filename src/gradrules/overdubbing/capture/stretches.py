@@ -26,7 +26,12 @@ from gradrules.program.region import INT
 from gradrules.program.regions.integers import Bounds
 from gradrules.program.regions.tracer import NeedsConstant, fitted, varies
 
-OPERATORS = {"Add": np.add, "Sub": np.subtract, "Mult": np.multiply, "Div": np.divide}
+OPERATORS: dict[str, object] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mult": np.multiply,
+    "Div": np.divide,
+}
 OPERATORS |= {"Pow": np.power, "USub": np.negative, "Abs": np.absolute, "MatMult": np.matmul}
 _ROOM = 1 << 20  # elements, the most that one is copied into
 
@@ -186,7 +191,7 @@ def _stored(capture: Capture, stretch: Stretch) -> Stretch:
     return stretch if stretch.place else _whole(capture, _padded(capture, stretch, 0))
 
 
-def _extreme(function: Function, padding: float, capture: Capture, stretch: Stretch) -> Any:
+def _extreme(function: Any, padding: float, capture: Capture, stretch: Stretch) -> Any:
     if stretch.dtype.kind != "f":
         raise NeedsConstant(Stretch.reason)
     capture.tracer.require(stretch.count > 0, "it takes an extreme of no elements")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.levels import Box
-from gradrules.overdubbing.capture import containers, rows
+from gradrules.overdubbing.capture import containers, grids, rows
 from gradrules.overdubbing.capture.containers import Items
 from gradrules.overdubbing.capture.flow import new_variable
 from gradrules.overdubbing.capture.memory import ArrayRef, entered
@@ -47,7 +47,7 @@ def walk_of(capture: Capture, value: Any) -> Walk:
     if kind is list:
         return Walk(length_of(capture, value), lambda i: item_of(capture, value, i), None, [value])
     if kind is dict:
-        value = tuple(containers.dict_of(capture, value))
+        value = tuple(containers.whole_dict(capture, value))
     elif kind is str:
         value = tuple(value)
     elif issubclass(kind, tuple) and (parts := containers.parts_of(capture, value)) is not None:
@@ -73,7 +73,10 @@ def item_of(capture: Capture, sequence: Any, index: Any) -> Any:
     """Of a list or a tuple."""
     if type(sequence) is list:
         sequence = capture.present(containers.contents_of(capture, sequence))
-    if type(sequence) is Rows or isinstance(index, Box):
+    if type(sequence) is not Rows and varies(index):
+        if (row := grids.row_at(capture, sequence, index)) is not None:
+            return row
+    if type(sequence) is Rows or varies(index):
         return rows.item_at(capture, rows.for_reading(capture, sequence), index)
     return sequence[index]
 
@@ -175,9 +178,13 @@ def pairwise(capture: Capture, iterable: object) -> Walk:
     walk = walk_of(capture, iterable)
     if type(walk.count) is not int:
         raise NeedsConstant("it pairs the items of a sequence whose length varies")
-    return _iterator(
-        capture, max(walk.count - 1, 0), lambda i: (walk.item(i), walk.item(i + 1)), [walk]
-    )
+    earlier = new_variable(capture, walk.item(0) if walk.count else None)
+
+    def item(i: Any) -> tuple[Any, Any]:
+        first, capture.values[earlier] = capture.values[earlier], walk.item(i + 1)
+        return first, capture.values[earlier]
+
+    return _iterator(capture, max(walk.count - 1, 0), item, [walk])
 
 
 def product(capture: Capture, *iterables: object, repeat: int = 1) -> Walk:

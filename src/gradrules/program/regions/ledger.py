@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradrules.core.levels import Box, Trace, this_thread
-from gradrules.errors import Site
+from gradrules.errors import GradRulesError, Site
+from gradrules.program.doubts import REASON, Doubts
 from gradrules.program.engines.native.templates import is_native
 from gradrules.program.region import (
     Compound,
@@ -34,7 +35,14 @@ _SHORT_ON_ARRAYS = 10_000  # a loop copies the arrays that it carries, and a str
 _WIDE = 16  # elements in the average step, from which that counts
 _LARGE = 4096  # elements, from which copying between the arms of a branch costs
 _MOST_SMALL = 64  # regions of one site, each of which takes some milliseconds to trace
+_SOUGHT = "one of its results may be an object that is looked for"
 _MOST_SHORT = 4  # tries of a site that has turned out short
+
+
+class Watched(NamedTuple):
+    origin: Origin
+    is_unchanged: Callable[[], bool]
+    has_identity: bool  # `==` tells it from a copy
 
 
 @dataclass
@@ -55,7 +63,8 @@ class Ledger:
     def begin(self) -> None:
         self.is_open = not self.refusal
         self.banned = dict(self.banned_for_good)
-        self.copies: dict[int, Origin] = {}  # results that may be other objects, and those
+        self.copies: dict[int, Watched] = {}  # results that may be other objects, and those
+        self.integer_twins: list[Origin] = []  # regions that have left arrays of integers traced
         self.spoiled: Unroll | None = None
         self._origins: dict[str, Origin] = {}
         self._captured: Counter[str] = Counter()
@@ -118,6 +127,27 @@ class Ledger:
     def spoil(self, origin: Origin, reason: str) -> None:
         """The trace must begin again, at its end."""
         self.spoiled = self.spoiled or Unroll(origin, reason)
+
+    def look_at(self, key: int) -> None:
+        """By its id, at an object that may be written to next. So no write is undone unseen."""
+        if (watched := self.copies.get(key)) is not None and not watched.is_unchanged():
+            self.spoil(watched.origin, "one of its results may be another object, which is changed")
+
+    def hear_of_search(self, values: Iterable[object]) -> None:
+        for watched in filter(None, map(self.copies.get, map(id, values))):
+            if watched.has_identity:
+                self.spoil(watched.origin, _SOUGHT)
+
+    def hear_of_error(self, error: Exception, doubts: Doubts) -> None:
+        """It may come from what a region has left, where unrolled code would not."""
+        for origin in self.integer_twins if isinstance(error, (GradRulesError, TypeError)) else ():
+            self.spoil(origin, "it fills an array of integers that is used by code not followed")
+        for doubt in doubts.known.values() if isinstance(error, (IndexError, TypeError)) else ():
+            if doubt.narrow is not float:
+                self.spoil(doubt.origin, REASON)
+        for watched in self.copies.values() if isinstance(error, (KeyError, ValueError)) else ():
+            if watched.has_identity:
+                self.spoil(watched.origin, _SOUGHT)
 
     def hear_of_call(self, key: object, arguments: list[object]) -> None:
         """Unrolled code is about to call a primitive, whose arguments a capture may have lacked."""

@@ -20,6 +20,7 @@ from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation, operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import DType, Function, Mask, Shape
 from gradrules.errors import Notice, name_of, user_line
+from gradrules.program.doubts import REASON, Doubts
 from gradrules.program.ir import Step, Var, guard, identity
 from gradrules.program.region import (
     BOOL,
@@ -80,7 +81,7 @@ class RegionTracer(Tracer):
         self.consulted, self.outside = outer.consulted, outer.outside
         self.given_objects, self._pointer_calls = outer.given_objects, outer._pointer_calls
         self._first_frame = outer._first_frame
-        self.integers = Integers()
+        self.integers, self.doubts = Integers(), Doubts(self._insisting)
         self._is_in_try: bool | None = None
 
     @contextlib.contextmanager
@@ -152,6 +153,10 @@ class RegionTracer(Tracer):
             ref = self.ref(condition) if isinstance(condition, Box) else np.False_
             self.add(Require(ref, reason, user_line(), error))
 
+    def _insisting(self, condition: Mask) -> bool:
+        self.require(condition, REASON)
+        return True
+
     def forbid(self, mask: Mask) -> None:
         found = np.any(mask) if shape_of(mask) else mask
         self.require(np.logical_not(found), "a value is on a kink, or in a tie")
@@ -200,8 +205,10 @@ class RegionTracer(Tracer):
             return self._inlined(region, args)
         if op.traits.varies:
             raise NeedsConstant(f"the shape that {name_of(op.function)} gives depends on values")
-        result = super().process(op, self._as_numpys(args), kwargs)
-        return self._noted(op, result, args)
+        result = self._noted(op, self._evaluated(op, self._as_numpys(args), kwargs), args)
+        if self.doubts.known:
+            self.doubts.follow(op.function, args, kwargs, result)
+        return result
 
     def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if type(op.function) is np.ufunc and not kwargs:
