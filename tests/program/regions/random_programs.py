@@ -64,10 +64,12 @@ def f(x):
     box = {"p": x[2], "q": 0.25}
     state = State(x[3], x * DATA)
     pair = (x[4], x[::-1] * 0.3)
+    mode, grid = "low", [[0, x[k], 0.5] for k in range(4)]
 """
 ENDING = """\
     total = a + 2 * b + 3 * c + 0.1 * n + 0.01 * m + u @ DATA + np.sum(v * v) + w @ x + G.sum()
     total += box["p"] * box["q"] + state.level + np.sum(state.row * x) + pair[0] + pair[1] @ DATA
+    total += grid[1][0] * grid[2][1] + grid[3][2] + grid[0][1] + (x[5] if mode == "high" else 0)
     return total + {listed}
 """
 
@@ -77,7 +79,8 @@ class Writer:
         self.random = random.Random(seed)
         self.indices, self.serial, self.budget = [], 0, 0
         # Each program leaves some things out, or hardly any would be free of what is unrolled.
-        self.without = {k for k in ("alias", "list", "swap", "jump", "object") if self.chance(0.45)}
+        kinds = "alias list swap jump object ragged other".split()
+        self.without = {kind for kind in kinds if self.chance(0.45)}
 
     def chance(self, p):
         return self.random.random() < p
@@ -126,6 +129,11 @@ class Writer:
             lambda: f"np.tanh(G[({self.index()}) % 3] @ {self.name()}[2:6])",
             lambda: f"0.3 * {self.name()}[(k := ({self.index()}) % 8) : k + 3].sum()",
         )
+
+    def part(self):
+        """A slice, whose length may vary."""
+        start, stop = (self.pick(self.index, self.index, "") for _ in range(2))
+        return f"{start} : {stop} : {self.pick(1, 1, 1, -1, 2, -3)}"
 
     def array(self, depth=1):
         if not depth:
@@ -176,6 +184,20 @@ class Writer:
                 lambda: f"{name} = {other} if {self.test()} else {self.array()}",
                 lambda: f"state.row = {name}",
                 lambda: f"pair = (a, {name})",
+            ],
+            "ragged": [
+                lambda: f"a = 0.2 * np.sum(np.sin({self.array(0)}[{self.part()}] - b))",
+                lambda: f"b = np.tanh({name}[{(part := self.part())}] @ {other}[{part}][::-1])",
+                lambda: f"{name}[{self.part()}] = {self.scalar(1)}",
+                lambda: f"{name}[{(part := self.part())}] -= 0.3 * {self.array(0)}[{part}][::-1]",
+                lambda: f"c = np.max(x[: ({self.index()}) % 10 + 1] * {self.constant()})",
+            ],
+            "other": [
+                lambda: f"mode = {self.pick('low', 'high', 'off')!r} if {self.test(0)} else mode",
+                lambda: f"a = {{'low': a, 'high': b}}.get(mode, {self.scalar(0)}) * 0.9",
+                lambda: f"grid[({self.index()}) % 4][m % 3] = {self.scalar(1)}",
+                lambda: f"c = 0.7 * grid[({self.index()}) % 4][({self.index()}) % 3]",
+                lambda: f"b = max(0, {self.scalar(1)}) if {self.test(0)} else 1",
             ],
             "swap": [lambda: f"{name}, {other} = {other}, {name}", lambda: "u, v, w = v, w, u"],
             "list": [lambda: f"out.append({self.scalar()})", lambda: f"out[-1] = {self.scalar(1)}"],
