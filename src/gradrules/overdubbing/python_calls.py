@@ -25,6 +25,7 @@ from gradrules.overdubbing.leftovers import storing_in, storing_on
 from gradrules.overdubbing.promotion import twin_or_self, twins_inside
 from gradrules.overdubbing.syntax import runtime
 from gradrules.overdubbing.text import check_key, shown, texts
+from gradrules.program.doubts import asked_if_instance, needs_type
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 # They must see the caller's frame, or run nothing of an object's.
@@ -48,7 +49,6 @@ _SHALLOW = {
     id(f)
     for f in (
         len,
-        isinstance,
         issubclass,
         delattr,
         range,
@@ -336,11 +336,18 @@ def _next(iterator: Any, /, *default: object) -> object:
 
 def _type(*args: Any, **kwargs: Any) -> object:
     if len(args) == 1:
+        if type(args[0]) is TrackedScalar:
+            needs_type(args[0])
         return args[0].__class__ if issubclass(type(args[0]), (Box, Labelled)) else type(args[0])
     meet(args)
     # The class would say that it is from this module, where `type` is called.
     module = {"__module__": outside_frame().f_globals.get("__name__")}
     return type(args[0], args[1], module | args[2], **kwargs)
+
+
+def _isinstance(value: object, kinds: Any, /) -> bool:
+    answer = bool(_call_shallow(isinstance, value, kinds))
+    return asked_if_instance(value, kinds, answer) if type(value) is TrackedScalar else answer
 
 
 def _reversed(value: Any, /) -> object:
@@ -359,6 +366,7 @@ _OWN: dict[int, Function] = {
     id(setattr): _setattr,
     id(next): _next,
     id(type): _type,
+    id(isinstance): _isinstance,
     id(sum): _sum,
     id(bool): lambda value=False, /: bool(runtime.used(value)),
     id(hasattr): _hasattr,

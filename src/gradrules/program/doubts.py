@@ -72,6 +72,20 @@ def needs_type(value: object) -> None:
         _lowest(value)._trace.doubts.objection(doubt.origin, REASON)
 
 
+def has_fraction(array: Any) -> Any:
+    """Where this holds, an array is one of floats whatever path has made it."""
+    array = stop_gradient(array)
+    return np.any(operation(np.not_equal).bind(array, operation(np.floor).bind(array)))
+
+
+def asked_if_instance(value: object, kinds: Any, answer: bool) -> bool:
+    """The answer of `isinstance`, which must be that of every path."""
+    doubt = doubt_about(value)
+    if doubt and not np.ndim(concrete(value)) and issubclass(doubt.narrow, kinds) != answer:
+        needs_type(value)
+    return answer
+
+
 class Doubts:
     """Those of one tracer, whose owner says what an objection does."""
 

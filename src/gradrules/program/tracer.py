@@ -39,7 +39,7 @@ from gradrules.errors import (
     user_line,
 )
 from gradrules.program import handlers
-from gradrules.program.doubts import Doubts, needs_type
+from gradrules.program.doubts import Doubts, has_fraction, needs_type
 from gradrules.program.ir import (
     Block,
     Result,
@@ -401,7 +401,7 @@ class Tracer(Recorder):
     def write(self, root: Any, index: Any, value: Any, add: bool) -> None:
         if self.closed is not None:
             raise EscapeError(str(self.closed))
-        if root._node in self.doubts.known:
+        if root._node in self.doubts.known and not self.check(has_fraction(root)):
             needs_type(root)
         args = (root._node, map_leaves(self._reference, index), self._reference(value))
         write_plain(root._value, map_leaves(concrete, index), concrete(value), add)

@@ -163,3 +163,61 @@ def test_an_arm_that_raises_is_a_guard(engine):
         with pytest.raises(ValueError, match=r"unstable at 0\.8"):
             fast(POINTS[2])
     assert "compiled: the loop" in fast.explain(p)
+
+
+LONG = np.random.default_rng(0).normal(size=400)
+
+
+def asks_isinstance(x):
+    a = 0
+    for d in LONG:
+        if d * x[0] > 5:
+            a = a + x[1]
+    return a + x[1] * (2.0 if isinstance(a, int) else 3.0)
+
+
+def asks_type(x):
+    a = x[1] if x[0] > 1 else 0
+    return a + x[1] * (2.0 if type(a) is int else 3.0)
+
+
+def writes_to_array_of_list(x):
+    out = []
+    for d in LONG:
+        out.append(x[1] * d if d * x[0] > 5 else 0)
+    a = np.array(out)
+    a[0] = 0.5
+    return a.sum() * x[1]
+
+
+def writes_after_a_call(x):
+    out = [x[1] * d if d * x[0] > 5 else 0 for d in LONG]
+    a = np.array(out)
+    print(end="")
+    a[0] = 0.5
+    return a.sum() * x[1]
+
+
+@pytest.mark.parametrize("scales", [(3.0, 0.5), (0.5, 3.0)])
+@pytest.mark.parametrize(
+    "f", [asks_isinstance, asks_type, writes_to_array_of_list, writes_after_a_call]
+)
+def test_number_keeps_the_type_of_its_path(f, scales):
+    fast = gr.prepare(gr.value_and_gradient(f), engine="numpy")
+    for scale in scales:
+        x = np.array([scale, 1.5])
+        assert fast(x)[0] == pytest.approx(f(x), rel=1e-12)
+
+
+def test_list_that_starts_with_an_integer_gives_an_array_that_can_be_written():
+    def f(x):
+        out = [990]
+        for d in LONG:
+            out.append(out[-1] * 0.9 if d > x[0] else out[-1] + x[1])
+        a = np.array(out)
+        a -= a.mean()
+        return a @ a
+
+    fast, x = gr.prepare(gr.value_and_gradient(f), engine="numpy"), np.array([0.1, 1.5])
+    assert fast(x)[0] == pytest.approx(f(x), rel=1e-12)
+    assert "unrolled" not in fast.explain(x)

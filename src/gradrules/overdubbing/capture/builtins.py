@@ -26,7 +26,7 @@ from gradrules.overdubbing.capture.options import for_each_case, has_options
 from gradrules.overdubbing.capture.rows import Rows
 from gradrules.overdubbing.capture.state import Capture, Either, Stretch
 from gradrules.overdubbing.syntax import runtime
-from gradrules.program.doubts import cast_doubt, doubt_about, needs_type
+from gradrules.program.doubts import asked_if_instance, cast_doubt, needs_type
 from gradrules.program.region import INT
 from gradrules.program.regions.integers import LARGEST, truncated
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted, varies
@@ -199,10 +199,7 @@ def _type(interpreter: SourceInterpreter, value: Any, /) -> type:
 
 
 def _isinstance(interpreter: SourceInterpreter, value: Any, kinds: Any, /) -> bool:
-    answer, doubt = isinstance(_example(interpreter, value), kinds), doubt_about(value)
-    if doubt is not None and issubclass(doubt.narrow, kinds) != answer:
-        needs_type(value)
-    return answer
+    return asked_if_instance(value, kinds, isinstance(_example(interpreter, value), kinds))
 
 
 def _bisecting(side: str) -> Function:

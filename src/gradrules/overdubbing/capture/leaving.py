@@ -156,6 +156,10 @@ class Outputs:
         else:
             result = self.output(value)
         self.aliases.append((result, memory.sources))
+        if not memory.is_written and any(
+            type(x) is Memory and x.is_of_floats is not None for x in memory.sources
+        ):
+            self.effects.append(lambda: cast_doubt(result(), np.int64, self.capture.origin))
         return result
 
     def _swapped(self, ref: ArrayRef, pool: Pool) -> Maker:
@@ -215,9 +219,33 @@ class Outputs:
 
         def items() -> list[Any]:
             n = int(decide(count()))
-            return [_row(table.form, (), columns, i, self.copied) for i in range(n)]
+            return [self._row(table.form, (), columns, i) for i in range(n)]
 
         return items
+
+    def _row(self, form: Form, path: tuple[object, ...], columns: dict[Any, Maker], i: int) -> Any:
+        """An item of a list. The containers in it may be others, and are noted as copied."""
+        if type(form) is Same:
+            return form.value
+        if type(form) is Maybe:
+            is_there = decide(columns[*path, Maybe]()[i])
+            return self._row(form.form, (*path, 0), columns, i) if is_there else form.absent
+        if type(form) is Parts:
+            parts = [self._row(part, (*path, k), columns, i) for k, part in enumerate(form.parts)]
+            if issubclass(form.kind, tuple):
+                return tuple.__new__(form.kind, parts)
+            self.copied.append(new := form.kind.__new__(form.kind))
+            return containers.filled(new, dict(zip(form.keys, parts, strict=True)))
+        row = columns[path]()[i]
+        if type(form) is Options:
+            return form.options[int(decide(row))]
+        if type(form) is Number:
+            number = _as_python(row) if form.is_weak else row
+            cast_doubt(number, form.narrow, self.capture.origin)
+            return number
+        assert type(form) is Elements
+        is_in_order = list(form.order) == sorted(form.order)
+        return row if is_in_order else np.transpose(row, np.argsort(form.order).tolist())
 
     def change_list(self, items: list[Any]) -> None:
         spot = self.capture.spot(items, "items")
@@ -359,34 +387,6 @@ def _tuple(old: tuple[object, ...], parts: list[Maker]) -> object:
 
 def _present(makers: dict[object, Maker]) -> dict[object, object]:
     return {key: value for key, make in makers.items() if (value := make()) is not MISSING}
-
-
-def _row(
-    form: Form, path: tuple[object, ...], columns: dict[Any, Maker], i: int, copied: list[object]
-) -> Any:
-    """An item of a list. The containers in it may be others, and are added to `copied`."""
-    if type(form) is Same:
-        return form.value
-    if type(form) is Maybe:
-        is_there = decide(columns[*path, Maybe]()[i])
-        return _row(form.form, (*path, 0), columns, i, copied) if is_there else form.absent
-    if type(form) is Parts:
-        parts = [_row(part, (*path, k), columns, i, copied) for k, part in enumerate(form.parts)]
-        if issubclass(form.kind, tuple):
-            return tuple.__new__(form.kind, parts)
-        copied.append(new := form.kind.__new__(form.kind))
-        return containers.filled(new, dict(zip(form.keys, parts, strict=True)))
-    row = columns[path]()[i]
-    if type(form) is Options:
-        return form.options[int(decide(row))]
-    if type(form) is Number:
-        return _as_python(row) if form.is_weak else row
-    assert type(form) is Elements
-    return (
-        row
-        if list(form.order) == sorted(form.order)
-        else np.transpose(row, np.argsort(form.order).tolist())
-    )
 
 
 def _replace_items(items: list[Any], old: Items, new: list[Any]) -> None:

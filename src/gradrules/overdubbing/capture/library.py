@@ -27,6 +27,7 @@ from gradrules.overdubbing.capture.frames import Definition
 from gradrules.overdubbing.capture.memory import (
     ArrayRef,
     as_view,
+    doubt_dtype,
     entered,
     is_array,
     loaded,
@@ -133,7 +134,8 @@ class Call:
                         raise Uncapturable("a call that writes gives a view")
                     return as_view(capture, ref, concrete(array), result)
             new = new_array(capture, result if varies(result) else np.array(result, subok=False))
-            new.memory.is_writable = doubt_about(result) is None  # it may be one of integers
+            if doubt_about(result) is not None:
+                doubt_dtype(capture, new)
             return new
         if isinstance(result, Box) or contents.is_atom(result) or isinstance(result, _UNCHANGING):
             return result
@@ -148,17 +150,21 @@ class Call:
 
 
 def call_library(capture: Capture, f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args = [capture.present(arg) for arg in args]
+    args, is_in_doubt = [capture.present(arg) for arg in args], False
     if any(f is each for each in _BY_ROWS) and args and type(args[0]) is list:
         if type(found := containers.contents_of(capture, args[0])) is Rows:
             if f is not np.stack or not (args[1:] or kwargs):
                 args[0] = new_array(capture, rows.stacked(capture, found))
                 f = np.array if f is np.stack else f
+                is_in_doubt = rows.may_be_integers(found.table.form) and not (args[1:] or kwargs)
     writes = "out" in kwargs or (type(f) is np.ufunc and len(args) > f.nin)
     writes |= (type(f) is DISPATCHER and f in WRITERS) or f.__name__ in ("put", "at")
     if type(f) is MethodType:
         capture.unseen.append(f.__self__)
-    return Call(capture, writes).run(runtime.resolve(f), args, kwargs)
+    result = Call(capture, writes).run(runtime.resolve(f), args, kwargs)
+    if is_in_doubt and type(result) is ArrayRef:
+        doubt_dtype(capture, result)
+    return result
 
 
 def call_method(

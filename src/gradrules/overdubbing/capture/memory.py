@@ -18,6 +18,7 @@ from gradrules.core.levels import Box, concrete
 from gradrules.core.values import DType, Plain, Shape
 from gradrules.overdubbing.capture.state import Capture, RegionScope, Status, Unsettled
 from gradrules.overdubbing.promotion import twin_or_self
+from gradrules.program.doubts import REASON, has_fraction
 from gradrules.program.region import INT, Access, Affine, Cell
 from gradrules.program.regions.tracer import Uncapturable, fitted, is_weak
 from gradrules.tracked import TrackedArray, TrackedScalar
@@ -32,6 +33,7 @@ class Memory:
         self.whole: ArrayRef | None = None  # and the reference to that
         self.is_writable, self.is_written = True, False
         self.pool: Pool | None = None
+        self.is_of_floats: Any = None  # a condition, if on some path it holds integers
 
     @property
     def members(self) -> list[Memory]:
@@ -173,6 +175,11 @@ def may_be(capture: Capture, ref: ArrayRef, sources: frozenset[object]) -> Array
     return ref
 
 
+def doubt_dtype(capture: Capture, ref: ArrayRef) -> None:
+    """Of a new array. A write would be cut short if it were one of integers."""
+    ref.memory.is_writable, ref.memory.is_of_floats = False, has_fraction(loaded(capture, ref))
+
+
 def status_of(capture: Capture, memory: Memory) -> Status:
     if type(memory) is not Pool:
         return capture.arrays.get(memory, memory.first_status)
@@ -218,7 +225,9 @@ def store(capture: Capture, ref: ArrayRef, value: Any) -> None:
     """`ref[...] = value`, for a number, a stand-in or a plain array."""
     memory = ref.memory
     capture.writes += 1
-    if not all(member.is_writable for member in memory.members):
+    if memory.is_of_floats is not None:
+        capture.tracer.require(memory.is_of_floats, REASON)
+    elif not all(member.is_writable for member in memory.members):
         raise Uncapturable("it writes to an array that is read-only, or is in a list")
     given = np.asarray(concrete(value))
     if given.dtype.kind == "c" != ref.dtype.kind or given.dtype.kind not in "biufc":

@@ -213,6 +213,13 @@ def stacked(capture: Capture, rows: Rows) -> Any:
     return column(rows.table.form, ())
 
 
+def may_be_integers(form: Form) -> bool:
+    """Whether an array of such items has a narrower dtype on some path."""
+    if type(form) is Parts:
+        return all(map(may_be_integers, form.parts))
+    return type(form) is Number and form.narrow not in (None, float)
+
+
 def columns(capture: Capture, rows: Rows, length: int) -> dict[tuple[object, ...], Any]:
     """The first rows of each cell."""
     storage, found = rows.table.storage, {}
