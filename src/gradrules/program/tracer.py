@@ -442,7 +442,7 @@ class Tracer(Recorder):
     def discard_since(self, mark: int) -> None:
         for step in self.steps[mark:]:
             if step.op is guard and step.keep and step.line:
-                del self._guards[step.args[0]]
+                self._guards.pop(step.args[0], None)
             step.keep = False
 
     def set_apart(self, mark: int) -> None:

@@ -3,6 +3,7 @@
 Built-in rules compare values as users do, and by the same operators, so only frames can tell.
 """
 
+import itertools
 from types import CodeType, FrameType
 from typing import TypeVar
 
@@ -29,6 +30,7 @@ _HANDING_ON = (
 )
 _DERIVING = _ours("core.linear_maps traces.sweep traces.kinks")
 (_MATH,) = _ours("rules.math")
+(_RETRACING,) = _ours("program.regions.retracing")
 _OPERATORS = _ours("operators.products operators.sparse")
 _TRIMMING = {"trimseq", "trim_zeros", "_trim_zeros"}
 _spellings: set[CodeType] = set()
@@ -82,12 +84,12 @@ def is_deriving() -> bool:
     for frame in frames:
         if frame.f_code.co_name == "process":
             break
-    for frame in frames:
-        if not is_ours(frame):
-            break
-        if _module(frame) in _DERIVING:
-            return True
-    return False
+    return any(_module(frame) in _DERIVING for frame in itertools.takewhile(is_on_behalf, frames))
+
+
+def is_on_behalf(frame: FrameType) -> bool:
+    """Whether a frame serves the operation below it. One that runs a region's steps is its user."""
+    return is_ours(frame) and _module(frame) != _RETRACING
 
 
 def picks_no_result(frame: FrameType) -> bool:

@@ -28,8 +28,8 @@ from gradrules.core.snapshots import snapshot
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import for_check
 from gradrules.core.values import Array, DType, Mask, Operand, Plain, Shape
-from gradrules.errors import is_ours, stack, user_site
-from gradrules.traces.deciders import is_deriving
+from gradrules.errors import stack, user_site
+from gradrules.traces.deciders import is_deriving, is_on_behalf
 from gradrules.traces.sizes import Size, carried, smoothed, where
 from gradrules.traces.ties import TOLERANCE, Tie, Topic, has_ties, is_batched
 from gradrules.traces.watchful import Watchful
@@ -135,6 +135,10 @@ class Kinked(Watchful):
             if has_ties(for_check(x) == 0):
                 self._begin()
                 self._signs.append((_here(), snapshot(x), np.asarray(concrete(x) == 0)))
+
+    def follows_any(self, values: Sequence[object]) -> bool:
+        """Whether it must see each operation on these, for a kink that they come from."""
+        return self.has_kinks and bool(self._signs or any(map(self._size, values)))
 
     def _begin(self) -> None:
         if not self.has_kinks:
@@ -251,7 +255,7 @@ def note_tie(y: Array, find: Callable[[], tuple[Array, Mask]]) -> None:
 
 
 def _is_in_a_rule() -> bool:
-    frames = itertools.takewhile(is_ours, stack())
+    frames = itertools.takewhile(is_on_behalf, stack())
     return any(frame.f_code.co_name in ("push", "pull", "backward") for frame in frames)
 
 

@@ -211,3 +211,18 @@ def test_the_error_of_a_primitive_comes_through(engine):
         assert_close(fast(p), f(p))
         with pytest.raises(ValueError, match="too large"):
             fast(np.array([9.0, 0.0]))
+
+
+def test_an_implicit_rule_in_an_arm():
+    @gr.grad_from_rule(rule=gr.implicit_rule(lambda x, a: x**3 + x - a))
+    def root(a):
+        x = 0.0
+        for _ in range(60):
+            x -= (x**3 + x - a) / (3 * x * x + 1)
+        return x
+
+    f = model(root)
+    fast = gr.prepare(gr.gradient(f))
+    for p in POINTS:
+        assert_close(fast(p), gr.gradient(f)(p))
+    assert "unrolled" not in fast.explain(p)

@@ -65,11 +65,13 @@ def f(x):
     state = State(x[3], x * DATA)
     pair = (x[4], x[::-1] * 0.3)
     mode, grid = "low", [[0, x[k], 0.5] for k in range(4)]
+    line, tree = [x[k] * 0.5 for k in range(10)], np.outer(x, DATA).ravel()
 """
 ENDING = """\
     total = a + 2 * b + 3 * c + 0.1 * n + 0.01 * m + u @ DATA + np.sum(v * v) + w @ x + G.sum()
     total += box["p"] * box["q"] + state.level + np.sum(state.row * x) + pair[0] + pair[1] @ DATA
     total += grid[1][0] * grid[2][1] + grid[3][2] + grid[0][1] + (x[5] if mode == "high" else 0)
+    total += line[0] * line[7] + sum(line) + tree[0] + 0.01 * np.sum(tree**2)
     return total + {listed}
 """
 
@@ -79,7 +81,7 @@ class Writer:
         self.random = random.Random(seed)
         self.indices, self.serial, self.budget = [], 0, 0
         # Each program leaves some things out, or hardly any would be free of what is unrolled.
-        kinds = "alias list swap jump object ragged other".split()
+        kinds = "alias list swap jump object ragged other packed".split()
         self.without = {kind for kind in kinds if self.chance(0.45)}
 
     def chance(self, p):
@@ -198,6 +200,14 @@ class Writer:
                 lambda: f"grid[({self.index()}) % 4][m % 3] = {self.scalar(1)}",
                 lambda: f"c = 0.7 * grid[({self.index()}) % 4][({self.index()}) % 3]",
                 lambda: f"b = max(0, {self.scalar(1)}) if {self.test(0)} else 1",
+            ],
+            "packed": [
+                lambda: f"line = [np.sin(e + {self.scalar(0)}) for e in line]",
+                lambda: f"line = [line[k - 1] * 0.9 + {name}[k] for k in range(10)]",
+                lambda: f"line[{self.index()}] = {self.scalar(1)}",
+                lambda: f"a = 0.5 * line[{self.index()}]",
+                lambda: f"tree = tree[1:] * np.cos({self.scalar(0)}) if len(tree) > 1 else tree",
+                lambda: f"b = 0.8 * tree[{self.pick(0, -1)}]",
             ],
             "swap": [lambda: f"{name}, {other} = {other}, {name}", lambda: "u, v, w = v, w, u"],
             "list": [lambda: f"out.append({self.scalar()})", lambda: f"out[-1] = {self.scalar(1)}"],

@@ -212,3 +212,28 @@ def test_a_stack_past_its_limit(engine, monkeypatch):
         assert_close(fast(good), gr.gradient(f)(good))
         with pytest.raises(MemoryError, match=f"test_running.py:{f.__code__.co_firstlineno + 2}"):
             fast(np.array([0.1, 1e-6, 0, 0, 0]))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint64])
+def test_a_python_integer_is_compared_exactly_with_a_narrow_one(dtype, engine):
+    levels = np.full(400, 100, dtype)
+
+    def f(p):
+        total = 0.0
+        for i in range(400):
+            if levels[i] > (i if SERIES[i % 200] > p[0] else -1):
+                total += p[1]
+        return total
+
+    for p in POINTS:
+        assert_close(gr.prepare(f, engine=engine)(p), f(p))
+
+
+def test_a_python_integer_that_does_not_fit_a_narrow_one_raises():
+    levels = np.zeros(400, np.uint8)
+
+    def f(p):
+        return sum(p[1] * (levels[i] + i) for i in range(400) if p[0] < 2)
+
+    with pytest.raises(OverflowError):
+        gr.prepare(gr.gradient(f), engine="numpy")(POINTS[0])

@@ -203,7 +203,16 @@ def _isinstance(interpreter: SourceInterpreter, value: Any, kinds: Any, /) -> bo
 
 
 def _bisecting(side: str) -> Function:
-    def call(interpreter: SourceInterpreter, items: object, value: object, /) -> Any:
+    def call(
+        interpreter: SourceInterpreter,
+        items: object,
+        value: object,
+        /,
+        *more: object,
+        **named: object,
+    ) -> Any:
+        if more or named:
+            raise Uncapturable("it bisects a part of a list, or by a key")
         capture = interpreter.capture
         array, value = call_library(capture, np.asarray, [items], {}), entered(capture, value)
         if len(array.shape) != 1 or array.dtype.kind not in "fi" or not is_number(value):

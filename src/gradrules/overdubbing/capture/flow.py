@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType
@@ -11,6 +12,7 @@ import numpy as np
 
 from gradrules.core.levels import Box, concrete
 from gradrules.core.reachable import MISSING
+from gradrules.errors import user_line
 from gradrules.overdubbing.capture import rows
 from gradrules.overdubbing.capture.containers import UNORDERED, Items, is_outside
 from gradrules.overdubbing.capture.forms import (
@@ -51,6 +53,10 @@ class _Join:
         self._lists: dict[Spot, tuple[Form, int]] = {}  # that must be rows from the start
         self._tables: dict[rows.Table, Spot] = {}
 
+    @functools.cached_property
+    def _line(self) -> str:
+        return user_line()
+
     def attempts(self) -> Iterator[Snapshot]:
         """The state from which to try, until one try ends the construct."""
         capture, before, steps = self.capture, self.capture.snapshot(), self.capture.tracer.steps
@@ -59,7 +65,9 @@ class _Join:
             capture.restore(before)
             del steps[length:]
             for spot, (form, room) in self._lists.items():
+                room = max(room, capture.plan.rooms.get(self._line, 0))
                 new = rows.as_rows(capture, capture.earlier(spot, before.values), form, room)
+                new.table.line = self._line
                 capture.values[spot], self._tables[new.table] = new, spot
             self.start = self.joiner.start = capture.now()
             yield capture.snapshot()

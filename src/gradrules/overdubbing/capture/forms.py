@@ -29,7 +29,7 @@ from gradrules.overdubbing.capture.memory import (
     on_cell,
     status_of,
 )
-from gradrules.overdubbing.capture.state import Capture, Either, Lost, OneOf
+from gradrules.overdubbing.capture.state import Capture, Either, Lost, OneOf, Stretch
 from gradrules.program.doubts import BY_WIDTH, cast_doubt, doubt_about
 from gradrules.program.region import BOOL, FLOAT, INT, Access, Affine, Cell
 from gradrules.program.regions.integers import LARGEST, Bounds
@@ -102,7 +102,23 @@ class Maybe:
     form: Form
 
 
-Form: TypeAlias = Same | Number | Options | Elements | Offset | Parts | Maybe | Lost
+class Packed:
+    """Of a value that is held as another one, whose form is `inner`."""
+
+    @property
+    def inner(self) -> Form:
+        raise NotImplementedError
+
+    def pack(self, capture: Capture, value: Any) -> object:
+        raise NotImplementedError
+
+    def unpack(self, capture: Capture, packed: Any) -> object:
+        raise NotImplementedError
+
+
+Form: TypeAlias = Same | Number | Options | Elements | Offset | Parts | Maybe | Packed | Lost
+# Extension point for `packing`: each may find a form for a value, and for those of another form.
+packings: list[Callable[[Joiner, Form | None, Any], Form | None]] = []
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -131,6 +147,11 @@ class Joiner:
     def __init__(self, capture: Capture, start: int, pools: bool = False) -> None:
         self.capture, self.start, self.pools = capture, start, pools
         self.has_swaps = False
+
+    def _packed(self, form: Form | None, value: object, reason: str) -> Form:
+        """The last resort, but not for the items of a list, whose paths part at no time."""
+        found = (packing(self, form, value) for packing in packings if self.start)
+        return next(filter(None, found), Lost(reason))
 
     def first(self, value: Any, depth: int = 0) -> Form:
         """The narrowest form of a value that holds after the path has ended."""
@@ -163,7 +184,8 @@ class Joiner:
                 return Lost("it writes to an array that may or may not be another that it uses")
             return Elements(ref.shape, ref.dtype, ref.order, example_of(self.capture, ref))
         if depth > _DEEPEST or (parts := containers.parts_of(self.capture, value)) is None:
-            return Lost(f"a variable holds different objects, such as a {type(value).__name__}")
+            reason = f"a variable holds different objects, such as a {type(value).__name__}"
+            return self._packed(None, value, Stretch.reason if type(value) is Stretch else reason)
         part = part or (lambda each: self.first(each, depth + 1))
         return Parts(type(value), tuple(parts), tuple(map(part, parts.values())))
 
@@ -203,14 +225,15 @@ class Joiner:
         if type(form) is Parts:
             parts = containers.parts_of(self.capture, value) if type(value) is form.kind else None
             if parts is None or tuple(parts) != form.keys:
-                return Lost(f"a variable holds a {form.kind.__name__} whose form changes")
+                reason = f"a variable holds a {form.kind.__name__} whose form changes"
+                return self._packed(form, value, reason)
             pairs = zip(form.parts, parts.values(), strict=True)
             new = tuple(self.widened(old, part, depth + 1) for old, part in pairs)
             is_kept = all(a is b for a, b in zip(new, form.parts, strict=True))
             return form if is_kept else Parts(form.kind, form.keys, new)
         other = self.general(value, depth)
         if type(form) is Number and type(other) is Number:
-            return _wider(form, other, constant, value)
+            return wider_number(form, other, constant, value)
         if type(form) is Options and type(other) is Options:
             more = [option for option in other.options if option not in form.numbers]
             if len(form.options) + len(more) <= _MOST_OPTIONS:
@@ -218,9 +241,10 @@ class Joiner:
         if type(form) is Elements and type(other) is Elements:
             if form == other:
                 return form
-        if type(form) is Lost or type(other) is Lost:
-            return form if type(form) is Lost else other
-        return Lost("a variable changes its type, shape, dtype or layout")
+        if type(form) is Lost:
+            return form
+        changes = "a variable changes its type, shape, dtype or layout"
+        return self._packed(form, value, other.reason if type(other) is Lost else changes)
 
     def _pointer(self, form: Form, value: object) -> Offset | None:
         """For arrays from before the loop, among which a variable moves."""
@@ -247,7 +271,7 @@ def _may_be(value: object, absent: object) -> bool:
     return value is absent or (type(value) is Either and value.absent is absent)
 
 
-def _wider(form: Number, other: Number, *values: Any) -> Form:
+def wider_number(form: Number, other: Number, *values: Any) -> Form:
     """Python's numbers give way to NumPy's, and integers to floats, where no result changes."""
     if form == other:
         return form
@@ -301,14 +325,21 @@ def leaves_of(capture: Capture, form: Form, value: Any, path: Path) -> Iterator[
         start = ref.access.start + form.pool.offsets.get(ref.memory, 0)
         terms = [capture.tracer.boxed(var) * scale for var, scale in start.terms.items()]
         yield path, Leaf(sum(terms, np.int64(start.constant)))
+    elif isinstance(form, Packed):
+        if type(value) is list:
+            yield path, _as_source(capture, value)
+        yield from leaves_of(capture, form.inner, form.pack(capture, value), (*path, 0))
     elif type(form) is Parts:
         if not issubclass(form.kind, tuple):
-            others = capture.copies.get(id(value), [])
-            yield path, Leaf(None, frozenset(map(id, [value, *others])))
-            capture.holders[id(value)] = value
+            yield path, _as_source(capture, value)
         parts = containers.parts_of(capture, value) or {}
         for i, (part, each) in enumerate(zip(form.parts, parts.values(), strict=True)):
             yield from leaves_of(capture, part, each, (*path, i))
+
+
+def _as_source(capture: Capture, container: object) -> Leaf:
+    capture.holders[id(container)] = container
+    return Leaf(None, frozenset(map(id, [container, *capture.copies.get(id(container), [])])))
 
 
 def _number_among(capture: Capture, form: Options, value: object) -> Any:
@@ -346,6 +377,8 @@ class Cells:
             self.provide(form.form, (*path, 0))
         elif type(form) is Offset or type(form) is Options:
             self.provide(Number(INT, False, np.int64(0)), path)
+        elif isinstance(form, Packed):
+            self.provide(form.inner, (*path, 0))
         elif type(form) is Parts:
             for i, part in enumerate(form.parts):
                 self.provide(part, (*path, i))
@@ -391,11 +424,14 @@ class Cells:
             return may_be(
                 capture, self._array(form, path, row), self.sources.get(path, frozenset())
             )
-        if type(form) is not Parts:
+        if isinstance(form, Packed):
+            built = form.unpack(capture, self.get(form.inner, (*path, 0), row))
+        elif type(form) is Parts:
+            parts = [self.get(part, (*path, i), row) for i, part in enumerate(form.parts)]
+            built = containers.built(capture, form.kind, dict(zip(form.keys, parts, strict=True)))
+        else:
             return form
-        parts = [self.get(part, (*path, i), row) for i, part in enumerate(form.parts)]
-        built = containers.built(capture, form.kind, dict(zip(form.keys, parts, strict=True)))
-        if not issubclass(form.kind, tuple):
+        if not issubclass(type(built), (tuple, Stretch)):
             capture.note_copy(built, [capture.holders[x] for x in self.sources.get(path, ())])  # type: ignore[index]
         return built
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -17,10 +16,11 @@ from gradrules.core.levels import Box, concrete, decide, recording_trace, this_t
 from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING
 from gradrules.errors import Site, user_site
-from gradrules.overdubbing.capture import grids
+from gradrules.overdubbing.capture import grids, packing  # noqa: F401
 from gradrules.overdubbing.capture.builtins import truth
 from gradrules.overdubbing.capture.frames import Frame, FunctionText
 from gradrules.overdubbing.capture.leaving import Outputs
+from gradrules.overdubbing.capture.rows import TooNarrow
 from gradrules.overdubbing.capture.state import Capture, Either, Plan, Replan
 from gradrules.overdubbing.capture.statements import Statements
 from gradrules.overdubbing.capture.turns import SHORT, Short
@@ -37,6 +37,7 @@ from gradrules.program.tracer import Tracer
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 Start = Callable[[Statements], Any]  # interprets a site's node
+_LONGEST_LIST = 1 << 20
 _DEFERRED = (range, zip, enumerate, reversed)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.Call)
 
@@ -275,8 +276,15 @@ def _captured(key: str, names: FunctionType, start: Start) -> bool:
 def _replanning(capture: Callable[[Plan], None]) -> None:
     plan = Plan()
     while True:
-        with contextlib.suppress(Replan):
+        try:
             return capture(plan)
+        except Replan:
+            continue
+        except TooNarrow as narrow:  # the construct that made the table has ended
+            table = narrow.table
+            if table.line is None or narrow.room <= table.room or table.room > _LONGEST_LIST:
+                raise
+            plan.rooms[table.line] = 2 * narrow.room
 
 
 def _capture(

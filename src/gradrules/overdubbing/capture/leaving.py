@@ -99,7 +99,10 @@ class Outputs:
             index = self.output(capture.scalar(value.index))
             return lambda: value.options[int(decide(index()))]
         if kind is Stretch:
-            raise NeedsConstant(Stretch.reason)
+            if value.padded is None:
+                raise NeedsConstant(Stretch.reason)
+            count, padded = self.plan(value.count), self.plan(value.padded)
+            return lambda: padded()[: int(decide(count()))]
         if kind is Either:
             flag, present = self.output(capture.scalar(value.flag)), self.plan(value.value)
             holds = suspects if value.absent is MISSING else decide  # only None is a decision

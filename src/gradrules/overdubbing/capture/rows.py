@@ -52,6 +52,7 @@ class Table:
         self.memory = Memory(capture, Cell((), np.dtype(bool)), Status(np.empty(0), False))
         capture.merged.append(self.memory)
         self.grid: tuple[int, ...] | None = None  # its key in the plan, if it holds several lists
+        self.line: str | None = None  # and if it grows
         self.is_written = True
 
 

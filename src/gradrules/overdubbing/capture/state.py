@@ -43,9 +43,9 @@ class Replan(BaseException):
 
 @dataclass
 class Plan:
-    reads: set[Spot] = field(
-        default_factory=set
-    )  # outside, and read after a path has assigned them
+    # Outside, and read after a path has assigned them.
+    reads: set[Spot] = field(default_factory=set)
+    rooms: dict[str, int] = field(default_factory=dict)  # for lists, by the line that fills them
     grids: dict[tuple[int, ...], tuple[Any, Any]] = field(default_factory=dict)  # rows and form
 
 
@@ -94,6 +94,7 @@ class Stretch:
     item: Callable[[Any], Any]
     place: Callable[[Any], ArrayRef] | None  # where an element is, if it is a view
     moment: tuple[object, int] | None = None  # if not, the block and the writes at its making
+    padded: ArrayRef | None = None  # if a loop has carried it, the array that it is the start of
     reason: ClassVar[str] = "the length of a slice varies"
 
 
@@ -148,6 +149,8 @@ class Capture:
         self.unread: set[Spot] = set()  # outside, and assigned with no look at what they held
         self.writes = 0  # to arrays
         self.depth = 0  # of the loops that are being interpreted
+        self.has_met_lengths = False  # a variable has held vectors of different lengths
+        self.carries_lengths = False  # and may now
         self.is_at_start = True  # no loop has begun
         self.stacked: list[object] = []  # arrays that were read as the rows of one
         self._births: dict[int, int] = {}

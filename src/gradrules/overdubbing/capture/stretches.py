@@ -176,14 +176,39 @@ def _room(capture: Capture, stretch: Stretch) -> int:
     return max(int(room), 1)
 
 
-def _padded(capture: Capture, stretch: Stretch, padding: float) -> ArrayRef:
+def _padded(capture: Capture, stretch: Stretch, padding: float, room: int = 0) -> ArrayRef:
     """A copy, in an array that has room for the longest."""
     _check(capture, stretch)
-    ref = new_array(capture, np.full(_room(capture, stretch), padding, stretch.dtype))
+    ref = new_array(capture, np.full(room or _room(capture, stretch), padding, stretch.dtype))
     copy, writes = _whole(capture, ref), capture.writes
     _each(capture, stretch, lambda k: store(capture, copy.place(k), stretch.item(k)))  # type: ignore[misc]
     capture.writes = writes  # nothing else can see this array
     return ref
+
+
+def room_to_carry(capture: Capture, stretch: Stretch) -> int:
+    _check(capture, stretch)
+    if stretch.moment is None and stretch.padded is None:
+        raise NeedsConstant("it keeps a view whose length varies")
+    return _room(capture, stretch)
+
+
+def packed(capture: Capture, vector: Any, room: int) -> tuple[Any, ArrayRef]:
+    """Its length, and a copy that has some room."""
+    if type(vector) is Stretch and vector.padded and vector.padded.shape == (room,):
+        return vector.count, vector.padded
+    source: Any = vector.padded if type(vector) is Stretch else entered(capture, vector)
+    stretch = vector if type(vector) is Stretch else _whole(capture, source)
+    copy = _padded(capture, stretch, 0, room)
+    copy.memory.sources |= source.memory.sources if source else frozenset()
+    return stretch.count, copy
+
+
+def unpacked(capture: Capture, count: Any, padded: ArrayRef) -> Stretch:
+    padded.memory.is_writable = False
+    stretch = _whole(capture, padded)
+    stretch.count, stretch.padded = _integer(capture, count, 0, padded.shape[0]), padded
+    return stretch
 
 
 def _stored(capture: Capture, stretch: Stretch) -> Stretch:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from gradrules.core.levels import Box
 from gradrules.overdubbing.capture import flow, walks
+from gradrules.overdubbing.capture.rows import TooNarrow
 from gradrules.overdubbing.capture.state import Capture, Unsettled
 from gradrules.overdubbing.capture.walks import Walk
 from gradrules.program.region import walk as steps_in
@@ -53,7 +54,7 @@ def repeat(capture: Capture, count: Any, turn: Visit, stops: bool) -> None:
     """`count` turns, or with None until one says that it is the last."""
     is_known = not isinstance(count, Box)
     if count is None or (is_known and count <= SHORT):
-        with contextlib.suppress(_TooManySteps), capture.tentatively():
+        with contextlib.suppress(_TooManySteps, TooNarrow), capture.tentatively():
             return _unrolled(capture, count, turn, _MOST_UNROLLED)
     for peeled in range(_MOST_PEELED + 1):
         try:
@@ -63,6 +64,13 @@ def repeat(capture: Capture, count: Any, turn: Visit, stops: bool) -> None:
             failure = error
             if not isinstance(error, Unsettled):
                 break
+    if capture.has_met_lengths and not capture.carries_lengths:
+        capture.carries_lengths = True
+        try:
+            with contextlib.suppress(NeedsConstant), capture.tentatively():
+                return _as_loop(capture, count, turn, stops, 0)
+        finally:
+            capture.carries_lengths = False
     if is_known and count is not None and count <= _MOST_FORCED and capture.depth:
         with contextlib.suppress(_TooManySteps), capture.tentatively():
             return _unrolled(capture, count, turn, _MOST_FORCED)

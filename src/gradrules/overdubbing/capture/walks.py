@@ -85,8 +85,9 @@ def set_item(capture: Capture, items: list[Any], index: Any, value: object) -> N
     found = capture.present(containers.contents_of(capture, items))
     if type(found) is Items and isinstance(index, Box):
         form = rows.common_form(capture, (*found, value))
-        capture.assign(capture.spot(items, "items"), found := rows.as_rows(capture, found, form, 0))
+        found = rows.as_rows(capture, found, form, 0)
     if type(found) is Rows:
+        capture.assign(capture.spot(items, "items"), found)  # which may refuse a change
         rows.set_at(capture, found, index, value)
     else:
         (changed := list(found))[index] = value

@@ -40,7 +40,8 @@ def apply_region(region: Region, operands: Sequence[Any]) -> list[Any]:
                 x._trace.drops_elements = True  # an arm that is not taken passes on a zero
             x = x._value
     for topic, ties, total in zip(topics, results[count::2], results[count + 1 :: 2], strict=True):
-        if has_ties(np.not_equal(ties, 0)):
+        # A loop that is ready for ties also serves a point that has none, so it needs no guard.
+        if (has_loop(region.body) and concrete(ties)) or has_ties(np.not_equal(ties, 0)):
             if not has_loop(region.body):  # the trace itself tells of it more exactly
                 raise Unroll(region.origin, f"at {topic.site} a comparison is at a tie")
             _suspect(region, topic, total)

@@ -28,6 +28,7 @@ from gradrules.program.regions.budget import BUDGET, stored_bytes
 from gradrules.program.tracer import Tracer
 from gradrules.traces.debug import debugging, is_debugging
 from gradrules.traces.dual import Dual
+from gradrules.traces.kinks import Kinked
 from gradrules.traces.tape import Tape
 
 _SHORT = 2500  # steps. Up to these, a straight program is as quick to make, and folds more.
@@ -97,7 +98,8 @@ class Ledger:
             is_wide = work_of(region.body) >= _WIDE * unrolled_length(region.body)
             if is_short or (is_wide and _is_short(region.body, _SHORT_ON_ARRAYS)):
                 return "it is short, and takes the same way at every point"
-        if not loops and any(getattr(trace, "has_kinks", False) for trace in this_thread.traces):
+        kinked = [t for t in this_thread.traces if isinstance(t, Kinked) and t.has_kinks]
+        if any(not loops or trace.follows_any(_at_all_levels(operands)) for trace in kinked):
             return "a second derivative has met a kink before it"
         values = [var for step in steps for var in step.outputs]
         if is_short and is_counted and not self.has_parted:
@@ -176,6 +178,11 @@ class Retry(Unroll):
     """What has been unrolled can now be captured."""
 
     restarts = True
+
+
+def _at_all_levels(values: Sequence[object]) -> list[object]:
+    boxes = [x for x in values if isinstance(x, Box)]
+    return [*boxes, *_at_all_levels([x._value for x in boxes])] if boxes else []
 
 
 def _is_short(steps: Steps, limit: int) -> bool:

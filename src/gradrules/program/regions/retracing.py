@@ -29,7 +29,7 @@ class Retracer:
 
     def __init__(self, region: Region, tracer: RegionTracer, active: set[Holder]) -> None:
         self.region, self.tracer, self.active = region, tracer, active
-        self.copier = StepCopier()
+        self.copier, tracer.line = StepCopier(), str(region.origin.site)
         self.inputs = [self.copier.define(var) for var in region.inputs]
         self.nodes: dict[Var, object] = {}  # what `trace` knows of each active Var
 

@@ -37,7 +37,7 @@ from gradrules.program.regions.activity import Holder, useful
 from gradrules.program.regions.decisions import Decision
 from gradrules.program.regions.retracing import Retracer
 from gradrules.program.regions.tidying import tidied
-from gradrules.program.regions.tracer import RegionTracer, Uncapturable
+from gradrules.program.regions.tracer import RegionTracer, Uncapturable, varies
 from gradrules.traces.kinks import irregular
 from gradrules.traces.ties import EDGE, FINE, NARROW, SEARCH, TOLERANCE, Topic
 from gradrules.traces.watchful import Watchful
@@ -83,6 +83,7 @@ class _Screen(Retracer):
         self.sums: dict[Topic, tuple[Cell, Cell]] = {}
         self._decisions, self._moving = set(decisions), moving
         self._scale, self._order = max(t.scale_of_inputs() for t in watchers), len(watchers)
+        self._small_inputs = np.unique([x for t in watchers for x in t._small_inputs if x])
         self._has_loop = has_loop(region.body)
         self._makers: dict[object, Steps] = defaultdict(list)
         for step in walk(region.body):
@@ -92,10 +93,13 @@ class _Screen(Retracer):
             ref: self._size_steps(ref) for s in decisions for ref in s.args[:2] if type(ref) is Var
         }
         # Only where no result has a derivative in a size may it be given another slope.
+        # Any other adds the slope that it hides to a cell, which the ties of its decisions take.
         results = useful(region.body, region.outputs)
-        self._flat = {
-            s for each in self._sizes.values() for s in each if s.outputs[0] not in results
-        }
+        sizes = [s for each in self._sizes.values() for s in each]
+        self._flat = {s for s in sizes if s.outputs[0] not in results}
+        others = dict.fromkeys(s for s in sizes if s not in self._flat)
+        self._hidden = {s: (self._cell(INT), self._cell(FLOAT)) for s in others}
+        self._slopes: list[Cell] = []  # those of the present decision
 
     def _size_steps(self, ref: Ref, depth: int = 8) -> Steps:
         """The first steps that make a value a size, such as `abs(u)`, if it is one."""
@@ -119,42 +123,53 @@ class _Screen(Retracer):
 
     def inactive(self, step: Step) -> None:
         super().inactive(step)
-        if step in self._flat:
+        if step in self._flat or step in self._hidden:
             self._give_a_slope(step)
         if step in self._decisions:
             assert type(step) is Decision
             method = _METHODS.get(traits_of(step.op).compares, _Screen._unknown)
             kwargs = {name: self.below(ref) for name, ref in step.kwargs.items()}
+            sizes = [s for ref in step.args[:2] if type(ref) is Var for s in self._sizes[ref]]
+            self._slopes = [self._hidden[s][1] for s in sizes if s in self._hidden]
             method(self, step, self.below(step.outputs[0]), *map(self.below, step.args), **kwargs)
 
     def _give_a_slope(self, step: Step) -> None:
         """Let a size that is zero move as its argument does."""
         moving = [var for var in step.inputs() if var in self._moving]
         y, u = self.below(step.outputs[0]), self.below(moving[0])
-        if y.dtype.kind == "f" and u.dtype.kind == "f":
-            beside = u if u.shape == y.shape else np.sum(u * irregular(u.shape, u.dtype))
-            is_zero = (y == 0) & (beside == 0)
-            self.copier.refs[step.outputs[0]] = (
-                np.where(is_zero, y + beside, y).astype(y.dtype)._node
-            )
+        if y.dtype.kind != "f" or u.dtype.kind != "f":
+            return
+        beside = u if u.shape == y.shape else np.sum(u * irregular(u.shape, u.dtype))
+        if step in self._flat:
+            sloped = np.where((y == 0) & (beside == 0), y + beside, y)
+            self.copier.refs[step.outputs[0]] = sloped.astype(y.dtype)._node
+            return
+        with self.tracer.when(np.any(y == 0) if y.shape else y == 0):
+            self._add_up(self._hidden[step], np.where((y == 0) & (beside == 0), beside, 0))
+
+    def _add_up(self, cells: tuple[Cell, Cell], values: Array) -> None:
+        """Count a turn, and add its values with weights, so that none cancel."""
+        tracer, (count, total) = self.tracer, cells
+        turn = tracer.read(count) % len(_WEIGHTS)
+        weight = tracer.load(_WEIGHTS, Access.of((), Affine(0, [(turn._node, 1)])), _WEIGHTS[0])
+        values = values * irregular(values.shape, FLOAT) if values.shape else values
+        tracer.store(total, weight * np.sum(np.real(values)), add=True)
+        tracer.store(count, 1, add=True)
 
     def _tie(self, topic: Topic, a: Any, b: Any, tied: Mask, needed: Any = 0.0) -> None:
         if topic not in self.sums:
             self.sums[topic] = self._cell(INT), self._cell(FLOAT)
-        tracer, (count, total) = self.tracer, self.sums[topic]
-        precision = _precision(a, b)
+        tracer, precision = self.tracer, _precision(a, b)
         with tracer.when(np.any(tied) if tied.shape else tied):
             size = np.maximum(np.abs(a), np.abs(b)) * np.float64(1)
             at_zero = min(precision**0.77 * self._scale, 1e-3)
             noise = np.where(size > 0, precision**0.57 * size, at_zero)
-            turn = tracer.read(count) % len(_WEIGHTS)
-            weight = tracer.load(_WEIGHTS, Access.of((), Affine(0, [(turn._node, 1)])), _WEIGHTS[0])
-            weights = weight / np.maximum(np.maximum(needed, noise), 1e-150)
-            weights = weights * irregular(tied.shape, FLOAT) if tied.shape else weights
-            tied = tied & (size < np.inf)
-            gaps = np.where(tied, stop_gradient(np.where(tied, weights, 0)) * (a - b), 0)
-            tracer.store(total, np.sum(np.real(gaps)), add=True)
-            tracer.store(count, 1, add=True)
+            weights = 1 / np.maximum(np.maximum(needed, noise), 1e-150)
+            tied, gaps = tied & (size < np.inf), a - b
+            if self._slopes and all(varies(x) or not np.all(x) for x in (a, b)):
+                gaps = gaps + np.where(size == 0, sum(map(tracer.read, self._slopes)), 0)
+            gaps = np.where(tied, stop_gradient(np.where(tied, weights, 0)) * gaps, 0)
+            self._add_up(self.sums[topic], gaps)
 
     def _ordering(self, step: Decision, result: Any, a: Any, b: Any = 0.0) -> None:
         if not all(np.asarray(getattr(x, "_value", x)).dtype.kind in "fiub" for x in (a, b)):
@@ -232,6 +247,10 @@ class _Screen(Retracer):
         if type(within) is np.bool_ or not _is_float(u) or step.purpose.degree >= self._order:
             return
         needed = np.minimum(band / EDGE, np.maximum(band / NARROW, NARROW * min(self._scale, 1)))
+        if self._small_inputs.size:  # such an input stands for zero, however it moves
+            size = stop_gradient(np.abs(u))
+            is_input = np.any(np.reshape(size, (*size.shape, 1)) == self._small_inputs, axis=-1)
+            needed = np.where(is_input, np.minimum(needed, NARROW * size), needed)
         self._tie(step.topic._replace(kind="tolerance"), u, 0.0, within, needed)
 
     def _mask(self, step: Decision, result: Any, a: Any, b: Any) -> None:
@@ -247,6 +266,8 @@ class _Screen(Retracer):
                     self._band(step, u, bound, within)
 
     def _sign(self, step: Decision, result: Any, a: Any) -> None:
+        if self._order > 1:  # it may make a kink, as in `np.sign(u) * u`
+            self.tracer.forbid(a == 0)
         if "sign" in step.purpose.equated:
             self._tie(step.topic._replace(kind="special"), a, 0.0, a == 0)
         self._ordering(step, result, a)

@@ -72,6 +72,7 @@ class RegionTracer(Tracer):
     """No Var of a region is weak, but for the argument of a sealed call. Its box may be."""
 
     has_stand_ins = True
+    line = ""  # of the region that it is transforming, whose user's frames have ended
 
     def __init__(self, outer: Tracer, is_differentiated: bool) -> None:
         """With `is_differentiated`, the steps are to keep all that a derivative needs."""
@@ -151,7 +152,7 @@ class RegionTracer(Tracer):
         if isinstance(condition, Box) or not condition:
             error = None if error is None or self._may_be_caught() else error
             ref = self.ref(condition) if isinstance(condition, Box) else np.False_
-            self.add(Require(ref, reason, user_line(), error))
+            self.add(Require(ref, reason, self.line or user_line(), error))
 
     def _insisting(self, condition: Mask) -> bool:
         self.require(condition, REASON)
@@ -205,7 +206,7 @@ class RegionTracer(Tracer):
             return self._inlined(region, args)
         if op.traits.varies:
             raise NeedsConstant(f"the shape that {name_of(op.function)} gives depends on values")
-        result = self._noted(op, self._evaluated(op, self._as_numpys(args), kwargs), args)
+        result = self._noted(op, self._evaluated(op, self._as_numpys(op, args), kwargs), args)
         if self.doubts.known:
             self.doubts.follow(op.function, args, kwargs, result)
         return result
@@ -224,7 +225,7 @@ class RegionTracer(Tracer):
             self.integers.note(step)
         return result
 
-    def _as_numpys(self, args: Sequence[Any]) -> Sequence[Any]:
+    def _as_numpys(self, op: Operation, args: Sequence[Any]) -> Sequence[Any]:
         """Python's numbers, in the dtype that they take beside the other arguments."""
         if not any(map(is_weak, args)):
             return args
@@ -234,7 +235,15 @@ class RegionTracer(Tracer):
             wide: Any = TrackedScalar(np.asarray(value._value)[()], self, value._node)
             others = [x.dtype for x in given if x.dtype.kind != "b"]
             dtype = np.result_type(*others, value._value)
-            return wide if dtype in (BOOL, INT, FLOAT, complex) else wide.astype(dtype)
+            if dtype in (BOOL, INT, FLOAT, complex):
+                return wide
+            if dtype.kind in "iu" and type(value._value) is int:
+                if op.traits.compares is not None:  # NumPy compares one of any size exactly
+                    return wide
+                low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, LARGEST)
+                if not self.bounds(wide).are_within(low, high):
+                    self.require((wide >= low) & (wide <= high), f"an integer is no {dtype}")
+            return wide.astype(dtype)
 
         return [converted(arg) if is_weak(arg) else arg for arg in args]
 

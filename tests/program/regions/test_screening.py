@@ -1,0 +1,104 @@
+"""Kinks and knife edges inside compiled loops."""
+
+import numpy as np
+import pytest
+
+import gradrules as gr
+
+SERIES = np.sin(np.arange(1.0, 25.0) ** 1.3)
+AWAY, ZERO = np.array([0.3, 0.6]), np.zeros(2)
+SQUARES = np.sum(SERIES**2)
+
+
+def huber(p):
+    total = 0.0
+    for x in SERIES:
+        r = abs(p[0] * x)
+        total += 0.5 * r**2 if r < 1 else r - 0.5
+    return total
+
+
+def squares_a_norm_from_before(p):
+    total, r = 0.0, np.linalg.norm(p[:1])
+    for x in SERIES:
+        if x > p[1] - 2:
+            total += 0.5 * r**2 * x**2
+    return total
+
+
+def differentiates_in_the_loop(p):
+    total = 0.0
+    for x in SERIES:
+        if x > p[1] - 2:
+            total += gr.gradient(lambda u: 0.5 * abs(u) ** 2)(p[0] * x) * x
+    return total
+
+
+@pytest.mark.parametrize("points", [(AWAY, ZERO), (ZERO, AWAY)])
+@pytest.mark.parametrize("f", [huber, squares_a_norm_from_before])
+def test_the_square_of_a_size_is_smooth_at_zero(f, points):
+    fast = gr.prepare(gr.hessian(f), engine="numpy")
+    for p in points:
+        assert fast(p)[0, 0] == pytest.approx(SQUARES, rel=1e-12)
+
+
+def test_a_derivative_in_the_loop_is_the_first_of_two():
+    fast = gr.prepare(gr.gradient(differentiates_in_the_loop), engine="numpy")
+    for p in (AWAY, ZERO):
+        assert fast(p)[0] == pytest.approx(SQUARES, rel=1e-12)
+
+
+@pytest.mark.parametrize("kinked", [np.abs, lambda u: np.maximum(u, 0), lambda u: np.sign(u) * u])
+def test_a_second_derivative_at_a_kink_is_told(kinked):
+    def f(p):
+        total = 0.0
+        for x in SERIES:
+            if x > p[1] - 0.1:
+                total += np.cos(1 + kinked(p[0] * x))
+        return total
+
+    fast = gr.prepare(gr.hessian(f), engine="numpy")
+    fast(AWAY)
+    with pytest.warns(gr.DerivativeWarning, match="kink"):
+        fast(ZERO)
+
+
+@pytest.mark.parametrize("is_zero", [lambda n: n < 1e-8, lambda n: n == 0, lambda n: not n > 0])
+def test_a_test_of_a_size_that_is_also_used_is_told(is_zero):
+    def f(p):
+        total = 0.0
+        for x in SERIES:
+            n = np.linalg.norm(p * x)
+            if not is_zero(n):
+                total += np.sin(n) / n * p[0]
+        return total
+
+    fast = gr.prepare(gr.gradient(f), engine="numpy")
+    fast(AWAY)
+    with pytest.warns(gr.DerivativeWarning):
+        fast(ZERO)
+
+
+def test_an_input_within_a_tolerance_is_told():
+    def f(p):
+        total = 0.0
+        for x in SERIES:
+            total += x if abs(p[0]) < 1e-8 else np.expm1(x * p[0]) / p[0]
+        return total
+
+    with pytest.warns(gr.DerivativeWarning, match="tolerance"):
+        gr.prepare(gr.gradient(f), engine="numpy")(np.array([1e-12, 1.0]))
+
+
+def test_a_distance_to_itself_is_not_told():
+    def f(q):
+        total = 0.0
+        for a in q:
+            for b in q:
+                if (r := np.linalg.norm(a - b)) > 1e-12:
+                    total += 1 / r
+        return total
+
+    q, fast = SERIES.reshape(12, 2), gr.prepare(gr.gradient(f), engine="numpy")
+    np.testing.assert_allclose(fast(q), gr.gradient(f)(q), 1e-10)
+    assert "compiled: the loop" in fast.explain(q)
