@@ -73,7 +73,7 @@ def test_a_container_near_the_limit_works():
 
 def test_a_trace_that_is_too_long_is_refused(monkeypatch):
     monkeypatch.setattr(tracer, "MAX_STEPS", 1000)
-    prepared = gr.prepare(gr.gradient(chain), engine="numpy")
+    prepared = gr.prepare(gr.gradient(chain), engine="numpy", passes=[])  # so it is unrolled
     with pytest.raises(gr.GradRulesError, match="longer than 1,000 operations"):
         prepared(1.0, 10**12)
     assert prepared(1.0, 2) == 1.000001

@@ -31,7 +31,7 @@ def _lower_where(low: Lowering, step: Step, condition: Any, a: Any, b: Any) -> G
 
 @builtin.scalar_rule(np.where, selects=True, lower=_lower_where)
 def _where(y: Any, condition: Any, a: Any, b: Any) -> Any:
-    return None, condition, Thunk(lambda: ~condition)
+    return None, condition, Thunk(lambda: np.logical_not(condition))
 
 
 @builtin.composite(np.where)

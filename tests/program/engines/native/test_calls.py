@@ -126,7 +126,7 @@ def test_no_call_is_made_past_a_guard_that_misses():
 
 def test_the_c_holds_no_address(monkeypatch):
     sources, load = [], toolchain.load
-    monkeypatch.setattr(toolchain, "load", lambda text: sources.append(text) or load(text))
+    monkeypatch.setattr(toolchain, "load", lambda c, *how: sources.append(c) or load(c, *how))
     for name in ("j0", "j1"):
         f = gr.primitive(c_function(name, path="libm.so.6"))
         bessel = getattr(special, name)
