@@ -111,6 +111,7 @@ def saddle(ours):
     return _forward(f)
 
 
+# Without the pragmas Enzyme allocates in each step, and is up to ten times slower.
 _CPP = {
     "nbody": """
 void f(enzyme::tensor<double>& out, const enzyme::tensor<double, 200, 3>& x) {
@@ -118,6 +119,7 @@ void f(enzyme::tensor<double>& out, const enzyme::tensor<double, 200, 3>& x) {
     for (int i = 0; i < 200; i++)
         for (int j = i + 1; j < 200; j++) {
             double r2 = 0;
+            #pragma unroll
             for (int k = 0; k < 3; k++) r2 += (x[i][k] - x[j][k]) * (x[i][k] - x[j][k]);
             if (r2 < 6.25) {
                 double s = 1 / (r2 * r2 * r2);
@@ -160,11 +162,14 @@ void f(enzyme::tensor<double>& out, const enzyme::tensor<double, 4, 4>& A,
     double alpha[4] = {0.25, 0.25, 0.25, 0.25}, total = 0;
     for (int t = 0; t < 20000; t++) {
         double next[4], c = 0;
+        #pragma unroll
         for (int j = 0; j < 4; j++) {
             double sum = 0;
+            #pragma unroll
             for (int i = 0; i < 4; i++) sum += alpha[i] * A[i][j];
             c += next[j] = sum * B[j][(int)seen[t]];
         }
+        #pragma unroll
         for (int j = 0; j < 4; j++) alpha[j] = next[j] / c;
         total += __builtin_log(c);
     }
@@ -194,6 +199,7 @@ def in_enzyme(name, ours):
     def f(x):
         args = [*_stochastic(x), ours.data.astype(float)] if name == "hmm" else [x]
         shapes = [jax.core.ShapedArray((), jnp.float64)]
-        return cpp_call(*args, out_shapes=shapes, source=_CPP[name], argv=("-march=native",))[0]
+        options = ("-target-cpu", "x86-64-v3")
+        return cpp_call(*args, out_shapes=shapes, source=_CPP[name], argv=options)[0]
 
     return _with_numpy(jax.value_and_grad(f))
