@@ -10,6 +10,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -269,6 +270,14 @@ class Unroll(BaseException):
         self.origin, self.reason, self.error = origin, reason, error
 
 
+@dataclass(eq=False)
+class Runs:
+    """What has been learnt from running regions while a function is traced."""
+
+    largest_stack: int = 0  # in bytes
+    are_long: bool = False  # too long for Python
+
+
 class Origin(NamedTuple):
     """The loop or the branch that a region, and each of its derivatives, was made from."""
 
@@ -276,10 +285,10 @@ class Origin(NamedTuple):
     kind: str
     site: Site
     compiles: bool  # it may be run as C while the function is traced
-    largest_stack: list[int]  # the most bytes that one of those runs has stored
+    runs: Runs
 
     def note_stack(self, size: int) -> None:
-        self.largest_stack[0] = max(self.largest_stack[0], size)
+        self.runs.largest_stack = max(self.runs.largest_stack, size)
 
 
 class Region:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,9 +73,16 @@ class TooNarrow(NeedsConstant):
         self.table, self.form, self.room = table, form, room
 
 
-def common_form(capture: Capture, items: Iterable[Any], form: Form | None = None) -> Form:
+def _are_plain(items: Sequence[Any]) -> bool:
+    return set(map(type, items)).issubset(_PLAIN)
+
+
+def common_form(capture: Capture, items: Sequence[Any], form: Form | None = None) -> Form:
     """No item stays itself in it, unless all are one."""
     joiner, seen = Joiner(capture, 0), set()
+    if len(items) > _FEW and _are_plain(items):  # a long series: one of each type will do
+        items = list(dict(zip(map(type, items), items, strict=True)).values())
+        form = form or joiner.general(items[0])
     for item in items:
         if type(item) in _PLAIN and type(form) is Number:
             if type(item) in seen:
@@ -128,6 +135,8 @@ def _put_columns(
 def _column(capture: Capture, table: Table, items: Sequence[Any]) -> Any:
     """Values from outside are stacked there, so that the region has one input for them all."""
     tracer, is_inner = capture.tracer, capture.scope.outer is not None
+    if _are_plain(items):
+        return np.array(items)
     if is_inner or any(tracer.owns(x) or hasattr(x, "memory") for x in items):
         values = [entered(capture, item) for item in items]
         table.memory.sources = table.memory.sources.union(

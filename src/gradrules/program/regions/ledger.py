@@ -16,6 +16,7 @@ from gradrules.program.region import (
     Loop,
     Origin,
     Region,
+    Runs,
     Steps,
     Unroll,
     size_of,
@@ -73,7 +74,7 @@ class Ledger:
         self._short: Counter[str] = Counter()
 
     def origin(self, key: str, kind: str, site: Site) -> Origin:
-        return self._origins.setdefault(key, Origin(key, kind, site, self.compiles, [0]))
+        return self._origins.setdefault(key, Origin(key, kind, site, self.compiles, Runs()))
 
     def may_try(self, origin: Origin, tracer: Tracer) -> bool:
         if origin.key in self.banned or self._short[origin.key] >= _MOST_SHORT:

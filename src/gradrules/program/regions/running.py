@@ -41,7 +41,7 @@ from gradrules.traces.batch import Batch
 
 _DEAR = 20_000  # steps
 _BRIEF = 100_000_000  # operations, for which it does not pay to optimise the C
-_QUICK = 150_000  # steps, which Python runs in the time that C takes to compile
+_QUICK = 30_000  # steps, which Python runs in the time that C takes to compile
 
 
 def run_region(*operands: Any, region: Region) -> tuple[Any, ...]:
@@ -79,9 +79,11 @@ def _run(region: Region, values: list[Any]) -> tuple[Any, ...]:
         may_compile = region.origin.compiles and not any(
             s.sealed and not s.pointer for s in walk(region.body)
         )
-        if not may_compile or unrolled_length(region.body) <= _QUICK:
+        is_long = region.origin.runs.are_long or unrolled_length(region.body) > _QUICK
+        if not (may_compile and is_long):
             with contextlib.suppress(TooLong):
                 return _quick(region, _QUICK if may_compile else None)(*values)  # type: ignore[no-any-return]
+            region.origin.runs.are_long = True
         run = region.derived[run_region] = _native(region)
     return run(*values)  # type: ignore[no-any-return]
 

@@ -211,7 +211,7 @@ class _RegionText:
             return name
         size = _most_pushed(region.body, stack)
         if self._is_exported and size == math.inf:
-            size = max(2 * _FIRST_STACK, region.origin.largest_stack[0] // 2)
+            size = max(2 * _FIRST_STACK, region.origin.runs.largest_stack // 2)
         elif size > _LARGEST_FIRST_STACK and not self._is_exported:
             size = _FIRST_STACK
         if stack.outside is None:
