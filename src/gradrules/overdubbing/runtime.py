@@ -30,7 +30,6 @@ from gradrules.errors import (
 )
 from gradrules.overdubbing import frames, reading, subclasses
 from gradrules.overdubbing.calls import resolve
-from gradrules.overdubbing.capture import hooks  # noqa: F401 (it adds to the runtime)
 from gradrules.overdubbing.compiled import read_opaque
 from gradrules.overdubbing.contents import check_keeper, is_involved, opaque
 from gradrules.overdubbing.following import INERT, meet, meet_class, met
@@ -48,7 +47,7 @@ from gradrules.overdubbing.promotion import (
     writable,
 )
 from gradrules.overdubbing.reading import readers
-from gradrules.overdubbing.syntax import in_runtime
+from gradrules.overdubbing.syntax import in_runtime, runtime
 from gradrules.overdubbing.text import check_key, texts
 from gradrules.program.doubts import needs_type
 from gradrules.tracked import TrackedScalar
@@ -418,3 +417,16 @@ def _report_update(left: Augmenting, key: object, is_attribute: bool) -> None:
     with contextlib.suppress(AttributeError):  # another thread's `prepare` has only just begun
         value, counts = (object.__getattribute__(left, name) for name in ("value", "counts"))
         reading.updating(value, key, is_attribute, counts)
+
+
+def _from_capture(name: str) -> object:
+    """The hooks for loops and branches join at their first use, which keeps importing quick."""
+    if name.startswith("_"):
+        raise AttributeError(name)
+    from gradrules.overdubbing.capture import hooks  # noqa: F401
+
+    vars(runtime).pop("__getattr__", None)  # it would slow every lookup
+    return getattr(runtime, name)
+
+
+in_runtime(_from_capture, "__getattr__")

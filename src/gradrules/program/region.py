@@ -239,6 +239,9 @@ class Loop(Compound):
         return min(USUAL_TRIPS, USUAL_TRIPS if self.most is None else self.most)
 
 
+UNCAPTURED_ARM = "an arm runs in which"  # the start of such a reason
+
+
 class Require(Step):
     """A guard that says why it is there. Plain Python would raise `error`, if that is known."""
 

@@ -28,7 +28,7 @@ from gradrules.overdubbing.capture.forms import (
 from gradrules.overdubbing.capture.memory import Memory
 from gradrules.overdubbing.capture.rows import Rows, TooNarrow
 from gradrules.overdubbing.capture.state import Capture, Raised, Snapshot, Spot, Unsettled
-from gradrules.program.region import BOOL, INT, Cell, If, Loop, Steps
+from gradrules.program.region import BOOL, INT, UNCAPTURED_ARM, Cell, If, Loop, Steps
 from gradrules.program.regions.integers import LARGEST, Bounds
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted
 
@@ -156,7 +156,7 @@ def branch(capture: Capture, condition: Any, *arms: Callable[[], object]) -> Any
         (i,), error = failed, found[failed[0]]
         holds = condition if i else np.logical_not(condition)
         capture.tracer.require(
-            holds, f"an arm runs in which {error.reason}", getattr(error, "error", None)
+            holds, f"{UNCAPTURED_ARM} {error.reason}", getattr(error, "error", None)
         )
         capture.tracer.steps += found[1 - i].steps
         capture.restore(found[1 - i].end)

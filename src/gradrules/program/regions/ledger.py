@@ -12,10 +12,12 @@ from gradrules.errors import GradRulesError, Site
 from gradrules.program.doubts import REASON, Doubts
 from gradrules.program.engines.native.templates import is_native
 from gradrules.program.region import (
+    UNCAPTURED_ARM,
     Compound,
     Loop,
     Origin,
     Region,
+    Require,
     Runs,
     Steps,
     Unroll,
@@ -98,7 +100,7 @@ class Ledger:
         if is_counted and not has_varying_path(region.body, traced):
             is_wide = work_of(region.body) >= _WIDE * unrolled_length(region.body)
             if is_short or (is_wide and _is_short(region.body, _SHORT_ON_ARRAYS)):
-                return "it is short, and takes the same way at every point"
+                return _arm_left_out(steps) or "it is short, and takes the same way at every point"
         kinked = [t for t in this_thread.traces if isinstance(t, Kinked) and t.has_kinks]
         if any(not loops or trace.follows_any(_at_all_levels(operands)) for trace in kinked):
             return "a second derivative has met a kink before it"
@@ -179,6 +181,11 @@ class Retry(Unroll):
     """What has been unrolled can now be captured."""
 
     restarts = True
+
+
+def _arm_left_out(steps: Steps) -> str:
+    guards = (s for s in steps if type(s) is Require and s.reason.startswith(UNCAPTURED_ARM))
+    return next((f"at {step.line} {step.reason}" for step in guards), "")
 
 
 def _at_all_levels(values: Sequence[object]) -> list[object]:
