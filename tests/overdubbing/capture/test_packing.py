@@ -57,6 +57,26 @@ def records_accepted_steps(p):
     return times[-1] * p[1]
 
 
+def records_substeps(p):
+    y, seen = 0.0, []
+    while y < 3:
+        for z in SERIES[:10]:
+            left = 1 + z / 2
+            while left > 0:
+                left -= 0.4 * p[0]
+                y += 0.01 * p[1]
+                seen.append(y)
+    return sum(seen)
+
+
+def resets_a_row_to_constants(p):
+    row, total = [0.0] * 10, 0.0
+    for z in SERIES[:12]:
+        total += row[3]
+        row = [e + p[1] for e in row] if z > p[0] - 1 else [0.5 for _ in range(10)]
+    return total
+
+
 def fills_one_list_twice(p):
     total = 0.0
     for k in range(10):
@@ -107,6 +127,8 @@ def explained(f, engine):
         american_put,
         shrinks_until_it_is_small,
         records_accepted_steps,
+        records_substeps,
+        resets_a_row_to_constants,
         fills_one_list_twice,
     ],
 )
@@ -125,3 +147,17 @@ def test_a_write_is_seen_through_every_name(f):
 def test_second_derivatives(f):
     found = gr.prepare(gr.hessian(f), engine="numpy")(POINTS[0])
     np.testing.assert_allclose(found, gr.hessian(gr.overdub(f))(POINTS[0]), 1e-9, 1e-12)
+
+
+def test_a_list_that_outgrows_its_room_gets_more():
+    def f(h):
+        t, times = 0.0, []
+        while t < 1:
+            t += h
+            times.append(t)
+        return sum(times)
+
+    fast = gr.prepare(gr.gradient(f), engine="native")
+    for steps in (100, 100_000):
+        assert fast(1 / (steps - 0.5)) == steps * (steps + 1) / 2
+    assert "unrolled" not in fast.explain(1 / (steps - 0.5))

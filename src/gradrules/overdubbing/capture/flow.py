@@ -35,6 +35,7 @@ from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted
 _MOST_PASSES = 24
 _SHORT_LIST = 32  # items, each of which is carried as a variable is
 _ROOM = 1 << 15  # elements, for a list that a loop with no count appends to
+_MOST_ROOM = 1 << 20  # and for one that is in other loops
 _ENDLESS = 2**48  # turns, which no loop lives to make
 _VALUE = Spot(0, "variable")  # that of a conditional expression
 
@@ -377,8 +378,7 @@ class _LoopCapture:
         for spot in self.join.forms:
             if type(new := capture.earlier(spot, capture.values)) is Rows:
                 old = capture.earlier(spot, entry.values)
-                trips = self.most or max(_ROOM // rows.row_size(new.table.form), 1024)
-                most = old.most + trips * (new.most - old.most)
+                most = old.most + self._growth(new.table, new.most - old.most)
                 if most > new.table.room:
                     raise TooNarrow(new.table, new.table.form, most)
                 bounds[spot] = old, old.least + self.least * (new.least - old.least), most
@@ -388,6 +388,14 @@ class _LoopCapture:
             length = old.length + most - old.most if is_fixed else capture.values[spot].length
             capture.values[spot] = Rows(old.table, length, least, most)
         capture.is_real = head.is_real and self.most == 1 and capture.is_real
+
+    def _growth(self, table: rows.Table, in_a_turn: int) -> int:
+        """The most items that a list gains. A guess is guarded, and is not multiplied in full."""
+        size = max(rows.row_size(table.form), 1)
+        trips = self.most or max(_ROOM // size, 1024) * self.capture.plan.generosity
+        table.is_guessed |= self.most is None
+        enough = max(_MOST_ROOM // size * self.capture.plan.generosity, 16 * trips, in_a_turn)
+        return min(trips * in_a_turn, enough) if table.is_guessed else trips * in_a_turn
 
 
 def _tables(capture: Capture) -> list[rows.Table]:

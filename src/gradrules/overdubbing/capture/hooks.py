@@ -20,7 +20,7 @@ from gradrules.overdubbing.capture import grids, packing  # noqa: F401
 from gradrules.overdubbing.capture.builtins import truth
 from gradrules.overdubbing.capture.frames import Frame, FunctionText
 from gradrules.overdubbing.capture.leaving import Outputs
-from gradrules.overdubbing.capture.rows import TooNarrow
+from gradrules.overdubbing.capture.rows import OUTGROWN, TooNarrow
 from gradrules.overdubbing.capture.state import Capture, Either, Plan, Replan
 from gradrules.overdubbing.capture.statements import Statements
 from gradrules.overdubbing.capture.turns import SHORT, Short
@@ -38,6 +38,7 @@ from gradrules.tracked import TrackedArray, TrackedScalar
 
 Start = Callable[[Statements], Any]  # interprets a site's node
 _LONGEST_LIST = 1 << 20
+_MOST_GENEROUS = 64
 _DEFERRED = (range, zip, enumerate, reversed)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.Call)
 
@@ -252,13 +253,16 @@ def _captured(key: str, names: FunctionType, start: Start) -> bool:
     if not ledger.may_try(origin, outside.tracer):
         return False
     for with_rest in (False,) if site.rest is None else (True, False):
+        attempt = functools.partial(_capture, outside, origin, site, names, start, with_rest)
         try:
-            _replanning(functools.partial(_capture, outside, origin, site, names, start, with_rest))
+            _replanning(attempt, plan := Plan())
         except Short:
             ledger.pass_over(origin)
             return False
         except Uncapturable as error:
             reason = error.reason if error.line == str(line) else f"at {error.line} {error.reason}"
+            if not plan.has_reached_rest:  # so it would fail without that too
+                break
         except Unroll as error:
             if error.restarts or error.origin.key != key:
                 raise
@@ -273,13 +277,16 @@ def _captured(key: str, names: FunctionType, start: Start) -> bool:
     return False
 
 
-def _replanning(capture: Callable[[Plan], None]) -> None:
-    plan = Plan()
+def _replanning(capture: Callable[[Plan], None], plan: Plan) -> None:
     while True:
         try:
             return capture(plan)
         except Replan:
             continue
+        except Unroll as error:
+            if not error.reason.endswith(OUTGROWN) or plan.generosity >= _MOST_GENEROUS:
+                raise
+            plan.generosity *= 8
         except TooNarrow as narrow:  # the construct that made the table has ended
             table = narrow.table
             if table.line is None or narrow.room <= table.room or table.room > _LONGEST_LIST:
@@ -307,6 +314,7 @@ def _capture(
         value = interpreter.visit(site.node, lambda node: start(interpreter))
         returns: Any = False
         if with_rest:
+            plan.has_reached_rest = True
             value, returns = interpreter.to_the_end(site.rest or ()), True
         elif isinstance(site.node, ast.stmt):
             value, returns = capture.values[frame.result], capture.values[frame.returns]

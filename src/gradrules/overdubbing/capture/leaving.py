@@ -209,7 +209,7 @@ class Outputs:
         if status_of(self.capture, table.memory).is_stale:
             raise Unsettled("it writes to an array that it has put into a list")
         found = rows.columns(
-            self.capture, contents, max(1, length if type(length) is int else contents.most)
+            self.capture, contents, max(1, length if type(length) is int else table.room)
         )
         columns = {path: self.output(column) for path, column in found.items()}
         count = self.plan(length)

@@ -47,7 +47,7 @@ class FilledList(Packed):
         contents = containers.contents_of(capture, value)
         if type(contents) is not Rows:
             contents = rows.as_rows(capture, contents, self.item, self.length)
-        return new_array(capture, rows.columns(capture, contents, self.length)[()])
+        return new_array(capture, rows.stacked(capture, contents))
 
     def unpack(self, capture: Capture, packed: Any) -> object:
         table = rows.Table(capture, self.item, self.length)

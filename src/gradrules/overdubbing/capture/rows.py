@@ -36,6 +36,7 @@ from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.program.region import Access, Affine, Cell
 from gradrules.program.regions.tracer import NeedsConstant, varies
 
+OUTGROWN = "a list outgrows the room that it was given"
 _FEW = 32  # items, which are stored one by one
 _PLAIN = (float, int, np.float64, np.int64)
 
@@ -53,7 +54,7 @@ class Table:
         capture.merged.append(self.memory)
         self.grid: tuple[int, ...] | None = None  # its key in the plan, if it holds several lists
         self.line: str | None = None  # and if it grows
-        self.is_written = True
+        self.is_written, self.is_guessed = True, False  # the latter of its room
 
 
 class Rows(NamedTuple):
@@ -197,7 +198,7 @@ def appended(capture: Capture, rows: Rows, value: object) -> Rows:
     if rows.most >= table.room:
         raise TooNarrow(table, table.form, rows.most + 1)
     if varies(length):
-        capture.tracer.require(length < table.room, "a list outgrows the room that it was given")
+        capture.tracer.require(length < table.room, OUTGROWN)
     _put(capture, table, position(capture, length, table.room, table.room), value)
     return Rows(table, length + 1, rows.least + 1, rows.most + 1)
 

@@ -47,6 +47,8 @@ class Plan:
     reads: set[Spot] = field(default_factory=set)
     rooms: dict[str, int] = field(default_factory=dict)  # for lists, by the line that fills them
     grids: dict[tuple[int, ...], tuple[Any, Any]] = field(default_factory=dict)  # rows and form
+    generosity: int = 1  # multiplies the room that is guessed for a list
+    has_reached_rest: bool = False  # the statements after the construct
 
 
 class Spot(NamedTuple):
