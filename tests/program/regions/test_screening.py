@@ -102,3 +102,12 @@ def test_a_distance_to_itself_is_not_told():
     q, fast = SERIES.reshape(12, 2), gr.prepare(gr.gradient(f), engine="numpy")
     np.testing.assert_allclose(fast(q), gr.gradient(f)(q), 1e-10)
     assert "compiled: the loop" in fast.explain(q)
+
+
+def test_a_bound_may_be_an_array_with_no_axes():
+    def f(p):
+        return sum(p[1] for x in SERIES if p[0] * x > np.array(0.1))
+
+    fast = gr.prepare(gr.gradient(f), engine="numpy")
+    assert fast(AWAY)[1] == np.sum(AWAY[0] * SERIES > 0.1)
+    assert "unrolled" not in fast.explain(AWAY)

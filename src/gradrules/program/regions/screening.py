@@ -211,7 +211,7 @@ class _Screen(Retracer):
                 )
                 within = (u >= 0) & (u < bound) & (bound <= widest)
             elif self._is_one_of_two_bounds(step, i):
-                u, bound = u - round(bound), abs(bound - round(bound))
+                u, bound = u - np.rint(bound), abs(bound - np.rint(bound))
                 within = np.abs(u) < bound
             else:
                 continue
@@ -230,14 +230,14 @@ class _Screen(Retracer):
         """Whether this may be a part of `-tolerance < u < tolerance`, around any whole number."""
         u, bound = step.args[i], step.args[1 - i]
         if type(bound) is Var or not (
-            abs(bound) < 2**52 and 0 < abs(bound - round(bound)) <= TOLERANCE
+            abs(bound) < 2**52 and 0 < abs(bound - np.rint(bound)) <= TOLERANCE
         ):
             return False
         pairs = [
             pair for s in self._decisions if s.args[1:] for pair in (s.args[:2], s.args[1::-1])
         ]
         others = [y for x, y in pairs if x is u and type(y) is not Var and not np.shape(y)]
-        mirrored = 2 * round(bound) - bound
+        mirrored = 2 * np.rint(bound) - bound
         return not self._has_loop or any(
             abs(y - mirrored) < abs(bound - mirrored) / 1000 for y in others
         )
