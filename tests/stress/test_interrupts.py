@@ -181,6 +181,7 @@ def test_a_loop_that_does_not_end_is_interrupted(mode, is_first, engine):
     fast = gr.prepare(mode(f), engine=engine)
     if not is_first:
         fast(0.5)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
     timer = threading.Timer(1.5, signal.raise_signal, [signal.SIGINT])
     timer.start()
     try:
@@ -188,4 +189,5 @@ def test_a_loop_that_does_not_end_is_interrupted(mode, is_first, engine):
             fast(-1.0)
     finally:
         timer.cancel()
+        signal.signal(signal.SIGINT, handler)
     assert not this_thread.traces and fast(0.25) == mode(f)(0.25)
