@@ -295,6 +295,8 @@ class Origin(NamedTuple):
 
 
 class Region:
+    results: int | None = None  # how many outputs, if those after them are only for finding ties
+
     def __init__(self, inputs: list[Var], body: Steps, outputs: list[Ref], origin: Origin) -> None:
         self.inputs, self.body, self.outputs, self.origin = inputs, body, outputs, origin
         self.extends: Region | None = None  # whose inputs and outputs its own begin with

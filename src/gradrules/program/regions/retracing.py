@@ -17,7 +17,7 @@ from gradrules.core.values import Array, Index
 from gradrules.program.evaluate import run_step
 from gradrules.program.ir import Step, Var, substituted
 from gradrules.program.region import Compound, Ref, Region, Statement, StepCopier, Steps
-from gradrules.program.regions.activity import Holder
+from gradrules.program.regions.activity import Holder, useful
 from gradrules.program.regions.tracer import RegionTracer, SealedCall, Uncapturable, fitted
 from gradrules.tracked import box
 
@@ -32,6 +32,7 @@ class Retracer:
         self.copier, tracer.line = StepCopier(), str(region.origin.site)
         self.inputs = [self.copier.define(var) for var in region.inputs]
         self.nodes: dict[Var, object] = {}  # what `trace` knows of each active Var
+        self._in_results = useful(region.body, region.outputs[: region.results])
 
     def below(self, ref: Ref) -> Any:
         """A value of the old region, as a box of the tracer."""
@@ -53,7 +54,10 @@ class Retracer:
             elif self.active.isdisjoint(step.outputs) or not any(map(self.moves, step.inputs())):
                 self.inactive(step)
             else:
+                # A kink does no harm in what only decides, as a residual's size does.
+                self.tracer.allows_ties = self._in_results.isdisjoint(step.outputs)
                 self._call(step)
+                self.tracer.allows_ties = False
 
     def moves(self, ref: Ref) -> bool:
         return self.node(ref) is not None

@@ -66,7 +66,9 @@ def screened(
         outputs = list(map(screen.copier.ref, region.outputs))
         outputs += [tracer.read(cell)._node for cells in screen.sums.values() for cell in cells]
     body = [*screen.start, *tracer.steps]
-    return tidied(Region(screen.inputs, body, outputs, region.origin)), list(screen.sums)
+    whole = tidied(Region(screen.inputs, body, outputs, region.origin))
+    whole.results = len(region.outputs)
+    return whole, list(screen.sums)
 
 
 class _Screen(Retracer):

@@ -72,6 +72,7 @@ class RegionTracer(Tracer):
     """No Var of a region is weak, but for the argument of a sealed call. Its box may be."""
 
     has_stand_ins = True
+    allows_ties = False
     line = ""  # of the region that it is transforming, whose user's frames have ended
 
     def __init__(self, outer: Tracer, is_differentiated: bool) -> None:
@@ -159,6 +160,8 @@ class RegionTracer(Tracer):
         return True
 
     def forbid(self, mask: Mask) -> None:
+        if self.allows_ties:
+            return
         found = np.any(mask) if shape_of(mask) else mask
         self.require(np.logical_not(found), "a value is on a kink, or in a tie")
 
