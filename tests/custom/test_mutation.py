@@ -229,7 +229,7 @@ def test_calls_that_are_refused(call, error, text):
         (lambda: gr.grad(of=declared, mutates="x")(lambda a, x, y: None), "mutate y, not x"),
     ],
 )
-def test_declarations_that_are_refused(declare, text):
+def test_declarations_that_are_refused(declare, text, numpy_rules_restored):
     with pytest.raises(gr.SignatureError, match=text):
         declare()
 
