@@ -1,5 +1,7 @@
 """Kinks and knife edges inside compiled loops."""
 
+import bisect
+
 import numpy as np
 import pytest
 
@@ -111,3 +113,35 @@ def test_a_bound_may_be_an_array_with_no_axes():
     fast = gr.prepare(gr.gradient(f), engine="numpy")
     assert fast(AWAY)[1] == np.sum(AWAY[0] * SERIES > 0.1)
     assert "unrolled" not in fast.explain(AWAY)
+
+
+def test_a_gap_is_as_near_as_the_values_that_cancelled_in_it():
+    def f(p):
+        total = 0.0
+        for x in SERIES:
+            nanoseconds = 1e9 * p[0]
+            if nanoseconds > x and nanoseconds - 3e8 > 0:
+                total += p[1] * x
+        return total
+
+    fast = gr.prepare(gr.gradient(f), engine="numpy")
+    assert fast(np.array([0.4, 1.0]))[1] == pytest.approx(np.sum(SERIES))
+    for slope in (gr.gradient(f), fast):
+        with pytest.warns(gr.DerivativeWarning, match="an ordering"):
+            slope(np.array([0.3 + 1e-14, 1.0]))
+
+
+def test_a_bisection_on_an_edge_is_told():
+    edges, rates = [-0.5, 0.0, 0.75], [1.0, 2.0, 3.0, 4.0]
+
+    def f(p):
+        total = 0.0
+        for x in SERIES:
+            total += rates[bisect.bisect(edges, p[0] + np.floor(x) / 100)] * p[0]
+        return total
+
+    fast = gr.prepare(gr.gradient(f), engine="numpy")
+    assert fast(AWAY)[0] == 3 * len(SERIES)
+    assert "unrolled" not in fast.explain(AWAY)
+    with pytest.warns(gr.DerivativeWarning, match="an ordering"):
+        fast(np.array([0.75, 0.0]))

@@ -202,6 +202,17 @@ def _isinstance(interpreter: SourceInterpreter, value: Any, kinds: Any, /) -> bo
     return asked_if_instance(value, kinds, isinstance(_example(interpreter, value), kinds))
 
 
+def _require_between(interpreter: SourceInterpreter, edges: Any, value: Any, place: Any) -> None:
+    """Make the two orderings that decide a bisection, so that their ties are looked for."""
+    count, holds = edges.shape[0], functools.partial(objects.operate, interpreter, "LtE")
+    below, above = (
+        objects.item(interpreter, edges, np.minimum(np.maximum(i, 0), count - 1))
+        for i in (place - 1, place)
+    )
+    is_between = ((place == 0) | holds(below, value)) & ((place == count) | holds(value, above))
+    interpreter.capture.tracer.require(is_between, "it bisects a list that is not sorted")
+
+
 def _bisecting(side: str) -> Function:
     def call(
         interpreter: SourceInterpreter,
@@ -220,6 +231,8 @@ def _bisecting(side: str) -> Function:
         is_a_number = Call(capture).run(lambda x: ~np.isnan(stop_gradient(x)), [value], {})
         capture.tracer.require(is_a_number, "it bisects for NaN")
         found = Call(capture).run(np.searchsorted, [array, value, side], {})
+        if varies(found) and array.shape[0]:
+            _require_between(interpreter, array, value, found)
         return capture.tracer.as_python_number(found) if varies(found) else int(found)
 
     return call

@@ -102,6 +102,7 @@ class _Screen(Retracer):
         others = dict.fromkeys(s for s in sizes if s not in self._flat)
         self._hidden = {s: (self._cell(INT), self._cell(FLOAT)) for s in others}
         self._slopes: list[Cell] = []  # those of the present decision
+        self._largest = self._cell(FLOAT)  # of the values that were ordered
 
     def _size_steps(self, ref: Ref, depth: int = 8) -> Steps:
         """The first steps that make a value a size, such as `abs(u)`, if it is one."""
@@ -178,14 +179,29 @@ class _Screen(Retracer):
             return
         x, y = (np.ravel(v)[0] if np.shape(v) else v for v in (a, b))
         gap, size = np.abs(x - y), np.abs(x) + np.abs(y)
-        run = self._cell(INT)
-        with self.tracer.when(gap < 0.01 * (size + self._scale)) as otherwise:
+        run, scale = self._cell(INT), size + self._widened_scale(step, x, y)
+        with self.tracer.when(gap < 0.01 * scale) as otherwise:
             self._search(step, x, y, run)
             if step.op is not np.sign and not result.shape:
-                self._branch(step, a, b, gap, size)
+                self._branch(step, a, b, gap, size, scale)
         otherwise.append(Store(run, Access.of(()), np.int64(0)))
         if result.shape and step.op is not np.sign:
             self._mask(step, result, a, b)
+
+    def _widened_scale(self, step: Decision, a: Any, b: Any) -> Array:
+        """The terms that cancelled in a gap may be as large as any value ordered so far.
+
+        Of two moving sides the smaller counts, since the other may be a start such as 1e30.
+        """
+        sides = [x for x, ref in zip((a, b), step.args, strict=False) if self._moves(ref)]
+        size = stop_gradient(functools.reduce(np.minimum, map(np.abs, sides))) * np.float64(1)
+        largest = self.tracer.read(self._largest)
+        largest = np.where((size > largest) & (size < np.inf), size, largest)
+        self.tracer.store(self._largest, largest)
+        return largest + self._scale
+
+    def _moves(self, ref: Ref) -> bool:
+        return type(ref) is Var and ref in self._moving
 
     def _search(self, step: Decision, a: Any, b: Any, run: Cell) -> None:
         """Orderings that close in on a tie from both sides, as bisection's do."""
@@ -202,15 +218,13 @@ class _Screen(Retracer):
         ends = (length >= _STEPS_OF_A_SEARCH) & (crossings > 2)
         self._tie(step.topic._replace(kind="search"), a, b, ends, width / SEARCH)
 
-    def _branch(self, step: Decision, a: Any, b: Any, gap: Array, size: Array) -> None:
+    def _branch(
+        self, step: Decision, a: Any, b: Any, gap: Array, size: Array, scale: Array
+    ) -> None:
         in_band: Mask = np.False_
         for i, (u, bound) in enumerate(((a, b), (b, a))):
             if self._is_size(step.args[i]):
-                widest = (
-                    FINE
-                    if type(step.args[1 - i]) is Var and step.args[1 - i] in self._moving
-                    else TOLERANCE
-                )
+                widest = FINE if self._moves(step.args[1 - i]) else TOLERANCE
                 within = (u >= 0) & (u < bound) & (bound <= widest)
             elif self._is_one_of_two_bounds(step, i):
                 u, bound = u - np.rint(bound), abs(bound - np.rint(bound))
@@ -222,7 +236,7 @@ class _Screen(Retracer):
         precision = _precision(a, b)
         near = max(_NEAR, 100 * precision)
         is_apart = (gap > 100 * near * size) & (gap <= 0.9 * size)  # two numbers in small units
-        tied = (gap <= near * (size + self._scale)) & ~is_apart & ~in_band
+        tied = (gap <= near * scale) & ~is_apart & ~in_band
         self._tie(step.topic._replace(kind="branch"), a, b, tied, gap / max(EDGE, 2 * precision))
 
     def _is_size(self, ref: Ref) -> bool:
