@@ -99,6 +99,17 @@ class _Dicts(Form):
         return defaultdict(static, named) if kind is defaultdict else kind(named)
 
 
+class _SolverResults(_Dicts):
+    """What SciPy's solvers return: dicts whose items are attributes too."""
+
+    is_object = True
+
+    def build(self, kind: Any, keys: Keys, static: Any, parts: list[Any]) -> object:
+        instance: dict[Any, Any] = dict.__new__(kind)
+        instance.update(zip(keys or (), parts, strict=True))
+        return instance
+
+
 class _Dataclasses(Form):
     def open(self, value: Any) -> Opened:
         names = [name for name in self.fields(type(value)) if hasattr(value, name)]
@@ -175,7 +186,7 @@ class _Models(_Objects):
 SEQUENCES: Form = _Sequences()
 DICTS: Form = _Dicts()
 DATACLASSES: Form = _Dataclasses()
-_OBJECTS, _MODELS = _Objects(), _Models()
+_OBJECTS, _MODELS, _RESULTS = _Objects(), _Models(), _SolverResults()
 _declared: dict[type, Form] = {}
 # Extension point for `rules`, which declares the form of SciPy's sparse matrices when one is met.
 sparse_loaders: list[Callable[[], object]] = []
@@ -196,6 +207,12 @@ def _find_form(kind: type) -> Form | None:
         return SEQUENCES
     if kind in (dict, OrderedDict, defaultdict):
         return DICTS
+    if (
+        issubclass(kind, dict)
+        and kind.__module__.startswith("scipy.")
+        and "Result" in kind.__name__
+    ):
+        return _RESULTS
     if hasattr(kind, "__dataclass_fields__"):
         return DATACLASSES
     if is_sparse_class(kind):

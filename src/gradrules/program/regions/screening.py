@@ -188,7 +188,7 @@ class _Screen(Retracer):
         if result.shape and step.op is not np.sign:
             self._mask(step, result, a, b)
 
-    def _widened_scale(self, step: Decision, a: Any, b: Any) -> Array:
+    def _widened_scale(self, step: Decision, a: Any, b: Any) -> Any:
         """The terms that cancelled in a gap may be as large as any value ordered so far.
 
         Of two moving sides the smaller counts, since the other may be a start such as 1e30.

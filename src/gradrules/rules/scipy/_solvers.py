@@ -2,58 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gradrules.core import builtin
+from gradrules.core.containers import map_data
 from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array, is_inexact
+from gradrules.core.operation import operation
 from gradrules.core.snapshots import own_copy
 from gradrules.core.stopping import stop_gradient
 from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad, primitive
-from gradrules.errors import ArgumentError, EscapeError, NoRuleError
+from gradrules.errors import ArgumentError, EscapeError, user_place
+from gradrules.overdubbing.compiled import underivable
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.ready_made.closures import Closure, close
 
 Arguments = dict[str, Any]
-
-
-@dataclasses.dataclass(repr=False)
-class Report:
-    """A solver's result, by attribute or by key. A field that has no derivative raises."""
-
-    _refused: tuple[str, ...]
-
-    def __getattr__(self, name: str) -> Any:
-        if name in self.__dict__.get("_refused", ()):
-            raise NoRuleError(
-                f"the field `{name}` of this solver's result depends on tracked values, and has no "
-                "derivative rule. Compute it from the solution, or call the solver on "
-                "gr.stop_gradient of its parameters."
-            )
-        raise AttributeError(name)
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self.keys():
-            raise KeyError(name)
-        return getattr(self, name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
-
-    def __repr__(self) -> str:
-        return f"Report({vars(self)})"
-
-    def keys(self) -> list[str]:
-        return [*[name for name in vars(self) if name != "_refused"], *self._refused]
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self.keys() else default
 
 
 class SolverCall:
@@ -64,12 +33,27 @@ class SolverCall:
         self.moves = list(map(is_tracked, values))
         self.tracked = any(self.moves)
 
-    def report(self, fields: Any, *keep: str) -> Report:
-        """Of the floats, which vary with the parameters, only those in `keep` have a derivative."""
-        refused = [k for k, v in fields.items() if self.tracked and is_inexact(v) and k not in keep]
-        report = Report(tuple(refused))
-        vars(report).update({k: v for k, v in fields.items() if k not in refused})
-        return report
+    def refuse(self, result: Any, values: Sequence[Any], *keep: str) -> Any:
+        """A result, or a dict, whose floats raise if differentiated, but for those in `keep`."""
+        for name in [name for name in result if name not in keep]:
+            result[name] = self.underivable(result[name], values, f"the field `{name}`")
+        return result
+
+    def underivable(self, part: Any, values: Sequence[Any], what: str) -> Any:
+        """A part of a result that varies with the parameters in a way that has no rule."""
+        message = (
+            f"{what} of the result of {self.name} depends on tracked values, and has no derivative "
+            "rule. Compute it from the solution, or use it inside gr.stop_gradient."
+        )
+        tracked = [value for value in values if is_tracked(value)]
+
+        def tie(leaf: Any) -> Any:
+            if not tracked or not is_inexact(leaf):
+                return leaf
+            op = operation(underivable)
+            return op.bind(as_array(leaf), *tracked, message=message, place=user_place())
+
+        return map_data(tie, part)
 
     def run(self, how: Callable[[SolverCall, Arguments], Any], values: Sequence[Any]) -> Any:
         """`how` on plain arguments, with no derivative. `prepare` calls it afresh."""
@@ -119,6 +103,10 @@ def solver(*originals: Any) -> Callable[[Any], Any]:
         return define
 
     return decorate
+
+
+def as_given(call: SolverCall, arguments: Arguments) -> Any:
+    return call.solver(**arguments)
 
 
 def extra(arguments: Arguments) -> tuple[Any, ...]:

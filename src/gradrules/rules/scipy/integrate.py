@@ -24,7 +24,7 @@ def _solve_quad(call: SolverCall, arguments: Arguments) -> Any:
         return call.solver(**arguments), True
     value, error, info, *trouble = call.solver(**{**arguments, "full_output": True})
     if arguments["full_output"]:
-        return (value, error, call.report(info), *trouble), not trouble
+        return (value, error, info, *trouble), not trouble
     if trouble:
         warnings.warn(trouble[0], integrate.IntegrationWarning, stacklevel=2)
     return (value, error), not trouble
@@ -87,24 +87,19 @@ def _interpolate(call: SolverCall, values: list[Any], times: Any) -> Any:
 
 def _solve_ivp(call: SolverCall, arguments: Arguments) -> Any:
     result = call.solver(**arguments)
-    report = call.report({**result, "sol": None}, "t", "y")
-    if call.tracked and arguments["events"] is not None:
-        refused = ["t_events", "y_events"]
-        if result.status == 1 and arguments["t_eval"] is None:  # they end at the event
-            refused += ["t", "y"]
-        report._refused += tuple(refused)
-        for name in refused:
-            delattr(report, name)
-    return report
+    result.sol = None
+    return result
 
 
 @solver(integrate.solve_ivp)
 def _ivp(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     report = call.run(_solve_ivp, values)
+    is_cut = report.status == 1 and arguments["t_eval"] is None
+    call.refuse(report, values, *(() if is_cut else ("t", "y")))
     start, end = (real(t, call) for t in arguments["t_span"])
     if arguments["dense_output"]:
         report.sol = _Dense(call, values, start, report.success)
-    if not call.tracked or "y" in report._refused or not len(report.t):
+    if not call.tracked or is_cut or not len(report.t):
         return report
     if holds_tracked(arguments["t_eval"]):
         report.t = real(arguments["t_eval"], call)[: len(report.t)]
@@ -120,7 +115,7 @@ def _ivp(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
 def _solve_odeint(call: SolverCall, arguments: Arguments) -> Any:
     y, info = call.solver(**{**arguments, "full_output": True})
     converged = "successful" in info["message"] or "Nothing was done" in info["message"]
-    return y, converged, call.report(info) if arguments["full_output"] else None
+    return y, converged, info if arguments["full_output"] else None
 
 
 @solver(integrate.odeint)

@@ -15,8 +15,8 @@ from gradrules.ready_made.implicit import implicit_rule
 from gradrules.ready_made.jacobian import Jacobian
 from gradrules.rules.scipy._solvers import (
     Arguments,
-    Report,
     SolverCall,
+    as_given,
     checked,
     evaluate,
     extra,
@@ -75,9 +75,9 @@ def _solve_scalar(call: SolverCall, arguments: Arguments) -> Any:
     else:
         result = call.solver(**{**arguments, "full_output": True})
         if hasattr(result, "zero_der"):  # newton on an array
-            return Report(()), tuple(result)
+            return None, tuple(result)
         result = result[1]
-    return call.report(dict(result), "root"), None
+    return result, None
 
 
 @solver(
@@ -89,6 +89,7 @@ def _scalar(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     if several is not None:
         x = _solution(several[0], several[1], call, values)
         return _Roots(x, *several[1:]) if arguments["full_output"] else x
+    call.refuse(report, values, "root")
     report.root = _solution(report.root, report.converged, call, values)
     if call.name == "root_scalar":
         return report
@@ -104,7 +105,7 @@ class _Roots(NamedTuple):
 def _solve_fsolve(call: SolverCall, arguments: Arguments) -> Any:
     x, info, status, message = call.solver(**{**arguments, "full_output": True})
     if arguments["full_output"]:
-        return x, status == 1, (call.report(info, "fvec"), status, message)
+        return x, status == 1, (info, status, message)
     if status != 1:  # SciPy warns or raises only without full_output
         call.solver(**arguments)
     return x, status == 1, None
@@ -116,17 +117,13 @@ def _fsolve(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     x = _solution(x, converged, call, values)
     if rest is None:
         return x
-    rest[0].fvec = _residual(rest[0].fvec, x)
+    call.refuse(rest[0], values, "fvec")["fvec"] = _residual(rest[0]["fvec"], x)
     return x, *rest
-
-
-def _solve_system(call: SolverCall, arguments: Arguments) -> Report:
-    return call.report(call.solver(**arguments), "x", "fun")
 
 
 @solver(optimize.root)
 def _system(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
-    report = call.run(_solve_system, values)
+    report = call.refuse(call.run(as_given, values), values, "x", "fun")
     report.x = _solution(report.x, report.success, call, values)
     report.fun = _residual(report.fun, report.x)
     return report
