@@ -97,6 +97,8 @@ def _load_scipy(subpackage: str) -> None:
             )
 
             _ask_layouts(subpackage)
+        case "ndimage":
+            from gradrules.rules.scipy import ndimage
         case "optimize":
             from gradrules.rules.scipy import optimize
         case "signal":

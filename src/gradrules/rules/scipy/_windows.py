@@ -1,0 +1,50 @@
+"""Sliding a window over an array, which is what the filters of `ndimage` and `signal` do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from gradrules.core import builtin
+from gradrules.core.operands import as_array
+from gradrules.core.operation import operation
+from gradrules.core.tangents import Thunk, conjugate
+
+
+def extended(x: Any, widths: Sequence[tuple[int, int]], mode: Any, constant: Any = 0) -> Any:
+    """`np.pad`, also of a plain array with a tracked constant."""
+    if mode != "constant":
+        return np.pad(x, widths, mode)
+    inside = np.pad(np.ones(x.shape, bool), widths)
+    return np.where(inside, np.pad(x, widths), as_array(constant).astype(x.dtype))
+
+
+def windows(x: Any, footprint: Any) -> Any:
+    """For each element of a footprint, what lies under it at each place where the footprint fits."""
+    counts = np.subtract(x.shape, footprint.shape) + 1
+    corners = np.argwhere(footprint)
+    return np.stack([x[tuple(map(slice, c.tolist(), (c + counts).tolist()))] for c in corners])
+
+
+@operation
+def _slid(x: Any, weights: Any) -> Any:
+    places, taps = list(range(x.ndim)), list(range(x.ndim, 2 * x.ndim))
+    return np.einsum(sliding_window_view(x, weights.shape), places + taps, weights, taps, places)
+
+
+def slide(x: Any, weights: Any) -> Any:
+    """The weighted sum of `x` at each place where the weights fit."""
+    return _slid.bind(x, weights)
+
+
+@builtin.grad(_slid, multilinear=True)
+def _slide_rule(x: Any, weights: Any) -> Any:
+    def pullback(g: Any) -> Any:
+        widths = [(n - 1, n - 1) for n in weights.shape]
+        return (
+            Thunk(lambda: slide(np.pad(g, widths), conjugate(np.flip(weights)))),
+            Thunk(lambda: slide(conjugate(x), g)),
+        )
+
+    return slide(x, weights), pullback
