@@ -101,19 +101,21 @@ class Placeholder(Twin):
     def __init__(self, owner: Plain, memory: Plain, root: Any) -> None:
         """`memory` has the owner's elements in the order in which they lie, as `root` has."""
         self._memory = memory
-        self._known: dict[int, Plain] = {}  # the views that are sealed
+        self._known: dict[int, tuple[Plain, DType]] = {}  # the sealed views, with their dtypes
         self._views: dict[int, Any] = {}
         super().__init__(owner, root)
         self.seal(owner)
 
     def seal(self, array: Plain) -> None:
-        dtype = self._memory.dtype
-        if plain_view(array).dtype not in (dtype, _sealed(dtype)):
+        view, dtype = plain_view(array), self._memory.dtype
+        if view.itemsize < dtype.itemsize and not any(s % dtype.itemsize for s in view.strides):
+            dtype = self._memory.real.dtype  # it may be the real or the imaginary part
+        if view.dtype not in (dtype, _sealed(dtype)):
             raise EscapeError(
-                f"a {plain_view(array).dtype} view of a {dtype} array was made before tracked "
+                f"a {view.dtype} view of a {self._memory.dtype} array was made before tracked "
                 "values were written into it. Take the view afterwards."
             )
-        self._known[id(array)] = array
+        self._known[id(array)] = array, dtype
         _set_dtype(array, _sealed(dtype))
 
     def _end(self) -> None:
@@ -123,8 +125,8 @@ class Placeholder(Twin):
             below._trace.at_end.append(self._end)
         elif self.root._trace.closed is not None:
             self._memory[...] = below
-            for array in self._known.values():
-                _set_dtype(array, self._memory.dtype)
+            for array, dtype in self._known.values():
+                _set_dtype(array, dtype)
             twins.pop(id(self.owner), None)
             _blame_placeholder(sys.exception())
 
@@ -132,16 +134,18 @@ class Placeholder(Twin):
         if (found := self._views.get(id(array))) is None:
             self.seal(array)
             view, memory = plain_view(array), self._memory
-            offset = (view.ctypes.data - memory.ctypes.data) // view.itemsize
+            offset, is_imaginary = divmod(view.ctypes.data - memory.ctypes.data, memory.itemsize)
             if (view.shape, view.strides, offset) == (memory.shape, memory.strides, 0):
                 found = self.root
             elif not view.size:
                 found = np.reshape(np.ravel(self.root)[:0], view.shape)
             else:
-                strides = tuple(stride // view.itemsize for stride in view.strides)
+                strides = tuple(stride // memory.itemsize for stride in view.strides)
                 found = bind_view(
                     WINDOW, self.root, shape=view.shape, offset=offset, strides=strides
                 )
+            if view.itemsize < memory.itemsize:
+                found = found.imag if is_imaginary else found.real
             self._views[id(array)] = found
         return found
 
