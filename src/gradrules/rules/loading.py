@@ -54,7 +54,11 @@ def load_special_ufuncs() -> None:
         gamma,
         hypergeometric,
         integrals,
+        laws,
+        stats_ufuncs,
     )
+
+    stats_ufuncs.declare_in("scipy.special._ufuncs")
 
 
 def _load_for(function: object) -> None:
@@ -63,6 +67,10 @@ def _load_for(function: object) -> None:
         places = ("scipy.special._ufuncs", "scipy.special")  # a ufunc may not say where it is from
         if any(underlying(optional(place, function.__name__)) is function for place in places):
             load_special_ufuncs()
+        elif optional("scipy.stats._boost", function.__name__) is function:  # before SciPy 1.14
+            from gradrules.rules.special import stats_ufuncs
+
+            stats_ufuncs.declare_in("scipy.stats._boost")
     elif str(getattr(home, "__module__", None)).startswith("numpy.random"):
         from gradrules.rules.numpy import random
     elif getattr(function, "__module__", None) == "statistics":

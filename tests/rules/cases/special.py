@@ -1,4 +1,5 @@
 import numpy as np
+from scipy import stats
 from scipy.special import _ufuncs as sp
 from support import SCIPY
 
@@ -18,7 +19,84 @@ def real(*args, **options):
     return group(*args, complex=False, **options)
 
 
+def near(*points):
+    """One case for many ufuncs, as (names, *arguments). Each float moves a little, by its own share.
+
+    Those that this SciPy lacks are left out.
+    """
+    homes = (sp, getattr(stats, "_boost", None))
+    calls = [
+        (getattr(home, name), point)
+        for names, *point in points
+        for name in names.split()
+        for home in homes
+        if hasattr(home, name)
+    ]
+
+    def f(t):
+        return [
+            ufunc(*[x * (1 + t[i]) if type(x) is float else x for i, x in enumerate(point)])
+            for ufunc, point in calls
+        ]
+
+    ufuncs = tuple(ufunc for ufunc, _ in calls)
+    return case(ufuncs, f, values(4, low=-0.03, high=0.03), complex=False, single=False)
+
+
+def moments(name):
+    return " ".join(f"_{name}_{m}" for m in ("mean", "variance", "skewness", "kurtosis_excess"))
+
+
+def methods(name):
+    return " ".join(f"_{name}_{m}" for m in ("pdf", "cdf", "sf", "ppf", "isf"))
+
+
 CASES = [
+    near(
+        ("gammainc gammaincc gammaincinv gammainccinv chdtr chdtrc chdtri stdtr stdtrit", 2.5, 0.4),
+        ("betainc betaincc betaincinv betainccinv btdtr btdtri fdtr fdtrc fdtri", 2.5, 1.7, 0.4),
+        ("gdtr gdtrc gdtrix", 2.5, 1.7, 0.4),
+    ),
+    near(
+        ("btdtria gdtria nrdtrimn", 0.3, 1.7, 0.4),
+        ("btdtrib gdtrib nrdtrisd", 1.7, 0.3, 0.4),
+        ("chdtriv pdtrik stdtridf", 0.8, 1.3),
+        ("fdtridfd", 3.0, 0.7, 2.0),
+        ("bdtrik nbdtrik", 0.6, 7.0, 0.4),
+        ("bdtrin nbdtrin", 3.0, 0.6, 0.4),
+    ),
+    near(
+        ("chndtr chndtrix nctdtridf", 0.3, 2.0, 1.5),
+        ("chndtridf chndtrinc", 4.0, 0.4, 0.6),
+        ("nctdtr nctdtrit nctdtrinc", 4.0, 0.4, 0.6),
+        # SciPy's own values of these have four digits, unless the noncentrality is tiny or huge.
+        ("ncfdtr ncfdtri", 3.0, 5.0, 0, 0.6),
+        ("ncfdtrinc", 3.0, 5.0, 0.4, 0.001),
+        ("ncfdtridfd", 2.0, 0.8, 0, 2.0),
+        ("ncfdtridfn", 0.25, 8.0, 0, 0.4),
+    ),
+    near(
+        *[(methods(name), 0.4, 2.5, 1.5) for name in "beta ncx2 nct landau cauchy".split()],
+        (methods("ncf") + " _skewnorm_cdf _skewnorm_ppf _skewnorm_isf", 0.4, 2.5, 3.5, 1.5),
+        ("_invgauss_ppf _invgauss_isf", 0.4, 2.5, 1.5),
+    ),
+    near(
+        *[(moments(name), 9.0, 0.4) for name in "beta binom nbinom ncx2 nct".split()],
+        (moments("ncf"), 3.0, 15.0, 1.5),
+        ("_binom_pmf _binom_pdf _binom_cdf _binom_sf", 3, 7.0, 0.4),
+        ("_nbinom_pmf _nbinom_pdf _nbinom_cdf _nbinom_sf", 3, 7.0, 0.4),
+        ("_cosine_cdf _cosine_invcdf _log1pmx _riemann_zeta zetac", 0.4),
+        ("_log1mexp", -0.4),
+        ("_gen_harmonic", 40, 1.3),
+        ("_normalized_gen_harmonic", 2, 7, 40, 1.3),
+        ("_zeta", 2.5, 1.3),
+    ),
+    near(
+        ("kolmogorov kolmogi _kolmogc _kolmogci _kolmogp", 0.7),
+        ("smirnov smirnovi _smirnovc _smirnovci _smirnovp", np.int32(7), 0.35),
+        ("tklmbda", 0.7, 0.3),
+        ("voigt_profile", 0.7, 1.3, 0.4),
+    ),
     group("gamma rgamma psi", (), values(2, low=-0.9, high=-0.1)),
     group("loggamma psi rgamma exp1 expi spence log1p", (), POSITIVE),
     real("gammaln entr cbrt y0 y1 k0 k1 k0e k1e ellipkm1", (), POSITIVE),

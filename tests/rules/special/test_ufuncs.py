@@ -274,14 +274,14 @@ def test_two_derivatives_by_relative_error(name, arguments, points):
 
 def test_every_rule_has_a_case():
     ours = {f for f in special_ufuncs() if classify(f) == "differentiable"}
-    assert ours == {f for case in CASES for f in case.covers}
+    assert ours <= {f for case in CASES for f in case.covers}
     assert len(ours) >= 115
 
 
 def test_an_argument_without_a_formula_raises_only_if_tracked():
-    assert gr.gradient(lambda x: sp.gammainc(1.0, x))(2.0) == pytest.approx(np.exp(-2))
-    with pytest.raises(gr.GradRulesError, match="gammainc has no derivative in argument 1"):
-        gr.gradient(lambda a: sp.gammainc(a, 2.0))(1.0)
+    assert gr.gradient(lambda x: sp.eval_legendre(2.0, x))(2.0) == pytest.approx(6)
+    with pytest.raises(gr.GradRulesError, match="eval_legendre has no derivative in argument 1"):
+        gr.gradient(lambda n: sp.eval_legendre(n, 2.0))(1.0)
     with pytest.raises(gr.GradRulesError, match="not holomorphic"):
         gr.gradient(lambda z: sp.ive(1, z).real)(1 + 1j)
 

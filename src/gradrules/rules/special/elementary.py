@@ -32,6 +32,8 @@ builtin.scalar_rule(sp.expit, in_double=True)(
 )  # 1 - y cancels in the right tail
 builtin.scalar_rule(sp.log_expit, in_double=True)(lambda y, x: sp.expit(-x))
 builtin.scalar_rule(sp.logit, in_double=True)(lambda y, x: 1 / (x * (1 - x)))
+builtin.scalar_rule(sp._log1mexp, in_double=True)(lambda y, x: np.exp(x) / np.expm1(x))
+builtin.scalar_rule(sp._log1pmx, in_double=True)(lambda y, x: -x / (1 + x))
 builtin.scalar_rule(sp.entr, in_double=True)(lambda y, x: -1 - np.log(x))
 
 
@@ -107,7 +109,7 @@ def _powm1(result: Any, x: Any, y: Any) -> Any:
     )
 
 
-def _in_lambda(log: Any, lmbda: Any) -> Any:
+def boxcox_in_lambda(log: Any, lmbda: Any) -> Any:
     """Box-Cox is log * exprel(lmbda * log), which has no special case at lmbda = 0."""
     return log * log * _exprel_slope(lmbda * log)
 
@@ -115,7 +117,7 @@ def _in_lambda(log: Any, lmbda: Any) -> Any:
 @builtin.scalar_rule(sp.boxcox, in_double=True)
 def _boxcox(y: Any, x: Any, lmbda: Any) -> Any:
     def in_lambda() -> Any:
-        return np.where(x == 0, y * y, _in_lambda(np.log(np.where(x == 0, 1, x)), lmbda))
+        return np.where(x == 0, y * y, boxcox_in_lambda(np.log(np.where(x == 0, 1, x)), lmbda))
 
     return Thunk(lambda: x ** (lmbda - 1)), Thunk(in_lambda)
 
@@ -123,7 +125,7 @@ def _boxcox(y: Any, x: Any, lmbda: Any) -> Any:
 @builtin.scalar_rule(sp.boxcox1p, in_double=True)
 def _boxcox1p(y: Any, x: Any, lmbda: Any) -> Any:
     def in_lambda() -> Any:
-        return np.where(x == -1, y * y, _in_lambda(np.log1p(np.where(x == -1, 0, x)), lmbda))
+        return np.where(x == -1, y * y, boxcox_in_lambda(np.log1p(np.where(x == -1, 0, x)), lmbda))
 
     return Thunk(lambda: (1 + x) ** (lmbda - 1)), Thunk(in_lambda)
 
@@ -135,4 +137,4 @@ def _inv_boxcox(result: Any, y: Any, lmbda: Any) -> Any:
     from_one = np.log1p(np.where(small, 0, sp.inv_boxcox1p(y, lmbda)))
     log = np.where(small, np.log(np.where(x == 0, 1, x)), from_one)
     slope = np.where(small, x ** (1 - lmbda), np.exp((1 - lmbda) * from_one))
-    return slope, Thunk(lambda: -slope * _in_lambda(log, lmbda))
+    return slope, Thunk(lambda: -slope * boxcox_in_lambda(log, lmbda))

@@ -72,6 +72,13 @@ def no_closed_form(parameter: str) -> NotImplementedTangent:
     return NotImplementedTangent(f"the derivative in {parameter} has no usable closed form")
 
 
+def if_real(partial: Any, *args: Any) -> Any:
+    """A partial that is written only for real arguments."""
+    if any(arg.dtype.kind == "c" for arg in args):
+        return NotImplementedTangent("that derivative is written only for real arguments")
+    return partial
+
+
 def either(test: Any, x: Any, yes: tuple[Formula, float], no: tuple[Formula, float]) -> Any:
     """One of two formulas in `x`. Each comes with a harmless input, for where it is not used."""
     return np.where(test, yes[0](np.where(test, x, yes[1])), no[0](np.where(test, no[1], x)))

@@ -10,10 +10,11 @@ from gradrules.core import builtin
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
 from gradrules.rules.special import ufuncs as sp
-from gradrules.rules.special.formulas import cos_pi, either, no_closed_form, sin_pi
+from gradrules.rules.special.formulas import cos_pi, either, sin_pi
+from gradrules.rules.special.jets import piecewise
 from gradrules.rules.special.kernels import lower_digamma, lower_zeta
 
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
 
 builtin.constant(sp.gammasgn)
@@ -25,7 +26,7 @@ def hurwitz_zeta(q: Any, *, s: int) -> Any:
         return special.zeta(s, q)
     r = 1 / (q + 16)
     total = sum((1 / (q + k)) ** s for k in range(16)) + r ** (s - 1) / (s - 1) + r**s / 2
-    for k, b in enumerate(_BERNOULLI, 1):
+    for k, b in enumerate(BERNOULLI, 1):
         total += b * math.comb(s + 2 * k - 2, s - 1) / (2 * k) * r ** (s + 2 * k - 1)
     return total
 
@@ -90,6 +91,11 @@ _step = operation(polygamma_step).bind
 builtin.scalar_rule(polygamma_step, in_double=True)(_step_partials)
 
 
+def psi_step(a: Any, b: Any) -> Any:
+    """psi(a + b) - psi(a)."""
+    return _step(a, b, n=0)
+
+
 @builtin.scalar_rule(sp.gammaln, sp.loggamma, in_double=True)
 def _gammaln(y: Any, x: Any) -> Any:
     return _digamma(x)
@@ -113,14 +119,19 @@ def _rgamma(y: Any, x: Any) -> Any:
     return _rgamma_slope(x)
 
 
-@builtin.scalar_rule(sp._zeta, in_double=True)
-def _zeta(y: Any, s: Any, q: Any) -> Any:
-    return no_closed_form("the exponent"), Thunk(lambda: -s * sp._zeta(s + 1, q))
+def reciprocal_gamma(x: Any) -> Any:
+    """rgamma as a formula."""
+
+    def reflected(x: Any) -> Any:
+        n = np.rint(x)
+        return (1 - 2 * (n % 2)) * np.sin(np.pi * (x - n)) / np.pi * np.exp(sp.gammaln(1 - x))
+
+    return piecewise(x < 0.5, reflected, lambda x: np.exp(-sp.gammaln(x)), x)
 
 
 @builtin.scalar_rule(sp.betaln, in_double=True)
 def _betaln(y: Any, a: Any, b: Any) -> Any:
-    return Thunk(lambda: -_step(a, b, n=0)), Thunk(lambda: -_step(b, a, n=0))
+    return Thunk(lambda: -psi_step(a, b)), Thunk(lambda: -psi_step(b, a))
 
 
 def _ratio_slope(top: Any, bottom: Any) -> Any:
@@ -133,7 +144,7 @@ def _beta(y: Any, a: Any, b: Any) -> Any:
     def slope(a: Any, b: Any) -> Any:
         zero = _near_pole(a + b) & ~_near_pole(a) & ~_near_pole(b)
         p, q = np.where(zero, a, 1), np.where(zero, b, 1)
-        usual = -y * _step(np.where(zero, 1, a), np.where(zero, 1, b), n=0)
+        usual = -y * psi_step(np.where(zero, 1, a), np.where(zero, 1, b))
         return np.where(zero, sp.gamma(q) * _ratio_slope(p, p + q), usual)
 
     return Thunk(lambda: slope(a, b)), Thunk(lambda: slope(b, a))
@@ -144,7 +155,7 @@ def _poch(y: Any, z: Any, m: Any) -> Any:
     def in_z() -> Any:
         zero = _near_pole(z) & ~_near_pole(z + m)
         at_zero = _ratio_slope(np.where(zero, z + m, 1), np.where(zero, z, 1))
-        return np.where(zero, at_zero, y * _step(np.where(zero, 1, z), m, n=0))
+        return np.where(zero, at_zero, y * psi_step(np.where(zero, 1, z), m))
 
     return Thunk(in_z), Thunk(lambda: y * _digamma(z + m))
 
@@ -156,14 +167,14 @@ def _binom(y: Any, n: Any, k: Any) -> Any:
     zero = above | (_near_pole(k + 1) & ~_near_pole(n + 1))
     u, top = np.where(above, k - n, np.where(zero, -k, 1)), np.where(zero, n + 1, 1)
     size, sine = sp.beta(top, u), sin_pi.bind(u) / np.pi
-    in_u = size * (cos_pi.bind(u) - _step(u, top, n=0) * sine)
+    in_u = size * (cos_pi.bind(u) - psi_step(u, top) * sine)
     k = np.where(zero, 0, k)
 
     def in_n() -> Any:
-        at_zero = -size * _step(top, u, n=0) * sine - np.where(above, in_u, 0)
-        return np.where(zero, at_zero, -y * _step(n + 1, -k, n=0))
+        at_zero = -size * psi_step(top, u) * sine - np.where(above, in_u, 0)
+        return np.where(zero, at_zero, -y * psi_step(n + 1, -k))
 
     def in_k() -> Any:
-        return np.where(zero, np.where(above, in_u, -in_u), y * _step(k + 1, n - 2 * k, n=0))
+        return np.where(zero, np.where(above, in_u, -in_u), y * psi_step(k + 1, n - 2 * k))
 
     return Thunk(in_n), Thunk(in_k)
