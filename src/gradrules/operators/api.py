@@ -23,6 +23,7 @@ from gradrules.operators.parallel import Spread
 from gradrules.operators.products import Unary
 from gradrules.operators.reruns import repeated, repeated_nearby
 from gradrules.operators.sparse import Sparse
+from gradrules.operators.splitting import SplittingPartial
 
 P = ParamSpec("P")
 _AUTOMATIC = Automatic()
@@ -59,7 +60,7 @@ class Derived(Transformed, HoldsUsersValues):
         return f"<{self._operator} of {name_of(self._f)}>"
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        partial = Partial(self._f, self._argnums, self._has_aux, args, kwargs)
+        partial = SplittingPartial(self._f, self._argnums, self._has_aux, args, kwargs)
         if self._operator in ("derivative", "value_and_derivative"):
             _check_scalar(partial)
         elif self._operator == "hessian" and not isinstance(self._backend, Sparse):
@@ -209,7 +210,7 @@ def hvp(f: Function, *, backend: Backend | None = None) -> Function:
 def _hvp(
     f: Function, backend: Backend, x: object, v: object, /, *args: object, **kwargs: object
 ) -> object:
-    partial = Partial(f, 0, False, (x, *args), kwargs)
+    partial = SplittingPartial(f, 0, False, (x, *args), kwargs)
     inputs = Leaves.of(partial.x)
     with _checking_reruns(backend, partial) as again:
         return backend.hvp(again, partial.x, inputs.tangent(inputs.read_direction(v, "v")))
@@ -218,7 +219,7 @@ def _hvp(
 def vjp(f: Function, /, *args: Any, backend: Backend | None = None) -> tuple[Any, Pullback]:
     """`f(*args)` and its pullback, which maps a cotangent to one tangent for each argument."""
     chosen = _checked(f, backend)
-    partial = Partial(f, tuple(range(len(args))), False, args, {})
+    partial = SplittingPartial(f, tuple(range(len(args))), False, args, {})
     with _checking_reruns(chosen, partial) as again:
         return pullback_of(chosen, again, partial.x)
 
@@ -238,7 +239,7 @@ def jvp(
             "Give one for each, with None for a constant."
         )
     moving = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
-    partial = Partial(f, moving, False, args, {})
+    partial = SplittingPartial(f, moving, False, args, {})
     inputs = Leaves.of(partial.x)
     seeds = [
         seed

@@ -35,6 +35,12 @@ def halved_triangle(a: Any, upper: bool = False) -> Any:
     return np.where(triangle(a, upper), np.where(identity(a), a / 2, a), 0)
 
 
+def hermitian(a: Any, lower: bool) -> Any:
+    """The matrix that one triangle stands for."""
+    half = halved_triangle(a, not lower)
+    return half + adjoint(half)
+
+
 def onto_triangle(g: Any, upper: bool) -> Any:
     """The tangent of a Hermitian matrix, moved to the triangle that it was read from."""
     return halved_triangle(g + adjoint(g), upper)

@@ -27,16 +27,26 @@ from gradrules.rules.numpy.matrices import (
     with_marks,
 )
 from gradrules.rules.numpy.products import adjoint
+from gradrules.rules.numpy.tied_values import (
+    eigenvalues_through_ties,
+    gaps,
+    negligible,
+    repeated,
+    shared,
+    singular_values_through_ties,
+)
 from gradrules.traces.ties import has_ties
 
 _FIX = (
-    " Second derivatives use all the vectors. Index out the ones you need, perturb the matrix, or "
-    "declare a rule for the whole matrix function with @gr.grad."
+    " Higher derivatives use all the vectors. For a function of the matrix, call scipy.linalg's "
+    "sqrtm, logm, expm, funm, polar or fractional_matrix_power under gr.overdub, which are right "
+    "here. Otherwise index out the vectors that you need, or perturb the matrix."
 )
 _REPEATED = "the eigenvectors of repeated eigenvalues have no derivative." + _FIX
 _SINGULAR = (
     "the singular vectors of repeated or zero singular values have no derivative, nor have the "
-    "extra ones that full_matrices=False leaves out." + _FIX
+    "extra ones that full_matrices=False leaves out. For a null space, use the projector "
+    "I - pinv(a) @ a, or the last columns of a complete QR of a.T." + _FIX
 )
 _DEFECTIVE = (
     "a repeated eigenvalue that lacks a full set of eigenvectors has no derivative. Use only the "
@@ -50,33 +60,10 @@ _PHASE = (
 _live_uplo = live_triangles(lambda UPLO="L": UPLO.upper() == "U")
 
 
-def _gaps(w: Any) -> Any:
-    return w[..., None, :] - w[..., None]
-
-
-def _negligible(w: Any) -> Any:
-    """The size below which a gap between the values `w` is noise, with their axis kept."""
-    size = np.abs(stop_gradient(w))
-    return resolution(w) * np.max(size, axis=-1, keepdims=True) if w.shape[-1] else size
-
-
-def _repeated(w: Any) -> Any:
-    close = np.abs(_gaps(stop_gradient(w))) <= _negligible(w)[..., None]
-    return np.any(close & ~identity(w), axis=-1)
-
-
 def _reciprocal(x: Any, floor: Any) -> Any:
     """Zero where `x` is noise, for terms that only undefined vectors would have."""
     small = np.abs(stop_gradient(x)) <= floor
     return np.where(small, 0, 1 / np.where(small, 1, x))
-
-
-def _shared(g: Any, w: Any) -> Any:
-    """The cotangent of `w`, split evenly at ties."""
-    w = stop_gradient(w)
-    ties = np.abs(_gaps(w)) <= resolution(w) * np.abs(w)[..., None]
-    count = np.sum(ties.astype(np.finfo(w.dtype).dtype), axis=-1)
-    return np.sum(np.where(ties, g[..., None, :], 0), axis=-1) / count
 
 
 def _plus_diagonal(matrix: Any, diagonal: Any) -> Any:
@@ -119,12 +106,12 @@ def _row(v: Any, index: int) -> Any:
 
 def _pull_eigh(w: Any, v: Any, in_w: Any, in_v: Any, upper: bool) -> Any:
     if in_v is None:
-        return onto_triangle((v * _shared(in_w, w)[..., None, :]) @ adjoint(v), upper)
+        return onto_triangle((v * shared(in_w, w)[..., None, :]) @ adjoint(v), upper)
     # The reduction to a real tridiagonal matrix leaves the row that it starts from real.
     in_v = _anchored(in_v, v, _row(v, w.shape[-1] - 1 if upper else 0))
-    inner = (adjoint(v) @ in_v) * _reciprocal(_gaps(w), _negligible(w)[..., None])
+    inner = (adjoint(v) @ in_v) * _reciprocal(gaps(w), negligible(w)[..., None])
     if in_w is not None:
-        inner = _plus_diagonal(inner, _shared(in_w, w))
+        inner = _plus_diagonal(inner, shared(in_w, w))
     return onto_triangle(v @ inner @ adjoint(v), upper)
 
 
@@ -136,8 +123,9 @@ def _eigh(a: Any, *, UPLO: Any) -> Any:
 
 @builtin.composite(np.linalg.eigh)
 def _eigh_form(a: Any, UPLO: str = "L") -> Any:
-    w, v = result = operation(np.linalg.eigh).bind(as_array(a), UPLO=UPLO)
-    return type(result)(w, UNDEFINED_AT.bind(v, _repeated(w)[..., None, :], why=_REPEATED))
+    w, v = result = operation(np.linalg.eigh).bind(a := as_array(a), UPLO=UPLO)
+    v = UNDEFINED_AT.bind(v, repeated(w)[..., None, :], why=_REPEATED)
+    return type(result)(eigenvalues_through_ties(w, a, UPLO), v)
 
 
 @builtin.grad(np.linalg.eigvalsh, pull_mask=_live_uplo)
@@ -147,6 +135,12 @@ def _eigvalsh(a: Any, *, UPLO: Any = "L") -> Any:
         return (_pull_eigh(w, v, g, None, UPLO.upper() == "U"),)
 
     return np.linalg.eigvalsh(a, UPLO), pullback
+
+
+@builtin.composite(np.linalg.eigvalsh)
+def _eigvalsh_form(a: Any, UPLO: str = "L") -> Any:
+    w = operation(np.linalg.eigvalsh).bind(a := as_array(a), UPLO=UPLO)
+    return eigenvalues_through_ties(w, a, UPLO)
 
 
 @builtin.grad(np.linalg.eig, varies=True, pull_mask=live_matrices)
@@ -162,10 +156,9 @@ def _eig(a: Any) -> Any:
                     in_v = np.where((w.imag == 0)[..., None, :], in_v.real, in_v)
                 in_v = _anchored(in_v, v, _sole_largest(stop_gradient(v)))
             in_v = in_v - v * np.real(np.sum(conjugate(v) * in_v, axis=-2, keepdims=True))
-            gaps = conjugate(_gaps(w))
-            inner = (adjoint(v) @ in_v) * _reciprocal(gaps, _negligible(w)[..., None])
+            inner = (adjoint(v) @ in_v) * _reciprocal(conjugate(gaps(w)), negligible(w)[..., None])
         if in_w is not None:
-            inner = _plus_diagonal(inner, _shared(in_w, w))
+            inner = _plus_diagonal(inner, shared(in_w, w))
         basis = adjoint(v)
         sign = np.linalg.slogdet(stop_gradient(basis)).sign
         return (np.linalg.solve(nan_if_singular(basis, sign), inner @ basis),)
@@ -189,7 +182,7 @@ def coalescing(w: Any, v: Any) -> Any:
     eps = np.finfo(v.dtype).eps
     condition = np.linalg.norm(vh / np.maximum(s, eps)[..., None], axis=-2)
     both = np.minimum(condition[..., None], condition[..., None, :])
-    close = (np.abs(_gaps(w)) <= _negligible(w)[..., None] * both) & ~identity(w)
+    close = (np.abs(gaps(w)) <= negligible(w)[..., None] * both) & ~identity(w)
     return close.any(-1), (close & (both > eps**-0.25)).any(-1)
 
 
@@ -200,10 +193,10 @@ builtin.constant(COALESCING)
 @builtin.composite(np.linalg.eig)
 def _eig_form(a: Any) -> Any:
     w, v = result = operation(np.linalg.eig).bind(as_array(a))
-    repeated, defective = COALESCING.bind(w, v)
+    tied, defective = COALESCING.bind(w, v)
     return type(result)(
         UNDEFINED_AT.bind(w, defective, why=_DEFECTIVE),
-        UNDEFINED_AT.bind(v, repeated[..., None, :], why=_REPEATED),
+        UNDEFINED_AT.bind(v, tied[..., None, :], why=_REPEATED),
     )
 
 
@@ -214,7 +207,7 @@ def _eigvals(a: Any) -> Any:
 
 def pull_singular_values(a: Any, g: Any) -> Any:
     u, s, vh = np.linalg.svd(a, full_matrices=False)
-    return (u * np.where(s == 0, 0, _shared(g, s))[..., None, :]) @ vh
+    return (u * np.where(s == 0, 0, shared(g, s))[..., None, :]) @ vh
 
 
 @builtin.grad(np.linalg.svdvals, pull_mask=live_matrices)
@@ -222,9 +215,14 @@ def _svdvals(x: Any) -> Any:
     return np.linalg.svdvals(x), lambda g: (pull_singular_values(x, g),)
 
 
+@builtin.composite(np.linalg.svdvals)
+def _svdvals_form(x: Any, /) -> Any:
+    return singular_values_through_ties(operation(np.linalg.svdvals).bind(x := as_array(x)), x)
+
+
 def _pull_tall_svd(u: Any, s: Any, v: Any, in_u: Any, in_s: Any, in_v: Any) -> Any:
     m, k = u.shape[-2], s.shape[-1]
-    u, extra, floor = u[..., :k], u[..., k:], _negligible(s)[..., None]
+    u, extra, floor = u[..., :k], u[..., k:], negligible(s)[..., None]
     inner: Any = None
     if in_u is not None or in_v is not None:
         # One phase turns both vectors of a pair, and LAPACK keeps the first row of v real.
@@ -235,10 +233,10 @@ def _pull_tall_svd(u: Any, s: Any, v: Any, in_u: Any, in_s: Any, in_v: Any) -> A
         along = adjoint(u) @ both[..., k:, :]
         left, right = (x - adjoint(x) for x in (along, adjoint(v) @ both[..., :k, :]))
         sums = s[..., None, :] + s[..., None]
-        inner = (left + right) * _reciprocal(_gaps(s), floor) / 2
+        inner = (left + right) * _reciprocal(gaps(s), floor) / 2
         inner = inner + (left - right) * _reciprocal(sums, floor) / 2
     if in_s is not None:
-        inner = _plus_diagonal(inner, np.where(s == 0, 0, _shared(in_s, s)))
+        inner = _plus_diagonal(inner, np.where(s == 0, 0, shared(in_s, s)))
     tangent = u @ inner
     if m > k and in_u is not None:
         outside = in_u[..., :k] - u @ along
@@ -255,6 +253,8 @@ def _svd(a: Any, *, full_matrices: bool) -> Any:
     u, s, vh = result = np.linalg.svd(a, full_matrices)
 
     def pullback(g: Any) -> Any:
+        if not a.size:
+            return (None,)
         in_u, in_s, in_v = g[0], g[1], None if g[2] is None else adjoint(g[2])
         if a.shape[-2] >= a.shape[-1]:
             return (_pull_tall_svd(u, s, adjoint(vh), in_u, in_s, in_v),)
@@ -279,7 +279,7 @@ def _svd_form(
     if is_tracked(getattr(s, "_value", None)) and has_ties(for_check(s) == 0):
         s = np.where(s == 0, np.linalg.svdvals(a), s)  # which tells of its kink
     # A zero singular value leaves its shorter vector defined, as a null vector.
-    short, zero = _repeated(s), s <= _negligible(s)
+    short, zero = repeated(s), s <= negligible(s)
     long = short | zero
     if extras := max(u.shape[-1], vh.shape[-2]) - s.shape[-1]:
         # So is a single real vector that completes the basis.
@@ -287,7 +287,8 @@ def _svd_form(
         long = np.concatenate([long, np.broadcast_to(free, (*s.shape[:-1], extras))], axis=-1)
     left, right = (long, short) if a.shape[-2] >= a.shape[-1] else (short, long)
     u = UNDEFINED_AT.bind(u, left[..., None, :], why=_SINGULAR)
-    return _SVDResult(u, s, UNDEFINED_AT.bind(vh, right[..., None], why=_SINGULAR))
+    vh = UNDEFINED_AT.bind(vh, right[..., None], why=_SINGULAR)
+    return _SVDResult(u, singular_values_through_ties(s, a), vh)
 
 
 def _hermitian_svd(a: Any) -> Any:
@@ -295,5 +296,5 @@ def _hermitian_svd(a: Any) -> Any:
     order = np.argsort(np.abs(w))[..., ::-1]
     w, u = np.take_along_axis(w, order, -1), np.take_along_axis(u, order[..., None, :], -1)
     vh = adjoint(np.where(np.signbit(w)[..., None, :], -u, u))
-    zero = np.abs(w) <= _negligible(w)
+    zero = np.abs(w) <= negligible(w)
     return _SVDResult(u, np.abs(w), UNDEFINED_AT.bind(vh, zero[..., None], why=_SINGULAR))
