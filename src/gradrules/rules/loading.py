@@ -118,7 +118,14 @@ def _load_scipy(subpackage: str) -> None:
         case "special":
             from gradrules.rules.scipy import special
         case "stats":
-            from gradrules.rules.scipy import stats
+            from gradrules.rules.scipy.stats import (
+                descriptive,
+                formulas,
+                kde,
+                methods,
+                moments,
+                multivariate,
+            )
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""`scipy.stats`. Its source is followed, and these rules fill the gaps."""
