@@ -33,6 +33,8 @@ _DERIVING = _ours("core.linear_maps traces.sweep traces.kinks")
 (_RETRACING,) = _ours("program.regions.retracing")
 _OPERATORS = _ours("operators.products operators.sparse")
 _TRIMMING = {"trimseq", "trim_zeros", "_trim_zeros"}
+# Their special cases of parameters are tested on arrays.
+_DISTRIBUTIONS = ("scipy.stats._continuous_distns", "scipy.stats._discrete_distns")
 _spellings: set[CodeType] = set()
 
 
@@ -65,7 +67,9 @@ def decider(op: Operation, is_scalar: bool) -> FrameType | None:
                     is_scalar and (is_ordered_by_numpy() or is_tested_by_numpy(frame))
                 )
                 return frame if counts and not _is_for_scipy(frame) else None
-            return None if package == "pandas" or (package == "scipy" and not is_scalar) else frame
+            if package == "scipy":
+                return frame if is_scalar or _module(frame) in _DISTRIBUTIONS else None
+            return None if package == "pandas" else frame
         if not (_module(frame).startswith(_HANDING_ON) or code is own_form or code in _spellings):
             if _module(frame) != _MATH or op.function.__name__ != "isclose":
                 return None
