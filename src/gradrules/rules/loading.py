@@ -47,6 +47,7 @@ from gradrules.rules.numpy import (
 def load_special_ufuncs() -> None:
     from gradrules.rules.special import (
         bessel,
+        bessel_relatives,
         distributions,
         elementary,
         elliptic,

@@ -7,10 +7,11 @@ import numpy as np
 
 from gradrules.core import builtin
 from gradrules.core.tangents import NotImplementedTangent, Thunk
+from gradrules.rules.special import orders
 from gradrules.rules.special import ufuncs as sp
-from gradrules.rules.special.formulas import each_output, no_closed_form
+from gradrules.rules.special.formulas import each_output, if_real
+from gradrules.rules.special.jets import slopes
 
-_ORDER = no_closed_form("the order")
 _NOT_HOLOMORPHIC = NotImplementedTangent(
     "its scaling is not holomorphic, so for complex arguments scale the unscaled function yourself"
 )
@@ -30,8 +31,25 @@ def _slope(f: Any, v: Any, x: Any, below: float, above: float) -> Any:
     return below / 2 * f(v - 1, x) + above / 2 * f(v + 1, x)
 
 
+def _hankel(sign: complex, is_scaled: bool, v: Any, x: Any) -> Any:
+    in_order = _in_order(sp.jv, v, x)._compute() + sign * _in_order(sp.yv, v, x)._compute()
+    return in_order * np.exp(-sign * x) if is_scaled else in_order
+
+
+_FORMULAS = {sp.jv: orders.jv, sp.yv: orders.yv, sp.iv: orders.iv, sp.kv: orders.kv}
+_FORMULAS |= {sp.jve: orders.jv, sp.yve: orders.yv, sp.ive: orders.ive, sp.kve: orders.kve}
+_HANKELS = {sp.hankel1: (1j, False), sp.hankel2: (-1j, False)}
+_HANKELS |= {sp.hankel1e: (1j, True), sp.hankel2e: (-1j, True)}
+
+
+def _in_order(f: Any, v: Any, x: Any) -> Any:
+    if f in _HANKELS:
+        return if_real(Thunk(lambda: _hankel(*_HANKELS[f], v, x)), x)
+    return if_real(slopes(_FORMULAS[f], v, x)[0], x)
+
+
 def _by_recurrence(f: Any, below: int, above: int) -> Callable[..., Any]:
-    return lambda y, v, x: (_ORDER, Thunk(lambda: _slope(f, v, x, below, above)))
+    return lambda y, v, x: (_in_order(f, v, x), Thunk(lambda: _slope(f, v, x, below, above)))
 
 
 for _ufunc in (sp.jv, sp.yv, sp.hankel1, sp.hankel2):
@@ -48,7 +66,7 @@ builtin.scalar_rule(sp.kn, in_double=True)(
 
 
 def _for_real(partials: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda y, v, x: (_ORDER, _NOT_HOLOMORPHIC) if x.dtype.kind == "c" else partials(y, v, x)
+    return lambda y, v, x: (_NOT_HOLOMORPHIC,) * 2 if x.dtype.kind == "c" else partials(y, v, x)
 
 
 builtin.scalar_rule(sp.jve, in_double=True)(_for_real(_by_recurrence(sp.jve, 1, -1)))
@@ -88,7 +106,7 @@ def _i1e(y: Any, x: Any) -> Any:
 @builtin.scalar_rule(sp.ive, in_double=True)
 @_for_real
 def _ive(y: Any, v: Any, x: Any) -> Any:
-    return _ORDER, Thunk(lambda: _i_slope(y, v, x, _slope(sp.ive, v, x, 1, 1)))
+    return _in_order(sp.ive, v, x), Thunk(lambda: _i_slope(y, v, x, _slope(sp.ive, v, x, 1, 1)))
 
 
 def _scaled_by_exp(f: Any, turn: complex, below: int) -> Callable[..., Any]:
@@ -97,7 +115,7 @@ def _scaled_by_exp(f: Any, turn: complex, below: int) -> Callable[..., Any]:
     def partials(y: Any, v: Any, x: Any) -> Any:
         near = turn * y + _slope(f, v, x, below, -1)
         valid = (np.real(turn * x) >= 0) | (np.real(x) > 0)  # elsewhere a second term may matter
-        return _ORDER, _scaled_slope(y, v, x, turn, near, valid)
+        return _in_order(f, v, x), _scaled_slope(y, v, x, turn, near, valid)
 
     return partials
 

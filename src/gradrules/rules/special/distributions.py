@@ -212,7 +212,9 @@ def _betainc_of_misses(k: Any, n: Any, p: Any) -> Any:
 
 _real_poisson = with_density(_poisson_cdf, lambda k, mean: -_gamma_pdf(k + 1, mean))
 real_binomial = with_density(_binomial_cdf, _binomial_slope)
-real_negative_binomial = with_density(_negative_binomial_cdf, lambda k, n, p: _beta_pdf(n, k + 1, p))
+real_negative_binomial = with_density(
+    _negative_binomial_cdf, lambda k, n, p: _beta_pdf(n, k + 1, p)
+)
 declare(searches(_real_poisson, "k mean", _gammaincc_of_count, pdtrik="P mean"))
 declare(searches(real_binomial, "k n p", _betainc_of_hits, bdtrik="P n p", bdtrin="k P p"))
 declare(

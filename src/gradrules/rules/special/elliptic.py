@@ -6,9 +6,10 @@ import numpy as np
 
 from gradrules.core import builtin
 from gradrules.core.operation import operation
-from gradrules.core.tangents import NotImplementedTangent, Thunk
+from gradrules.core.tangents import Thunk
+from gradrules.errors import NoRuleError
 from gradrules.rules.special import ufuncs as sp
-from gradrules.rules.special.formulas import each_output, no_closed_form
+from gradrules.rules.special.formulas import each_output
 
 _STEP = 0.35
 
@@ -16,18 +17,32 @@ _STEP = 0.35
 def carlson_integral(*args: Any, powers: tuple[float, ...]) -> Any:
     """The integral over t > 0 of the product of (t + arg) ** -power.
 
-    The trapezoidal rule in log(t) converges geometrically. Closed forms exist, but they divide by
-    the differences of the arguments.
+    The trapezoidal rule in log(t) converges geometrically, but slowly for an argument near the
+    negative axis. Closed forms exist, but they divide by the differences of the arguments.
     """
     with np.errstate(all="ignore"):
-        logs = np.log(np.broadcast_arrays(*args))
+        stacked = np.array(np.broadcast_arrays(*args))
+        logs = np.log(stacked)
         finite = logs[np.isfinite(logs)]
-        total = np.zeros(logs.shape[1:])
-        first, last = finite.min(initial=0) - 80, finite.max(initial=0) + 30
-        for s in _STEP * np.arange(int(first / _STEP), int(last / _STEP)):
-            total += np.exp(s - np.tensordot(powers, np.logaddexp(s, logs), 1))
+        step = _STEP * (1 - np.abs(finite.imag).max(initial=0) / np.pi)
+        if step < _STEP / 1000:
+            raise NoRuleError(
+                "Carlson's integrals have no derivative rule on or next to the negative axis. "
+                "Keep such an argument's call constant, or declare a rule that covers it."
+            )
+        first = finite.real.min(initial=0) - 80
+        last = finite.real.max(initial=0) + 40 / (sum(powers) - 1)
+        total = np.zeros(logs.shape[1:], logs.dtype)
+        for s in step * np.arange(int(first / step), int(last / step)):
+            total += np.exp(s - np.tensordot(powers, _log_sum(s, logs), 1))
     diverges = np.tensordot(powers, logs == -np.inf, 1) >= 1
-    return np.where(diverges, np.inf, _STEP * total)[()]
+    return np.where(diverges, np.inf, step * total)[()]
+
+
+def _log_sum(s: float, logs: Any) -> Any:
+    """np.logaddexp, which takes no complex numbers."""
+    top = np.maximum(s, logs.real)
+    return top + np.log(np.exp(s - top) + np.exp(logs - top))
 
 
 def _carlson_partials(y: Any, *args: Any, powers: tuple[float, ...], scale: float = 1) -> Any:
@@ -44,9 +59,35 @@ builtin.scalar_rule(carlson_integral, in_double=True)(_carlson_partials)
 
 @builtin.scalar_rule(sp.elliprd, in_double=True)
 def _elliprd(y: Any, *args: Any) -> Any:
-    if y.dtype.kind == "c":
-        return (NotImplementedTangent("it is written only for real arguments"),) * 3
     return _carlson_partials(y, *args, powers=(0.5, 0.5, 1.5), scale=1.5)
+
+
+@builtin.scalar_rule(sp.elliprj, in_double=True)
+def _elliprj(y: Any, *args: Any) -> Any:
+    return _carlson_partials(y, *args, powers=(0.5, 0.5, 0.5, 1), scale=1.5)
+
+
+@builtin.scalar_rule(sp.elliprg, in_double=True)
+def _elliprg(result: Any, x: Any, y: Any, z: Any) -> Any:
+    def slope(*args: Any) -> Thunk:  # the last factor is t itself
+        return Thunk(lambda: _carlson(*args, 0.0, powers=(1.5, 0.5, 0.5, -1)) / 8)
+
+    return slope(x, y, z), slope(y, z, x), slope(z, x, y)
+
+
+@builtin.scalar_rule(sp.elliprc, in_double=True)
+def _elliprc(result: Any, x: Any, y: Any) -> Any:
+    is_cut = (np.real(y) < 0) & (np.imag(y) == 0)  # there it is a principal value
+    p, q, gap = np.where(is_cut, 1, x), np.where(is_cut, 1, y), np.where(is_cut, y - x, 1)
+
+    def in_x() -> Any:
+        return np.where(is_cut, (result - 1 / np.sqrt(x)) / (2 * gap), -sp.elliprd(q, q, p) / 6)
+
+    def in_y() -> Any:
+        on_cut = (np.sqrt(np.where(is_cut, x, 1)) / y - result) / (2 * gap)
+        return np.where(is_cut, on_cut, -sp.elliprd(p, q, q) / 3)
+
+    return Thunk(in_x), Thunk(in_y)
 
 
 @builtin.scalar_rule(sp.elliprf, in_double=True)
@@ -78,15 +119,15 @@ def _reduced(phi: Any, m: Any) -> tuple[Any, Any, Any, Any]:
     return turns, sin * np.sign(cos), cos * cos, cos * cos + (1 - m) * sin * sin
 
 
+def _f_in_m(phi: Any, m: Any) -> Any:
+    turns, sin, cos2, delta2 = _reduced(phi, m)
+    whole = 2 * turns * _k_slope(np.where(turns == 0, 0, m))
+    return whole + sin**3 * sp.elliprd(cos2, 1, delta2) / 6
+
+
 @builtin.scalar_rule(sp.ellipkinc, in_double=True)
 def _ellipkinc(y: Any, phi: Any, m: Any) -> Any:
-    turns, sin, cos2, delta2 = _reduced(phi, m)
-
-    def in_m() -> Any:
-        whole = 2 * turns * _k_slope(np.where(turns == 0, 0, m))
-        return whole + sin**3 * sp.elliprd(cos2, 1, delta2) / 6
-
-    return Thunk(lambda: 1 / np.sqrt(delta2)), Thunk(in_m)
+    return Thunk(lambda: 1 / np.sqrt(_reduced(phi, m)[3])), Thunk(lambda: _f_in_m(phi, m))
 
 
 @builtin.scalar_rule(sp.ellipeinc, in_double=True)
@@ -110,6 +151,10 @@ def _agm(y: Any, a: Any, b: Any) -> Any:
 
 @each_output(sp.ellipj)
 def _ellipj(u: Any, m: Any) -> Any:
-    sn, cn, dn, _ = sp.ellipj(u, m)
-    in_m = no_closed_form("the parameter m of ellipj")
-    return [(in_u, in_m) for in_u in (cn * dn, -sn * dn, -m * sn * cn, dn)]
+    sn, cn, dn, phi = sp.ellipj(u, m)
+
+    def through_amplitude(in_u: Any, direct: Any = 0) -> Any:  # which inverts ellipkinc
+        return in_u, Thunk(lambda: direct - in_u * _f_in_m(phi, m))
+
+    delta = through_amplitude(-m * sn * cn, -sn * sn / (2 * dn))
+    return through_amplitude(cn * dn), through_amplitude(-sn * dn), delta, through_amplitude(dn)

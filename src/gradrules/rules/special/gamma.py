@@ -11,7 +11,7 @@ from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.formulas import cos_pi, either, sin_pi
-from gradrules.rules.special.jets import piecewise
+from gradrules.rules.special.jets import piecewise, sin_pi_of
 from gradrules.rules.special.kernels import lower_digamma, lower_zeta
 
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
@@ -123,8 +123,7 @@ def reciprocal_gamma(x: Any) -> Any:
     """rgamma as a formula."""
 
     def reflected(x: Any) -> Any:
-        n = np.rint(x)
-        return (1 - 2 * (n % 2)) * np.sin(np.pi * (x - n)) / np.pi * np.exp(sp.gammaln(1 - x))
+        return sin_pi_of(x) / np.pi * np.exp(sp.gammaln(1 - x))
 
     return piecewise(x < 0.5, reflected, lambda x: np.exp(-sp.gammaln(x)), x)
 

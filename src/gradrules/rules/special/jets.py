@@ -19,6 +19,7 @@ from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
 from gradrules.core.values import Function
 from gradrules.rules.special import ufuncs as sp
+from gradrules.rules.special.formulas import cos_pi, sin_pi
 
 _CHUNK = 4096  # elements at a time: they stay in the cache, and a slow one delays few others
 
@@ -118,6 +119,18 @@ def _polygamma(n: int, x: Any) -> Any:
     return (-1) ** (n + 1) * math.factorial(n) * special.zeta(n + 1, x) if n else sp.psi(x)
 
 
+def sin_pi_of(x: Any) -> Any:
+    if type(x) is Jet:
+        return Jet(x.level, sin_pi_of(x.value), np.pi * cos_pi_of(x.value) * x.slope)
+    return sin_pi.bind(x)
+
+
+def cos_pi_of(x: Any) -> Any:
+    if type(x) is Jet:
+        return Jet(x.level, cos_pi_of(x.value), -np.pi * sin_pi_of(x.value) * x.slope)
+    return cos_pi.bind(x)
+
+
 def _power(x: Any, p: Any, logs: int = 0) -> Any:
     """x**p * log(x)**logs. Its derivatives are of the same kind, and have limits at x = 0."""
     level = max(arg.level if type(arg) is Jet else 0 for arg in (x, p))
@@ -147,8 +160,6 @@ _SLOPES: dict[np.ufunc, Callable[[Any, Any], Any]] = {
     np.expm1: lambda y, x: np.exp(x),
     np.log: lambda y, x: 1 / x,
     np.log1p: lambda y, x: 1 / (1 + x),
-    np.sin: lambda y, x: np.cos(x),
-    np.cos: lambda y, x: -np.sin(x),
     sp.gammaln: lambda y, x: _polygamma(0, x),
     sp.wofz: lambda y, x: 2j / math.sqrt(math.pi) - 2 * x * y,
     sp.ndtr: lambda y, x: np.exp(-x * x / 2) / math.sqrt(2 * math.pi),

@@ -162,7 +162,10 @@ def _harmonic_share(first: Any, last: Any, n: Any, s: Any) -> Any:
 
 
 def _in_exponent(formula: Function) -> Function:
-    return lambda y, *args: (*[no_closed_form("a count")] * (len(args) - 1), slopes(formula, *args)[-1])
+    return lambda y, *args: (
+        *[no_closed_form("a count")] * (len(args) - 1),
+        slopes(formula, *args)[-1],
+    )
 
 
 _binomial_mass = rule_from(lambda k, n, p: binomial_mass(k, n - k, p, 1 - p))

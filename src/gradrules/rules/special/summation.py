@@ -1,5 +1,6 @@
 """Series, continued fractions and integrals in formulas. Each converges in every part, or raises."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
-from gradrules.rules.special.jets import largest_part, mapped, parts, shape_of
+from gradrules.rules.special.jets import largest_part, mapped, parts, plain, shape_of
 
 COUNTS = range(1, 100_000)  # the indices that the terms of a series may use
 _ROUNDING = 2.0**-53
@@ -21,6 +22,14 @@ def out_of_reach(reason: str) -> NoRuleError:
         "A derivative in a parameter of a function of scipy.special cannot be computed at these "
         f"arguments: {reason}. Keep that parameter constant, or declare a rule that covers it."
     )
+
+
+def recurrence_length(steps: Any) -> int:
+    """The most steps that any element needs."""
+    longest = math.ceil(np.max(plain(steps), initial=0, where=np.isfinite(steps)))
+    if longest >= COUNTS.stop:
+        raise out_of_reach("its recurrence is too long")
+    return longest
 
 
 def summed(terms: Iterable[Any], least: float = 1) -> Any:

@@ -10,8 +10,8 @@ from gradrules.core.tangents import Thunk
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.formulas import if_real, series
 from gradrules.rules.special.gamma import BERNOULLI
-from gradrules.rules.special.jets import piecewise, plain, slopes
-from gradrules.rules.special.summation import summed_to
+from gradrules.rules.special.jets import piecewise, sin_pi_of, slopes
+from gradrules.rules.special.summation import recurrence_length, summed_to
 
 _START = 16  # terms are added one by one until the rest are this smooth
 _EXPREL = [1 / math.factorial(k + 1) for k in range(20)]
@@ -27,7 +27,7 @@ def _end_correction(s: Any, q: Any) -> Any:
 
 
 def _hurwitz(s: Any, q: Any) -> Any:
-    count = _START + math.ceil(-np.min(plain(q), initial=0, where=np.isfinite(q)))
+    count = _START + recurrence_length(-q)
     head = summed_to(count, lambda k, s, q: (q + k) ** -s, s, q)
     return head + (q + count) ** (1 - s) / (s - 1) + _end_correction(s, q + count)
 
@@ -35,7 +35,7 @@ def _hurwitz(s: Any, q: Any) -> Any:
 def _riemann(s: Any) -> Any:
     def reflected(s: Any) -> Any:
         size = np.exp(s * math.log(2 * math.pi) + sp.gammaln(1 - s)) / math.pi
-        return size * np.sin(math.pi / 2 * s) * _hurwitz(1 - s, 1.0)
+        return size * sin_pi_of(s / 2) * _hurwitz(1 - s, 1.0)
 
     return piecewise(s < -0.5, reflected, lambda s: _hurwitz(s, 1.0), s)
 
