@@ -10,7 +10,7 @@ from gradrules.core.tangents import NotImplementedTangent, Thunk
 from gradrules.rules.special import orders
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.formulas import each_output, if_real
-from gradrules.rules.special.jets import slopes
+from gradrules.rules.special.jets import evaluated, slopes
 
 _NOT_HOLOMORPHIC = NotImplementedTangent(
     "its scaling is not holomorphic, so for complex arguments scale the unscaled function yourself"
@@ -32,7 +32,7 @@ def _slope(f: Any, v: Any, x: Any, below: float, above: float) -> Any:
 
 
 def _hankel(sign: complex, is_scaled: bool, v: Any, x: Any) -> Any:
-    in_order = _in_order(sp.jv, v, x)._compute() + sign * _in_order(sp.yv, v, x)._compute()
+    in_order = evaluated(orders.jv, v, x, by=(0,)) + sign * evaluated(orders.yv, v, x, by=(0,))
     return in_order * np.exp(-sign * x) if is_scaled else in_order
 
 

@@ -14,7 +14,7 @@ from gradrules.rules.special import orders
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.formulas import each_output, either, no_closed_form, series
 from gradrules.rules.special.gamma import reciprocal_gamma
-from gradrules.rules.special.jets import piecewise, plain, rule_from, slopes, undefined
+from gradrules.rules.special.jets import evaluated, piecewise, plain, rule_from, slopes, undefined
 from gradrules.rules.special.summation import COUNTS, from_peak, recurrence_length, summed
 
 _I0_REST = [1 / (4**k * math.factorial(k) ** 2) for k in range(1, 11)]  # (I0 - 1) / x**2, in x**2
@@ -55,9 +55,9 @@ def _besselpoly(a: Any, lmbda: Any, v: Any) -> Any:
 builtin.scalar_rule(sp.besselpoly, in_double=True)(rule_from(_besselpoly))
 
 
-def _struve_partials(ufunc: Function, formula: Function, sign: int, y: Any, v: Any, x: Any) -> Any:
+def _struve_partials(ufunc: Function, formula: Function, y: Any, v: Any, x: Any) -> Any:
     def near(x: Any) -> Any:
-        return slopes(functools.partial(orders.struve_series, sign), v, x)[1]._compute()
+        return evaluated(formula, v, x, by=(1,))
 
     def far(x: Any) -> Any:
         return ufunc(v - 1, x) - v / x * ufunc(v, x)
@@ -66,10 +66,10 @@ def _struve_partials(ufunc: Function, formula: Function, sign: int, y: Any, v: A
 
 
 builtin.scalar_rule(sp.struve, in_double=True)(
-    functools.partial(_struve_partials, sp.struve, orders.struve, -1)
+    functools.partial(_struve_partials, sp.struve, orders.struve)
 )
 builtin.scalar_rule(sp.modstruve, in_double=True)(
-    functools.partial(_struve_partials, sp.modstruve, orders.modstruve, 1)
+    functools.partial(_struve_partials, sp.modstruve, orders.modstruve)
 )
 
 

@@ -214,17 +214,15 @@ def differentiated_formula(*args: Any, formula: Function, by: tuple[int, ...]) -
     return np.concatenate(chunks).reshape(shape)[()]
 
 
+def evaluated(formula: Function, *args: Any, by: tuple[int, ...] = ()) -> Any:
+    """A formula of real arguments that may be tracked, or its derivative `by` some of them."""
+    return operation(differentiated_formula).bind(*args, formula=formula, by=tuple(sorted(by)))
+
+
 def slopes(formula: Function, *args: Any, by: tuple[int, ...] = ()) -> tuple[Thunk, ...]:
-    """The partials of a formula of real arguments, or those of its derivative `by` some of them."""
-    derivative = functools.partial(operation(differentiated_formula).bind, *args, formula=formula)
-    return tuple(
-        Thunk(functools.partial(derivative, by=tuple(sorted((*by, i))))) for i in range(len(args))
-    )
-
-
-def evaluated(formula: Function, *args: Any) -> Any:
-    """A formula of real arguments that may be tracked."""
-    return operation(differentiated_formula).bind(*args, formula=formula, by=())
+    """The partials of what `evaluated` gives."""
+    derivative = functools.partial(evaluated, formula, *args)
+    return tuple(Thunk(functools.partial(derivative, by=(*by, i))) for i in range(len(args)))
 
 
 def rule_from(formula: Function) -> Function:

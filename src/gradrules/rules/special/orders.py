@@ -138,7 +138,7 @@ def yv(v: Any, x: Any) -> Any:
     )
 
 
-def struve_series(sign: int, v: Any, x: Any) -> Any:
+def _struve_series(sign: int, v: Any, x: Any) -> Any:
     """Struve's H, with the sign -1, or his L."""
 
     def terms() -> Iterator[Any]:
@@ -151,7 +151,6 @@ def struve_series(sign: int, v: Any, x: Any) -> Any:
     return summed(terms(), 2 + recurrence_length(-v))
 
 
-@_on_half_line
 def struve(v: Any, x: Any) -> Any:
     def integrand(log_t: Any, v: Any, x: Any) -> Any:
         t = np.exp(np.minimum(log_t, 50))
@@ -161,7 +160,8 @@ def struve(v: Any, x: Any) -> Any:
         factor = (x / 2) ** (v - 1) * reciprocal_gamma(v + 0.5) / math.sqrt(math.pi)
         return yv(v, x) + factor * integral(integrand, 0.0, 0.3, v, x)
 
-    return piecewise((x > 8) & (x > v), far, functools.partial(struve_series, -1), v, x)
+    return piecewise((x > 8) & (x > v), far, functools.partial(_struve_series, -1), v, x)
 
 
-modstruve = _on_half_line(functools.partial(struve_series, 1))
+def modstruve(v: Any, x: Any) -> Any:
+    return _struve_series(1, v, x)
