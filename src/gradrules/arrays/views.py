@@ -292,7 +292,12 @@ def write(target: Any, index: Any, value: object, add: bool = False) -> None:
     if view is not None and view.parent is target and view.op is GETITEM and not add:
         if view.args[0] is index:
             return  # `y[a:b] += v` ends by assigning the view to itself
-    index, value = _checked_index(target, index), as_operand(value)
+    value = as_operand(value)
+    if not add and _fills_under_traced_mask(target, index, value):
+        # As a selection, it holds for any number of elements, and a replay need not trace again.
+        mask = np.reshape(index, index.shape + (1,) * (target.ndim - index.ndim))
+        index, value = ..., np.where(mask, value, target)
+    index = _checked_index(target, index)
     top = top_trace((value, index))
     if top is not None and top.level > target._trace.level:
         raise EscapeError(
@@ -311,6 +316,17 @@ def write(target: Any, index: Any, value: object, add: bool = False) -> None:
     target._version += 1
     if target._exposed:
         refresh_exposed(target)
+
+
+def _fills_under_traced_mask(target: Any, index: Any, value: object) -> bool:
+    """Whether `target[index] = value` gives the same value to all that a traced mask selects."""
+    if not isinstance(index, Box) or dtype_of(index).kind != "b" or not index.shape:
+        return False
+    if target.shape[: index.ndim] != index.shape or dtype_of(target).kind not in "fc":
+        return False
+    rest, shape = target.shape[index.ndim :], shape_of(value)
+    fits = shape in ((), (1,), rest)
+    return fits and np.result_type(concrete(value), dtype_of(target)) == dtype_of(target)
 
 
 def _is_everything(index: Index) -> bool:

@@ -253,6 +253,8 @@ def _adapted(f: Any) -> Any:
         return MethodType(resolve(method), f)
     if (parts := unbound(f)) is not None and has_rules(parts[0]):  # its class's __call__ in C
         return functools.partial(call_primitive, _rules_of(f).public)
+    if method is not None and (op := _builtin(method)) is not None:
+        return functools.partial(call_builtin, op, f)
     return functools.partial(_call_compiled, f, None)
 
 
@@ -320,10 +322,18 @@ def _call_class(cls: Any, /, *args: object, **kwargs: object) -> object:
     meet(_without_containers(args, kwargs))
     bases = [base for base in cls.__mro__ if libraries.is_followed_library(base)]
     if bases and is_involved(args, kwargs):
-        meet_class(cls, library=True)
+        for made in _made_by(cls):
+            meet_class(made, library=True)
     if bases or is_users(cls) or package_of(cls) in sys.stdlib_module_names:
         return cls(*args, **kwargs)
     return cls(*map(twins_inside, exposed(args)), **twins_inside(exposed(kwargs)))
+
+
+def _made_by(cls: Any) -> list[type]:
+    """A class's own `__new__` may return an instance of a subclass, whose `__init__` then runs."""
+    if type(class_member(cls, "__new__")) is not staticmethod:
+        return [cls]
+    return [cls, *[made for child in type.__subclasses__(cls) for made in _made_by(child)]]
 
 
 def _library_function(f: FunctionType) -> Function:

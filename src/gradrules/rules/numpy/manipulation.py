@@ -212,8 +212,7 @@ def _windows(x: Any, *, window_shape: int, axis: int) -> Any:
 def _windows_form(
     x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
 ) -> Any:
-    if writeable:
-        raise unsupported(sliding_window_view, "writeable=True")
+    # The view is read-only whatever `writeable` says, so it is the write that is refused.
     window_shape = map_leaves(decide, window_shape)
     sliding_window_view(np.broadcast_to(0, x.shape), window_shape, axis)
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
