@@ -109,7 +109,7 @@ CASES = [
         ("lpmv", 1, 3, 0.3),
     ),
     near(
-        ("ber bei ker kei berp beip kerp keip kelvin itairy itj0y0 iti0k0", 1.3),
+        ("ber bei ker kei berp beip kerp keip kelvin itj0y0 iti0k0", 1.3),
         ("it2j0y0 it2i0k0 itstruve0 it2struve0 itmodstruve0", 0.8),
         ("pbdv pbvv pbwa", 2, 0.7),
         ("mathieu_cem mathieu_sem", 2, 3, 25.0),

@@ -31,7 +31,7 @@ each_output(sp.itj0y0)(lambda x: (Thunk(lambda: sp.j0(x)), Thunk(lambda: sp.y0(x
 each_output(sp.iti0k0)(lambda x: (Thunk(lambda: sp.i0(x)), Thunk(lambda: sp.k0(x))))
 each_output(sp.it2j0y0)(lambda x: (_rest_over_x(sp.j0, -1, x), Thunk(lambda: -sp.y0(x) / x)))
 each_output(sp.it2i0k0)(lambda x: (_rest_over_x(sp.i0, 1, x), Thunk(lambda: -sp.k0(x) / x)))
-each_output(sp.itairy)(lambda x: (*sp.airy(x)[::2], *sp.airy(-x)[::2]))
+# itairy has no rule, because its values are too far from the integrals that it stands for.
 builtin.scalar_rule(sp.itstruve0, in_double=True)(lambda y, x: sp.struve(0, x))
 builtin.scalar_rule(sp.itmodstruve0, in_double=True)(lambda y, x: sp.modstruve(0, x))
 
