@@ -149,4 +149,5 @@ def _is_record(kind: Any) -> bool:
         issubclass(kind, HoldsUsersValues)
         or hasattr(kind, "__dataclass_fields__")
         or is_users(kind)
+        or kind.__module__ == "scipy.optimize._constraints"
     )

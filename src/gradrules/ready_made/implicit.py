@@ -7,7 +7,7 @@ whose rule is made of such solves, which gives every order and keeps decisions o
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,8 @@ from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.ready_made.base import check_callable, split
 from gradrules.ready_made.closures import Closure, close, hides_boxes
 from gradrules.ready_made.jacobian import Jacobian
+
+T = TypeVar("T")
 
 
 def implicit_rule(residual: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
@@ -61,13 +63,30 @@ def multiplier(
     return as_output(residual(solution, *args, **kwargs), residual).like(parts)
 
 
+class Solvable(Protocol):
+    def solve(self, parts: Parts, adjoint: bool) -> Parts: ...
+
+
+class Latest:
+    """Keeps what was made from copies of some plain arguments, until they are different."""
+
+    _known: tuple[list[object], Any] | None = None
+
+    def of(self, make: Callable[..., T], *args: object) -> T:
+        leaves, known = flatten_data(args)[0], self._known
+        if known is None or len(leaves) != len(known[0]) or not all(map(_same, leaves, known[0])):
+            copies = map_data(own_copy, args)
+            known = self._known = flatten_data(copies)[0], make(*copies)
+        return known[1]  # type: ignore[no-any-return]
+
+
 class System:
     """A residual as a function of lists of arrays, with its Jacobian at the latest point."""
 
     def __init__(self, residual: Callable[..., Any], solution: object) -> None:
         self.residual, self._overdubbed = residual, Overdubbed(residual)
         self.form = Leaves.of(map_data(concrete, solution))
-        self._latest: Any = None
+        self._latest = Latest()
 
     def equations(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Parts:
         # A function or a sparse matrix that is an argument takes only plain values by itself.
@@ -77,24 +96,17 @@ class System:
         result = residual(self.form.replaced(root), *args, **kwargs)
         return as_output(result, self.residual).values
 
-    def jacobian(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Jacobian:
+    def jacobian(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Solvable:
         """Shared by the many solves of a Jacobian or a Hessian."""
-        leaves, latest = flatten_data((root, args, kwargs))[0], self._latest
-        if (
-            latest is None
-            or len(leaves) != len(latest[0])
-            or not all(map(_same, leaves, latest[0]))
-        ):
-            root, args, kwargs = point = map_data(own_copy, (root, args, kwargs))
-            found = Jacobian(
-                lambda u: self.equations(u, args, kwargs), root, name_of(self.residual)
-            )
-            # An argument that is the root itself, as a warm start is, says nothing of the scale.
-            given = [p for p in _floats((args, kwargs)) if not any(_same(p, x) for x in root)]
-            sizes = [np.max(np.abs(p), initial=0) for p in given]
-            found.check_root(min(1.0, max(sizes, default=0)) or 1.0)
-            latest = self._latest = flatten_data(point)[0], found
-        return latest[1]  # type: ignore[no-any-return]
+        return self._latest.of(self._checked, root, args, kwargs)
+
+    def _checked(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Jacobian:
+        found = Jacobian(lambda u: self.equations(u, args, kwargs), root, name_of(self.residual))
+        # An argument that is the root itself, as a warm start is, says nothing of the scale.
+        given = [p for p in _floats((args, kwargs)) if not any(_same(p, x) for x in root)]
+        sizes = [np.max(np.abs(p), initial=0) for p in given]
+        found.check_root(min(1.0, max(sizes, default=0)) or 1.0)
+        return found
 
 
 def _same(a: object, b: object) -> bool:
@@ -113,6 +125,8 @@ def _negated(parts: Parts) -> Parts:
 
 
 class ImplicitRule(ReadyMade):
+    system: type[System] = System  # a subclass may solve with the Jacobian in a way of its own
+
     def __init__(self, residual: Callable[..., Any]) -> None:
         self.residual, self.__name__ = residual, f"implicit_rule({name_of(residual)})"
 
@@ -139,7 +153,7 @@ class ImplicitRule(ReadyMade):
                 "does not receive them. Pass them as positional arguments."
             )
         solution = map_data(own_copy, f(*args, **kwargs))
-        system, root = System(self.residual_of(args), solution), _floats(solution)
+        system, root = self.system(self.residual_of(args), solution), _floats(solution)
         layout, parameters, fixed = split(call, flags)
 
         def equations(moved: Parts) -> Parts:

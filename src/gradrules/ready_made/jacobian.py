@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.values import Plain
-from gradrules.custom.maps import as_vector, from_vector
+from gradrules.custom.maps import as_vector, from_vector, real_size
 from gradrules.errors import ArgumentError, NoRuleError
 from gradrules.operators.products import Parts, Recording, push
 from gradrules.ready_made.krylov import gmres
@@ -16,6 +16,25 @@ from gradrules.ready_made.krylov import gmres
 DENSE = 1000  # unknowns up to which the matrix is formed at once
 DENSE_AT_NEED = 5000  # and up to which it is formed when the iteration fails
 _CHUNK = 128
+
+
+class UnsolvedError(NoRuleError, ArgumentError):
+    """A result that is no solution. Forward mode raises it only if the result's tangent is used."""
+
+
+def matrix_of(recording: Recording) -> Plain:
+    """The Jacobian of a recorded function. It may hold NaN."""
+    columns, rows = recording.inputs.specs, recording.outputs.specs
+    size = real_size(rows)
+    matrix = np.empty((size, real_size(columns)))
+    for start in range(0, size, _CHUNK):
+        count = min(_CHUNK, size - start)
+        units = [from_vector(unit, rows) for unit in np.eye(count, size, start)]
+        seeds = [np.stack(parts) for parts in zip(*units, strict=True)]
+        found = recording.pull(seeds, count, zeros_drop=True, tells=False)
+        for i in range(count):
+            matrix[start + i] = as_vector([None if s is None else s[i] for s in found], columns)
+    return matrix
 
 
 class Jacobian:
@@ -42,7 +61,7 @@ class Jacobian:
         self.diagonal = self._diagonal()
         if self.diagonal is not None:
             if not np.all(self.diagonal != 0):
-                raise self._singular()
+                raise self.singular()
         elif self.size <= DENSE:
             self._invert()
         else:  # a singular matrix can reach a special right-hand side, but not a random one
@@ -115,15 +134,7 @@ class Jacobian:
         return diagonal
 
     def _invert(self) -> None:
-        matrix = np.empty((self.size, self.size))
-        for start in range(0, self.size, _CHUNK):
-            count = min(_CHUNK, self.size - start)
-            units = [from_vector(unit, self.rows) for unit in np.eye(count, self.size, start)]
-            seeds = [np.stack(parts) for parts in zip(*units, strict=True)]
-            found = self.recording.pull(seeds, count, zeros_drop=True, tells=False)
-            for i in range(count):
-                row = [None if stack is None else stack[i] for stack in found]
-                matrix[start + i] = as_vector(row, self.columns)
+        matrix = matrix_of(self.recording)
         # Equilibrated, so that the units of equations and unknowns do not look like singularity.
         with np.errstate(all="ignore"):
             rows = np.abs(matrix).max(axis=1, keepdims=True)
@@ -132,19 +143,19 @@ class Jacobian:
             try:
                 inverse = np.linalg.inv(scaled)
             except np.linalg.LinAlgError:
-                raise self._singular() from None
+                raise self.singular() from None
             if not np.linalg.norm(scaled, 1) * np.linalg.norm(inverse, 1) * self.eps < 0.1:
-                raise self._singular()
+                raise self.singular()
         self.matrix, self.inverse = matrix, inverse / columns.T / rows.T
 
-    def _singular(self) -> NoRuleError:
+    def singular(self) -> NoRuleError:
         return NoRuleError(
             f"the Jacobian of {self.name} in the solution is singular or not finite, so it does "
             "not determine a derivative. Use equations whose root is simple and isolated."
         )
 
-    def _unconverged(self, evidence: str) -> ArgumentError:
-        return ArgumentError(
+    def _unconverged(self, evidence: str) -> UnsolvedError:
+        return UnsolvedError(
             f"the solution does not satisfy the residual {self.name}: {evidence}. The solver did "
             "not converge, or solves another equation. Tighten its tolerance, or fix the residual."
         )

@@ -14,13 +14,14 @@ from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array, is_inexact
 from gradrules.core.operation import operation
 from gradrules.core.snapshots import own_copy
-from gradrules.core.stopping import stop_gradient
+from gradrules.core.stopping import stop_gradient, stopped
 from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad, primitive
-from gradrules.errors import ArgumentError, EscapeError, user_place
+from gradrules.errors import EscapeError, user_place
 from gradrules.overdubbing.compiled import underivable
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.ready_made.closures import Closure, close
+from gradrules.ready_made.jacobian import UnsolvedError
 
 Arguments = dict[str, Any]
 
@@ -28,10 +29,20 @@ Arguments = dict[str, Any]
 class SolverCall:
     """A call of a solver, as a function of the boxes in its arguments and callbacks."""
 
-    def __init__(self, solver: Any, closure: Closure, values: list[Any]) -> None:
+    def __init__(
+        self, solver: Any, closure: Closure, values: list[Any], written: Sequence[str] = ()
+    ) -> None:
+        """`written` names the arguments that the caller gave."""
         self.solver, self.name, self.closure = solver, solver.__name__, closure
         self.moves = list(map(is_tracked, values))
-        self.tracked = any(self.moves)
+        self.tracked, self._written = any(self.moves), written
+
+    def as_written(self, arguments: Arguments, /, **changes: Any) -> Any:
+        """The plain call without the defaults, some of which SciPy does not accept by name."""
+        named = {name: arguments[name] for name in self._written} | changes
+        parameters = inspect.signature(self.solver).parameters.values()
+        leading = [named.pop(p.name) for p in parameters if p.kind is p.POSITIONAL_ONLY]
+        return self.solver(*leading, **named)
 
     def refuse(self, result: Any, values: Sequence[Any], *keep: str) -> Any:
         """A result, or a dict, whose floats raise if differentiated, but for those in `keep`."""
@@ -59,8 +70,8 @@ class SolverCall:
         """`how` on plain arguments, with no derivative. `prepare` calls it afresh."""
         return _run(self, how, stop_gradient(list(values)))
 
-    def unconverged(self) -> ArgumentError:
-        return ArgumentError(
+    def unconverged(self) -> UnsolvedError:
+        return UnsolvedError(
             f"{self.name} did not converge, so its result has no derivative. Give it a better "
             "start or more steps, or test for its success before using the result."
         )
@@ -79,8 +90,12 @@ def _run(call: SolverCall, how: Any, values: list[Any]) -> Any:
         raise
 
 
-def solver(*originals: Any) -> Callable[[Any], Any]:
-    """Declare `define(call, arguments, values)`, which gets SciPy's arguments by name."""
+def solver(*originals: Any, guesses: Sequence[str] = ()) -> Callable[[Any], Any]:
+    """Declare `define(call, arguments, values)`, which gets SciPy's arguments by name.
+
+    A solution does not depend on the `guesses`, so they need no derivative. They stay tracked only
+    if nothing else is, so that a result that is no solution is still refused.
+    """
 
     def declare(define: Any, original: Any) -> None:
         signature = inspect.signature(original)
@@ -88,14 +103,21 @@ def solver(*originals: Any) -> Callable[[Any], Any]:
         @builtin.composite(original, hides_boxes=True)
         def replacement(*args: Any, **kwargs: Any) -> Any:
             bound = signature.bind(*args, **kwargs)
+            given = {*bound.arguments, *kwargs}
             bound.apply_defaults()
             arguments = dict(bound.arguments)
             if any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
                 arguments.update(arguments.pop(list(signature.parameters)[-1]))
-            closure, values = close(arguments)
+            starts = {name: stopped(arguments[name]) for name in guesses if name in arguments}
+            closure, values = close(arguments | starts)
+            if not any(map(is_tracked, values)) and any(
+                start is not arguments[name] for name, start in starts.items()
+            ):
+                closure, values = close(arguments)
             if closure is None:
                 return call_plain(original, args, kwargs)
-            return define(SolverCall(original, closure, values), arguments, values)
+            written = [name for name in arguments if name in given]
+            return define(SolverCall(original, closure, values, written), arguments, values)
 
     def decorate(define: Any) -> Any:
         for original in originals:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from scipy import optimize
 
 from gradrules.core.operands import as_array
 from gradrules.core.snapshots import own_copy
+from gradrules.core.values import Array
 from gradrules.decorators import grad_from_rule
 from gradrules.operators.api import jvp
 from gradrules.ready_made.implicit import implicit_rule
@@ -16,57 +19,81 @@ from gradrules.ready_made.jacobian import Jacobian
 from gradrules.rules.scipy._solvers import (
     Arguments,
     SolverCall,
-    as_given,
     checked,
     evaluate,
     extra,
     solver,
 )
 
+# What is zero at a solution, from the call, its arguments and the unknown.
+Residual = Callable[[SolverCall, Arguments, Array], Any]
+_GUESSES = ("x0", "x1", "xin", "a", "b", "bracket")
 
-def _equation(x: Any, found: Any, call: SolverCall, values: list[Any]) -> Any:
-    with call.closure.filled(values) as arguments:
-        function = next(iter(arguments.values()))
-        args = extra(arguments) if call.name != "newton" else tuple(arguments["args"])
-        result = evaluate(function, x, *args)
+
+def _function(call: SolverCall, arguments: Arguments, x: Array) -> Any:
+    function = next(iter(arguments.values()))
+    if call.name in ("newton", "fixed_point"):
+        result = evaluate(function, x, *arguments["args"])
+        return result if call.name == "newton" else as_array(result) - x
+    result = evaluate(function, x, *(extra(arguments) if "args" in arguments else ()))
     if call.name in ("root", "root_scalar"):  # True says that derivatives come with the value
         flags = [arguments.get(name) for name in ("jac", "fprime", "fprime2")]
         if any(not callable(flag) and flag for flag in flags):
             result = result[0]
-    return np.ravel(as_array(result))
+    return result
+
+
+class _Equations:
+    """A call's residual, as a function of the unknown and of the values that its arguments reach."""
+
+    def __init__(self, call: SolverCall, residual: Residual) -> None:
+        self.call, self._residual = call, residual
+
+    def at(self, x: Array, values: list[Any]) -> Array:
+        with self.call.closure.filled(values) as arguments:
+            return np.ravel(as_array(self._residual(self.call, arguments, x)))
+
+
+def _equation(x: Array, found: Array, equations: _Equations, values: list[Any]) -> Array:
+    return equations.at(x, values)
 
 
 @grad_from_rule(rule=implicit_rule(_equation))
-def _root(found: Any, call: SolverCall, values: list[Any]) -> Any:
+def _root(found: Any, equations: _Equations, values: list[Any]) -> Array:
     return own_copy(found)
 
 
-def _check(x: Any, converged: Any, call: SolverCall, values: list[Any]) -> None:
+def _check(x: Array, converged: Any, equations: _Equations, values: list[Any]) -> None:
     """Near a multiple root the Jacobian is small but not zero, and a Newton step halves it."""
     if not np.all(converged):
-        raise call.unconverged()
+        raise equations.call.unconverged()
 
-    def equation(u: Any) -> Any:
-        return _equation(u, None, call, values)
+    def equation(u: Array) -> Array:
+        return equations.at(u, values)
 
-    jacobian = Jacobian(lambda u: [equation(u[0])], [x], f"the function given to {call.name}")
+    name = f"the function given to {equations.call.name}"
+    jacobian = Jacobian(lambda u: [equation(u[0])], [x], name)
     step = jacobian.solve([equation(x)], False)[0]
     if np.any(step):
         again = jacobian.solve([jvp(equation, (x - step,), (step,))[1]], False)[0]
         if not np.max(np.abs(again - step)) <= 0.25 * np.max(np.abs(step)):
-            raise jacobian._singular()
+            raise jacobian.singular()
 
 
-def _solution(x: Any, converged: Any, call: SolverCall, values: list[Any]) -> Any:
+def root_of(residual: Residual, x: Any, converged: Any, call: SolverCall, values: list[Any]) -> Any:
+    """A solver's `x`, with the derivative that keeps the residual zero."""
     if not call.tracked:
         return x
-    x = as_array(x)
-    return checked(_root(x, call, values), _check, x, converged, call, values)
+    x, equations = as_array(x), _Equations(call, residual)
+    return checked(_root(x, equations, values), _check, x, converged, equations, values)
 
 
-def _residual(value: Any, x: Any) -> Any:
+_solution = functools.partial(root_of, _function)
+
+
+def at_root(residual: Any, x: Any) -> Any:
     """It stays zero as the root moves, provided that the root has a derivative."""
-    return value + 0 * np.sum(x)
+    return residual + 0 * np.sum(x)
 
 
 def _solve_scalar(call: SolverCall, arguments: Arguments) -> Any:
@@ -83,6 +110,7 @@ def _solve_scalar(call: SolverCall, arguments: Arguments) -> Any:
 @solver(
     *(optimize.brentq, optimize.brenth, optimize.bisect, optimize.ridder, optimize.toms748),
     *(optimize.newton, optimize.root_scalar),
+    guesses=_GUESSES,
 )
 def _scalar(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     report, several = call.run(_solve_scalar, values)
@@ -111,19 +139,28 @@ def _solve_fsolve(call: SolverCall, arguments: Arguments) -> Any:
     return x, status == 1, None
 
 
-@solver(optimize.fsolve)
+@solver(optimize.fsolve, guesses=_GUESSES)
 def _fsolve(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     x, converged, rest = call.run(_solve_fsolve, values)
     x = _solution(x, converged, call, values)
     if rest is None:
         return x
-    call.refuse(rest[0], values, "fvec")["fvec"] = _residual(rest[0]["fvec"], x)
+    call.refuse(rest[0], values, "fvec")["fvec"] = at_root(rest[0]["fvec"], x)
     return x, *rest
 
 
-@solver(optimize.root)
+@solver(optimize.root, guesses=_GUESSES)
 def _system(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
-    report = call.refuse(call.run(as_given, values), values, "x", "fun")
+    report = call.refuse(call.run(SolverCall.as_written, values), values, "x", "fun")
     report.x = _solution(report.x, report.success, call, values)
-    report.fun = _residual(report.fun, report.x)
+    report.fun = at_root(report.fun, report.x)
     return report
+
+
+@solver(
+    *(optimize.fixed_point, optimize.newton_krylov, optimize.broyden1, optimize.broyden2),
+    *(optimize.anderson, optimize.diagbroyden, optimize.linearmixing, optimize.excitingmixing),
+    guesses=_GUESSES,
+)
+def _raising_on_failure(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
+    return _solution(call.run(SolverCall.as_written, values), True, call, values)
