@@ -10,7 +10,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from gradrules.arrays.views import assign, bind_view, getitem, read_only
 from gradrules.core import builtin
-from gradrules.core.builtin import unsupported
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import decide, is_tracked
 from gradrules.core.operands import as_array
