@@ -16,16 +16,16 @@ from gradrules.rules.numpy.matrices import (
     live_matrices,
     live_triangles,
     onto_triangle,
+    per_matrix,
     resolution,
     triangle,
-    with_marks,
 )
 from gradrules.rules.numpy.products import adjoint
 
 _DEPENDENT = (
     "np.linalg.qr has no derivative in the columns of Q and rows of R from the first linearly "
-    "dependent column on, nor in the extra columns of mode='complete'. Use only the leading ones, "
-    "with mode='reduced', or remove the dependent columns first."
+    "dependent column on, nor in the extra columns of mode='complete' if a column is triangular "
+    "already. Use only the leading ones, with mode='reduced', or remove the dependent columns."
 )
 
 
@@ -49,6 +49,22 @@ def _dependent(r: Any) -> Any:
     return pivots <= resolution(r) * np.sum(size, axis=-2)
 
 
+def _skips_a_reflection(q: Any) -> Any:
+    """LAPACK does at a column that is triangular already. Else this determinant is at least 1."""
+    top = stop_gradient(q)[..., : q.shape[-1], :]
+    return np.linalg.slogdet(top - identity(top)).logabsdet < -1
+
+
+def _pull_extra_columns(g: Any, q: Any) -> Any:
+    """From k reflections, Q - I has rank k, so its first k columns `q` determine the others."""
+    m, k = q.shape[-2:]
+    moved = q - np.eye(m, k, dtype=q.dtype)
+    top = np.where(per_matrix(_skips_a_reflection(q)), identity(q), moved[..., :k, :])
+    ratio = q[..., k:, :] @ (inverse := np.linalg.inv(top))
+    in_bottom = adjoint(g) @ moved @ adjoint(inverse)
+    return g @ ratio + np.concatenate([-adjoint(ratio) @ in_bottom, in_bottom], axis=-2)
+
+
 @builtin.grad(np.linalg.qr, pull_mask=live_matrices)
 def _qr(a: Any, *, mode: Any) -> Any:
     result = np.linalg.qr(a, mode)
@@ -60,7 +76,10 @@ def _qr(a: Any, *, mode: Any) -> Any:
         tangent: Any = None
         turn: Any = None
         if g[0] is not None:
-            turn = along = adjoint(q) @ g[0][..., :k]
+            in_q = g[0][..., :k]
+            if g[0].shape[-1] > k:
+                in_q = in_q + _pull_extra_columns(g[0][..., k:], q)
+            turn = along = adjoint(q) @ in_q
         if g[1] is not None:
             in_r = np.where(triangle(r, upper=True), g[1][..., :k, :], 0)
             tangent = q @ in_r
@@ -68,9 +87,7 @@ def _qr(a: Any, *, mode: Any) -> Any:
         # LAPACK keeps the diagonal of R real, so Q takes up the phases.
         moved = q @ halved_triangle(turn - adjoint(turn))
         if m > k and g[0] is not None:
-            moved = moved + (g[0][..., :k] - q @ along)
-            if mode == "complete":
-                moved = with_marks(moved, g[0][..., k:])
+            moved = moved + (in_q - q @ along)
         square = np.where(identity(q) & _dependent(r)[..., None], 1, r[..., :k])
         moved = adjoint(np.linalg.solve(square, adjoint(moved)))
         if n > k:
@@ -94,5 +111,7 @@ def _qr_form(a: Any, mode: str = "reduced") -> Any:
     r = UNDEFINED_AT.bind(r, lost[..., None] & triangle(r, upper=True), why=_DEPENDENT)
     if mode == "r":
         return r
-    q = UNDEFINED_AT.bind(q, (lost | (index >= k))[..., None, :], why=_DEPENDENT)
+    if q.shape[-1] > k:
+        lost = lost | ((index >= k) & np.expand_dims(_skips_a_reflection(q[..., :k]), -1))
+    q = UNDEFINED_AT.bind(q, lost[..., None, :], why=_DEPENDENT)
     return type(result)(q, r)

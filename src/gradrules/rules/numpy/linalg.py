@@ -10,8 +10,8 @@ from gradrules.core.operands import as_array, as_operand
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk, conjugate, spread
-from gradrules.rules.numpy import determinants  # noqa: F401
-from gradrules.rules.numpy.matrices import halved_triangle, live_matrices, resolution
+from gradrules.rules.numpy import determinants, matrices  # noqa: F401
+from gradrules.rules.numpy.matrices import live_matrices, resolution
 from gradrules.rules.numpy.products import adjoint
 from gradrules.rules.numpy.spectra import pull_singular_values
 from gradrules.traces.batch import Batch
@@ -120,8 +120,7 @@ def _pinv_form(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any 
         rcond = max(a.shape[-2:]) * np.finfo(a.dtype).eps
     rcond = stop_gradient(as_array(rcond))  # the result is a step function of it
     if hermitian:
-        lower = halved_triangle(a)
-        a = lower + adjoint(lower)
+        a = matrices.hermitian(a, lower=True)
     # The two cases need different formulas, so `prepare` has to guard on which one holds.
     if a.size and np.any(rcond > _noise(a, a)):
         s = np.linalg.svdvals(stop_gradient(a))

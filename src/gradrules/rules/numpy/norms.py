@@ -117,11 +117,19 @@ def _keep(y: Any, x: Any, axes: tuple[int, ...]) -> Any:
     return np.reshape(y, [1 if i in axes else n for i, n in enumerate(x.shape)])
 
 
+def _with_moving_order(x: Any, p: Any, axis: Any, keepdims: bool) -> Any:
+    if len(axes_of(x, axis)) != 1 or stop_gradient(p) == 0:
+        raise unsupported(np.linalg.norm, "a tracked ord that is 0 or is that of a matrix norm")
+    size = np.abs(x)
+    return (np.sum(size**p, axis, keepdims=keepdims) ** (1 / p)).astype(size.dtype)
+
+
 @builtin.composite(np.linalg.norm)
 def _norm_form(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if is_tracked(ord):
-        raise unsupported(np.linalg.norm, "a tracked ord")
-    x, ord = _inexact(x), decide(ord)
+    x = _inexact(x)
+    if is_tracked(ord) and np.isfinite(stop_gradient(ord)):
+        return _with_moving_order(x, ord, axis, keepdims)
+    ord = decide(stop_gradient(ord))
     if axis is None:
         axes = tuple(range(x.ndim))
     else:

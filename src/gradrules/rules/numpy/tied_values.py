@@ -48,12 +48,12 @@ def shared(g: Any, w: Any) -> Any:
     return _mean(g, np.abs(gaps(w)) <= resolution(w) * np.abs(w)[..., None])
 
 
-def _depth(value: Any) -> int:
+def depth(value: Any) -> int:
     """Under how many derivatives a value is, or its program will be."""
     if not isinstance(value, Box):
         return 0
     trace = value._trace
-    return (trace.differentiates or trace.is_differentiated) + _depth(value._value)
+    return (trace.differentiates or trace.is_differentiated) + depth(value._value)
 
 
 def _splitting_for(w: Any) -> Splitting | None:
@@ -62,7 +62,7 @@ def _splitting_for(w: Any) -> Splitting | None:
     if run is None or not isinstance(w, Box):
         return None
     is_in_a_region = getattr(w._trace, "has_stand_ins", False)  # which must then meet no tie
-    is_due = w._trace is run.trace and (run.amounts is not None or _depth(w) == 2)
+    is_due = w._trace is run.trace and (run.amounts is not None or depth(w) == 2)
     return run if (is_due or is_in_a_region) and has_ties(repeated(for_check(w))) else None
 
 

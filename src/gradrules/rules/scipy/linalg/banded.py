@@ -97,17 +97,22 @@ def _cho_solve_banded(
     return by_columns(lambda b: BANDED.bind(above, BANDED.bind(below, b, upper=0), upper=upper), b)
 
 
+def dense_triangle(ab: Any, lower: bool) -> Any:
+    """The triangular matrix whose band is `ab`."""
+    count, n = ab.shape[-2:]
+    upper, columns = 0 if lower else count - 1, np.arange(n)
+    stored = upper + columns[:, None] - columns
+    in_band = (stored >= 0) & (stored < count)
+    return np.where(in_band, ab[..., np.clip(stored, 0, count - 1), columns], 0)
+
+
 @builtin.composite(linalg.cholesky_banded)
 def _cholesky_banded(
     ab: Any, overwrite_ab: bool = False, lower: bool = False, check_finite: bool = True
 ) -> Any:
     """By way of the dense matrix."""
     (ab,) = floats(ab, check_finite=check_finite)
-    count, n = ab.shape[-2:]
-    upper, columns = 0 if lower else count - 1, np.arange(n)
-    stored = upper + columns[:, None] - columns
-    in_band = (stored >= 0) & (stored < count)
-    dense = np.where(in_band, ab[..., np.clip(stored, 0, count - 1), columns], 0)
+    dense = dense_triangle(ab, lower)
     factor = np.linalg.cholesky(dense) if lower else adjoint(np.linalg.cholesky(adjoint(dense)))
-    rows, inside = _rows(ab, upper)
-    return np.where(inside, factor[..., rows, columns], ab)
+    rows, inside = _rows(ab, 0 if lower else ab.shape[-2] - 1)
+    return np.where(inside, factor[..., rows, np.arange(ab.shape[-1])], ab)

@@ -10,7 +10,6 @@ from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array
 from gradrules.core.operation import Operation, operation
 from gradrules.core.telling import for_check, suspects
-from gradrules.rules.numpy.matrices import halved_triangle
 from gradrules.rules.numpy.products import adjoint
 
 
@@ -41,10 +40,16 @@ def transposed(a: Any) -> Any:
     return np.swapaxes(a, -1, -2)
 
 
-def hermitian(a: Any, lower: bool) -> Any:
-    """The matrix that one triangle stands for."""
-    half = halved_triangle(a, not lower)
-    return half + adjoint(half)
+def hermitian_part(a: Any) -> Any:
+    return (a + adjoint(a)) / 2
+
+
+def take_rows(a: Any, order: Any) -> Any:
+    if order.ndim == 1:
+        return np.take(a, order, axis=-2)
+    ndim = max(a.ndim, order.ndim + 1)
+    order = order[(None,) * (ndim - 1 - order.ndim) + (..., None)]
+    return np.take_along_axis(a[(None,) * (ndim - a.ndim)], order, -2)
 
 
 def by_columns(solve: Callable[[Any], Any], b: Any) -> Any:

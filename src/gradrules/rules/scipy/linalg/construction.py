@@ -1,4 +1,4 @@
-"""Matrices that are arrangements of their arguments."""
+"""The matrices that SciPy makes with raw strides, which cannot be followed."""
 
 from typing import Any
 
@@ -41,17 +41,3 @@ def _hankel(c: Any, r: Any = None) -> Any:
 @builtin.composite(linalg.circulant)
 def _circulant(c: Any) -> Any:
     return _arranged(linalg.circulant, _vector(c))
-
-
-@builtin.composite(linalg.block_diag)
-def _block_diag(*arrs: Any) -> Any:
-    blocks = [np.atleast_2d(as_array(block)) for block in arrs]
-    stack = np.broadcast_shapes(*[block.shape[:-2] for block in blocks])
-    rows, before, width = [], 0, sum(block.shape[-1] for block in blocks)
-    for block in blocks:
-        after = width - before - block.shape[-1]
-        block = np.broadcast_to(block, (*stack, *block.shape[-2:]))
-        left, right = (np.zeros((*block.shape[:-1], n), block.dtype) for n in (before, after))
-        rows.append(np.concatenate([left, block, right], -1))
-        before += block.shape[-1]
-    return np.concatenate(rows, -2)

@@ -1,4 +1,4 @@
-"""The triangular factorisations: Cholesky, LU and QR."""
+"""The triangular factorisations: Cholesky, LDL, LU, QR and RQ."""
 
 from typing import Any
 
@@ -10,9 +10,19 @@ from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
-from gradrules.rules.numpy.matrices import live_matrices, triangle
+from gradrules.core.tangents import conjugate
+from gradrules.errors import NoRuleError
+from gradrules.rules.numpy.matrices import halved_triangle, identity, live_matrices, triangle
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.scipy.linalg.common import by_columns, constant, floats, matrix
+from gradrules.rules.scipy.linalg.common import (
+    by_columns,
+    constant,
+    floats,
+    matrix,
+    take_rows,
+    transposed,
+)
+from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of
 from gradrules.rules.scipy.linalg.solves import TRIANGULAR, oriented
 
 # Some versions of SciPy leave the input in the other triangle, and some clear it.
@@ -35,6 +45,29 @@ def _cho_factor(
     if _KEEPS_OTHER_TRIANGLE:
         c = np.where(triangle(a, not lower), c, a)
     return c, lower if a.ndim == 2 else np.full(a.shape[:-2], lower)
+
+
+def _pull_ldl(g: Any, factors: Any, a: Any, blocks: Any, *, lower: bool, hermitian: bool) -> Any:
+    """With X = inv(L) dA inv(L)', dD is the diagonal blocks of X, and dL = L X inv(D) off them."""
+    (lu, d), (in_lu, in_d) = factors, g
+    through_d = adjoint(np.linalg.solve(d, adjoint(in_lu) @ lu))
+    inner = np.where(blocks, in_d, np.where(triangle(a, not lower), through_d, 0))
+    inverse = np.linalg.inv(lu)
+    whole = adjoint(inverse) @ inner @ (inverse if hermitian else conjugate(inverse))
+    mirrored = adjoint(whole) if hermitian else transposed(whole)
+    return halved_triangle(whole + mirrored, not lower), None
+
+
+@derivative_of(linalg.ldl)
+def _ldl(found: Any, A: Any, lower: bool = True, hermitian: bool = True) -> Any:
+    lu, d, _ = found
+    if np.any(np.linalg.slogdet(d).sign == 0):
+        raise NoRuleError(
+            "scipy.linalg.ldl has no derivative at a singular matrix. Add a multiple of the "
+            "identity to it."
+        )
+    inputs = np.stack([lu, d]), matrix(A, check_finite=False), (d != 0) | identity(d)
+    return *SOLUTION.bind(*inputs, pull=_pull_ldl, lower=lower, hermitian=hermitian), None
 
 
 def row_order(pivots: Any, *, rows: int) -> Any:
@@ -62,14 +95,6 @@ ROW_ORDER, COLUMN_ORDER, PACKED_LU = (
 )
 
 
-def _take_rows(a: Any, order: Any) -> Any:
-    if order.ndim == 1:
-        return a[..., order, :]
-    ndim = max(a.ndim, order.ndim + 1)
-    order = order[(None,) * (ndim - 1 - order.ndim) + (..., None)]
-    return np.take_along_axis(a[(None,) * (ndim - a.ndim)], order, -2)
-
-
 @builtin.grad(PACKED_LU, pull_mask=live_matrices)
 def _packed_lu(a: Any) -> Any:
     lu, pivots = result = PACKED_LU.bind(a)
@@ -85,7 +110,7 @@ def _packed_lu(a: Any) -> Any:
         inner = np.tril(left @ np.tril(g[0], -1), -1) + np.triu(np.triu(g[0]) @ adjoint(right))
         inner = TRIANGULAR.bind(left, inner, lower=False)
         inner = adjoint(TRIANGULAR.bind(right, adjoint(inner), lower=False))
-        return (_take_rows(inner, np.argsort(ROW_ORDER.bind(pivots, rows=m))),)
+        return (take_rows(inner, np.argsort(ROW_ORDER.bind(pivots, rows=m))),)
 
     return result, pullback
 
@@ -109,7 +134,7 @@ def _lu(
     upper = np.triu(lu[..., :k, :])
     order = np.argsort(ROW_ORDER.bind(pivots, rows=m))
     if permute_l:
-        return _take_rows(lower, order), upper
+        return take_rows(lower, order), upper
     if p_indices:
         return order.astype(np.int32), lower, upper
     return (order[..., None] == np.arange(m)).astype(np.finfo(lu.dtype).dtype), lower, upper
@@ -127,11 +152,9 @@ def _lu_solve(
     lu, flipped = oriented(lu, trans)
 
     def solve(b: Any) -> Any:
-        x = TRIANGULAR.bind(
-            lu, b if flipped else _take_rows(b, order), lower=True, unit=not flipped
-        )
+        x = TRIANGULAR.bind(lu, b if flipped else take_rows(b, order), lower=True, unit=not flipped)
         x = TRIANGULAR.bind(lu, x, lower=False, unit=flipped)
-        return _take_rows(x, np.argsort(order)) if flipped else x
+        return take_rows(x, np.argsort(order)) if flipped else x
 
     return by_columns(solve, b)
 
@@ -154,3 +177,40 @@ def _qr(
         a = np.take_along_axis(a, order[0][..., None, :], -1)
     q, r = np.linalg.qr(a, "reduced" if mode == "economic" else "complete")
     return (r, *order) if mode == "r" else (q, r, *order)
+
+
+@derivative_of(linalg.rq)
+def _rq(found: Any, a: Any, mode: str = "full") -> Any:
+    """LAPACK's reflections are those of QR, from the opposite corner."""
+
+    def turned(x: Any) -> Any:
+        return adjoint(x[..., ::-1, ::-1])
+
+    a = matrix(a, check_finite=False)
+    q, r = map(turned, np.linalg.qr(turned(a), "reduced" if mode == "economic" else "complete"))
+    return r if mode == "r" else (r, q)
+
+
+@builtin.composite(linalg.qr_multiply)
+def _qr_multiply(
+    a: Any,
+    c: Any,
+    mode: str = "right",
+    pivoting: bool = False,
+    conjugate: bool = False,
+    overwrite_a: bool = False,
+    overwrite_c: bool = False,
+) -> Any:
+    if mode not in ("left", "right"):
+        raise ValueError(f"mode must be 'left' or 'right', not {mode!r}")
+    a, c = floats(matrix(a), c)
+    is_padded = overwrite_c and mode == "left"  # then c has a row for each of the complete Q
+    q, r, *order = _qr(a, mode="full" if is_padded else "economic", pivoting=pivoting)
+    q = np.conjugate(q) if conjugate else q
+    return q @ c if mode == "left" else c @ q, r[..., : min(a.shape[-2:]), :], *order
+
+
+builtin.refuse(
+    "an update has no derivative rule. Factorise the changed matrix with scipy.linalg.qr.",
+    *(linalg.qr_update, linalg.qr_insert, linalg.qr_delete),
+)

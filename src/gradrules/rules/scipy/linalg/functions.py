@@ -1,4 +1,4 @@
-"""Functions of a matrix, and matrix equations."""
+"""Functions of a matrix. SciPy spells the trigonometric ones with `expm`."""
 
 from typing import Any
 
@@ -6,12 +6,17 @@ import numpy as np
 from scipy import linalg
 
 from gradrules.core import builtin
+from gradrules.core.levels import decide, is_tracked
+from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
 from gradrules.errors import NoRuleError
-from gradrules.rules.numpy.matrices import live_matrices
+from gradrules.rules.numpy.matrices import live_matrices, resolution
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.scipy.linalg.common import floats, matrix
+from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.scipy.linalg.common import matrix
+from gradrules.rules.scipy.linalg.equations import SYLVESTER
+from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of
 
 
 def matrix_function(a: Any, *, name: str) -> Any:
@@ -23,10 +28,14 @@ def _blocks(diagonal: Any, corner: Any) -> Any:
     return np.block([[diagonal, corner], [zeros, diagonal]])
 
 
-def _refuse_branch_cut(a: Any, name: str) -> None:
+def is_on_branch_cut(a: Any) -> Any:
     w = np.linalg.eigvals(a)
     noise = 8 * a.shape[-1] * np.finfo(a.dtype).eps * np.max(np.abs(w), axis=-1, keepdims=True)
-    if np.any((w.real <= noise) & (np.abs(w.imag) <= noise)):
+    return np.any((w.real <= noise) & (np.abs(w.imag) <= noise))
+
+
+def _refuse_branch_cut(a: Any, name: str) -> None:
+    if on_values(is_on_branch_cut, a):
         raise NoRuleError(
             f"scipy.linalg.{name} has no derivative at a matrix with a zero or negative "
             "eigenvalue. Add a multiple of the identity to it."
@@ -86,64 +95,54 @@ def _frechet(a: Any, e: Any, *, name: str) -> Any:
 
 
 builtin.composite(linalg.expm)(lambda A: EXPONENTIAL.bind(matrix(A, check_finite=False)))
-builtin.composite(linalg.sqrtm)(
-    lambda A: MATRIX_FUNCTION.bind(matrix(A, check_finite=False), name="sqrtm")
-)
-builtin.composite(linalg.logm)(lambda A: MATRIX_FUNCTION.bind(matrix(A), name="logm"))
 
 
-def sylvester(a: Any, b: Any, q: Any, *, checked: bool = False) -> Any:
-    if checked:  # LAPACK perturbs a singular equation without a word
-        sums = np.abs(np.linalg.eigvals(a)[..., None] + np.linalg.eigvals(b)[..., None, :])
-        size = np.abs(a).max((-2, -1), keepdims=True) + np.abs(b).max((-2, -1), keepdims=True)
-        if np.any(sums <= 4 * np.finfo(a.dtype).eps * size):
-            raise NoRuleError(
-                "a singular Sylvester or Lyapunov equation has no derivative: two eigenvalues of "
-                "its matrices add up to zero. Shift one matrix by a multiple of the identity."
-            )
-    return linalg.solve_sylvester(a, b, q)
+def _with_error_estimate(name: str, check_finite: bool) -> None:
+    """In some versions, `disp=False` asks for one. It is of rounding, and so is a constant."""
+
+    @builtin.composite(function := getattr(linalg, name))
+    def form(A: Any, *args: Any, **options: Any) -> Any:
+        y = MATRIX_FUNCTION.bind(matrix(A, check_finite), name=name)
+        found = on_values(function, A, *args, **options) if args or options else None
+        return (y, found[1]) if type(found) is tuple else y
 
 
-def stein(a: Any, q: Any, *, method: str | None) -> Any:
-    return linalg.solve_discrete_lyapunov(a, q, method=method)
+_with_error_estimate("sqrtm", check_finite=False)
+_with_error_estimate("logm", check_finite=True)
 
 
-SYLVESTER, STEIN = operation(sylvester), operation(stein)
+@derivative_of(linalg.fractional_matrix_power)
+def _fractional_matrix_power(found: Any, A: Any, t: Any) -> Any:
+    a = matrix(A, check_finite=False)
+    if not is_tracked(t) and np.floor(t) == t:
+        return np.linalg.matrix_power(a, int(decide(t)))
+    _refuse_branch_cut(a, "fractional_matrix_power")
+    return EXPONENTIAL.bind(as_array(t) * MATRIX_FUNCTION.bind(a, name="logm"))
 
 
-@builtin.grad(SYLVESTER, linear_in=(2,))
-def _sylvester(a: Any, b: Any, q: Any, *, checked: bool = False) -> Any:
-    x = SYLVESTER.bind(a, b, q, checked=checked)
-
-    def pullback(g: Any) -> Any:
-        y = SYLVESTER.bind(adjoint(a), adjoint(b), g, checked=True)
-        return Thunk(lambda: -y @ adjoint(x)), Thunk(lambda: -adjoint(x) @ y), y
-
-    return x, pullback
-
-
-@builtin.grad(STEIN, linear_in=(1,))
-def _stein(a: Any, q: Any, *, method: str | None) -> Any:
-    x = STEIN.bind(a, q, method=method)
-
-    def pullback(g: Any) -> Any:
-        y = STEIN.bind(adjoint(a), g, method=method)
-        return Thunk(lambda: y @ a @ adjoint(x) + adjoint(y) @ a @ x), y
-
-    return x, pullback
+def is_sign_of(s: Any, a: Any) -> Any:
+    """Whether `s` is a root of the identity that gives all eigenvalues positive real parts."""
+    if not np.all(np.isfinite(s)):
+        return np.False_
+    w = np.linalg.eigvals(s @ a)
+    is_right = w.real > resolution(a) * np.max(np.abs(w), axis=-1, keepdims=True)
+    allowed = np.finfo(a.dtype).eps ** (1 / 3) * np.max(np.abs(s)) ** 2
+    return np.all(is_right) & np.all(np.abs(s @ s - np.eye(a.shape[-1])) <= allowed)
 
 
-@builtin.composite(linalg.solve_sylvester)
-def _solve_sylvester(a: Any, b: Any, q: Any) -> Any:
-    return SYLVESTER.bind(*floats(a, b, q))
+def _pull_sign(g: Any, s: Any, a: Any) -> Any:
+    """With N = S A, the change of S solves N dS + dS N = dA - S dA S (Kenney and Laub, 1991)."""
+    y = SYLVESTER.bind(n := adjoint(s @ a), n, g)
+    return (y - adjoint(s) @ y @ adjoint(s),)
 
 
-@builtin.composite(linalg.solve_continuous_lyapunov)
-def _solve_continuous_lyapunov(a: Any, q: Any) -> Any:
-    a, q = np.atleast_2d(*floats(a, q))
-    return SYLVESTER.bind(a, adjoint(a), q)
-
-
-@builtin.composite(linalg.solve_discrete_lyapunov)
-def _solve_discrete_lyapunov(a: Any, q: Any, method: str | None = None) -> Any:
-    return STEIN.bind(*np.atleast_2d(*floats(a, q)), method=method)
+@derivative_of(linalg.signm)
+def _signm(found: Any, A: Any, disp: bool = True) -> Any:
+    a, s = matrix(A, check_finite=False), found[0] if type(found) is tuple else found
+    if not on_values(is_sign_of, s, a):
+        raise NoRuleError(
+            "scipy.linalg.signm has no derivative at a matrix with an eigenvalue on the imaginary "
+            "axis, or where its own result is inaccurate. Add a multiple of the identity."
+        )
+    s = SOLUTION.bind(s, a, pull=_pull_sign)
+    return (s, None) if type(found) is tuple else s

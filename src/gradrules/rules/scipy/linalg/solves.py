@@ -5,15 +5,19 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from gradrules.arrays.methods import as_python
 from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
+from gradrules.core.levels import Box, concrete, decide, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
-from gradrules.core.tangents import Thunk
-from gradrules.rules.numpy.matrices import identity, triangle
+from gradrules.core.tangents import Thunk, conjugate
+from gradrules.errors import NoRuleError
+from gradrules.rules.numpy.matrices import hermitian, identity, triangle
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.scipy.linalg.common import by_columns, floats, hermitian, matrix, transposed
+from gradrules.rules.scipy.linalg.common import by_columns, floats, matrix, transposed
+from gradrules.rules.scipy.linalg.original import derivative_of
 
 
 def triangular(a: Any, b: Any, *, lower: bool, unit: bool = False) -> Any:
@@ -157,7 +161,30 @@ def _det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
 def _norm(
     a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
 ) -> Any:
-    return np.linalg.norm(floats(a, check_finite=check_finite)[0], ord, axis, keepdims)
+    (a,) = floats(a, check_finite=check_finite)
+    is_whole = a.size and axis is None and not keepdims and not is_tracked(ord)
+    if is_whole and a.ndim == 1 and decide(ord) in (None, 2):
+        y = _scaled_norm(a)
+    else:
+        y = np.linalg.norm(a, ord, axis, keepdims)
+    # Where SciPy calls BLAS or LAPACK itself, the result is a Python float.
+    is_python = is_whole and type(linalg.norm(_like(a), decide(ord))) is float
+    return as_python(y) if is_python and isinstance(y, Box) else y
+
+
+def _like(a: Any) -> Any:
+    """A small array with the dtype and the number of axes of `a`, and as contiguous."""
+    flags = concrete(a).flags
+    step = 1 if flags.forc else 2
+    return np.ones([min(n, 2) * step for n in a.shape], a.dtype)[(np.s_[::step],) * a.ndim]
+
+
+def _scaled_norm(x: Any) -> Any:
+    """Euclid's, in which no square overflows or underflows, as in BLAS."""
+    limits, largest = np.finfo(x.dtype), np.max(np.abs(stop_gradient(x)))
+    big = limits.dtype.type(2.0 ** (limits.maxexp * 5 // 8))
+    scale = np.where(largest > np.sqrt(big), big, np.where(largest < 1 / np.sqrt(big), 1 / big, 1))
+    return np.linalg.norm(x / scale[()]) * scale[()]
 
 
 @builtin.composite(linalg.pinv)
@@ -185,24 +212,58 @@ def _pinv(
     return inverse
 
 
-@builtin.composite(linalg.lstsq)
-def _lstsq(
-    a: Any,
-    b: Any,
-    cond: Any = None,
-    overwrite_a: bool = False,
-    overwrite_b: bool = False,
-    check_finite: bool = True,
-    lapack_driver: str | None = None,
+@derivative_of(linalg.pinvh)
+def _pinvh(
+    found: Any, a: Any, lower: bool = True, return_rank: bool = False, **cutoffs: Any
 ) -> Any:
-    a, b = floats(a, b, check_finite=check_finite)
+    inverse = _pinv(hermitian(matrix(a, False), lower), check_finite=False, **cutoffs)
+    return (inverse, None) if return_rank else inverse
+
+
+@derivative_of(linalg.lstsq)
+def _lstsq(found: Any, a: Any, b: Any, cond: Any = None, lapack_driver: str | None = None) -> Any:
+    a, b = floats(a, b, check_finite=False)
     if a.ndim > 2 or b.ndim > 2:
         raise unsupported(linalg.lstsq, "stacks of matrices")
-    if lapack_driver not in (None, "gelsd", "gelss", "gelsy"):
-        raise ValueError(f"LAPACK driver {lapack_driver!r} is not found")
     if lapack_driver == "gelsy" and cond is not None:
         raise unsupported(linalg.lstsq, "cond with lapack_driver='gelsy'")
     x, squares, rank, s = np.linalg.lstsq(a, b, np.finfo(a.dtype).eps if cond is None else cond)
-    if lapack_driver == "gelsy":
-        return x, np.empty(0, x.dtype), rank, None
-    return x, squares[0] if b.ndim == 1 and squares.size else squares, rank, s
+    if rank != found[2]:
+        raise NoRuleError(
+            "rounding decides the rank that scipy.linalg.lstsq finds here, so its result has no "
+            "derivative. Pass a larger cond, or remove the dependent columns."
+        )
+    has_squares = squares.size and np.size(found[1])
+    return x, squares if has_squares else None, None, None if found[3] is None else s
+
+
+_COMPILED = builtin.optional("scipy.linalg._solve_toeplitz", "levinson")
+
+
+def levinson(diagonals: Any, b: Any) -> Any:
+    assert _COMPILED is not None
+    return _COMPILED(np.array(diagonals), np.array(b))  # it takes only what it could write to
+
+
+LEVINSON = operation(levinson)
+
+
+@builtin.grad(LEVINSON)
+def _levinson(diagonals: Any, b: Any) -> Any:
+    """`solve_toeplitz` for one vector. Element (i, j) is `diagonals[n - 1 + i - j]`."""
+    x, reflections = LEVINSON.bind(diagonals, b)
+
+    def pullback(g: Any) -> Any:
+        if g[1] is not None:
+            raise NoRuleError(
+                "the reflection coefficients of Levinson's recursion have no derivative rule. Use "
+                "the last element of solve_toeplitz for each order."
+            )
+        in_b = LEVINSON.bind(conjugate(diagonals[::-1]), g[0])[0]
+        return Thunk(lambda: -np.convolve(in_b, conjugate(x[::-1]))), in_b
+
+    return (x, reflections), pullback
+
+
+builtin.composite(_COMPILED)(lambda a, b: LEVINSON.bind(as_array(a), as_array(b)))
+builtin.constant(linalg.bandwidth, linalg.issymmetric, linalg.ishermitian)

@@ -1,42 +1,35 @@
 """Eigenvalues and singular values, by the rules of `numpy.linalg`."""
 
-from typing import Any
+import functools
+from typing import Any, cast
 
 import numpy as np
 from scipy import linalg
 
 from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
-from gradrules.core.operation import operation
+from gradrules.core.levels import decide
 from gradrules.core.stopping import stop_gradient
+from gradrules.errors import NoRuleError
+from gradrules.rules.numpy.matrices import UNDEFINED_AT, hermitian
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.scipy.linalg.common import constant, floats, hermitian
+from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.scipy.linalg.banded import dense_triangle
+from gradrules.rules.scipy.linalg.common import floats
+from gradrules.rules.scipy.linalg.original import derivative_of, with_value
 from gradrules.rules.scipy.linalg.solves import TRIANGULAR
 
-
-def vectors_of(a: Any, *, singular: bool) -> Any:
-    return linalg.svd(a, full_matrices=False)[0] if singular else linalg.eig(a)[1]
-
-
-VECTORS_OF = constant(vectors_of)
+_PHASE = (
+    "the complex eigenvectors of scipy.linalg.eig(a, b) have no derivative, since LAPACK does not "
+    "choose their phases smoothly. Use eig(solve(b, a)), or eigh(a, b) for a Hermitian pair."
+)
 
 
-def _flips(a: Any, v: Any, singular: bool) -> Any:
-    """NumPy computes single precision in double, and may come to other signs than SciPy."""
-    chosen = VECTORS_OF.bind(stop_gradient(a), singular=singular)
-    k = chosen.shape[-1]
-    overlap = np.real(np.sum(np.conjugate(stop_gradient(v)[..., :k]) * chosen, axis=-2))
-    return overlap < 0
-
-
-def _flipped(v: Any, flips: Any) -> Any:
-    """`v` with some of its leading columns negated."""
-    rest = np.zeros((*flips.shape[:-1], v.shape[-1] - flips.shape[-1]), bool)
-    return np.where(np.concatenate([flips, rest], -1)[..., None, :], -v, v)
-
-
-def _is_single(a: Any) -> bool:
-    return bool(np.finfo(a.dtype).bits == 32)
+def _turned(v: Any, chosen: Any) -> Any:
+    """Columns with the signs of SciPy's own, which depend on the driver and on the precision."""
+    overlap = np.sum(np.conjugate(stop_gradient(v)) * chosen, axis=-2, keepdims=True)
+    overlap = np.where(overlap == 0, 1, overlap)
+    return v * (overlap / np.abs(overlap))
 
 
 @builtin.composite(linalg.svd)
@@ -49,37 +42,21 @@ def _svd(
     lapack_driver: str = "gesdd",
 ) -> Any:
     (a,) = floats(a, check_finite=check_finite)
-    if lapack_driver != "gesdd" and (compute_uv or lapack_driver != "gesvd"):
-        raise unsupported(linalg.svd, f"the vectors of lapack_driver={lapack_driver!r}")
+    if lapack_driver not in ("gesdd", "gesvd"):
+        raise ValueError(f"lapack_driver must be 'gesdd' or 'gesvd', not {lapack_driver!r}")
     if not compute_uv:
         return np.linalg.svdvals(a)
     u, s, vh = np.linalg.svd(a, full_matrices)
-    if _is_single(a):
-        flips = _flips(a, u, singular=True)
-        u, vh = _flipped(u, flips), adjoint(_flipped(adjoint(vh), flips))
-    return u, s, vh
+    if lapack_driver == "gesdd" and np.finfo(a.dtype).bits == 64:  # the same routine as NumPy's
+        return u, s, vh
+    found = on_values(linalg.svd, a, full_matrices, lapack_driver=lapack_driver)
+    v = _turned(adjoint(vh), adjoint(found[2]))
+    return with_value((_turned(u, found[0]), s, adjoint(v)), found)
 
 
 @builtin.composite(linalg.svdvals)
 def _svdvals(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     return np.linalg.svdvals(*floats(a, check_finite=check_finite))
-
-
-def chosen_vectors(*matrices: Any, **options: Any) -> Any:
-    return linalg.eigh(*matrices, check_finite=False, **options)[1]
-
-
-def with_value(x: Any, value: Any) -> Any:
-    """`value`, with the derivative of `x`."""
-    return value.copy(order="K")
-
-
-CHOSEN_VECTORS, WITH_VALUE = constant(chosen_vectors), operation(with_value)
-
-
-@builtin.grad(WITH_VALUE, pull_mask=lambda live, x, value: (live, None))
-def _with_value(x: Any, value: Any) -> Any:
-    return WITH_VALUE.bind(x, value), lambda g: (g, None)
 
 
 def _standard_form(a: Any, factor: Any, kind: int) -> Any:
@@ -89,79 +66,140 @@ def _standard_form(a: Any, factor: Any, kind: int) -> Any:
     return TRIANGULAR.bind(factor, adjoint(TRIANGULAR.bind(factor, a, lower=True)), lower=True)
 
 
-@builtin.composite(linalg.eigh)
+def first_place(chosen: Any, w: Any) -> Any:
+    """Where a run of eigenvalues starts among all of them, for each matrix."""
+    runs = np.lib.stride_tricks.sliding_window_view(w, chosen.shape[-1], axis=-1)
+    return np.argmin(np.sum(np.abs(runs - chosen[..., None, :]), axis=-1), axis=-1)
+
+
+def _hermitian_spectrum(
+    found: Any, a: Any, lower: bool, first: Any, transform: Any = lambda v: v
+) -> Any:
+    """What SciPy `found` of a matrix: the values from the `first` on, and perhaps their vectors."""
+    has_vectors = type(found) is tuple
+    chosen, uplo = found[0] if has_vectors else found, cast(Any, "L" if lower else "U")
+    w, v = np.linalg.eigh(a, uplo) if has_vectors else (np.linalg.eigvalsh(a, uplo), None)
+    if first is None:  # they were chosen by value
+        first = on_values(first_place, chosen, w)
+    places = np.broadcast_to(np.expand_dims(first, -1) + np.arange(chosen.shape[-1]), chosen.shape)
+    w = np.take_along_axis(w, places, -1)
+    if v is None:
+        return w
+    return w, _turned(transform(np.take_along_axis(v, places[..., None, :], -1)), found[1])
+
+
+@derivative_of(linalg.eigh)
 def _eigh(
+    found: Any,
     a: Any,
     b: Any = None,
-    *,
     lower: bool = True,
     eigvals_only: bool = False,
-    overwrite_a: bool = False,
-    overwrite_b: bool = False,
     type: int = 1,
-    check_finite: bool = True,
     subset_by_index: Any = None,
     subset_by_value: Any = None,
     driver: str | None = None,
 ) -> Any:
-    if subset_by_value is not None:
-        raise unsupported(linalg.eigh, "subset_by_value, unlike subset_by_index")
-    given = floats(*([a] if b is None else [a, b]), check_finite=check_finite)
-    a, n = given[0], given[0].shape[-1]
-    subset = None if subset_by_index is None else tuple(map(int, subset_by_index))
-    first, last = subset or (0, n - 1)
-    if subset and not 0 <= first <= last < n:
-        raise ValueError(f"Requested eigenvalue indices are not valid. Valid range is [0, {n - 1}]")
-    if b is not None:
-        if type not in (1, 2, 3):
-            raise ValueError('"type" keyword only accepts 1, 2, and 3.')
-        factor = np.linalg.cholesky(hermitian(given[1], lower))
-        a = _standard_form(hermitian(a, lower), factor, type)
-    uplo: Any = "L" if lower else "U"
-    if eigvals_only:
-        return np.linalg.eigvalsh(a, uplo)[..., first : last + 1]
-    w, v = (x[..., first : last + 1] for x in np.linalg.eigh(a, uplo))
-    if b is not None:
-        v = factor @ v if type == 3 else TRIANGULAR.bind(adjoint(factor), v, lower=False)
-    # Each driver has its own signs, and its own basis for a repeated eigenvalue.
-    chosen = CHOSEN_VECTORS.bind(
-        *stop_gradient(given), lower=lower, type=type, subset_by_index=subset, driver=driver
-    )
-    overlap = np.sum(np.conjugate(stop_gradient(v)) * chosen, axis=-2, keepdims=True)
-    overlap = np.where(overlap == 0, 1, overlap)
-    return w, WITH_VALUE.bind(v * (overlap / np.abs(overlap)), chosen)
+    first = None if subset_by_value is not None else 0
+    first = first if subset_by_index is None else int(decide(subset_by_index[0]))
+    if b is None:
+        return _hermitian_spectrum(found, *floats(a, check_finite=False), lower, first)
+    a, b = (hermitian(x, lower) for x in floats(a, b, check_finite=False))
+    factor = np.linalg.cholesky(b)
+
+    def transform(v: Any) -> Any:
+        return factor @ v if type == 3 else TRIANGULAR.bind(adjoint(factor), v, lower=False)
+
+    return _hermitian_spectrum(found, _standard_form(a, factor, type), lower, first, transform)
 
 
-@builtin.composite(linalg.eigvalsh)
-def _eigvalsh(a: Any, b: Any = None, **options: Any) -> Any:
-    return _eigh(a, b, eigvals_only=True, **options)
+derivative_of(linalg.eigvalsh)(_eigh)
 
 
-@builtin.composite(linalg.eig)
+def _first_selected(select: Any, select_range: Any) -> int | None:
+    """SciPy takes "all", "value" and "index" by name, by initial and by number."""
+    kind = select[0].lower() if isinstance(select, str) else "avi"[select]
+    return 0 if kind == "a" else None if kind == "v" else int(decide(select_range[0]))
+
+
+@derivative_of(linalg.eig_banded)
+@derivative_of(linalg.eigvals_banded)
+def _eig_banded(
+    found: Any,
+    a_band: Any,
+    lower: bool = False,
+    eigvals_only: bool = False,
+    select: Any = "a",
+    select_range: Any = None,
+    max_ev: int = 0,
+) -> Any:
+    a = dense_triangle(*floats(a_band, check_finite=False), lower)
+    # For either half, LAPACK keeps the first element of each vector real.
+    a = a if lower else adjoint(a)
+    return _hermitian_spectrum(found, a, True, _first_selected(select, select_range))
+
+
+@derivative_of(linalg.eigh_tridiagonal)
+@derivative_of(linalg.eigvalsh_tridiagonal)
+def _eigh_tridiagonal(
+    found: Any,
+    d: Any,
+    e: Any,
+    eigvals_only: bool = False,
+    select: Any = "a",
+    select_range: Any = None,
+    tol: float = 0.0,
+    lapack_driver: str = "auto",
+) -> Any:
+    d, e = floats(d, e, check_finite=False)
+    e = np.concatenate([e, np.zeros((*e.shape[:-1], 1), e.dtype)], -1)
+    band = np.stack(np.broadcast_arrays(d, e), -2)
+    return _eig_banded(found, band, True, select=select, select_range=select_range)
+
+
+def _spectrum_in_order(a: Any, chosen: Any) -> Any:
+    """The eigenvalues and eigenvectors, in the order of SciPy's own eigenvalues."""
+    w, v = np.linalg.eig(a)
+    order = np.argmin(np.abs(chosen[..., None] - stop_gradient(w)[..., None, :]), axis=-1)
+    return np.take_along_axis(w, order, -1), np.take_along_axis(v, order[..., None, :], -1)
+
+
+@derivative_of(linalg.eig)
 def _eig(
+    found: Any,
     a: Any,
     b: Any = None,
     left: bool = False,
     right: bool = True,
-    overwrite_a: bool = False,
-    overwrite_b: bool = False,
-    check_finite: bool = True,
     homogeneous_eigvals: bool = False,
 ) -> Any:
-    if b is not None:
-        raise unsupported(linalg.eig, "the argument b, unlike eigh")
-    if left or homogeneous_eigvals:
-        raise unsupported(linalg.eig, "left=True" if left else "homogeneous_eigvals=True")
-    (a,) = floats(a, check_finite=check_finite)
-    w, v = np.linalg.eig(a)
-    w = w.astype(np.result_type(w.dtype, np.complex64))
-    if not right:
-        return w
-    if _is_single(a):
-        v = _flipped(v, _flips(a, v, singular=False))
-    return w, np.real(v) if a.dtype.kind != "c" and np.all(np.imag(w) == 0) else v
+    chosen, *chosen_vectors = found if left or right else (found,)
+    a, *weight = floats(*([a] if b is None else [a, b]), check_finite=False)
+    if weight:
+        _refuse_singular(weight[0], homogeneous_eigvals)
+    chosen = chosen[..., 0, :] if homogeneous_eigvals else chosen
+
+    def spectrum(side: Any) -> Any:
+        m = np.linalg.solve(side(weight[0]), side(a)) if weight else side(a)
+        w, v = _spectrum_in_order(m, np.conjugate(chosen) if side is adjoint else chosen)
+        is_complex = (chosen.imag != 0) | (a.dtype.kind == "c")
+        return w, UNDEFINED_AT.bind(v, is_complex[..., None, :], why=_PHASE) if weight else v
+
+    w, v = spectrum(lambda x: x)
+    vectors = ([spectrum(adjoint)[1]] if left else []) + ([v] if right else [])
+    if homogeneous_eigvals:
+        w = np.stack([w, np.ones(w.shape, w.dtype)], -2)
+    return (w, *map(_turned, vectors, chosen_vectors)) if vectors else w
 
 
-@builtin.composite(linalg.eigvals)
-def _eigvals(a: Any, b: Any = None, overwrite_a: bool = False, **options: Any) -> Any:
-    return _eig(a, b, right=False, **options)
+def _refuse_singular(b: Any, is_homogeneous: bool) -> None:
+    if is_homogeneous:
+        raise unsupported(linalg.eig, "homogeneous_eigvals=True together with b")
+    if np.any(on_values(np.linalg.cond, b) > np.finfo(b.dtype).eps ** -0.5):
+        raise NoRuleError(
+            "scipy.linalg.eig has no derivative rule for a b that is nearly singular. With a shift "
+            "s, the eigenvalues are s + 1 / eigvals(solve(a - s * b, b))."
+        )
+
+
+derivative_of(linalg.eigvals)(functools.partial(_eig, right=False))

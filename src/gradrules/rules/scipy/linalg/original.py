@@ -1,0 +1,81 @@
+"""Rules whose values, types and errors are those of SciPy's own call."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gradrules.arrays.methods import as_python
+from gradrules.core import builtin
+from gradrules.core.containers import flatten
+from gradrules.core.levels import Box, concrete, is_tracked
+from gradrules.core.operands import as_array, unbox_objects
+from gradrules.core.operation import operation
+from gradrules.core.values import Function
+from gradrules.errors import NoRuleError
+from gradrules.overdubbing.compiled import tied
+from gradrules.rules.numpy.sorting import on_values
+
+
+def derivative_of(function: Function) -> Callable[[Function], Function]:
+    """Declare `formula(found, **arguments)`, which spells what SciPy `found` in tracked values.
+
+    It gives None for a part that is constant. If it refuses, that matters only where the result's
+    derivative is needed. It is not given the arguments that concern only LAPACK's work space.
+    """
+
+    def decorate(formula: Function) -> Function:
+        @builtin.composite(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(function).bind(*args, **kwargs).arguments
+            given = {name: x for name, x in given.items() if not name.startswith("overwrite")}
+            found = on_values(function, **given)
+            tracked = [unbox_objects(x) for x in flatten(given)[0] if is_tracked(x)]
+            if not any(np.size(x) for x in tracked):
+                return found
+            given = {name: x for name, x in given.items() if name not in ("check_finite", "lwork")}
+            try:
+                return with_value(formula(found, **given), found)
+            except NoRuleError as error:
+                return tied(found, tracked, error.args[0])
+
+        return formula
+
+    return decorate
+
+
+def second(x: Any, value: Any) -> Any:
+    return value.copy(order="K")
+
+
+SECOND = operation(second)
+
+
+@builtin.grad(SECOND, pull_mask=lambda live, x, value: (live, None))
+def _second(x: Any, value: Any) -> Any:
+    return SECOND.bind(x, value), lambda g: (g, None)
+
+
+def with_value(x: Any, value: Any) -> Any:
+    """`value`, with the derivative of `x`. They may be tuples."""
+    if type(value) is tuple and x is not None:
+        return tuple(with_value(*pair) for pair in zip(x, value, strict=True))
+    if not isinstance(x, Box):
+        return value
+    y = SECOND.bind(np.reshape(x, np.shape(value)), as_array(value))
+    return as_python(y) if type(concrete(value)) is float else y
+
+
+def solution(value: Any, *inputs: Any, pull: Function, **options: Any) -> Any:
+    """A known solution of an equation. `pull(g, value, *inputs, **options)` is its pullback."""
+    return value.copy(order="K")
+
+
+SOLUTION = operation(solution)
+
+
+@builtin.grad(SOLUTION)
+def _solution(value: Any, *inputs: Any, pull: Function, **options: Any) -> Any:
+    y = SOLUTION.bind(value, *inputs, pull=pull, **options)
+    return y, lambda g: (None, *pull(g, y, *inputs, **options))
