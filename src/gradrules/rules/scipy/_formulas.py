@@ -1,18 +1,22 @@
 """Rules that take the value from SciPy's compiled code, and the derivative from a formula."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gradrules.arrays.views import getitem
 from gradrules.core import builtin
-from gradrules.core.levels import Box, concrete, is_tracked
+from gradrules.core.containers import flatten, map_leaves
+from gradrules.core.levels import Box, concrete, holds_tracked, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.telling import for_check, suspects
+from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.promotion import writable
-from gradrules.program.passes.simplifying import first_argument
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.rules.numpy.sorting import on_values
 
 
 @operation
@@ -20,7 +24,8 @@ def _value(value: Any, formula: Any) -> Any:
     return np.copy(value) if isinstance(value, np.ndarray) else value
 
 
-@builtin.scalar_rule(_value, simplify=first_argument)
+# It must not be simplified away, since a compiled loop is simplified before it is differentiated.
+@builtin.scalar_rule(_value, lower=Lowering.convert)
 def _(y: Any, value: Any, formula: Any) -> Any:
     return None, 1
 
@@ -49,6 +54,36 @@ def with_checked_formula(value: Any, formula: Any, what: str, size: Any = 0.0) -
             "gr.stop_gradient if no derivative should flow."
         )
     return with_formula(value, formula)
+
+
+def differentiated_as(function: Function | None) -> Callable[[Function], Function]:
+    """Give a function, which checks its own arguments, the derivatives of the decorated formula."""
+
+    def declare(formula: Function) -> Function:
+        @builtin.composite(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            assert function is not None
+            value = on_copies(function, *args, **kwargs)
+            leaves, structure = flatten(value)
+            if not holds_tracked((args, kwargs)) or not any(np.size(leaf) for leaf in leaves):
+                return value
+            return structure.build(map(with_formula, leaves, flatten(formula(*args, **kwargs))[0]))
+
+        return formula
+
+    return declare
+
+
+def _call_on_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def copied(leaf: Any) -> Any:
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return function(*map_leaves(copied, args), **map_leaves(copied, kwargs))
+
+
+def on_copies(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """SciPy's own result, as a constant. Compiled code may need writeable arrays in C's order."""
+    return on_values(_call_on_copies, function, *args, **kwargs)
 
 
 def largest(array: Any) -> Any:
