@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.forms import is_sparse
-from gradrules.core.levels import is_tracked, live_traces
+from gradrules.core.levels import live_traces
 from gradrules.core.operands import as_array, first_box, unbox_objects
 from gradrules.core.operation import find_operation
 from gradrules.core.values import Function
-from gradrules.errors import NoRuleError, package_of
+from gradrules.errors import package_of
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.following import INERT, meet, meet_class
@@ -28,6 +28,7 @@ from gradrules.overdubbing.promotion import (
     writable,
 )
 from gradrules.overdubbing.reading import adding_to, equating, readers, touching
+from gradrules.overdubbing.ruled_calls import for_rule
 from gradrules.overdubbing.syntax import in_runtime, runtime
 from gradrules.overdubbing.text import shown
 from gradrules.tracked import TrackedArray, TrackedScalar
@@ -125,14 +126,9 @@ def _in_place(name: str) -> Binary:
             storing_in(a)
             return python(a, runtime.iterable(b) if kind is list and name == "add" else b)
         a, b = twin_or_self(a), twin_or_self(b)
-        if name in ("mul", "truediv") and is_sparse(a):
-            if isinstance(b, TrackedScalar) and is_tracked(b):  # an alias would keep the old values
-                raise NoRuleError(
-                    f"a plain {type(a).__name__} cannot be scaled in place by a tracked value. "
-                    "Write A = A * t."
-                )
-        if is_sparse(a) and first_box(b) is not None:
-            return binary(a, b)
+        if is_sparse(a) and (box := first_box(for_rule(b))) is not None:
+            is_scaled = name in ("mul", "truediv") and isinstance(b, TrackedScalar)
+            return python(writable(a, box), b) if is_scaled or a.format == "lil" else binary(a, b)
         meet_class(kind)
         meet_class(type(b))
         if is_subclassed(a) and is_involved(a, b):

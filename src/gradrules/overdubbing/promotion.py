@@ -231,15 +231,19 @@ def twin_or_self(value: Any) -> Any:
         return value
     if type(value) is np.ndarray or type(value) is TrackedArray:
         return twin_of(value)
-    if is_sparse(value) and type(twin_or_self(getattr(value, "data", None))) is TrackedArray:
-        form_of(type(value))  # loads its rules
-        return with_twin_inside(value)
+    if is_sparse(value) and type(data := twin_or_self(vars(value).get("data"))) is TrackedArray:
+        return _tracked_matrix(value, data._trace)
     return value
 
 
+def _tracked_matrix(matrix: object, trace: Trace) -> Any:
+    form_of(type(matrix))  # loads its rules
+    return track_in_place(matrix, trace)
+
+
 @functools.singledispatch
-def with_twin_inside(value: object) -> Any:
-    """Extension point for `rules`: the tracked form of an object whose array has a twin."""
+def track_in_place(value: object, trace: Trace) -> Any:
+    """Extension point for `rules`: make a sparse matrix a tracked one until a trace ends."""
     raise EscapeError(
         f"a tracked value was written into a {type(value).__name__}. Build a new one."
     )
@@ -267,6 +271,8 @@ def writable(array: object, *incoming: object, kinds: str = "fc") -> Any:
     """What to write into, so that the boxes among `incoming` are kept, for some kinds of dtype."""
     array = twin_or_self(array)
     if type(array) is not np.ndarray and type(array) is not TrackedArray:
+        if is_sparse(array) and (top := top_trace(incoming)) is not None and top.closed is None:
+            return _tracked_matrix(array, top)
         return array
     top = top_trace(incoming)
     if top is None or top.closed is not None or dtype_of(array).kind not in kinds:

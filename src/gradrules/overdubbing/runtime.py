@@ -17,15 +17,13 @@ from gradrules.core.forms import is_sparse
 from gradrules.core.levels import (
     concrete,
     decide,
-    holds_tracked,
     live_traces,
     top_trace,
 )
-from gradrules.core.operands import unbox_objects
+from gradrules.core.operands import first_box, unbox_objects
 from gradrules.core.reachable import MISSING
 from gradrules.errors import (
     ArgumentError,
-    NoRuleError,
     package_of,
 )
 from gradrules.overdubbing import frames, reading, subclasses
@@ -47,6 +45,7 @@ from gradrules.overdubbing.promotion import (
     writable,
 )
 from gradrules.overdubbing.reading import readers
+from gradrules.overdubbing.ruled_calls import for_rule
 from gradrules.overdubbing.syntax import in_runtime, runtime
 from gradrules.overdubbing.text import check_key, texts
 from gradrules.program.doubts import needs_type
@@ -260,11 +259,8 @@ def set_item(container: Any, key: Any, value: Any) -> None:
         value, key = unbox_objects(twin_or_self(value)), _bare_index(key)
         array = writable(container.base if kind is np.flatiter else container, value, key)
         (array.flat if kind is np.flatiter else array)[key] = twin_or_self(value)
-    elif is_sparse(container) and holds_tracked(twins_inside(value)):
-        raise NoRuleError(
-            f"a tracked value cannot be written into a {kind.__name__}. Collect the "
-            "entries in lists, and build it with coo_array((values, (rows, columns)))."
-        )
+    elif is_sparse(container):
+        writable(container, first_box(for_rule(value)))[key] = value
     elif package_of(kind) == "pandas" and kind.__name__ == "Series" and frames.involves(value):
         frames.set_through(container, None, key, value)
     elif package_of(kind) == "pandas" and not has_labels(container) and frames.involves(value):
@@ -308,12 +304,7 @@ class _Guarded:
         return read_opaque(object.__getattribute__(self, "value"), name)
 
     def __setattr__(self, name: str, new: object) -> None:
-        value = object.__getattribute__(self, "value")
-        if holds_tracked(twin_or_self(new)):
-            raise NoRuleError(
-                f".{name} of a plain {type(value).__name__} cannot be set to a tracked value. "
-                "Write A.data[:] = t, or build a new matrix from it."
-            )
+        value = writable(object.__getattribute__(self, "value"), first_box(for_rule(new)))
         setattr(value, name, new)
 
 

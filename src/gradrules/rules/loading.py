@@ -92,15 +92,19 @@ def _load_scipy(subpackage: str) -> None:
 
             _ask_layouts(subpackage)
         case "integrate":
-            from gradrules.rules.scipy import integrate
+            from gradrules.rules.scipy.integrate import boundary_value, initial_value, quadrature
         case "interpolate":
             from gradrules.rules.scipy import interpolate
         case "linalg":
             from gradrules.rules.scipy.linalg import (
                 banded,
                 construction,
+                equations,
                 factors,
                 functions,
+                funm,
+                polar,
+                similarity,
                 solves,
                 spectra,
             )
@@ -113,9 +117,10 @@ def _load_scipy(subpackage: str) -> None:
         case "signal":
             from gradrules.rules.scipy import signal
         case "sparse":
-            from gradrules.rules.scipy import sparse
+            from gradrules.rules.scipy.sparse import direct, eigen, form, iterative
+            from gradrules.rules.scipy.sparse import functions as matrix_functions
         case "spatial":
-            from gradrules.rules.scipy import spatial
+            from gradrules.rules.scipy.spatial import distance, neighbours, rotation
         case "special":
             from gradrules.rules.scipy import special
         case "stats":
@@ -134,7 +139,7 @@ def _ask_layouts(subpackage: str) -> None:
     """SciPy's own results are often in Fortran's order, and its rules are spelled in NumPy."""
     for op in registered():
         if str(getattr(op.function, "__module__", None)).startswith(f"scipy.{subpackage}."):
-            describe(op, asks_layout=True)
+            describe(op, asks_layout=not op.traits.hides_boxes)  # to ask would call a callback
 
 
 set_rule_loader(_load_for)

@@ -1,12 +1,14 @@
-"""`scipy.spatial`: distances. Where one is zero, so is its gradient."""
+"""Distances. Where one is zero, so is its gradient."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy.spatial
+from scipy import special
 from scipy.spatial import distance
 
+from gradrules.arrays.views import getitem
 from gradrules.core import builtin
 from gradrules.core.levels import decide, is_tracked
 from gradrules.core.operands import as_array
@@ -14,6 +16,8 @@ from gradrules.core.stopping import stop_gradient
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.calls import resolve
 from gradrules.rules.numpy.kinks import root
+from gradrules.rules.numpy.matrices import UNDEFINED_AT
+from gradrules.rules.scipy._formulas import on_copies, with_formula
 
 
 def _inexact(x: Any) -> Any:
@@ -34,13 +38,17 @@ def _root(total: Any, p: float = 2) -> Any:
     return root.bind(total, p)
 
 
-def _minkowski(u: Any, v: Any, p: Any = 2, w: Any = None) -> Any:
-    if is_tracked(p):
-        raise NoRuleError("a Minkowski distance has no derivative rule for p. Pass a plain p.")
-    if (p := decide(p)) <= 0:
+def minkowski(u: Any, v: Any, p: Any = 2, w: Any = None) -> Any:
+    if p <= 0:
         raise ValueError("p must be greater than 0")
     if p == np.inf:
         return _chebyshev(u, v, w)
+    if is_tracked(p):
+        size = np.abs(u - v)
+        powers = np.where(size == 0, 0, np.where(size == 0, 1, size) ** p)
+        total = np.sum(_weighted(powers, w), axis=-1)
+        return np.where(total == 0, 0, np.where(total == 0, 1, total) ** (1 / p))[()]
+    p = decide(p)
     if p == 1:
         return np.sum(_weighted(np.abs(u - v), w), axis=-1)
     if p == 2:
@@ -81,18 +89,25 @@ def _canberra(u: Any, v: Any, w: Any = None) -> Any:
     return np.sum(_weighted(np.abs(u - v) / np.where(scale == 0, 1, scale), w), axis=-1)
 
 
+def _jensenshannon(u: Any, v: Any) -> Any:
+    u, v = (x / np.sum(x, axis=-1, keepdims=True) for x in (u, v))
+    mean = (u + v) / 2
+    total = np.sum(special.rel_entr(u, mean) + special.rel_entr(v, mean), axis=-1)
+    return _root(np.maximum(total, 0) / 2)
+
+
 _METRICS: dict[str, Callable[..., Any]] = {
-    "euclidean": lambda u, v, w=None: _minkowski(u, v, 2, w),
+    "euclidean": lambda u, v, w=None: minkowski(u, v, 2, w),
     "sqeuclidean": _sqeuclidean,
-    "cityblock": lambda u, v, w=None: _minkowski(u, v, 1, w),
-    "minkowski": _minkowski,
+    "cityblock": lambda u, v, w=None: minkowski(u, v, 1, w),
+    "minkowski": minkowski,
     "chebyshev": _chebyshev,
     "cosine": lambda u, v, w=None: _correlation(u, v, w, centered=False),
     "correlation": _correlation,
     "mahalanobis": _mahalanobis,
     "seuclidean": lambda u, v, V: _root(np.sum(np.square(u - v) / as_array(V), axis=-1)),
     "canberra": _canberra,
-    "braycurtis": lambda u, v, w=None: _minkowski(u, v, 1, w) / _minkowski(u, -v, 1, w),
+    "braycurtis": lambda u, v, w=None: minkowski(u, v, 1, w) / minkowski(u, -v, 1, w),
 }
 
 
@@ -107,6 +122,41 @@ def _declare(name: str) -> None:
 
 for _name in _METRICS:
     _declare(_name)
+_PAIRWISE = _METRICS | {"jensenshannon": _jensenshannon}
+_ALIASES = {
+    alias: name
+    for name, aliases in {
+        "euclidean": "euclid eu e",
+        "sqeuclidean": "sqe sqeuclid",
+        "cityblock": "cblock cb c",
+        "minkowski": "mi m pnorm",
+        "chebyshev": "chebychev cheby cheb ch",
+        "cosine": "cos",
+        "correlation": "co",
+        "mahalanobis": "mahal mah",
+        "seuclidean": "se s",
+        "jensenshannon": "js",
+    }.items()
+    for alias in aliases.split()
+}
+
+
+@builtin.composite(distance.yule)
+def _yule(u: Any, v: Any, w: Any = None) -> Any:
+    """SciPy returns a constant where the numerator is zero, though it has a slope there."""
+    known = on_copies(distance.yule, u, v, w)
+    u, v = _inexact(u), _inexact(v)
+    (nff, nft), (ntf, ntt) = ([np.sum(_weighted(a * b, w)) for b in (1 - v, v)] for a in (1 - u, u))
+    total = ntt * nff + ntf * nft
+    why = "the Yule dissimilarity is 0/0 at these vectors. Use another measure."
+    formula = 2 * ntf * nft / np.where(total == 0, 1, total)
+    return UNDEFINED_AT.bind(with_formula(known, formula), total == 0, why=why)
+
+
+@builtin.composite(distance.directed_hausdorff)
+def _directed_hausdorff(u: Any, v: Any, *args: Any, **options: Any) -> Any:
+    _, i, j = on_copies(distance.directed_hausdorff, u, v, *args, **options)
+    return minkowski(getitem(_points(u), i), getitem(_points(v), j)), i, j
 
 
 def _points(x: Any) -> Any:
@@ -126,10 +176,10 @@ def _pairs(u: Any, v: Any, sets: list[Any], metric: Any, out: Any, options: dict
         call = resolve(metric)
         found = [call(u[i], v[i], **options) for i in np.ndindex(u.shape[:-1])]
         return np.reshape(as_array(found), u.shape[:-1]).astype(float)
-    if (name := metric.lower()) not in _METRICS:
+    if (name := _ALIASES.get(metric.lower(), metric.lower())) not in _PAIRWISE:
         raise NoRuleError(
             f"pdist and cdist have no derivative rule for the metric {metric!r}. Use one of "
-            f"{', '.join(_METRICS)}, or a function."
+            f"{', '.join(_PAIRWISE)}, or a function."
         )
     if name == "seuclidean" and options.get("V") is None:
         options["V"] = np.var(np.vstack(sets), axis=0, ddof=1)
@@ -138,7 +188,7 @@ def _pairs(u: Any, v: Any, sets: list[Any], metric: Any, out: Any, options: dict
         if len(points) <= points.shape[1]:
             raise ValueError("The number of observations is too small for a covariance matrix.")
         options["VI"] = np.linalg.inv(np.atleast_2d(np.cov(points.T))).T
-    return _METRICS[name](u, v, **options)
+    return _PAIRWISE[name](u, v, **options)
 
 
 @builtin.composite(distance.pdist)

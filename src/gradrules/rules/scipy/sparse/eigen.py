@@ -1,0 +1,286 @@
+"""Some eigenpairs or singular triplets of a large matrix, through A v = w M v.
+
+The derivative of a Hermitian problem's eigenvalue needs only its vector. Any other takes one solve
+for each pair, with A - w M bordered by that vector, so no dense matrix is formed.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import linalg
+
+from gradrules.core.stopping import stop_gradient
+from gradrules.core.tangents import conjugate
+from gradrules.ready_made.jacobian import UnsolvedError
+from gradrules.rules.numpy.matrices import UNDEFINED_AT, resolution
+from gradrules.rules.numpy.spectra import PHASE_FREE
+from gradrules.rules.scipy._formulas import with_formula
+from gradrules.rules.scipy._known import pulled, with_pullback
+from gradrules.rules.scipy._solvers import Arguments, SolverCall, checked, solver
+from gradrules.rules.scipy.sparse.operands import Operands, Times, is_explicit
+from gradrules.rules.scipy.sparse.systems import LinearSystem, Method, krylov
+from gradrules.traces.kinks import irregular
+
+_SMALL = 200  # up to this size, factorising is quicker than iterating
+_UNDEFINED = (
+    "the vectors of repeated eigenvalues, and of repeated or zero singular values, have no "
+    "derivative, nor have the repeated eigenvalues of eigs. Second derivatives use all k vectors. "
+    "Index out the simple ones, ask for fewer, or perturb the matrix."
+)
+_UNSCALED = (
+    "the scale of these eigenvectors is ARPACK's own choice, which has no derivative rule. Use "
+    "only the eigenvalues, or pose the problem without M."
+)
+
+
+def _inner(a: Any, b: Any) -> Any:
+    return np.sum(conjugate(a) * b, axis=0)
+
+
+def _sizes(columns: Any) -> Any:
+    return np.linalg.norm(columns, axis=0)
+
+
+class Pencil(LinearSystem):
+    """An eigenproblem. As a system it is [[A - w M, -column], [-row^H, 0]], for one pair."""
+
+    fix = (
+        "An eigenvalue may be repeated beyond the k that were found, and its vector then has no "
+        "derivative. Use only the eigenvalues, or perturb the matrix."
+    )
+
+    def __init__(self, operands: Operands, mass: str, is_hermitian: bool, unit: str = "") -> None:
+        """`mass` names M. The vectors have length 1 in the norm of `unit`, which is M by default."""
+        super().__init__(operands)
+        self._mass, self._unit, self.is_hermitian = mass, unit or mass, is_hermitian
+
+    def a(self, times: Times, x: Any, adjoint: bool = False) -> Any:
+        return times("A", x, adjoint and not self.is_hermitian)
+
+    def m(self, times: Times, x: Any, adjoint: bool = False) -> Any:
+        return times(self._mass, x, adjoint and not self.is_hermitian) if self._mass else x
+
+    def n(self, times: Times, x: Any) -> Any:
+        return times(self._unit, x, False) if self._unit else x
+
+    def matrices(self, arguments: Arguments, size: int) -> list[Any]:
+        M = arguments.get(self._mass)
+        return [arguments["A"], sparse.eye_array(size) if M is None else M]
+
+    def product(self, times: Times, x: Any, adjoint: bool, *extras: Any) -> Any:
+        w, column, row, _ = extras
+        w, column, row = (conjugate(w), row, column) if adjoint else (w, column, row)
+        y, s = x[:-1], x[-1]
+        top = self.a(times, y, adjoint) - w * self.m(times, y, adjoint) - s * column
+        return np.append(top, -_inner(row, y))
+
+    def solve_plainly(
+        self, arguments: Arguments, times: Times, b: Any, adjoint: bool, *extras: Any
+    ) -> Any:
+        is_tied = extras[-1]  # then its vector is marked, and only the mark's NaN must pass
+        return 0 * b if is_tied else super().solve_plainly(arguments, times, b, adjoint, *extras)
+
+    def methods(
+        self, arguments: Arguments, times: Times, b: Any, adjoint: bool, *extras: Any
+    ) -> Iterator[Method]:
+        A, M = self.matrices(arguments, len(b) - 1)
+        can_factorise = is_explicit(A) and is_explicit(M)
+        if not can_factorise or (len(b) > _SMALL and arguments.get("sigma") is None):
+            if arguments.get("OPinv") is not None:
+
+                def near_inverse(x: Any) -> Any:
+                    return np.append(times("OPinv", x[:-1], False), x[-1])
+
+                shape = len(b), len(b)
+                yield krylov(
+                    linalg.gcrotmk, linalg.LinearOperator(shape, near_inverse, dtype=b.dtype)
+                )
+            if self.is_hermitian and b.dtype.kind != "c":
+                yield krylov(linalg.minres)
+            yield krylov(linalg.gcrotmk)
+        if can_factorise:
+            w, column, row, _ = extras
+            shifted = sparse.csc_array(A, dtype=b.dtype) - w * sparse.csc_array(M, dtype=b.dtype)
+            borders = [sparse.csc_array(-x) for x in (column[:, None], np.conj(row)[None])]
+            whole = sparse.block_array([[shifted, borders[0]], [borders[1], None]], format="csc")
+            try:
+                factors = linalg.splu(whole)
+            except RuntimeError:  # it is singular
+                return
+            yield lambda K, b, goal: factors.solve(b, "H" if adjoint else "N")
+
+    def _survey(self, arguments: Arguments, times: Times, w: Any, v: Any) -> tuple[Any, ...]:
+        """Whether these are eigenpairs, which are tied, the borders' scales, and odd lengths."""
+        probes = irregular((len(v), 2), v.dtype) * np.sign(
+            irregular((len(v), 2), np.dtype(float), 7)
+        )
+        images = [self.a(times, probes), self.m(times, probes)]
+        a_size, m_size = (np.linalg.norm(x) / np.linalg.norm(probes) for x in images)
+        size, weighted, noise = a_size + np.abs(w) * m_size, self.m(times, v), resolution(v) ** 0.4
+        residuals = _sizes(self.a(times, v) - w * weighted)
+        is_right = np.all(residuals <= 1e-3 * _sizes(w * weighted) + noise * size * _sizes(v))
+        for image in images if self.is_hermitian else ():
+            pairs = np.conj(probes.T) @ image
+            is_right &= abs(pairs[0, 1] - np.conj(pairs[1, 0])) <= noise * np.linalg.norm(image)
+        error = residuals / _sizes(weighted) + resolution(w) * np.abs(w).max()
+        ties = np.abs(w - w[:, None]) <= error + error[:, None]
+        scales = np.where(size > 0, size, 1) / _sizes(weighted)
+        is_odd = np.abs(_inner(v, self.n(times, v)) - 1) > 1e-3
+        return is_right, ties, scales.astype(np.finfo(v.dtype).dtype), is_odd
+
+    def pairs(self, w: Any, v: Any) -> tuple[Any, Any]:
+        """The solver's eigenvalues and vectors, with their derivatives."""
+        values = self.operands.values
+        is_right, ties, scales, is_odd = self.operands.plainly(self._survey, values, w, v)
+        w, v = self._attached(w, v, ties, scales, *values)
+        w, v = (checked(part, self._check, is_right) for part in (w, v))
+        return w, UNDEFINED_AT.bind(v, is_odd, why=_UNSCALED)
+
+    def _check(self, is_right: bool) -> None:
+        if not is_right:
+            raise UnsolvedError(
+                f"what {self.operands.call.name} returned does not satisfy its equation, and so has "
+                "no derivative. Lower tol or raise maxiter, and give eigsh and lobpcg only "
+                "symmetric matrices."
+            )
+
+    def _attached(self, *args: Any) -> tuple[Any, Any]:
+        w, v, ties = args[:3]
+        is_tied = np.sum(ties, axis=0) > 1
+        w, v = (
+            with_pullback(w, self._pull_values, *args),
+            with_pullback(v, self._pull_vectors, *args),
+        )
+        w = w if self.is_hermitian else UNDEFINED_AT.bind(w, is_tied, why=_UNDEFINED)
+        return w, UNDEFINED_AT.bind(v, is_tied, why=_UNDEFINED)
+
+    def _pull_values(self, g: Any, _: Any, *args: Any) -> list[Any]:
+        (w, v), (ties, scales, *values) = self._attached(*args), args[2:]
+        if not self.is_hermitian:
+            sides = np.concatenate([np.zeros(v.shape, v.dtype), (scales * g)[None]])
+            return self._pull_equations(self._solved(sides, w, v, *args[2:]), w, v, *args[2:])
+        shares = ties.astype(g.dtype)
+        g = (shares @ g) / np.sum(shares, axis=1)  # split evenly at ties, as by eigh
+        weights = -v * (g / _inner(v, self.m(self.operands.times(values), v)).real)
+        padded = np.concatenate([weights, np.zeros((1, len(g)), v.dtype)])
+        return self._pull_equations(padded, w, v, *args[2:])
+
+    def _pull_vectors(self, g: Any, _: Any, *args: Any) -> list[Any]:
+        w, v = self._attached(*args)
+        if v.dtype.kind == "c":  # the phase of each is arbitrary
+            g = PHASE_FREE.bind(g, stop_gradient(v), np.True_)
+        sides = np.concatenate([g, np.zeros((1, g.shape[1]), g.dtype)])
+        return self._pull_equations(self._solved(sides, w, v, *args[2:]), w, v, *args[2:])
+
+    def _solved(self, sides: Any, w: Any, v: Any, ties: Any, scales: Any, *values: Any) -> Any:
+        times, others = self.operands.times(values), np.sum(ties, axis=0) - 1.0
+        columns, rows = scales * self.m(times, v), scales * self.n(times, v)
+        solutions = [
+            self.solve([*values, w[j], columns[:, j], rows[:, j], others[j]], sides[:, j], True)
+            for j in range(len(w))
+        ]
+        return np.stack(solutions, axis=1)
+
+    def _pull_equations(
+        self, weights: Any, w: Any, v: Any, ties: Any, scales: Any, *values: Any
+    ) -> list[Any]:
+        def equations(values: list[Any]) -> Any:
+            times = self.operands.times(values)
+            length = -scales * _inner(v, self.n(times, v)) / 2
+            both = np.concatenate([self.a(times, v) - w * self.m(times, v), length[None]])
+            return both.astype(weights.dtype)
+
+        return [None] * 4 + pulled(equations, values, self.operands.moving, -weights)
+
+
+class _SingularPencil(Pencil):
+    """[[0, A], [A^H, 0]] has the eigenvalues s, with the vectors [u, v] / sqrt(2)."""
+
+    rows = 0
+
+    def a(self, times: Times, x: Any, adjoint: bool = False) -> Any:
+        return np.concatenate([times("A", x[self.rows :], False), times("A", x[: self.rows], True)])
+
+    def matrices(self, arguments: Arguments, size: int) -> list[Any]:
+        if is_explicit(A := arguments["A"]):
+            A = sparse.csr_array(A)
+            A = sparse.block_array([[None, A], [A.T.conj(), None]])
+        return [A, sparse.eye_array(size)]
+
+
+def _with_vectors(flag: str) -> Any:
+    def run(call: SolverCall, arguments: Arguments) -> Any:
+        """The result, and the same with all its vectors, which may come in another order."""
+        if arguments[flag] is True or not call.tracked:
+            return (result := call.as_written(arguments)), result
+        seeds = {k: copy.deepcopy(arguments[k]) for k in ("rng", "random_state") if k in arguments}
+        return call.as_written(arguments), call.as_written(arguments | seeds, **{flag: True})
+
+    return run
+
+
+def _in_order(known: Any, w: Any) -> Any:
+    """`known`, with the derivatives of the same numbers in `w`."""
+    keys = [stop_gradient(x.real + np.pi * x.imag) for x in (known, w)]
+    matched = w[np.argsort(keys[1])[np.argsort(np.argsort(keys[0]))]]
+
+    def check(known: Any, matched: Any) -> None:
+        if not np.allclose(known, matched, 1e-4, 1e-4 * np.abs(known).max()):
+            raise UnsolvedError(
+                "a second run of the eigensolver, for the vectors that a derivative needs, found "
+                "other values. Ask for the vectors too, or choose a k that splits no pair."
+            )
+
+    return checked(with_formula(known, matched), check, known, matched)
+
+
+@solver(linalg.eigsh, linalg.eigs)
+def _eigenpairs(call: SolverCall, arguments: Arguments, values: Sequence[Any]) -> Any:
+    result, whole = call.run(_with_vectors("return_eigenvectors"), values)
+    if not call.tracked:
+        return result
+    unit = "A" if arguments.get("mode") == "buckling" and arguments["sigma"] is not None else ""
+    operands = Operands(call, arguments, values, "A", "M")
+    w, v = Pencil(operands, "M", call.solver is linalg.eigsh, unit).pairs(*whole)
+    return (w, v) if isinstance(result, tuple) else _in_order(result, w)
+
+
+@solver(linalg.lobpcg)
+def _lobpcg(call: SolverCall, arguments: Arguments, values: Sequence[Any]) -> Any:
+    w, v, *histories = result = call.run(SolverCall.as_written, values)
+    if not call.tracked:
+        return result
+    w, v = Pencil(Operands(call, arguments, values, "A", "B"), "B", True).pairs(w, v)
+    return w, v, *call.underivable(histories, values, "the history")
+
+
+@solver(linalg.svds)
+def _svds(call: SolverCall, arguments: Arguments, values: Sequence[Any]) -> Any:
+    result, whole = call.run(_with_vectors("return_singular_vectors"), values)
+    if not call.tracked:
+        return result
+    u, known, vh = whole
+    pencil = _SingularPencil(Operands(call, arguments, values, "A"), "", True)
+    pencil.rows = len(u)
+    s, both = pencil.pairs(known, np.concatenate([u, conjugate(vh).T]) * 0.5**0.5)
+    is_zero = known <= resolution(known) ** 0.5 * np.max(known)
+    s = np.where(is_zero, known, s)
+    if not isinstance(result, tuple):
+        return _in_order(result, s)
+    both = UNDEFINED_AT.bind(both, is_zero, why=_UNDEFINED) * 2**0.5
+    return (
+        None if result[0] is None else _signed(result[0], both[: len(u)]),
+        _in_order(result[1], s),
+        None if result[2] is None else conjugate(_signed(conjugate(result[2]).T, both[len(u) :])).T,
+    )
+
+
+def _signed(known: Any, vectors: Any) -> Any:
+    """`known`, with the derivatives of the same columns from a run that may give other signs."""
+    turned = vectors * _inner(stop_gradient(vectors), known)
+    return with_formula(known, turned)

@@ -1,0 +1,1 @@
+"""`scipy.spatial`: distances, neighbours and rotations."""
