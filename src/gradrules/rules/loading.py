@@ -125,6 +125,7 @@ def _load_scipy(subpackage: str) -> None:
             from gradrules.rules.scipy import special
         case "stats":
             from gradrules.rules.scipy.stats import (
+                boxes,
                 descriptive,
                 formulas,
                 kde,

@@ -1,4 +1,4 @@
-"""Running SciPy's own code from inside a rule, and joining its value to a better derivative."""
+"""Running SciPy's own code from inside a rule."""
 
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -10,7 +10,6 @@ from scipy import stats
 from gradrules.core import builtin
 from gradrules.core.levels import Box
 from gradrules.core.operands import first_box
-from gradrules.core.operation import operation
 from gradrules.core.values import Function
 from gradrules.overdubbing.following import followed
 from gradrules.overdubbing.overdubbed import Overdubbed
@@ -49,20 +48,6 @@ def call_hook(dist: Any, hook: str, /, *args: Any) -> Any:
     if family_of(dist) and not any(isinstance(arg, Box) for arg in args):
         return getattr(dist, hook)(*args)
     return call(getattr(dist, hook), *args)
-
-
-def with_value(value: Any, formula: Any) -> Any:
-    """A constant `value`, with the derivatives of a formula that equals it."""
-    return operation(first_of).bind(value, formula)
-
-
-def first_of(value: Any, formula: Any) -> Any:
-    return np.copy(value)[()]
-
-
-builtin.scalar_rule(first_of, lower=lambda low, step, value, _: low.convert(step, value))(
-    lambda y, value, formula: (None, 1)
-)
 
 
 def _where_needed(condition: Any, formula: Function, args: Sequence[Any]) -> Any:

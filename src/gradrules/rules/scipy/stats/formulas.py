@@ -109,10 +109,12 @@ def _by_quadrature(name: str, start: float, value_there: float) -> None:
             call(integrate.quad, density, start, x[i], tuple(shape[i] for shape in shapes))[0]
             for i in np.ndindex(x.shape)
         ]
-        return np.reshape(as_array(parts), x.shape)
+        return value_there + np.reshape(as_array(parts), x.shape)
 
     _replace(
-        name, cdf=lambda *args: value_there + cdf(*args), sf=lambda *args: 1 - value_there - cdf(*args)
+        name,
+        cdf=lambda *args: value_there + cdf(*args),
+        sf=lambda *args: 1 - value_there - cdf(*args),
     )
 
 

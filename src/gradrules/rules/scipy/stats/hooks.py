@@ -21,18 +21,25 @@ from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk
 from gradrules.core.values import Function
 from gradrules.operators.api import jvp
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy.stats.following import (
     FAMILIES,
     call_hook,
     call_source,
     family_of,
-    with_value,
 )
 
 # `rule(source, family, hook, *arrays)`, where `source(*arrays)` follows SciPy's own code.
 HookRule = Callable[..., Any]
 _SIGNS = {"_cdf": 1, "_sf": -1}
 _INVERTED = {"_ppf": "_cdf", "_isf": "_sf"}
+# Their tails, quantiles and densities have no branch and no search, so they can be compiled.
+_STRAIGHT = set(
+    """norm lognorm t gamma chi2 invgamma f expon uniform cauchy laplace logistic weibull_min pareto
+    halfnorm halfcauchy gumbel_r gumbel_l rayleigh genextreme genpareto""".split()
+)
 # By family and hook: what to differentiate in place of SciPy's source.
 formulas: dict[tuple[str, str], Function] = {}
 
@@ -60,7 +67,7 @@ def evaluate(x: Any, *shapes: Any, family: str, hook: str) -> Any:
     dist, shape = FAMILIES[family], np.broadcast_shapes(*map(np.shape, (x, *shapes)))
     with np.errstate(all="ignore"):
         valid = dist._argcheck(*shapes)
-        if np.all(valid) and takes_scalars(family) and not any(map(np.ndim, shapes)):
+        if np.all(valid) and _takes_scalars(family) and not any(map(np.ndim, shapes)):
             return np.array(getattr(dist, hook)(np.ravel(x), *shapes), float).reshape(shape)[()]
         value, valid = np.full(shape, np.nan), np.broadcast_to(valid, shape).astype(bool)
         if valid.any():
@@ -69,33 +76,37 @@ def evaluate(x: Any, *shapes: Any, family: str, hook: str) -> Any:
     return value[()]
 
 
-builtin.constant(evaluate)
+def _is_discrete(family: str) -> bool:
+    return isinstance(FAMILIES[family], stats.rv_discrete)
 
 
-def takes_scalars(family: str | None) -> bool:
+def _takes_scalars(family: str | None) -> bool:
     """Whether hooks broadcast their shapes, which then need not be repeated for each point."""
     return family not in (None, "norminvgauss")
 
 
 def constant(source: Function, family: str, hook: str, *arrays: Any) -> Any:
-    """SciPy's value, in one step of a program."""
-    return operation(evaluate).run_whole(arrays, {"family": family, "hook": hook})
+    """SciPy's value. `prepare` sees its source only if that takes the same steps for any input."""
+    arrays = stop_gradient(arrays)
+    if family in _STRAIGHT and first_box(arrays) is not None:
+        value = as_array(source(*arrays))
+        return np.broadcast_to(value, np.broadcast_shapes(*map(np.shape, arrays))).astype(float)
+    return on_values(evaluate, *arrays, family=family, hook=hook)
 
 
 def by_formula(source: Function, family: str, hook: str, *arrays: Any) -> Any:
     if (formula := formulas.get((family, hook))) is None:
         return source(*arrays)
-    return with_value(constant(source, family, hook, *arrays), formula(*arrays))
+    return with_formula(constant(source, family, hook, *arrays), formula(*arrays))
 
 
 def _in_shape(i: int, f: Function, x: Any, *shapes: Any) -> Any:
     """The partial of an elementwise function in one of its shapes."""
-    moving = shapes[i].astype(float)
-    along = lambda shape: f(x, *shapes[:i], shape, *shapes[i + 1 :])  # noqa: E731
-    return jvp(along, (moving,), (np.ones(moving.shape)[()],))[1]
+    tangents = [np.ones(shape.shape)[()] if j == i else None for j, shape in enumerate(shapes)]
+    return jvp(f, (x, *shapes), (None, *tangents))[1]
 
 
-def _flat(family: str, hook: str, x: Any, *shapes: Any) -> Any:
+def _of_family(family: str, hook: str, x: Any, *shapes: Any) -> Any:
     with np.errstate(all="ignore"):
         return on_vectors(FAMILIES[family], hook, x, *shapes)
 
@@ -103,7 +114,10 @@ def _flat(family: str, hook: str, x: Any, *shapes: Any) -> Any:
 def on_vectors(dist: Any, hook: str, x: Any, *shapes: Any) -> Any:
     """Call a hook as SciPy does, with vectors of one length."""
     shape = np.broadcast_shapes(*map(np.shape, (x, *shapes)))
-    keeps_scalars = takes_scalars(family_of(dist)) and hook.endswith(("pdf", "pmf"))
+    family = family_of(dist)
+    keeps_scalars = family in _STRAIGHT or (
+        _takes_scalars(family) and hook.endswith(("pdf", "pmf"))
+    )
 
     def vector(array: Any) -> Any:
         array = array if np.shape(array) == shape else np.broadcast_to(array, shape)
@@ -128,7 +142,7 @@ def mass_gained(x: Any, *shapes: Any, family: str, orders: tuple[int, ...]) -> A
     mass_gained, in_double=True, lower=lambda low, step, *_, **__: low.convert(step, 0.0)
 )
 def _mass_gained(y: Any, x: Any, *shapes: Any, family: str, orders: tuple[int, ...]) -> Any:
-    density: Function = functools.partial(_flat, family, "_pdf")
+    density: Function = functools.partial(_of_family, family, "_pdf")
     for i in orders:
         density = functools.partial(_in_shape, i, density)
     gained = functools.partial(operation(mass_gained).bind, x, *shapes, family=family)
@@ -140,7 +154,7 @@ def _mass_gained(y: Any, x: Any, *shapes: Any, family: str, orders: tuple[int, .
 
 
 def _tail(source: Function, family: str, hook: str, x: Any, *shapes: Any) -> Any:
-    if isinstance(FAMILIES[family], stats.rv_discrete):  # the generic `_sf` serves both kinds
+    if _is_discrete(family):  # the generic `_sf` serves both kinds
         return source(x, *shapes)
     at_fixed_point = by_formula if holds_tracked(shapes) else constant
     value = at_fixed_point(source, family, hook, stop_gradient(x), *shapes)
@@ -151,40 +165,40 @@ def _tail(source: Function, family: str, hook: str, x: Any, *shapes: Any) -> Any
 
 def _log_tail(source: Function, family: str, hook: str, *arrays: Any) -> Any:
     """SciPy's generic form searches for the median, which needs no derivative."""
-    if isinstance(FAMILIES[family], stats.rv_discrete):  # older versions have one for both kinds
+    if _is_discrete(family):  # older versions have one for both kinds
         return source(*arrays)
     value = constant(source, family, hook, *arrays)
     if not holds_tracked(arrays):
         return value
-    return with_value(value, np.log(_flat(family, hook.replace("log", ""), *arrays)))
+    return with_formula(value, np.log(_of_family(family, hook.replace("log", ""), *arrays)))
 
 
-def quantile(q: Any, *shapes: Any, family: str, hook: str) -> Any:
-    is_end = (q == 0) | (q == 1)
-    x = evaluate(np.where(is_end, 0.5, q), *shapes, family=family, hook=hook)
-    if not np.any(is_end):
-        return x
-    with np.errstate(all="ignore"):
-        support = FAMILIES[family]._get_support(*shapes)
-    return np.where(is_end, np.where(q == (hook == "_isf"), *support), x)[()]
+def quantile(x: Any, q: Any, *shapes: Any, family: str, hook: str) -> Any:
+    """The known quantile `x`, as a function of the other arguments."""
+    return np.copy(x)[()]
 
 
-@builtin.scalar_rule(quantile, in_double=True)
-def _quantile_partials(x: Any, q: Any, *shapes: Any, family: str, hook: str) -> Any:
+@builtin.scalar_rule(quantile, in_double=True, lower=Lowering.convert)
+def _quantile_partials(x: Any, _: Any, q: Any, *shapes: Any, family: str, hook: str) -> Any:
     """From `tail(x, *shapes) == q`."""
-    tail = functools.partial(_flat, family, _INVERTED[hook])
-    in_q = _SIGNS[_INVERTED[hook]] / _flat(family, "_pdf", x, *shapes)
-    in_shapes = [
-        Thunk(lambda i=i: -in_q * _in_shape(i, tail, x, *shapes))  # type: ignore[misc]
-        for i in range(len(shapes))
-    ]
-    return in_q, *in_shapes
+    tail = functools.partial(_of_family, family, _INVERTED[hook])
+    in_q = _SIGNS[_INVERTED[hook]] / _of_family(family, "_pdf", x, *shapes)
+
+    def in_shape(i: int) -> Any:
+        return -in_q * _in_shape(i, tail, x, *shapes)
+
+    return None, in_q, *[Thunk(functools.partial(in_shape, i)) for i in range(len(shapes))]
 
 
-def _quantile(source: Function, family: str, hook: str, *arrays: Any) -> Any:
-    if isinstance(FAMILIES[family], stats.rv_discrete):  # a staircase
-        return constant(source, family, hook, *arrays)
-    return operation(quantile).bind(*arrays, family=family, hook=hook)
+def _quantile(source: Function, family: str, hook: str, q: Any, *shapes: Any) -> Any:
+    if _is_discrete(family) or not holds_tracked((q, shapes)):
+        return constant(source, family, hook, q, *shapes)
+    at, fixed = stop_gradient((q, shapes))
+    is_end = (at == 0) | (at == 1)
+    x = constant(source, family, hook, np.where(is_end, 0.5, at), *fixed)
+    support = call_hook(FAMILIES[family], "_get_support", *fixed)
+    x = np.where(is_end, np.where(at == (hook == "_isf"), *support), x)
+    return operation(quantile).bind(x, q, *shapes, family=family, hook=hook)
 
 
 for _dist in FAMILIES.values():

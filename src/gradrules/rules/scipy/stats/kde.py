@@ -6,7 +6,6 @@ import numpy as np
 from scipy import stats
 
 from gradrules.core import builtin
-from gradrules.core.containers import map_leaves
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, first_box
 from gradrules.core.stopping import stop_gradient
@@ -18,7 +17,7 @@ from gradrules.rules.scipy.stats.following import call
 def _log_kernels(points: Any, data: Any, factor: Any) -> Any:
     """The log of each datum's kernel (a row) at each point (a column)."""
     points, data = np.linalg.solve(factor, points), np.linalg.solve(factor, data)
-    squares = sum((row[None, :] - datum[:, None]) ** 2 for row, datum in zip(points, data))
+    squares = sum((points[i] - data[i][:, None]) ** 2 for i in range(len(data)))
     return -squares / 2 - np.sum(np.log(np.diagonal(factor))) - len(data) / 2 * np.log(2 * np.pi)
 
 
@@ -44,7 +43,9 @@ def _declare(original: Function, mixed: Function) -> None:
                 return original(kde, concrete(points))  # for its error
             points = points.T
         value = mixed(weights, _log_kernels(points, as_array(data), factor))
-        return value.astype(np.common_type(concrete(twins_inside(kde.covariance)), concrete(points)))
+        return value.astype(
+            np.common_type(concrete(twins_inside(kde.covariance)), concrete(points))
+        )
 
 
 _declare(stats.gaussian_kde.evaluate, lambda weights, logs: weights @ np.exp(logs))

@@ -4,7 +4,6 @@ SciPy's own drop the points outside the support by indexing, so `prepare` would 
 new data. These select instead, and call the same hooks.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,12 +16,12 @@ from gradrules.core.operands import as_array, first_box
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
+from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy.stats.following import (
     call,
     call_hook,
     call_source,
     family_of,
-    with_value,
 )
 from gradrules.rules.scipy.stats.hooks import on_vectors
 
@@ -75,26 +74,28 @@ def _integer_shapes(dist: Any, shapes: Sequence[Any]) -> dict[str, Any]:
     return {info.name: shape for info, shape in pairs if info.integrality}
 
 
+def _in_double(value: Any) -> Any:
+    return value if value.dtype.kind == "f" and value.dtype.itemsize >= 8 else value.astype(float)
+
+
 def _density(dist: Any, method: str, x: Any, shapes: list[Any], loc: Any, scale: Any) -> Any:
-    z = (x - loc) / scale
-    z = z if z.dtype.itemsize >= 8 else z.astype(float)
+    z = _in_double((x - loc) / scale)
     at, fixed = stop_gradient((z, shapes))
-    inside = call_hook(dist, "_support_mask", at, *fixed)
-    support = functools.cache(lambda: call_hook(dist, "_get_support", *fixed))
-    z = _select(inside, z, lambda: _inner_point(dist, *support()))
+    low, high = call_hook(dist, "_get_support", *fixed)
+    inside, nothing = call_hook(dist, "_support_mask", at, *fixed), _OUTSIDE[method][0]
+    z = _select(inside, z, lambda: _inner_point(dist, low, high))
     value = on_vectors(dist, "_" + method, z, *shapes)
     if family_of(dist):
-        # Where a density has died out, at an end or by underflow, its formula may have no slope.
-        low, high = support()
-        is_alive = (stop_gradient(value) != _OUTSIDE[method][0]) | ((at == 0) & (low < 0) & (high > 0))
-        inside = inside & is_alive
+        # A formula may have no slope where it has died out, at an end or by underflow. The only
+        # other zeros are at the centre of a two-sided family.
+        is_centre = (at == 0) & ((low < 0) & (high > 0))
+        inside = inside & ((stop_gradient(value) != nothing) | is_centre)
     value = value / scale if method == "pdf" else value - np.log(scale)
-    return _select(inside, value, lambda: _OUTSIDE[method][0]), ~np.isnan(at)
+    return _select(inside, value, lambda: nothing), ~np.isnan(at)
 
 
 def _tail(dist: Any, method: str, x: Any, shapes: list[Any], loc: Any, scale: Any) -> Any:
-    z = (x - loc) / scale
-    z = z if z.dtype.itemsize >= 8 else z.astype(float)
+    z = _in_double((x - loc) / scale)
     at, fixed = stop_gradient((z, shapes))
     low, high = call_hook(dist, "_get_support", *fixed)
     inside = (low < at) & (at < high)
@@ -106,7 +107,8 @@ def _tail(dist: Any, method: str, x: Any, shapes: list[Any], loc: Any, scale: An
 def _discrete(dist: Any, method: str, k: Any, shapes: list[Any], loc: Any, scale: Any) -> Any:
     if is_mass := method.endswith("pmf"):
         _refuse_integers(dist, method, {"k": k, "loc": loc})
-    k, fixed = stop_gradient((k - loc, shapes))  # a tail is a staircase
+    moving = k - loc
+    k, fixed = stop_gradient((moving, shapes))
     low, high = call_hook(dist, "_get_support", *fixed)
     if not is_mass:
         inside = (low <= k) & (k < high) & np.isfinite(k)
@@ -114,12 +116,11 @@ def _discrete(dist: Any, method: str, k: Any, shapes: list[Any], loc: Any, scale
         inside = (low <= k) & (k <= high)
     else:
         inside = (low <= k) & (k <= high) & call_hook(dist, "_nonzero", k, *fixed)
-    point = _select(inside, k, lambda: _inner_point(dist, low, high).astype(k.dtype))
+    point = _select(inside, moving, lambda: _inner_point(dist, low, high).astype(k.dtype))
     value = on_vectors(dist, "_" + method, point, *shapes)
     if not method.startswith("log"):  # only rounding is clipped, so the slope stays whole
-        value = with_value(np.clip(stop_gradient(value), 0.0, 1.0), value)
-    outside = lambda: np.where(k < high, *_OUTSIDE[method])  # noqa: E731
-    return _select(inside, value, outside), ~np.isnan(k)
+        value = with_formula(np.clip(stop_gradient(value), 0.0, 1.0), value)
+    return _select(inside, value, lambda: np.where(k < high, *_OUTSIDE[method])), ~np.isnan(k)
 
 
 def _quantile(dist: Any, method: str, q: Any, shapes: list[Any], loc: Any, scale: Any) -> Any:
@@ -132,7 +133,7 @@ def _quantile(dist: Any, method: str, q: Any, shapes: list[Any], loc: Any, scale
 
     if is_tracked(q) and not is_discrete:  # at 0 and 1 it has the slope from within
         z = on_vectors(dist, "_" + method, _select(is_probability, q, lambda: 0.5), *shapes)
-        z = with_value(_select(inside, stop_gradient(z), lambda: ends(stop_gradient(shapes))), z)
+        z = with_formula(_select(inside, stop_gradient(z), lambda: ends(stop_gradient(shapes))), z)
     else:
         z = on_vectors(dist, "_" + method, _select(inside, q, lambda: 0.5), *shapes)
         z = _select(inside, z, lambda: ends(shapes))
@@ -140,6 +141,7 @@ def _quantile(dist: Any, method: str, q: Any, shapes: list[Any], loc: Any, scale
 
 
 def _declare(base: type, method: str, formula: Function) -> None:
+    """`formula` returns the value for valid parameters, and where the point is a valid one."""
     original, frozen = getattr(base, method), getattr(_FROZEN[base], method)
     first = original.__code__.co_varnames[1]
 
@@ -158,7 +160,11 @@ def _declare(base: type, method: str, formula: Function) -> None:
             if not family and not np.all(valid):  # a user's hooks expect never to meet these
                 return call_source(original, dist, x, *rest, **kwargs)
             value, is_number = formula(dist, method, x, shapes, loc, scale)
-            value = value if value.dtype.kind == "f" and value.dtype.itemsize >= 8 else value.astype(float)
+            value = (
+                value
+                if value.dtype.kind == "f" and value.dtype.itemsize >= 8
+                else value.astype(float)
+            )
             valid = valid & is_number
             if not np.isnan(dist.badvalue):
                 value = np.where(valid, value, dist.badvalue)

@@ -11,17 +11,18 @@ from scipy import integrate, special, stats
 from gradrules.core import builtin
 from gradrules.core.levels import holds_tracked
 from gradrules.core.operands import as_array, first_box
-from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function
+from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy.stats.following import (
     FAMILIES,
     call,
     call_hook,
     call_source,
     family_of,
-    with_value,
 )
+from gradrules.rules.scipy.stats.hooks import on_vectors
 
 
 @builtin.composite(stats.rv_continuous.moment)
@@ -37,14 +38,11 @@ def _moment(dist: Any, order: Any, *args: Any, **kwds: Any) -> Any:
     terms = [
         math.comb(n, k) * loc ** (n - k) * scale**k * moment(k, *parameters) for k in range(n + 1)
     ]
-    return with_value(value, sum(terms[1:], terms[0]))
+    return with_formula(value, sum(terms[1:], terms[0]))
 
 
 def integrated(*args: Any, family: str, hook: str) -> Any:
     return np.float64(getattr(stats.rv_continuous, hook)(FAMILIES[family], *args))
-
-
-builtin.constant(integrated)
 
 
 def _by_density(hook: str, integrand: Function) -> None:
@@ -57,20 +55,20 @@ def _by_density(hook: str, integrand: Function) -> None:
             return call_source(function, dist, *args)
         if first_box(args) is None:
             return function(dist, *args)
-        value = operation(integrated).run_whole(args, {"family": family, "hook": hook})
+        value = on_values(integrated, *args, family=family, hook=hook)
         if not holds_tracked(args):
             return value
         count = len(args) - dist.numargs
         options, shapes = args[:count], tuple(np.reshape(as_array(a), ()) for a in args[count:])
 
         def at(x: Any, *shapes: Any) -> Any:
-            return integrand(x, call(dist.pdf, x, *shapes), *options)
+            return integrand(x, on_vectors(dist, "_pdf", x, *shapes), *options)
 
         low, high = call_hook(dist, "_get_support", *shapes)
         # Cut where the mass is, which an integral over the whole line might not find.
         cuts = [low, *call(dist.ppf, [0.05, 0.95], *stop_gradient(shapes)), high]
         parts = [call(integrate.quad, at, a, b, shapes)[0] for a, b in itertools.pairwise(cuts)]
-        return with_value(value, sum(parts))
+        return with_formula(value, sum(parts))
 
 
 # SciPy integrates powers of the quantiles, each of which may be a search over integrals.

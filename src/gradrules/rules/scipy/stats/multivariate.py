@@ -3,19 +3,20 @@
 from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from gradrules.core import builtin
 from gradrules.core.levels import concrete, is_tracked
 from gradrules.core.operands import as_array
-from gradrules.core.operation import operation
-from gradrules.core.stopping import stop_gradient
 from gradrules.errors import NoRuleError
-from gradrules.rules.scipy.stats.following import call, call_source, with_value
+from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.scipy._formulas import with_formula
+from gradrules.rules.scipy.stats.following import call, call_source
 
 _PSD: Any = builtin.optional("scipy.stats._multivariate", "_PSD")
 _VIA_PSD: Any = builtin.optional("scipy.stats._covariance", "CovViaPSD")
 _NORMAL: Any = type(stats.multivariate_normal)
+_INVERSE_WISHART: Any = type(stats.invwishart)
 
 
 def decomposed(matrix: Any, **options: Any) -> tuple[Any, ...]:
@@ -23,19 +24,14 @@ def decomposed(matrix: Any, **options: Any) -> tuple[Any, ...]:
     return found.U, found.log_pdet, found.eps, np.bool_(found.rank == len(matrix))
 
 
-builtin.constant(decomposed)
-
-
 @builtin.composite(_PSD)
 def _positive_definite(M: Any, *, allow_singular: Any = True) -> Any:
     """SciPy whitens with eigenvectors, which have no derivative at a repeated eigenvalue.
 
-    A density needs only some `U` for which `U @ U.T` is the inverse. This one moves without turning.
+    A density needs only some `U` for which `U @ U.T` is the inverse, and this one is smooth.
     """
     M = as_array(M)
-    U, log_pdet, eps, has_full_rank = operation(decomposed).run_whole(
-        (M,), {"allow_singular": allow_singular}
-    )
+    U, log_pdet, eps, has_full_rank = on_values(decomposed, M, allow_singular=allow_singular)
     if not has_full_rank:
         raise NoRuleError(
             "scipy.stats has no derivative in a singular covariance matrix. Add a small multiple "
@@ -45,8 +41,8 @@ def _positive_definite(M: Any, *, allow_singular: Any = True) -> Any:
     found._M, found.U, found.log_pdet, found.eps = M, U, log_pdet, eps
     if is_tracked(M):
         root = np.linalg.cholesky(U.T @ (np.tril(M) + np.tril(M, -1).T) @ U)  # the identity, here
-        found.U = with_value(U, np.linalg.solve(root, U.T).T)
-        found.log_pdet = with_value(log_pdet, 2 * np.sum(np.log(np.diagonal(root))))
+        found.U = with_formula(U, np.linalg.solve(root, U.T).T)
+        found.log_pdet = with_formula(log_pdet, 2 * np.sum(np.log(np.diagonal(root))))
     return found
 
 
@@ -71,3 +67,15 @@ def _normal_logpdf(dist: Any, x: Any, mean: Any, cov_object: Any) -> Any:
     white = (x - mean) @ cov_object._LP
     constant = white.shape[-1] * np.log(2 * np.pi) + cov_object._log_pdet
     return -0.5 * (constant + np.sum(white * white, axis=-1))
+
+
+@builtin.composite(getattr(_INVERSE_WISHART, "_logpdf", None))
+def _inverse_wishart_logpdf(
+    dist: Any, x: Any, dim: int, df: Any, log_det_scale: Any, C: Any
+) -> Any:
+    """SciPy calls BLAS. The matrices of `x` lie along its last axis, and `C @ C.T` is the scale."""
+    roots = np.linalg.cholesky(np.moveaxis(x, -1, 0))
+    log_det = 2 * np.sum(np.log(np.diagonal(roots, axis1=1, axis2=2)), axis=1)
+    trace = np.sum(np.linalg.solve(roots, np.broadcast_to(C, roots.shape)) ** 2, axis=(1, 2))
+    constant = df * (log_det_scale - dim * np.log(2)) / 2 - call(special.multigammaln, df / 2, dim)
+    return constant - (trace + (df + dim + 1) * log_det) / 2
