@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.containers import flatten
-from gradrules.core.forms import is_sparse
+from gradrules.core.forms import is_sparse_class
 from gradrules.core.levels import Box, top_trace
 from gradrules.core.ownership import is_users
 from gradrules.errors import package_of
@@ -34,6 +34,8 @@ def _expose(holder: Any, visited: set[int]) -> None:
         return
     visited.add(id(holder))
     kind = type(holder)
+    if is_sparse_class(holder.__class__):  # `twin_or_self` converts these whole
+        return
     if isinstance(holder, (list, tuple, dict, collections.deque)):
         for key, item in _slots(holder):
             if type(item) is not np.ndarray and type(item) is not TrackedArray:
@@ -44,8 +46,7 @@ def _expose(holder: Any, visited: set[int]) -> None:
                 holder[key] = twin
                 trace.at_end.append(functools.partial(_put_back, holder, twin, item))
     elif is_users(kind) or kind is types.SimpleNamespace or package_of(kind) == "scipy":
-        if not is_sparse(holder):  # `twin_or_self` converts these whole
-            _expose(getattr(holder, "__dict__", None), visited)
+        _expose(getattr(holder, "__dict__", None), visited)
 
 
 def _put_back(holder: Any, twin: Any, array: Any) -> None:
