@@ -91,6 +91,8 @@ def _load_scipy(subpackage: str) -> None:
             from gradrules.rules.scipy import fft
 
             _ask_layouts(subpackage)
+        case "fftpack":
+            from gradrules.rules.scipy import fftpack
         case "integrate":
             from gradrules.rules.scipy.integrate import boundary_value, initial_value, quadrature
         case "interpolate":

@@ -1,5 +1,6 @@
-"""`scipy.fft`. The Fourier transforms are NumPy's; cosine and sine transforms have one rule."""
+"""`scipy.fft`. Each transform is a call of its N-D form, whose transpose is another such call."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -8,48 +9,97 @@ import scipy.fft
 from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
-from gradrules.core.tangents import conjugate
-from gradrules.decorators import grad, primitive
-from gradrules.rules.numpy.fft import _swapped
+from gradrules.core.operation import operation
+from gradrules.core.tangents import spread
+from gradrules.overdubbing.overdubbed import Overdubbed
+from gradrules.rules.numpy.fft import _copies, _swapped
 
+Axes = tuple[int, ...]  # counted from the end, so that a batch needs no others
 _TRANSPOSED = {1: 1, 2: 3, 3: 2, 4: 4}
 # The ends of the input that count once in the sum, where the other terms count twice.
-_SINGLE = {("dct", 1): [0, -1], ("dct", 3): [0], ("dst", 3): [-1]}
+_SINGLE = {("dctn", 1): [0, -1], ("dctn", 3): [0], ("dstn", 3): [-1]}
+_TO_HALF, _FROM_HALF = ("rfftn", "ihfftn"), ("irfftn", "hfftn")
 
 
-def _lengths(x: Any, s: Any, axes: Any) -> tuple[Any, list[int]]:
+@operation
+def _transformed(x: Any, *, name: str, **options: Any) -> Any:
+    return getattr(scipy.fft, name)(x, **options)
+
+
+def _whole_slabs(live: Any, x: Any, *, axes: Axes, **options: Any) -> tuple[Any, ...]:
+    return (spread(np.any(live, axis=axes, keepdims=True), x.shape),)
+
+
+@builtin.grad(
+    _transformed,
+    linear=True,
+    pull_mask=_whole_slabs,
+    batch=lambda batch, x, **options: _transformed.bind(x._node, **options),
+)
+def _transform_rule(x: Any, **options: Any) -> Any:
+    transposed = _trigonometric_transpose if "type" in options else _fourier_transpose
+    shape = x.shape
+    return _transformed.bind(x, **options), lambda g: (_resized(transposed(g, **options), shape),)
+
+
+def _resized(a: Any, shape: tuple[int, ...]) -> Any:
+    if a.shape == shape:
+        return a
+    a = a[tuple(map(slice, shape))]
+    return np.pad(a, [(0, n - m) for n, m in zip(shape, a.shape, strict=True)])
+
+
+def _fourier_transpose(g: Any, *, name: str, s: Axes, axes: Axes, norm: Any) -> Any:
+    opposite = name[1:] if name[0] == "i" else "i" + name
+    if name in _TO_HALF:
+        g = g / _copies(g, s[-1], g.ndim + axes[-1])
+    back = _transformed.bind(g, name=opposite, s=s, axes=axes, norm=_swapped(norm))
+    return back * _copies(back, s[-1], g.ndim + axes[-1]) if name in _FROM_HALF else back
+
+
+def _trigonometric_transpose(g: Any, *, name: str, type: int, axes: Axes, **options: Any) -> Any:
+    other, forward = _TRANSPOSED[type], name.removeprefix("i")
+
+    def counts(type: int) -> Any:
+        product = np.ones((), np.finfo(g.dtype).dtype)
+        for axis in () if options["orthogonalize"] else axes:
+            line = np.full(g.shape[axis], 2, product.dtype)
+            line[_SINGLE.get((forward, type if name == forward else _TRANSPOSED[type]), [])] = 1
+            product = product * line.reshape(-1, *[1] * (-1 - axis))
+        return product
+
+    back = _transformed.bind(g / counts(other), name=name, type=other, axes=axes, **options)
+    return back * counts(type)
+
+
+def transform(name: str, x: Any, s: Any, axes: Any, **options: Any) -> Any:
+    x = as_array(x)
     s, axes = (v if v is None or np.iterable(v) else [v] for v in (s, axes))
-    axes = list(range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes)
-    if len({axis % x.ndim for axis in axes}) < len(axes):
-        raise ValueError("all axes must be unique")
+    axes = range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes
+    axes = tuple(axis - x.ndim for axis in np.lib.array_utils.normalize_axis_tuple(axes, x.ndim))
     if s is not None and len(s) != len(axes):
         raise ValueError("when given, axes and shape arguments have to be of the same length")
-    return s, axes
+    lengths = [x.shape[axis] for axis in axes]
+    if s is not None:
+        lengths = [m if n == -1 else operator.index(n) for n, m in zip(s, lengths, strict=True)]
+    elif name in _FROM_HALF and axes:
+        lengths[-1] = 2 * (lengths[-1] - 1)
+    if not axes and name not in (*_TO_HALF, *_FROM_HALF):
+        return x
+    return _transformed.bind(x, name=name, s=tuple(lengths), axes=axes, **options)
 
 
-def _fourier(name: str, along_many: Any) -> None:
+def _along_one(name: str, x: Any, n: Any, axis: Any, **options: Any) -> Any:
+    if n is not None and n < 1:
+        raise ValueError(f"invalid number of data points ({n}) specified")
+    return transform(name, x, n, axis, **options)
+
+
+def _fourier(name: str) -> None:
     # `overwrite_x` and `workers` change no result.
-    def declare(suffix: str, default: Any) -> Any:
-        original = getattr(scipy.fft, name + suffix)
-
-        @builtin.composite(original)
-        def many(
-            x: Any,
-            s: Any = None,
-            axes: Any = default,
-            norm: Any = None,
-            overwrite_x: Any = False,
-            workers: Any = None,
-            *,
-            plan: Any = None,
-        ) -> Any:
-            if plan is not None:
-                raise unsupported(original, "the argument plan")
-            x = as_array(x)
-            return along_many(x, *_lengths(x, s, axes), norm)
-
-    declare("n", None)
-    declare("2", (-2, -1))
+    def check(plan: Any) -> None:
+        if plan is not None:
+            raise unsupported(getattr(scipy.fft, name), "the argument plan")
 
     @builtin.composite(getattr(scipy.fft, name))
     def one(
@@ -62,45 +112,32 @@ def _fourier(name: str, along_many: Any) -> None:
         *,
         plan: Any = None,
     ) -> Any:
-        if plan is not None:
-            raise unsupported(getattr(scipy.fft, name), "the argument plan")
-        return getattr(np.fft, name)(as_array(x), n, axis, norm)
+        check(plan)
+        return _along_one(name + "n", x, n, axis, norm=norm)
+
+    for suffix, default in (("n", None), ("2", (-2, -1))):
+
+        @builtin.composite(getattr(scipy.fft, name + suffix))
+        def many(
+            x: Any,
+            s: Any = None,
+            axes: Any = default,
+            norm: Any = None,
+            overwrite_x: Any = False,
+            workers: Any = None,
+            *,
+            plan: Any = None,
+        ) -> Any:
+            check(plan)
+            return transform(name + "n", x, s, axes, norm=norm)
 
 
-for _name in ("fft", "ifft", "rfft", "irfft"):
-    _fourier(_name, getattr(np.fft, _name + "n"))
-_fourier("hfft", lambda x, s, axes, norm: np.fft.irfftn(conjugate(x), s, axes, _swapped(norm)))
-_fourier("ihfft", lambda x, s, axes, norm: np.conj(np.fft.rfftn(x, s, axes, _swapped(norm))))
-builtin.composite(scipy.fft.fftshift)(lambda x, axes=None: np.fft.fftshift(as_array(x), axes))
-builtin.composite(scipy.fft.ifftshift)(lambda x, axes=None: np.fft.ifftshift(as_array(x), axes))
+def _trigonometric(name: str) -> None:
+    def options(type: int, norm: Any, orthogonalize: Any) -> dict[str, Any]:
+        orthogonalize = norm == "ortho" if orthogonalize is None else bool(orthogonalize)
+        return {"type": operator.index(type), "norm": norm, "orthogonalize": orthogonalize}
 
-
-def _counts(name: str, type: int, like: Any) -> Any:
-    counts = np.full(like.shape[-1], 2, np.finfo(like.dtype).dtype)
-    counts[_SINGLE.get((name, type), [])] = 1
-    return counts
-
-
-@primitive
-def _transform(x: Any, *, name: str, type: int, norm: Any, orthogonalize: bool) -> Any:
-    return getattr(scipy.fft, name)(x, type, norm=norm, orthogonalize=orthogonalize)
-
-
-@grad(of=_transform)
-def _transform_rule(x: Any, *, name: str, type: int, norm: Any, orthogonalize: bool) -> Any:
-    options = {"norm": norm, "orthogonalize": orthogonalize}
-
-    def pullback(g: Any) -> Any:
-        other = _TRANSPOSED[type]
-        g = g if orthogonalize else g / _counts(name, other, g)
-        back = _transform(g, name=name, type=other, **options)
-        return (back if orthogonalize else back * _counts(name, type, g),)
-
-    return _transform(x, name=name, type=type, **options), pullback
-
-
-def _trigonometric(name: str, prefix: str) -> None:
-    @builtin.composite(getattr(scipy.fft, prefix + name))
+    @builtin.composite(getattr(scipy.fft, name))
     def one(
         x: Any,
         type: int = 2,
@@ -111,21 +148,9 @@ def _trigonometric(name: str, prefix: str) -> None:
         workers: Any = None,
         orthogonalize: Any = None,
     ) -> Any:
-        if type not in _TRANSPOSED:
-            raise ValueError(f"invalid {name.upper()} type")
-        x = np.moveaxis(as_array(x), axis, -1)
-        if n is not None:
-            if n < 1:
-                raise ValueError(f"invalid number of data points ({n}) specified")
-            missing = [(0, 0)] * (x.ndim - 1) + [(0, n - x.shape[-1])]
-            x = np.pad(x, missing) if n > x.shape[-1] else x[..., :n]
-        if prefix:
-            type, norm = _TRANSPOSED[type], _swapped(norm)
-        orthogonalize = norm == "ortho" if orthogonalize is None else bool(orthogonalize)
-        y = _transform(x, name=name, type=type, norm=norm, orthogonalize=orthogonalize)
-        return np.moveaxis(y, -1, axis)
+        return _along_one(name + "n", x, n, axis, **options(type, norm, orthogonalize))
 
-    @builtin.composite(getattr(scipy.fft, f"{prefix}{name}n"))
+    @builtin.composite(getattr(scipy.fft, name + "n"))
     def many(
         x: Any,
         type: int = 2,
@@ -136,13 +161,15 @@ def _trigonometric(name: str, prefix: str) -> None:
         workers: Any = None,
         orthogonalize: Any = None,
     ) -> Any:
-        x = as_array(x)
-        s, axes = _lengths(x, s, axes)
-        for n, axis in zip([-1] * len(axes) if s is None else s, axes, strict=True):
-            x = one(x, type, None if n == -1 else n, axis, norm, orthogonalize=orthogonalize)
-        return x
+        return transform(name + "n", x, s, axes, **options(type, norm, orthogonalize))
 
 
-for _name in ("dct", "dst"):
-    _trigonometric(_name, "")
-    _trigonometric(_name, "i")
+for _name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
+    _fourier(_name)
+for _name in ("dct", "idct", "dst", "idst"):
+    _trigonometric(_name)
+for _name in ("fht", "ifht"):  # only their dispatch is compiled
+    if (_body := builtin.optional("scipy.fft._fftlog_backend", _name)) is not None:
+        builtin.composite(getattr(scipy.fft, _name))(Overdubbed(_body))
+builtin.composite(scipy.fft.fftshift)(lambda x, axes=None: np.fft.fftshift(as_array(x), axes))
+builtin.composite(scipy.fft.ifftshift)(lambda x, axes=None: np.fft.ifftshift(as_array(x), axes))

@@ -3,25 +3,35 @@
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
 from gradrules.core import builtin
-from gradrules.core.levels import decide, is_tracked
+from gradrules.core.levels import decide, holds_tracked, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.overdubbed import Overdubbed
-from gradrules.rules.scipy._formulas import doubles, fill
-from gradrules.rules.scipy._windows import extended, slide, windows
-from gradrules.rules.scipy.ndimage.kernels import check_floats, compiled, formula_of, result_of
+from gradrules.rules.scipy._formulas import doubles, fill, on_copies
+from gradrules.rules.scipy._windows import extended, ranked, slide, windows
+from gradrules.rules.scipy.ndimage.kernels import (
+    check_floats,
+    compiled,
+    formula_of,
+    result_of,
+    with_compiled_callback,
+)
 
 _PADDINGS = ("edge", "wrap", "symmetric", "reflect", "constant", "wrap", "constant")
 _UNORDERED = "a minimum, maximum or rank filter of scipy.ndimage whose windows hold NaN"
 
 
-def _with_margins(x: Any, shape: Any, mode: int, cval: Any, origins: Any) -> Any:
-    """The image, extended so that a window of this shape fits at each of its elements."""
+def _margins(shape: Any, origins: Any) -> list[tuple[int, int]]:
+    """How far a window of this shape reaches before and after its element."""
     before = [n // 2 + int(origin) for n, origin in zip(shape, origins, strict=True)]
-    widths = [(k, n - 1 - k) for n, k in zip(shape, before, strict=True)]
-    return extended(doubles(x), widths, _PADDINGS[mode], cval)
+    return [(k, n - 1 - k) for n, k in zip(shape, before, strict=True)]
+
+
+def _with_margins(x: Any, shape: Any, mode: int, cval: Any, origins: Any) -> Any:
+    return extended(doubles(x), _margins(shape, origins), _PADDINGS[mode], cval)
 
 
 def _on_axis(x: Any, axis: int, size: Any, origin: Any) -> tuple[list[int], list[int]]:
@@ -73,38 +83,40 @@ def _extreme1d(
 
 
 @formula_of(compiled("rank_filter"), _UNORDERED)
-def ranked(x: Any, rank: int, footprint: Any, out: Any, mode: int, cval: Any, origins: Any) -> Any:
-    return np.sort(_neighbours(x, footprint, mode, cval, origins), axis=0)[int(rank)]
+def _rank(x: Any, rank: int, footprint: Any, out: Any, mode: int, cval: Any, origins: Any) -> Any:
+    margins = _margins(footprint.shape, origins)
+    return ranked(doubles(x), footprint, rank, margins, _PADDINGS[mode], cval)
 
 
 @formula_of(compiled("rank_filter", "_rank_filter_1d"), _UNORDERED)
-def _ranked1d(x: Any, rank: int, size: int, out: Any, mode: int, cval: Any, origin: Any) -> Any:
-    return ranked(x, rank, np.ones(size, bool), out, mode, cval, np.ravel(origin))
-
-
-def _filled_by_callback(out: Any, values: Any) -> None:
-    if is_tracked(values):
-        check_floats(out)
-    fill(out, values)
-
-
-def _python(function: Any) -> Any:
-    if not callable(function):
-        raise NoRuleError(
-            "scipy.ndimage cannot differentiate a LowLevelCallable. Pass a Python function."
-        )
-    return Overdubbed(function)
+def _rank1d(x: Any, rank: int, size: int, out: Any, mode: int, cval: Any, origin: Any) -> Any:
+    return _rank(x, rank, np.ones(size, bool), out, mode, cval, np.ravel(origin))
 
 
 @builtin.composite(compiled("generic_filter"), hides_boxes=True)
 def _generic(
     x: Any, function: Any, footprint: Any, out: Any, mode: int, cval: Any, origins: Any, *extra: Any
 ) -> None:
+    if not callable(function):
+        before, after = (x, function, footprint), (mode, cval, origins, *extra)
+        return with_compiled_callback(compiled("generic_filter"), before, out, after)
     if out.size:
-        near, call = _neighbours(x, footprint, mode, cval, origins), _python(function)
+        near, call = _neighbours(x, footprint, mode, cval, origins), Overdubbed(function)
         lines = np.reshape(near, (len(near), -1)).T
         values = [np.copy(as_array(call(np.copy(line), *extra[0], **extra[1]))) for line in lines]
-        _filled_by_callback(out, np.reshape(np.stack(values), out.shape))
+        if holds_tracked(values):
+            check_floats(out)
+        fill(out, np.reshape(np.stack(values), out.shape))
+    return None
+
+
+@builtin.composite(ndimage.label)
+def _label(input: Any, structure: Any = None, output: Any = None) -> Any:
+    is_array = isinstance(output, np.ndarray)
+    labels, count = on_copies(ndimage.label, input, structure, output.dtype if is_array else output)
+    if is_array:
+        fill(output, labels)
+    return int(count) if is_array else (labels, int(count))
 
 
 def _frequencies(x: Any, n: int, axis: int) -> list[Any]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gradrules.core import builtin
-from gradrules.core.levels import holds_tracked
+from gradrules.core.containers import map_leaves
+from gradrules.core.levels import decide, holds_tracked
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.sorting import on_values
@@ -23,13 +24,24 @@ def compiled(name: str, module: str = "_nd_image") -> Any:
 
 def _run(kernel: Function, before: Any, shape: Any, dtype: Any, after: Any) -> Any:
     out = np.zeros(shape, dtype)
-    kernel(*before, out, *after)
+    # It assumes C's order, but a replay may leave out the copies that SciPy made for that.
+    arrays = [np.asarray(x, order="C") if isinstance(x, np.ndarray) else x for x in before]
+    kernel(*arrays, out, *after)
     return out
 
 
 def result_of(kernel: Function, before: Any, shape: Any, dtype: Any, after: Any) -> Any:
     """What a kernel writes, given the arguments before and after its output."""
     return on_values(_run, kernel, tuple(before), shape, dtype, tuple(after))
+
+
+def with_compiled_callback(kernel: Function, before: Any, out: Any, after: Any) -> None:
+    if holds_tracked((before, after)):
+        raise NoRuleError(
+            "scipy.ndimage has no derivative through a LowLevelCallable. Pass a Python function."
+        )
+    before, after = map_leaves(decide, (before, after))
+    fill(out, _run(kernel, before, out.shape, out.dtype, after))
 
 
 def check_floats(out: Any) -> None:

@@ -22,6 +22,7 @@ from gradrules.rules.scipy.ndimage.kernels import (
     compiled,
     formula_of,
     result_of,
+    with_compiled_callback,
 )
 
 _PREFILTER, _TRANSFORM = compiled("spline_filter1d"), compiled("geometric_transform")
@@ -102,7 +103,9 @@ def _taps(c: Any, n: int, order: int, mode: str, place: Function) -> tuple[Any, 
     if order == 1 and mode in ("constant", "wrap", "nearest"):  # the last element's slope is inside
         cell = np.where(c == n - 1, n - 2.0, cell)
     across = (-1, *[1] * c.ndim)
-    index = _folded(cell.astype(np.intp) + (np.arange(order + 1) - order // 2).reshape(across), n, mode)
+    index = _folded(
+        cell.astype(np.intp) + (np.arange(order + 1) - order // 2).reshape(across), n, mode
+    )
     weights, *others = (row.reshape(across) for row in _pieces(order))
     fraction = c - cell
     for row in others:
@@ -150,10 +153,10 @@ def _transform(
 ) -> None:
     order, mode, cval, margin, extra, named = options
     if not out.size:
-        return
+        return None
     if mapping is not None:
-        if not callable(mapping):  # compiled, so it holds nothing tracked
-            raise builtin.unsupported(_TRANSFORM, "a LowLevelCallable")
+        if not callable(mapping):
+            return with_compiled_callback(_TRANSFORM, (x, mapping, c, matrix, offset), out, options)
         points = [Overdubbed(mapping)(i, *extra, **named) for i in np.ndindex(out.shape)]
         c = np.reshape(doubles(as_array(points)).T, (x.ndim, *out.shape))
 
@@ -181,4 +184,4 @@ def _transform(
         for weights in factors:
             near = np.sum(near * weights, axis=-2)
         value = with_checked_formula(value, near, _ODD_EDGE, largest(x))
-    fill(out, value)
+    return fill(out, value)
