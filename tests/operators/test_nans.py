@@ -330,3 +330,10 @@ def test_both_levels_of_a_hessian_give_one_warning(order):
     with pytest.warns(gr.DerivativeWarning, match="NaN") as seen:
         gr.hessian(f, backend=ORDERS[order])(A([0.3, 2]))
     assert [each.category for each in seen].count(gr.DerivativeWarning) == 1
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+@pytest.mark.parametrize("f", [lambda x: 1 / (1 + np.exp(x)), lambda x: 2 / np.cosh(x) ** 2])
+def test_an_exponential_that_overflows_has_a_flat_reciprocal(f, backend):
+    slopes = gr.gradient(lambda x: np.sum(f(x) + x), backend=backend)
+    assert slopes(np.array([900.0, 1000.0])).tolist() == [1, 1]

@@ -58,6 +58,7 @@ class Traits:
     pull_mask: Callable[..., tuple[Any, ...]] | None = None  # see `Derivative.pull_live`
     exponent: Callable[..., Any] | None = None  # from the arguments, if it is a power of the first
     steep: bool = False  # a partial may be infinite where the value is finite and not 0
+    overflows: bool = False  # it has no pole, so an infinite value is one that is too large
     in_double: bool = False  # its partials get the widest types that it takes, as SciPy's need
 
     # Its ties and kinks. See `Watchful` and `Kinked`.

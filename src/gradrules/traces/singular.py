@@ -83,6 +83,8 @@ class Limits(Masking):
             if may_hold(any_infinite):
                 settled = _settled(value, args[i], any_infinite)
                 p = _replaced(settled & ~np.isfinite(stop_gradient(p)), 0, p)
+            if derivative.op.traits.overflows:  # as in 1 / (1 + exp(900))
+                p = _replaced(np.isinf(value) & (stop_gradient(g) == 0), 0, p)
             if i == 0:
                 p = _replaced(root, 0, p)
             tangent = g * conjugate(p)

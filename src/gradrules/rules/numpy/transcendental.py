@@ -12,17 +12,17 @@ from gradrules.rules.numpy import slopes
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
 
 
-@builtin.scalar_rule(np.exp, c="exp#({0})")
+@builtin.scalar_rule(np.exp, overflows=True, c="exp#({0})")
 def _exp(y: Any, x: Any) -> Any:
     return y
 
 
-@builtin.scalar_rule(np.exp2, c="exp2#({0})")
+@builtin.scalar_rule(np.exp2, overflows=True, c="exp2#({0})")
 def _exp2(y: Any, x: Any) -> Any:
     return _LOG_2 * y
 
 
-@builtin.scalar_rule(np.expm1, c="expm1#({0})")
+@builtin.scalar_rule(np.expm1, overflows=True, c="expm1#({0})")
 def _expm1(y: Any, x: Any) -> Any:
     return np.exp(x)  # y + 1 cancels in the left tail
 
@@ -106,12 +106,12 @@ def _arctan2(y: Any, a: Any, b: Any) -> Any:
     return Thunk(lambda: b / length / length), Thunk(lambda: -(a / length) / length)
 
 
-@builtin.scalar_rule(np.sinh, c="sinh#({0})")
+@builtin.scalar_rule(np.sinh, overflows=True, c="sinh#({0})")
 def _sinh(y: Any, x: Any) -> Any:
     return np.cosh(x)
 
 
-@builtin.scalar_rule(np.cosh, c="cosh#({0})")
+@builtin.scalar_rule(np.cosh, overflows=True, c="cosh#({0})")
 def _cosh(y: Any, x: Any) -> Any:
     return np.sinh(x)
 
