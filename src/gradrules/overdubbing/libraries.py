@@ -25,8 +25,14 @@ _SOLVERS = (
     *("scipy.sparse.linalg._isolve", "scipy.sparse.linalg._eigen"),
     "scipy._lib._elementwise_iterative_method",
 )
+_INTERPOLANTS = ("OdeSolution", "DenseOutput")  # of a solve that has ended
 _OPERATORS = "scipy.sparse.linalg._interface"
-_FORMULAS = ("scipy.integrate._quadrature.", "scipy.optimize._optimize.rosen")
+_FORMULAS = (
+    "scipy.integrate._quadrature.",
+    "scipy.integrate._quadpack_py.",
+    "scipy.optimize._constraints.",
+    "scipy.optimize._optimize.rosen",
+)
 
 
 def module_of(value: Any) -> str:
@@ -38,7 +44,10 @@ def module_of(value: Any) -> str:
 
 def is_solver(value: Any) -> bool:
     name = f"{getattr(value, '__module__', None)}.{getattr(value, '__name__', '')}"
-    return name.startswith(_SOLVERS) and not name.startswith(_FORMULAS)
+    owner = str(getattr(value, "__qualname__", "")).partition(".")[0]
+    return name.startswith(_SOLVERS) and not (
+        name.startswith(_FORMULAS) or owner.endswith(_INTERPOLANTS)
+    )
 
 
 def is_followed_library(value: object) -> bool:
