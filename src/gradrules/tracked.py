@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 import numpy as np
 
 from gradrules.arrays import callers, mixed, objects, views
-from gradrules.arrays.methods import ArrayMethods, NumPyMethods, ScalarMethods
+from gradrules.arrays.methods import ArrayMethods, NumPyMethods, ScalarMethods, round_as_python
 from gradrules.arrays.protocols import call_function, call_ufunc
 from gradrules.core.containers import COMMON_LEAVES
 from gradrules.core.handlers import watch_handlers
@@ -263,7 +263,10 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
         return hash(self._plain("using a tracked value as a key", f"Do not cache on it, {_KEEP}."))
 
     def __round__(self, ndigits: int | None = None) -> object:
-        return int(np.rint(self)) if ndigits is None else np.round(self, ndigits)
+        if ndigits is None:
+            return int(np.rint(self))
+        is_python = isinstance(self, float) and not isinstance(self, np.generic)
+        return round_as_python(self, ndigits) if is_python else np.round(self, ndigits)
 
     def __trunc__(self) -> int:
         return int(self)

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gradrules.arrays.flat import ArrayFlags, FlatIterator
-from gradrules.core.levels import Recorder, concrete, decide, is_tracked, note_layout
-from gradrules.core.operands import as_operand, dtype_of, is_inexact, shape_of
+from gradrules.core.levels import Box, Recorder, concrete, decide, is_tracked, note_layout
+from gradrules.core.operands import as_array, as_operand, dtype_of, is_inexact, shape_of
+from gradrules.core.operation import operation
 from gradrules.core.values import Array, Function, Operand
 from gradrules.errors import EscapeError, NoRuleError
 
@@ -63,6 +64,16 @@ def as_python(number: Any) -> object:
     if isinstance(number._trace, Recorder):
         return number._trace.as_python_number(number.astype(wide))
     return (number if wide == dtype_of(number) else number.astype(wide))._as(python=True)
+
+
+def python_round(a: Any, decimals: int) -> np.float64:
+    """Python rounds the exact decimal expansion, where NumPy rounds a product."""
+    return np.float64(round(float(a), decimals))
+
+
+def round_as_python(number: Any, decimals: int) -> object:
+    found = operation(python_round).bind(as_array(number), decimals=operator.index(decimals))
+    return as_python(found) if isinstance(found, Box) else float(found)
 
 
 class _Mixin:

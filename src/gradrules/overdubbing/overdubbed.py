@@ -17,6 +17,7 @@ from gradrules.core.levels import decide, is_tracked
 from gradrules.core.transformed import HoldsUsersValues, Transformed
 from gradrules.core.values import Function
 from gradrules.errors import (
+    NoRuleError,
     is_ours,
     is_rewritten,
     name_of,
@@ -42,6 +43,17 @@ def _seal_for_callers() -> None:
             cells = tuple(types.CellType() for _ in frame.f_code.co_freevars)
             function = FunctionType(frame.f_code, frame.f_globals, closure=cells)
             seal_views(function, list(frame.f_locals.values()))
+
+
+def _check_class_may_be_lost(leaves: list[Any]) -> None:
+    """An operator takes the bare array. A caller that is not rewritten would compute on with it."""
+    caller = next(frame for frame in stack() if frame.f_globals is not globals())
+    for leaf in leaves if not is_ours(caller) else ():
+        if isinstance(leaf, (np.matrix, np.ma.MaskedArray)) and is_tracked(bare(leaf)):
+            raise NoRuleError(
+                f"a {type(leaf).__name__} with tracked values would lose its class, and so compute "
+                "otherwise, outside gr.overdub. Overdub its caller too, or return np.asarray of it."
+            )
 
 
 def _returned(leaf: object) -> object:
@@ -82,7 +94,10 @@ class Overdubbed(Transformed, HoldsUsersValues):
         _seal_for_callers()
         try:
             seen = twins_inside(result, in_objects=True)
-            return map_leaves(_returned, seen) if any(map(has_twin, flatten(seen)[0])) else seen
+            if not (instances := list(filter(has_twin, flatten(seen)[0]))):
+                return seen
+            _check_class_may_be_lost(instances)
+            return map_leaves(_returned, seen)
         except ValueError:  # it contains itself
             return result
 

@@ -3,16 +3,25 @@
 import cmath
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gradrules.arrays.methods import as_python
+from gradrules.arrays.methods import as_python, python_round
 from gradrules.core import builtin
+from gradrules.core.builtin import unsupported
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, recording_trace
 from gradrules.core.operands import as_array, first_box
+from gradrules.core.operation import operation
+from gradrules.core.tangents import spread
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.ir import Step
+from gradrules.rules.numpy.norms import scaled_norm
+from gradrules.traces.watchful import Watchful
 
 _WITH_A_DOMAIN = set("sqrt log log2 log10 log1p asin acos acosh atanh pow exp gamma fmod".split())
 _MAY_RAISE = _WITH_A_DOMAIN | set("sin cos tan sinh cosh expm1 exp2 lgamma remainder ldexp".split())
@@ -22,7 +31,12 @@ def _scalar(value: Any, dtype: Any) -> Any:
     value = as_array(value)
     if isinstance(value, np.ndarray):
         value = np.reshape(value, ())[()]
+    dtype = dtype or (np.complex128 if value.dtype.kind == "c" else np.float64)
     return value if value.dtype == dtype else value.astype(dtype)
+
+
+def _to_python(result: Any) -> Any:
+    return as_python(result) if isinstance(result, Box) else result
 
 
 def _declare(original: Any, formula: Callable[..., Any], dtype: Any) -> None:
@@ -38,7 +52,7 @@ def _declare(original: Any, formula: Callable[..., Any], dtype: Any) -> None:
             result = formula(*operands, **kwargs)
             if recorder is not None and name in _WITH_A_DOMAIN:
                 bool(np.isfinite(result))  # a guard, so that a program does not pass the error by
-        return as_python(result) if isinstance(result, Box) else result
+        return _to_python(result)
 
 
 def _special(name: str) -> Callable[..., Any]:
@@ -60,6 +74,67 @@ def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> boo
     return bool(np.isclose(a, b, 0, allowed))
 
 
+def _in_c(template: str) -> Callable[..., GraphNode]:
+    def lower(low: Lowering, step: Step, *args: Any) -> GraphNode:
+        out = step.outputs[0]
+        return low.map(template, out.dtype, *[low.operand(x, out.dtype) for x in args])
+
+    return lower
+
+
+def _exactly(name: str, *args: Any) -> Any:
+    """Python's own result, or NaN in place of its error, which the caller has dealt with."""
+    try:
+        return np.float64(getattr(math, name)(*args))
+    except (ValueError, OverflowError):
+        return np.float64(np.nan)
+
+
+@operation
+def remainder(x: Any, y: Any) -> Any:
+    return _exactly("remainder", x, y)
+
+
+@builtin.scalar_rule(remainder, lower=_in_c("remainder({0}, {1})"))
+def _remainder(r: Any, x: Any, y: Any) -> Any:
+    return 1, np.rint((r - x) / y)
+
+
+@operation
+def fma(x: Any, y: Any, z: Any) -> Any:
+    return _exactly("fma", x, y, z)
+
+
+@builtin.scalar_rule(fma, lower=_in_c("fma({0}, {1}, {2})"))
+def _fma(r: Any, x: Any, y: Any, z: Any) -> Any:
+    return y, x, 1
+
+
+@operation
+def from_parts(real: Any, imag: Any) -> Any:
+    """Unlike `real + 1j * imag`, it keeps infinities, and the sign of zero that picks a branch."""
+    return np.complex128(complex(real, imag))
+
+
+@builtin.scalar_rule(from_parts)
+def _from_parts(z: Any, real: Any, imag: Any) -> Any:
+    return 1, np.complex128(1j)
+
+
+def _complex(real: Any = 0.0, imag: Any = None) -> Any:
+    real, imag = (None if x is None else _scalar(x, None) for x in (real, imag))
+    if imag is None:
+        return real.astype(complex)
+    is_of_parts = real.dtype.kind == imag.dtype.kind == "f"
+    return from_parts.bind(real, imag) if is_of_parts else real + 1j * imag
+
+
+def _nextafter(x: Any, y: Any, *, steps: Any = None) -> Any:
+    if steps is not None:
+        raise unsupported(math.nextafter, "the argument steps")
+    return np.nextafter(x, y)
+
+
 _SHARED: dict[str, Any] = {
     **{name: getattr(np, name) for name in "sqrt exp log10 sin cos tan sinh cosh tanh".split()},
     **{name: getattr(np, name) for name in "asin acos atan asinh acosh atanh".split()},
@@ -72,14 +147,15 @@ _SHARED: dict[str, Any] = {
 }
 _REAL: dict[str, Any] = {
     **{name: getattr(np, name) for name in "atan2 cbrt copysign degrees radians exp2".split()},
-    **{name: getattr(np, name) for name in "expm1 fabs fmod log1p log2 modf pow nextafter".split()},
+    **{name: getattr(np, name) for name in "expm1 fabs fmod log1p log2 modf pow".split()},
     **{name: _special(name) for name in ("erf", "erfc", "gamma")},
     "lgamma": _special("gammaln"),
     "hypot": lambda *sides: functools.reduce(np.hypot, sides[1:], abs(sides[0])),
-    "remainder": lambda x, y: x - np.rint(x / y) * y,
-    "ldexp": lambda x, n: np.ldexp(x, int(n)),
+    "remainder": remainder.bind,
+    "ldexp": lambda x, n: np.ldexp(x, min(max(int(n), -(2**16)), 2**16)),
     "frexp": lambda x: (np.frexp(x)[0], int(np.frexp(x)[1])),
-    "fma": lambda x, y, z: x * y + z,
+    "fma": fma.bind,
+    "nextafter": _nextafter,
 }
 for _name, _formula in (_SHARED | _REAL).items():
     if hasattr(math, _name):
@@ -89,19 +165,49 @@ for _name, _formula in (_SHARED | _COMPLEX).items():
     _declare(getattr(cmath, _name), _formula, np.complex128)
 _declare(cmath.rect, lambda r, phase: r * np.exp(1j * phase), np.float64)
 _declare(float, lambda x: x, np.float64)
-_declare(
-    complex, lambda real=0.0, imag=None: real if imag is None else real + 1j * imag, np.complex128
-)
+_declare(complex, _complex, None)
+builtin.constant(math.ulp)
+builtin.constant(python_round, compares=Watchful.rounding)
 
-# These take iterables, so the boxes in a generator cannot be seen beforehand.
-builtin.composite(math.fsum, hides_boxes=True)(
-    lambda terms: (
-        np.sum(as_array(items).astype(float))
-        if first_box(items := list(terms)) is not None
-        else math.fsum(items)
-    )
-)
-builtin.composite(math.dist)(lambda p, q: np.linalg.norm(as_array(p) - as_array(q)))
+
+@operation
+def fsum(terms: Any) -> Any:
+    return np.float64(math.fsum(terms.tolist()))
+
+
+@builtin.grad(fsum, pull_mask=lambda live, terms: (spread(live, terms.shape),))
+def _fsum(terms: Any) -> Any:
+    return fsum.bind(terms), lambda g: (spread(g, terms.shape),)
+
+
+@operation
+def sumprod(p: Any, q: Any) -> Any:
+    return np.float64(vars(math)["sumprod"](p.tolist(), q.tolist()))
+
+
+@builtin.grad(sumprod)
+def _sumprod(p: Any, q: Any) -> Any:
+    return sumprod.bind(p, q), lambda g: (g * q, g * p)
+
+
+def _of_iterables(original: Any, formula: Callable[..., Any], general: Any = None) -> None:
+    """The boxes in a generator cannot be seen beforehand. `general` serves other kinds of terms."""
+
+    @builtin.composite(original, hides_boxes=True)
+    def call(*iterables: Any) -> Any:
+        lists = [x if isinstance(x, Box) and x.ndim == 1 else list(x) for x in iterables]
+        if first_box(lists) is None:
+            return original(*lists)
+        plain = original(*map_leaves(concrete, lists))  # for its errors
+        if general is not None and type(plain) not in (float, np.float64):
+            return general(*lists)
+        vectors = [np.ravel(as_array(items)).astype(float) for items in lists]
+        return _to_python(formula(*vectors)) if vectors[0].size else plain
+
+
+_of_iterables(math.fsum, fsum.bind)
+_of_iterables(math.dist, lambda p, q: scaled_norm.bind(p - q))
+_of_iterables(vars(math).get("sumprod"), sumprod.bind, lambda p, q: sum(map(operator.mul, p, q)))
 
 for _type in (np.float16, np.float32, np.float64, np.longdouble, np.complex64, np.complex128):
     builtin.composite(_type)(lambda value, to=_type: as_array(value).astype(to))

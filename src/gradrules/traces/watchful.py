@@ -172,7 +172,8 @@ class Watchful(Trace):
         """`round(a, 8) == 0` is a test of closeness. What it is compared with is out of sight."""
         if type(decimals) is int and decimals > 3 and (frame := self._decider(op, a, 0, True)):
             rounded = for_check(result)
-            is_memo = purpose(frame).equated.count(op.function.__name__) > 1
+            name = op.function.__name__.removeprefix("python_")
+            is_memo = purpose(frame).equated.count(name) > 1
             tied = np.True_ if is_memo else rounded == np.rint(rounded)
             if has_ties(tied):
                 needed = self._or_an_input(a, self._leaving(10.0**-decimals, 0))

@@ -144,15 +144,16 @@ def test_small_eigenvalues_are_not_ties():
     ("f", "a", "cause"),
     [
         (lambda a: la.svd(a).U, TIED, "repeated or zero"),
+        (lambda a: la.eigh(a)[1], TIED, "sqrtm, logm, expm, funm, polar"),
         (lambda a: la.svd(a).U[:, 2], np.vander([1.0, 2, 3, 4], 2), "full_matrices"),
         (lambda a: la.eig(a).eigenvectors, TIED, "repeated"),
         (la.eigvals, np.eye(3, k=1), "full set"),
         (la.eigvals, ROTATION @ (np.eye(3) + np.eye(3, k=1)) @ ROTATION.T, "full set"),
         (lambda a: la.qr(a).Q, np.ones((3, 2)), "dependent"),
-        (lambda a: la.qr(a, "complete").Q, WEIGHTS[:, :1], "complete"),
+        (lambda a: la.qr(a, "complete").Q, np.eye(3, 1), "complete"),
         (lambda a: la.qr(a, "raw")[0], WEIGHTS, "raw"),
         (lambda a: 1j * la.eigh(a).eigenvectors, np.diag([1, 2 + 0j]), "phase"),
-        (lambda a: la.norm(a, a[0]), np.ones(2), "tracked ord"),
+        (lambda a: la.norm(a, a[0, 0]), np.eye(2), "tracked ord"),
     ],
 )
 def test_undefined_derivatives_raise(f, a, cause):
@@ -173,3 +174,26 @@ def test_a_loose_phase_that_cancels():
 )
 def test_empty_matrices(f):
     assert gr.gradient(lambda a: np.sum(f(a)))(np.zeros((0, 0))).shape == (0, 0)
+
+
+@pytest.mark.parametrize("shape", [(4, 0), (0, 4), (2, 0, 0)])
+def test_an_empty_svd(shape):
+    def f(a):
+        return sum(np.sum(part) for part in la.svd(a, full_matrices=False))
+
+    assert gr.gradient(f)(np.zeros(shape)).shape == shape
+
+
+def test_a_tracked_order_that_is_infinite_is_a_constant():
+    found = gr.gradient(lambda x, p: la.norm(x, p), argnums=(0, 1))(np.array([1.0, -2]), np.inf)
+    assert_close(found[0], [0, -1])
+    assert found[1] == 0
+
+
+def test_real_if_close_tells_of_an_imaginary_part_that_moves():
+    def f(x, y):
+        return np.real(np.real_if_close(x[0] + 1j * y * x[1]))
+
+    assert_close(gr.gradient(f)(np.array([1.0, 0]), 0), [1, 0])
+    with pytest.warns(gr.DerivativeWarning, match="tolerance"):
+        gr.gradient(f)(np.array([1.0, 0]), 1)

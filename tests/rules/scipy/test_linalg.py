@@ -126,7 +126,21 @@ def test_eigenvectors_have_scipys_signs():
 @pytest.mark.parametrize(
     ("f", "message"),
     [
-        (lambda a: sl.eig(a, SHIFT)[0], "argument b"),
+        (lambda a: sl.eig(a, np.ones((4, 4)))[0], "nearly singular"),
+        (lambda a: sl.eig(a - a.T, SHIFT)[1], "phases"),
+        (lambda a: sl.schur(a, output="complex")[0], "phases"),
+        (lambda a: sl.schur(SHIFT + 0 * a)[1], "repeated"),
+        (lambda a: sl.schur(a - a.T)[1], "rotation"),
+        (lambda a: sl.hessenberg(np.triu(a)), "not unique"),
+        (lambda a: sl.ldl(a * 0)[1], "singular"),
+        (lambda a: sl.polar(a[:2].T @ a[:2])[0], "full rank"),
+        (lambda a: sl.null_space(a[:2]), "projector"),
+        (lambda a: sl.qr_update(*sl.qr(a), a[0], a[1]), "Factorise"),
+        (lambda a: sl.signm(np.diag(a[0] * [1, 1, 1, 0])), "imaginary axis"),
+        (lambda a: sl.fractional_matrix_power(a[:2].T @ a[:2], 0.5), "zero or negative"),
+        (lambda a: sl.funm(SHIFT + np.triu(a, 1), np.exp, disp=False)[0], "full set"),
+        (lambda a: sl.funm(a - a.T, np.abs), "analytic"),
+        (lambda a: sl.solve_continuous_are([[-0.0]], a[:1, :1], [[0.0]], [[1.0]]), "stable"),
         (lambda a: sl.qr(a, mode="raw")[1], "raw"),
         (lambda a: sl.sqrtm(a[:2].T @ a[:2]), "zero or negative"),
         (lambda a: sl.logm(a - a.T - SHIFT - np.triu(a - a.T)), "zero or negative"),
@@ -144,3 +158,59 @@ def test_a_replay_checks_that_its_matrix_is_finite():
     assert inverse(np.array([[2.0]])) == 0.5
     with pytest.raises(ValueError, match="infs or NaNs"):
         inverse(np.array([[np.inf]]))
+
+
+@pytest.mark.parametrize(
+    ("scale", "dtype"), [(1e19, np.float32), (1e-30, np.float32), (1e200, float), (1e-200, float)]
+)
+def test_a_norm_neither_overflows_nor_underflows(scale, dtype, engine):
+    def f(s):
+        y = sl.norm((s * np.array([3, 4])).astype(dtype))
+        assert type(y) is float
+        return y
+
+    both = gr.value_and_gradient(gr.overdub(f))
+    prepared = gr.prepare(both, engine=engine)
+    prepared(1.0)
+    for found in (both(scale), prepared(scale)):
+        assert_close(np.divide(found, [scale, 1]), [5, 5], 1e-6)
+
+
+@pytest.mark.parametrize("gap", [0, 1e-13, 1e-9, 1e-6, 1e-4, 1e-2])
+def test_funm_as_eigenvalues_part(gap):
+    turn = np.linalg.qr(X).Q
+    a = (turn * [1, 1 + gap, 1 + 3 * gap, 2]) @ turn.T
+    found, expected = (
+        gr.overdub(lambda a, f=f: total(f(a)))
+        for f in (lambda a: sl.funm(a, np.exp, 0)[0], sl.expm)
+    )
+    assert_close(gr.gradient(found)(a), gr.gradient(expected)(a), 1e-9)
+    assert_close(gr.hvp(found)(a, STEP), gr.hvp(expected)(a, STEP), 1e-5)
+
+
+def test_funm_in_a_parameter_of_its_function_alone():
+    f = gr.overdub(lambda t: sl.funm(X, lambda z: np.exp(t * z)))
+    assert_close(gr.derivative(f)(0.5), X @ sl.expm(X / 2))
+
+
+def test_riccati_with_scalars():
+    """The equation 2 a x - x**2 / r + 1 = 0 has the root r (a + sqrt(a**2 + 1 / r))."""
+    found = gr.overdub(lambda p: sl.solve_continuous_are(p[0], 1, 1, p[1])[0, 0])
+    expected = gr.hessian(lambda p: p[1] * (p[0] + np.sqrt(p[0] ** 2 + 1 / p[1])))
+    for backend in (None, gr.Forward()):
+        assert_close(gr.hessian(found, backend=backend)(np.ones(2)), expected(np.ones(2)))
+
+
+def test_a_refusal_waits_until_the_derivative_is_needed():
+    def f(a):
+        return sl.orthogonal_procrustes(a[:2], a[:2])[1] + np.sum(sl.schur(a, "complex")[0] != 0)
+
+    assert_close(gr.gradient(gr.overdub(f))(X), 2 * X * (np.arange(4) < 2)[:, None])
+
+
+def test_a_matrix_does_not_lose_its_class_unseen():
+    square = gr.overdub(lambda a: np.asmatrix(a) ** 2)
+    with pytest.warns(PendingDeprecationWarning):
+        assert_close(gr.vjp(square, X)[0], X @ X)
+        with pytest.raises(gr.NoRuleError, match="lose its class"):
+            gr.gradient(lambda a: np.sum(square(a) * square(a)))(X)

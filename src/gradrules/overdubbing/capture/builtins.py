@@ -132,6 +132,32 @@ def _combining(name: str, neutral: int) -> Function:
     return call
 
 
+def _lost_in(a: Any, b: Any) -> Any:
+    """The rounding error of `a + b`, exactly (Knuth)."""
+    part = (a + b) - a
+    return (a - ((a + b) - part)) + (b - part)
+
+
+def _fsum(interpreter: SourceInterpreter, items: object, /) -> Any:
+    """A sum with its rounding errors. A run checks that what those lose cannot show."""
+    capture = interpreter.capture
+
+    def step(sums: Any, item: object) -> object:
+        (total, error, doubt), x = sums, Call(capture).given(item)
+        if not is_number(x) or dtype_of(x).kind == "c":
+            raise Uncapturable("it gives fsum something other than real numbers")
+        x = fitted(x, (), np.dtype(float))
+        lost = _lost_in(stop_gradient(total), stop_gradient(x))
+        return total + x, error + lost, doubt + np.abs(_lost_in(error, lost))
+
+    total, error, doubt = _folded(interpreter, items, (np.float64(0),) * 3, step)
+    slack = (doubt != 0) * (2 * doubt + np.finfo(float).eps * np.abs(error))
+    low, high = (stop_gradient(total) + bound for bound in (error - slack, error + slack))
+    capture.tracer.require(low == high, "an fsum needs more than twice the precision")
+    total = total + error
+    return capture.tracer.as_python_number(total) if varies(total) else float(total)
+
+
 def _searching(wanted: bool) -> Function:
     def call(interpreter: SourceInterpreter, items: object, /) -> Any:
         capture = interpreter.capture
@@ -285,7 +311,7 @@ def _operator(name: str) -> Function:
 
 _INTERPRETED: list[tuple[object, Function]] = [
     *((min, _extreme("Lt")), (max, _extreme("Gt")), (sum, _combining("Add", 0))),
-    *((math.prod, _combining("Mult", 1)), (math.fsum, _combining("Add", 0))),
+    *((math.prod, _combining("Mult", 1)), (math.fsum, _fsum)),
     *((any, _searching(True)), (all, _searching(False)), (bool, truth), (len, _len)),
     *((list, _list), (dict, _dict), (getattr, _getattr), (abs, _operator("Abs"))),
     (tuple, lambda interpreter, items=(): tuple(interpreter.all_of(items))),

@@ -112,6 +112,7 @@ def _nan_to_num(
 
 
 @builtin.composite(np.real_if_close)
+@compares_for_its_caller
 def _real_if_close(a: Any, tol: Any = 100) -> Any:
     a = as_array(a)
     a = a if isinstance(a, np.ndarray) else np.copy(a)

@@ -8,6 +8,7 @@ from gradrules.core import builtin
 from gradrules.core.levels import Box
 from gradrules.core.operands import dtype_of, shape_of
 from gradrules.core.operation import Kink, operation
+from gradrules.rules.numpy.norms import scaled_norm
 from gradrules.rules.numpy.reductions import Axes, with_axes
 from gradrules.rules.numpy.sorting import pick
 from gradrules.traces.kinks import irregular
@@ -21,11 +22,11 @@ def _squared(x: Any) -> Any:
     return np.square(x.real) + np.square(x.imag) if dtype_of(x).kind == "c" else x * x
 
 
-def _norm_is_zero(y: Any, x: Any, *, ord: Any, axis: Any) -> Any:
+def _norm_is_zero(y: Any, x: Any, *, ord: Any = None, axis: Any = None) -> Any:
     return ~np.any(x != 0, axis) if ord is None else y == 0  # a replay may not need `y` itself
 
 
-def _squared_norm(x: Any, *, ord: Any, axis: Any) -> Any:
+def _squared_norm(x: Any, *, ord: Any = None, axis: Any = None) -> Any:
     return np.sum(_squared(x), axis) if ord is None else None
 
 
@@ -54,7 +55,9 @@ def _root(y: Any, total: Any, p: Any) -> Any:
 builtin.describe(np.absolute, np.fabs, vanishes=(0,), kink=Kink(_at_zero, _squared))
 builtin.describe(np.copysign, kink=Kink(_at_zero, lambda a, b: a * a))
 builtin.describe(np.hypot, vanishes=(0, 1), kink=Kink(_at_zero, lambda a, b: a * a + b * b))
-builtin.describe(np.linalg.norm, vanishes=(0,), kink=Kink(_norm_is_zero, _squared_norm))
+builtin.describe(
+    np.linalg.norm, scaled_norm, vanishes=(0,), kink=Kink(_norm_is_zero, _squared_norm)
+)
 builtin.describe(np.linalg.svdvals, vanishes=(0,), kink=Kink(_at_zero))
 builtin.describe(np.sqrt, vanishes=(0,), kink=Kink(_at_zero, lambda x: x, is_steep=True))
 builtin.describe(

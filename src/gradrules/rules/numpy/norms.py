@@ -74,6 +74,32 @@ def _slope(x: Any, p: float, axes: tuple[int, ...]) -> Any:
     return slope if p > 1 else np.where(zero | (size == 0), 0, slope)
 
 
+@operation
+def scaled_norm(x: Any) -> Any:
+    """Euclid's norm of a vector, with no square that overflows or underflows."""
+    wide = x.astype(np.promote_types(x.dtype, float), copy=False)
+    largest = np.max(np.abs(wide))
+    scale = 2.0**600 if largest > 2.0**450 else 2.0**-600 if largest < 2.0**-450 else 1.0
+    with np.errstate(over="ignore", under="ignore"):
+        return (np.linalg.norm(wide / scale) * scale).astype(x.real.dtype)
+
+
+def _lower_scaled_norm(low: Lowering, step: Step, x: Any) -> GraphNode:
+    wide = low.operand(x, double := np.dtype(float))
+    largest = low.reduce("max", low.map("fabs({0})", double, wide), (0,), ())
+    scale = low.map("{0} > 0x1p450 ? 0x1p-600 : {0} < 0x1p-450 ? 0x1p600 : 1.0", double, largest)
+    total = low.reduce("sum", low.map("({0} * {1}) * ({0} * {1})", double, wide, scale), (0,), ())
+    return low.map("sqrt({0}) / {1}", step.outputs[0].dtype, total, scale)
+
+
+@builtin.grad(
+    scaled_norm, lower=_lower_scaled_norm, pull_mask=lambda live, x: (spread(live, x.shape),)
+)
+def _scaled_norm(x: Any) -> Any:
+    y = scaled_norm.bind(x)
+    return y, lambda g: (g * (x / y if _is_moderate(y) else _slope(x, 2, (0,))),)
+
+
 def _largest(sizes: Any, axis: int) -> Any:
     """NumPy's norms of nothing are 0."""
     return np.max(sizes, axis) if sizes.shape[axis] else np.sum(sizes, axis)

@@ -15,6 +15,7 @@ from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk, conjugate
 from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.matrices import hermitian, identity, triangle
+from gradrules.rules.numpy.norms import scaled_norm
 from gradrules.rules.numpy.products import adjoint
 from gradrules.rules.scipy.linalg.common import by_columns, floats, matrix, transposed
 from gradrules.rules.scipy.linalg.original import derivative_of
@@ -164,7 +165,7 @@ def _norm(
     (a,) = floats(a, check_finite=check_finite)
     is_whole = a.size and axis is None and not keepdims and not is_tracked(ord)
     if is_whole and a.ndim == 1 and decide(ord) in (None, 2):
-        y = _scaled_norm(a)
+        y = scaled_norm.bind(a)
     else:
         y = np.linalg.norm(a, ord, axis, keepdims)
     # Where SciPy calls BLAS or LAPACK itself, the result is a Python float.
@@ -177,14 +178,6 @@ def _like(a: Any) -> Any:
     flags = concrete(a).flags
     step = 1 if flags.forc else 2
     return np.ones([min(n, 2) * step for n in a.shape], a.dtype)[(np.s_[::step],) * a.ndim]
-
-
-def _scaled_norm(x: Any) -> Any:
-    """Euclid's, in which no square overflows or underflows, as in BLAS."""
-    limits, largest = np.finfo(x.dtype), np.max(np.abs(stop_gradient(x)))
-    big = limits.dtype.type(2.0 ** (limits.maxexp * 5 // 8))
-    scale = np.where(largest > np.sqrt(big), big, np.where(largest < 1 / np.sqrt(big), 1 / big, 1))
-    return np.linalg.norm(x / scale[()]) * scale[()]
 
 
 @builtin.composite(linalg.pinv)
