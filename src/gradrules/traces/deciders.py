@@ -33,6 +33,7 @@ _DERIVING = _ours("core.linear_maps traces.sweep traces.kinks")
 (_RETRACING,) = _ours("program.regions.retracing")
 _OPERATORS = _ours("operators.products operators.sparse")
 _TRIMMING = {"trimseq", "trim_zeros", "_trim_zeros"}
+_FILTER_TRIMMING = "normalize"  # of scipy.signal, which drops a numerator's leading zeros
 # Their special cases of parameters are tested on arrays.
 _DISTRIBUTIONS = ("scipy.stats._continuous_distns", "scipy.stats._discrete_distns")
 _spellings: set[CodeType] = set()
@@ -68,7 +69,8 @@ def decider(op: Operation, is_scalar: bool) -> FrameType | None:
                 )
                 return frame if counts and not _is_for_scipy(frame) else None
             if package == "scipy":
-                return frame if is_scalar or _module(frame) in _DISTRIBUTIONS else None
+                is_special = _module(frame) in _DISTRIBUTIONS or code.co_name == _FILTER_TRIMMING
+                return frame if is_scalar or is_special else None
             return None if package == "pandas" else frame
         if not (_module(frame).startswith(_HANDING_ON) or code is own_form or code in _spellings):
             if _module(frame) != _MATH or op.function.__name__ != "isclose":
