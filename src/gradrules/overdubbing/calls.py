@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import traceback
 import types
 from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -11,7 +12,7 @@ from typing import Any, TypeGuard, cast
 
 import numpy as np
 
-from gradrules.core.levels import Box, live_traces
+from gradrules.core.levels import Box, live_traces, this_thread
 from gradrules.core.operation import Operation, existing_operation, find_operation, operation
 from gradrules.core.ownership import has_users_code, is_users
 from gradrules.core.transformed import Transformed
@@ -23,7 +24,9 @@ from gradrules.dispatch.wrappers import Construction, Primitive, Wrapper
 from gradrules.errors import (
     PACKAGE,
     EscapeError,
+    GradRulesError,
     describe,
+    frame_package,
     package_of,
 )
 from gradrules.operators import api
@@ -221,6 +224,20 @@ def _call_as_it_is(f: FunctionType, reason: str, /, *args: object, **kwargs: obj
     except EscapeError as error:
         error.args = (f"{error.args[0]}\noverdub could not rewrite {describe(f)}: {reason}.",)
         raise
+    except (TypeError, AttributeError) as error:
+        if isinstance(error, GradRulesError) or not _is_about_objects(error):
+            raise
+        raise EscapeError(
+            f"SciPy could not compute with an object array of tracked values ({error}). overdub "
+            f"would have followed it, but could not rewrite its caller {describe(f)}: {reason}. "
+            "Define that function in a file."
+        ) from error
+
+
+def _is_about_objects(error: Exception) -> bool:
+    """Whether SciPy raised it, after tracked values were put into an object array."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame_package(frame) == "scipy" and any(t.made_object_arrays for t in this_thread.traces)
 
 
 def _adapted(f: Any) -> Any:

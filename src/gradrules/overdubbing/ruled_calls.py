@@ -21,7 +21,6 @@ from gradrules.errors import (
     package_of,
 )
 from gradrules.overdubbing.contents import boxes_in, is_involved
-from gradrules.overdubbing.exposure import exposed
 from gradrules.overdubbing.following import INERT, followed, meet
 from gradrules.overdubbing.libraries import is_followed_library
 from gradrules.overdubbing.promotion import seal_views, twins, twins_inside, writable
@@ -120,10 +119,6 @@ def on_numbers(op: Operation) -> Function:
 
 
 def call_builtin(op: Operation, /, *args: object, **kwargs: Any) -> object:
-    if twins and args and package_of(type(args[0])) == "scipy":  # it may have kept such an array
-        kept = vars(exposed(args[0])) if hasattr(args[0], "__dict__") else {}
-        if first_box((kept.get("args"), kept.get("kwds"))) is not None:  # a frozen distribution
-            return op.run_builtin(twins_inside(args), twins_inside(kwargs))
     args, kwargs = tuple(map(for_rule, args)), twins_inside(kwargs)
     if op.traits.hides_boxes or first_box((args, kwargs)) is not None:
         return op.run_builtin(args, kwargs)

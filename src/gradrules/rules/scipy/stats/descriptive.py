@@ -3,8 +3,10 @@
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from gradrules.core import builtin
+from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
 from gradrules.rules.scipy._formulas import differentiated_as
 from gradrules.rules.scipy.stats.following import call_source
@@ -26,6 +28,13 @@ def _repeated_medians(y: Any, x: Any, method: str) -> Any:
     if method == "separate":
         return slope, median_over_pairs(y * x[:, None] - y[:, None] * x)
     return slope, np.median(y - slope * x)
+
+
+@differentiated_as(builtin.optional("scipy.stats._morestats", "_yeojohnson_transform"))
+def _yeo_johnson(x: Any, lmbda: Any, xp: Any = None) -> Any:
+    """SciPy has special cases for the powers 0 and 2, in which the power plays no part."""
+    side = np.where(stop_gradient(as_array(x)) >= 0, 1, -1)
+    return side * special.boxcox1p(side * x, np.where(side > 0, lmbda, 2 - lmbda))
 
 
 def _forget_interval(module: str, name: str) -> None:

@@ -9,7 +9,7 @@ from scipy import stats
 
 from gradrules.core import builtin
 from gradrules.core.levels import Box
-from gradrules.core.operands import first_box
+from gradrules.core.operands import dtype_of, first_box
 from gradrules.core.values import Function
 from gradrules.overdubbing.following import followed
 from gradrules.overdubbing.overdubbed import Overdubbed
@@ -52,7 +52,7 @@ def call_hook(dist: Any, hook: str, /, *args: Any) -> Any:
 
 def _where_needed(condition: Any, formula: Function, args: Sequence[Any]) -> Any:
     if not isinstance(condition, Box) and not np.any(condition):
-        return np.zeros(np.broadcast_shapes(*map(np.shape, args)), bool)
+        return np.zeros((), np.result_type(*map(dtype_of, args)))
     with np.errstate(all="ignore"):  # it also meets the elements that it is not meant for
         return call(formula, *args)
 
@@ -72,7 +72,7 @@ def _private(name: str) -> Callable[[Function], Function]:
     """Declare a composite for a helper of the distributions, wherever this version keeps it."""
     module = "scipy.stats._continuous_distns"
     found = builtin.optional(module, name) or getattr(builtin.optional(module, "xpx"), name, None)
-    return builtin.composite(found)
+    return builtin.composite(found, hides_boxes=True)  # a formula's closure may hold some
 
 
 @_private("apply_where")

@@ -29,7 +29,8 @@ def _replace(name: str, **given: Function) -> None:
         return
     for method, formula in given.items():
         formulas[family, hook := "_" + method] = formula
-        if method not in ("cdf", "sf") or isinstance(FAMILIES[family], stats.rv_discrete):
+        has_rule = method in ("cdf", "sf") and isinstance(FAMILIES[family], stats.rv_continuous)
+        if not has_rule:
             declare(getattr(type(FAMILIES[family]), hook), hook, by_formula)
 
 
@@ -127,6 +128,10 @@ _replace("gennorm", cdf=_generalised_normal_cdf, sf=lambda x, b: _generalised_no
 for _name in ("vonmises", "vonmises_line"):
     _density(_name, _von_mises)
     _by_quadrature(_name, 0.0, 0.5)
+
+
+# SciPy takes the logarithm of the density, which underflows.
+_replace("laplace", logpdf=lambda x: -np.abs(x) - np.log(2))
 
 
 def _log_ndtr(x: Any) -> Any:

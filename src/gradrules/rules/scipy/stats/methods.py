@@ -82,16 +82,16 @@ def _density(dist: Any, method: str, x: Any, shapes: list[Any], loc: Any, scale:
     z = _in_double((x - loc) / scale)
     at, fixed = stop_gradient((z, shapes))
     low, high = call_hook(dist, "_get_support", *fixed)
-    inside, nothing = call_hook(dist, "_support_mask", at, *fixed), _OUTSIDE[method][0]
+    inside = call_hook(dist, "_support_mask", at, *fixed)
     z = _select(inside, z, lambda: _inner_point(dist, low, high))
     value = on_vectors(dist, "_" + method, z, *shapes)
-    if family_of(dist):
+    if method == "pdf" and family_of(dist):
         # A formula may have no slope where it has died out, at an end or by underflow. The only
         # other zeros are at the centre of a two-sided family.
         is_centre = (at == 0) & ((low < 0) & (high > 0))
-        inside = inside & ((stop_gradient(value) != nothing) | is_centre)
+        inside = inside & ((stop_gradient(value) != 0) | is_centre)
     value = value / scale if method == "pdf" else value - np.log(scale)
-    return _select(inside, value, lambda: nothing), ~np.isnan(at)
+    return _select(inside, value, lambda: _OUTSIDE[method][0]), ~np.isnan(at)
 
 
 def _tail(dist: Any, method: str, x: Any, shapes: list[Any], loc: Any, scale: Any) -> Any:

@@ -25,7 +25,7 @@ from gradrules.rules.scipy.stats.following import (
 from gradrules.rules.scipy.stats.hooks import on_vectors
 
 
-@builtin.composite(stats.rv_continuous.moment)
+@builtin.composite(stats.rv_continuous.moment, hides_boxes=True)
 def _moment(dist: Any, order: Any, *args: Any, **kwds: Any) -> Any:
     """SciPy has a special case for a location of zero, in which that plays no part."""
     moment = functools.partial(call_source, stats.rv_continuous.moment, dist)
