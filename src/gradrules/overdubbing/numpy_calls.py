@@ -53,6 +53,18 @@ _KEEP_THE_CLASS = {
     np.linalg.pinv,
     np.linalg.cholesky,
 }
+_PRODUCTS = {
+    np.linalg.matmul,
+    np.linalg.matrix_power,
+    np.linalg.matrix_transpose,
+    np.linalg.multi_dot,
+}
+# The argument whose class these give to their results, and which of several results get it.
+_FACTORISING: dict[object, tuple[int, tuple[int, ...]]] = {
+    **dict.fromkeys((np.linalg.eig, np.linalg.eigh), (0, (1,))),
+    **{np.linalg.svd: (0, (0, 2)), np.linalg.qr: (0, (0, 1))},
+    **{np.linalg.solve: (1, ()), np.linalg.lstsq: (1, (0, 1))},
+}
 _CALL_BACK = {np.apply_along_axis, np.apply_over_axes, np.piecewise}
 # For these a list is several arrays, and not one.
 _TAKE_SEQUENCES = {
@@ -161,7 +173,7 @@ def _with_objects(f: Any, args: Sequence[Any], kwargs: dict[str, Any], leaves: l
 def call_implementation(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     """What a NumPy function does when no argument overrides it."""
     is_in_c = f in _END_IN_C or (
-        f.__module__ in ("numpy.linalg", "numpy.fft") and f is not np.linalg.matrix_power
+        f.__module__ in ("numpy.linalg", "numpy.fft") and f not in _PRODUCTS
     )
     if not is_in_c and (body := _python_body(f)) is not None:
         return body(*args, **kwargs)
@@ -170,12 +182,24 @@ def call_implementation(f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     source = subclasses.wrapper_among(_leaves(args, {})) if source is None else source
     out = kwargs.get("out")
     result = _with_arrays(f, *map_leaves(subclasses.bare, (tuple(args), kwargs)))
+    if f in _FACTORISING:
+        return _factors_like(f, args, result)
     keeps_class = f in _KEEP_THE_CLASS and kwargs.get("subok", True)
     if f is np.concatenate and source is not None and source.__array_priority__ > 0:
         return subclasses.viewed(result, type(source)) if out is None else out
     if source is not None and keeps_class and isinstance(result, np.ndarray):
         return subclasses.like(source, result) if out is None else out
     return result if out is None else out
+
+
+def _factors_like(f: Function, args: Sequence[Any], result: Any) -> object:
+    position, wrapped = _FACTORISING[f]
+    if len(args) <= position or not is_subclassed(source := args[position]):
+        return result
+    if not isinstance(result, tuple):
+        return result if f is np.linalg.svd else subclasses.like(source, result)
+    parts = (subclasses.like(source, x) if i in wrapped else x for i, x in enumerate(result))
+    return tuple.__new__(type(result), parts)
 
 
 def _python_body(f: Function) -> Function | None:

@@ -197,3 +197,21 @@ def test_real_if_close_tells_of_an_imaginary_part_that_moves():
     assert_close(gr.gradient(f)(np.array([1.0, 0]), 0), [1, 0])
     with pytest.warns(gr.DerivativeWarning, match="tolerance"):
         gr.gradient(f)(np.array([1.0, 0]), 1)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda m: m**2,
+        lambda m: la.eigh(m)[1],
+        lambda m: la.svd(m).Vh,
+        lambda m: la.solve(WEIGHTS, m),
+        lambda m: la.multi_dot([m, m, m]),
+    ],
+)
+def test_a_matrix_stays_one(f):
+    def loss(a):
+        return (f(np.asmatrix(a)) * ROTATION)[0, 1]
+
+    assert_close(gr.value_and_gradient(gr.overdub(loss))(WEIGHTS)[0], loss(WEIGHTS))
