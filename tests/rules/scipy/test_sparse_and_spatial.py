@@ -90,27 +90,13 @@ def test_value_and_derivatives(name):
     assert len(runs) == count
 
 
-def write_lil(x):
-    sp.lil_matrix((2, 2))[0, 0] = x[0]
-
-
-def rebind_data(x):
-    P.copy().data = x
-
-
-def scale_in_place(x):
-    matrix = P.copy()
-    matrix *= x[0]
-
-
 @pytest.mark.parametrize(
     ("f", "cause"),
     [
-        (write_lil, "lil_matrix"),
-        (rebind_data, "cannot be set"),
-        (scale_in_place, "in place"),
-        (lambda x: m(x).todense() * 2, "np.matrix"),
-        (lambda x: (m(x) + P).nnz, "nnz"),
+        (lambda x: m(x).tobsr().data, "data"),
+        (lambda x: (m(x) > 0).sum(), "comparing"),
+        (lambda x: splu(a(x)).U.sum(), "factors"),
+        (lambda x: (x[0] * sp.csr_array(x[0] * np.eye(2))).nnz, "eliminate_zeros"),
         (lambda x: distance.pdist(x.reshape(3, 2), "hamming"), "hamming"),
     ],
 )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradrules.core import builtin
+from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
@@ -30,6 +31,11 @@ def known_value(known: Any, *args: Any, pullback: Any) -> Any:
 def _known_rule(known: Any, *args: Any, pullback: Any) -> Any:
     value = known_value.bind(known, *args, pullback=pullback)
     return value, lambda g: (None, *pullback(g, value, *args))
+
+
+def tracked_among(args: Sequence[Any]) -> list[int]:
+    """Their positions. A pullback cannot tell, as it is given the arguments opened."""
+    return [i for i, arg in enumerate(args) if is_tracked(arg)]
 
 
 def pulled(

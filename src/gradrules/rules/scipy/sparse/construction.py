@@ -20,6 +20,7 @@ from gradrules.rules.scipy.sparse.entries import (
 )
 from gradrules.rules.scipy.sparse.indexing import operand
 from gradrules.rules.scipy.sparse.matrix import TrackedSparse, as_sparse
+from gradrules.rules.scipy.sparse.results import TrackedSparseVector
 from gradrules.rules.scipy.sparse.storage import Zeros, plain
 from gradrules.traces.deciders import compares_for_its_caller
 
@@ -91,7 +92,12 @@ def _declare_method(kind: Any, name: str) -> None:
     @builtin.composite(getattr(kind, name, None))
     @compares_for_its_caller
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(operand(self), name)(*args, **kwargs)
+        if self.ndim != 1:
+            return getattr(operand(self), name)(*args, **kwargs)
+        vector = TrackedSparseVector(operand(self.reshape((1, -1))), self.format)
+        if not hasattr(TrackedSparseVector, name):
+            raise refusal(f"{name} of a sparse array with one axis")
+        return getattr(vector, name)(*args, **kwargs)
 
 
 for _format in FORMATS:

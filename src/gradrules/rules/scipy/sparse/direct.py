@@ -22,11 +22,12 @@ from gradrules.rules.scipy.sparse.construction import in_class
 from gradrules.rules.scipy.sparse.entries import refusal
 from gradrules.rules.scipy.sparse.indexing import operand
 from gradrules.rules.scipy.sparse.matrix import TrackedSparse, as_sparse
+from gradrules.rules.scipy.sparse.products import outer_at
 from gradrules.rules.scipy.sparse.storage import Zeros, plain
 
 
 class Factoriser:
-    """The factors of a pattern's latest values. A program keeps it, so its replays share them too."""
+    """The factors of a pattern's latest values. A program keeps it for its replays."""
 
     def __init__(self, matrix: TrackedSparse, factorise: Any, is_exact: bool = True) -> None:
         self.at, self.is_exact, self._factorise = matrix._at, is_exact, factorise
@@ -69,9 +70,7 @@ def _solve_rule(values: Any, b: Any, *, factoriser: Factoriser, trans: str) -> A
         def in_values() -> Any:
             if not factoriser.is_exact:
                 return NotImplementedTangent("spilu's factors serve only as a preconditioner")
-            row, col = (at.row, at.col) if trans in "NC" else (at.col, at.row)
-            terms = in_b[row] * conjugate(x)[col]
-            total = -(terms if x.ndim == 1 else np.sum(terms, axis=1))
+            total = -outer_at(at if trans in "NC" else at.transposed, in_b, x)
             return total if trans in "NT" else conjugate(total)
 
         return Thunk(in_values), in_b

@@ -32,6 +32,10 @@ _UNDEFINED = (
     "derivative, nor have the repeated eigenvalues of eigs. Second derivatives use all k vectors. "
     "Index out the simple ones, ask for fewer, or perturb the matrix."
 )
+_CONSTRAINED = (
+    "with Y=, only the eigenvalues of lobpcg have a derivative rule, and only a first. Ask for "
+    "more pairs instead, and index out those that you need."
+)
 _UNSCALED = (
     "the scale of these eigenvectors is ARPACK's own choice, which has no derivative rule. Use "
     "only the eigenvalues, or pose the problem without M."
@@ -53,9 +57,10 @@ class Pencil(LinearSystem):
         "An eigenvalue may be repeated beyond the k that were found, and its vector then has no "
         "derivative. Use only the eigenvalues, or perturb the matrix."
     )
+    is_constrained = False
 
     def __init__(self, operands: Operands, mass: str, is_hermitian: bool, unit: str = "") -> None:
-        """`mass` names M. The vectors have length 1 in the norm of `unit`, which is M by default."""
+        """`mass` names M. The vectors have length 1 in the norm of `unit`, or else of M."""
         super().__init__(operands)
         self._mass, self._unit, self.is_hermitian = mass, unit or mass, is_hermitian
 
@@ -137,30 +142,32 @@ class Pencil(LinearSystem):
         """The solver's eigenvalues and vectors, with their derivatives."""
         values = self.operands.values
         is_right, ties, scales, is_odd = self.operands.plainly(self._survey, values, w, v)
-        w, v = self._attached(w, v, ties, scales, *values)
-        w, v = (checked(part, self._check, is_right) for part in (w, v))
+        parts = self._attached(w, v, ties, scales, *values)
+        w, v = self._marked(*[checked(part, self._check, is_right) for part in parts], ties)
         return w, UNDEFINED_AT.bind(v, is_odd, why=_UNSCALED)
 
     def _check(self, is_right: bool) -> None:
         if not is_right:
             raise UnsolvedError(
-                f"what {self.operands.call.name} returned does not satisfy its equation, and so has "
-                "no derivative. Lower tol or raise maxiter, and give eigsh and lobpcg only "
+                f"what {self.operands.call.name} returned does not satisfy its equation, and so "
+                "has no derivative. Lower tol or raise maxiter, and give eigsh and lobpcg only "
                 "symmetric matrices."
             )
 
     def _attached(self, *args: Any) -> tuple[Any, Any]:
-        w, v, ties = args[:3]
+        """`args` are the plain pairs, their ties and scales, and the operands' values."""
+        w = with_pullback(args[0], self._pull_values, *args)
+        return w, with_pullback(args[1], self._pull_vectors, *args)
+
+    def _marked(self, w: Any, v: Any, ties: Any) -> tuple[Any, Any]:
         is_tied = np.sum(ties, axis=0) > 1
-        w, v = (
-            with_pullback(w, self._pull_values, *args),
-            with_pullback(v, self._pull_vectors, *args),
-        )
+        v = UNDEFINED_AT.bind(v, np.True_, why=_CONSTRAINED) if self.is_constrained else v
         w = w if self.is_hermitian else UNDEFINED_AT.bind(w, is_tied, why=_UNDEFINED)
         return w, UNDEFINED_AT.bind(v, is_tied, why=_UNDEFINED)
 
     def _pull_values(self, g: Any, _: Any, *args: Any) -> list[Any]:
-        (w, v), (ties, scales, *values) = self._attached(*args), args[2:]
+        ties, scales, *values = args[2:]
+        w, v = self._marked(*self._attached(*args), ties)
         if not self.is_hermitian:
             sides = np.concatenate([np.zeros(v.shape, v.dtype), (scales * g)[None]])
             return self._pull_equations(self._solved(sides, w, v, *args[2:]), w, v, *args[2:])
@@ -171,7 +178,7 @@ class Pencil(LinearSystem):
         return self._pull_equations(padded, w, v, *args[2:])
 
     def _pull_vectors(self, g: Any, _: Any, *args: Any) -> list[Any]:
-        w, v = self._attached(*args)
+        w, v = self._marked(*self._attached(*args), args[2])
         if v.dtype.kind == "c":  # the phase of each is arbitrary
             g = PHASE_FREE.bind(g, stop_gradient(v), np.True_)
         sides = np.concatenate([g, np.zeros((1, g.shape[1]), g.dtype)])
@@ -255,7 +262,9 @@ def _lobpcg(call: SolverCall, arguments: Arguments, values: Sequence[Any]) -> An
     w, v, *histories = result = call.run(SolverCall.as_written, values)
     if not call.tracked:
         return result
-    w, v = Pencil(Operands(call, arguments, values, "A", "B"), "B", True).pairs(w, v)
+    pencil = Pencil(operands := Operands(call, arguments, values, "A", "B"), "B", True)
+    operands.takes_columns, pencil.is_constrained = True, arguments["Y"] is not None
+    w, v = pencil.pairs(w, v)
     return w, v, *call.underivable(histories, values, "the history")
 
 

@@ -75,8 +75,20 @@ class Places:
         major = self.col if format == "csc" else self.row
         return not self.has_duplicates and (format == "coo" or bool(np.all(np.diff(major) >= 0)))
 
+    @functools.cached_property
     def transposed(self) -> Places:
         return Places(self.col, self.row, self.shape[::-1], self.block[::-1])
+
+    @functools.cached_property
+    def format(self) -> str:
+        """The quickest in which SciPy can multiply by entries in this order."""
+        in_order = {"csr": self.row, "csc": self.col}
+        return next((name for name, x in in_order.items() if np.all(np.diff(x) >= 0)), "coo")
+
+    @functools.cached_property
+    def template(self) -> Any:
+        """A matrix in that format, to copy shallowly."""
+        return self.filled(np.zeros(len(self), bool), self.format)
 
     @functools.cached_property
     def _indices(self) -> dict[str, tuple[Any, Any]]:
@@ -158,7 +170,7 @@ def added_at(shape: tuple[int, ...], index: Any, values: Any) -> Any:
 
 def merged(values: Any, at: Places, by_column: bool = False) -> tuple[Any, Places]:
     """Sorted, with one entry in each place."""
-    order = np.argsort((at.transposed() if by_column else at).numbers(), kind="stable")
+    order = np.argsort((at.transposed if by_column else at).numbers(), kind="stable")
     first = np.diff(at.numbers()[order], prepend=-1) != 0
     if first.all():
         return values[order], at[order]
@@ -185,10 +197,3 @@ def stretched(values: Any, at: Places, shape: Any) -> tuple[Any, Places]:
     copies = [n if m == 1 else 1 for m, n in zip(at.shape, shape, strict=True)]
     which, down, across = np.indices((len(at), *copies)).reshape(3, -1)
     return values[which], Places(at.row[which] + down, at.col[which] + across, shape)
-
-
-def times_dense(values: Any, at: Places, x: Any) -> Any:
-    if x.ndim not in (1, 2) or x.shape[0] != at.shape[1]:
-        raise ValueError(f"matmul: dimension mismatch between {at.shape} and {x.shape}")
-    terms = (values if x.ndim == 1 else values[:, None]) * x[at.col]
-    return added_at((at.shape[0], *x.shape[1:]), at.row, terms)

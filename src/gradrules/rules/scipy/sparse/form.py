@@ -23,7 +23,7 @@ from gradrules.rules.scipy.sparse.entries import (
     merged,
     whole_diagonals,
 )
-from gradrules.rules.scipy.sparse.in_place import TrackedDok
+from gradrules.rules.scipy.sparse.in_place import TRACKED_CLASSES
 from gradrules.rules.scipy.sparse.matrix import TrackedSparse
 from gradrules.rules.scipy.sparse.results import DenseMatrix
 from gradrules.rules.scipy.sparse.storage import Zeros
@@ -138,7 +138,7 @@ def _check_inside(moving: Any, at: Places) -> None:
         )
 
 
-for _kind in (TrackedSparse, TrackedDok):
+for _kind in TRACKED_CLASSES.values():
     declare_form(_kind, _SparseMatrices(is_object=False))
 for _format in FORMATS:
     for _is_array in (True, False):

@@ -18,7 +18,7 @@ from gradrules.core.operation import operation
 from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.kinks import root
 from gradrules.rules.scipy._formulas import with_formula
-from gradrules.rules.scipy._known import pulled, with_pullback
+from gradrules.rules.scipy._known import pulled, tracked_among, with_pullback
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, as_given, solver
 from gradrules.rules.scipy.sparse.construction import in_class
 from gradrules.rules.scipy.sparse.entries import added_at
@@ -27,6 +27,7 @@ from gradrules.rules.scipy.sparse.matrix import as_sparse
 from gradrules.rules.scipy.sparse.operands import Operands, Times, is_explicit
 from gradrules.rules.scipy.sparse.storage import plain
 from gradrules.rules.scipy.sparse.systems import LinearSystem
+from gradrules.traces.deciders import compares_for_its_caller
 
 _REACH, _TERMS = 4.0, 36  # for a step of this norm, the last of so many terms is below rounding
 _KEPT_ELEMENTS = 2**20  # of the terms, which a pullback computes again a stretch at a time
@@ -94,15 +95,17 @@ class _Taylor(LinearSystem):
 
         values = self.operands.values
         known = self.operands.plainly(self._end, values, x, h, steps)
-        moving = self.moving(args := [*values, h, x])
+        moving = tracked_among(args := [*values, h, x])
         return with_pullback(known, lambda g, _, *args: pulled(end, args, moving, g), *args)
 
 
 def _steps(arguments: Arguments, times: Times, spans: Any) -> Any:
-    """For each span. They are powers of 2, so that a replay seldom needs other counts."""
+    """For each span. They are rounded up to two bits, so that a replay seldom needs others."""
     A = arguments["A"]
     size = abs(A).sum(axis=0).max() if is_explicit(A) else linalg.onenormest(A)
-    return 2 ** np.ceil(np.log2(np.maximum(size * np.abs(spans) / _REACH, 1))).astype(int)
+    needed = np.maximum(size * np.abs(spans) / _REACH, 1)
+    grain = 2 ** np.floor(np.log2(np.maximum(needed / 2, 1)))
+    return (grain * np.ceil(needed / grain)).astype(int)
 
 
 @solver(linalg.expm_multiply)
@@ -121,6 +124,7 @@ def _expm_multiply(call: SolverCall, arguments: Arguments, values: Sequence[Any]
         return known
     series = _Taylor(operands := Operands(call, arguments, values, "A"))
     B = as_array(operand(B))
+    operands.takes_columns = B.ndim == 2
     x = np.reshape(B, (len(B), -1)).astype(np.result_type(known.dtype, np.float64))
     spans = [1.0]
     if known.ndim > B.ndim:
@@ -154,10 +158,12 @@ def _matrix_power(A: Any, power: Any) -> Any:
 
 
 @builtin.composite(linalg.norm)
+@compares_for_its_caller
+@compares_for_its_caller
 def _norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
     if not sparse.issparse(x):
         raise TypeError("input is not sparse. use numpy.linalg.norm")
-    (ord, axis), matrix = plain((ord, axis)), as_sparse(x)._merged()
+    (ord, axis), matrix = plain((ord, axis)), as_sparse(x).asformat("csr")._merged()
     values, at, axes = matrix._values, matrix._at, np.ravel((0, 1) if axis is None else axis)
     if len(axes) == 2 and ord == 2:
         return operation(linalg.svds).call((matrix,), {"k": 1})[1][0]
@@ -168,9 +174,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
         sums = _norm(matrix, 1, int(axes[0 if abs(ord) == 1 else 1]))
         return np.max(sums) if ord > 0 else np.min(sums)
     if ord == 0:
-        return (
-            matrix._without_zeros()._ones().sum(axis=axes[0]).astype(int).view(np.ndarray).ravel()
-        )
+        return linalg.norm(matrix._without_zeros()._ones(), 0, axis)
     if ord in (np.inf, -np.inf):
         sizes = matrix._with(np.abs(values), at)
         return np.ravel((sizes.max if ord > 0 else sizes.min)(int(axes[0])).toarray())

@@ -6,21 +6,29 @@ trace ends it gets its own class back, with the final values.
 
 from __future__ import annotations
 
+import abc
 import functools
 from typing import Any
 
 from gradrules.core.levels import Box, Trace
 from gradrules.core.snapshots import own_copy
 from gradrules.overdubbing.promotion import track_in_place, twin_or_self
+from gradrules.program.outside import tracing
 from gradrules.rules.scipy.sparse.entries import FORMATS, class_of, refusal
 from gradrules.rules.scipy.sparse.matrix import TrackedSparse
 
 _set_class = vars(object)["__class__"].__set__
 
 
-class TrackedDok(TrackedSparse, dict[Any, Any]):  # type: ignore[misc]
-    """The format dok is a dict, and an object can only take a class of the same layout."""
+class _Abstract(abc.ABC):  # noqa: B024
+    pass
 
+
+class _TrackedAbstract(_Abstract, TrackedSparse):
+    pass
+
+
+class _TrackedDict(TrackedSparse, dict[Any, Any]):  # type: ignore[misc]
     def __getattribute__(self, name: str) -> Any:
         if name in ("keys", "values", "items", "get", "pop", "update", "setdefault", "clear"):
             raise refusal(f".{name} of a tracked matrix")
@@ -33,6 +41,19 @@ class TrackedDok(TrackedSparse, dict[Any, Any]):  # type: ignore[misc]
         raise refusal("`in` with a tracked matrix")
 
 
+# An object can only take a class that adds its attributes to the same base as its own class does.
+TRACKED_CLASSES = {object: TrackedSparse, abc.ABC: _TrackedAbstract, dict: _TrackedDict}
+
+
+def _tracked_class(kind: Any) -> type:
+    base = kind
+    while base.__dictoffset__:
+        base = base.__base__
+    if base not in TRACKED_CLASSES:
+        raise refusal(f"writing into a plain {kind.__name__}")
+    return TRACKED_CLASSES[base]
+
+
 def _assume(matrix: Any, kind: type, attributes: dict[str, Any]) -> None:
     _set_class(matrix, kind)
     vars(matrix).clear()
@@ -42,10 +63,12 @@ def _assume(matrix: Any, kind: type, attributes: dict[str, Any]) -> None:
 def _track(matrix: Any, trace: Trace) -> Any:
     if matrix.ndim != 2:
         raise refusal("writing into a sparse array that is not two-dimensional")
-    tracked = TrackedSparse._of(matrix)
+    if (outside := tracing.current()) is not None and id(matrix) in outside.known:
+        outside.obstruct(f"it writes into {outside.known[id(matrix)].name}, a sparse matrix")
+    tracked, kind = TrackedSparse._of(matrix), _tracked_class(type(matrix))
     before = type(matrix), dict(vars(matrix)), tracked
     trace.at_end.append(functools.partial(_end, matrix, trace, *before))
-    _assume(matrix, TrackedDok if matrix.format == "dok" else TrackedSparse, vars(tracked))
+    _assume(matrix, kind, vars(tracked))
     return matrix
 
 

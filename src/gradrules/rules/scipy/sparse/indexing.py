@@ -19,7 +19,9 @@ from gradrules.overdubbing.subclasses import bare
 from gradrules.rules.scipy.sparse.entries import picked, refusal, stretched
 from gradrules.rules.scipy.sparse.results import DenseMatrix, TrackedSparseVector, as_matrix
 from gradrules.rules.scipy.sparse.storage import SparseStorage, Zeros
+from gradrules.tracked import TrackedScalar
 
+_INTEGERS = (int, np.int64, np.int32)
 _SMALL_BLOCK = 1024  # up to this size, looking up each element is quicker than SciPy's indexing
 
 
@@ -63,7 +65,18 @@ class IndexedSparse(SparseStorage):
         found = [self._slots.get(number, 0) for number in numbers.ravel().tolist()]
         return np.reshape(np.array(found, np.intp), numbers.shape)
 
+    def _number_being_filled(self, key: Any) -> int | None:
+        """That of the place of one element, during an assembly, whose loops come here very often."""
+        if self._slots is not None and type(key) is tuple and len(key) == 2:
+            (i, j), (m, n) = key, self.shape
+            if type(i) in _INTEGERS and type(j) in _INTEGERS and 0 <= i < m and 0 <= j < n:
+                return int(i) * n + int(j)
+        return None
+
     def __getitem__(self, key: Any) -> Any:
+        if (number := self._number_being_filled(key)) is not None and self._slots is not None:
+            slot = self._slots.get(number)
+            return self.dtype.type(0) if slot is None else self._data[slot - 1]
         key = map_leaves(_plain_index, key)
         form = _empty(self.__class__, self.shape)[key]  # also for SciPy's errors
         whole = self if self._slots is not None else self._merged()
@@ -83,6 +96,10 @@ class IndexedSparse(SparseStorage):
         return (self[i] for i in range(self.shape[0]))
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        is_ready = type(value) is TrackedScalar and value.dtype == self.dtype
+        if is_ready and (number := self._number_being_filled(key)) is not None:
+            self._insert(number, value)
+            return
         if self.format in ("dia", "bsr") or not hasattr(self.__class__, "__setitem__"):
             raise TypeError(f"{self.__class__.__name__!r} object does not support item assignment")
         key, value = map_leaves(_plain_index, key), operand(value)
@@ -136,8 +153,10 @@ class IndexedSparse(SparseStorage):
             self._change_to(self._with(self._values.copy(), self._at))
             self._slots = {number: i for i, number in enumerate(self._places.numbers().tolist(), 1)}
         known = self._slots
-        slots = [known.setdefault(number, len(known) + 1) for number in numbers.tolist()]
+        slots = [known.setdefault(n, len(known) + 1) - 1 for n in np.ravel(numbers).tolist()]
         if len(known) > len(self._data):
             self._data = np.concatenate([self._data, np.zeros(len(known), self.dtype)])
         storing_on(self)
-        self._data = assign(self._data, np.array(slots, np.intp) - 1, values)
+        self._data = assign(
+            self._data, np.array(slots, np.intp) if values.ndim else slots[0], values
+        )

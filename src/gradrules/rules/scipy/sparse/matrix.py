@@ -20,9 +20,9 @@ from gradrules.rules.scipy.sparse.entries import (
     merged,
     refusal,
     stretched,
-    times_dense,
 )
 from gradrules.rules.scipy.sparse.indexing import IndexedSparse, operand
+from gradrules.rules.scipy.sparse.products import times_dense
 from gradrules.rules.scipy.sparse.results import as_matrix
 from gradrules.rules.scipy.sparse.storage import SparseStorage, Zeros
 from gradrules.traces.deciders import compares_for_its_caller
@@ -76,7 +76,7 @@ class TrackedSparse(IndexedSparse):
     def conj(self, copy: bool = True) -> TrackedSparse:
         if self.dtype.kind != "c":
             return self.copy() if copy else self
-        return self._mapped(np.conj, may_give_zeros=False)
+        return self._with_data()._mapped(np.conj, may_give_zeros=False)
 
     conjugate = conj
 
@@ -171,7 +171,7 @@ class TrackedSparse(IndexedSparse):
             whole = self._merged().asformat("csc" if self.format == "csc" else "csr")
             return whole._with(function(whole._values, other), whole._at, Zeros.EITHER)
         if not isinstance(other, TrackedSparse):
-            return function(self.toarray(), other)
+            return self._dense(function(self.toarray(), other))
         pattern = self._ones().maximum(other._ones())
         a, b = (self._summed(x._values, x._at, pattern, Zeros.DROPPED) for x in (self, other))
         return a._with(function(a._values, b._values), a._at)
@@ -254,7 +254,7 @@ class TrackedSparse(IndexedSparse):
         is_matrix, other = isinstance(other, np.matrix), operand(other)
         if isinstance(other, TrackedSparse):
             return other @ self
-        product = times_dense(self._values, self._at.transposed(), as_array(other).T).T
+        product = times_dense(self._values, self._at.transposed, as_array(other).T).T
         return self._dense(product) if is_matrix else product
 
     def __mul__(self, other: Any) -> Any:
@@ -301,7 +301,8 @@ class TrackedSparse(IndexedSparse):
         return other + self if isinstance(other, TrackedSparse) else self + other
 
     def __sub__(self, other: Any) -> Any:
-        return self + -operand(other)
+        is_dok = self.format == "dok" and sparse.issparse(other)  # which adds in its own format
+        return (self._with_data() if is_dok else self) + -operand(other)
 
     def __rsub__(self, other: Any) -> Any:
         return (-self).__radd__(other)

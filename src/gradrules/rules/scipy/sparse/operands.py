@@ -11,7 +11,6 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
-from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk
@@ -21,7 +20,7 @@ from gradrules.operators.api import vjp
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.subclasses import bare
 from gradrules.ready_made.closures import close
-from gradrules.rules.scipy._known import pulled, with_pullback
+from gradrules.rules.scipy._known import pulled, tracked_among, with_pullback
 from gradrules.rules.scipy._solvers import Arguments, SolverCall
 from gradrules.rules.scipy.sparse.indexing import operand
 from gradrules.traces.kinks import irregular
@@ -41,13 +40,21 @@ def _by_columns(product: Callable[[Any], Any], x: Any) -> Any:
     return np.stack([_by_columns(product, column) for column in x.T], axis=1)
 
 
-def _function_of(A: Any) -> Callable[[Any], Any]:
-    """`lobpcg` also takes a function of columns."""
-    return A.matvec if hasattr(A, "matvec") else lambda v: Overdubbed(A)(v[:, None])
+class _OnColumns:
+    """An operator or a function that a solver gives only arrays with two axes."""
+
+    def __init__(self, A: Any) -> None:
+        self._A = A
+
+    def matvec(self, v: Any) -> Any:
+        return Overdubbed(self._A)(v[:, None])
+
+    def rmatvec(self, v: Any) -> Any:
+        return self._A.H(v[:, None])
 
 
 def _followed_product(A: Any, x: Any) -> Any:
-    return operand(A) @ x if is_explicit(A) else _by_columns(Overdubbed(_function_of(A)), x)
+    return operand(A) @ x if is_explicit(A) else _by_columns(Overdubbed(A.matvec), x)
 
 
 class PlainOperand:
@@ -63,7 +70,7 @@ class PlainOperand:
             return np.conj(A.T @ np.conj(x)) if adjoint else A @ x
         if adjoint and self._adjoint is None:
             self._adjoint = self._find_adjoint(len(x), x.dtype)
-        return _by_columns(self._adjoint if adjoint else _function_of(A), x)  # type: ignore[arg-type]
+        return _by_columns(self._adjoint if adjoint else A.matvec, x)  # type: ignore[arg-type]
 
     def _find_adjoint(self, size: int, dtype: Any) -> Callable[[Any], Any]:
         """A solver may never call `rmatvec`, so that is tested like the other candidates."""
@@ -73,7 +80,7 @@ class PlainOperand:
         if image.dtype.kind == "c":
             u, w = u.astype(image.dtype), w.astype(image.dtype)
         for candidate in self._candidates(u, image):
-            with contextlib.suppress(NotImplementedError):
+            with contextlib.suppress(NotImplementedError, TypeError):
                 back = _by_columns(candidate, w)
                 scale = np.abs(w) @ np.abs(image) + np.abs(back) @ np.abs(u)
                 if abs(np.vdot(w, image) - np.vdot(back, u)) <= noise * scale:
@@ -87,7 +94,7 @@ class PlainOperand:
         if hasattr(self.given, "rmatvec"):
             yield self.given.rmatvec
         if u.shape == image.shape:
-            yield _function_of(self.given)
+            yield self.given.matvec
         pullback = vjp(functools.partial(_followed_product, self.given), u)[1]
         yield lambda w: pullback(w)[0]
 
@@ -95,7 +102,9 @@ class PlainOperand:
 @primitive
 def _on_plain(operands: Operands, how: Any, values: list[Any], args: tuple[Any, ...]) -> Any:
     with operands.call.closure.filled(values) as arguments:
-        operand_named = functools.cache(lambda name: PlainOperand(arguments[name]))
+        operand_named = functools.cache(
+            lambda name: PlainOperand(operands.adapted(arguments[name]))
+        )
 
         def times(name: str, x: Any, adjoint: bool) -> Any:
             return x if arguments[name] is None else operand_named(name).times(x, adjoint)
@@ -110,6 +119,8 @@ class Operands:
     are those that the named arguments reach, so only they get derivatives.
     """
 
+    takes_columns = False  # the solver gives its operators no vectors
+
     def __init__(
         self, call: SolverCall, arguments: Arguments, values: Sequence[Any], *names: str
     ) -> None:
@@ -117,7 +128,10 @@ class Operands:
         self._absent = {name for name in names if arguments[name] is None}
         self._closure, own = close({name: arguments[name] for name in names})
         self.values = [*stop_gradient(list(values)), *own]
-        self.moving = [i for i, value in enumerate(self.values) if is_tracked(value)]
+        self.moving = tracked_among(self.values)
+
+    def adapted(self, A: Any) -> Any:
+        return _OnColumns(A) if self.takes_columns and not is_explicit(A) else A
 
     def plainly(self, how: Callable[..., Any], values: Sequence[Any], *args: Any) -> Any:
         """`how(arguments, times, *args)` with no boxes. `prepare` calls it afresh."""
@@ -137,7 +151,7 @@ class Operands:
             def followed(values: list[Any]) -> Any:
                 assert self._closure is not None
                 with self._closure.filled(values[self._start :]) as given:
-                    return _followed_product(given[name], u).astype(weight.dtype)
+                    return _followed_product(self.adapted(given[name]), u).astype(weight.dtype)
 
             in_x = Thunk(lambda: self._product(values, name, g, not adjoint))
             return [in_x, *pulled(followed, values, self.moving, weight)]

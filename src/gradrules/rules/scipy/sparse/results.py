@@ -116,6 +116,13 @@ class TrackedSparseVector(RefusesTheRest):
     def __truediv__(self, other: Any) -> Any:
         return self * (1 / other)
 
+    def __imul__(self, other: Any) -> Any:
+        self._row = (self * other)._row
+        return self
+
+    def __itruediv__(self, other: Any) -> Any:
+        return self.__imul__(1 / other)
+
     def __neg__(self) -> Any:
         return self * -1
 

@@ -112,7 +112,7 @@ class SparseStorage(RefusesTheRest):
 
     @classmethod
     def _summed(cls, terms: Any, at: Places, pattern: Any, zeros: Zeros) -> Self:
-        """A matrix like SciPy's `pattern`, whose entries are the sums of the terms in each place."""
+        """A matrix like SciPy's `pattern`, with the sum of the terms in each place."""
         matrix = cls._of(pattern)
         places = matrix._places
         values = added_at((len(places),), places.find(at.numbers()), terms)
@@ -136,8 +136,9 @@ class SparseStorage(RefusesTheRest):
         vars(self).update(vars(other))
 
     def _change_to(self, other: SparseStorage) -> None:
-        """`_become`, where the elements differ. No replay could do that to an older matrix."""
-        if (outside := tracing.current()) is not None and id(self) in outside.known:
+        """`_become`, where the elements differ. A prepared function's copy cannot hand that on."""
+        outside = tracing.current()
+        if outside is not None and (read := outside.known.get(id(self))) and read.value is not self:
             raise refusal("replacing the entries of a matrix from outside a prepared function")
         self._become(other)
 
@@ -171,7 +172,7 @@ class SparseStorage(RefusesTheRest):
         return self._with(values, at, self._zeros.also(Zeros.STORED))
 
     def _moved(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        """The result of one of SciPy's methods that only moves entries. It is a view where that is."""
+        """Call a method that only moves entries. The result shares the data if SciPy's does."""
         given = self._numbers()
         numbers = getattr(given, method)(*plain(args), **plain(kwargs))
         if numbers is given:
@@ -269,9 +270,7 @@ class SparseStorage(RefusesTheRest):
         if self.format not in WITH_DATA or axes is not None:
             return self._moved("transpose", axes, copy)
         at, format = self._at, {"csr": "csc", "csc": "csr"}.get(self.format)
-        return self._with(
-            self._values.copy() if copy else self._data, at.transposed(), None, format
-        )
+        return self._with(self._values.copy() if copy else self._data, at.transposed, None, format)
 
     T = property(transpose)
 
@@ -282,7 +281,7 @@ class SparseStorage(RefusesTheRest):
     def sum_duplicates(self) -> None:
         if self.format in WITH_DATA:
             at, by_column = self._at, self.format == "csc"
-            if np.any(np.diff((at.transposed() if by_column else at).numbers()) <= 0):
+            if np.any(np.diff((at.transposed if by_column else at).numbers()) <= 0):
                 zeros = self._zeros.also(Zeros.STORED) if at.has_duplicates else self._zeros
                 self._become(self._with(*merged(self._values, at, by_column), zeros))
 

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse import linalg
 
 from gradrules.errors import NoRuleError
-from gradrules.rules.scipy._known import pulled, with_pullback
+from gradrules.rules.scipy._known import pulled, tracked_among, with_pullback
 from gradrules.rules.scipy._solvers import Arguments
 from gradrules.rules.scipy.sparse.operands import Operands, Times
 from gradrules.traces.kinks import irregular
@@ -53,21 +53,18 @@ class LinearSystem:
         raise NotImplementedError
 
     def solve(self, values: Sequence[Any], b: Any, adjoint: bool = False, known: Any = None) -> Any:
-        operands, count = self.operands, len(self.operands.values)
+        operands, count, moving = self.operands, len(self.operands.values), tracked_among(values)
 
         def pullback(g: Any, x: Any, b: Any, *values: Any) -> list[Any]:
             def product(values: list[Any]) -> Any:
                 return self.product(operands.times(values), x, adjoint, *values[count:])
 
-            in_b, moving = self.solve(values, g, not adjoint), self.moving(values)
+            in_b = self.solve(values, g, not adjoint)
             return [in_b, *pulled(product, values, moving, -in_b)]
 
         if known is None:
             known = operands.plainly(self.solve_plainly, values, b, adjoint, *values[count:])
         return with_pullback(known, pullback, b.astype(known.dtype), *values)
-
-    def moving(self, values: Sequence[Any]) -> list[int]:
-        return [*self.operands.moving, *range(len(self.operands.values), len(values))]
 
     def solve_plainly(
         self, arguments: Arguments, times: Times, b: Any, adjoint: bool, *extras: Any

@@ -114,14 +114,16 @@ def to_angles(known: Any, q: Any, axes: Any, is_extrinsic: bool) -> Any:
         torque = np.linalg.solve(rows, g[..., None])[..., 0]
         return 2 * product(joined(torque, np.zeros_like(torque[..., :1])), q) / dot(q, q), None
 
-    is_locked = np.abs(np.linalg.det(moved_axes(known)))[..., None] <= 2e-7  # SciPy's is 1e-7
+    is_locked = (
+        np.expand_dims(np.abs(np.linalg.det(moved_axes(known))), -1) <= 2e-7
+    )  # SciPy's is 1e-7
     return UNDEFINED_AT.bind(with_pullback(known, pullback, q, is_locked), is_locked, why=_LOCKED)
 
 
 def fitness(matrix: Any) -> Any:
     """The symmetric K for which q K q is the inner product of `matrix` and the rotation q."""
     transposed = np.swapaxes(matrix, -1, -2)
-    trace = np.trace(matrix, axis1=-2, axis2=-1)[..., None]
+    trace = np.expand_dims(np.trace(matrix, axis1=-2, axis2=-1), -1)
     twist = (matrix - transposed)[..., [2, 0, 1], [1, 2, 0]]
     top = joined(matrix + transposed - trace[..., None] * np.eye(3), twist[..., None])
     return np.concatenate([top, joined(twist, trace)[..., None, :]], axis=-2)
