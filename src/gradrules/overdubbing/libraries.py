@@ -31,7 +31,8 @@ _FORMULAS = (
     "scipy.integrate._quadrature.",
     "scipy.integrate._quadpack_py.",
     "scipy.optimize._constraints.",
-    "scipy.optimize._optimize.rosen",
+    "scipy.optimize._numdiff.",
+    *(f"scipy.optimize._optimize.{name}" for name in ("rosen", "approx_fprime", "check_grad")),
 )
 
 

@@ -136,9 +136,9 @@ def extra(arguments: Arguments) -> tuple[Any, ...]:
     return args if isinstance(args, tuple) else (args,)
 
 
-def evaluate(function: Any, *args: Any) -> Any:
+def evaluate(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A callback on values that may be tracked."""
-    return Overdubbed(function)(*map(own_copy, args))
+    return Overdubbed(function)(*map(own_copy, args), **kwargs)
 
 
 def checked(value: Any, check: Callable[..., None], *args: Any) -> Any:

@@ -105,7 +105,7 @@ def _pooled(y: Array, weights: Array, blocks: Array) -> Array:
 
 
 def _check_blocks(y: Plain, weights: Plain, blocks: Plain, moves: list[bool]) -> None:
-    """A block is about to split where its first part has its mean, or to join an equal neighbour."""
+    """A block may split where its first part has its mean, or join an equal neighbour."""
     is_border = np.isin(np.arange(1, y.size), blocks)
 
     def margins(y: Array, weights: Array) -> Array:

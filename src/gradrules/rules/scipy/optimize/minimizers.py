@@ -21,7 +21,7 @@ from gradrules.rules.scipy.optimize.problem import (
     limits_of_pairs,
     vector,
 )
-from gradrules.rules.scipy.optimize.reports import refusing, with_operators_held
+from gradrules.rules.scipy.optimize.reports import put_operators, take_operators
 
 # The other methods warn of these arguments, and ignore them.
 _TAKE_CONSTRAINTS = ("slsqp", "trust-constr", "cobyla", "cobyqa")
@@ -140,19 +140,20 @@ def _solve(call: SolverCall, arguments: Arguments) -> Any:
     # SciPy writes to these, which would count as the callback's doing.
     own = {name: copy.copy(arguments[name]) for name in ("bounds", "options") if name in arguments}
     report = call.as_written(arguments | own)
-    return with_operators_held(report) if call.tracked else report
+    return report, take_operators(report) if call.tracked else {}
 
 
 @solver(*[getattr(optimize, name) for name in _REPORTING], guesses=_GUESSES)
 def _with_report(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     if call.tracked and np.any(arguments.get("integrality")):
         raise builtin.unsupported(call.solver, "integrality")
-    report = call.run(_solve, values)
+    report, operators = call.run(_solve, values)
     if not call.tracked or report.get("x") is None:
         return report
     slope = "grad" if "grad" in report else "jac"  # trust-constr's `jac` is of the constraints
     has_slope = call.name == "minimize" and np.shape(report.get(slope)) == np.shape(report.x)
-    refusing(call, report, values, "x", "fun", *[slope] * has_slope)
+    call.refuse(report, values, "x", "fun", *[slope] * has_slope)
+    put_operators(report, operators, call, values)
     success = report.get("success", True)
     optimum = Optimum(call, _REPORTING[call.name], values, report.x, success, _start(arguments))
     report.x = optimum.place(report.x)

@@ -52,6 +52,15 @@ class Hessian:
         return np.where(own * size**2 > 1e-20 * largest, own, largest / size**2)
 
 
+def by_differences(slope: Callable[[Plain], Plain], x: Plain, low: Plain, high: Plain) -> Hessian:
+    """From the slopes at each variable's `low` and `high`."""
+    matrix = np.zeros((x.size, x.size))
+    for i in np.flatnonzero(high > low):
+        below, above = (slope(np.where(np.arange(x.size) == i, end, x)) for end in (low, high))
+        matrix[i] = (above - below) / (high[i] - low[i])
+    return Hessian(lambda u: (matrix + matrix.T) @ u / 2, x)
+
+
 class Move(NamedTuple):
     x: Plain
     multipliers: Plain
@@ -61,7 +70,7 @@ class Move(NamedTuple):
 
 
 class NewtonSystem:
-    """`H dx + A' dm = force` in the free variables, and `A dx = shift`. A's rows are independent."""
+    """`H dx + A' dm = force` in the free variables, and `A dx = shift`. A has full rank."""
 
     def __init__(self, hessian: Hessian, rows: Plain, free: Plain, size: Plain) -> None:
         self.hessian, self.rows, self.free = hessian, rows, free

@@ -86,7 +86,7 @@ def _stationary(
 
 
 class _PartRule(ReadyMade):
-    """The derivative of a formula at the minimum, or with no formula that of the minimum's value."""
+    """The derivative of a formula at the minimum, or with none that of the minimum's value."""
 
     def linearize(
         self, forward: bool, flags: TrackedFlags, call: Sequence[Any], kwargs: dict[str, Any]

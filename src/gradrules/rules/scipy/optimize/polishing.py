@@ -16,8 +16,9 @@ from gradrules.core.telling import gathering
 from gradrules.core.values import Array, Parts, Plain
 from gradrules.errors import NoRuleError
 from gradrules.operators.api import gradient, jvp
+from gradrules.ready_made.jacobian import DENSE, UnsolvedError
 from gradrules.rules.scipy.optimize.active_set import Linearised, independent
-from gradrules.rules.scipy.optimize.newton import Hessian, NewtonSystem
+from gradrules.rules.scipy.optimize.newton import Hessian, NewtonSystem, by_differences
 from gradrules.rules.scipy.optimize.problem import INSIDE, Conditions
 from gradrules.traces.kinks import irregular
 
@@ -29,8 +30,8 @@ TIED = 1e-9  # of a level from a limit that it is on
 _STEPS = 60  # enough for the slow approach to the minimum of x**6
 
 _FIXES = {
-    "far": "Give it a better start, more steps or a tighter tolerance, or scale the problem. If the "
-    "minimum is at a kink, as one of abs or maximum may be, state that with bounds or constraints.",
+    "far": "Give it a better start, more steps or a tighter tolerance, or scale the problem. If "
+    "the minimum is at a kink of abs or maximum, state that with bounds or constraints.",
     "kink": "If the minimum is at a kink or a jump, as one of abs or maximum may be, state that "
     "with bounds or constraints, or smooth it. If the objective is noisy, compute it more exactly.",
     "saddle": "Start it somewhere else.",
@@ -55,18 +56,22 @@ class Minimum:
         """`unit` says what is small, for a variable that is near zero."""
         self._conditions, self._values, self._found = conditions, values, found
         self._near = NEAR if succeeded else NEAR_AFTER_FAILURE
-        self._least_size = 0.1 * unit
+        self._least_size = 0.2 * unit
         self._size = np.maximum(np.abs(found), self._least_size)
         self._noise = np.zeros(found.size)  # in the slope
         self.x, self.sides = found, np.zeros((), int)
+        self._first_order_only: NoRuleError | None = None  # why the objective has no Hessian
         with gathering(), np.errstate(all="ignore"):  # the points on the way are not the user's
             is_strict = self._descend()
             self._flaw = self._judge(is_strict)
         with gathering() as self.notices:  # of kinks and ties in the variables that are free
-            jvp(self._slope_with(self.sides), (self.x,), (irregular(found.shape, found.dtype),))
+            if self._first_order_only is None:
+                jvp(self._slope_with(self.sides), (self.x,), (irregular(found.shape, found.dtype),))
 
     def solve(self, parts: Parts, adjoint: bool) -> Parts:
         """With the Hessian of the Lagrangian in the variables and the multipliers."""
+        if self._first_order_only is not None:
+            raise self._first_order_only
         if self._flaw is not None:
             raise self._refusal(*self._flaw)
         held = self.sides[self.x.size :] != 0
@@ -74,9 +79,9 @@ class Minimum:
         multipliers[held] = move.multipliers
         return [move.x, multipliers]
 
-    def _refusal(self, cause: str, fix: str) -> NoRuleError:
-        name = self._conditions.call.name
-        return NoRuleError(f"{name} {cause}, so its result has no derivative. {_FIXES[fix]}")
+    def _refusal(self, cause: str, fix: str) -> UnsolvedError:
+        message = f"{self._conditions.call.name} {cause}, so its result has no derivative."
+        return UnsolvedError(f"{message} {_FIXES[fix]}").at(self._conditions.place)
 
     def _distance(self, step: Plain) -> float:
         return float(np.max(np.abs(step) / self._size, initial=0))
@@ -93,7 +98,7 @@ class Minimum:
         return lambda x: slope(x, multipliers, sides, self._values)
 
     def _descend(self) -> bool:
-        """Take steps until two in a row are only rounding. Returns whether the minimum is strict."""
+        """Step until two steps in a row are only rounding. Says if the minimum is strict."""
         lower, upper = self._conditions.bounds(self.x, self._values)
         length, stalls, settled, response = np.inf, 0, 0, None
         for _ in range(_STEPS):
@@ -155,7 +160,17 @@ class Minimum:
         """The Lagrangian's Hessian, and with it the slope's noise."""
         here, n = self._here, self.x.size
         self.multipliers = here.multipliers(self.sides, self._size)
-        hessian = Hessian(self._slope_with(np.concatenate([[0] * n, self.sides[n:]])), self.x)
+        slope = self._slope_with(np.concatenate([np.zeros(n, int), self.sides[n:]]))
+        try:
+            hessian = Hessian(slope, self.x)
+        except NoRuleError as error:
+            if n > DENSE:
+                raise
+            # The minimum's value needs no Hessian but for this check. The differences are long, so
+            # that a kink between their ends still gives a step that is not settled.
+            self._first_order_only, stride = error, 100 * SETTLED * self._size
+            ends = np.clip([self.x - stride, self.x + stride], here.lower[:n], here.upper[:n])
+            hessian = by_differences(slope, self.x, *ends)
         terms = np.abs(here.slope) + np.abs(self.multipliers) @ np.abs(here.rows)
         self._noise = TIED * (terms + np.nan_to_num(hessian.bound(self.x))) + INSIDE**0.8
         return hessian
@@ -181,7 +196,7 @@ class Minimum:
         return np.asarray(onto_bounds + move.x)
 
     def _blocking(self, crossed: Plain, beyond: Plain) -> Plain:
-        """The limit that a step meets first. Bounds alone are independent, so all near ones count."""
+        """The limit that a step meets first, or all the near ones if there are only bounds."""
         here = self._here
         if not len(self._system.rows) and np.all(crossed < here.n):
             near = crossed[here.gaps[crossed] <= NEAR * self._size[crossed]]
@@ -225,7 +240,7 @@ class Minimum:
         return not min(sides) < centre - 1e-12 * abs(centre) - self._noise @ np.abs(stride)
 
     def _disturbed(self) -> tuple[bool, Plain]:
-        """As the tracked values move: whether no curvature holds the minimum, and how gaps change."""
+        """As the tracked values move: whether the minimum slips, and how the gaps change."""
         conditions, here, n = self._conditions, self._here, self.x.size
         direction = disturbance(self._values, conditions.call.moves)
 

@@ -16,6 +16,7 @@ from scipy import optimize
 
 from gradrules.core.operands import as_array
 from gradrules.core.values import Array
+from gradrules.errors import user_place
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, evaluate
 
 # A bound at zero is approached from inside, where `abs` has its slope and `sqrt` a finite one.
@@ -99,7 +100,7 @@ class Conditions:
     """A call's problem, as a function of the `values` that its arguments reach."""
 
     def __init__(self, call: SolverCall, state: Callable[[SolverCall, Arguments], Problem]) -> None:
-        self.call, self._state = call, state
+        self.call, self._state, self.place = call, state, user_place()
 
     @contextlib.contextmanager
     def _problem(self, values: list[Any]) -> Iterator[Problem]:

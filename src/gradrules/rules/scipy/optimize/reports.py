@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from scipy import optimize
 from scipy.sparse.linalg import LinearOperator
 
@@ -47,22 +46,22 @@ class _InverseHessian(optimize.LbfgsInvHessProduct):  # type: ignore[misc]
         return self._ask("todense")
 
 
-def with_operators_held(report: Any) -> Any:
-    """A report that a replay of `prepare` can give again."""
-    if isinstance(report.get("hess_inv"), LinearOperator):
-        report["hess_inv"] = _HeldOperator(report["hess_inv"])
-    if "lowest_optimization_result" in report:
-        with_operators_held(report["lowest_optimization_result"])
-    return report
+def _nested(report: Any) -> list[Any]:
+    return [report, report.get("lowest_optimization_result", {})]
 
 
-def refusing(call: SolverCall, report: Any, values: list[Any], *keep: str) -> None:
-    """`call.refuse`, for a report whose operators are held."""
+def take_operators(report: Any) -> dict[int, _HeldOperator]:
+    """Leave a report that a replay of `prepare` can give again."""
+    taken = {}
+    for i, each in enumerate(_nested(report)):
+        if isinstance(each.get("hess_inv"), LinearOperator):
+            taken[i], each["hess_inv"] = _HeldOperator(each["hess_inv"]), None
+    return taken
 
+
+def put_operators(report: Any, taken: dict[int, Any], call: SolverCall, values: list[Any]) -> None:
     def tie(part: Any) -> Any:
         return call.underivable(part, list(filter(is_live, values)), "the field `hess_inv`")
 
-    call.refuse(report, values, *keep)
-    for each in (report, report.get("lowest_optimization_result", {})):
-        if getattr(each.get("hess_inv"), "dtype", None) == np.dtype(object):
-            each["hess_inv"] = _InverseHessian(each["hess_inv"], report.x.size, tie)
+    for i, held in taken.items():
+        _nested(report)[i]["hess_inv"] = _InverseHessian(held, report.x.size, tie)

@@ -24,6 +24,8 @@ from gradrules.rules.scipy._solvers import (
     extra,
     solver,
 )
+from gradrules.rules.scipy.optimize.optimum import Optimum
+from gradrules.rules.scipy.optimize.problem import Problem, vector
 
 # What is zero at a solution, from the call, its arguments and the unknown.
 Residual = Callable[[SolverCall, Arguments, Array], Any]
@@ -44,7 +46,7 @@ def _function(call: SolverCall, arguments: Arguments, x: Array) -> Any:
 
 
 class _Equations:
-    """A call's residual, as a function of the unknown and of the values that its arguments reach."""
+    """A call's residual, as a function of the unknown and of the values that the call reaches."""
 
     def __init__(self, call: SolverCall, residual: Residual) -> None:
         self.call, self._residual = call, residual
@@ -149,9 +151,17 @@ def _fsolve(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     return x, *rest
 
 
+def _squares(call: SolverCall, arguments: Arguments) -> Problem:
+    return Problem(lambda x: np.sum(vector(_function(call, arguments, x)) ** 2))
+
+
 @solver(optimize.root, guesses=_GUESSES)
 def _system(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     report = call.refuse(call.run(SolverCall.as_written, values), values, "x", "fun")
+    if np.size(report.fun) > np.size(report.x):  # "lm" then minimises the sum of squares
+        optimum = Optimum(call, _squares, values, report.x, report.success, arguments["x0"])
+        report.x, report.fun = optimum.place(report.x), optimum.part(report.fun, _function)
+        return report
     report.x = _solution(report.x, report.success, call, values)
     report.fun = at_root(report.fun, report.x)
     return report
