@@ -33,7 +33,7 @@ from gradrules.operators import api
 from gradrules.operators.checkpoint import checkpoint
 from gradrules.overdubbing import frames, libraries, python_calls
 from gradrules.overdubbing.compiled import call_compiled, call_solver
-from gradrules.overdubbing.contents import is_involved
+from gradrules.overdubbing.contents import is_involved, opaque
 from gradrules.overdubbing.exposure import exposed
 from gradrules.overdubbing.following import CONTAINERS, INERT, followed, has_rules, meet, meet_class
 from gradrules.overdubbing.numpy_calls import (
@@ -272,7 +272,8 @@ def _adapted(f: Any) -> Any:
         return functools.partial(call_primitive, _rules_of(f).public)
     if method is not None and (op := _builtin(method)) is not None:
         return functools.partial(call_builtin, op, f)
-    return functools.partial(_call_compiled, f, None)
+    # One that compiled code made from tracked values computes with those.
+    return functools.partial(_call_compiled, f, f if id(f) in opaque else None)
 
 
 def _c_function(f: Any) -> Any:

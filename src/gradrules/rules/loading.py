@@ -3,7 +3,7 @@
 # ruff: noqa: F401 (importing a module declares its rules)
 
 import functools
-from types import MethodDescriptorType
+from types import MethodDescriptorType, WrapperDescriptorType
 
 import numpy as np
 
@@ -76,6 +76,9 @@ def _load_for(function: object) -> None:
         from gradrules.rules.numpy import random
     elif getattr(function, "__module__", None) == "statistics":
         from gradrules.rules import statistics as exact_statistics
+    elif type(function) is WrapperDescriptorType:  # an operator, in C before SciPy 1.17
+        if function.__objclass__ is optional("scipy.spatial.transform", "Rotation"):
+            _load_scipy("spatial")
     elif type(function) is MethodDescriptorType:
         if function.__objclass__ is optional("scipy.sparse.linalg", "SuperLU"):  # nor may this
             _load_scipy("sparse")
@@ -122,7 +125,7 @@ def _load_scipy(subpackage: str) -> None:
             from gradrules.rules.scipy.sparse import direct, eigen, form, iterative
             from gradrules.rules.scipy.sparse import functions as matrix_functions
         case "spatial":
-            from gradrules.rules.scipy.spatial import distance, neighbours, rotation
+            from gradrules.rules.scipy.spatial import distance, neighbours, rotation, slerp
         case "special":
             from gradrules.rules.scipy import special
         case "stats":

@@ -74,7 +74,7 @@ RESULTS = {
     "sum": lambda A: (A.sum(dtype=np.float32), A.sum(1), 1 / A.mean(0)),
     "extremes": lambda A: (A.max(), A.min(0), A.maximum(A.T)),
     "elementwise": lambda A: (abs(A).sqrt(), A.sin(), A.multiply(A[[0]]), A / (D + 1)),
-    "formats": lambda A: (A.reshape(1, 9), A.todia(), A.tolil() * 2, A.todok().T, A + D),
+    "formats": lambda A: (A.todia(), A.reshape(1, 9), A.tolil() * 2, A.todok().T, A + D),
     "order": lambda A: ((A @ A).data, (A + A.T).data, A[:, [2, 0]].data),
 }
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial import KDTree, distance
 from scipy.spatial.transform import Rotation, Slerp
-from support import assert_close
+from support import SCIPY, assert_close
 
 import gradrules as gr
 
@@ -110,3 +110,16 @@ def test_neighbour_that_is_missing_or_coincides():
 
     points = np.array([ZERO, V, 9 * V])
     assert_close(gr.gradient(gr.overdub(f))(points), [ZERO, 2 * V, ZERO])
+
+
+def test_compiled_callable_that_was_made_from_tracked_values():
+    class Subclass(Slerp):
+        pass
+
+    def f(t):
+        return Subclass([0, t], Rotation.from_rotvec([ZERO, V / 4]))(1).magnitude()
+
+    try:
+        assert_close(gr.gradient(gr.overdub(f))(2.0), -np.linalg.norm(V) / 16)
+    except gr.NoRuleError:
+        assert SCIPY < (1, 17)

@@ -88,7 +88,7 @@ def iterative(name, matrix=general, **options):
 
 
 def least_squares(x):
-    A, exact = general(x), dict(atol=1e-14, btol=1e-14)
+    A, exact = general(x), {"atol": 1e-14, "btol": 1e-14}
     tall = linalg.lsqr(A[:, :4], B * x, damp=x[0], x0=x[:4], iter_lim=50, **exact)
     return tall[0], tall[3], linalg.lsmr(A[:3], x[3:], maxiter=50, **exact)[0]
 
@@ -116,7 +116,7 @@ def low_rank(x):
 
 
 def functions(x):
-    A = small(x).tocsc()
+    A = sparse.csc_matrix(small(x))
     norms = [
         linalg.norm(A, *args) for args in ((), (1,), (np.inf,), (None, 0), (3, 1), (np.inf, 0))
     ]

@@ -65,11 +65,11 @@ def converted(x):
 
 def composed(x):
     r = Rotation.from_rotvec(x[:3])
-    stack = Rotation.concatenate([TURNS * r.inv(), r ** x[3], TURNS[0] ** x[4]])
+    stack = Rotation.concatenate([TURNS * r.inv(), r**0.75, TURNS[0]])
     return (
         stack[1:].apply(x[3:], inverse=True),
         TURNS.apply(x[:3]),
-        stack.mean(x).as_matrix(),
+        stack.mean(x**2).as_matrix(),
         r.reduce(TURNS, TURNS).as_quat(),
     )
 

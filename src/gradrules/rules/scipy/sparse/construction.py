@@ -64,6 +64,10 @@ def _from_parts(kind: Any, values: Any, places: Any, options: dict[str, Any]) ->
         return TrackedSparse._placed(np.ravel(values), numbers, Zeros.STORED)
     blocksize = options.pop("blocksize", None)
     matrix = _from_parts(sparse.coo_array, values, places, options)
+    if format != "bsr" and isinstance(matrix, TrackedSparse):
+        numbers = kind((numbered(values.shape), *places), **options)
+        if numbers.nnz == len(values):  # there were no duplicates to sum
+            return TrackedSparse._placed(values, numbers, Zeros.STORED)
     return in_class(matrix.tobsr(blocksize) if format == "bsr" else matrix, kind)
 
 

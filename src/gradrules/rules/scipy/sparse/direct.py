@@ -212,7 +212,8 @@ class _Triangle:
     """A triangular matrix is its own factor."""
 
     def __init__(self, matrix: Any, lower: bool, unit_diagonal: bool) -> None:
-        self._matrix, self._lower, self._unit_diagonal = matrix, lower, unit_diagonal
+        unit = sparse.eye_array(matrix.shape[0], dtype=matrix.dtype)
+        self._matrix, self._lower = matrix + unit if unit_diagonal else matrix, lower
 
     def solve(self, b: Any, trans: str) -> Any:
         matrix, lower = self._matrix, self._lower
@@ -223,9 +224,7 @@ class _Triangle:
                     "solves no equation. Pass sparse.tril(A) or sparse.triu(A)."
                 )
             matrix, lower = matrix.T.conj(), not lower
-        return linalg.spsolve_triangular(
-            matrix.tocsr(), b, lower=lower, unit_diagonal=self._unit_diagonal
-        )
+        return linalg.spsolve_triangular(matrix.tocsr(), b, lower=lower)
 
 
 @builtin.composite(linalg.spsolve_triangular)

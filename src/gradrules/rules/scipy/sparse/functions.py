@@ -167,14 +167,14 @@ def _norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
     values, at, axes = matrix._values, matrix._at, np.ravel((0, 1) if axis is None else axis)
     if len(axes) == 2 and ord == 2:
         return operation(linalg.svds).call((matrix,), {"k": 1})[1][0]
-    linalg.norm(sparse.eye_array(2, format="csr"), ord, axis)  # SciPy's errors
+    linalg.norm(sparse.eye(2, format="csr"), ord, axis)  # SciPy's errors
     if len(axes) == 2:
         if ord in (None, "f", "fro"):
             return np.linalg.norm(values)
         sums = _norm(matrix, 1, int(axes[0 if abs(ord) == 1 else 1]))
         return np.max(sums) if ord > 0 else np.min(sums)
     if ord == 0:
-        return linalg.norm(matrix._without_zeros()._ones(), 0, axis)
+        return linalg.norm(sparse.csr_matrix(matrix._without_zeros()._ones()), 0, axis)
     if ord in (np.inf, -np.inf):
         sizes = matrix._with(np.abs(values), at)
         return np.ravel((sizes.max if ord > 0 else sizes.min)(int(axes[0])).toarray())

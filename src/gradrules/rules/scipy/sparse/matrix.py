@@ -14,6 +14,7 @@ from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
 from gradrules.overdubbing.promotion import writable
 from gradrules.rules.scipy.sparse.entries import (
+    WITH_DATA,
     Places,
     added_at,
     matches,
@@ -207,7 +208,9 @@ class TrackedSparse(IndexedSparse):
 
     def _scaled(self, factor: Any) -> TrackedSparse:
         is_nonzero = not isinstance(factor, Box) and factor != 0
-        return self._mapped(lambda data: data * factor, may_give_zeros=not is_nonzero)
+        format = None if self.format in WITH_DATA else (self.__class__((1, 1)) * 2).format  # type: ignore[call-arg]
+        matrix: TrackedSparse = self.asformat(format)
+        return matrix._mapped(lambda data: data * factor, may_give_zeros=not is_nonzero)
 
     def multiply(self, other: Any) -> Any:
         if not _ndim(other := operand(other)):
