@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from scipy import linalg as sl
-from support import SCIPY, assert_close, central_differences
+from support import SCIPY, assert_close, central_differences, since
 
 import gradrules as gr
 
@@ -214,3 +214,30 @@ def test_a_matrix_does_not_lose_its_class_unseen():
         assert_close(gr.vjp(square, X)[0], X @ X)
         with pytest.raises(gr.NoRuleError, match="lose its class"):
             gr.gradient(lambda a: np.sum(square(a) * square(a)))(X)
+
+
+def test_the_ground_state_of_a_long_chain():
+    """With d on the diagonal and e beside it, it is d - 2 e cos(pi / (n + 1))."""
+    n = 20_000
+
+    def lowest(p):
+        return sl.eigvalsh_tridiagonal(np.full(n, p[0]), np.full(n - 1, p[1]), "i", (0, 0))[0]
+
+    assert_close(gr.gradient(gr.overdub(lowest))(np.ones(2)), [1, -2 * np.cos(np.pi / (n + 1))])
+
+
+def test_spectral_sums_have_hessians_at_the_identity():
+    def f(a):
+        by_eigenvalues = np.sum(np.log(sl.eigh(a @ a.T, SHIFT[:2, :2])[0]))
+        return by_eigenvalues + np.sum(np.log(sl.svdvals(a)))
+
+    expected = gr.hessian(lambda a: 3 * np.linalg.slogdet(a).logabsdet)(np.eye(2))
+    assert_close(gr.hessian(gr.overdub(f))(np.eye(2)), expected)
+
+
+@pytest.mark.parametrize(
+    "f", [sl.expm, lambda a: sl.solve_sylvester(a, a, a), lambda a: sl.polar(a)[0]]
+)
+@since((1, 15), SCIPY)
+def test_empty_matrices(f):
+    assert gr.gradient(gr.overdub(lambda a: np.sum(f(a))))(np.zeros((0, 0))).shape == (0, 0)

@@ -80,6 +80,11 @@ CALLS = [
         ),
     ),
     call(
+        "eigh_tridiagonal",
+        lambda a: signless(*sl.eigh_tridiagonal(a, a[1:] / 3, select="i", select_range=(0, 1))),
+        np.linspace(1, 2, 17),
+    ),
+    call(
         "eigh eigvalsh",
         lambda a: (signless(*sl.eigh(a, subset_by_value=(0, 9))), sl.eigvalsh(a, a.T + SHIFT)),
     ),

@@ -18,7 +18,7 @@ from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of
 
 
 def sylvester(a: Any, b: Any, q: Any, *, checked: bool = False) -> Any:
-    if checked:  # LAPACK perturbs a singular equation without a word
+    if checked and q.size:  # LAPACK perturbs a singular equation without a word
         sums = np.abs(np.linalg.eigvals(a)[..., None] + np.linalg.eigvals(b)[..., None, :])
         size = np.abs(a).max((-2, -1), keepdims=True) + np.abs(b).max((-2, -1), keepdims=True)
         if np.any(sums <= 4 * np.finfo(a.dtype).eps * size):

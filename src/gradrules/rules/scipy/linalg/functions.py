@@ -16,7 +16,7 @@ from gradrules.rules.numpy.products import adjoint
 from gradrules.rules.numpy.sorting import on_values
 from gradrules.rules.scipy.linalg.common import matrix
 from gradrules.rules.scipy.linalg.equations import SYLVESTER
-from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of
+from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of, has_parts
 
 
 def matrix_function(a: Any, *, name: str) -> Any:
@@ -44,6 +44,8 @@ def _refuse_branch_cut(a: Any, name: str) -> None:
 
 def frechet(a: Any, e: Any, *, name: str) -> Any:
     """The derivative along `e`, which is the corner of f([[a, e], [0, a]]) (Mathias, 1996)."""
+    if not e.size:
+        return e.copy()
     finite = np.all(np.isfinite(a) & np.isfinite(e), axis=(-2, -1), keepdims=True)
     n = a.shape[-1]
     # SciPy 1.13's sqrtm returns extended precision, but given that, it computes in single.
@@ -104,7 +106,7 @@ def _with_error_estimate(name: str, check_finite: bool) -> None:
     def form(A: Any, *args: Any, **options: Any) -> Any:
         y = MATRIX_FUNCTION.bind(matrix(A, check_finite), name=name)
         found = on_values(function, A, *args, **options) if args or options else None
-        return (y, found[1]) if type(found) is tuple else y
+        return (y, found[1]) if has_parts(found) else y
 
 
 _with_error_estimate("sqrtm", check_finite=False)
@@ -138,11 +140,11 @@ def _pull_sign(g: Any, s: Any, a: Any) -> Any:
 
 @derivative_of(linalg.signm)
 def _signm(found: Any, A: Any, disp: bool = True) -> Any:
-    a, s = matrix(A, check_finite=False), found[0] if type(found) is tuple else found
+    a, s = matrix(A, check_finite=False), found[0] if has_parts(found) else found
     if not on_values(is_sign_of, s, a):
         raise NoRuleError(
             "scipy.linalg.signm has no derivative at a matrix with an eigenvalue on the imaginary "
             "axis, or where its own result is inaccurate. Add a multiple of the identity."
         )
     s = SOLUTION.bind(s, a, pull=_pull_sign)
-    return (s, None) if type(found) is tuple else s
+    return (s, None) if has_parts(found) else s

@@ -57,10 +57,15 @@ def _second(x: Any, value: Any) -> Any:
     return SECOND.bind(x, value), lambda g: (g, None)
 
 
+def has_parts(result: Any) -> bool:
+    """For a stack, some versions of SciPy return a list in place of the tuple."""
+    return type(result) in (tuple, list)
+
+
 def with_value(x: Any, value: Any) -> Any:
-    """`value`, with the derivative of `x`. They may be tuples."""
-    if type(value) is tuple and x is not None:
-        return tuple(with_value(*pair) for pair in zip(x, value, strict=True))
+    """`value`, with the derivative of `x`. They may have parts."""
+    if has_parts(value) and x is not None:
+        return type(value)(with_value(*pair) for pair in zip(x, value, strict=True))
     if not isinstance(x, Box):
         return value
     y = SECOND.bind(np.reshape(x, np.shape(value)), as_array(value))

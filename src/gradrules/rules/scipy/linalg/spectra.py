@@ -11,12 +11,12 @@ from gradrules.core.builtin import unsupported
 from gradrules.core.levels import decide
 from gradrules.core.stopping import stop_gradient
 from gradrules.errors import NoRuleError
-from gradrules.rules.numpy.matrices import UNDEFINED_AT, hermitian
+from gradrules.rules.numpy.matrices import UNDEFINED_AT, hermitian, resolution
 from gradrules.rules.numpy.products import adjoint
 from gradrules.rules.numpy.sorting import on_values
-from gradrules.rules.scipy.linalg.banded import dense_triangle
+from gradrules.rules.scipy.linalg.banded import BANDED, dense_triangle
 from gradrules.rules.scipy.linalg.common import floats
-from gradrules.rules.scipy.linalg.original import derivative_of, with_value
+from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of, has_parts, with_value
 from gradrules.rules.scipy.linalg.solves import TRIANGULAR
 
 _PHASE = (
@@ -76,7 +76,7 @@ def _hermitian_spectrum(
     found: Any, a: Any, lower: bool, first: Any, transform: Any = lambda v: v
 ) -> Any:
     """What SciPy `found` of a matrix: the values from the `first` on, and perhaps their vectors."""
-    has_vectors = type(found) is tuple
+    has_vectors = has_parts(found)
     chosen, uplo = found[0] if has_vectors else found, cast(Any, "L" if lower else "U")
     w, v = np.linalg.eigh(a, uplo) if has_vectors else (np.linalg.eigvalsh(a, uplo), None)
     if first is None:  # they were chosen by value
@@ -139,6 +139,33 @@ def _eig_banded(
     return _hermitian_spectrum(found, a, True, _first_selected(select, select_range))
 
 
+def are_simple(w: Any, d: Any, e: Any) -> bool:
+    """Whether a run of eigenvalues is apart from each other, and from all the rest."""
+    noise = resolution(w) * (np.max(np.abs(d)) + 2 * np.max(np.abs(e)))
+    near = linalg.eigvalsh_tridiagonal(
+        d, e, "v", (w[0] - noise, w[-1] + noise + np.finfo(w.dtype).tiny)
+    )
+    return len(near) == len(w) and bool(np.all(np.diff(near) > noise))
+
+
+def _rayleigh(v: Any, d: Any, e: Any) -> Any:
+    return d @ (v * v) + 2 * e @ (v[1:] * v[:-1])
+
+
+def _pull_few_vectors(g: Any, v: Any, d: Any, e: Any) -> Any:
+    """Each solves (T - w) y = g across v, with y pinned where v is largest (Nelson, 1976)."""
+    g, zero, columns = g - v * np.sum(v * g, axis=0), np.zeros(1, v.dtype), []
+    for w, vector, right in zip(_rayleigh(v, d, e), v.T, g.T, strict=True):
+        is_pinned = np.arange(len(d)) == np.argmax(np.abs(stop_gradient(vector)))
+        beside = np.where(is_pinned[1:] | is_pinned[:-1], 0, e)
+        rows = [zero, beside], [np.where(is_pinned, 1, d - w)], [beside, zero]
+        band = np.stack([np.concatenate(row) for row in rows])
+        columns.append(BANDED.bind(band, np.where(is_pinned, 0, right)[:, None], upper=1))
+    y = np.concatenate(columns, axis=1)
+    y = y - v * np.sum(v * y, axis=0)
+    return -np.sum(y * v, axis=1), -np.sum(y[1:] * v[:-1] + y[:-1] * v[1:], axis=1)
+
+
 @derivative_of(linalg.eigh_tridiagonal)
 @derivative_of(linalg.eigvalsh_tridiagonal)
 def _eigh_tridiagonal(
@@ -151,7 +178,14 @@ def _eigh_tridiagonal(
     tol: float = 0.0,
     lapack_driver: str = "auto",
 ) -> Any:
+    """A few of many eigenpairs cost O(n) each. Others go by way of the dense matrix."""
     d, e = floats(d, e, check_finite=False)
+    w = found[0] if has_parts(found) else found
+    if w.ndim == 1 and 0 < 8 * len(w) < len(d) and on_values(are_simple, w, d, e):
+        chosen = {"select": select, "select_range": select_range, "tol": tol}
+        v = (found if has_parts(found) else on_values(linalg.eigh_tridiagonal, d, e, **chosen))[1]
+        v = SOLUTION.bind(v, d, e, pull=_pull_few_vectors)
+        return (_rayleigh(v, d, e), v) if has_parts(found) else _rayleigh(v, d, e)
     e = np.concatenate([e, np.zeros((*e.shape[:-1], 1), e.dtype)], -1)
     band = np.stack(np.broadcast_arrays(d, e), -2)
     return _eig_banded(found, band, True, select=select, select_range=select_range)
