@@ -53,6 +53,7 @@ _FIXED_PARTS: dict[type, tuple[str, ...]] = {
     memoryview: ("obj",),
 }
 _MANY = 16
+_WRITEABLE = 0x400  # reading `flags.writeable` warns, for a result of np.broadcast_arrays
 _HOLDING_DATA = {"__wrapped__", "__pydantic_extra__", "__pydantic_private__"}
 _NEVER_CALLED = {"__repr__", "__str__", "__del__", "__annotate_func__"}
 
@@ -104,7 +105,7 @@ class Reachable:
                 self._visit_function(value)
             elif issubclass(kind, np.ndarray):
                 self.arrays.append(value)
-                if not value.flags.writeable and value.base is not None:
+                if value.base is not None and not value.flags.num & _WRITEABLE:
                     waiting.append(value.base)
                 elif self._watching and value.dtype.kind == "O" and value.flags.writeable:
                     self.containers.append(value)
