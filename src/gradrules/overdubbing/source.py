@@ -29,6 +29,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _rewriting = new_lock()  # neither `ast.parse` nor `catch_warnings` is safe from other threads
 # By the id of a living code object, without and with `idle`. None if it is rewritten already.
 _rewritten: tuple[dict[int, CodeType | str | None], ...] = ({}, {})
+_originals: dict[int, CodeType] = {}  # of the functions that rewritten code defines
 
 
 def rewritten(code: CodeType, module_globals: dict[str, Any], idle: bool = False) -> CodeType | str:
@@ -66,7 +67,7 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any], idle: bool) -> Code
                     changed = ast.fix_missing_locations(Rewriter(idle).visit(_copied(module)))
                     new = _namesakes(changed.body, code)[place]
                     if new.co_freevars == code.co_freevars:
-                        return _with_runtime(new, found)
+                        return _paired(_with_runtime(new, found), code)
     except (SyntaxError, ValueError):
         return "its source file no longer compiles"
     except RecursionError:
@@ -74,6 +75,26 @@ def _rewrite(code: CodeType, module_globals: dict[str, Any], idle: bool) -> Code
     if code.co_filename == "<string>":  # from exec, where Python 3.13 shows us the text of `-c`
         return "its source is not available"
     return "its source does not match the code that is loaded: the file may have been edited"
+
+
+def original_of(code: CodeType) -> CodeType:
+    """The code as it was written, if that is known. On plain values it is many times quicker."""
+    return _originals.get(id(code), code)
+
+
+def _paired(new: CodeType, old: CodeType) -> CodeType:
+    def inner(code: CodeType) -> list[CodeType]:
+        return [constant for constant in code.co_consts if type(constant) is CodeType]
+
+    def place(code: CodeType) -> object:
+        return code.co_qualname, code.co_firstlineno, code.co_freevars
+
+    for each in inner(new):
+        namesakes = [other for other in inner(old) if place(other) == place(each)]
+        if len(namesakes) == 1:
+            _originals[id(_paired(each, namesakes[0]))] = namesakes[0]
+            weakref.finalize(each, _originals.pop, id(each), None)
+    return new
 
 
 def _copied(tree: ast.Module) -> ast.Module:

@@ -25,10 +25,20 @@ from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import MISSING, Reachable, Reference
 from gradrules.core.rebinding import Setting, Usage, set_in_place
 from gradrules.core.snapshots import own_copy
+from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
-from gradrules.errors import PACKAGE, ArgumentError, EscapeError, count, describe, name_of
+from gradrules.errors import (
+    PACKAGE,
+    ArgumentError,
+    EscapeError,
+    count,
+    describe,
+    name_of,
+    package_of,
+)
 from gradrules.overdubbing.following import has_rules
 from gradrules.overdubbing.promotion import twin_or_self
+from gradrules.overdubbing.source import original_of
 from gradrules.ready_made.leftovers import Leftovers
 
 _NAMESPACES = (FunctionType, type, ModuleType)
@@ -124,6 +134,13 @@ def _seen(leaf: Any) -> object:
     return leaf if is_mixed else unbox_objects(leaf)
 
 
+def _may_be_operator(value: Any) -> bool:
+    if type(value) is ModuleType:
+        return value.__name__ == PACKAGE
+    is_ours = type(value) is FunctionType and package_of(value) == PACKAGE
+    return is_ours or issubclass(type(value), Transformed)
+
+
 def _is_boxed(value: Any) -> bool:
     return _is_leaf(value) and holds_live(twin_or_self(value))
 
@@ -168,6 +185,7 @@ class Closure:
         if any(id(leaf) not in self._gaps for leaf in boxed):
             self.missed = self.missed or "container of other objects too"
         self.size = len(values)
+        self._has_operators = any(_may_be_operator(part) for *_, part in reachable.references)
         self._template = template, [copier.copy(part) for *_, part in self._set]
         self._reachable = Reachable(self._template, known=logs, readers=reachable.readers)
         self._original = [(value, reachable, [part for *_, part in self._set])]
@@ -197,7 +215,7 @@ class Closure:
         return exchange
 
     def filled(
-        self, values: Sequence[Any], keeps_logs: bool = False
+        self, values: Sequence[Any], keeps_logs: bool = False, is_plain: bool = False
     ) -> contextlib.AbstractContextManager[Any]:
         """A context that gives a new copy with these values, and by default with empty logs."""
 
@@ -206,13 +224,15 @@ class Closure:
 
         copier = Copier(self._reachable, self._exchange(fill, keeps_logs))
         value, parts = copier.copy(self._template)
+        if is_plain:
+            self._as_written(copier)
         return self._entered(copier, value, parts, values)
 
     @contextlib.contextmanager
     def for_solving(self, values: Sequence[Any], solver: str) -> Iterator[Any]:
         """As `filled`, but the first solve fills the caller's logs and counters."""
         if not self._original:
-            with self.filled(values) as value:
+            with self.filled(values, is_plain=True) as value:
                 yield value
             return
         value, reachable, parts = self._original.pop()
@@ -223,10 +243,17 @@ class Closure:
 
         copier = Copier(reachable, self._exchange(fill))
         copy, parts = copier.copy(value), list(map(copier.copy, parts))
+        self._as_written(copier)
         leftovers = Leftovers(reachable, copier)
         with self._entered(copier, copy, parts, values):
             yield copy
         leftovers.pass_back(f"the function given to {solver}")
+
+    def _as_written(self, copier: Copier) -> None:
+        """A solver needs no rewritten code, but an operator in its callback may."""
+        for f in copier.made if not self._has_operators else ():
+            if type(f) is FunctionType:
+                f.__code__ = original_of(f.__code__)
 
     @contextlib.contextmanager
     def _entered(

@@ -394,3 +394,11 @@ def test_a_jacobian_with_many_rows(either_way):
         return np.stack([linalg.expm(t * p[0] * matrix) @ np.stack([1, p[1]]) for t in times])
 
     assert_like(f, gr.overdub(exact), [0.8, 2], order=1)
+
+
+def test_an_operator_in_the_function_is_overdubbed_too():
+    def f(k):
+        force = lambda y, t: -gr.gradient(lambda u: k * math.pow(u, 2) / 2)(y[0])  # noqa: E731
+        return odeint(force, 1.0, [0, 1])[1, 0]
+
+    assert gradient(f, 0.7) == pytest.approx(-np.exp(-0.7), rel=1e-6)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial import legendre, polynomial
 from scipy import sparse
-from scipy.linalg import lapack
 from scipy.sparse.linalg import splu
 
 from gradrules.core.values import Function, Plain
@@ -60,37 +59,34 @@ class NewtonMatrix:
     """Solves a step's linear equations as if all stages had one Jacobian. None stands for zero."""
 
     def __init__(self, jacobian: Any, h: float) -> None:
-        self._solvers: list[Function] = []
+        self._inverses: Any = None
         if sparse.issparse(jacobian):
             one = sparse.eye_array(jacobian.shape[0])
-            self._solvers = [_sparse_solver(one - h * s * jacobian) for s in _SHIFTS]
-        elif jacobian is not None:
-            finite, one = np.where(np.isfinite(jacobian), jacobian, 0), np.eye(len(jacobian))
-            self._solvers = [_dense_solver(one - h * s * finite) for s in _SHIFTS]
+            self._inverses = [_factorised(one - h * s * jacobian) for s in _SHIFTS]
+        elif jacobian is not None:  # SciPy's LU would have its threads fight with NumPy's
+            shifted = np.multiply.outer(-h * _SHIFTS, np.where(np.isfinite(jacobian), jacobian, 0))
+            self._inverses = np.linalg.inv(shifted + np.eye(len(jacobian)))
 
     def solve(self, residuals: Plain, transposed: bool = False) -> Plain:
-        if not self._solvers:
+        if (inverses := self._inverses) is None:
             return residuals
         into, out_of = (_OUT_OF.T, _INTO.T) if transposed else (_INTO, _OUT_OF)
-        parts = combined(into, residuals)
-        for k, solver in enumerate(self._solvers):
-            parts[k] = solver(parts[k], transposed)
-        return combined(out_of, parts).real
+        parts = (into @ residuals.reshape(STAGES, -1)).reshape(len(into), residuals.shape[1], -1)
+        if type(inverses) is list:
+            pairs = zip(inverses, parts, strict=True)
+            parts = np.array([lu.solve(part, "T" if transposed else "N") for lu, part in pairs])
+        else:
+            parts = (inverses.transpose(0, 2, 1) if transposed else inverses) @ parts
+        return (out_of @ parts.reshape(len(into), -1)).real.reshape(residuals.shape)
 
 
-def _dense_solver(matrix: Plain) -> Function:
-    factors, pivots, _ = lapack.zgetrf(matrix)
-    return lambda b, transposed: lapack.zgetrs(factors, pivots, b, int(transposed))[0]
-
-
-def _sparse_solver(matrix: Any) -> Function:
+def _factorised(matrix: Any) -> Any:
     matrix = sparse.csc_array(matrix)
     matrix.data[~np.isfinite(matrix.data)] = 0
     try:
-        factors = splu(matrix)
+        return splu(matrix)
     except RuntimeError as error:
         raise np.linalg.LinAlgError from error
-    return lambda b, transposed: factors.solve(b, "T" if transposed else "N")
 
 
 class Interval(NamedTuple):
@@ -119,7 +115,7 @@ def solve_stages(
             slopes[k] = slope(t, stages[k])
         change = newton.solve(first + combined(scaled, slopes) - stages)
         stages += change
-        size = np.max(np.abs(change) / allowed)
+        size = (np.abs(change) / allowed).max()
         if size < 0.01 or (last < np.inf and size * size < 0.01 * (last - size)):
             return stages
         if not size < last:
@@ -163,11 +159,9 @@ def pull_stages(
         parts = list(map(pullback, step.times, stages, step.length * _A.T @ found))
         in_state, in_parameters = np.array([p[0] for p in parts]), sum(p[1] for p in parts)
         found = found + (change := newton.solve(seeds + in_state - found, True))
-        whole = max(
-            np.max(np.abs(x) * s) for x, s in zip((found, in_parameters), sizes, strict=True)
-        )
-        size = max(
-            np.max(np.abs(change) * sizes[0]), np.max(np.abs(in_parameters - earlier) * sizes[1])
+        whole, size = (
+            max((np.abs(a) * sizes[0]).max(), (np.abs(b) * sizes[1]).max(initial=0))
+            for a, b in ((found, in_parameters), (change, in_parameters - earlier))
         )
         if size <= tolerance * whole or last <= size <= 1e-6 * whole:  # the rest is rounding
             return found.sum(axis=0), in_parameters

@@ -23,7 +23,7 @@ from gradrules.rules.scipy._solvers import Arguments, SolverCall
 from gradrules.rules.scipy.integrate.switches import Switches
 
 NUDGE = 1e-9  # of each parameter: enough to part two switches, and too little to show
-_WORTH_COMPILING = 500_000  # steps of the callback that have run on the NumPy engine
+_WORTH_COMPILING = 100_000  # steps of the callback that have run on the NumPy engine
 
 
 def as_reals(value: Any, is_complex: bool | None = None) -> Any:

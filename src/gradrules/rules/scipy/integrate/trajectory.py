@@ -28,7 +28,7 @@ from gradrules.rules.scipy.integrate.flow import lifted
 from gradrules.rules.scipy.integrate.problem import trying_points
 from gradrules.rules.scipy.integrate.switches import Point
 
-_VISITS_IN_A_STEP = 10  # at most so many of the times that the user's solve looked at
+_VISITS_IN_A_STEP = 12  # at most so many of the times that the user's solve looked at
 _BEYOND = 0.02  # of a step: its polynomial still holds so far past its end
 _MAX_STALLS = 100  # steps or switches in a row that get nowhere
 _AT_START = slope_weights(0.0)
@@ -82,7 +82,8 @@ class Trajectory:
         self._reach = max(abs(course.start), abs(course.end)) or 1.0
         self._span = abs(course.end - course.start) or self._reach
         self._resolution = 1e-15 * self._reach
-        self.rtol = min(max(course.rtol, 1e-11), 1e-7 if course.is_stiff else 1e-8)
+        # This bounds the error between steps. That at their ends, which adds up, is far smaller.
+        self.rtol = min(max(10 * course.rtol, 1e-11), 1e-5 if course.is_stiff else 1e-8)
         self._t, self._h = course.start, 0.01 * self._span
         entry = self.flow.entry(carrier.level, carrier.fixed)
         with trying_points():
@@ -90,7 +91,7 @@ class Trajectory:
             if not np.all(np.isfinite(state)):
                 raise self.flow.failed("that of its first state is not finite")
             self._n = len(state) >> carrier.level
-            atol = course.atol * min(1, self.rtol / course.rtol)
+            atol = course.atol * self.rtol / course.rtol
             largest = self.rtol * (course.largest or np.inf)
             atol = np.clip(atol, 1e-20 * min(largest, 1), largest)
             self._atol = np.resize(atol, len(state))[:, None]
@@ -147,11 +148,10 @@ class Trajectory:
 
     def _solve_until(self, last: float) -> None:
         course, sign, stalls = self._course, self._course.sign, 0
+        visited = sign * course.visited
         while sign * self._t < last:
             before = self._t
-            ahead = (
-                np.searchsorted(course.visited * sign, sign * before, "right") + _VISITS_IN_A_STEP
-            )
+            ahead = np.searchsorted(visited, sign * before, "right") + _VISITS_IN_A_STEP
             limit = course.visited[ahead] if ahead < len(course.visited) else course.end
             length = min(abs(course.end - before), max(abs(limit - before), 1e-9 * self._span))
             length = length if length < 1.05 * self._h else self._h
