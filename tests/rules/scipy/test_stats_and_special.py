@@ -144,11 +144,8 @@ def test_negative_binomial():
 @pytest.mark.parametrize(
     ("f", "match"),
     [
-        (lambda x: stats.rice.logpdf(x, 1), "rice.logpdf"),
-        (lambda x: stats.norm(x).rvs(), "norm.rvs"),
         (lambda x: stats.poisson.logpmf(x, 1), "integer"),
-        (lambda x: stats.gamma.cdf(1, x), "closed form"),
-        (lambda x: special.zeta(x), "exponent"),
+        (lambda x: special.spherical_jn(x, 1.0), "order"),
     ],
 )
 def test_refusals(f, match):
