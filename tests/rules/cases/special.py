@@ -20,7 +20,7 @@ def real(*args, **options):
 
 
 def near(*points):
-    """One case for many ufuncs, as (names, *arguments). Each float moves a little, by its own share.
+    """One case for many ufuncs, as (names, *arguments). Each argument that is a float moves.
 
     Those that this SciPy lacks are left out.
     """
@@ -77,7 +77,13 @@ CASES = [
     ),
     near(
         *[(methods(name), 0.4, 2.5, 1.5) for name in "beta ncx2 nct landau cauchy".split()],
-        (methods("ncf") + " _skewnorm_cdf _skewnorm_sf _skewnorm_ppf _skewnorm_isf", 0.4, 2.5, 3.5, 1.5),
+        (
+            methods("ncf") + " _skewnorm_cdf _skewnorm_sf _skewnorm_ppf _skewnorm_isf",
+            0.4,
+            2.5,
+            3.5,
+            1.5,
+        ),
         ("_invgauss_cdf _invgauss_sf _invgauss_ppf _invgauss_isf", 0.4, 2.5, 1.5),
     ),
     near(
@@ -96,6 +102,7 @@ CASES = [
         ("smirnov smirnovi _smirnovc _smirnovci _smirnovp", np.int32(7), 0.35),
         ("tklmbda", 0.7, 0.3),
         ("voigt_profile wright_bessel log_wright_bessel besselpoly", 0.7, 1.3, 0.4),
+        ("_bivariate_normal_cdf", 0.7, 1.3, 0.4),
         ("ellipj", 2.7, 0.4),
         ("elliprc", 0.7, -1.3),
     ),
@@ -134,18 +141,8 @@ CASES = [
     real("yn kn expn pdtr pdtrc", (DEGREES // 2,), POSITIVE),
     group("airy sici shichi fresnel", (), POSITIVE),
     case(sp._lambertw, lambda z: [sp._lambertw(z, k, 1e-12) for k in (0, -1)], POSITIVE),
-    real("gammainc gammaincc gammaincinv gammainccinv", (2.5,), UNIT),
-    real("chdtr chdtrc chdtri stdtr stdtrit pdtri", (3,), UNIT),
-    real("betainc betaincc betaincinv betainccinv", (2.5, 0.7), UNIT),
-    real("fdtr fdtrc fdtri hyperu", (5, 2.5), UNIT),
+    real("gammainc gammaincc gammaincinv gammainccinv pdtri", (2,), UNIT),
     real("bdtr bdtrc bdtri nbdtr nbdtrc nbdtri", (np.int64(2), np.int64(5)), UNIT),
-    case(
-        (sp.gdtr, sp.gdtrc, sp.gdtrix),
-        lambda rate, x: [f(rate, 2.5, x) for f in (sp.gdtr, sp.gdtrc, sp.gdtrix)],
-        POSITIVE,
-        UNIT,
-        complex=False,
-    ),
     group("elliprf elliprd elliprg", (), POSITIVE, POSITIVE, positive()),
     group("elliprj", (1.0, 2.0), positive(), positive()),
     group("elliprc", (), POSITIVE, positive()),

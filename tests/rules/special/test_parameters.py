@@ -31,7 +31,12 @@ def student_pdf(df, nc, t):
     """Its slope in t, by a parabolic cylinder function."""
     z = nc * t / mp.sqrt(df + t * t)
     size = 2 * (df / 2) ** (df / 2) * mp.gamma(df + 1) / mp.gamma(df / 2) / mp.sqrt(2 * mp.pi)
-    return size * mp.exp(z * z / 4 - nc * nc / 2) * mp.pcfd(-df - 1, -z) / (df + t * t) ** (df / 2 + 0.5)
+    return (
+        size
+        * mp.exp(z * z / 4 - nc * nc / 2)
+        * mp.pcfd(-df - 1, -z)
+        / (df + t * t) ** (df / 2 + 0.5)
+    )
 
 
 def wright(a, b, x):
@@ -90,7 +95,12 @@ TABLE = {
         [(0.5, 1, 2), (4.5, 5, -9), (300.5, -2, -1), (3.5, 30, 25)],
         "0 1",
     ),
-    "wright": (special.wright_bessel, wright, [(0.5, 1, 0.3), (2, 0.1, 1e3), (0, 2, 20)], "0 1 2 12"),
+    "wright": (
+        special.wright_bessel,
+        wright,
+        [(0.5, 1, 0.3), (2, 0.1, 1e3), (0, 2, 20)],
+        "0 1 2 12",
+    ),
     "voigt": (special.voigt_profile, voigt, [(1, 2, 3), (13, 1, 0.5), (1e4, 1, 2)], "0 1 2"),
     "kolmogorov": (special.kolmogorov, kolmogorov, [(0.15,), (0.99,), (1,), (4,)], "0 00"),
     "elliprc": (special.elliprc, mp.elliprc, [(1, 1), (1e-9, 3), (2, -1)], "0 1 01"),

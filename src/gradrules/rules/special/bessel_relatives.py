@@ -111,7 +111,7 @@ def _wright(a: Any, b: Any, x: Any, *, is_log: bool) -> Any:
 
     def valid(a: Any, b: Any, x: Any) -> Any:
         a0, b0, unit = plain(a), plain(b), np.maximum(plain(x), 1)
-        low, high = 0.0, np.log(unit)  # of the peak, where k (a k + b)**a = x
+        low, high = 0 * unit, np.log(unit)  # of the peak, where k (a k + b)**a = x
         for _ in range(30):
             middle = (low + high) / 2
             is_past = middle + a0 * np.log(a0 * np.exp(middle) + b0 + 1) > np.log(unit)
@@ -131,7 +131,7 @@ for _ufunc, _is_log in (sp.wright_bessel, False), (sp.log_wright_bessel, True):
 
 
 def _with_slope(ufunc: np.ufunc, potential: Function, unit: float = 1) -> None:
-    """Declare a ufunc that gives w and w', where w'' = potential * w. Its variable is in `unit`s."""
+    """Declare a ufunc that gives w and w', with w'' = potential w. Its variable has a `unit`."""
 
     @each_output(ufunc)
     def partials(*args: Any) -> Any:

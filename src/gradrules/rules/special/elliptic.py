@@ -12,6 +12,7 @@ from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.formulas import each_output
 
 _STEP = 0.35
+_BLOCK = 10_000  # values of an integrand that are computed together
 
 
 def carlson_integral(*args: Any, powers: tuple[float, ...]) -> Any:
@@ -33,13 +34,14 @@ def carlson_integral(*args: Any, powers: tuple[float, ...]) -> Any:
         first = finite.real.min(initial=0) - 80
         last = finite.real.max(initial=0) + 40 / (sum(powers) - 1)
         total = np.zeros(logs.shape[1:], logs.dtype)
-        for s in step * np.arange(int(first / step), int(last / step)):
-            total += np.exp(s - np.tensordot(powers, _log_sum(s, logs), 1))
+        nodes = step * np.arange(int(first / step), int(last / step))
+        for s in np.array_split(nodes, min(1 + nodes.size * total.size // _BLOCK, nodes.size)):
+            total += np.exp(s - np.tensordot(powers, _log_sum(s, logs[..., None]), 1)).sum(-1)
     diverges = np.tensordot(powers, logs == -np.inf, 1) >= 1
     return np.where(diverges, np.inf, step * total)[()]
 
 
-def _log_sum(s: float, logs: Any) -> Any:
+def _log_sum(s: Any, logs: Any) -> Any:
     """np.logaddexp, which takes no complex numbers."""
     top = np.maximum(s, logs.real)
     return top + np.log(np.exp(s - top) + np.exp(logs - top))

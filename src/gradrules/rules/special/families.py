@@ -45,6 +45,8 @@ def searches(partials: Function, arguments: str, cdf: Function, **inverses: str)
         p, reached = given["P"], cdf(*[given.get(name, y) for name in arguments.split()])
         # Some of these searches stop at four digits.
         missed = (reached - p) ** 2 > (1e-3 * p * (1 - p) + 1e-15) ** 2
+        if {"x", "t"}.isdisjoint(set(arguments.split()) - set(own)):  # it is not a quantile
+            missed = missed | (p == 0) | (p == 1)
         return _inverse(partials, arguments.split(), own, np.where(missed, np.nan, y), *args)
 
     return {name: functools.partial(rule, own.split()) for name, own in inverses.items()}
@@ -70,7 +72,8 @@ def _inverse(partials: Function, names: list[str], own: list[str], y: Any, *args
         if name in ("P", "Q"):
             return (1 if name == "P" else -1) / pivot()
         # An end of the support stays where it is, though the density there may be 0.
-        is_end = (probability == 0) | (probability == 1) | np.isinf(pivot())
+        is_end = (probability == 0) | (probability == 1) | ((y == 0) & np.isinf(pivot()))
+        is_end = is_end & ~np.isnan(y)
         return np.where(is_end, 0, -_forced(of[name]) / np.where(is_end, 1, pivot()))
 
     return tuple(

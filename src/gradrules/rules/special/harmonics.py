@@ -42,7 +42,7 @@ def _partials(y: Any, *args: Any, name: str, by: tuple[int, ...], **options: Any
 
 
 def _with_derivatives(name: str, args: list[Any], diff_n: Any = 0, **options: Any) -> Any:
-    """In SciPy's layout: stacked, or for two variables a tuple with the gradient and the Hessian."""
+    """In SciPy's layout: stacked, or for two variables the value, gradient and Hessian."""
     options = {key: decide(option) for key, option in options.items()}
     if any(map(np.ndim, options.values())):
         raise builtin.unsupported(getattr(special, name), "an array as branch_cut")
@@ -79,11 +79,15 @@ def _table(name: str, /, *args: Any, **options: Any) -> Any:
     """Every degree up to n, and the orders 0 to m and then -m to -1."""
     count = _INDICES[name]
     variables = _checked(f"{name}_all", args, options)[count:]
+    if name == "legendre_p" and variables[0].dtype.kind == "c":
+        raise builtin.unsupported(special.legendre_p_all, "a complex argument")
     n, *m = (int(decide(index)) for index in args[:count])
     ranges = [np.arange(n + 1), *[np.r_[: top + 1, -top:0] for top in m]]
     room = [1] * max(map(np.ndim, variables))
     indices = [index.reshape(*index.shape, *room) for index in np.ix_(*ranges)]
-    return _with_derivatives(name, [*indices, *variables], **options)
+    table = _with_derivatives(name, [*indices, *variables], **options)
+    is_single = name == "legendre_p" and variables[0].dtype == np.float32  # which legendre_p widens
+    return table.astype(np.float32) if is_single else table
 
 
 for _name in _INDICES:

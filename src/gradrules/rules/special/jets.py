@@ -151,8 +151,8 @@ def _split(x: Any, level: int) -> tuple[Any, Any]:
 
 
 _ARITHMETIC = {np.add: "add", np.subtract: "sub", np.multiply: "mul", np.divide: "truediv"}
-_STEPS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
-_STEPS |= {np.floor, np.rint, np.sign, np.isfinite}
+_STEPS: set[np.ufunc] = {np.floor, np.rint, np.isfinite, np.equal, np.not_equal}
+_STEPS |= {np.less, np.less_equal, np.greater, np.greater_equal}
 _SLOPES: dict[np.ufunc, Callable[[Any, Any], Any]] = {
     np.absolute: lambda y, x: np.where(x < 0, -1, 1),
     np.sqrt: lambda y, x: 0.5 / y,
@@ -200,7 +200,9 @@ def flat(*args: Any) -> Any:
 def differentiated_formula(*args: Any, formula: Function, by: tuple[int, ...]) -> Any:
     """The derivative of a formula by each of these arguments in turn."""
     shape = shape_of(*args)
-    columns = [np.broadcast_to(x, shape).ravel() if np.ndim(x) else np.float64(x) for x in args]
+    columns: list[Any] = [
+        np.broadcast_to(x, shape).ravel() if np.ndim(x) else np.float64(x) for x in args
+    ]
     chunks = [np.zeros(0)]
     for start in range(0, size := math.prod(shape), _CHUNK):
         jets: list[Any] = [x[start : start + _CHUNK] if x.ndim else x for x in columns]

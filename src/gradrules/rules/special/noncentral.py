@@ -3,6 +3,7 @@
 Each cumulative formula sums the smaller tail. It is right only up to a constant, which is enough.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -93,14 +94,16 @@ def _f_cdf(m: Any, n: Any, nc: Any, x: Any) -> Any:
 def _student_mixture(normal: Function) -> Function:
     """The mean of `normal(s, nc, t)`, where s**2 is a chi-square variable over its degrees."""
 
-    def integrand(log_s: Any, df: Any, nc: Any, t: Any) -> Any:
-        s = np.exp(np.minimum(log_s, 50))  # beyond, the weight is 0
-        return df * poisson_mass(df / 2, df / 2 * s * s) * normal(s, nc, t)
+    def integrand(u: Any, peak: Any, df: Any, nc: Any, t: Any) -> Any:
+        stretch = np.exp(np.minimum(-u - 4, 50))  # with few degrees the left tail is very long
+        log_s = np.minimum(np.log(peak) + u - stretch + math.exp(-4), 50)
+        weight = np.exp(df * (log_s - np.expm1(2 * log_s) / 2)) * (1 + stretch)
+        return weight * normal(np.exp(log_s), nc, t)
 
     def mean(df: Any, nc: Any, t: Any) -> Any:
         s = _larger_root(df + t * t, t * nc, df + 1)
         step = 0.8 / np.sqrt(plain((df + t * t) * s * s + df) + 16)
-        return integral(integrand, np.log(s), step, df, nc, t)
+        return df * poisson_mass(df / 2, df / 2) * integral(integrand, 0.0, step, s, df, nc, t)
 
     def valid(df: Any, nc: Any, t: Any) -> Any:
         return piecewise(df == np.inf, lambda df, *rest: normal(1, *rest), mean, df, nc, t)

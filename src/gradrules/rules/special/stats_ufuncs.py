@@ -149,6 +149,18 @@ def _landau(x: Any, loc: Any, scale: Any) -> Any:
     return _located(evaluated(_landau_pdf, x, loc, scale), (x - loc) / scale + 2 / np.pi)
 
 
+def _bivariate_normal(y: Any, h: Any, k: Any, r: Any) -> Any:
+    """Despite its name, the ufunc gives the upper orthant."""
+    h, k = (np.where(np.isinf(x), 1e3 * np.sign(x), x) for x in (h, k))
+    spread = np.sqrt((1 - r) * (1 + r))
+
+    def in_limit(mine: Any, other: Any) -> Any:
+        return -np.exp(-mine * mine / 2) / np.sqrt(2 * np.pi) * sp.ndtr((r * mine - other) / spread)
+
+    density = np.exp(-(h * h + ((k - r * h) / spread) ** 2) / 2) / (2 * np.pi * spread)
+    return Thunk(lambda: in_limit(h, k)), Thunk(lambda: in_limit(k, h)), density
+
+
 def _cosine(x: Any) -> Any:
     return (np.where(np.abs(x) > np.pi, 0, np.cos(x / 2) ** 2 / np.pi),)
 
@@ -195,6 +207,7 @@ _RULES: Rules = {
     **_moments("ncx2", _chi_square_cumulants),
     **_moments("ncf", _f_cumulants),
     **_moments("nct", _student_cumulants),
+    "_bivariate_normal_cdf": _bivariate_normal,
     "_gen_harmonic": _in_exponent(_harmonic),
     "_normalized_gen_harmonic": _in_exponent(_harmonic_share),
 }

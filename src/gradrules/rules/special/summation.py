@@ -1,4 +1,4 @@
-"""Series, continued fractions and integrals in formulas. Each converges in every part, or raises."""
+"""Series, continued fractions and integrals in formulas. Each converges, or raises."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +26,7 @@ def out_of_reach(reason: str) -> NoRuleError:
 
 def recurrence_length(steps: Any) -> int:
     """The most steps that any element needs."""
-    longest = math.ceil(np.max(plain(steps), initial=0, where=np.isfinite(steps)))
+    longest: int = math.ceil(np.max(plain(steps), initial=0, where=np.isfinite(steps)))
     if longest >= COUNTS.stop:
         raise out_of_reach("its recurrence is too long")
     return longest
@@ -69,16 +69,17 @@ def continued_fraction(level: Callable[[int], tuple[Any, Any]]) -> Any:
     return summed(differences())
 
 
-def _block_sum(k: Any, term: Function, *args: Any) -> Any:
+def _rows(k: Any, term: Function, *args: Any) -> Any:
+    """The terms with these indices, along a new first axis."""
     shape = shape_of(*args)
     terms = term(k.reshape(-1, *[1] * len(shape)), *args)
-    return mapped(lambda x: np.broadcast_to(x, (len(k), *shape)).sum(0), terms)
+    return mapped(lambda x: np.broadcast_to(x, (len(k), *shape)), terms)
 
 
 def summed_to(count: float, term: Function, *args: Any) -> Any:
     """The sum of `term(k, *args)` over 0 <= k < count."""
-    starts = range(0, int(count), _BLOCK)
-    return sum(_block_sum(np.arange(k, min(k + _BLOCK, count), 1.0), term, *args) for k in starts)
+    blocks = (np.arange(k, min(k + _BLOCK, count), 1.0) for k in range(0, int(count), _BLOCK))
+    return sum(mapped(lambda x: x.sum(0), _rows(k, term, *args)) for k in blocks)
 
 
 def outward(term: Function, *args: Any) -> Any:
@@ -87,8 +88,10 @@ def outward(term: Function, *args: Any) -> Any:
     def blocks() -> Iterator[Any]:
         start = 0
         while start < COUNTS.stop:
-            k = np.arange(start, start := start + 8 + min(start // 2, _BLOCK), dtype=float)
-            yield _block_sum(np.concatenate([k, -1 - k]), term, *args)
+            k = np.arange(start, start := start + 8 + min(start // 4, _BLOCK), dtype=float)
+            rows = _rows(np.stack([k, -1 - k], axis=1).ravel(), term, *args)
+            yield mapped(lambda x: x[:-4].sum(0), rows)
+            yield mapped(lambda x: x[-4:].sum(0), rows)  # if these are small, no block need follow
 
     return summed(blocks())
 

@@ -81,7 +81,9 @@ CALLS = [
     Call(names("spherical_jn spherical_yn spherical_in spherical_kn"), spherical, X),
     Call(names("jvp yvp ivp kvp h1vp h2vp"), bessel_slopes, X),
     Call(names("lambertw sinc diric assoc_laguerre"), others, X),
-    Call(names("legendre_p assoc_legendre_p sph_legendre_p sph_harm_y"), harmonics, X, since=(1, 15)),
+    Call(
+        names("legendre_p assoc_legendre_p sph_legendre_p sph_harm_y"), harmonics, X, since=(1, 15)
+    ),
     Call(
         names("legendre_p_all assoc_legendre_p_all sph_legendre_p_all sph_harm_y_all"),
         tables,
