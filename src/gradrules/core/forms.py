@@ -26,6 +26,8 @@ class Form:
 
     # Such an instance is as often a log, a cache or a constant as it is data. See `flatten`.
     is_object = False
+    # It stands for one of SciPy's objects, whose class it gets back when its one part is plain.
+    is_one_array = False
 
     def open(self, value: Any) -> Opened | None:
         """None if this instance is a leaf after all."""
@@ -70,6 +72,8 @@ class Form:
 
 class SparseForm(Form):
     """Extension point: the form of a matrix whose one part is the array of its entries."""
+
+    is_one_array = True
 
     def spread(self, static: Any, values: Any, axis: int, /) -> Any:
         """A dense array, with the matrix's two axes in place of an axis of its entries."""

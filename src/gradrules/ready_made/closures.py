@@ -17,7 +17,7 @@ import numpy as np
 
 from gradrules.core.containers import Structure, flatten, holds_live, is_live
 from gradrules.core.copying import CACHED, Copier, is_linear_operator
-from gradrules.core.forms import SparseForm, form_of, is_sparse
+from gradrules.core.forms import form_of, is_sparse
 from gradrules.core.levels import Box, recording_trace
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_number, unbox_objects
@@ -80,7 +80,7 @@ class ConvertedFunction:
 
 @dataclass(frozen=True, eq=False)
 class _Gap:
-    """Where a box was: by itself, or as the entries of a sparse matrix."""
+    """Where a box was: by itself, or as the one array of a sparse matrix or a rotation."""
 
     position: int
     structure: Structure
@@ -124,7 +124,9 @@ def _walk(value: object, readers: Sequence[object]) -> tuple[Reachable, list[obj
 
 def _is_leaf(value: object) -> bool:
     kind: Any = type(value)
-    return issubclass(kind, (Box, np.ndarray, _Gap)) or isinstance(form_of(kind), SparseForm)
+    if issubclass(kind, (Box, np.ndarray, _Gap)):
+        return True
+    return (form := form_of(kind)) is not None and form.is_one_array
 
 
 def _seen(leaf: Any) -> object:

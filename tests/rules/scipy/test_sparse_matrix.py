@@ -55,6 +55,17 @@ def test_power_sorts_a_coo_matrix():
     assert slope(f, 2.0) == X[3]
 
 
+def test_transpose_still_shares_data_that_was_sorted():
+    def f(k):
+        m = sp.csr_array((k * X[:3], [1, 0, 1], [0, 2, 3]))
+        alias = m.T
+        abs(m)
+        m.data[0] *= k
+        return alias[0, 0]
+
+    assert slope(f, 2.0) == 4 * X[1]
+
+
 def test_zeros_of_a_dense_matrix_are_no_entries():
     assert slope(lambda k: sp.csr_array(k * np.eye(2)).power(-1).sum(), 2.0) == -0.5
     assert slope(lambda k: k * sp.csr_array(k * np.eye(2)).nnz, 2.0) == 2
@@ -74,7 +85,7 @@ RESULTS = {
     "sum": lambda A: (A.sum(dtype=np.float32), A.sum(1), 1 / A.mean(0)),
     "extremes": lambda A: (A.max(), A.min(0), A.maximum(A.T)),
     "elementwise": lambda A: (abs(A).sqrt(), A.sin(), A.multiply(A[[0]]), A / (D + 1)),
-    "formats": lambda A: (A.todia(), A.reshape(1, 9), A.tolil() * 2, A.todok().T, A + D),
+    "formats": lambda A: (A.todia(), A.tolil() * 2, A.todok().T, A + D, A.reshape(1, 9)),
     "order": lambda A: ((A @ A).data, (A + A.T).data, A[:, [2, 0]].data),
 }
 

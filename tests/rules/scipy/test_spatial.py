@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import optimize
 from scipy.spatial import KDTree, distance
 from scipy.spatial.transform import Rotation, Slerp
 from support import SCIPY, assert_close
@@ -123,3 +124,19 @@ def test_compiled_callable_that_was_made_from_tracked_values():
         assert_close(gr.gradient(gr.overdub(f))(2.0), -np.linalg.norm(V) / 16)
     except gr.NoRuleError:
         assert SCIPY < (1, 17)
+
+
+def test_rotation_in_the_closure_of_a_solver():
+    def f(angle):
+        turn = Rotation.from_euler("z", angle)
+        return optimize.brentq(lambda x: (Rotation.identity() * turn).apply([x, 1, 0])[0], -9, 9)
+
+    assert_close(gr.gradient(gr.overdub(f))(0.5), 1 / np.cos(0.5) ** 2, 1e-9)
+
+
+@pytest.mark.parametrize("scale", [1e200, 1e-200, 0])
+def test_distance_at_extremes(scale):
+    f = gr.overdub(lambda u: distance.euclidean(u, ZERO))
+    value, slope = gr.value_and_gradient(f)(scale * V)
+    assert_close(value, scale * np.sqrt(14))
+    assert_close(slope, V / np.sqrt(14) if scale else ZERO)

@@ -42,7 +42,8 @@ def _placed(values: Any, numbers: Any, zeros: Zeros, dtype: Any = None) -> Any:
 def in_class(matrix: Any, kind: Any) -> Any:
     """In the format of one of SciPy's classes, as a matrix or an array. It may share its data."""
     empty = kind((1, 1))
-    matrix = matrix.asformat(empty.format)._mapped(lambda data: data, may_give_zeros=False)
+    source = matrix.asformat(empty.format)
+    matrix = source._mapped(lambda data: data, may_give_zeros=False)._sharing_with(source)
     matrix._is_array = isinstance(empty, sparse.sparray)
     return matrix
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
 from typing import Any
 
@@ -182,6 +183,12 @@ def _solve(matrix: TrackedSparse, b: Any, factorise: Any) -> Any:
     return sparse_solve.bind(values, b, factoriser=Factoriser(matrix, factorise), trans="N")
 
 
+@functools.cache
+def _solution_class(kind: Any) -> type:
+    with warnings.catch_warnings(action="ignore"):
+        return type(linalg.spsolve(kind(np.eye(2)), sparse.eye_array(2, format="csc")))
+
+
 @builtin.composite(linalg.spsolve)
 def _spsolve(A: Any, b: Any, permc_spec: Any = None, use_umfpack: bool = True) -> Any:
     """UMFPACK would find the same solution."""
@@ -192,8 +199,7 @@ def _spsolve(A: Any, b: Any, permc_spec: Any = None, use_umfpack: bool = True) -
     x = _solve(matrix, b, lambda A: _GeneralFactors(A, permc_spec))
     if b.shape[1:] == (1,) or not is_sparse:
         return x[:, 0] if b.shape[1:] == (1,) else x
-    kind = matrix.__class__ if matrix.format in ("csr", "csc") else sparse.csc_array
-    return in_class(as_sparse(x), kind)
+    return in_class(as_sparse(x), _solution_class(A.__class__ if sparse.issparse(A) else np.array))
 
 
 @builtin.composite(linalg.inv)
@@ -204,7 +210,7 @@ def _inv(A: Any) -> Any:
     at, n = matrix._at, matrix.shape[0]
     if matrix.shape == (len(at), len(at)) and n > 1 and np.array_equal(at.row, at.col):
         inverse = matrix._with(1 / matrix._values, at)  # a large diagonal matrix stays sparse
-        return in_class(inverse, A.__class__ if A.format in ("csr", "csc") else sparse.csc_array)
+        return in_class(inverse, _solution_class(A.__class__))
     return _spsolve(A, sparse.eye_array(n, dtype=matrix.dtype, format="csc"))
 
 

@@ -177,8 +177,8 @@ class Pencil(LinearSystem):
         padded = np.concatenate([weights, np.zeros((1, len(g)), v.dtype)])
         return self._pull_equations(padded, w, v, *args[2:])
 
-    def _pull_vectors(self, g: Any, _: Any, *args: Any) -> list[Any]:
-        w, v = self._marked(*self._attached(*args), args[2])
+    def _pull_vectors(self, g: Any, v: Any, *args: Any) -> list[Any]:
+        w, v = self._marked(with_pullback(args[0], self._pull_values, *args), v, args[2])
         if v.dtype.kind == "c":  # the phase of each is arbitrary
             g = PHASE_FREE.bind(g, stop_gradient(v), np.True_)
         sides = np.concatenate([g, np.zeros((1, g.shape[1]), g.dtype)])

@@ -93,7 +93,8 @@ class IndexedSparse(SparseStorage):
         return self._placed(twin_or_self(whole._data), numbers, whole._zeros)
 
     def __iter__(self) -> Any:
-        return (self[i] for i in range(self.shape[0]))
+        is_flat = next(iter(_empty(self.__class__, (1, 1)))).ndim == 1
+        return (self[i] if is_flat else self[[i], :] for i in range(self.shape[0]))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         is_ready = type(value) is TrackedScalar and value.dtype == self.dtype

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import weakref
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -49,6 +50,10 @@ class Zeros(enum.Enum):
 
     def also(self, other: Zeros) -> Zeros:
         return self if other is self else Zeros.EITHER
+
+
+# The matrices that share their data with another, by id.
+_aliases: weakref.WeakValueDictionary[int, SparseStorage] = weakref.WeakValueDictionary()
 
 
 def plain(value: Any) -> Any:
@@ -181,7 +186,7 @@ class SparseStorage(RefusesTheRest):
         result = self._placed(self._values, numbers, Zeros.DROPPED if drops else self._zeros)
         if {self.format, numbers.format}.issubset(WITH_DATA) and numbers.ndim == 2:
             if np.may_share_memory(numbers.data, given.data) and numbers.nnz == given.nnz:
-                result._data = self._data
+                result._sharing_with(self)
         return result
 
     @compares_for_its_caller
@@ -270,7 +275,8 @@ class SparseStorage(RefusesTheRest):
         if self.format not in WITH_DATA or axes is not None:
             return self._moved("transpose", axes, copy)
         at, format = self._at, {"csr": "csc", "csc": "csr"}.get(self.format)
-        return self._with(self._values.copy() if copy else self._data, at.transposed, None, format)
+        result = self._with(self._data, at.transposed, None, format)
+        return result.copy() if copy else result._sharing_with(self)
 
     T = property(transpose)
 
@@ -282,12 +288,28 @@ class SparseStorage(RefusesTheRest):
         if self.format in WITH_DATA:
             at, by_column = self._at, self.format == "csc"
             if np.any(np.diff((at.transposed if by_column else at).numbers()) <= 0):
+                values, places = merged(self._values, at, by_column)
+                if self.format != "coo" and not at.has_duplicates:  # SciPy sorts these in place
+                    self._reorder_aliases(values, at.find(places.numbers()))
                 zeros = self._zeros.also(Zeros.STORED) if at.has_duplicates else self._zeros
-                self._become(self._with(*merged(self._values, at, by_column), zeros))
+                self._become(self._with(values, places, zeros))
+
+    def _reorder_aliases(self, values: Any, order: Any) -> None:
+        for alias in list(_aliases.values()):
+            if alias._data is self._data and alias is not self:
+                alias._become(alias._with(values, alias._at[order]))
+
+    def _sharing_with(self, source: SparseStorage) -> Self:
+        self._data = source._data
+        _aliases.update({id(self): self, id(source): source})
+        return self
 
     def sort_indices(self) -> None:
         if not self._ones().has_sorted_indices:
-            self._become(self._moved("sorted_indices"))
+            if self._at.has_duplicates:
+                self._become(self._moved("sorted_indices"))
+            else:
+                self.sum_duplicates()
 
     def eliminate_zeros(self) -> None:
         self._become(self._with(self._values, self._at, Zeros.DROPPED))

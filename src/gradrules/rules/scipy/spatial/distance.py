@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy.linalg
 import scipy.spatial
 from scipy import special
 from scipy.spatial import distance
@@ -85,6 +86,7 @@ def _mahalanobis(u: Any, v: Any, VI: Any) -> Any:
 
 
 def _canberra(u: Any, v: Any, w: Any = None) -> Any:
+    v = v.astype(float)
     scale = np.abs(u) + np.abs(v)
     return np.sum(_weighted(np.abs(u - v) / np.where(scale == 0, 1, scale), w), axis=-1)
 
@@ -120,8 +122,21 @@ def _declare(name: str) -> None:
         return _METRICS[name](u, v, *args, **options)
 
 
-for _name in _METRICS:
+# The others are followed. SciPy's own formulas for these have no slope where they divide or clip.
+for _name in ("cosine", "correlation", "mahalanobis", "seuclidean", "canberra"):
     _declare(_name)
+
+
+@builtin.composite(distance.minkowski)
+def _minkowski(u: Any, v: Any, p: Any = 2, w: Any = None) -> Any:
+    u, v = _inexact(u), _inexact(v)
+    if u.ndim != 1 or v.ndim != 1:
+        raise ValueError("Input vector should be 1-D.")
+    if w is None and not is_tracked(p) and p > 0:
+        return resolve(scipy.linalg.norm)(u - v, decide(p))  # which does not overflow
+    return minkowski(np.abs(u - v) if "c" in (u.dtype.kind, v.dtype.kind) else u - v, 0, p, w)
+
+
 _PAIRWISE = _METRICS | {"jensenshannon": _jensenshannon}
 _ALIASES = {
     alias: name

@@ -66,7 +66,7 @@ def _declare(kind: Any) -> None:
             periods = np.where(self.boxsize > 0, self.boxsize, np.inf)
             gaps = gaps - self.boxsize * np.rint(stop_gradient(gaps) / periods)
         distances = np.where(is_found, minkowski(gaps, 0, p), known)[()]
-        if id(self) in opaque and id(self) not in _points:  # a subclass has built it
+        if id(self) in opaque and type(self) not in (KDTree, cKDTree):  # its points are unknown
             distances = tied(known, opaque[id(self)][1], _ONLY_QUERY)
         return distances, index
 

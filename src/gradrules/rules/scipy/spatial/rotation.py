@@ -44,6 +44,8 @@ class TrackedRotation:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and name not in ("_quat", "_xp", "_backend"):
             raise AttributeError(name)
+        if not isinstance(self._quaternion, Box):  # it was kept after its trace had ended
+            return getattr(_rotation(self._quaternion), name)
         if name in ("identity", "random", "create_group"):
             return getattr(Rotation, name)
         raise NoRuleError(
@@ -86,6 +88,8 @@ def _quaternion(rotation: Any) -> Any:
 
 
 class _Rotations(Form):
+    is_one_array = True
+
     def open(self, value: Any) -> Opened:
         return Opened(("as_quat()",), [value._quaternion])
 
