@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from scipy import fft, signal
+from scipy import fft, signal, spatial
 from scipy import interpolate as ip
-from support import assert_close
+from scipy.sparse.linalg import spsolve
+from support import assert_close, central_differences
 
 import gradrules as gr
 
@@ -118,9 +119,7 @@ def test_others(name):
     check(OTHERS[name])
 
 
-def test_refusals():
-    with pytest.raises(gr.NoRuleError, match="roots"):
-        gr.gradient(gr.overdub(lambda y: ip.CubicSpline(K, y).roots()[0]))(np.sin(K))
+def test_a_query_out_of_bounds():
     with pytest.raises(ValueError, match="out of bounds"):
         gr.gradient(gr.overdub(lambda q: GRID(q)[0]))(np.array([9.0, 1.0]))
 
@@ -138,3 +137,136 @@ def test_a_query_that_was_filled_in():
 def test_interp1d_extrapolates(kind):
     plain = ip.interp1d(K, np.sin(K), kind, fill_value="extrapolate")
     check(lambda x: ip.interp1d(K, x[:6], kind, fill_value="extrapolate")(Q) + plain(9 * x[0]))
+
+
+def agrees(f, x=X):
+    """The very value of the plain call, and its slope. This is much quicker than `check`."""
+    value, pullback = gr.vjp(gr.overdub(f), x)
+    assert np.array_equal(value, f(x))
+    w, v = np.cos(np.arange(np.size(value))).reshape(np.shape(value)), V[: len(x)]
+    slope = central_differences(lambda t: np.sum(w * f(x + t * v)).real, 0.0)
+    assert_close(pullback(w.astype(value.dtype))[0] @ v, slope, 1e-7)
+
+
+def test_interp1d_at_a_repeated_knot_and_beside_nan():
+    def f(k):
+        twice = ip.interp1d([0, 1, 1, 2], k * np.array([1.0, 2, 5, 3]), fill_value="extrapolate")
+        gap = ip.interp1d([0, 1, 2, 3], k * np.array([1.0, 2, np.nan, 3]))
+        return twice([1.0])[0] + gap([1.0])[0]
+
+    assert gr.value_and_gradient(gr.overdub(f))(2.0) == (8, 4)
+
+
+def test_a_replay_with_other_queries_outside():
+    line, traced = ip.interp1d(K, K**2, bounds_error=False, fill_value=0), []
+
+    def f(q):
+        traced.append(None)
+        return np.sum(line(q))
+
+    prepared = gr.prepare(gr.gradient(gr.overdub(f)), engine="numpy")
+    assert prepared(np.array([0.5, 1.5])).tolist() == [1, 3]
+    count = len(traced)
+    assert prepared(np.array([7.0, 2.5])).tolist() == [0, 5]
+    assert len(traced) == count
+
+
+def test_results_have_their_own_classes():
+    def f(y):
+        assert type(ip.PchipInterpolator(K, y)) is ip.PchipInterpolator
+        assert type(ip.make_interp_spline(K, y)) is ip.BSpline
+        assert type(ip.UnivariateSpline(K, y, s=0)) is ip.InterpolatedUnivariateSpline
+        return y[0]
+
+    gr.gradient(gr.overdub(f))(X[:6])
+
+
+@pytest.mark.parametrize("k", [1, 2, 3, 4])
+@pytest.mark.parametrize("per", [0, 1])
+def test_fitpack_knots(k, per):
+    def f(x):
+        tck = ip.splrep(K + x[:6] / 4, x[6 + np.arange(6) % 5], k=k, per=per)
+        return np.array([ip.splev(Q, tck, der, ext) for der in (0, 1) for ext in (0, 1, 3)])
+
+    agrees(f)
+
+
+@pytest.mark.parametrize("k", [0, 1, 2, 3])
+@pytest.mark.parametrize("bc", [None, "periodic"])
+def test_interpolating_knots(k, bc):
+    agrees(lambda x: ip.make_interp_spline(K + x[:6] / 4, x[6 + np.arange(6) % 5], k, None, bc).c)
+
+
+def test_a_root_to_third_order():
+    def f(y):  # the spline is the cube itself
+        return ip.CubicSpline(K, K**3).solve(y)[0]
+
+    third = gr.derivative(gr.derivative(gr.derivative(gr.overdub(f))))(12.0)
+    assert_close(third, 10 / 27 * 12 ** (-8 / 3), 1e-9)
+
+
+def test_barycentric_slope_at_a_node():
+    assert_close(gr.derivative(gr.overdub(ip.BarycentricInterpolator(K, K**3)))(2.0), 12.0)
+
+
+def test_a_cubic_grid():
+    def f(x):
+        grid = (K[:4] + x[:4] / 4, K)
+        return ip.RegularGridInterpolator(grid, x.reshape(4, 6), "cubic", solver=spsolve)(x[:2] + 1)
+
+    assert_close(gr.jacobian(gr.overdub(f))(X)[0], central_differences(lambda x: f(x)[0], X), 1e-7)
+
+
+@pytest.mark.parametrize(
+    "mode", "constant wrap edge smooth symmetric reflect antisymmetric antireflect line".split()
+)
+def test_upfirdn(mode):
+    agrees(lambda x: signal.upfirdn(x[:11], x[11:14], 2, 3, mode=mode, cval=x[15]))
+
+
+EXACT = {
+    "real spectrum": lambda x: fft.fftn(x.reshape(4, 6), (5, 3)),
+    "minimum phase": lambda x: signal.minimum_phase(np.r_[x[:2], 4, x[1::-1]]),
+    "swapped": lambda x: signal.correlate2d(1j * x[None, :2], x.reshape(4, 6) + 1j, "valid"),
+    "leading one": lambda x: signal.lfilter_zi(x[:2], [1 + x[2] - X[2], x[3]]),
+    "no feedback": lambda x: signal.lfilter([1, 2], 1, np.r_[np.nan, x])[2:],
+    "gust": lambda x: signal.filtfilt(x[:2], [2, x[3]], x, method="gust"),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_plain_values(name):
+    agrees(EXACT[name])
+
+
+def test_the_width_of_a_peak_at_the_height_of_a_sample():
+    f = gr.overdub(lambda share: signal.peak_widths(np.array([0.0, 1, 2, 1, 0]), [2], share)[0][0])
+    assert gr.gradient(f)(0.5) == 4
+
+
+@pytest.mark.filterwarnings("ignore::scipy.signal.BadCoefficients")
+def test_a_numerator_that_starts_from_zero():
+    with pytest.warns(gr.DerivativeWarning, match="_filter_design"):
+        gr.gradient(gr.overdub(lambda b: signal.step(([b, 1], [1, 2, 3]), T=K)[1][1]))(0.0)
+
+
+class Triangles(ip.LinearNDInterpolator):
+    pass
+
+
+SITES = V.reshape(12, 2)
+REFUSED = {
+    "s > 0": lambda x: ip.UnivariateSpline(K, x[:6], s=1e-4)(2.5),
+    "Pass lam": lambda x: ip.make_smoothing_spline(K, x[:6])(2.5),
+    "insert_knot": lambda x: ip.insert(2.5, ip.splrep(K, x[:6]))[1][0],
+    "at a jump": lambda x: ip.PPoly(np.array([[-1, 1]]) * x[0], K[:3]).roots()[0],
+    "only in its values": lambda x: ip.griddata(SITES, V[:12], x[None, :2], "cubic")[0],
+    "Triangles": lambda x: Triangles(SITES, x[:12])(0.5, 0.5),
+    "LinearND": lambda x: ip.LinearNDInterpolator(spatial.Delaunay(SITES * x[0]), V[:12])(0.3, 0.3),
+}
+
+
+@pytest.mark.parametrize("words", REFUSED)
+def test_refusals(words):
+    with pytest.raises(gr.NoRuleError, match=words):
+        gr.gradient(gr.overdub(REFUSED[words]))(X)

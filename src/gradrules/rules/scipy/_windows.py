@@ -24,7 +24,7 @@ def extended(x: Any, widths: Sequence[tuple[int, int]], mode: Any, constant: Any
 
 
 def windows(x: Any, footprint: Any) -> Any:
-    """For each element of a footprint, what lies under it at each place where the footprint fits."""
+    """What lies under each element of a footprint, at each place where the footprint fits."""
     counts = np.subtract(x.shape, footprint.shape) + 1
     corners = np.argwhere(footprint)
     return np.stack([x[tuple(map(slice, c.tolist(), (c + counts).tolist()))] for c in corners])

@@ -59,7 +59,7 @@ def _parts(tck: Any) -> tuple[Any, Any, int]:
 
 
 def _like(value: Any, formula: Any, size: Any) -> Any:
-    """SciPy's result, which is a list if the formula's first axes are over coordinates or points."""
+    """SciPy's result, which has lists for the formula's axes over coordinates and points."""
     if isinstance(value, list):
         return [_like(part, formula[i], size) for i, part in enumerate(value)]
     return with_checked_formula(value, formula, _ODD_KNOTS, size)

@@ -1,5 +1,6 @@
-"""Interpolation of scattered data: over triangles, by the nearest point, and by radial functions."""
+"""Scattered data, interpolated over triangles, by the nearest point, or by radial functions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ from scipy import interpolate, spatial
 from gradrules.core import builtin
 from gradrules.core.levels import concrete, decide, holds_tracked, is_tracked
 from gradrules.core.operands import as_array, first_box
+from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
-from gradrules.overdubbing.compiled import tied
+from gradrules.overdubbing.compiled import call_compiled, tied
+from gradrules.overdubbing.contents import boxes_in, opaque
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.rules.scipy._formulas import (
     column,
@@ -28,6 +31,20 @@ _MOVED = (
     "the triangulation or tree of an interpolator has no derivative. Compute with the points "
     "themselves, or pass them through gr.stop_gradient."
 )
+
+
+def _constructor(cls: type) -> Callable[[Function], Function]:
+    def declare(build: Function) -> Function:
+        @builtin.composite(cls, hides_boxes=True)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            meshes = [x for x in (*args, *kwargs.values()) if isinstance(x, spatial.Delaunay)]
+            if boxes_in(meshes):  # what it was made from is not at hand
+                return call_compiled(cls, None, args, kwargs)
+            return (cls if first_box((args, kwargs)) is None else build)(*args, **kwargs)
+
+        return build
+
+    return declare
 
 
 def _with_sites(cls: type, points: Any, values: Any, **options: Any) -> Any:
@@ -50,7 +67,7 @@ def _with_sites(cls: type, points: Any, values: Any, **options: Any) -> Any:
     return plain
 
 
-@builtin.composite(_NEAREST)
+@_constructor(_NEAREST)
 def _nearest(x: Any, y: Any, rescale: bool = False, tree_options: Any = None) -> Any:
     y = as_array(y)
     plain = _with_sites(_NEAREST, x, y, rescale=rescale, tree_options=tree_options)
@@ -68,12 +85,12 @@ def _on_triangles(
     return plain
 
 
-@builtin.composite(_LINEAR)
+@_constructor(_LINEAR)
 def _linear(points: Any, values: Any, fill_value: Any = np.nan, rescale: bool = False) -> Any:
     return _on_triangles(_LINEAR, points, values, fill_value, rescale=rescale)
 
 
-@builtin.composite(_CUBIC)
+@_constructor(_CUBIC)
 def _cubic(
     points: Any,
     values: Any,
@@ -137,6 +154,8 @@ def _simplices(mesh: Any, q: Any, simplex_tolerance: float = 1.0) -> Any:
 
 @builtin.composite(_LINEAR.__call__, hides_boxes=True)  # the cubic class has the same method
 def _call(self: Any, *args: Any, **options: Any) -> Any:
+    if id(self) in opaque:  # compiled code made it from tracked values
+        return call_compiled(self, self, args, options)
     points, values, filling = map(twin_or_self, (self.points, self.values, self.fill_value))
     if first_box((args, points, values, filling)) is None:
         return _LINEAR.__call__(self, *args, **options)
@@ -153,6 +172,8 @@ def _call(self: Any, *args: Any, **options: Any) -> Any:
 
 @builtin.composite(_NEAREST.__call__, hides_boxes=True)
 def _call_nearest(self: Any, *args: Any, **options: Any) -> Any:
+    if id(self) in opaque:
+        return call_compiled(self, self, args, options)
     values = twin_or_self(self.values)
     if first_box((args, self.points, values)) is None:
         return _NEAREST.__call__(self, *args, **options)

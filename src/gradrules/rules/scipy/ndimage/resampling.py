@@ -127,8 +127,9 @@ def _zoom_shift(
     for axis, (n, count) in enumerate(zip(x.shape, out.shape, strict=True)):
         zoom, shift = (None if v is None else v[axis : axis + 1] for v in (zooms, shifts))
 
-        def place(order: int, line: Any = (np.arange(n + 0.0), zoom, shift), m: int = count) -> Any:
-            return result_of(_ZOOM_SHIFT, line, (m,), float, (order, mode, len(line[0]), *options))
+        def place(order: int, n: int = n, count: int = count, line: Any = (zoom, shift)) -> Any:
+            before, after = (np.arange(n + 0.0), *line), (order, mode, n, *options)
+            return result_of(_ZOOM_SHIFT, before, (count,), float, after)
 
         c = np.arange(count + 0.0) + (0 if shift is None else shift)
         if zoom is not None:

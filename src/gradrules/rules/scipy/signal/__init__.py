@@ -1,3 +1,3 @@
-"""The compiled parts of `scipy.signal`. Spectra, filter design and the rest are followed."""
+"""The compiled parts of `scipy.signal`. The Python around them is followed."""
 
-from gradrules.rules.scipy.signal import convolutions, filters, peaks  # noqa: F401
+from gradrules.rules.scipy.signal import convolutions, filters, peaks, spectra  # noqa: F401

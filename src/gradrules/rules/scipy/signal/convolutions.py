@@ -111,7 +111,7 @@ def _sepfir2d(image: Any, hrow: Any, hcol: Any, /) -> Any:
 
 
 def _continued(x: Any, width: int, mode: Any, cval: Any) -> Any:
-    """A signal with as many more samples at each end of its last axis, in one of upfirdn's modes."""
+    """A signal with `width` more samples at each end of its last axis, in a mode of upfirdn's."""
     n, widths = x.shape[-1], [(0, 0)] * (x.ndim - 1) + [(width, width)]
     if mode == "antireflect":
         return np.pad(x, widths, "reflect", reflect_type="odd")
