@@ -11,7 +11,7 @@ import struct
 import numpy as np
 import pytest
 from overdubbing.checks import X, check_like_plain
-from scipy import integrate, interpolate, ndimage, optimize, signal, sparse, spatial, stats
+from scipy import integrate, ndimage, optimize, signal, sparse, spatial, stats
 
 import gradrules as gr
 
@@ -60,11 +60,10 @@ REFUSED = {
     "minimize_scalar": lambda x: optimize.minimize_scalar(lambda z: abs(z - x[0])).x,
     "nnls": lambda x: optimize.nnls(np.eye(3), x)[0][0],
     "quad_vec": lambda x: integrate.quad_vec(lambda t: math.sin(t * x[0]), 0, 1)[0],
-    "gaussian_filter": lambda x: ndimage.gaussian_filter(x, 1.0)[0],
+    "remez": lambda x: signal.remez(5, [0, 0.1, 0.3, 0.5], x[:2])[0],
     "query": lambda x: in_a_tree(x).query([0.0])[0],
     "KDTree": lambda x: in_a_tree(x).data.sum(),
     "ConvexHull": lambda x: spatial.ConvexHull(POINTS * x[0]).volume,
-    "__call__": lambda x: interpolate.PchipInterpolator([0.0, 1, 2], x)(0.5),
     "c_double": lambda x: ctypes.c_double(x[0]).value,
     "pack": lambda x: struct.unpack("d", struct.pack("d", x[0]))[0],
     "nditer": lambda x: sum(np.nditer(x)),
@@ -92,7 +91,7 @@ def test_the_way_on_that_the_error_shows():
 
 def test_an_error_names_the_package_too():
     with pytest.raises(gr.GradRulesError, match=r"in scipy \(\w+.py:\d+\), at test_compiled.py"):
-        gr.gradient(gr.overdub(REFUSED["gaussian_filter"]))(X)
+        gr.gradient(gr.overdub(REFUSED["remez"]))(X)
 
 
 def test_a_solver_runs_on_plain_values():

@@ -157,7 +157,7 @@ def test_an_escape_names_overdub():
 
 
 def test_scipy_without_a_rule_is_refused_by_name():
-    import scipy.ndimage
+    import scipy.signal
 
-    with pytest.raises(gr.NoRuleError, match=r"scipy\.ndimage\.median_filter"):
-        gr.gradient(gr.overdub(lambda x: scipy.ndimage.median_filter(x, 3)[0]))(X)
+    with pytest.raises(gr.NoRuleError, match=r"scipy\.signal\.remez"):
+        gr.gradient(gr.overdub(lambda x: scipy.signal.remez(5, [0, 0.1, 0.3, 0.5], x[:2])[0]))(X)

@@ -322,9 +322,9 @@ def _fills_under_traced_mask(target: Any, index: Any, value: object) -> bool:
     """Whether `target[index] = value` gives the same value to all that a traced mask selects."""
     if not isinstance(index, Box) or dtype_of(index).kind != "b" or not index.shape:
         return False
-    if target.shape[: index.ndim] != index.shape or dtype_of(target).kind not in "fc":
+    if target.shape[: len(index.shape)] != index.shape or dtype_of(target).kind not in "fc":
         return False
-    rest, shape = target.shape[index.ndim :], shape_of(value)
+    rest, shape = target.shape[len(index.shape) :], shape_of(value)
     fits = shape in ((), (1,), rest)
     return fits and np.result_type(concrete(value), dtype_of(target)) == dtype_of(target)
 

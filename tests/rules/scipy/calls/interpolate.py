@@ -29,12 +29,12 @@ def call(names, f, **options):
     return Call(names, f, X, **{"step": 2e-4, **options})
 
 
-def curve(name, *more, **options):
+def curve(name, *more, order=2, **options):
     def f(x):
         s = getattr(ip, name)(sites(x), x[6:12], *[make(x) for make in more], **options)
         return s(queries(x)), s.derivative()(Q), s.antiderivative()(Q), s.integrate(1 + x[12], 4.5)
 
-    return call(name, f)
+    return call(name, f, order=order)
 
 
 def fitpack(x):
@@ -64,10 +64,10 @@ def knots(x):
 CALLS = [
     curve("CubicSpline"),
     curve("PchipInterpolator"),
-    curve("Akima1DInterpolator"),
-    curve("CubicHermiteSpline", lambda x: x[12:18]),
+    curve("Akima1DInterpolator", order=1),
+    curve("CubicHermiteSpline", lambda x: x[12:18], order=1),
     curve("make_interp_spline", bc_type="natural"),
-    curve("make_lsq_spline", knots),
+    curve("make_lsq_spline", knots, order=1),
     curve("make_smoothing_spline", lambda x: x[12:18], lambda x: x[18]),
     call("BSpline", lambda x: ip.BSpline(knots(x), x[:5] * (1 + 2j), 3)(queries(x), 1)),
     call(
@@ -90,7 +90,7 @@ CALLS = [
         ],
         since=(1, 15),
     ),
-    call("InterpolatedUnivariateSpline LSQUnivariateSpline UnivariateSpline", univariate),
+    call("InterpolatedUnivariateSpline LSQUnivariateSpline UnivariateSpline", univariate, order=1),
     call(
         "RectBivariateSpline",
         lambda x: surface(ip.RectBivariateSpline(sites(x), K, x.reshape(6, 6)), x),

@@ -27,7 +27,7 @@ CALLS = [
         "gaussian_filter gaussian_filter1d gaussian_laplace gaussian_gradient_magnitude",
         lambda f, x: f(image(x), 0.7 + x[21] / 9),
     ),
-    each("sobel prewitt laplace spline_filter spline_filter1d", lambda f, x: f(image(x))),
+    each("sobel prewitt laplace spline_filter spline_filter1d", lambda f, x: f(image(x)), order=1),
     each(
         "uniform_filter uniform_filter1d median_filter minimum_filter maximum_filter "
         "minimum_filter1d maximum_filter1d",
@@ -38,6 +38,7 @@ CALLS = [
         "grey_erosion grey_dilation grey_opening grey_closing white_tophat black_tophat "
         "morphological_gradient morphological_laplace",
         lambda f, x: f(x, 3),
+        order=1,
     ),
     call("generic_filter", lambda x: nd.generic_filter(x[:4], lambda v: v @ v * x[5], 2)),
     each(

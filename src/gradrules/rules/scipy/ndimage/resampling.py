@@ -8,7 +8,6 @@ from numpy.polynomial import Polynomial
 
 from gradrules.core import builtin
 from gradrules.core.levels import concrete, holds_tracked
-from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
@@ -158,8 +157,8 @@ def _transform(
     if mapping is not None:
         if not callable(mapping):
             return with_compiled_callback(_TRANSFORM, (x, mapping, c, matrix, offset), out, options)
-        points = [Overdubbed(mapping)(i, *extra, **named) for i in np.ndindex(out.shape)]
-        c = np.reshape(doubles(as_array(points)).T, (x.ndim, *out.shape))
+        images = [Overdubbed(mapping)(i, *extra, **named) for i in np.ndindex(out.shape)]
+        c = np.reshape(doubles(images).T, (x.ndim, *out.shape))
 
     def sampled(image: Any, dtype: Any, order: int, cval: Any) -> Any:
         before, after = (image, None, c, matrix, offset), (order, mode, cval, margin, None, None)
@@ -173,7 +172,8 @@ def _transform(
             points = matrix @ np.indices(out.shape, float).reshape(out.ndim, -1) + offset[:, None]
         else:
             points = np.reshape(doubles(c), (x.ndim, -1))
-        flat, factors = np.zeros(1, np.intp), []
+        flat = np.zeros(1, np.intp)
+        factors: list[Any] = []
         for axis, (n, ramp) in enumerate(zip(x.shape, np.indices(x.shape, float), strict=True)):
 
             def place(order: int, ramp: Any = ramp, n: int = n) -> Any:
