@@ -9,7 +9,7 @@ from scipy import stats
 
 from gradrules.core import builtin
 from gradrules.core.levels import Box
-from gradrules.core.operands import dtype_of, first_box
+from gradrules.core.operands import dtype_of
 from gradrules.core.values import Function
 from gradrules.overdubbing.following import followed
 from gradrules.overdubbing.overdubbed import Overdubbed
@@ -27,7 +27,7 @@ _CLASSES = set(map(type, FAMILIES.values()))
 
 def family_of(dist: Any) -> str | None:
     """The name of one of SciPy's own distributions. None for any other, such as a subclass."""
-    if type(dist) not in _CLASSES or first_box((dist.a, dist.b)) is not None:
+    if type(dist) not in _CLASSES or isinstance(dist.a, Box) or isinstance(dist.b, Box):
         return None
     return _NAMES.get((type(dist), dist.a, dist.b))
 

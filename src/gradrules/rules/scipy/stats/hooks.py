@@ -208,3 +208,15 @@ for _dist in FAMILIES.values():
         declare(getattr(type(_dist), _hook), _hook, _tail)
 for _hook in ("_logcdf", "_logsf"):
     declare(getattr(stats.rv_continuous, _hook), _hook, _log_tail)
+
+
+def _constant_mask(name: str) -> None:
+    """The ends of a support have cases of their own, which are no ties of the result's."""
+    function = getattr(stats.rv_continuous, name, None)
+    builtin.composite(function)(
+        lambda dist, /, *args: call_source(function, dist, *stop_gradient(args))
+    )
+
+
+_constant_mask("_support_mask")
+_constant_mask("_open_support_mask")
