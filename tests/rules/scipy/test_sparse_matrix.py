@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from scipy.sparse import csgraph
 from support import SCIPY, assert_close, since
 
 import gradrules as gr
@@ -69,6 +70,12 @@ def test_transpose_still_shares_data_that_was_sorted():
 def test_zeros_of_a_dense_matrix_are_no_entries():
     assert slope(lambda k: sp.csr_array(k * np.eye(2)).power(-1).sum(), 2.0) == -0.5
     assert slope(lambda k: k * sp.csr_array(k * np.eye(2)).nnz, 2.0) == 2
+
+
+def test_compiled_code_sees_scipys_pattern():
+    assert (
+        slope(lambda k: k * csgraph.connected_components(sp.csr_array(k * np.eye(3)))[0], 2.0) == 3
+    )
 
 
 def test_zero_that_moves_keeps_its_derivative_or_is_told():

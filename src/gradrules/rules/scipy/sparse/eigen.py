@@ -142,8 +142,9 @@ class Pencil(LinearSystem):
         """The solver's eigenvalues and vectors, with their derivatives."""
         values = self.operands.values
         is_right, ties, scales, is_odd = self.operands.plainly(self._survey, values, w, v)
-        parts = self._attached(w, v, ties, scales, *values)
-        w, v = self._marked(*[checked(part, self._check, is_right) for part in parts], ties)
+        w, v = self._attached(w, v, ties, scales, *values)
+        w, v = (checked(part, self._check, is_right) for part in (w, v))
+        w, v = self._marked(w, v, ties)
         return w, UNDEFINED_AT.bind(v, is_odd, why=_UNSCALED)
 
     def _check(self, is_right: bool) -> None:

@@ -39,7 +39,7 @@ class Places:
         return len(self.row)
 
     def __getitem__(self, which: Any) -> Places:
-        return Places(self.row[which], self.col[which], self.shape)
+        return Places(self.row[which], self.col[which], self.shape, self.block)
 
     @functools.cached_property
     def key(self) -> tuple[object, ...]:
@@ -128,7 +128,8 @@ def stored_entries(matrix: Any) -> tuple[Any, Places]:
         return entries.data, Places(entries.row, entries.col, matrix.shape, block)
     major = np.repeat(np.arange(len(matrix.indptr) - 1), np.diff(matrix.indptr))
     minor = matrix.indices[: len(major)]  # SciPy allows spare room at the end
-    at = Places(*((major, minor) if matrix.format == "csr" else (minor, major)), matrix.shape)
+    row, col = (major, minor) if matrix.format == "csr" else (minor, major)
+    at = Places(row, col, matrix.shape)
     return (matrix.data if len(matrix.data) == len(at) else matrix.data[: len(at)]), at
 
 

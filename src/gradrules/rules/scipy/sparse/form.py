@@ -98,6 +98,8 @@ class _SparseMatrices(SparseForm):
             return None
         is_array = issubclass(kind, sparse.sparray)
         if type(values) is np.ndarray:
+            if static.zeros is Zeros.DROPPED and not values.all():  # to csgraph they would be edges
+                return static.at[values != 0].filled(values[values != 0], static.format, is_array)
             return static.at.filled(values, static.format, is_array)
         return TrackedSparse(values, static.at, static.format, is_array, static.zeros)
 

@@ -28,7 +28,7 @@ class _TrackedAbstract(_Abstract, TrackedSparse):
     pass
 
 
-class _TrackedDict(TrackedSparse, dict[Any, Any]):  # type: ignore[misc]
+class _TrackedDict(TrackedSparse, dict[Any, Any]):
     def __getattribute__(self, name: str) -> Any:
         if name in ("keys", "values", "items", "get", "pop", "update", "setdefault", "clear"):
             raise refusal(f".{name} of a tracked matrix")

@@ -16,7 +16,7 @@ from gradrules.core.operands import as_array, as_operand
 from gradrules.overdubbing.leftovers import storing_on
 from gradrules.overdubbing.promotion import twin_or_self, twins_inside, writable
 from gradrules.overdubbing.subclasses import bare
-from gradrules.rules.scipy.sparse.entries import picked, refusal, stretched
+from gradrules.rules.scipy.sparse.entries import class_of, picked, refusal, stretched
 from gradrules.rules.scipy.sparse.results import DenseMatrix, TrackedSparseVector, as_matrix
 from gradrules.rules.scipy.sparse.storage import SparseStorage, Zeros
 from gradrules.tracked import TrackedScalar
@@ -46,8 +46,8 @@ def _plain_index(part: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=8)
-def _empty(kind: Any, shape: tuple[int, int]) -> Any:
-    return kind(shape)
+def _empty(format: str, is_array: bool, shape: tuple[int, int]) -> Any:
+    return class_of(format, is_array)(shape)
 
 
 class IndexedSparse(SparseStorage):
@@ -55,7 +55,7 @@ class IndexedSparse(SparseStorage):
         """The row and the column of each element of `self[key]`."""
         key = key.nonzero() if sparse.issparse(key) else key
         row, col = np.indices(self.shape, sparse=True)
-        return tuple(np.broadcast_to(each, self.shape)[key] for each in (row, col))  # type: ignore[return-value]
+        return tuple(np.broadcast_to(each, self.shape)[key] for each in (row, col))
 
     def _slots_at(self, row: Any, col: Any) -> Any:
         """Which entry each element is, from 1, or 0 if it has none."""
@@ -78,7 +78,7 @@ class IndexedSparse(SparseStorage):
             slot = self._slots.get(number)
             return self.dtype.type(0) if slot is None else self._data[slot - 1]
         key = map_leaves(_plain_index, key)
-        form = _empty(self.__class__, self.shape)[key]  # also for SciPy's errors
+        form = _empty(self.format, self._is_array, self.shape)[key]  # also for SciPy's errors
         whole = self if self._slots is not None else self._merged()
         if not sparse.issparse(form):
             slots = np.reshape(whole._slots_at(*self._selected(key)), np.shape(form))
@@ -93,7 +93,7 @@ class IndexedSparse(SparseStorage):
         return self._placed(twin_or_self(whole._data), numbers, whole._zeros)
 
     def __iter__(self) -> Any:
-        is_flat = next(iter(_empty(self.__class__, (1, 1)))).ndim == 1
+        is_flat = next(iter(_empty(self.format, self._is_array, (1, 1)))).ndim == 1
         return (self[i] if is_flat else self[[i], :] for i in range(self.shape[0]))
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -114,7 +114,7 @@ class IndexedSparse(SparseStorage):
                 self._put(row[at.row, at.col], col[at.row, at.col], values)
                 self._zeros = self._zeros.also(Zeros.DROPPED)
                 return
-            value = value.toarray()  # type: ignore[operator]
+            value = value.toarray()
         value = as_array(value)
         if [n for n in value.shape if n != 1] != [n for n in np.shape(row) if n != 1]:
             value = np.broadcast_to(value, np.shape(row))

@@ -280,7 +280,8 @@ class TrackedSparse(IndexedSparse):
             self._change_to(self._with(self._values * other, self._at))
         else:
             self._zeros = self._zeros.also(Zeros.STORED)
-            operator.imul(writable(self._data, other), other)
+            data = writable(self._data, other)
+            data *= other
         return self
 
     def __itruediv__(self, other: Any) -> Any:

@@ -15,7 +15,7 @@ from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk
 from gradrules.decorators import primitive
-from gradrules.errors import NoRuleError
+from gradrules.errors import GradRulesError, NoRuleError
 from gradrules.operators.api import vjp
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.subclasses import bare
@@ -61,16 +61,19 @@ class PlainOperand:
     """Products with a matrix that holds no boxes."""
 
     def __init__(self, A: Any) -> None:
-        self.given = A.tocsr() if sparse.issparse(A) else np.asarray(A) if is_explicit(A) else A
+        A = np.asarray(A) if isinstance(A, np.matrix) else A
+        self.given: Any = A.tocsr() if sparse.issparse(A) else A
         self._adjoint: Callable[[Any], Any] | None = None
 
     def times(self, x: Any, adjoint: bool = False) -> Any:
         A = self.given
         if is_explicit(A):
             return np.conj(A.T @ np.conj(x)) if adjoint else A @ x
-        if adjoint and self._adjoint is None:
+        if not adjoint:
+            return _by_columns(A.matvec, x)
+        if self._adjoint is None:
             self._adjoint = self._find_adjoint(len(x), x.dtype)
-        return _by_columns(self._adjoint if adjoint else A.matvec, x)  # type: ignore[arg-type]
+        return _by_columns(self._adjoint, x)
 
     def _find_adjoint(self, size: int, dtype: Any) -> Callable[[Any], Any]:
         """A solver may never call `rmatvec`, so that is tested like the other candidates."""
@@ -80,7 +83,7 @@ class PlainOperand:
         if image.dtype.kind == "c":
             u, w = u.astype(image.dtype), w.astype(image.dtype)
         for candidate in self._candidates(u, image):
-            with contextlib.suppress(NotImplementedError, TypeError):
+            with contextlib.suppress(NotImplementedError, TypeError, AttributeError):
                 back = _by_columns(candidate, w)
                 scale = np.abs(w) @ np.abs(image) + np.abs(back) @ np.abs(u)
                 if abs(np.vdot(w, image) - np.vdot(back, u)) <= noise * scale:
@@ -171,6 +174,6 @@ def preconditioner(times: Times, names: Sequence[str], b: Any, adjoint: bool) ->
 
     try:
         apply(b)
-    except (NoRuleError, TypeError, ValueError):
+    except (GradRulesError, TypeError, ValueError):
         return None
     return linalg.LinearOperator((len(b), len(b)), apply, dtype=b.dtype)

@@ -41,4 +41,4 @@ def _interpolate(self: Any, times: Any) -> Any:
     piece = np.maximum(np.searchsorted(self.times, times) - 1, 0)
     share = (times - getitem(self.times, piece)) / getitem(self.timedelta, piece)
     turn = TrackedRotation.from_rotvec(getitem(self.rotvecs, piece) * np.expand_dims(share, -1))  # type: ignore[attr-defined]
-    return TrackedRotation(getitem(self.rotations.as_quat(), piece)) * turn  # type: ignore[operator]
+    return TrackedRotation(getitem(self.rotations.as_quat(), piece)) * turn
