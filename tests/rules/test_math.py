@@ -29,14 +29,24 @@ if hasattr(math, "fma"):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_value_is_pythons(name, engine):
+def test_the_value_is_pythons(name):
     f, x, slope = CASES[name]
     both = gr.value_and_gradient(gr.overdub(f))
-    prepared = gr.prepare(both, engine=engine)
+    prepared = gr.prepare(both, engine="numpy")
     prepared(0.7)
     for value, found in (both(x), prepared(x), gr.jvp(gr.overdub(f), (x,), (1.0,))):
         assert value == f(x)
         assert_close(found, slope)
+
+
+def test_the_value_is_pythons_in_one_program(engine):
+    def each(ks):
+        return [f(k) for (f, _, _), k in zip(CASES.values(), ks, strict=True)]
+
+    points = [x for _, x, _ in CASES.values()]
+    prepared = gr.prepare(each, engine=engine)
+    prepared([0.7] * len(points))
+    assert prepared(points) == each(points)
 
 
 def test_results_are_python_floats():

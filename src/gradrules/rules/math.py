@@ -195,7 +195,7 @@ def _of_iterables(original: Any, formula: Callable[..., Any], general: Any = Non
 
     @builtin.composite(original, hides_boxes=True)
     def call(*iterables: Any) -> Any:
-        lists = [x if isinstance(x, Box) and x.ndim == 1 else list(x) for x in iterables]
+        lists = [x if isinstance(x, Box) and len(x.shape) == 1 else list(x) for x in iterables]
         if first_box(lists) is None:
             return original(*lists)
         plain = original(*map_leaves(concrete, lists))  # for its errors

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from gradrules.core.levels import Trace
 from gradrules.core.values import Operand
-from gradrules.errors import Place
 
 
 class Amounts(NamedTuple):
@@ -31,7 +30,7 @@ class Splitting:
 
     def __init__(self, trace: Trace | None, amounts: Amounts | None) -> None:
         self.trace, self.amounts = trace, amounts
-        self.place: Place | None = None  # of a tie, once one is met
+        self.place: str | None = None  # of a tie, once one is met
         self.numbers_used = 0  # for irregular vectors, which must differ between ties
 
 

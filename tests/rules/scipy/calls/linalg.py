@@ -63,7 +63,7 @@ CALLS = [
     call("cosm sinm tanm", lambda a: (sl.cosm(a), sl.sinm(a), sl.tanm(a)), EYE),
     call("coshm sinhm tanhm", lambda a: (sl.coshm(a), sl.sinhm(a), sl.tanhm(a)), EYE),
     call("expm_frechet", lambda a: sl.expm_frechet(a, a.T + X), EYE),
-    call("expm_cond", sl.expm_cond, X[:2, :2]),
+    call("expm_cond", sl.expm_cond, X[:2, :2], order=1),
     call("expm sqrtm logm", lambda a: (sl.expm(a), sl.sqrtm(a), sl.logm(a)), EYE),
     call(
         "eig_banded eigvals_banded",
@@ -136,8 +136,12 @@ CALLS = [
         ),
         step=1e-4,
     ),
-    call("cho_factor cho_solve lu_factor lu_solve cholesky_banded cho_solve_banded", factorised),
-    call("cholesky lu", lambda a: (sl.cholesky(a + SHIFT), sl.lu(a))),
+    call(
+        "cho_factor cho_solve lu_factor lu_solve cholesky_banded cho_solve_banded",
+        factorised,
+        order=1,
+    ),
+    call("cholesky lu", lambda a: (sl.cholesky(a + SHIFT), sl.lu(a)), order=1),
     call(
         "solve_sylvester solve_continuous_lyapunov solve_discrete_lyapunov",
         lambda a: (

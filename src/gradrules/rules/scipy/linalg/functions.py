@@ -105,7 +105,7 @@ def _with_error_estimate(name: str, check_finite: bool) -> None:
     @builtin.composite(function := getattr(linalg, name))
     def form(A: Any, *args: Any, **options: Any) -> Any:
         y = MATRIX_FUNCTION.bind(matrix(A, check_finite), name=name)
-        found = on_values(function, A, *args, **options) if args or options else None
+        found = on_values(function, A, *args, **options) if args or options else y
         return (y, found[1]) if has_parts(found) else y
 
 

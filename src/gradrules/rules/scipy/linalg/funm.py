@@ -65,7 +65,7 @@ def _funm(A: Any, func: Function, disp: bool = True) -> Any:
         return found
     if depth(a) > 2:
         raise unsupported(linalg.funm, "a third or higher derivative")
-    value = _differentiable(found if disp else found[0], *floats(a), f, [a, values])
+    value = _differentiable(found if disp else found[0], floats(a)[0], f, [a, values])
     return value if disp else (value, found[1])
 
 

@@ -68,7 +68,7 @@ def with_value(x: Any, value: Any) -> Any:
         return type(value)(with_value(*pair) for pair in zip(x, value, strict=True))
     if not isinstance(x, Box):
         return value
-    y = SECOND.bind(np.reshape(x, np.shape(value)), as_array(value))
+    y = SECOND.bind(as_array(x).reshape(np.shape(value)), as_array(value))
     return as_python(y) if type(concrete(value)) is float else y
 
 

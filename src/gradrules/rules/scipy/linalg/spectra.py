@@ -103,7 +103,7 @@ def _eigh(
     first = None if subset_by_value is not None else 0
     first = first if subset_by_index is None else int(decide(subset_by_index[0]))
     if b is None:
-        return _hermitian_spectrum(found, *floats(a, check_finite=False), lower, first)
+        return _hermitian_spectrum(found, floats(a, check_finite=False)[0], lower, first)
     a, b = (hermitian(x, lower) for x in floats(a, b, check_finite=False))
     factor = np.linalg.cholesky(b)
 
@@ -133,7 +133,7 @@ def _eig_banded(
     select_range: Any = None,
     max_ev: int = 0,
 ) -> Any:
-    a = dense_triangle(*floats(a_band, check_finite=False), lower)
+    a = dense_triangle(floats(a_band, check_finite=False)[0], lower)
     # For either half, LAPACK keeps the first element of each vector real.
     a = a if lower else adjoint(a)
     return _hermitian_spectrum(found, a, True, _first_selected(select, select_range))
