@@ -56,9 +56,8 @@ def in_a_tree(x):
 
 
 REFUSED = {
-    "minimize": lambda x: optimize.minimize(lambda z: (z[0] - x[0]) ** 2, [0.0]).x[0],
-    "minimize_scalar": lambda x: optimize.minimize_scalar(lambda z: abs(z - x[0])).x,
-    "nnls": lambda x: optimize.nnls(np.eye(3), x)[0][0],
+    "bracket": lambda x: optimize.bracket(lambda z: (z - x[0]) ** 2)[1],
+    "milp": lambda x: optimize.milp(x).fun,
     "quad_vec": lambda x: integrate.quad_vec(lambda t: math.sin(t * x[0]), 0, 1)[0],
     "remez": lambda x: signal.remez(5, [0, 0.1, 0.3, 0.5], x[:2])[0],
     "query": lambda x: in_a_tree(x).query([0.0])[0],
@@ -95,25 +94,25 @@ def test_an_error_names_the_package_too():
 
 
 def test_a_solver_runs_on_plain_values():
-    check_like_plain(lambda x: x[0] * optimize.minimize_scalar(lambda z: (z - 2) ** 2).x)
+    check_like_plain(lambda x: x[0] * optimize.bracket(lambda z: (z - 2) ** 2)[1])
 
 
 def test_a_solver_takes_a_value_that_is_stopped_in_its_callback():
     def f(x):
-        return x[0] * optimize.minimize_scalar(lambda z: (z - gr.stop_gradient(x[1])) ** 2).x
+        return x[0] * optimize.bracket(lambda z: (z - gr.stop_gradient(x[1])) ** 2)[1]
 
-    assert gr.gradient(gr.overdub(f))(X).tolist() == pytest.approx([X[1], 0, 0])
+    assert gr.gradient(gr.overdub(f))(X).tolist() == [f(X) / X[0], 0, 0]
 
 
 def suppressed(x):
     with contextlib.suppress(Exception):
-        return REFUSED["minimize_scalar"](x)
+        return REFUSED["bracket"](x)
     return 1e10
 
 
 def penalised(x):
     try:
-        return REFUSED["minimize_scalar"](x)
+        return REFUSED["bracket"](x)
     except Exception:
         return 1e10
 

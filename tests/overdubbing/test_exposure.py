@@ -138,7 +138,7 @@ def test_value_and_gradient(f):
 
 def test_a_solver_without_a_rule_does_not_read_a_stale_attribute():
     def f(x):
-        return optimize.minimize(State(x), [0.0], method="Nelder-Mead").x[0]
+        return optimize.line_search(State(x), np.sign, np.ones(1), -np.ones(1))[3]
 
     with pytest.raises(gr.GradRulesError):
         gr.gradient(gr.overdub(f))(X)

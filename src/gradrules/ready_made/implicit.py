@@ -77,7 +77,7 @@ class Latest:
         if known is None or len(leaves) != len(known[0]) or not all(map(_same, leaves, known[0])):
             copies = map_data(own_copy, args)
             known = self._known = flatten_data(copies)[0], make(*copies)
-        return known[1]  # type: ignore[no-any-return]
+        return known[1]
 
 
 class System:

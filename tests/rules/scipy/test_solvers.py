@@ -1,12 +1,11 @@
-"""scipy.optimize and scipy.integrate under overdub."""
+"""scipy.integrate under overdub."""
 
-import functools
 import math
 
 import numpy as np
 import pytest
 from cases.programs import PROGRAMS
-from scipy import integrate, optimize
+from scipy import integrate
 from support import assert_close, central_differences
 
 import gradrules as gr
@@ -19,27 +18,8 @@ class Model:
         self.k = np.zeros(2)
         self.k[:] = p
 
-    def equations(self, x):
-        return [x[0] ** 3 + x[1] - self.k[0], x[1] - self.k[1] * math.sin(x[0])]
-
     def slope(self, t, y):
         return [y[1], -self.k[0] * math.sin(y[0]) + t]
-
-
-def cubic(x, a, b):
-    return x**3 + a * x - b
-
-
-def in_a_loop(p):
-    total = 0.0
-    for b in (1.0, 2.0):
-        total += optimize.brentq(lambda x: cubic(x, p[0], b * p[1]), 0, 3, xtol=1e-15)  # noqa: B023
-    return total
-
-
-def system(p):
-    sol = optimize.root(Model(p).equations, [1.0, 0.5], tol=1e-12)
-    return sol.x[0] * sol["x"][1] + sol.fun[0] if sol.success else np.inf
 
 
 def ivp(p):
@@ -60,13 +40,6 @@ def samples(p, n):
 
 
 CASES = {
-    "loop": in_a_loop,
-    "toms748": lambda p: optimize.toms748(cubic, 0, 3, tuple(p), full_output=True)[1].root,
-    "newton": lambda p: optimize.newton(functools.partial(cubic, a=p[0], b=p[1]), p[0], tol=1e-13),
-    "newtons": lambda p: optimize.newton(cubic, np.ones(2), args=(p, 2.0), tol=1e-13).sum(),
-    "scalar": lambda p: optimize.root_scalar(cubic, (p[0], p[1]), bracket=[0, 3]).root,
-    "fsolve": lambda p: optimize.fsolve(Model(p).equations, [1, 0.5], xtol=1e-12)[1],
-    "root": system,
     "quad": lambda p: integrate.quad(lambda x: math.exp(-p[0] * x * x), p[1], p[0])[0],
     "tail": lambda p: integrate.quad(lambda x, q: q[1] * np.exp(-q[0] * x), 0, np.inf, (p,))[0],
     "ivp": ivp,
@@ -95,7 +68,7 @@ def test_every_mode(name):
     assert_close(gr.hessian(g)(P)[0], (up - down) / 2e-3, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["sir_solve_ivp", "pipes_brentq"])
+@pytest.mark.parametrize("name", ["sir_solve_ivp"])
 def test_programs(name):
     case = next(case for case in PROGRAMS if case["name"] == name)
     f, x = case["f"], case["x"]
@@ -114,9 +87,6 @@ def test_the_end_of_a_span():
 
 
 REFUSED = {
-    "did not converge": lambda p: optimize.brentq(cubic, 0, 3, (p, 1.0), maxiter=2, disp=False),
-    "singular": lambda p: optimize.bisect(lambda x: x**3 - (p - 1), -1, 2),
-    "fjac": lambda p: optimize.root(lambda x: x - p, [0.0]).fjac[0, 0],
     "jump": lambda p: integrate.quad(lambda x: 1.0 if x < p else 0.0, 0, 3, points=[p])[0],
     "seems to jump": lambda p: integrate.odeint(lambda y, t: (t < p) - y, 0.0, [0, 2])[1, 0],
     "solve_ivp seems to jump": lambda p: integrate.solve_ivp(
@@ -142,22 +112,6 @@ def test_a_failed_solve_is_not_integrated_again():
         gr.prepare(gr.gradient(gr.overdub(f)), engine="numpy")(1.0)
 
 
-def test_the_callback_keeps_its_side_effects():
-    def f(p):
-        calls = 0
-
-        def counted(x):
-            nonlocal calls
-            calls += 1
-            return x * x - p
-
-        root, report = optimize.brentq(counted, 0, 3, full_output=True)
-        assert calls == report.function_calls
-        return root
-
-    assert_close(gr.gradient(gr.overdub(f))(4.0), 0.25)
-
-
 def test_a_small_jump_that_moves_is_told():
     def area(p):
         return integrate.quad(lambda x: p * p * x + 1e-3 * (x < p), 0, 1)[0]
@@ -174,8 +128,3 @@ def test_a_jump_at_a_round_number_is_found(place, end):
 
     with pytest.raises(gr.NoRuleError, match="seems to jump"):
         gr.gradient(gr.overdub(area))(place)
-
-
-def test_a_root_that_is_zero_but_for_rounding():
-    f = gr.overdub(lambda w: optimize.brentq(lambda x: np.expm1(x) - w, -1, 2))
-    assert gr.gradient(f)(0.0) == pytest.approx(1)

@@ -31,7 +31,8 @@ class Linearised:
 
     def reach(self, size: Plain) -> Plain:
         """How far each level moves when the variables move by their sizes."""
-        return np.concatenate([size, np.abs(self.rows) @ size]) + 1e-5 * np.abs(self.levels)
+        moves = np.concatenate([size, np.abs(self.rows) @ size])
+        return np.asarray(moves + 1e-5 * np.abs(self.levels))
 
     def change(self, step: Plain) -> Plain:
         return np.concatenate([step, self.rows @ step])

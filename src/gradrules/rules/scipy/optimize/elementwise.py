@@ -10,7 +10,6 @@ import numpy as np
 
 from gradrules.core import builtin
 from gradrules.core.operands import as_array
-from gradrules.core.values import Array
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, evaluate, solver
 from gradrules.rules.scipy.optimize.optimum import Optimum
 from gradrules.rules.scipy.optimize.problem import Problem
@@ -27,7 +26,7 @@ def _named(**names: str) -> list[Any]:
     return list(filter(None, found))
 
 
-def _values(call: SolverCall, arguments: Arguments, x: Array) -> Array:
+def _values(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     """SciPy gives the function vectors of one length."""
     given, keywords = arguments["args"], arguments.get("kwargs") or {}
     given = [*(given if np.iterable(given) else [given]), *keywords.values()]

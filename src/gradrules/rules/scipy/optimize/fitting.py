@@ -9,7 +9,7 @@ import numpy as np
 from scipy import optimize
 
 from gradrules.core.operands import as_array
-from gradrules.core.values import Array, Plain
+from gradrules.core.values import Plain
 from gradrules.errors import NoRuleError
 from gradrules.operators.api import gradient, jacobian
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, checked, evaluate, extra, solver
@@ -18,7 +18,7 @@ from gradrules.rules.scipy.optimize.problem import Problem, limits_of_sides, vec
 
 _SOLVED = (1, 2, 3, 4)  # MINPACK's codes
 # Of a squared residual, in forms that keep small ones.
-_LOSSES: dict[str, Callable[[Array], Array]] = {
+_LOSSES: dict[str, Callable[[Any], Any]] = {
     "soft_l1": lambda z: 2 * z / (np.sqrt(1 + z) + 1),
     "huber": lambda z: np.where(z <= 1, z, 2 * np.sqrt(np.where(z <= 1, 1, z)) - 1),
     "cauchy": np.log1p,
@@ -26,7 +26,7 @@ _LOSSES: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _residuals(call: SolverCall, arguments: Arguments, x: Array) -> Array:
+def _residuals(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     if call.name == "curve_fit":
         return _misfit(arguments, x)
     if call.name == "leastsq":
@@ -35,7 +35,7 @@ def _residuals(call: SolverCall, arguments: Arguments, x: Array) -> Array:
     return vector(evaluate(arguments["fun"], x, *arguments["args"], **keywords))
 
 
-def _misfit(arguments: Arguments, x: Array) -> Array:
+def _misfit(arguments: Arguments, x: Any) -> Any:
     """A curve's distances from the data, in units of their errors."""
     xdata, ydata, sigma = arguments["xdata"], _floats(arguments["ydata"]), arguments["sigma"]
     xdata = _floats(xdata) if isinstance(xdata, (list, tuple, np.ndarray)) else xdata
@@ -44,9 +44,8 @@ def _misfit(arguments: Arguments, x: Array) -> Array:
         gaps = np.isnan(as_array(xdata))
         known = ~(np.any(gaps, tuple(range(gaps.ndim - 1))) | np.isnan(ydata))
         xdata, ydata = as_array(xdata)[..., known], ydata[known]
-        sigma = (
-            sigma[known][..., known] if sigma.ndim == 2 else sigma[known] if sigma.ndim else sigma
-        )
+        if sigma.shape[:1] == known.shape:
+            sigma = sigma[known][:, known] if sigma.ndim == 2 else sigma[known]
     distances = as_array(evaluate(arguments["f"], xdata, *x)) - ydata
     if sigma.ndim == 2 and sigma.size > 1:
         lower = np.tril(sigma)  # SciPy reads only this
@@ -54,11 +53,11 @@ def _misfit(arguments: Arguments, x: Array) -> Array:
     return vector(distances / sigma)
 
 
-def _floats(data: Any) -> Array:
+def _floats(data: Any) -> Any:
     return as_array(data).astype(float)
 
 
-def _cost_of(arguments: Arguments, residuals: Array) -> Array:
+def _cost_of(arguments: Arguments, residuals: Any) -> Any:
     loss, scale = arguments.get("loss", "linear"), arguments.get("f_scale", 1.0)
     if loss == "linear":
         return np.sum(residuals**2) / 2
@@ -71,11 +70,11 @@ def _problem(call: SolverCall, arguments: Arguments) -> Problem:
     return Problem(lambda x: _cost_of(arguments, _residuals(call, arguments, x)), *limits)
 
 
-def _slope(call: SolverCall, arguments: Arguments, x: Array) -> Array:
+def _slope(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     return gradient(_problem(call, arguments).objective)(x)
 
 
-def _jacobian(call: SolverCall, arguments: Arguments, x: Array) -> Array:
+def _jacobian(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     """Each row is weighted by the root of the loss's curvature, as SciPy reports it."""
     rows = jacobian(lambda x: _residuals(call, arguments, x))(x)
     if arguments.get("loss", "linear") == "linear":
@@ -97,7 +96,7 @@ def _check_rank(name: str, rows: Plain) -> None:
         )
 
 
-def _covariance(call: SolverCall, arguments: Arguments, x: Array) -> Array:
+def _covariance(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     rows = _jacobian(call, arguments, x)
     covariance = np.linalg.inv(checked(rows.T @ rows, _check_rank, call.name, rows))
     if arguments.get("absolute_sigma", True):

@@ -10,7 +10,7 @@ from scipy import optimize
 from gradrules.core import builtin
 from gradrules.core.levels import is_tracked
 from gradrules.core.stopping import stop_gradient
-from gradrules.core.values import Array, Plain
+from gradrules.core.values import Plain
 from gradrules.errors import NoRuleError
 from gradrules.operators.api import jvp
 from gradrules.rules.numpy.kinks import root
@@ -27,7 +27,7 @@ from gradrules.rules.scipy.optimize.problem import (
 )
 
 
-def _residuals(call: SolverCall, arguments: Arguments, x: Array) -> Array:
+def _residuals(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     return vector(times(arguments["A"], x)) - vector(arguments["b"])
 
 
@@ -36,7 +36,7 @@ def _squares(call: SolverCall, arguments: Arguments) -> Problem:
     return Problem(lambda x: np.sum(_residuals(call, arguments, x) ** 2) / 2, *limits)
 
 
-def _exact(call: SolverCall, state: Any, values: list[Any], x: Array, succeeded: Any) -> Optimum:
+def _exact(call: SolverCall, state: Any, values: list[Any], x: Any, succeeded: Any) -> Optimum:
     """These solvers have no absolute tolerance, so the solution's own size says what is small."""
     return Optimum(call, state, values, x, succeeded, np.max(np.abs(x), initial=0) / 2)
 
@@ -50,8 +50,7 @@ def _nnls(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     squares = 2 * optimum.value(norm**2 / 2)
     # A norm that is zero but for rounding is on its kink.
     is_zero = norm <= 1e-13 * np.linalg.norm(stop_gradient(vector(arguments["b"])))
-    exact = root.bind(squares - is_zero * stop_gradient(squares), 2)
-    return optimum.place(x), norm + (exact - stop_gradient(exact))
+    return optimum.place(x), root.bind(squares - is_zero * stop_gradient(squares), 2)
 
 
 @solver(optimize.lsq_linear)
@@ -81,7 +80,7 @@ def _program(call: SolverCall, arguments: Arguments) -> Problem:
     return Problem(lambda x: vector(arguments["c"]) @ x, *limits_of_pairs(bounds), constraints)
 
 
-def _slack(call: SolverCall, arguments: Arguments, x: Array) -> Array:
+def _slack(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     return vector(arguments["b_ub"]) - times(arguments["A_ub"], x)
 
 
@@ -98,7 +97,7 @@ def _linprog(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     return report
 
 
-def _pooled(y: Array, weights: Array, blocks: Array) -> Array:
+def _pooled(y: Any, weights: Any, blocks: Any) -> Any:
     """Each element's block's weighted mean."""
     totals = np.add.reduceat(weights * y, blocks[:-1]) / np.add.reduceat(weights, blocks[:-1])
     return totals[np.searchsorted(blocks, np.arange(y.size), "right") - 1]
@@ -108,7 +107,7 @@ def _check_blocks(y: Plain, weights: Plain, blocks: Plain, moves: list[bool]) ->
     """A block may split where its first part has its mean, or join an equal neighbour."""
     is_border = np.isin(np.arange(1, y.size), blocks)
 
-    def margins(y: Array, weights: Array) -> Array:
+    def margins(y: Any, weights: Any) -> Any:
         means = _pooled(y, weights, blocks)
         return np.where(
             is_border, np.diff(means), np.cumsum(weights * (y - means))[:-1] / weights[1:]

@@ -10,7 +10,6 @@ import numpy as np
 from scipy import optimize
 
 from gradrules.core import builtin
-from gradrules.core.values import Array
 from gradrules.operators.api import gradient
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, evaluate, extra, solver
 from gradrules.rules.scipy.optimize.optimum import Optimum
@@ -29,7 +28,7 @@ _TAKE_BOUNDS = (*_TAKE_CONSTRAINTS, "l-bfgs-b", "tnc", "nelder-mead", "powell")
 _GUESSES = ("x0", "bracket", "brack", "initial_simplex", "direc", "hess_inv0")
 
 
-def _objective(arguments: Arguments, args: Any, has_slope: bool = False) -> Callable[[Array], Any]:
+def _objective(arguments: Arguments, args: Any, has_slope: bool = False) -> Callable[[Any], Any]:
     """A gradient that the user supplies is only for the solver."""
     function = next(iter(arguments.values()))
     if has_slope:
@@ -66,7 +65,7 @@ def _gives_slope(arguments: Arguments) -> bool:
     return any(group and group.get("jac") is True for group in groups)
 
 
-def _on_a_column(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
+def _on_a_column(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: function(x[:, None])
 
 
@@ -113,14 +112,9 @@ def _slsqp(call: SolverCall, arguments: Arguments) -> Problem:
 
 
 def _start(arguments: Arguments) -> Any:
-    """The guess, or for a search in an interval the size of that."""
-    if "x1" in arguments:
-        return vector(arguments["x2"]) - vector(arguments["x1"])
-    if "x0" not in arguments:
-        for name in ("bracket", "brack"):
-            if arguments.get(name) is not None:
-                return vector(arguments[name][-1]) - vector(arguments[name][0])
-    return arguments.get("x0")
+    """The guess, or the width of a bracket."""
+    bracket = arguments.get("bracket", arguments.get("brack"))
+    return arguments.get("x0") if bracket is None else vector(bracket[-1]) - vector(bracket[0])
 
 
 _REPORTING = {
@@ -131,7 +125,7 @@ _REPORTING = {
 }
 
 
-def _slope(call: SolverCall, arguments: Arguments, x: Array) -> Array:
+def _slope(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     objective = (_REPORTING.get(call.name) or _LISTING[call.name].state)(call, arguments).objective
     return gradient(lambda x: np.sum(objective(x)))(x)
 

@@ -91,13 +91,13 @@ class NewtonSystem:
     def _along(self, v: Plain) -> Plain:
         return np.asarray(v - self._normals @ (self._normals.T @ v))
 
-    def _unscaled(self, v: Plain) -> Plain:
+    def unscaled(self, v: Plain | float) -> Plain:
         x = np.zeros(self.free.size)
         x[self.free] = v * self.units
         return x
 
     def _scaled_product(self, v: Plain) -> Plain:
-        return np.asarray((self.hessian @ self._unscaled(v))[self.free] * self.units)
+        return np.asarray((self.hessian @ self.unscaled(v))[self.free] * self.units)
 
     def length(self, force: Plain) -> float:
         return float(np.linalg.norm(force[self.free] * self.units))
@@ -116,11 +116,11 @@ class NewtonSystem:
         pressure = remaining - self._scaled_product(along) if shift.size else remaining
         multipliers = np.linalg.solve(self._triangle, self._normals.T @ pressure)
         lengths = float(np.linalg.norm(ray)), float(np.linalg.norm(remaining))
-        return Move(self._unscaled(across + along), multipliers, self._unscaled(ray), *lengths)
+        return Move(self.unscaled(across + along), multipliers, self.unscaled(ray), *lengths)
 
     def response(self) -> Move:
         """To a force in no special direction, which meets every curvature."""
-        force = self._unscaled(probe(self.units.size) / self.units**2)
+        force = self.unscaled(probe(self.units.size) / self.units**2)
         return self.solve(force, np.zeros(len(self.rows)))
 
     def _reduced(self, force: Plain) -> tuple[Plain, Plain]:

@@ -16,7 +16,7 @@ from gradrules.core.operands import as_array
 from gradrules.core.snapshots import own_copy
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import give
-from gradrules.core.values import Array, Parts, Plain
+from gradrules.core.values import Parts, Plain
 from gradrules.custom.both_modes import ReadyMade, TrackedFlags
 from gradrules.decorators import grad_from_rule, primitive
 from gradrules.operators.api import gradient, jvp, vjp
@@ -27,15 +27,15 @@ from gradrules.rules.scipy.optimize.polishing import Minimum
 from gradrules.rules.scipy.optimize.problem import Conditions, Problem, vector
 
 # A part of a result, from the call, its arguments and the minimum's place.
-Formula = Callable[[SolverCall, Arguments, Array], Array]
+Formula = Callable[[SolverCall, Arguments, Any], Any]
 
 
 class Outcome(NamedTuple):
     """What a solve gave. In a replay of `prepare`, these differ."""
 
-    x: Array
+    x: Any
     succeeded: Any
-    start: Array
+    start: Any
 
 
 class _Minima:
@@ -50,7 +50,7 @@ class _Minima:
     def _polished(self, outcome: Outcome, values: list[Any]) -> Minimum:
         x, start = outcome.x, outcome.start
         # SciPy's tolerances are absolute, so 1 is the unit unless the start shows a smaller one.
-        unit = np.where((start == 0) | (start == x), 1, np.minimum(np.abs(start), 1))
+        unit = np.where((start == 0) | np.all(start == x), 1, np.minimum(np.abs(start), 1))
         return Minimum(self.conditions, x, bool(outcome.succeeded), unit, values)
 
 
@@ -63,9 +63,10 @@ def _polish(minima: _Minima, outcome: Outcome, values: list[Any]) -> tuple[list[
 
 
 def _stationarity(
-    point: Parts, found: Parts, sides: Array, minima: _Minima, outcome: Outcome, values: list[Any]
+    point: Parts, found: Parts, sides: Any, minima: _Minima, outcome: Outcome, values: list[Any]
 ) -> Parts:
-    return list(gradient(minima.conditions.lagrangian, (0, 1))(*point, sides, values))
+    x, multipliers = point
+    return list(gradient(minima.conditions.lagrangian, (0, 1))(x, multipliers, sides, values))
 
 
 class _StationarySystem(System):
@@ -95,7 +96,7 @@ class _PartRule(ReadyMade):
         layout, moving, fixed = split(call, flags)
         conditions, like = minima.conditions, as_array(part)
 
-        def exact(parts: Parts) -> Array:
+        def exact(parts: Parts) -> Any:
             moved = layout.join(parts, fixed)[-1]
             found, sides = _polish(minima, outcome, stop_gradient(values))
             if formula is None:
@@ -111,7 +112,7 @@ class _PartRule(ReadyMade):
         def pushforward(*tangents: object) -> Any:
             return jvp(exact, (moving,), (layout.moving(tangents),))[1]
 
-        def pullback(g: Array) -> tuple[Any, ...]:
+        def pullback(g: Any) -> tuple[Any, ...]:
             return layout.tangents(vjp(exact, moving)[1](g)[0])
 
         return f(*call[1:]), pushforward if forward else pullback
@@ -120,7 +121,7 @@ class _PartRule(ReadyMade):
 @grad_from_rule(rule=_PartRule())
 def _part(
     part: Any, formula: Formula | None, minima: _Minima, outcome: Outcome, values: list[Any]
-) -> Array:
+) -> Any:
     return own_copy(part)
 
 
@@ -132,7 +133,7 @@ class Optimum:
         call: SolverCall,
         state: Callable[[SolverCall, Arguments], Problem],
         values: list[Any],
-        x: Array,
+        x: Any,
         succeeded: Any = True,
         start: Any = None,
     ) -> None:
@@ -153,5 +154,5 @@ class Optimum:
         return self.part(least, None)
 
 
-def _itself(call: SolverCall, arguments: Arguments, x: Array) -> Array:
+def _itself(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     return x

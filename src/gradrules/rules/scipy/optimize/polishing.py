@@ -15,7 +15,7 @@ from gradrules.core.operands import is_inexact
 from gradrules.core.telling import gathering
 from gradrules.core.values import Array, Parts, Plain
 from gradrules.errors import NoRuleError
-from gradrules.operators.api import gradient, jvp
+from gradrules.operators.api import gradient, jvp, value_and_gradient
 from gradrules.ready_made.jacobian import DENSE, UnsolvedError
 from gradrules.rules.scipy.optimize.active_set import Linearised, independent
 from gradrules.rules.scipy.optimize.newton import Hessian, NewtonSystem, by_differences
@@ -56,7 +56,9 @@ class Minimum:
         """`unit` says what is small, for a variable that is near zero."""
         self._conditions, self._values, self._found = conditions, values, found
         self._near = NEAR if succeeded else NEAR_AFTER_FAILURE
-        self._least_size = 0.2 * unit
+        self._lower, self._upper = conditions.bounds(found, values)
+        widths = self._upper - self._lower
+        self._least_size = 0.2 * np.where(widths > 0, np.minimum(unit, widths), unit)
         self._size = np.maximum(np.abs(found), self._least_size)
         self._noise = np.zeros(found.size)  # in the slope
         self.x, self.sides = found, np.zeros((), int)
@@ -86,12 +88,15 @@ class Minimum:
     def _distance(self, step: Plain) -> float:
         return float(np.max(np.abs(step) / self._size, initial=0))
 
+    def _has_strayed(self, allowance: float = 1.0) -> bool:
+        return not self._distance(self.x - self._found) <= allowance * self._near
+
     def _too_far(self) -> tuple[str, str]:
-        gap = np.max(np.abs(self.x - self._found))
-        return (
-            f"did not converge to a smooth minimum (Newton's method leaves it by {gap:.2g})",
-            "far",
-        )
+        gap = f"Newton's method leaves it by {np.max(np.abs(self.x - self._found)):.2g}"
+        return f"did not converge to a smooth minimum ({gap})", "far"
+
+    def _lagrangian(self, x: Plain) -> Any:
+        return self._conditions.lagrangian(x, self.multipliers, self.sides, self._values)
 
     def _slope_with(self, sides: Plain) -> Any:
         slope, multipliers = gradient(self._conditions.lagrangian), self.multipliers
@@ -99,38 +104,32 @@ class Minimum:
 
     def _descend(self) -> bool:
         """Step until two steps in a row are only rounding. Says if the minimum is strict."""
-        lower, upper = self._conditions.bounds(self.x, self._values)
-        length, stalls, settled, response = np.inf, 0, 0, None
+        length, stalls = np.inf, 0
+        responses: list[Plain] = []  # of the Hessians since the steps have settled
         for _ in range(_STEPS):
-            self.x, sides, earlier = (
-                np.clip(self.x, lower + INSIDE, upper - INSIDE),
-                self.sides,
-                length,
-            )
+            held, earlier = self.sides != 0, length
+            self.x = np.clip(self.x, self._lower + INSIDE, self._upper - INSIDE)
             step = self._step()
             self.x, length = self.x + step, self._distance(step)
-            is_same_face = np.array_equal(sides != 0, self.sides != 0)
-            if not self._distance(self.x - self._found) <= 10 * self._near:
+            is_same_face = np.array_equal(held, self.sides != 0)
+            stalls += length > max(SETTLED, 0.9 * earlier)
+            # The value errs by the square of the distance, so it may be good where `x` is not.
+            if self._has_strayed(10) or stalls > (2 if is_same_face else 8):
                 break
+            if length > SETTLED or not is_same_face:
+                responses.clear()
             if length > SETTLED:
-                settled, stalls = 0, stalls + (length > 0.9 * earlier)
-                if stalls > (2 if is_same_face else 8):
-                    break
                 continue
-            settled = settled + 1 if is_same_face else 1
-            before, response = response, self._system.response()
-            if settled > 1 and before is not None:
-                drift = response.x - before.x
-                if self._system.is_singular:
-                    self._softest = response.ray
-                elif self._distance(drift) <= 0.1 * self._distance(response.x):
-                    return True
-                elif settled > 4:
-                    self._softest = drift
-                else:
-                    continue
-                return False
-        if not self._distance(self.x - self._found) <= self._near:
+            response = self._system.response()
+            responses.append(response.x)
+            if len(responses) > 1:
+                drift = responses[-1] - responses[-2]
+                rounding = TIED * self._distance(self._system.unscaled(1.0))
+                is_steady = self._distance(drift) <= 0.1 * self._distance(response.x) + rounding
+                if is_steady or self._system.is_singular or len(responses) > 4:
+                    self._softest = response.ray if self._system.is_singular else drift
+                    return is_steady and not self._system.is_singular
+        if self._has_strayed():
             raise self._refusal(*self._too_far())
         if self._system.lowest < 0:
             raise self._refusal(*_SADDLE)
@@ -147,10 +146,12 @@ class Minimum:
         hessian = self._curve()
         while True:
             step = self._step_on_face(hessian)
-            levels = here.levels + here.change(step)
+            change = here.change(step)
+            levels = here.levels + change
             beyond = np.maximum(here.lower - levels, levels - here.upper)
             crossed = np.flatnonzero((self.sides == 0) & (beyond > TIED * reach))
-            if not len(blocking := self._blocking(crossed, beyond)):
+            room = np.maximum(np.abs(change) - beyond, 0)
+            if not len(blocking := self._blocking(crossed, room[crossed], beyond[crossed])):
                 return step
             self.sides[blocking] = np.where(levels < here.lower, -1, 1)[blocking]
             if blocking[0] >= n:  # it brings its own curvature
@@ -181,12 +182,7 @@ class Minimum:
         if not np.all(np.isfinite(hessian.bound(1.0 * free)[free])):
             raise self._refusal("stopped where the objective's curvature is not finite", "kink")
         self._system = system = NewtonSystem(hessian, here.rows[held], free, self._size)
-        # A variable near zero is known only as well as the others allow, in the units they share.
-        shared = system.units * np.max(np.abs(self.x[free]) / system.units, initial=0)
-        least = np.maximum(np.minimum(shared, 1), 5e-3 * shared)
-        self._size[free] = np.maximum(
-            np.maximum(np.abs(self._found), self._least_size)[free], least
-        )
+        self._resize()
         shortfall = here.shortfall(self.sides)
         onto_bounds = shortfall[:n] * (np.abs(shortfall[:n]) > INSIDE)
         force = -here.slope - self.multipliers @ here.rows - hessian @ onto_bounds
@@ -195,15 +191,21 @@ class Minimum:
             return np.asarray(onto_bounds + move.x + move.ray / self._distance(move.ray))
         return np.asarray(onto_bounds + move.x)
 
-    def _blocking(self, crossed: Plain, beyond: Plain) -> Plain:
+    def _resize(self) -> None:
+        """A variable near zero is known only as well as the others are, in the units they share."""
+        free, units = self._system.free, self._system.units
+        shared = units * np.max(np.abs(self.x[free]) / units, initial=0)
+        least = np.full(free.size, 0.2 * min(np.max(np.abs(self.x), initial=0), 1))
+        least[free] = np.maximum(np.minimum(shared, 1), 5e-3 * shared)
+        self._size = np.max([np.abs(self._found), self._least_size, least], axis=0)
+
+    def _blocking(self, crossed: Plain, room: Plain, beyond: Plain) -> Plain:
         """The limit that a step meets first, or all the near ones if there are only bounds."""
         here = self._here
         if not len(self._system.rows) and np.all(crossed < here.n):
-            near = crossed[here.gaps[crossed] <= NEAR * self._size[crossed]]
-            if len(near):
+            if len(near := crossed[room <= NEAR * self._size[crossed]]):
                 return np.asarray(near)
-        gaps = np.maximum(here.gaps[crossed], 0)
-        for place in crossed[np.argsort(gaps / (gaps + beyond[crossed])), None]:
+        for place in crossed[np.argsort(room / beyond), None]:
             if not self._system.spans(here.normals(place)[0]):
                 return np.asarray(place)
         return crossed[:0]
@@ -214,6 +216,8 @@ class Minimum:
         reach = here.reach(self._size)
         if np.any(here.gaps < -10 * SETTLED * reach):
             raise self._refusal("did not converge to a point that meets the constraints", "far")
+        if self._has_climbed():
+            raise self._refusal("stopped at a jump of the objective", "kink")
         if system.lowest < (0 if is_strict else -1e-6) or not (is_strict or self._rises()):
             raise self._refusal(*_SADDLE)
         weak = (self.sides == 0) & (here.gaps <= TIED * reach)
@@ -228,15 +232,20 @@ class Minimum:
                 return _WEAK if is_strict else _FLAT
         if not is_strict:
             return _FLAT
-        return None if self._distance(self.x - self._found) <= self._near else self._too_far()
+        return self._too_far() if self._has_strayed() else None
+
+    def _has_climbed(self) -> bool:
+        """Whether the objective has risen from the solver's result, by more than slopes explain."""
+        start = np.clip(self._found, self._lower + INSIDE, self._upper - INSIDE)
+        before, slope = value_and_gradient(self._lagrangian)(start)
+        explained = 10 * np.abs(slope) @ np.abs(self.x - start) + self._noise @ self._size
+        return not self._lagrangian(self.x) <= before + 1e-5 * abs(before) + explained
 
     def _rises(self) -> bool:
         """Whether the objective does not fall, to either side, where it has no curvature."""
-        bounds = self._conditions.bounds(self.x, self._values)
         stride = NEAR * self._softest / (self._distance(self._softest) or 1.0)
-        points = np.clip([self.x, self.x - stride, self.x + stride], *bounds)
-        rest = self.multipliers, self.sides, self._values
-        centre, *sides = (self._conditions.lagrangian(x, *rest) for x in points)
+        points = np.clip([self.x, self.x - stride, self.x + stride], self._lower, self._upper)
+        centre, *sides = map(self._lagrangian, points)
         return not min(sides) < centre - 1e-12 * abs(centre) - self._noise @ np.abs(stride)
 
     def _disturbed(self) -> tuple[bool, Plain]:

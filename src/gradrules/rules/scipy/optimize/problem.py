@@ -15,7 +15,6 @@ import numpy as np
 from scipy import optimize
 
 from gradrules.core.operands import as_array
-from gradrules.core.values import Array
 from gradrules.errors import user_place
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, evaluate
 
@@ -24,23 +23,23 @@ INSIDE = 1e-100
 
 
 class Constraint(NamedTuple):
-    function: Callable[[Array], Any]
+    function: Callable[[Any], Any]
     lower: Any
     upper: Any
 
 
 class Problem(NamedTuple):
-    objective: Callable[[Array], Any]  # of a vector. The sum of what it returns is minimised
+    objective: Callable[[Any], Any]  # of a vector. The sum of what it returns is minimised
     lower: Any = -np.inf
     upper: Any = np.inf
     constraints: Sequence[Constraint] = ()
 
 
-def vector(value: Any) -> Array:
+def vector(value: Any) -> Any:
     return np.ravel(as_array(value)).astype(float, copy=False)
 
 
-def times(matrix: Any, x: Array) -> Array:
+def times(matrix: Any, x: Any) -> Any:
     """With a dense or a sparse matrix, or an operator."""
     is_nested = isinstance(matrix, (list, tuple))
     return evaluate(operator.matmul, as_array(matrix) if is_nested else matrix, x)
@@ -79,19 +78,19 @@ def constraints_of(given: Any) -> list[Constraint]:
     return [] if given is None else [each for part in given for each in constraints_of(part)]
 
 
-def _spread(limit: Any, like: Array) -> Array:
+def _spread(limit: Any, like: Any) -> Any:
     return np.broadcast_to(vector(limit), like.shape)
 
 
-def _levels(constraints: Sequence[Constraint], x: Array) -> tuple[Array, ...]:
-    columns: list[list[Array]] = [[np.zeros(0)] * 3]
+def _levels(constraints: Sequence[Constraint], x: Any) -> tuple[Any, ...]:
+    columns: list[list[Any]] = [[np.zeros(0)] * 3]
     for function, lower, upper in constraints:
         level = vector(function(x))
         columns.append([level, _spread(lower, level), _spread(upper, level)])
     return tuple(np.concatenate(parts) for parts in zip(*columns, strict=True))
 
 
-def _on_bounds(problem: Problem, x: Array, sides: Array) -> Array:
+def _on_bounds(problem: Problem, x: Any, sides: Any) -> Any:
     lower, upper, held = _spread(problem.lower, x), _spread(problem.upper, x), sides[: x.size]
     return np.where(held < 0, lower + INSIDE, np.where(held > 0, upper - INSIDE, x))
 
@@ -107,26 +106,26 @@ class Conditions:
         with self.call.closure.filled(values) as arguments:
             yield self._state(self.call, arguments)
 
-    def bounds(self, x: Array, values: list[Any]) -> tuple[Array, Array]:
+    def bounds(self, x: Any, values: list[Any]) -> tuple[Any, Any]:
         with self._problem(values) as problem:
             return _spread(problem.lower, x), _spread(problem.upper, x)
 
-    def on_bounds(self, x: Array, sides: Array, values: list[Any]) -> Array:
+    def on_bounds(self, x: Any, sides: Any, values: list[Any]) -> Any:
         """`x`, with the elements that are held replaced by their bounds."""
         with self._problem(values) as problem:
             return _on_bounds(problem, x, sides)
 
-    def levels(self, x: Array, values: list[Any]) -> tuple[Array, ...]:
+    def levels(self, x: Any, values: list[Any]) -> tuple[Any, ...]:
         """All the levels, their lower limits and their upper ones."""
         with self._problem(values) as problem:
             bounds = Constraint(lambda x: x, problem.lower, problem.upper)
             return _levels([bounds, *problem.constraints], x)
 
-    def objective(self, x: Array, values: list[Any]) -> Array:
+    def objective(self, x: Any, values: list[Any]) -> Any:
         with self._problem(values) as problem:
             return np.sum(as_array(problem.objective(x)))
 
-    def terms(self, x: Array, multipliers: Array, sides: Array, values: list[Any]) -> Array:
+    def terms(self, x: Any, multipliers: Any, sides: Any, values: list[Any]) -> Any:
         """The Lagrangian, in the objective's shape. What is held or free has no effect on it."""
         with self._problem(values) as problem:
             x, held = _on_bounds(problem, x, sides), sides[x.size :]
@@ -137,5 +136,5 @@ class Conditions:
             excess = np.where(held == 0, 0, level - np.where(held < 0, lower, upper))
             return terms + np.sum(multipliers * excess)
 
-    def lagrangian(self, x: Array, multipliers: Array, sides: Array, values: list[Any]) -> Array:
+    def lagrangian(self, x: Any, multipliers: Any, sides: Any, values: list[Any]) -> Any:
         return np.sum(self.terms(x, multipliers, sides, values))

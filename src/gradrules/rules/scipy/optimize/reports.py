@@ -30,7 +30,10 @@ class _InverseHessian(optimize.LbfgsInvHessProduct):  # type: ignore[misc]
 
     def __init__(self, held: _HeldOperator, size: int, tie: Callable[[Any], Any]) -> None:
         LinearOperator.__init__(self, float, (size, size))
-        self._ask = lambda name, *args: tie(_read(held, name, *args))
+        self._held, self._tie = held, tie
+
+    def _ask(self, name: str, *args: Array) -> Any:
+        return self._tie(_read(self._held, name, *args))
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("sk", "yk", "rho", "n_corrs"):

@@ -11,7 +11,6 @@ from scipy import optimize
 
 from gradrules.core.operands import as_array
 from gradrules.core.snapshots import own_copy
-from gradrules.core.values import Array
 from gradrules.decorators import grad_from_rule
 from gradrules.operators.api import jvp
 from gradrules.ready_made.implicit import implicit_rule
@@ -28,11 +27,11 @@ from gradrules.rules.scipy.optimize.optimum import Optimum
 from gradrules.rules.scipy.optimize.problem import Problem, vector
 
 # What is zero at a solution, from the call, its arguments and the unknown.
-Residual = Callable[[SolverCall, Arguments, Array], Any]
+Residual = Callable[[SolverCall, Arguments, Any], Any]
 _GUESSES = ("x0", "x1", "xin", "a", "b", "bracket")
 
 
-def _function(call: SolverCall, arguments: Arguments, x: Array) -> Any:
+def _function(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     function = next(iter(arguments.values()))
     if call.name in ("newton", "fixed_point"):
         result = evaluate(function, x, *arguments["args"])
@@ -51,30 +50,31 @@ class _Equations:
     def __init__(self, call: SolverCall, residual: Residual) -> None:
         self.call, self._residual = call, residual
 
-    def at(self, x: Array, values: list[Any]) -> Array:
+    def at(self, x: Any, values: list[Any]) -> Any:
         with self.call.closure.filled(values) as arguments:
             return np.ravel(as_array(self._residual(self.call, arguments, x)))
 
 
-def _equation(x: Array, found: Array, equations: _Equations, values: list[Any]) -> Array:
+def _equation(x: Any, found: Any, equations: _Equations, values: list[Any]) -> Any:
     return equations.at(x, values)
 
 
 @grad_from_rule(rule=implicit_rule(_equation))
-def _root(found: Any, equations: _Equations, values: list[Any]) -> Array:
+def _root(found: Any, equations: _Equations, values: list[Any]) -> Any:
     return own_copy(found)
 
 
-def _check(x: Array, converged: Any, equations: _Equations, values: list[Any]) -> None:
+def _check(x: Any, converged: Any, equations: _Equations, values: list[Any]) -> None:
     """Near a multiple root the Jacobian is small but not zero, and a Newton step halves it."""
     if not np.all(converged):
         raise equations.call.unconverged()
 
-    def equation(u: Array) -> Array:
+    def equation(u: Any) -> Any:
         return equations.at(u, values)
 
     name = f"the function given to {equations.call.name}"
     jacobian = Jacobian(lambda u: [equation(u[0])], [x], name)
+    jacobian.check_root(1.0)
     step = jacobian.solve([equation(x)], False)[0]
     if np.any(step):
         again = jacobian.solve([jvp(equation, (x - step,), (step,))[1]], False)[0]
