@@ -9,16 +9,18 @@ import numpy as np
 from scipy import special
 
 from gradrules.core import builtin
-from gradrules.core.levels import concrete, is_tracked
+from gradrules.core.levels import concrete, decide, is_tracked
 from gradrules.core.operands import as_array, as_operand
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
+from gradrules.core.tangents import Thunk
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.following import followed
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.rules.special import harmonics  # noqa: F401 (importing it declares its rules)
 from gradrules.rules.special.formulas import if_real, no_closed_form, series
-from gradrules.rules.special.jets import sin_pi_of, slopes
+from gradrules.rules.special.hypergeometric_series import jacobi
+from gradrules.rules.special.jets import evaluated, sin_pi_of, slopes
 
 _FOLLOWED = (
     "softplus sinc zeta polygamma multigammaln lambertw comb perm jvp yvp ivp kvp h1vp h2vp"
@@ -144,6 +146,42 @@ builtin.composite(special.diric)(lambda x, n: operation(diric).bind(as_array(x),
 builtin.scalar_rule(diric, in_double=True)(
     lambda y, x, n: (if_real(slopes(_dirichlet_kernel, x, n)[0], x), no_closed_form("a count"))
 )
+
+
+def jacobi_roots(a: Any, b: Any, k: Any, *, n: int) -> Any:
+    """The roots with the indices `k`."""
+    roots = np.vectorize(lambda a, b: special.roots_jacobi(n, a, b)[0], signature="(),()->(n)")
+    found, indices = np.broadcast_arrays(roots(a, b), np.asarray(k, int)[..., None])
+    return np.take_along_axis(found, indices[..., :1], -1)[..., 0]
+
+
+@builtin.scalar_rule(jacobi_roots, in_double=True)
+def _roots_partials(y: Any, a: Any, b: Any, k: Any, *, n: int) -> Any:
+    def moved(position: int) -> Any:
+        return -evaluated(jacobi, n, a, b, y, by=(position,)) / evaluated(
+            jacobi, n, a, b, y, by=(3,)
+        )
+
+    return Thunk(lambda: moved(1)), Thunk(lambda: moved(2)), None
+
+
+@builtin.composite(special.roots_jacobi)
+def _roots_jacobi(n: Any, alpha: Any, beta: Any, mu: Any = False) -> Any:
+    """SciPy's own code hands equal or zero exponents to simpler families, which drop one."""
+    special.roots_jacobi(n := decide(n), concrete(alpha), concrete(beta))  # for its errors
+    n, a, b = int(n), as_array(alpha), as_array(beta)
+    x = operation(jacobi_roots).bind(a, b, np.arange(n), n=n)
+    slope = special.eval_jacobi(n - 1, a + 1, b + 1, x)
+    shares = _softmax(-np.log(1 - x) - np.log(1 + x) - 2 * np.log(np.abs(slope)))
+    total = np.exp((a + b + 1) * np.log(2) + special.betaln(a + 1, b + 1))
+    return (x, total * shares, total) if mu else (x, total * shares)
+
+
+@builtin.composite(special.roots_gegenbauer)
+def _roots_gegenbauer(n: Any, alpha: Any, mu: Any = False) -> Any:
+    special.roots_gegenbauer(decide(n), concrete(alpha))  # for its errors
+    return _roots_jacobi(n, alpha - 0.5, alpha - 0.5, mu)
+
 
 # The signs of the orders below and above in a derivative.
 _SPHERICAL = {"jn": (1, -1), "yn": (1, -1), "in": (1, 1), "kn": (-1, -1)}

@@ -52,6 +52,16 @@ def others(x):
     )
 
 
+def quadratures(x):
+    """From equal and zero exponents, which are special cases in SciPy."""
+    return (
+        special.roots_jacobi(3, x[0], x[1], mu=True),
+        special.roots_gegenbauer(4, x[2]),
+        special.roots_sh_jacobi(3, x[0] + 1.5, x[1] + 0.5),
+        special.roots_genlaguerre(3, x[2]),
+    )
+
+
 def harmonics(x):
     return (
         special.legendre_p([[2], [5]], x),
@@ -81,6 +91,11 @@ CALLS = [
     Call(names("spherical_jn spherical_yn spherical_in spherical_kn"), spherical, X),
     Call(names("jvp yvp ivp kvp h1vp h2vp"), bessel_slopes, X),
     Call(names("lambertw sinc diric assoc_laguerre"), others, X),
+    Call(
+        names("roots_jacobi roots_gegenbauer roots_sh_jacobi roots_genlaguerre"),
+        quadratures,
+        [0.5, 0.5, 0],
+    ),
     Call(
         names("legendre_p assoc_legendre_p sph_legendre_p sph_harm_y"), harmonics, X, since=(1, 15)
     ),
