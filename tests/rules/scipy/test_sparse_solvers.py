@@ -146,6 +146,13 @@ def test_solve_that_did_not_converge():
         gradient(lambda b: linalg.lsqr(M, b, iter_lim=1)[0].sum())
 
 
+def test_unfinished_solve_depends_on_its_guess():
+    for derivative in (gradient, lambda f: along(f, B)):
+        with pytest.raises(gr.NoRuleError, match="did not converge"):
+            derivative(lambda x: linalg.cg(M, B, x0=x, maxiter=1)[0].sum())
+        assert not derivative(lambda x: linalg.cg(M, B, x0=x)[0].sum()).any()
+
+
 def test_singular_system_has_a_derivative_only_in_its_range():
     L = 5 * np.eye(5) - 1
 

@@ -143,7 +143,7 @@ class Pencil(LinearSystem):
         values = self.operands.values
         is_right, ties, scales, is_odd = self.operands.plainly(self._survey, values, w, v)
         w, v = self._attached(w, v, ties, scales, *values)
-        w, v = (checked(part, self._check, is_right) for part in (w, v))
+        w, v = (checked(self.operands.tracking(part), self._check, is_right) for part in (w, v))
         w, v = self._marked(w, v, ties)
         return w, UNDEFINED_AT.bind(v, is_odd, why=_UNSCALED)
 

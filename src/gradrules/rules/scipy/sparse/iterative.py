@@ -72,7 +72,7 @@ def _solve(call: SolverCall, arguments: Arguments, values: Sequence[Any]) -> Any
     system.must_be_regular = bool(operands.moving or _preconditioners(arguments))
     shift = [as_array(arguments["shift"] * 1.0)] if "shift" in arguments else []
     solution = system.solve([*operands.values, *shift], _vector(arguments["b"]), known=x)
-    return checked(solution, check, x, info), info
+    return checked(operands.tracking(solution), check, x, info), info
 
 
 class _Normal(LinearSystem):

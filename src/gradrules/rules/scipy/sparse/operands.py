@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
+from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk
@@ -20,6 +21,7 @@ from gradrules.operators.api import vjp
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.subclasses import bare
 from gradrules.ready_made.closures import close
+from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy._known import pulled, tracked_among, with_pullback
 from gradrules.rules.scipy._solvers import Arguments, SolverCall
 from gradrules.rules.scipy.sparse.indexing import operand
@@ -127,11 +129,18 @@ class Operands:
     def __init__(
         self, call: SolverCall, arguments: Arguments, values: Sequence[Any], *names: str
     ) -> None:
-        self.call, self._start = call, len(values)
+        self.call, self._given, self._start = call, values, len(values)
         self._absent = {name for name in names if arguments[name] is None}
         self._closure, own = close({name: arguments[name] for name in names})
         self.values = [*stop_gradient(list(values)), *own]
         self.moving = tracked_among(self.values)
+
+    def tracking(self, result: Any) -> Any:
+        """A result that is tracked even if only a guess is, so that its checks are still made."""
+        if is_tracked(result):
+            return result
+        zero = sum(np.sum(np.ravel(value)[:0]) for value in self._given if is_tracked(value))
+        return with_formula(result, result + np.real(zero))
 
     def adapted(self, A: Any) -> Any:
         return _OnColumns(A) if self.takes_columns and not is_explicit(A) else A
