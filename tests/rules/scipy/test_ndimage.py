@@ -63,7 +63,7 @@ def test_a_weight_of_zero_has_a_slope():
 
 def test_a_replay_gives_the_kernel_its_weights_in_order():
     def f(sigma):
-        return np.sum(nd.gaussian_filter(IMAGE, sigma) * IMAGE)
+        return np.sum(nd.gaussian_filter(IMAGE, float(sigma)) * IMAGE)
 
     prepared = gr.prepare(gr.gradient(gr.overdub(f)), engine="numpy")
     for sigma in (0.7, 0.71, 1.3):

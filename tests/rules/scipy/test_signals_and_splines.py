@@ -270,3 +270,15 @@ REFUSED = {
 def test_refusals(words):
     with pytest.raises(gr.NoRuleError, match=words):
         gr.gradient(gr.overdub(REFUSED[words]))(X)
+
+
+def test_an_interpolator_that_is_kept_is_plain_afterwards():
+    kept = []
+
+    def f(y):
+        kept.extend([ip.InterpolatedUnivariateSpline(K, y[:6]), ip.LinearNDInterpolator(SITES, y)])
+        return y[0]
+
+    gr.gradient(gr.overdub(f))(X[:12])
+    assert_close(kept[0](K), X[:6])
+    assert_close(kept[1](SITES), X[:12])

@@ -9,7 +9,7 @@ from gradrules.core.levels import Box
 from gradrules.rules.scipy._formulas import column, rows_at
 
 
-class Band(NamedTuple):
+class BasisRows(NamedTuple):
     """A sparse matrix. Each of its rows is a column of these arrays; repeated entries add up."""
 
     columns: Any
@@ -20,7 +20,7 @@ class Band(NamedTuple):
         return np.sum(entries * rows_at(c, self.columns), axis=0)
 
 
-def design(t: Any, k: int, q: Any, nu: int = 0) -> Band:
+def design(t: Any, k: int, q: Any, nu: int = 0) -> BasisRows:
     """For each query, the k + 1 B-splines that are not zero there, or their derivatives."""
     first = np.searchsorted(t[k + 1 : len(t) - k - 1], q, "right")
     columns = first + np.arange(k + 1)[:, None]
@@ -33,17 +33,17 @@ def design(t: Any, k: int, q: Any, nu: int = 0) -> Band:
         is_empty = high == low
         share = np.where(is_empty, 0, values / np.where(is_empty, 1, high - low))
         values = np.concatenate([down * share, zero]) + np.concatenate([zero, up * share])
-    return Band(columns, values)
+    return BasisRows(columns, values)
 
 
-def tensor_design(bands: Sequence[Band], sizes: Sequence[int]) -> Band:
+def tensor_design(bands: Sequence[BasisRows], sizes: Sequence[int]) -> BasisRows:
     """The products of one basis function for each axis, for coefficients that are flattened."""
     columns, entries = bands[0]
     for band, size in zip(bands[1:], sizes[1:], strict=True):
         shape = (len(entries) * len(band.entries), entries.shape[1])
         columns = np.reshape(columns[:, None] * size + band.columns, shape)
         entries = np.reshape(entries[:, None] * band.entries, shape)
-    return Band(columns, entries)
+    return BasisRows(columns, entries)
 
 
 def clamped(q: Any, t: Any, k: int) -> Any:

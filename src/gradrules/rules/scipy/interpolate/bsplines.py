@@ -21,7 +21,7 @@ from gradrules.rules.scipy._formulas import (
     with_formula,
 )
 from gradrules.rules.scipy.interpolate.basis import (
-    Band,
+    BasisRows,
     blanked,
     design,
     not_a_knot,
@@ -174,7 +174,7 @@ def _smoothing(x: Any, y: Any, w: Any = None, lam: Any = None, **options: int) -
     # At each site, the residual is the stiffness times the jump in the third derivative.
     at, third, i = design(t, 3, x), design(t, 3, x, 3), np.arange(len(x))
     after, before = stiffness * (i < len(x) - 1), stiffness * (i > 0)
-    balance = Band(
+    balance = BasisRows(
         np.concatenate([at.columns, third.columns, third.columns[:, i - 1]]),
         np.concatenate([at.entries, after * third.entries, -before * third.entries[:, i - 1]]),
     )

@@ -14,6 +14,7 @@ from gradrules.core.levels import concrete, holds_tracked
 from gradrules.core.operands import as_array, unbox_objects
 from gradrules.core.values import Function
 from gradrules.overdubbing.compiled import tied
+from gradrules.overdubbing.leftovers import storing_on
 from gradrules.rules.scipy._formulas import (
     column,
     doubles,
@@ -193,7 +194,9 @@ def _splprep(*args: Any, **kwargs: Any) -> Any:
 def built(cls: type, given: dict[str, Any]) -> Any:
     """An instance from the present values. The caller must replace all that depends on them."""
     with warnings.catch_warnings(action="ignore"):  # the call that gave its arrays has warned
-        return on_copies(cls, **map_leaves(concrete, given))
+        spline = on_copies(cls, **map_leaves(concrete, given))
+    storing_on(spline)
+    return spline
 
 
 def _arrays_of(cls: type, **given: Any) -> Any:

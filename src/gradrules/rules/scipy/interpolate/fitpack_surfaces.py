@@ -19,7 +19,7 @@ from gradrules.rules.scipy._formulas import (
     with_formula,
 )
 from gradrules.rules.scipy.interpolate.basis import (
-    Band,
+    BasisRows,
     clamped,
     design,
     integral,
@@ -49,12 +49,12 @@ def _table(tx: Any, ty: Any, c: Any, kx: int, ky: int) -> Any:
     return np.reshape(doubles(c)[: shape[0] * shape[1]], shape)
 
 
-def _design(t: Any, k: int, q: Any, nu: int = 0) -> Band:
+def _design(t: Any, k: int, q: Any, nu: int = 0) -> BasisRows:
     t = doubles(t)
     return design(t, k, clamped(np.ravel(doubles(q)), t, k), nu)
 
 
-def _tabulated(bands: list[Band], table: Any) -> Any:
+def _tabulated(bands: list[BasisRows], table: Any) -> Any:
     return bands[1].times(bands[0].times(table).T).T
 
 

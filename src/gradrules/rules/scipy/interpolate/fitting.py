@@ -12,7 +12,7 @@ from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
 from gradrules.errors import NoRuleError
 from gradrules.rules.scipy._formulas import column, rows_at
-from gradrules.rules.scipy.interpolate.basis import Band, design
+from gradrules.rules.scipy.interpolate.basis import BasisRows, design
 
 UNDETERMINED = "a spline whose data do not determine all its coefficients"
 
@@ -41,7 +41,7 @@ def _solve_rule(entries: Any, rows: Any, columns: Any, b: Any) -> Any:
     return x, pullback
 
 
-def _triples(bands: Sequence[Band]) -> list[Any]:
+def _triples(bands: Sequence[BasisRows]) -> list[Any]:
     """The entries, rows and columns of bands that lie one below the other."""
     parts, start = [], 0
     for columns, entries in bands:
@@ -51,17 +51,17 @@ def _triples(bands: Sequence[Band]) -> list[Any]:
     return [np.concatenate(part) for part in zip(*parts, strict=True)]
 
 
-def solution(bands: Sequence[Band], y: Any) -> Any:
+def solution(bands: Sequence[BasisRows], y: Any) -> Any:
     return _solved.bind(*_triples(bands), y)
 
 
-def least_squares(band: Band, y: Any, size: int, w: Any = None) -> Any:
+def least_squares(band: BasisRows, y: Any, size: int, w: Any = None) -> Any:
     """The coefficients that minimise the norm of `w * (band @ c - y)`."""
     m = len(y)
     if m == size:
         return solution([band], y)
     if w is not None:
-        band, y = Band(band.columns, band.entries * w), y * column(w, y)
+        band, y = BasisRows(band.columns, band.entries * w), y * column(w, y)
     # The residuals are unknowns too, which spares the normal equations' squared condition number.
     entries, rows, columns = _triples([band])
     return _solved.bind(
@@ -79,7 +79,7 @@ def curve(t: Any, k: int, x: Any, y: Any, w: Any = None, is_periodic: bool = Fal
         return least_squares(design(t, k, x), y, size, w)
     # The last point is the first again, and so are the last k coefficients.
     columns, entries = design(t, k, x[:-1])
-    band, w = Band(columns % (size - k), entries), None if w is None else w[:-1]
+    band, w = BasisRows(columns % (size - k), entries), None if w is None else w[:-1]
     return least_squares(band, y[:-1], size - k, w)[np.arange(size) % (size - k)]
 
 

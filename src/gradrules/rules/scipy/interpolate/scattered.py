@@ -13,6 +13,7 @@ from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.compiled import call_compiled, tied
 from gradrules.overdubbing.contents import boxes_in, opaque
+from gradrules.overdubbing.leftovers import storing_on
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.rules.scipy._formulas import (
     column,
@@ -57,6 +58,7 @@ def _with_sites(cls: type, points: Any, values: Any, **options: Any) -> Any:
     plain = cls(
         sites if is_mesh else np.array(decide(sites)), np.array(concrete(values)), **options
     )
+    storing_on(plain)
     if is_tracked(sites):
         plain.points = doubles(sites)
         if plain.scale is not None:
