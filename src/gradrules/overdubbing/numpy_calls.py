@@ -13,7 +13,7 @@ import numpy as np
 from gradrules.arrays.labelled import has_labels
 from gradrules.arrays.protocols import call_function, position_of_out
 from gradrules.core.containers import map_leaves
-from gradrules.core.forms import is_sparse
+from gradrules.core.forms import is_sparse, is_sparse_class
 from gradrules.core.levels import Box, holds_tracked, is_object_array
 from gradrules.core.operands import (
     as_array,
@@ -65,6 +65,7 @@ _FACTORISING: dict[object, tuple[int, tuple[int, ...]]] = {
     **{np.linalg.svd: (0, (0, 2)), np.linalg.qr: (0, (0, 1))},
     **{np.linalg.solve: (1, ()), np.linalg.lstsq: (1, (0, 1))},
 }
+_OPERATOR_OF = {"absolute": "__abs__", "negative": "__neg__"}
 _CALL_BACK = {np.apply_along_axis, np.apply_over_axes, np.piecewise}
 # For these a list is several arrays, and not one.
 _TAKE_SEQUENCES = {
@@ -91,6 +92,9 @@ def call_numpy(f: Function, /, *args: object, **kwargs: object) -> object:
             if type(f) is np.ufunc or operation(f).composite is not None:
                 return f(*args)
     args, kwargs = twins_inside(args), twins_inside(kwargs)
+    if type(f) is np.ufunc and len(args) == 1 and not kwargs and _is_tracked_matrix(args[0]):
+        # To NumPy a sparse matrix is one object, whose own method it calls.
+        return getattr(args[0], _OPERATOR_OF.get(f.__name__, f.__name__))()
     leaves = _leaves(args, kwargs)
     if f in _CALL_BACK:
         if first_box(leaves) is None and (body := _python_body(f)) is not None:
@@ -102,6 +106,10 @@ def call_numpy(f: Function, /, *args: object, **kwargs: object) -> object:
         if (result := _with_objects(f, args, kwargs, leaves)) is not NO_MATCH:
             return result
     return _with_arrays(f, args, kwargs)
+
+
+def _is_tracked_matrix(value: object) -> bool:
+    return is_sparse_class(value.__class__) and not is_sparse(value)
 
 
 def _returning_twins(value: Any) -> object:

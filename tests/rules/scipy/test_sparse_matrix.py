@@ -91,7 +91,13 @@ def test_zero_that_moves_keeps_its_derivative_or_is_told():
 RESULTS = {
     "sum": lambda A: (A.sum(dtype=np.float32), A.sum(1), 1 / A.mean(0)),
     "extremes": lambda A: (A.max(), A.min(0), A.maximum(A.T)),
-    "elementwise": lambda A: (abs(A).sqrt(), A.sin(), A.multiply(A[[0]]), A / (D + 1)),
+    "elementwise": lambda A: (
+        np.abs(A).sqrt(),
+        np.sin(A),
+        np.conj(A),
+        A.multiply(A[[0]]),
+        A / (D + 1),
+    ),
     "formats": lambda A: (A.todia(), A.tolil() * 2, A.todok().T, A + D, A.reshape(1, 9)),
     "order": lambda A: ((A @ A).data, (A + A.T).data, A[:, [2, 0]].data),
 }

@@ -120,7 +120,7 @@ def functions(x):
     norms = [
         linalg.norm(A, *args) for args in ((), (1,), (np.inf,), (None, 0), (3, 1), (np.inf, 0))
     ]
-    return linalg.expm(A).toarray(), linalg.matrix_power(A, 3).toarray(), norms
+    return linalg.expm(A).toarray(), linalg.matrix_power(A, 3).toarray(), [*map(np.ravel, norms)]
 
 
 def names(text, prefix="sparse."):

@@ -25,6 +25,7 @@ from gradrules.rules.scipy.sparse.entries import added_at
 from gradrules.rules.scipy.sparse.indexing import operand
 from gradrules.rules.scipy.sparse.matrix import as_sparse
 from gradrules.rules.scipy.sparse.operands import Operands, Times, is_explicit
+from gradrules.rules.scipy.sparse.results import as_matrix
 from gradrules.rules.scipy.sparse.storage import plain
 from gradrules.rules.scipy.sparse.systems import LinearSystem
 from gradrules.traces.deciders import compares_for_its_caller
@@ -167,7 +168,8 @@ def _norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
     values, at, axes = matrix._values, matrix._at, np.ravel((0, 1) if axis is None else axis)
     if len(axes) == 2 and ord == 2:
         return operation(linalg.svds).call((matrix,), {"k": 1})[1][0]
-    linalg.norm(sparse.eye(2, format="csr"), ord, axis)  # SciPy's errors
+    ones = sparse.csr_matrix(matrix._ones())
+    form = linalg.norm(ones, ord, axis)  # also for SciPy's errors
     if len(axes) == 2:
         if ord in (None, "f", "fro"):
             return np.linalg.norm(values)
@@ -184,4 +186,6 @@ def _norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
     kept = 1 - axes[0] % 2
     powers = np.real(values * np.conj(values)) if p == 2 else np.abs(values) ** p
     totals = added_at((at.shape[kept],), (at.row, at.col)[kept], powers)
-    return totals if p == 1 else root.bind(totals, p)
+    norms = totals if p == 1 else root.bind(totals, p)
+    is_matrix = isinstance(form, np.matrix) and not matrix._is_array  # as SciPy 1.18 may give
+    return as_matrix(np.reshape(norms, form.shape)) if is_matrix else norms
