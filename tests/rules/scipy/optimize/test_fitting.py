@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy import optimize
+from scipy.sparse.linalg import aslinearoperator
 from support import assert_close, central_differences
 
 import gradrules as gr
@@ -76,3 +77,14 @@ def test_redundant_parameters_leave_only_the_cost():
 
     check_slope(lambda s: fit(s).cost, 1.5, 3)
     check_refusal(lambda s: fit(s).x, 1.5, "singular")
+
+
+def test_a_jacobian_that_is_an_operator_is_no_constant():
+    def fit(s):
+        def slopes(x):
+            return aslinearoperator(np.diag(2 * x))
+
+        return optimize.least_squares(lambda x: x * x - s, [1, 1], slopes)
+
+    check_slope(lambda s: fit(s).x, 4.0, [0.25, 0.25])
+    check_refusal(lambda s: fit(s).jac @ np.ones(2), 4.0, "jac")

@@ -12,7 +12,7 @@ from gradrules.core import builtin
 from gradrules.core.operands import as_array
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, evaluate, solver
 from gradrules.rules.scipy.optimize.optimum import Optimum
-from gradrules.rules.scipy.optimize.problem import Problem
+from gradrules.rules.scipy.optimize.problem import Minimisation
 from gradrules.rules.scipy.optimize.roots import at_root, root_of
 
 with contextlib.suppress(ImportError):  # scipy.optimize may not import it, and 1.14 lacks it
@@ -58,8 +58,8 @@ def _find_minimum(call: SolverCall, arguments: Arguments, values: list[Any]) -> 
     report, value = _solved(call, values)
     shape = np.shape(report.x)
 
-    def problem(call: SolverCall, arguments: Arguments) -> Problem:
-        return Problem(lambda x: _values(call, arguments, x.reshape(shape)))
+    def problem(call: SolverCall, arguments: Arguments) -> Minimisation:
+        return Minimisation(lambda x: _values(call, arguments, x.reshape(shape)))
 
     optimum = Optimum(call, problem, values, report.x, np.all(report.success))
     report.x, report[value] = optimum.place(report.x), optimum.value(report[value])

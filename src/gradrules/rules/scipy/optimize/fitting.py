@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
+from gradrules.core.copying import is_linear_operator
 from gradrules.core.operands import as_array
 from gradrules.core.values import Plain
 from gradrules.errors import NoRuleError
 from gradrules.operators.api import gradient, jacobian
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, checked, evaluate, extra, solver
 from gradrules.rules.scipy.optimize.optimum import Optimum
-from gradrules.rules.scipy.optimize.problem import Problem, limits_of_sides, vector
+from gradrules.rules.scipy.optimize.problem import Minimisation, limits_of_sides, vector
+from gradrules.rules.scipy.optimize.reports import refused_jacobian
 
 _SOLVED = (1, 2, 3, 4)  # MINPACK's codes
 # Of a squared residual, in forms that keep small ones.
@@ -65,9 +67,9 @@ def _cost_of(arguments: Arguments, residuals: Any) -> Any:
     return scale**2 * np.sum(evaluate(loss, z)[0] if callable(loss) else _LOSSES[loss](z)) / 2
 
 
-def _problem(call: SolverCall, arguments: Arguments) -> Problem:
+def _problem(call: SolverCall, arguments: Arguments) -> Minimisation:
     limits = limits_of_sides(arguments.get("bounds", (-np.inf, np.inf)))
-    return Problem(lambda x: _cost_of(arguments, _residuals(call, arguments, x)), *limits)
+    return Minimisation(lambda x: _cost_of(arguments, _residuals(call, arguments, x)), *limits)
 
 
 def _slope(call: SolverCall, arguments: Arguments, x: Any) -> Any:
@@ -113,6 +115,8 @@ def _least_squares(call: SolverCall, arguments: Arguments, values: list[Any]) ->
     if isinstance(report.jac, np.ndarray):
         formulas["jac"] = _jacobian
     call.refuse(report, values, "x", "cost", *formulas)
+    if call.tracked and is_linear_operator(report.jac):
+        report.jac = refused_jacobian(report.jac, call, values)
     optimum = Optimum(call, _problem, values, report.x, report.success, arguments["x0"])
     report.x, report.cost = optimum.place(report.x), optimum.value(report.cost)
     for name, formula in formulas.items():

@@ -19,7 +19,7 @@ from gradrules.rules.scipy.optimize.optimum import Optimum
 from gradrules.rules.scipy.optimize.polishing import SETTLED, TIED, disturbance
 from gradrules.rules.scipy.optimize.problem import (
     Constraint,
-    Problem,
+    Minimisation,
     limits_of_pairs,
     limits_of_sides,
     times,
@@ -31,9 +31,9 @@ def _residuals(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     return vector(times(arguments["A"], x)) - vector(arguments["b"])
 
 
-def _squares(call: SolverCall, arguments: Arguments) -> Problem:
+def _squares(call: SolverCall, arguments: Arguments) -> Minimisation:
     limits = limits_of_sides(arguments.get("bounds", (0.0, np.inf)))
-    return Problem(lambda x: np.sum(_residuals(call, arguments, x) ** 2) / 2, *limits)
+    return Minimisation(lambda x: np.sum(_residuals(call, arguments, x) ** 2) / 2, *limits)
 
 
 def _exact(call: SolverCall, state: Any, values: list[Any], x: Any, succeeded: Any) -> Optimum:
@@ -70,14 +70,14 @@ def _rows(arguments: Arguments, kind: str) -> list[Constraint]:
     return [Constraint(lambda x: times(matrix, x), limit if kind == "eq" else -np.inf, limit)]
 
 
-def _program(call: SolverCall, arguments: Arguments) -> Problem:
+def _program(call: SolverCall, arguments: Arguments) -> Minimisation:
     bounds = arguments["bounds"]
     if bounds is None or not len(bounds):
         bounds = 0.0, None
     if not np.iterable(bounds[0]):  # the same for every variable
         bounds = [bounds]
     constraints = _rows(arguments, "ub") + _rows(arguments, "eq")
-    return Problem(lambda x: vector(arguments["c"]) @ x, *limits_of_pairs(bounds), constraints)
+    return Minimisation(lambda x: vector(arguments["c"]) @ x, *limits_of_pairs(bounds), constraints)
 
 
 def _slack(call: SolverCall, arguments: Arguments, x: Any) -> Any:

@@ -15,7 +15,7 @@ from gradrules.rules.scipy._solvers import Arguments, SolverCall, evaluate, extr
 from gradrules.rules.scipy.optimize.optimum import Optimum
 from gradrules.rules.scipy.optimize.problem import (
     Constraint,
-    Problem,
+    Minimisation,
     constraints_of,
     limits_of_pairs,
     vector,
@@ -36,28 +36,28 @@ def _objective(arguments: Arguments, args: Any, has_slope: bool = False) -> Call
     return lambda x: evaluate(function, x, *args)
 
 
-def _local(call: SolverCall, arguments: Arguments) -> Problem:
+def _local(call: SolverCall, arguments: Arguments) -> Minimisation:
     method = arguments.get("method")
     name = method.lower() if isinstance(method, str) else "slsqp"  # or another that takes all
-    return Problem(
+    return Minimisation(
         _objective(arguments, extra(arguments), arguments.get("jac") is True),
         *limits_of_pairs(arguments.get("bounds") if name in _TAKE_BOUNDS else None),
         constraints_of(arguments.get("constraints") if name in _TAKE_CONSTRAINTS else None),
     )
 
 
-def _hopping(call: SolverCall, arguments: Arguments) -> Problem:
+def _hopping(call: SolverCall, arguments: Arguments) -> Minimisation:
     options = arguments["minimizer_kwargs"] or {}
     return _local(call, {"fun": arguments["func"], "args": (), **options})
 
 
-def _in_a_box(call: SolverCall, arguments: Arguments) -> Problem:
+def _in_a_box(call: SolverCall, arguments: Arguments) -> Minimisation:
     objective = _objective(arguments, arguments["args"] or (), _gives_slope(arguments))
     constraints = constraints_of(arguments.get("constraints"))
     if arguments.get("vectorized") and arguments["workers"] == 1:
         objective = _on_a_column(objective)
         constraints = [Constraint(_on_a_column(f), *limits) for f, *limits in constraints]
-    return Problem(objective, *limits_of_pairs(arguments["bounds"]), constraints)
+    return Minimisation(objective, *limits_of_pairs(arguments["bounds"]), constraints)
 
 
 def _gives_slope(arguments: Arguments) -> bool:
@@ -69,38 +69,38 @@ def _on_a_column(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: function(x[:, None])
 
 
-def _scalar(call: SolverCall, arguments: Arguments) -> Problem:
+def _scalar(call: SolverCall, arguments: Arguments) -> Minimisation:
     objective, bounds = _objective(arguments, extra(arguments)), arguments.get("bounds")
     if call.name == "fminbound":
         bounds = arguments["x1"], arguments["x2"]
-    return Problem(
+    return Minimisation(
         lambda x: objective(x[0]), *limits_of_pairs(None if bounds is None else [bounds])
     )
 
 
-def _free(call: SolverCall, arguments: Arguments) -> Problem:
+def _free(call: SolverCall, arguments: Arguments) -> Minimisation:
     args = arguments["args"]
-    return Problem(
+    return Minimisation(
         _objective(arguments, args if call.name != "brute" or np.iterable(args) else [args])
     )
 
 
-def _bounded(call: SolverCall, arguments: Arguments) -> Problem:
+def _bounded(call: SolverCall, arguments: Arguments) -> Minimisation:
     has_slope = arguments["fprime"] is None and not arguments["approx_grad"]
     objective = _objective(arguments, arguments["args"], has_slope)
-    return Problem(objective, *limits_of_pairs(arguments["bounds"]))
+    return Minimisation(objective, *limits_of_pairs(arguments["bounds"]))
 
 
-def _cobyla(call: SolverCall, arguments: Arguments) -> Problem:
+def _cobyla(call: SolverCall, arguments: Arguments) -> Minimisation:
     args, functions, given = (arguments[name] for name in ("args", "cons", "consargs"))
     constraints = [
         {"type": "ineq", "fun": function, "args": args if given is None else given}
         for function in ([functions] if callable(functions) else functions)
     ]
-    return Problem(_objective(arguments, args), constraints=constraints_of(constraints))
+    return Minimisation(_objective(arguments, args), constraints=constraints_of(constraints))
 
 
-def _slsqp(call: SolverCall, arguments: Arguments) -> Problem:
+def _slsqp(call: SolverCall, arguments: Arguments) -> Minimisation:
     constraints = [
         {"type": kind, "fun": function, "args": arguments["args"]}
         for kind, name in (("eq", "eqcons"), ("ineq", "ieqcons"))
@@ -108,7 +108,9 @@ def _slsqp(call: SolverCall, arguments: Arguments) -> Problem:
         if function is not None
     ]
     objective = _objective(arguments, arguments["args"])
-    return Problem(objective, *limits_of_pairs(arguments["bounds"]), constraints_of(constraints))
+    return Minimisation(
+        objective, *limits_of_pairs(arguments["bounds"]), constraints_of(constraints)
+    )
 
 
 def _start(arguments: Arguments) -> Any:
@@ -161,7 +163,7 @@ def _with_report(call: SolverCall, arguments: Arguments, values: list[Any]) -> A
 class _Listing(NamedTuple):
     """A function that returns a tuple with `full_output`, of which the first item is the place."""
 
-    state: Callable[[SolverCall, Arguments], Problem]
+    state: Callable[[SolverCall, Arguments], Minimisation]
     succeeded: Callable[[Any], Any] = lambda items: True
     has_value: bool = True  # as the second item
 

@@ -24,13 +24,13 @@ from gradrules.ready_made.base import split
 from gradrules.ready_made.implicit import ImplicitRule, Latest, System
 from gradrules.rules.scipy._solvers import Arguments, SolverCall
 from gradrules.rules.scipy.optimize.polishing import Minimum
-from gradrules.rules.scipy.optimize.problem import Conditions, Problem, vector
+from gradrules.rules.scipy.optimize.problem import Conditions, Minimisation, vector
 
 # A part of a result, from the call, its arguments and the minimum's place.
 Formula = Callable[[SolverCall, Arguments, Any], Any]
 
 
-class Outcome(NamedTuple):
+class SolverOutcome(NamedTuple):
     """What a solve gave. In a replay of `prepare`, these differ."""
 
     x: Any
@@ -44,10 +44,10 @@ class _Minima:
     def __init__(self, conditions: Conditions) -> None:
         self.conditions, self._latest = conditions, Latest()
 
-    def at(self, outcome: Outcome, values: list[Any]) -> Minimum:
+    def at(self, outcome: SolverOutcome, values: list[Any]) -> Minimum:
         return self._latest.of(self._polished, outcome, values)
 
-    def _polished(self, outcome: Outcome, values: list[Any]) -> Minimum:
+    def _polished(self, outcome: SolverOutcome, values: list[Any]) -> Minimum:
         x, start = outcome.x, outcome.start
         # SciPy's tolerances are absolute, so 1 is the unit unless the start shows a smaller one.
         unit = np.where((start == 0) | np.all(start == x), 1, np.minimum(np.abs(start), 1))
@@ -55,7 +55,9 @@ class _Minima:
 
 
 @primitive
-def _polish(minima: _Minima, outcome: Outcome, values: list[Any]) -> tuple[list[Plain], Plain]:
+def _polish(
+    minima: _Minima, outcome: SolverOutcome, values: list[Any]
+) -> tuple[list[Plain], Plain]:
     minimum = minima.at(outcome, values)
     for notice in minimum.notices:
         give(notice)
@@ -63,7 +65,12 @@ def _polish(minima: _Minima, outcome: Outcome, values: list[Any]) -> tuple[list[
 
 
 def _stationarity(
-    point: Parts, found: Parts, sides: Any, minima: _Minima, outcome: Outcome, values: list[Any]
+    point: Parts,
+    found: Parts,
+    sides: Any,
+    minima: _Minima,
+    outcome: SolverOutcome,
+    values: list[Any],
 ) -> Parts:
     x, multipliers = point
     return list(gradient(minima.conditions.lagrangian, (0, 1))(x, multipliers, sides, values))
@@ -81,7 +88,7 @@ class _StationaryRule(ImplicitRule):
 
 @grad_from_rule(rule=_StationaryRule(_stationarity))
 def _stationary(
-    found: Parts, sides: Any, minima: _Minima, outcome: Outcome, values: list[Any]
+    found: Parts, sides: Any, minima: _Minima, outcome: SolverOutcome, values: list[Any]
 ) -> Parts:
     return list(map(own_copy, found))
 
@@ -120,7 +127,7 @@ class _PartRule(ReadyMade):
 
 @grad_from_rule(rule=_PartRule())
 def _part(
-    part: Any, formula: Formula | None, minima: _Minima, outcome: Outcome, values: list[Any]
+    part: Any, formula: Formula | None, minima: _Minima, outcome: SolverOutcome, values: list[Any]
 ) -> Any:
     return own_copy(part)
 
@@ -131,7 +138,7 @@ class Optimum:
     def __init__(
         self,
         call: SolverCall,
-        state: Callable[[SolverCall, Arguments], Problem],
+        state: Callable[[SolverCall, Arguments], Minimisation],
         values: list[Any],
         x: Any,
         succeeded: Any = True,
@@ -140,7 +147,7 @@ class Optimum:
         """`state` makes the problem from the arguments. `start` is the guess, if there is one."""
         self._call, self._values, self._minima = call, values, _Minima(Conditions(call, state))
         start = vector(0.0 if start is None else stop_gradient(start))
-        self._outcome = Outcome(own_copy(vector(x)), succeeded, own_copy(start))
+        self._outcome = SolverOutcome(own_copy(vector(x)), succeeded, own_copy(start))
 
     def part(self, part: Any, formula: Formula | None) -> Any:
         if not self._call.tracked:

@@ -257,7 +257,7 @@ class Minimum:
             slope = gradient(conditions.lagrangian, (0, 1))
             return list(slope(self.x, self.multipliers, self.sides, list(values)))
 
-        def gaps(x: Array, *values: Any) -> Array:
+        def gaps(x: Array, *values: Any) -> Any:
             x = conditions.on_bounds(x, self.sides, list(values))
             levels, lower, upper = conditions.levels(x, list(values))
             return levels - np.where(here.nearer < 0, lower, upper)

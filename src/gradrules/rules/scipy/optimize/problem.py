@@ -28,7 +28,7 @@ class Constraint(NamedTuple):
     upper: Any
 
 
-class Problem(NamedTuple):
+class Minimisation(NamedTuple):
     objective: Callable[[Any], Any]  # of a vector. The sum of what it returns is minimised
     lower: Any = -np.inf
     upper: Any = np.inf
@@ -90,7 +90,7 @@ def _levels(constraints: Sequence[Constraint], x: Any) -> tuple[Any, ...]:
     return tuple(np.concatenate(parts) for parts in zip(*columns, strict=True))
 
 
-def _on_bounds(problem: Problem, x: Any, sides: Any) -> Any:
+def _on_bounds(problem: Minimisation, x: Any, sides: Any) -> Any:
     lower, upper, held = _spread(problem.lower, x), _spread(problem.upper, x), sides[: x.size]
     return np.where(held < 0, lower + INSIDE, np.where(held > 0, upper - INSIDE, x))
 
@@ -98,11 +98,13 @@ def _on_bounds(problem: Problem, x: Any, sides: Any) -> Any:
 class Conditions:
     """A call's problem, as a function of the `values` that its arguments reach."""
 
-    def __init__(self, call: SolverCall, state: Callable[[SolverCall, Arguments], Problem]) -> None:
+    def __init__(
+        self, call: SolverCall, state: Callable[[SolverCall, Arguments], Minimisation]
+    ) -> None:
         self.call, self._state, self.place = call, state, user_place()
 
     @contextlib.contextmanager
-    def _problem(self, values: list[Any]) -> Iterator[Problem]:
+    def _problem(self, values: list[Any]) -> Iterator[Minimisation]:
         with self.call.closure.filled(values) as arguments:
             yield self._state(self.call, arguments)
 

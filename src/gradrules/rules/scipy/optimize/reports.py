@@ -1,4 +1,4 @@
-"""The inverse Hessian that L-BFGS-B reports. It is an object, whose size differs in each solve."""
+"""The operators in reports. They hide their numbers, so their products are refused instead."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from gradrules.rules.scipy._solvers import SolverCall
 
 
 class _HeldOperator(Handle):
+    """L-BFGS-B's inverse Hessian, whose size differs in each solve."""
+
     def __init__(self, operator: Any) -> None:
         self.operator = operator
 
@@ -62,9 +64,20 @@ def take_operators(report: Any) -> dict[int, _HeldOperator]:
     return taken
 
 
-def put_operators(report: Any, taken: dict[int, Any], call: SolverCall, values: list[Any]) -> None:
-    def tie(part: Any) -> Any:
-        return call.underivable(part, list(filter(is_live, values)), "the field `hess_inv`")
+def _tie(call: SolverCall, values: list[Any], field: str) -> Callable[[Any], Any]:
+    """A report may outlive the derivative, and its numbers are then plain."""
+    return lambda part: call.underivable(
+        part, list(filter(is_live, values)), f"the field `{field}`"
+    )
 
+
+def put_operators(report: Any, taken: dict[int, Any], call: SolverCall, values: list[Any]) -> None:
+    tie = _tie(call, values, "hess_inv")
     for i, held in taken.items():
         _nested(report)[i]["hess_inv"] = _InverseHessian(held, report.x.size, tie)
+
+
+def refused_jacobian(operator: Any, call: SolverCall, values: list[Any]) -> Any:
+    tie = _tie(call, values, "jac")
+    products = (lambda v: tie(operator @ v)), (lambda v: tie(operator.H @ v))
+    return LinearOperator(operator.shape, *products, dtype=operator.dtype)

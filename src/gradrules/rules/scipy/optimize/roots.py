@@ -24,7 +24,7 @@ from gradrules.rules.scipy._solvers import (
     solver,
 )
 from gradrules.rules.scipy.optimize.optimum import Optimum
-from gradrules.rules.scipy.optimize.problem import Problem, vector
+from gradrules.rules.scipy.optimize.problem import Minimisation, vector
 
 # What is zero at a solution, from the call, its arguments and the unknown.
 Residual = Callable[[SolverCall, Arguments, Any], Any]
@@ -151,8 +151,8 @@ def _fsolve(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     return x, *rest
 
 
-def _squares(call: SolverCall, arguments: Arguments) -> Problem:
-    return Problem(lambda x: np.sum(vector(_function(call, arguments, x)) ** 2))
+def _squares(call: SolverCall, arguments: Arguments) -> Minimisation:
+    return Minimisation(lambda x: np.sum(vector(_function(call, arguments, x)) ** 2))
 
 
 @solver(optimize.root, guesses=_GUESSES)
