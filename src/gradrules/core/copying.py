@@ -10,6 +10,8 @@ from collections.abc import Callable, Container, Mapping
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from gradrules.core.ownership import is_users
 from gradrules.core.reachable import (
     MISSING,
@@ -94,6 +96,10 @@ class Copier:
             new: Any = self._function(value)
         elif kind in (list, dict, OrderedDict, defaultdict, deque):
             new = copy.copy(value)
+        elif kind is np.vectorize:
+            new = object.__new__(kind)
+            self._copy_attributes(value, new)
+            new._ufunc = self._copies[id(value._ufunc)] = {}  # this cache calls the old function
         elif _is_record(kind):
             if instance_dict(value) == {} and not slots_of(value):
                 return value  # a sentinel, which is nothing but its identity

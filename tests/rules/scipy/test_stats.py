@@ -226,3 +226,14 @@ def test_a_statistic_without_source():
 
     with pytest.raises(gr.GradRulesError, match="could not rewrite"):
         slope(f, 2.0)
+
+
+def test_a_replayed_solver_sees_the_new_attribute_of_a_subclass():
+    def median(rate):
+        dist = Decay(a=0)
+        dist.rate = rate
+        return dist.median()
+
+    prepared = gr.prepare(gr.gradient(gr.overdub(median)), engine="numpy")
+    for rate in (0.7, 0.8):
+        assert_close(prepared(rate), -math.log(2) / rate**2, 1e-7)

@@ -9,7 +9,7 @@ from scipy import stats
 
 from gradrules.core import builtin
 from gradrules.core.levels import Box
-from gradrules.core.operands import dtype_of
+from gradrules.core.operands import as_array
 from gradrules.core.values import Function
 from gradrules.overdubbing.following import followed
 from gradrules.overdubbing.overdubbed import Overdubbed
@@ -52,13 +52,14 @@ def call_hook(dist: Any, hook: str, /, *args: Any) -> Any:
 
 def _where_needed(condition: Any, formula: Function, args: Sequence[Any]) -> Any:
     if not isinstance(condition, Box) and not np.any(condition):
-        return np.zeros((), np.result_type(*map(dtype_of, args)))
+        return np.zeros((), np.result_type(*[arg.dtype for arg in args]))
     with np.errstate(all="ignore"):  # it also meets the elements that it is not meant for
         return call(formula, *args)
 
 
 def _selection(condition: Any, args: Sequence[Any], f: Function, g: Any, fill: Any) -> Any:
     """SciPy indexes with the condition, so `prepare` would trace again whenever that changed."""
+    args = [as_array(arg) for arg in args]
     shape = np.broadcast_shapes(*map(np.shape, (condition, *args)))
     args = args if shape else [np.reshape(arg, 1) for arg in args]  # a formula may index them
     other = fill if g is None else _where_needed(np.logical_not(condition), g, args)

@@ -184,8 +184,8 @@ def _poisson(k: Any, mu: Any) -> Any:
     return np.where(end, at_end**k * np.exp(-at_end) * sp.rgamma(k + 1), logged)
 
 
-def _poisson_binomial(k: Any, *chances: Any, cumulative: bool) -> Any:
-    k, *chances = np.broadcast_arrays(k, *chances)
+def _poisson_binomial(*arrays: Any, cumulative: bool) -> Any:
+    k, *chances = np.broadcast_arrays(*arrays)
     masses, zero = np.ones((1, *k.shape)), np.zeros((1, *k.shape))
     for p in chances:
         masses = np.concatenate([masses * (1 - p), zero]) + np.concatenate([zero, masses * p])

@@ -212,7 +212,7 @@ for _hook in ("_logcdf", "_logsf"):
 
 def _constant_mask(name: str) -> None:
     """The ends of a support have cases of their own, which are no ties of the result's."""
-    function = getattr(stats.rv_continuous, name, None)
+    function: Any = getattr(stats.rv_continuous, name, None)
     builtin.composite(function)(
         lambda dist, /, *args: call_source(function, dist, *stop_gradient(args))
     )

@@ -47,15 +47,16 @@ def integrated(*args: Any, family: str, hook: str) -> Any:
 
 def _by_density(hook: str, integrand: Function) -> None:
     """SciPy's generic integral is differentiated as that of `integrand(x, density, *options)`."""
-    function = getattr(stats.rv_continuous, hook, None)
+    function: Any = getattr(stats.rv_continuous, hook, None)
 
     @builtin.composite(function, hides_boxes=True)
     def composite(dist: Any, /, *args: Any) -> Any:
         if (family := family_of(dist)) is None:
-            return call_source(function, dist, *args)
-        if first_box(args) is None:
-            return function(dist, *args)
-        value = on_values(integrated, *args, family=family, hook=hook)
+            value = call_source(function, dist, *stop_gradient(args))
+        elif first_box(args) is None:
+            value = function(dist, *args)
+        else:
+            value = on_values(integrated, *args, family=family, hook=hook)
         if not holds_tracked(args):
             return value
         count = len(args) - dist.numargs
@@ -66,9 +67,10 @@ def _by_density(hook: str, integrand: Function) -> None:
 
         low, high = call_hook(dist, "_get_support", *shapes)
         # Cut where the mass is, which an integral over the whole line might not find.
-        cuts = [low, *call(dist.ppf, [0.05, 0.95], *stop_gradient(shapes)), high]
+        bulk = call(dist.ppf, [0.05, 0.95], *stop_gradient(shapes))
+        cuts = [low, *stop_gradient(bulk), high]
         parts = [call(integrate.quad, at, a, b, shapes)[0] for a, b in itertools.pairwise(cuts)]
-        return with_formula(value, sum(parts))
+        return with_formula(stop_gradient(value), sum(parts))
 
 
 # SciPy integrates powers of the quantiles, each of which may be a search over integrals.
