@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.levels import concrete
-from gradrules.core.operands import as_array
+from gradrules.core.operands import as_array, is_inexact
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import gathering, tell
 from gradrules.core.values import Function, Plain
@@ -93,7 +93,8 @@ class Problem:
     def pack(self, values: list[Any]) -> tuple[Any, list[Any]]:
         pairs = list(zip(values, self.call.moves, strict=True))
         theta = np.concatenate([np.zeros(0), *[as_reals(v) for v, moves in pairs if moves]])
-        return theta, [v for v, moves in pairs if not moves]
+        # A trace takes an integer or a truth as an input only if it is an array.
+        return theta, [v if is_inexact(v) else np.copy(v) for v, moves in pairs if not moves]
 
     def arguments(
         self, theta: Any, fixed: list[Any]
