@@ -137,6 +137,7 @@ def _load_scipy(subpackage: str) -> None:
                 methods,
                 moments,
                 multivariate,
+                variables,
             )
 
 

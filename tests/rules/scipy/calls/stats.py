@@ -149,6 +149,12 @@ CALLS = [
         ],
         since=(1, 15),
     ),
+    call(
+        "truncate",
+        lambda p: stats.truncate(stats.Normal(mu=p[0], sigma=p[1]), p[2]).mean(),
+        since=(1, 15),
+    ),
+    call("gompertz", lambda p: stats.gompertz.entropy([p[0], 200 * p[1]])),
     each("skew kurtosis zscore gzscore gmean hmean sem iqr variation gstd median_abs_deviation"),
     each("tstd tsem tvar tmean kstat kstatvar entropy differential_entropy jarque_bera chisquare"),
     each("circmean circvar circstd"),
