@@ -196,7 +196,7 @@ def _poisson_binomial(*arrays: Any, cumulative: bool) -> Any:
 def _fisher(k: Any, total: Any, good: Any, draws: Any, odds: Any) -> Any:
     """The hypergeometric masses, each weighted by a power of the odds."""
     k, total, good, draws, odds = np.broadcast_arrays(k, total, good, draws, odds)
-    counts = np.arange(decide(np.max(draws)) + 1).reshape(-1, *[1] * k.ndim)
+    counts = np.arange(decide(np.max(draws, initial=0)) + 1).reshape(-1, *[1] * k.ndim)
     logs = call(stats.hypergeom.logpmf, counts, total, good, draws) + counts * np.log(odds)
     masses = np.exp(logs - np.max(stop_gradient(logs), axis=0))
     return np.sum(np.where(counts == k, masses, 0), axis=0) / np.sum(masses, axis=0)
