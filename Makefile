@@ -38,6 +38,7 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/loops.py
+	$(BIN)/python benchmarks/kinetics.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/compiled.py
 	$(BIN)/python benchmarks/element_loops.py

@@ -67,3 +67,11 @@ def test_the_wavelet_fit_is_a_minimum_and_nearer_the_truth():
         assert abs(slope(signal, direction)) < 1e-3 * np.linalg.norm(gradient)
     assert np.linalg.norm(signal - ecg) < np.linalg.norm(recording - ecg)
     assert abs(signal.max() - ecg.max()) < 3 * example.NOISE < ecg.max() - recording.max()
+
+
+def test_the_dosing_fit_finds_its_lag(tmp_path):
+    example = SimpleNamespace(**runpy.run_path(str(EXAMPLES / "fit_dosing.py")))
+    best, errors = example.fit(*example.observe())
+    assert np.all(np.abs(best - example.TRUTH) < 3 * errors) and errors[0] < 0.05
+    example.plot(best, *example.observe(), tmp_path / "fit.png")
+    assert (tmp_path / "fit.png").stat().st_size

@@ -168,7 +168,7 @@ def test_a_hill_response_from_zero(n, method, either_way):
 
 
 def dosed(p):
-    """At the time 4, with a dose `p[0]` that stops at `p[1]`, and elimination at the rate `p[2]`."""
+    """At the time 4, with a dose `p[0]` that stops at `p[1]`, and is eliminated at `p[2]`."""
     return p[0] / p[2] * (np.exp(-p[2] * (4 - p[1])) - np.exp(-4 * p[2]))
 
 
@@ -351,15 +351,10 @@ def test_a_ball_that_bounces():
     assert_like(f, lambda p: np.sqrt(p[0]) * (1 + 2 * p[1] + 2 * p[1] ** 2), [2, 0.8], order=1)
 
 
-def test_a_result_that_depends_on_the_solvers_steps_is_told():
-    def solve(k):
-        return solve_ivp(lambda t, y: -k * y, (0, 3), [1.0], rtol=1e-6)
-
-    with pytest.warns(gr.DerivativeWarning, match="where solve_ivp put its steps"):
-        gradient(lambda k: np.mean(solve(k).y), 1.0)
-
+def test_an_integral_over_the_solvers_own_steps():
     def area(k):
-        sol = solve(k)
+        sol = solve_ivp(lambda t, y: -k * y, (0, 3), [1.0], rtol=1e-6)
+        assert type(sol.t) is np.ndarray
         return trapezoid(sol.y[0], sol.t)
 
     assert gradient(area, 1.0) == pytest.approx(4 * np.exp(-3) - 1, rel=0.02)
@@ -402,3 +397,16 @@ def test_an_operator_in_the_function_is_overdubbed_too():
         return odeint(force, 1.0, [0, 1])[1, 0]
 
     assert gradient(f, 0.7) == pytest.approx(-np.exp(-0.7), rel=1e-6)
+
+
+def test_states_in_very_different_units(either_way):
+    def f(p):
+        def slope(y, t):
+            return [-p[0] * y[0], 1e25 * p[1] * y[0] - y[1], 1e-45 * y[1]]
+
+        return odeint(slope, [1, 0, 0], [0, 2], atol=[1e-9, 1e16, 1e-29])[1, 2] * 1e20
+
+    def exact(p):
+        return p[1] / (1 - p[0]) * (np.expm1(-2) - np.expm1(-2 * p[0]) / p[0])
+
+    assert_like(f, exact, [0.4, 2], order=1)

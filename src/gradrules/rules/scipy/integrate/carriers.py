@@ -107,7 +107,7 @@ class AllDirections(OneDirection):
         each = np.array(
             [self._derivatives(t, z, theta, fixed) for t, z in zip(times, stages, strict=True)]
         )
-        found = solve_sensitivities(each, step.length, first[:, 1:], allowed[:, 1:])
+        found = solve_sensitivities(each, step.length, first[:, 1:], allowed)
         return np.concatenate([stages[:, :, None], found], axis=2), None
 
 

@@ -124,19 +124,20 @@ def solve_stages(
     return None
 
 
-def solve_sensitivities(derivatives: Plain, h: float, first: Plain, negligible: Plain) -> Plain:
+def solve_sensitivities(derivatives: Plain, h: float, first: Plain, allowed: Plain) -> Plain:
     """The stages' derivatives in all parameters, from each stage's Jacobian in state and those."""
     n = derivatives.shape[1]
-    in_state, in_parameters = derivatives[:, :, :n], derivatives[:, :, n:]
+    units = allowed[:, :1]  # in which no state's rounding swamps another
+    in_state, in_parameters = derivatives[:, :, :n] * (units.T / units), derivatives[:, :, n:]
     is_steep = ~np.isfinite(in_state)
     if is_steep.any():
         in_state = np.where(is_steep, 0, in_state)
     matrix = (-h * _A[:, None, :, None] * in_state.transpose(1, 0, 2)).reshape(STAGES * n, -1)
     matrix.flat[:: STAGES * n + 1] += 1
-    known = first + combined(h * _A, in_parameters)
-    found = np.linalg.solve(matrix, known.reshape(STAGES * n, -1)).reshape(known.shape)
+    known = (first + combined(h * _A, in_parameters)) / units
+    found = units * np.linalg.solve(matrix, known.reshape(STAGES * n, -1)).reshape(known.shape)
     # An infinite slope, as that of a root at zero, does no harm in a state that does not move.
-    if is_steep.any() and np.any((np.abs(found) > negligible)[is_steep.any(axis=1)]):
+    if is_steep.any() and np.any((np.abs(found) > allowed[:, 1:])[is_steep.any(axis=1)]):
         found[:] = np.nan
     return found
 

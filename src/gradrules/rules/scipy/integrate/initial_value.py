@@ -11,10 +11,9 @@ from scipy import integrate
 from gradrules.core.levels import holds_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
-from gradrules.core.telling import tell
 from gradrules.core.values import Plain
-from gradrules.decorators import grad, primitive
-from gradrules.errors import GradRulesError, NoRuleError, Site, user_site
+from gradrules.decorators import primitive
+from gradrules.errors import GradRulesError, NoRuleError
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, checked, solver
 from gradrules.rules.scipy.integrate.flow import Flow
 from gradrules.rules.scipy.integrate.problem import (
@@ -108,7 +107,8 @@ class _Deriver:
     def rows(self, times: Any, known: Any, event: int | None = None) -> tuple[Any, Any]:
         """The times and the states there. Those of an event are where it happens."""
         times = as_reals(times)
-        ivp, theta, plain = self.ivp, self.theta, stop_gradient((self.ivp, self.theta, times))
+        ivp = self.ivp._replace(times_move=event is not None or holds_tracked(times))
+        theta, plain = self.theta, stop_gradient((ivp, self.theta, times))
         if not len(times):
             return times, known
         places = plain[2] if event is None else plain[2][:0]
@@ -201,42 +201,7 @@ def _at_own_steps(deriver: _Deriver, result: Any, start: Any, end: Any) -> tuple
         rows = deriver.rows(times, rows)[1]
     else:
         rows = np.concatenate([deriver.rows(times[:-1], rows[:-1])[1], last])
-    times, rows = _at_steps(times, rows, user_site())
     return times, rows.T
-
-
-@primitive
-def _at_steps(times: Any, rows: Any, site: Site) -> tuple[Any, Any]:
-    return times.copy(), rows.copy("K")
-
-
-@grad(of=_at_steps)
-def _at_steps_rule(times: Any, rows: Any, site: Site) -> Any:
-    def pullback(g: Any) -> Any:
-        _tell_if_steps_matter(*stop_gradient((times, rows, *g)), site)
-        return *g, None
-
-    return _at_steps(times, rows, site), pullback
-
-
-@grad(of=_at_steps, mode="forward")
-def _at_steps_forward(times: Any, rows: Any, site: Site) -> Any:
-    return _at_steps(times, rows, site), lambda *tangents: tangents[:2]
-
-
-@primitive
-def _tell_if_steps_matter(times: Any, rows: Any, g_times: Any, g_rows: Any, site: Site) -> None:
-    """The solver would move its steps. That cancels in an integral or an interpolant over them."""
-    widths, changes = (times[2:] - times[:-2]) / 2, (rows[2:] - rows[:-2]) / 2
-    by_states = np.sum(g_rows[1:-1].conj() * changes, axis=1).real
-    left = np.sum(np.abs(by_states + g_times[1:-1] * widths))
-    if left > max(0.5 * np.sum(np.abs(by_states)), 0.03 * np.sum(np.abs(g_rows * rows))):
-        tell(
-            "the result depends on where solve_ivp put its steps, and its derivative is that with "
-            "the steps held in place",
-            "Choose the times with t_eval.",
-            site,
-        )
 
 
 def _solve_odeint(call: SolverCall, arguments: Arguments) -> Any:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk
 from gradrules.core.values import Handle, Plain
 from gradrules.decorators import grad, primitive
@@ -39,6 +40,7 @@ class Ivp(NamedTuple):
     flow: Flow
     record: Record
     fixed: list[Any]
+    times_move: bool = False  # those at which the states are wanted
 
     def solve(self, level: int, theta: Plain) -> _Solve:
         solves, key = self.record.solves, (level, theta.tobytes())
@@ -67,7 +69,7 @@ class _Solve:
             self._check_hidden_jumps(samples, found)
 
     def _along(self, v: Plain, theta: Plain, has_all: bool = False) -> Trajectory:
-        flow, record, fixed = self._ivp
+        flow, record, fixed, _ = self._ivp
         kind = AllDirections if has_all else OneDirection
         return Trajectory(
             kind(flow, self._level, theta, fixed, record.course.is_stiff, v), record.course
@@ -169,7 +171,9 @@ def _states_rule(ivp: Ivp, level: int, theta: Any, times: Any) -> Any:
 def _states_forward(ivp: Ivp, level: int, theta: Any, times: Any) -> Any:
     def pushforward(_: object, __: object, across: Any, along: Any) -> Any:
         change = _push(ivp, level, theta, times, across)
-        return change + along[:, None] * _in_time(ivp, level, theta, times)
+        if ivp.times_move:
+            change = change + along[:, None] * _in_time(ivp, level, theta, times)
+        return change
 
     return states(ivp, level, theta, times), pushforward
 
@@ -177,22 +181,25 @@ def _states_forward(ivp: Ivp, level: int, theta: Any, times: Any) -> Any:
 def _of_a_product(ivp: Ivp, level: int, theta: Any, times: Any, v: Any, g: Any) -> tuple[Any, Any]:
     """The derivatives of `g @ jacobian @ v` in the parameters and in the times."""
 
+    # The level above is solved for a direction of the parameters' own size.
+    size = stop_gradient(np.max(np.abs(v) / np.where(theta == 0, 1, np.abs(theta)), initial=0))
+    both = np.concatenate([theta, v / (size := np.where(size > 0, size, 1))])
+
     def across() -> Any:
         seeds = np.concatenate([np.zeros(g.shape), g], axis=1)
-        return halves(_pull(ivp, level + 1, np.concatenate([theta, v]), times, seeds))[0]
+        return size * halves(_pull(ivp, level + 1, both, times, seeds))[0]
 
     def along() -> Any:
-        slopes = _in_time(ivp, level + 1, np.concatenate([theta, v]), times)
-        return np.sum(g * halves(slopes)[1], axis=1)
+        return size * np.sum(g * halves(_in_time(ivp, level + 1, both, times))[1], axis=1)
 
-    return Thunk(across), Thunk(along)
+    return across, along
 
 
 @grad(of=_push)
 def _push_rule(ivp: Ivp, level: int, theta: Any, times: Any, v: Any) -> Any:
     def pullback(g: Any) -> Any:
         back = Thunk(lambda: _pull(ivp, level, theta, times, g))
-        return None, None, *_of_a_product(ivp, level, theta, times, v, g), back
+        return None, None, *map(Thunk, _of_a_product(ivp, level, theta, times, v, g)), back
 
     return _push(ivp, level, theta, times, v), pullback
 
@@ -201,9 +208,22 @@ def _push_rule(ivp: Ivp, level: int, theta: Any, times: Any, v: Any) -> Any:
 def _pull_rule(ivp: Ivp, level: int, theta: Any, times: Any, g: Any) -> Any:
     def pullback(v: Any) -> Any:
         forth = Thunk(lambda: _push(ivp, level, theta, times, v))
-        return None, None, *_of_a_product(ivp, level, theta, times, v, g), forth
+        return None, None, *map(Thunk, _of_a_product(ivp, level, theta, times, v, g)), forth
 
     return _pull(ivp, level, theta, times, g), pullback
+
+
+@grad(of=_pull, mode="forward")
+def _pull_forward(ivp: Ivp, level: int, theta: Any, times: Any, g: Any) -> Any:
+    def pushforward(_: object, __: object, across: Any, along: Any, more: Any) -> Any:
+        change = _pull(ivp, level, theta, times, more)
+        change = change + _of_a_product(ivp, level, theta, times, across, g)[0]()
+        if ivp.times_move:
+            back = vjp(lambda theta: _in_time(ivp, level, theta, times), theta)[1]
+            change = change + back(along[:, None] * g)[0]
+        return change
+
+    return _pull(ivp, level, theta, times, g), pushforward
 
 
 @grad(of=_slopes)
@@ -260,7 +280,7 @@ def _instants_rule(ivp: Ivp, which: int, theta: Any, near: Any) -> Any:
         if np.any(rates == 0):
             raise NoRuleError(
                 "an event of solve_ivp has no slope in time where it happens, so its time has no "
-                "derivative. Let its function pass through zero, as a difference of two values does."
+                "derivative. Let its function pass through zero, as a difference does."
             )
         return None, None, vjp(lambda theta: values(theta, times), theta)[1](-g / rates)[0], None
 

@@ -167,9 +167,9 @@ class Trajectory:
     def _stuck(self) -> GradRulesError:
         if self._flips and abs(self._flips[-1] - self._t) <= 1e-6 * self._span:
             return NoRuleError(
-                f"at t = {self._t:.6g}, the solution of {self.flow.call.name} slides along a switch "
-                "of its function, which pushes it back from both sides. That has no derivative "
-                "rule. Smooth the switch, with np.tanh for example."
+                f"at t = {self._t:.6g}, the solution of {self.flow.call.name} slides along a "
+                "switch of its function, which pushes it back from both sides. That has no "
+                "derivative rule. Smooth the switch, with np.tanh for example."
             )
         return self.flow.failed(f"its steps shrank to nothing at t = {self._t:.6g}")
 
@@ -200,7 +200,7 @@ class Trajectory:
         try:
             allowed = self._allowed(np.maximum(sizes, np.abs(guess[0])))
             stages, jacobian = self.carrier.stages(step, first, guess, allowed)
-        except (ArithmeticError, ValueError) as error:  # the step left the function's domain
+        except (ArithmeticError, ValueError):  # the step left the function's domain
             if length < 1e-12 * self._span:
                 raise
             stages = None
