@@ -1,4 +1,4 @@
-"""The gradient of a stiff mass-action network through solve_ivp: `python benchmarks/kinetics.py`."""
+"""The gradient of a stiff reaction network through solve_ivp: `python benchmarks/kinetics.py`."""
 
 import casadi
 import numpy as np

@@ -111,6 +111,20 @@ def meet_class(cls: type, whole: bool = False, library: bool = False) -> None:
         met[id(cls)] = _diverted[key] = cls
 
 
+def divert_methods(cls: type) -> None:
+    """Let code that is not rewritten use an instance of one of SciPy's classes that holds boxes."""
+    with _lock:
+        _begin()
+        for base in filter(is_followed_library, cls.__mro__):
+            for name, member in list(vars(base).items()):
+                is_public = name == "__call__" or not name.startswith("_")
+                if is_public and type(member) is FunctionType and is_followed_library(member):
+                    if (op := find_operation(member)) is not None and op.needs_wrapper:
+                        _replace(base, name, member, _to_rules(member))
+                    else:
+                        divert(member)
+
+
 def _is_generated(cls: type) -> bool:
     """One that no class statement made says that it is from the module that did."""
     return vars(cls).get("__module__") in ("builtins", "types", "abc")

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,12 @@ from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk
 from gradrules.errors import NoRuleError
-from gradrules.overdubbing.following import followed
-from gradrules.overdubbing.overdubbed import Overdubbed
+from gradrules.rules.scipy._followed import follow
 from gradrules.rules.special import harmonics  # noqa: F401 (importing it declares its rules)
 from gradrules.rules.special.formulas import if_real, no_closed_form, series
 from gradrules.rules.special.hypergeometric_series import jacobi
 from gradrules.rules.special.jets import evaluated, sin_pi_of, slopes
 
-_FOLLOWED = (
-    "softplus sinc zeta polygamma multigammaln lambertw comb perm jvp yvp ivp kvp h1vp h2vp"
-).split()
 _SINC = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(11)]
 
 
@@ -214,16 +209,8 @@ for _kind in _SPHERICAL:
     builtin.composite(getattr(special, f"spherical_{_kind}"))(functools.partial(_spherical, _kind))
 
 
-def _by_following(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(rewritten := followed(function), str):
-        raise builtin.unsupported(function, f"this installation, where {rewritten}")
-    return Overdubbed(rewritten)(*args, **kwargs)
-
-
-# These only call ufuncs. As rules, they also serve primitives and compiled loops.
-for _name in _FOLLOWED:
-    if type(_function := getattr(special, _name, None)) is FunctionType:
-        builtin.composite(_function)(functools.partial(_by_following, _function))
+follow(special, "softplus sinc zeta polygamma multigammaln lambertw comb perm")
+follow(special, "jvp yvp ivp kvp h1vp h2vp")
 
 
 def _declare_wrapped(function: Any, ufunc: np.ufunc) -> None:

@@ -28,12 +28,12 @@ _BASIS = np.linalg.inv(np.append(-1, _ROOTS)[:, None] ** _POWERS)
 _SLOPE_BASIS = 2 * polynomial.polyder(_BASIS)
 
 
-def weights(x: Any) -> Plain:
+def weights(x: Any) -> Any:
     """Those of the nodes in the polynomial at `x`, which runs from 0 to 1 in a step."""
     return np.power.outer(2 * x - 1, _POWERS) @ _BASIS
 
 
-def slope_weights(x: Any) -> Plain:
+def slope_weights(x: Any) -> Any:
     return np.power.outer(2 * x - 1, _POWERS[:-1]) @ _SLOPE_BASIS
 
 
@@ -67,7 +67,7 @@ class NewtonMatrix:
             shifted = np.multiply.outer(-h * _SHIFTS, np.where(np.isfinite(jacobian), jacobian, 0))
             self._inverses = np.linalg.inv(shifted + np.eye(len(jacobian)))
 
-    def solve(self, residuals: Plain, transposed: bool = False) -> Plain:
+    def solve(self, residuals: Plain, transposed: bool = False) -> Any:
         if (inverses := self._inverses) is None:
             return residuals
         into, out_of = (_OUT_OF.T, _INTO.T) if transposed else (_INTO, _OUT_OF)
@@ -94,7 +94,7 @@ class Interval(NamedTuple):
     length: float
 
     @property
-    def times(self) -> Plain:
+    def times(self) -> Any:
         """Those of the stages."""
         return self.start + self.length * NODES[1:]
 
@@ -155,10 +155,12 @@ def pull_stages(
 
     `sizes` are the usual ones of the state and the parameters. None if it does not converge.
     """
-    found, earlier, last = newton.solve(seeds, True), 0.0, np.inf
+    earlier: Any = 0.0
+    found, last = newton.solve(seeds, True), np.inf
     for _ in range(_MAX_ADJOINT_ITERATIONS):
         parts = list(map(pullback, step.times, stages, step.length * _A.T @ found))
-        in_state, in_parameters = np.array([p[0] for p in parts]), sum(p[1] for p in parts)
+        in_state = np.array([p[0] for p in parts])
+        in_parameters = np.sum([p[1] for p in parts], axis=0)
         found = found + (change := newton.solve(seeds + in_state - found, True))
         whole, size = (
             max((np.abs(a) * sizes[0]).max(), (np.abs(b) * sizes[1]).max(initial=0))

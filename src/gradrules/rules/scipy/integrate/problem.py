@@ -49,7 +49,7 @@ def with_derivative_of(accurate: Any, known: Any) -> Any:
     return known + (accurate - stop_gradient(accurate))
 
 
-def direction(theta: Plain) -> Plain:
+def direction(theta: Plain) -> Any:
     """One in which every parameter moves by about its own size, and no two alike."""
     rng = np.random.default_rng(0)
     shares = rng.uniform(0.5, 1, theta.size) * rng.choice([-1, 1], theta.size)

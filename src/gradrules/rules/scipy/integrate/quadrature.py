@@ -23,6 +23,7 @@ from gradrules.decorators import grad, primitive
 from gradrules.errors import NoRuleError
 from gradrules.operators.api import jacobian, jvp
 from gradrules.overdubbing.overdubbed import Overdubbed
+from gradrules.rules.scipy._followed import follow
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, as_given, evaluate, extra, solver
 from gradrules.rules.scipy.integrate.crossing import Crossing, is_tied
 from gradrules.rules.scipy.integrate.problem import (
@@ -139,13 +140,13 @@ class _Quadrature:
         return float(self.high - share if np.isfinite(self.high) else sum(self.ends) + share)
 
     def _moved(self, order: int, cut: float, theta: Plain) -> tuple[Plain, Plain]:
-        limits = (self.low, self.high)[:: int(self.sign)]
-        moved = _Quadrature(self.problem, self.sampling, *limits, theta, self.fixed)
+        a, b = (self.low, self.high)[:: int(self.sign)]
+        moved = _Quadrature(self.problem, self.sampling, a, b, theta, self.fixed)
         found = moved._of_order(order, moved.flips(order), cut)[None]
         return found, 1e-9 * (np.abs(found) + 0.1)
 
     def _of_order(self, order: int, flips: list[tuple[float, float]], *cuts: float) -> Plain:
-        total = sum(self._pieces(order, [x for x, _ in flips], *cuts))
+        total = np.sum(self._pieces(order, [x for x, _ in flips], *cuts), axis=0)
         switches = self.problem.kinks if order > 1 else self.problem.switches
         for ends in flips if order else ():
             points = self.point(ends[0]), self.point(ends[1])
@@ -191,7 +192,7 @@ class _Quadrature:
 
     def _check_agreement(self, flips: list[tuple[float, float]]) -> None:
         pieces = self._pieces(0, [x for x, _ in flips])
-        known, accurate = self.sampling.value, self.sign * sum(pieces)
+        known, accurate = self.sampling.value, self.sign * np.sum(pieces, axis=0)
         allowed = 0.02 * sum(map(np.abs, pieces)) + 10 * self.sampling.error
         if np.any(is_off := np.abs(known - accurate) > allowed):
             k = np.argmax(is_off)
@@ -340,3 +341,6 @@ def _nquad(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
         options = [options] * len(ranges) if isinstance(options, dict) else options
         nested = _nested(given["func"], ranges, options, *(given["args"] or ()))
     return with_derivative_of(nested, value), *rest
+
+
+follow(integrate, "trapezoid cumulative_trapezoid simpson")

@@ -96,7 +96,7 @@ class _Solve:
 
         self._ivp.flow.check_hidden_jumps(solve, self._theta, carrier.along(found))
 
-    def push(self, times: Plain, v: Plain) -> Plain:
+    def push(self, times: Plain, v: Plain) -> Any:
         if self._has_all:
             return self.trajectory.states(times)[..., 1:] @ v
         size = np.max(np.abs(v / self.trajectory.carrier.v), initial=0)
@@ -104,7 +104,7 @@ class _Solve:
             return np.full((len(times), self._ivp.record.size << self._level), size * 0.0)
         return size * self._along(v / size, self._theta).states(times)[..., 1]
 
-    def pull(self, times: Plain, g: Plain) -> Plain:
+    def pull(self, times: Plain, g: Plain) -> Any:
         if self._has_all:
             return np.tensordot(g, self.trajectory.states(times)[..., 1:], 2)
         if not g.any():
@@ -254,9 +254,9 @@ def _instant(ivp: Ivp, which: int, theta: Plain, near: float) -> float:
             ivp.flow.events(which, times, trajectory.states(times)[..., 0], theta, ivp.fixed)
         )
 
-    here, ends = sign(near), sorted((course.start, course.end))
+    here, (first, last) = sign(near), sorted((course.start, course.end))
     for width in abs(near - course.start) * 0.1 * 4.0 ** np.arange(-18, 1):
-        for other in np.clip(near + course.sign * np.array([-width, width]), *ends):
+        for other in np.clip(near + course.sign * np.array([-width, width]), first, last):
             if sign(other) != here:
                 low, high = sorted((near, other), key=lambda t: course.sign * t)
                 before = sign(low)

@@ -100,7 +100,7 @@ _KINKS: dict[object, _Kind] = {
 _UNKNOWN = _Kind(None, None)
 
 
-class _Path:
+class _Route:
     """One way through a callback."""
 
     def __init__(self, program: Program, has_kinks: bool) -> None:
@@ -162,7 +162,7 @@ def _leading_to(program: Program, ends: list[Step], passes: Callable[[Step], boo
 class Flip:
     """The first decision that differs between two points. Those after it may only follow."""
 
-    def __init__(self, path: _Path, before: list[Plain], after: list[Plain]) -> None:
+    def __init__(self, path: _Route, before: list[Plain], after: list[Plain]) -> None:
         pairs = enumerate(zip(before, after, strict=False))
         k = next((k for k, (a, b) in pairs if a.tobytes() != b.tobytes()), len(before) - 1)
         self._program, (self._step, self._kind) = path.program, path.decisions[k]
@@ -193,7 +193,7 @@ class Switches:
 
     def __init__(self, function: Function, has_kinks: bool) -> None:
         self._function, self._has_kinks = function, has_kinks
-        self._paths: list[_Path] = []
+        self._paths: list[_Route] = []
         self.length = 1  # of its longest trace
         self.is_straight = False  # it is known to make no decision
         self.is_opaque = False  # it calls code whose decisions cannot be seen
@@ -203,7 +203,7 @@ class Switches:
         with Dual() as dual:
             return dual.open(self._function(t, dual.lift(y), dual.lift(theta), fixed))
 
-    def _look(self, point: Point) -> tuple[_Path, list[Plain]]:
+    def _look(self, point: Point) -> tuple[_Route, list[Plain]]:
         point = np.float64(point[0]), *point[1:]
         for path in (paths := self._paths):
             try:
@@ -213,7 +213,7 @@ class Switches:
             if path is not paths[0]:
                 self._paths = [path, *[other for other in paths if other is not path]]
             return path, sides
-        path = _Path(trace(self._as_differentiated, *point), self._has_kinks)
+        path = _Route(trace(self._as_differentiated, *point), self._has_kinks)
         self._paths = paths if path.is_for_one_point else [path, *paths[:_MAX_PATHS]]
         self.length = max(self.length, len(path.program))
         self.is_opaque |= path.is_opaque

@@ -64,7 +64,7 @@ class Piece:
     def place(self, t: Any) -> Any:
         return (t - self.step.start) / self.step.length
 
-    def at(self, t: Any) -> Plain:
+    def at(self, t: Any) -> Any:
         return self.nodes[0] + combined(weights(self.place(t)), self.nodes - self.nodes[0])
 
     def slope(self, t: float) -> Plain:
@@ -137,7 +137,7 @@ class Trajectory:
         self._pieces.append(Piece(step, nodes, False, entry=entry))
         self._state, self._slope = state, slope
 
-    def _allowed(self, state: Plain) -> Plain:
+    def _allowed(self, state: Plain) -> Any:
         """The error that each entry may have, where the state's sizes are these."""
         sizes = np.maximum(self._largest, state)
         scale = sizes[:, :1] + self._atol / self.rtol

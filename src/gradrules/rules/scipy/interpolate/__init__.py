@@ -1,5 +1,8 @@
 """The compiled parts of `scipy.interpolate`. Its classes are followed, and hold tracked arrays."""
 
+from scipy import interpolate
+
+from gradrules.rules.scipy._followed import follow
 from gradrules.rules.scipy.interpolate import (  # noqa: F401
     bsplines,
     fitpack_curves,
@@ -8,3 +11,5 @@ from gradrules.rules.scipy.interpolate import (  # noqa: F401
     polynomials,
     scattered,
 )
+
+follow(interpolate, "BSpline CubicSpline RegularGridInterpolator interp1d interpn")

@@ -33,6 +33,7 @@ from gradrules.rules.scipy.interpolate.fitting import UNDETERMINED, curve, solut
 _NAMED_ENDS = {"clamped": 1, "natural": 2}  # the derivative that is zero there
 # Since SciPy 1.18, the public class passes its calls on to this one.
 _SPLINE: Any = builtin.optional("scipy.interpolate._bsplines", "_BSpline") or interpolate.BSpline
+_CALL = _SPLINE.__call__
 
 
 def compiled(name: str) -> Any:
@@ -57,12 +58,12 @@ def _evaluate(t: Any, c: Any, k: int, q: Any, nu: int, extrapolate: Any, out: An
     return values if out is None else fill(out, values)
 
 
-@builtin.composite(_SPLINE.__call__, hides_boxes=True)  # its Python views complex numbers as reals
+@builtin.composite(_CALL, hides_boxes=True)  # its Python views complex numbers as reals
 def _call(self: Any, x: Any, nu: int = 0, extrapolate: Any = None) -> Any:
     kept = vars(self)
     t, c = (twin_or_self(kept.get(name, kept.get("_" + name))) for name in "tc")
     if first_box((t, c, x)) is None:
-        return _SPLINE.__call__(self, x, nu, extrapolate)
+        return _CALL(self, x, nu, extrapolate)
     t, c, x, k = doubles(t), doubles(c), doubles(x), self.k
     q, extrapolate = np.ravel(x), self.extrapolate if extrapolate is None else extrapolate
     if extrapolate == "periodic":

@@ -9,6 +9,7 @@ from gradrules.core import builtin
 from gradrules.core.operands import as_array
 from gradrules.core.tangents import conjugate
 from gradrules.core.values import Function
+from gradrules.rules.scipy._followed import follow
 
 
 def _vector(value: Any) -> Any:
@@ -41,3 +42,6 @@ def _hankel(c: Any, r: Any = None) -> Any:
 @builtin.composite(linalg.circulant)
 def _circulant(c: Any) -> Any:
     return _arranged(linalg.circulant, _vector(c))
+
+
+follow(linalg, "block_diag")

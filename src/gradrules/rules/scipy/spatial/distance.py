@@ -18,6 +18,7 @@ from gradrules.errors import NoRuleError
 from gradrules.overdubbing.calls import resolve
 from gradrules.rules.numpy.kinks import root
 from gradrules.rules.numpy.matrices import UNDEFINED_AT
+from gradrules.rules.scipy._followed import follow
 from gradrules.rules.scipy._formulas import on_copies, with_formula
 
 
@@ -239,3 +240,6 @@ def _squareform(X: Any, force: str = "no", checks: bool = True) -> Any:
     if checks and (np.any(X != X.T) or np.any(np.diagonal(X) != 0)):
         raise ValueError("Distance matrix 'X' must be symmetric, with a zero diagonal.")
     return X[np.triu_indices(len(X), 1)]
+
+
+follow(distance, "braycurtis chebyshev cityblock euclidean sqeuclidean")

@@ -8,8 +8,8 @@ from scipy import special
 from gradrules.core import builtin
 from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
+from gradrules.rules.scipy._followed import call_source
 from gradrules.rules.scipy._formulas import differentiated_as
-from gradrules.rules.scipy.stats.following import call_source
 
 # It depends only on the order of the values.
 builtin.constant(builtin.optional("scipy.stats._stats", "_weightedrankedtau"))

@@ -1,7 +1,6 @@
 """Running SciPy's own code from inside a rule."""
 
 from collections.abc import Callable, Sequence
-from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from gradrules.core import builtin
 from gradrules.core.levels import Box
 from gradrules.core.operands import as_array
 from gradrules.core.values import Function
-from gradrules.overdubbing.following import followed
 from gradrules.overdubbing.overdubbed import Overdubbed
 
 # SciPy's own distributions, whose methods depend on nothing but their arguments. Freezing copies a
@@ -35,12 +33,6 @@ def family_of(dist: Any) -> str | None:
 def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     """The call as overdubbed code makes it."""
     return Overdubbed(function)(*args, **kwargs)
-
-
-def call_source(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    """The same, but past the function's own rule."""
-    rewritten = followed(function)
-    return call(function if isinstance(rewritten, str) else rewritten, *args, **kwargs)
 
 
 def call_hook(dist: Any, hook: str, /, *args: Any) -> Any:

@@ -16,7 +16,8 @@ from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
-from gradrules.rules.scipy.stats.following import FAMILIES, call, call_hook, call_source, family_of
+from gradrules.rules.scipy._followed import call_source
+from gradrules.rules.scipy.stats.following import FAMILIES, call, call_hook, family_of
 from gradrules.rules.scipy.stats.hooks import by_formula, declare, formulas
 from gradrules.rules.special.formulas import series
 

@@ -16,11 +16,11 @@ from gradrules.core.operands import as_array, first_box
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
+from gradrules.rules.scipy._followed import call_source
 from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy.stats.following import (
     call,
     call_hook,
-    call_source,
     family_of,
 )
 from gradrules.rules.scipy.stats.hooks import on_vectors

@@ -10,8 +10,9 @@ from gradrules.core.levels import concrete, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.scipy._followed import call_source
 from gradrules.rules.scipy._formulas import with_formula
-from gradrules.rules.scipy.stats.following import call, call_source
+from gradrules.rules.scipy.stats.following import call
 
 _PSD: Any = builtin.optional("scipy.stats._multivariate", "_PSD")
 _VIA_PSD: Any = builtin.optional("scipy.stats._covariance", "CovViaPSD")

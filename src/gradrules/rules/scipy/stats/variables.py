@@ -13,8 +13,9 @@ from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function
 from gradrules.overdubbing.promotion import twins_inside
+from gradrules.rules.scipy._followed import call_source
 from gradrules.rules.scipy._formulas import with_checked_formula
-from gradrules.rules.scipy.stats.following import call, call_source
+from gradrules.rules.scipy.stats.following import call
 
 _CONTINUOUS: Any = builtin.optional(
     "scipy.stats._distribution_infrastructure", "ContinuousDistribution"

@@ -1,4 +1,4 @@
-"""scipy.integrate under overdub."""
+"""scipy.integrate in every mode, and in whole programs."""
 
 import math
 
@@ -86,24 +86,6 @@ def test_the_end_of_a_span():
     assert_close(gr.gradient(gr.overdub(f))(P), -P[::-1] * np.exp(-P.prod()), 1e-9)
 
 
-REFUSED = {
-    "jump": lambda p: integrate.quad(lambda x: 1.0 if x < p else 0.0, 0, 3, points=[p])[0],
-    "seems to jump": lambda p: integrate.odeint(lambda y, t: (t < p) - y, 0.0, [0, 2])[1, 0],
-    "solve_ivp seems to jump": lambda p: integrate.solve_ivp(
-        lambda t, y: (t < p) - y, (0, 2), [0.0], **TIGHT
-    ).y[0, -1],
-    "t_events": lambda p: integrate.solve_ivp(
-        lambda t, y: -p, (0, 2), [1.0], events=lambda t, y: y[0]
-    ).t_events[0][0],
-}
-
-
-@pytest.mark.parametrize("message", REFUSED)
-def test_refusals(message):
-    with pytest.raises(gr.GradRulesError, match=message):
-        gr.gradient(gr.overdub(REFUSED[message]))(1.0)
-
-
 def test_a_failed_solve_is_not_integrated_again():
     def f(p):
         return integrate.solve_ivp(lambda t, y: p * y * y, (0, 5), [1.0]).y[0, -1]
@@ -112,19 +94,25 @@ def test_a_failed_solve_is_not_integrated_again():
         gr.prepare(gr.gradient(gr.overdub(f)), engine="numpy")(1.0)
 
 
-def test_a_small_jump_that_moves_is_told():
+def test_a_small_jump_that_moves_is_counted():
     def area(p):
         return integrate.quad(lambda x: p * p * x + 1e-3 * (x < p), 0, 1)[0]
 
-    with pytest.warns(gr.DerivativeWarning, match="seems to jump"):
-        gr.gradient(gr.overdub(area))(0.4)
+    assert_close(gr.gradient(gr.overdub(area))(0.4), 0.401, 1e-9)
 
 
 @pytest.mark.parametrize("end", [1, np.inf])
 @pytest.mark.parametrize("place", [0.1, 0.23, 0.25, 1 / 3, 0.4, 0.5, 0.79])
-def test_a_jump_at_a_round_number_is_found(place, end):
+def test_a_jump_at_a_round_number_is_counted(place, end):
     def area(p):
         return integrate.quad(lambda x: np.exp(-p * x) * (x < p), 0, end)[0]
 
-    with pytest.raises(gr.NoRuleError, match="seems to jump"):
-        gr.gradient(gr.overdub(area))(place)
+    left = math.exp(-(place**2))
+    assert_close(gr.gradient(gr.overdub(area))(place), 2 * left - (1 - left) / place**2, 1e-8)
+
+
+def test_a_vector_over_an_infinite_range():
+    def areas(p):
+        return integrate.quad_vec(lambda x: np.exp(-p * x * x), -np.inf, np.inf)[0]
+
+    assert_close(gr.jacobian(gr.overdub(areas))(P), np.diag(-np.sqrt(np.pi / P**3) / 2), 1e-8)
