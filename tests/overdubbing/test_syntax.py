@@ -1,6 +1,7 @@
 import importlib
 import linecache
 import math
+import runpy
 import traceback
 
 import pytest
@@ -58,3 +59,12 @@ def test_source_that_was_edited_after_loading(tmp_path, monkeypatch):
     assert gr.gradient(gr.overdub(module.f))(1.0) == 2
     with pytest.raises(gr.EscapeError, match="does not match"):
         gr.gradient(gr.overdub(module.g))(1.0)
+
+
+def test_a_lambda_in_the_header_of_a_statement_of_one_line(tmp_path):
+    script = tmp_path / "one_line.py"
+    script.write_text(
+        "import math, gradrules as gr\n"
+        "for f in [lambda x: math.sin(x)]: slope = gr.gradient(gr.overdub(f))(0.0)\n"
+    )
+    assert runpy.run_path(str(script))["slope"] == 1

@@ -1,6 +1,6 @@
 """Which class each function is in, read from the registry.
 
-`PYTHONPATH=tests python -m rules.coverage` rewrites docs/coverage.md.
+`PYTHONPATH=tests python -m rules.coverage` rewrites the tables in docs/coverage.md and docs/scipy.md.
 """
 
 from pathlib import Path
@@ -12,8 +12,12 @@ from numpy.testing import overrides
 from gradrules.core.operation import operation, registered
 from gradrules.rules.loading import load_special_ufuncs
 
+from .scipy.calls import every_call
+
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
 MARKER = "<!-- Generated from the registry by tests/rules/coverage.py. -->"
+SCIPY_PAGE = PAGE.with_name("scipy.md")
+SCIPY_MARKER = "<!-- Generated from the tested calls by tests/rules/coverage.py. -->"
 MODULES = ("numpy", "numpy.linalg", "numpy.fft")
 CLASSES = ("differentiable", "no derivative", "refused")
 
@@ -64,5 +68,16 @@ def table():
     return "\n".join(lines)
 
 
+def scipy_table():
+    names = {name for call in every_call() for name in call.names.split()}
+    lines = ["| Module | Count | Names |", "| --- | --- | --- |"]
+    for module in sorted({name.rpartition(".")[0] for name in names}):
+        own = [name.rpartition(".")[2] for name in names if name.rpartition(".")[0] == module]
+        listed = ", ".join(f"`{name}`" for name in sorted(own, key=lambda n: (n.lower(), n)))
+        lines.append(f"| `{module}` | {len(own)} | {listed} |")
+    return "\n".join(lines) + "\n"
+
+
 if __name__ == "__main__":
-    PAGE.write_text(f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}\n\n{table()}")
+    for page, marker, text in [(PAGE, MARKER, table()), (SCIPY_PAGE, SCIPY_MARKER, scipy_table())]:
+        page.write_text(f"{page.read_text().partition(marker)[0]}{marker}\n\n{text}")

@@ -52,6 +52,11 @@ def test_the_docs_list_what_the_registry_holds():
     assert len(known) > 0.98 * len({name for _, name in registered})
 
 
+def test_the_docs_list_the_calls_of_scipy_that_are_tested():
+    documented = coverage.SCIPY_PAGE.read_text().partition(coverage.SCIPY_MARKER)[2]
+    assert documented.strip() == coverage.scipy_table().strip()
+
+
 def test_special_functions_with_scipys_array_api_switched_on():
     script = """
 import numpy as np, scipy.special as s, gradrules as gr

@@ -155,7 +155,11 @@ def _around(statements: list[ast.stmt], line: int) -> list[ast.stmt]:
         if line < _first_line(statement):
             break
         is_function = isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef))
-        if is_function or not (inner := _around(_inner(statement), line)):
+        if (
+            is_function
+            or _is_in_header(statement, line)
+            or not (inner := _around(_inner(statement), line))
+        ):
             found.append(statement)
         elif isinstance(statement, ast.ClassDef):
             found.append(shell := copy.copy(statement))
@@ -163,6 +167,12 @@ def _around(statements: list[ast.stmt], line: int) -> list[ast.stmt]:
         else:
             found += inner
     return found
+
+
+def _is_in_header(statement: ast.stmt, line: int) -> bool:
+    """A header may share its line with the body, as in `for f in [lambda: 1]: f()`."""
+    parts = [getattr(part, "context_expr", part) for part in ast.iter_child_nodes(statement)]
+    return any(isinstance(p, ast.expr) and p.lineno <= line <= (p.end_lineno or 0) for p in parts)
 
 
 def _first_line(statement: ast.stmt) -> int:
