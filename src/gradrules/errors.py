@@ -84,6 +84,13 @@ class Site(NamedTuple):
     def __hash__(self) -> int:
         return hash(self[:2])
 
+    # Copies of a function have globals of their own, whose arrays cannot be compared.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Site) and self[:2] == other[:2]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
 
 def user_site() -> Site:
     """The innermost line on the stack that the user wrote."""
