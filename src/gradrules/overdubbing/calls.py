@@ -12,6 +12,7 @@ from typing import Any, TypeGuard, cast
 
 import numpy as np
 
+from gradrules.core.containers import holds_live
 from gradrules.core.levels import Box, live_traces, this_thread
 from gradrules.core.operation import Operation, existing_operation, find_operation, operation
 from gradrules.core.ownership import has_users_code, is_users
@@ -224,19 +225,23 @@ def _call_as_it_is(f: FunctionType, reason: str, /, *args: object, **kwargs: obj
     except EscapeError as error:
         error.args = (f"{error.args[0]}\noverdub could not rewrite {describe(f)}: {reason}.",)
         raise
-    except (TypeError, AttributeError) as error:
-        if isinstance(error, GradRulesError) or not _is_about_objects(error):
+    except (TypeError, AttributeError, ValueError) as error:
+        if isinstance(error, GradRulesError) or not _is_about_boxes(error, (args, kwargs)):
             raise
+        kind = "a read-only" if isinstance(error, ValueError) else "an object"
         raise EscapeError(
-            f"SciPy could not compute with an object array of tracked values ({error}). overdub "
+            f"SciPy could not compute with {kind} array of tracked values ({error}). overdub "
             f"would have followed it, but could not rewrite its caller {describe(f)}: {reason}. "
             "Define that function in a file."
         ) from error
 
 
-def _is_about_objects(error: Exception) -> bool:
-    """Whether SciPy raised it, after tracked values were put into an object array."""
+def _is_about_boxes(error: Exception, arguments: object) -> bool:
+    """Whether SciPy raised it, after tracked values were put into an object or read-only array."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if isinstance(error, ValueError):
+        is_write = "is read-only" in str(error) and holds_live(arguments)
+        return frame_package(frame) == "scipy" and is_write
     return frame_package(frame) == "scipy" and any(t.made_object_arrays for t in this_thread.traces)
 
 
@@ -377,7 +382,13 @@ def _call_library(f: FunctionType, /, *args: object, **kwargs: object) -> object
         if kwargs.get("like") is not None:  # NumPy sends it to the box
             meet(args)
         elif is_involved(f, args, kwargs):
-            return _followed(f)(*args, **kwargs)
+            try:
+                return _followed(f)(*args, **kwargs)
+            except ValueError as error:  # it tried a callback, and blames that for our refusal
+                cause = error.__cause__
+                if isinstance(error, GradRulesError) or not isinstance(cause, GradRulesError):
+                    raise
+                raise cause from None
         return f(*args, **kwargs)
     meet((f, *_without_containers(args, kwargs)), whole=True)
     if package_of(f) in ("concurrent", "multiprocessing", "asyncio"):
