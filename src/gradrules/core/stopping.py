@@ -1,5 +1,9 @@
 """`stop_gradient`."""
 
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -10,9 +14,16 @@ from gradrules.core.operands import unbox_objects
 from gradrules.core.reachable import attributes_of
 from gradrules.core.snapshots import own_copy
 from gradrules.core.telling import tell
-from gradrules.errors import PACKAGE, package_of
+from gradrules.errors import PACKAGE, is_ours, package_of
 
 T = TypeVar("T")
+
+
+class _Noting(threading.local):
+    results: list[Any] | None = None
+
+
+_thread = _Noting()
 
 
 def stop_gradient(value: T, /) -> T:
@@ -25,7 +36,21 @@ def stop_gradient(value: T, /) -> T:
                 f"stop_gradient cannot take a {name} apart, so what it holds keeps its derivatives",
                 f"Stop the arrays themselves, or call gr.register_container for {name}.",
             )
-    return _rebuilt(value, leaves, structure)
+    result = _rebuilt(value, leaves, structure)
+    # Rules call this same function, so only the frame tells whose wish it is.
+    if _thread.results is not None and not is_ours(sys._getframe(1)):
+        _thread.results += flatten(result)[0]
+    return result
+
+
+@contextlib.contextmanager
+def users_stops() -> Iterator[list[Any]]:
+    """Collect the leaves that `stop_gradient` returns to code that is not a built-in rule."""
+    outer, _thread.results = _thread.results, (results := list[Any]())
+    try:
+        yield results
+    finally:
+        _thread.results = outer
 
 
 def stopped(value: T, /) -> T:

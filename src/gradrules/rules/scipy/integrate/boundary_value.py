@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Plain
 from gradrules.decorators import grad_from_rule
-from gradrules.errors import NoRuleError
+from gradrules.errors import ArgumentError, NoRuleError
+from gradrules.operators.api import jvp
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.ready_made.implicit import implicit_rule
 from gradrules.ready_made.jacobian import Jacobian
@@ -20,6 +22,7 @@ from gradrules.rules.scipy._solvers import Arguments, SolverCall, checked, evalu
 from gradrules.rules.scipy.integrate.problem import (
     Problem,
     as_reals,
+    direction,
     from_reals,
     trying_points,
     with_derivative_of,
@@ -102,6 +105,28 @@ def _check(
                     "on tracked values, which has no derivative rule. Smooth the jump, or solve "
                     "for each side as states of their own."
                 )
+        _check_mesh(problem, x, curve, found[1:], theta, fixed)
+
+
+def _check_mesh(
+    problem: Problem, x: Plain, curve: Any, p: list[Any], theta: Plain, fixed: Any
+) -> None:
+    """The mesh was refined for the solution, which may be far smoother than its derivative."""
+
+    def change(mesh: Plain) -> Any:
+        found = [curve(mesh), *p]
+        solve = functools.partial(_solution, found, problem, mesh, fixed=fixed)
+        return jvp(solve, (theta,), (direction(theta),))[1][0]
+
+    coarse = change(x)
+    fine = change(np.sort(np.concatenate([x, x[:-1] + 0.45 * np.diff(x)])))
+    sizes = np.max(np.abs(fine), axis=1, keepdims=True)
+    allowed = 0.02 * sizes + 1e-6 * (np.max(sizes) + np.max(np.abs(curve(x))))
+    if np.any(np.abs(coarse - fine[:, ::2]) > allowed):
+        raise ArgumentError(
+            f"the last mesh of solve_bvp, with {len(x)} nodes, is too coarse for the derivative, "
+            "which changes by more than 2% on a finer one. Start it with more nodes, or lower tol."
+        )
 
 
 def _unconverged(call: SolverCall) -> None:

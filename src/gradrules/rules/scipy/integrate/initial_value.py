@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from scipy import integrate
 from gradrules.core.levels import holds_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
-from gradrules.core.values import Plain
+from gradrules.core.values import Function, Plain
 from gradrules.decorators import primitive
 from gradrules.errors import GradRulesError, NoRuleError
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, checked, solver
@@ -19,8 +21,8 @@ from gradrules.rules.scipy.integrate.flow import Flow
 from gradrules.rules.scipy.integrate.problem import (
     as_number,
     as_reals,
+    direction,
     from_reals,
-    logging,
     on_both_sides,
     trying_points,
     with_derivative_of,
@@ -29,19 +31,72 @@ from gradrules.rules.scipy.integrate.states import Ivp, Record, instants, nudge,
 from gradrules.rules.scipy.integrate.trajectory import Course
 
 _ODEINT_TOLERANCE = 1.49012e-8
+_ANSWERS = 32  # the most that are kept
+
+
+class _Log:
+    """The times that a function was asked about, and evenly spread answers."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.answers: list[tuple[float, Plain, Plain]] = []
+        self._stride = 1
+
+    def watch(self, function: Function, is_time_first: bool) -> Function:
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            t, y = args[:2] if is_time_first else args[1::-1]
+            is_kept = not len(self.times) % self._stride
+            self.times.append(t)
+            if not is_kept:
+                return function(*args)
+            y, slope = np.copy(y), function(*args)
+            if y.size == len(y):  # and not the columns of a Jacobian
+                self.answers.append((t, y, copy.deepcopy(slope)))
+            if len(self.answers) > _ANSWERS:
+                self.answers, self._stride = self.answers[::2], 2 * self._stride
+            return slope
+
+        return call
 
 
 def _record(
-    ends: Any, log: list[float], rtol: Any, atol: Any, y0: Any, rows: Any, is_stiff: bool
+    ends: Any, log: _Log, rtol: Any, atol: Any, y0: Any, rows: Any, is_stiff: bool
 ) -> Record:
     start, end, last = map(float, ends)
-    visited = np.unique(np.array(log, float))
+    visited = np.unique(np.array(log.times, float))
     visited = visited[(visited > min(start, end)) & (visited < max(start, end))]
     y0, rows = as_reals(y0), np.abs(rows)
     largest = float(np.max(rows, initial=np.max(np.abs(y0), initial=0), where=np.isfinite(rows)))
     rtol, atol = max(float(np.max(rtol)), 1e-14), np.resize(np.array(atol, float), y0.size)
     visited = visited[::-1] if end < start else visited
-    return Record(Course(start, end, visited, rtol, atol, largest, is_stiff), last, y0.size)
+    record = Record(Course(start, end, visited, rtol, atol, largest, is_stiff), last, y0.size)
+    record.answers = log.answers
+    return record
+
+
+def _check_answers(ivp: Ivp, theta: Plain) -> None:
+    """The derivative calls fresh copies of the function, which remember no earlier call."""
+    course, flow = ivp.record.course, ivp.flow
+    value, largest = flow.prepared(flow.value, 0), ivp.solve(0, theta).trajectory.largest
+    negligible = (1e-4 * largest + course.atol) / (abs(course.end - course.start) or 1)
+    for t, y, slope in ivp.record.answers:
+        t, y, slope = np.float64(t), as_reals(y, flow.is_complex), as_reals(slope, flow.is_complex)
+        allowed = negligible + 1e-3 * np.abs(slope)
+        with trying_points():
+            if not np.any(np.abs((found := value(t, y, theta, ivp.fixed)) - slope) > allowed):
+                continue
+            # Single precision, or another order of the arithmetic, may show or even flip a switch.
+            near = [value(t + k * t, y + k * direction(y), theta, ivp.fixed) for k in (-1e-6, 1e-6)]
+            is_off = np.abs(found - slope) > allowed + 2 * np.ptp([found, *near], axis=0)
+        if np.any(is_off):
+            raise NoRuleError(
+                f"the function given to {flow.call.name} depends on its earlier calls: at "
+                f"t = {t:.6g}, a fresh copy of it gives another slope than it gave the solver. "
+                "Let it depend only on its arguments. For a switch that stays on, stop at a "
+                "terminal event and solve again from there. Draw random numbers beforehand."
+            )
+    ivp.record.answers = []  # once is enough
 
 
 def _check_agreement(ivp: Ivp, theta: Plain, times: Plain, rows: Plain) -> None:
@@ -54,6 +109,7 @@ def _check_agreement(ivp: Ivp, theta: Plain, times: Plain, rows: Plain) -> None:
             "the dense output of solve_ivp has no derivative outside the span that was solved, "
             "where it only extends a polynomial. Solve over a longer span."
         )
+    _check_answers(ivp, theta)
     rows = np.reshape([as_reals(row, flow.is_complex) for row in rows], (len(times), -1))
     solve = ivp.solve(0, theta)
     accurate, share = solve.trajectory.states(times)[..., 0], min(0.1, 10 * course.rtol**0.5)
@@ -152,8 +208,8 @@ def _interpolate(record: Record, times: Any) -> Any:
 
 
 def _solve_ivp(call: SolverCall, arguments: Arguments) -> tuple[Any, Record]:
-    log: list[float] = []
-    result = call.solver(**{**arguments, "fun": logging(arguments["fun"], 0, log)})
+    log = _Log()
+    result = call.solver(**{**arguments, "fun": log.watch(arguments["fun"], True)})
     ends = [*arguments["t_span"], arguments["t_span"][1]]
     if result.status == 1:
         ends[2] = max(np.concatenate(result.t_events), key=lambda t: abs(t - ends[0]))
@@ -205,15 +261,15 @@ def _at_own_steps(deriver: _Deriver, result: Any, start: Any, end: Any) -> tuple
 
 
 def _solve_odeint(call: SolverCall, arguments: Arguments) -> Any:
-    log: list[float] = []
-    func = logging(arguments["func"], 0 if arguments["tfirst"] else 1, log)
+    log = _Log()
+    func = log.watch(arguments["func"], arguments["tfirst"])
     y, info = call.solver(**{**arguments, "func": func, "full_output": True})
     converged = "successful" in info["message"] or "Nothing was done" in info["message"]
     ends = np.ravel(arguments["t"])[[0, -1, -1]]
     rtol, atol = (
         _ODEINT_TOLERANCE if x is None else x for x in map(arguments.get, ("rtol", "atol"))
     )
-    is_stiff = bool(log) and bool(np.any(info["nje"][-1:] > 0))
+    is_stiff = bool(log.times) and bool(np.any(info["nje"][-1:] > 0))
     record = _record(ends, log, rtol, atol, arguments["y0"], y, is_stiff)
     return y, converged, record, info if arguments["full_output"] else None
 

@@ -56,12 +56,12 @@ def direction(theta: Plain) -> Any:
     return shares * np.where(theta == 0, 1, np.abs(theta))
 
 
-def logging(function: Function, position: int, log: list[float]) -> Function:
-    """The callback, which now notes each time or place that it is asked about."""
+def logging(function: Function, log: list[float]) -> Function:
+    """The callback, which now notes each place that it is asked about."""
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        log.append(args[position])
+        log.append(args[0])
         return function(*args)
 
     return call
@@ -137,6 +137,13 @@ class Problem:
             f"loose. {fix}"
         )
 
+    def tell_of_kink(self, place: str) -> None:
+        tell(
+            "a second or higher derivative is taken exactly at a kink, where a switch in the "
+            f"function given to {self.call.name} falls on {place}",
+            "Move the point off the kink, or smooth the switch.",
+        )
+
     def check_hidden_jumps(
         self, solve: Callable[[Plain], tuple[Plain, Any]], theta: Plain, change: Plain
     ) -> bool:
@@ -156,9 +163,12 @@ class Problem:
         excess = np.abs((up - down) / 2 - expected) - noise
         cause = (
             f"the function given to {self.call.name} seems to jump at a place that depends on "
-            "tracked values, inside a primitive, a solver or compiled code"
+            "tracked values, inside a primitive, a solver, compiled code or a quotient like "
+            "v / abs(v)"
         )
-        fix = "Make that comparison in the function itself, or split the range there."
+        fix = (
+            "Make that comparison in the function itself, as by np.sign, or split the range there."
+        )
         if np.any(excess > 0.01 * size):
             raise NoRuleError(f"{cause}. {fix}")
         if is_told := bool(np.any(excess > 1e-4 * size)):

@@ -53,6 +53,7 @@ class Sampling(Handle):
     ) -> None:
         self.value, self.error, self.converged = value, error, converged
         self.places, self.options = np.unique(np.array(log, float)), options
+        self.direction: Any = 0.0  # in which a tie is parted
 
 
 def _derivative(f: Function, order: int) -> Function:
@@ -110,6 +111,38 @@ class _Quadrature:
         a, b = self.at(order, before), self.at(order, after)
         return bool(np.any(np.abs(a - b) > share * (np.abs(a) + (0 if order else self._usual))))
 
+    @functools.cached_property
+    def _crowded(self) -> list[float]:
+        """Cuts where the user's nodes crowd: a steep edge there is a spike of the derivative."""
+        marks = self.sampling.places[::_ONE_RULE]
+        sizes = self.span if len(self.ends) == 2 else np.maximum(self.span, np.abs(marks[1:]))
+        is_narrow = np.diff(marks) < sizes / 50
+        return [*marks[:-1][is_narrow], *marks[1:][is_narrow]]
+
+    def _leaps(self, flips: list[tuple[float, float]]) -> bool:
+        """Whether the function jumps where no decision flips, as `x / abs(x)` does."""
+        if not self._crowded:
+            return False
+        places = self.sampling.places
+        with trying_points():
+            changes = np.abs(np.diff([self.at(0, self.point(x)) for x in places], axis=0))
+            slopes = changes / np.diff(places)[:, None]
+            is_leap = slopes[1:-1] > 10 * np.maximum(slopes[:-2], slopes[2:])
+            found = 1 + np.flatnonzero(np.any(is_leap & (changes[1:-1] > 1e-6 * self._usual), 1))
+        return any(all(b < places[i] or a > places[i + 1] for a, b in flips) for i in found)
+
+    def _is_at_kink(self, order: int) -> bool:
+        """Whether a switch that moves is at a limit, so that the order below has a kink."""
+        move = 3 * NUDGE * self.sampling.direction  # past the nudge that has parted a tie
+        with trying_points():
+            for x in map(np.float64, self.ends):
+                ends = [(x, _NO_STATE, self.theta + k * move, self.fixed) for k in (-1, 1)]
+                sides = list(map(self.problem.kinks.sides, ends))
+                is_flip = None not in sides and sides[0] != sides[1]
+                if is_flip and any(self.jumps(ends[0], ends[1], k, 1e-3) for k in range(order)):
+                    return True
+        return False
+
     def is_tied(self) -> bool:
         flips = [x for x, _ in self.flips(1)]
         if self.problem.switches.is_straight:
@@ -124,9 +157,11 @@ class _Quadrature:
                 self._check_agreement(flips)
         if self.sign and (order > 1 or not self.problem.switches.is_straight):
             self._tell_of_ties(order)
-        # QUADPACK takes a jump near a simple fraction of its range to be there, so it never moves.
+        if self.sign and order > 1 and self._is_at_kink(order):
+            self.problem.tell_of_kink("a limit")
         may_hide = self.problem.switches.is_opaque and len(self.sampling.places) > _ONE_RULE
-        for share in (1 / np.e, 2 / np.pi) if may_hide else ():
+        # QUADPACK takes a jump near a simple fraction of its range to be there, so it never moves.
+        for share in (1 / np.e, 2 / np.pi) if may_hide or self._leaps(flips) else ():
             below = functools.partial(self._moved, order - 1, self._inside(share))
             if self.problem.check_hidden_jumps(
                 below, self.theta, (result @ direction(self.theta))[None]
@@ -167,9 +202,8 @@ class _Quadrature:
     def _pieces(self, order: int, flips: list[float], *cuts: float) -> list[Plain]:
         options = dict(self.sampling.options)
         points = options.pop("points")
-        inner = (
-            [] if options.get("weight") else [*flips, *cuts, *(() if points is None else points)]
-        )
+        inner = [*flips, *cuts, *self._crowded, *(() if points is None else points)]
+        inner = [] if options.get("weight") else inner
         edges = [self.low, *sorted({x for x in inner if self.low < x < self.high}), self.high]
         integrand = functools.cache(lambda x: self.at(order, self.point(x)))
         zero = np.zeros((np.size(self.sampling.value), *(self.theta.size,) * order))
@@ -218,7 +252,8 @@ class _Quadrature:
 def _nudge(problem: Integral, sampling: Sampling, a: Any, b: Any, theta: Any, fixed: Any) -> Any:
     with trying_points():
         is_tied = _Quadrature(problem, sampling, a, b, theta, fixed).is_tied()
-    return NUDGE * is_tied * direction(theta)
+    sampling.direction = direction(theta)
+    return NUDGE * is_tied * sampling.direction
 
 
 @primitive
@@ -268,7 +303,7 @@ def _derived(
 
 def _solve_quad(call: SolverCall, arguments: Arguments) -> Any:
     log: list[float] = []
-    func = logging(arguments["func"], 0, log)
+    func = logging(arguments["func"], log)
     value, error, info, *trouble = call.solver(**{**arguments, "func": func, "full_output": True})
     if arguments["complex_func"]:
         trouble = [part[1] for part in info.values() if len(part) > 1]
@@ -305,7 +340,7 @@ def _quad(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
 
 def _solve_vector(call: SolverCall, arguments: Arguments) -> Any:
     log: list[float] = []
-    here = {"f": logging(arguments["f"], 0, log), "workers": 1, "full_output": True}
+    here = {"f": logging(arguments["f"], log), "workers": 1, "full_output": True}
     value, error, info = call.solver(**arguments | here)
     options = {k: arguments[k] for k in ("points", "epsabs", "epsrel")} | {"limit": 500}
     options["epsabs"] = max(options["epsabs"], 1e-11 * np.max(np.abs(value), initial=0))

@@ -32,6 +32,8 @@ class Record(Handle):
     def __init__(self, course: Course, last: float, size: int) -> None:
         self.course, self.size = course, size
         self.dense: Any = None  # its interpolant, if that was asked for
+        self.answers: list[tuple[float, Plain, Plain]] = []  # some `t, y, slope` of its function
+        self.direction: Any = 1.0  # in which a tie is parted
         self.last = last  # the time that it reached
         self.solves: dict[tuple[int, bytes], _Solve] = {}
 
@@ -65,7 +67,7 @@ class _Solve:
         if level or not ivp.flow.switches.is_straight:
             for i in (1, 3):
                 self._tell_of_ties(samples[i], found[i])
-        if ivp.flow.switches.is_opaque:
+        if ivp.flow.switches.is_opaque or self.trajectory.has_leapt:
             self._check_hidden_jumps(samples, found)
 
     def _along(self, v: Plain, theta: Plain, has_all: bool = False) -> Trajectory:
@@ -84,19 +86,28 @@ class _Solve:
             jvp(lambda k: slope(y + k * change, self._theta + k * carrier.v), (0.0,), (1.0,))
 
     def _check_hidden_jumps(self, times: Plain, found: Plain) -> None:
-        carrier = self.trajectory.carrier
+        carrier, (flow, record, fixed, _) = self.trajectory.carrier, self._ivp
+        course = record.course
+        if self.trajectory.has_leapt and course.is_stiff and course.rtol > 1e-9:
+            # The errors of a stiff solve, at its looser tolerance, would drown the difference.
+            course = course._replace(rtol=1e-9, atol=course.atol * 1e-9 / course.rtol)
 
         def solve(theta: Plain) -> tuple[Plain, Plain]:
-            states = (
-                found
-                if np.all(theta == self._theta)
-                else self._along(0 * theta, theta).states(times)
-            )
-            return states[..., 0], 10 * self.trajectory.rtol * np.abs(states[..., 0])
+            trajectory = self.trajectory
+            if course is not record.course or np.any(theta != self._theta):
+                still = OneDirection(flow, self._level, theta, fixed, course.is_stiff, 0 * theta)
+                trajectory = Trajectory(still, course)
+            states = trajectory.states(times)[..., 0]
+            return states, 10 * trajectory.rtol * np.abs(states)
 
-        self._ivp.flow.check_hidden_jumps(solve, self._theta, carrier.along(found))
+        flow.check_hidden_jumps(solve, self._theta, carrier.along(found))
+
+    def _tell_of_kinks(self, times: Plain) -> None:
+        if self._level == 1 and self.trajectory.is_at_kink(times, self._ivp.record.direction):
+            self._ivp.flow.tell_of_kink("the start or an output time")
 
     def push(self, times: Plain, v: Plain) -> Any:
+        self._tell_of_kinks(times)
         if self._has_all:
             return self.trajectory.states(times)[..., 1:] @ v
         size = np.max(np.abs(v / self.trajectory.carrier.v), initial=0)
@@ -105,6 +116,7 @@ class _Solve:
         return size * self._along(v / size, self._theta).states(times)[..., 1]
 
     def pull(self, times: Plain, g: Plain) -> Any:
+        self._tell_of_kinks(times[g.any(axis=1)])
         if self._has_all:
             return np.tensordot(g, self.trajectory.states(times)[..., 1:], 2)
         if not g.any():
@@ -122,6 +134,7 @@ class _Solve:
 def nudge(ivp: Ivp, theta: Any, times: Any) -> Any:
     """The move of the parameters that parts coinciding switches, or zeros if there are none."""
     trajectory = ivp.solve(0, theta).trajectory
+    ivp.record.direction = trajectory.carrier.v
     return NUDGE * trajectory.is_tied(times) * trajectory.carrier.v
 
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrules.core.containers import flatten
+from gradrules.core.levels import Box
 from gradrules.core.operation import traits_of
-from gradrules.core.stopping import stop_gradient
+from gradrules.core.stopping import stop_gradient, users_stops
 from gradrules.core.values import Function, Plain
 from gradrules.errors import GradRulesError
 from gradrules.overdubbing.compiled import underivable
@@ -103,8 +104,10 @@ _UNKNOWN = _Kind(None, None)
 class _Route:
     """One way through a callback."""
 
-    def __init__(self, program: Program, has_kinks: bool) -> None:
+    def __init__(self, program: Program, has_kinks: bool, held: list[Any]) -> None:
+        """`held` has the values whose derivatives the user has stopped."""
         self.program = program = remove_dead_code(program)
+        self.held = {box._node for box in held if isinstance(box, Box) and box._trace.records}
         self.decisions: list[tuple[Step, _Kind]] = []
         self.is_opaque = self.is_for_one_point = False
         whole_numbers: set[Var] = set()
@@ -121,7 +124,7 @@ class _Route:
             )
         self.is_opaque |= self.is_for_one_point
         calls = [(tuple(step.args), step.kwargs) for step, _ in self.decisions]
-        steps = _leading_to(program, [step for step, _ in self.decisions], lambda step: True)
+        steps = _leading_to(program, [step for step, _ in self.decisions])
         self._calls = compile_python(_returning(program, steps, calls), quiet=False)
 
     def sides(self, point: Point) -> list[Plain]:
@@ -148,15 +151,45 @@ def _returning(program: Program, steps: list[Step], result: object) -> Program:
     return dataclasses.replace(program, steps=steps, outputs=outputs, structure=structure)
 
 
-def _leading_to(program: Program, ends: list[Step], passes: Callable[[Step], bool]) -> list[Step]:
-    """Those steps, and the ones that they need."""
+def _leading_to(program: Program, ends: list[Step], until: object = None) -> list[Step]:
+    """Those steps, and the ones that they need, but not what a call of `until` needs."""
     wanted, steps = set(ends), []
     needed: set[Var] = set()
     for step in reversed(program.steps):
-        if step in wanted or (not needed.isdisjoint(step.outputs) and passes(step)):
-            needed.update(step.inputs())
+        if step in wanted or not needed.isdisjoint(step.outputs):
+            needed.update(() if step.op is until else step.inputs())
             steps.append(step)
     return steps[::-1]
+
+
+def _sources(program: Program, end: Step, until: object = None) -> set[Var]:
+    steps = _leading_to(program, [end], until)
+    return {var for step in steps if step.op is not until for var in step.inputs()}
+
+
+def _moves(program: Program, step: Step) -> bool:
+    """Whether a derivative in the state or the parameters reaches it."""
+    return not _sources(program, step, until=stop_gradient).isdisjoint(program.inputs[1:3])
+
+
+def _reconnected(path: _Route, decision: Step) -> Program:
+    """The program without the `stop_gradient`s that built-in rules put before this decision.
+
+    They decide on constants, as a density does at the end of its support, but the place does move.
+    """
+    program, opened = path.program, dict[Step, Step]()
+    makers = {var: step for step in program for var in step.outputs}
+    waiting = decision.inputs()
+    while waiting:
+        if (maker := makers.get(waiting.pop())) is None or _moves(program, maker):
+            continue
+        steps = _leading_to(program, [maker], until=stop_gradient)
+        for stop in [step for step in steps if step.op is stop_gradient]:
+            (result,) = stop.outputs
+            if stop not in opened and result not in path.held and result.dtype.kind in "fc":
+                opened[stop] = Step(np.positive, stop.args, {}, stop.outputs)
+                waiting += stop.inputs()
+    return dataclasses.replace(program, steps=[opened.get(step, step) for step in program])
 
 
 class Flip:
@@ -165,24 +198,19 @@ class Flip:
     def __init__(self, path: _Route, before: list[Plain], after: list[Plain]) -> None:
         pairs = enumerate(zip(before, after, strict=False))
         k = next((k for k, (a, b) in pairs if a.tobytes() != b.tobytes()), len(before) - 1)
-        self._program, (self._step, self._kind) = path.program, path.decisions[k]
+        self._step, self._kind = path.decisions[k]
+        self._program = _reconnected(path, self._step)
         self._sides = before[k], after[min(k, len(after) - 1)]
-        _, y, theta = path.program.inputs[:3]
-        self.reads_state = y in self._sources(lambda step: True)
-        self.moves = not self._sources(lambda s: s.op is not stop_gradient).isdisjoint((y, theta))
+        self.reads_state = path.program.inputs[1] in _sources(self._program, self._step)
+        self.moves = _moves(self._program, self._step)
         self.name = "a decision" if self._step.op is guard else self._step.name
-
-    def _sources(self, passes: Callable[[Step], bool]) -> set[Var]:
-        return {
-            v for step in _leading_to(self._program, [self._step], passes) for v in step.inputs()
-        }
 
     def gap(self, *point: Any) -> Any:
         """What crosses a fixed level at the flip, if that is known. The point may be tracked."""
         before, after = self._sides
         if self._kind.gap is None or before.shape != after.shape:
             return None
-        steps = _leading_to(self._program, [self._step], lambda step: True)[:-1]
+        steps = _leading_to(self._program, [self._step])[:-1]
         call = tuple(self._step.args), self._step.kwargs
         args, kwargs = _returning(self._program, steps, call)(*point)
         return self._kind.gap(int(np.argmax(before != after)), before, after, *args, **kwargs)
@@ -213,7 +241,9 @@ class Switches:
             if path is not paths[0]:
                 self._paths = [path, *[other for other in paths if other is not path]]
             return path, sides
-        path = _Route(trace(self._as_differentiated, *point), self._has_kinks)
+        with users_stops() as held:
+            program = trace(self._as_differentiated, *point)
+        path = _Route(program, self._has_kinks, held)
         self._paths = paths if path.is_for_one_point else [path, *paths[:_MAX_PATHS]]
         self.length = max(self.length, len(path.program))
         self.is_opaque |= path.is_opaque

@@ -24,8 +24,8 @@ from gradrules.rules.scipy.integrate.collocation import (
     weights,
 )
 from gradrules.rules.scipy.integrate.crossing import Crossing, is_tied
-from gradrules.rules.scipy.integrate.flow import lifted
-from gradrules.rules.scipy.integrate.problem import trying_points
+from gradrules.rules.scipy.integrate.flow import halves, lifted
+from gradrules.rules.scipy.integrate.problem import NUDGE, trying_points
 from gradrules.rules.scipy.integrate.switches import Point
 
 _VISITS_IN_A_STEP = 12  # at most so many of the times that the user's solve looked at
@@ -79,6 +79,8 @@ class Trajectory:
         self._switches = self.flow.kinks if carrier.level else self.flow.switches
         self._pieces: list[Piece] = []
         self._flips: list[float] = []
+        self._longest = 0.0  # of the steps
+        self.has_leapt = False  # the slope jumped where no decision flipped, as `v / abs(v)` does
         self._reach = max(abs(course.start), abs(course.end)) or 1.0
         self._span = abs(course.end - course.start) or self._reach
         self._resolution = 1e-15 * self._reach
@@ -185,11 +187,21 @@ class Trajectory:
             self._t = end
         elif (piece := self._solved(Interval(start, end - start), latest)) is not None:
             self._pieces.append(piece)
+            self._note_leap(piece)
             self._t, self._state, self._slope = end, piece.nodes[-1], piece.slope(end)
             self._largest = np.maximum(self._largest, np.abs(self._state))
             self._steepest = np.maximum(self._steepest, np.abs(self._slope))
             if (passed := self._first_switch(piece, start, end, self._flips)) is not None:
                 self._cross(piece, *passed)
+
+    def _note_leap(self, piece: Piece) -> None:
+        """A jump is only passed by a step so short that all its change of slope is negligible."""
+        length = abs(piece.step.length)
+        self._longest = max(self._longest, length)
+        if self._h < 0.02 * self._longest:
+            change = piece.slope(piece.step.start + piece.step.length) - self._slope
+            rate = np.max((np.abs(change) / self._allowed(self._largest))[: self._n, 0])
+            self.has_leapt |= bool(rate * length < 300 and rate * self._span > 1e4)
 
     def _solved(self, step: Interval, latest: Piece) -> Piece | None:
         """The step, if it is accurate. Either way the next one's length is chosen."""
@@ -279,6 +291,24 @@ class Trajectory:
 
         with trying_points():
             return is_tied(self.flow, along, places, self._flips[:], jumps, self._span)
+
+    def is_at_kink(self, times: Plain, sizes: Plain) -> bool:
+        """At level 1: whether its tangent moves a switch across the start or these times."""
+        if self._switches.is_straight:
+            return False
+        places, fixed = np.array([self._course.start, *times]), self.carrier.fixed
+        (theta, v), value = halves(self.carrier.theta), self.flow.prepared(self.flow.value, 1)
+        # Well past the nudge that has parted a tie. `sizes` are the parameters' before it.
+        moves = np.array([-100, 100]) * NUDGE / (np.max(np.abs(v / sizes), initial=0) or 1)
+        with trying_points():
+            for t, y, change in zip(places, *halves(self.states(places)[..., 0]), strict=True):
+                ends = [(t, y + k * change, theta + k * v, fixed) for k in moves]
+                sides = list(map(self._switches.sides, ends))
+                if None not in sides and sides[0] != sides[1]:
+                    a, b = (value(t, np.r_[z, change], np.r_[p, v], fixed) for _, z, p, _ in ends)
+                    if np.any(np.abs(a - b) > 1e-4 * (self._steepest[:, 0] + np.abs(a))):
+                        return True
+        return False
 
     def pull(self, times: Plain, cotangents: Plain) -> Plain:
         """The parameters' cotangent from the states', by the transpose of each step."""
