@@ -254,6 +254,19 @@ def note_tie(y: Array, find: Callable[[], tuple[Array, Mask]]) -> None:
             y._trace.corner(y, np.broadcast_to(concrete(at), y.shape), other)
 
 
+def note_jump(y: Array, place: Array, at: Mask, kind: str) -> None:
+    """For a composite whose `y` jumps `at` these elements, if their `place` moves."""
+    if is_batched(y) or _is_in_a_rule() or not has_ties(at):
+        return
+    place, at = np.broadcast_to(place, y.shape), np.broadcast_to(concrete(at), y.shape)
+    while isinstance(y, Box):
+        trace = y._trace
+        if isinstance(trace, Kinked) and trace.inputs is not None and trace.owns(place):
+            trace._begin()
+            trace._suspect_at(y, trace.tie(Topic(user_site(), kind), place, 0, at))
+        y, place = y._value, trace.open(place)
+
+
 def _is_in_a_rule() -> bool:
     frames = itertools.takewhile(is_on_behalf, stack())
     return any(frame.f_code.co_name in ("push", "pull", "backward") for frame in frames)

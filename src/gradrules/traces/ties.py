@@ -75,6 +75,12 @@ _WORDS = {
         "Use a formula that also holds at this point (a series, np.sinc, scipy.special.exprel), "
         f"or give the function a rule with @gr.grad. {_AS_MEANT}",
     ),
+    "edge": (
+        "scipy.ndimage samples exactly on the image's edge, where the result jumps if the inputs "
+        "move by the least amount, and the derivative leaves that jump out",
+        'Use mode="grid-constant", "grid-wrap", "nearest" or "mirror", which have no jump, or '
+        "crop the border from the result.",
+    ),
     "kink": (
         "a second or higher derivative is taken exactly at a kink (a zero of abs, a norm or a "
         "distance, or a tie in maximum, clip or sort), where it has only a conventional slope",

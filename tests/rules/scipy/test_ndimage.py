@@ -71,8 +71,49 @@ def test_a_replay_gives_the_kernel_its_weights_in_order():
 
 
 def test_a_linear_shift_from_zero_takes_its_slopes_from_inside():
-    slope = gr.derivative(gr.overdub(lambda s: nd.shift(X, s, order=1)))(0.0)
+    with pytest.warns(gr.DerivativeWarning, match="image's edge"):
+        slope = gr.derivative(gr.overdub(lambda s: nd.shift(X, s, order=1)))(0.0)
     assert_close(slope, -np.diff(X)[[0, 1, 2, 3, 3]])
+
+
+JUMPING = {
+    "shift": lambda s: np.sum(nd.shift(IMAGE, [0, s]) * IMAGE),
+    "wrap": lambda s: np.sum(nd.shift(IMAGE, s, mode="wrap") * IMAGE),
+    "rotate": lambda s: np.sum(nd.rotate(IMAGE, s, reshape=False) * IMAGE),
+    "point": lambda s: nd.map_coordinates(IMAGE, [[2 + s], [1.3]], cval=np.nan)[0],
+}
+STEADY = {
+    "cropped": lambda s: np.sum(nd.shift(IMAGE, [s, s])[1:-1, 1:-1]),
+    "dark border": lambda s: np.sum(nd.shift(np.pad(IMAGE, 1), [s, s])[:, :4] ** 2),
+    "along the edge": lambda s: nd.map_coordinates(IMAGE, [[0], [1.3 + s]])[0],
+    "periodic": lambda s: nd.shift(np.r_[X, X[0]], [s], mode="wrap") @ np.arange(6),
+    "no jump": lambda s: np.sum(nd.shift(IMAGE, [s, s], mode="grid-constant") * IMAGE),
+}
+
+
+@pytest.mark.parametrize("operator", [gr.gradient, gr.derivative, gr.hessian])
+@pytest.mark.parametrize("name", JUMPING)
+def test_a_jump_at_the_edge_is_told(name, operator):
+    f = JUMPING[name]
+    assert not np.allclose([f(-1e-7), f(1e-7)], f(0.0), atol=1e-3)
+    with pytest.warns(gr.DerivativeWarning, match="image's edge"):
+        operator(gr.overdub(f))(0.0)
+
+
+@pytest.mark.parametrize("operator", [gr.gradient, gr.derivative])
+@pytest.mark.parametrize("name", STEADY)
+def test_an_edge_with_no_jump_in_the_result_is_not(name, operator):
+    f = STEADY[name]
+    assert abs(operator(gr.overdub(f))(0.0) - central_differences(f, 0.0, 1e-7)) < 1e-6
+
+
+def test_a_replay_tells_of_the_edge():
+    f = JUMPING["shift"]
+    prepared = gr.prepare(gr.gradient(gr.overdub(f)), engine="numpy")
+    assert_close(prepared(0.3), central_differences(f, 0.3), 1e-8)
+    with pytest.warns(gr.DerivativeWarning, match="image's edge"):
+        prepared(0.0)
+    assert_close(prepared(0.4), central_differences(f, 0.4), 1e-8)
 
 
 def test_nan_as_the_constant():

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.polynomial import Polynomial
 
 from gradrules.core import builtin
-from gradrules.core.levels import concrete, holds_tracked
+from gradrules.core.levels import concrete, holds_tracked, is_tracked
 from gradrules.core.operation import operation
+from gradrules.core.telling import for_check
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.overdubbed import Overdubbed
@@ -23,11 +24,15 @@ from gradrules.rules.scipy.ndimage.kernels import (
     result_of,
     with_compiled_callback,
 )
+from gradrules.traces.kinks import note_jump
+from gradrules.traces.ties import has_ties
 
 _PREFILTER, _TRANSFORM = compiled("spline_filter1d"), compiled("geometric_transform")
 _ZOOM_SHIFT = compiled("zoom_shift")
 _ODD_EDGE = "this resampling by scipy.ndimage, at coordinates that are on an edge or not finite"
 _SHORT = 64  # SciPy's start of the recursion is inexact, but beyond this only by rounding
+_NUDGE = 1e-10  # in pixels
+_JUMP = 1e-6  # of the largest element: a smaller one is not worth a warning
 
 
 @operation
@@ -112,6 +117,18 @@ def _taps(c: Any, n: int, order: int, mode: str, place: Function) -> tuple[Any, 
     return np.where(outside, n, index), weights
 
 
+def _note_edge(y: Any, c: Any, x: Any, axis: int, order: int, mode: int, nudged: Function) -> None:
+    """Two modes jump at the edges, where the identity samples. `nudged(d)` is `y` at `c + d`."""
+    if not order or MODES[mode] not in ("constant", "wrap") or not is_tracked(c):
+        return
+    span = max(x.shape[axis] - 1, 1)
+    with np.errstate(invalid="ignore"):
+        if has_ties(np.abs(for_check(c) - span * np.rint(for_check(c) / span)) < _NUDGE):
+            below, above = (np.reshape(for_check(nudged(d)), y.shape) for d in (-_NUDGE, _NUDGE))
+            is_gap = np.abs(above - below) > _JUMP * largest(x)
+            note_jump(y, c, is_gap | (np.isnan(below) != np.isnan(above)), "edge")
+
+
 def _with_constant(x: Any, cval: Any) -> Any:
     return extended(doubles(x), [(0, 1)] * x.ndim, "constant", cval)
 
@@ -122,7 +139,7 @@ def _zoom_shift(
 ) -> Any:
     _check_apart(x, out)
     margin, has_cells = options
-    image, order = _with_constant(x, cval), int(order)
+    image, order, lines = _with_constant(x, cval), int(order), []
     for axis, (n, count) in enumerate(zip(x.shape, out.shape, strict=True)):
         zoom, shift = (None if v is None else v[axis : axis + 1] for v in (zooms, shifts))
 
@@ -137,6 +154,15 @@ def _zoom_shift(
         near = rows_at(np.moveaxis(image, axis, 0), index)
         weights = np.reshape(weights, (*weights.shape, *[1] * (x.ndim - 1)))
         image = np.moveaxis(np.sum(near * weights, axis=0), 0, axis)
+        lines.append(np.reshape(c, (count, *[1] * (x.ndim - 1 - axis))))
+    for axis, c in enumerate(lines if shifts is not None else ()):
+
+        def nudged(d: float, axis: int = axis) -> Any:
+            unit = np.arange(x.ndim) == axis
+            before, after = (x, zooms, shifts + d * unit), (order, mode, cval, *options)
+            return result_of(_ZOOM_SHIFT, before, out.shape, float, after)
+
+        _note_edge(image, c, x, axis, order, mode, nudged)
     return image
 
 
@@ -184,5 +210,13 @@ def _transform(
         near = rows_at(np.ravel(_with_constant(x, cval)), flat)
         for weights in factors:
             near = np.sum(near * weights, axis=-2)
+        for axis, unit in enumerate(np.eye(x.ndim)[..., None]):
+
+            def nudged(d: float, unit: Any = unit) -> Any:
+                before = x, None, points + d * unit, None, None
+                after = order, mode, cval, margin, None, None
+                return result_of(_TRANSFORM, before, (out.size,), float, after)
+
+            _note_edge(near, points[axis], x, axis, order, mode, nudged)
         value = with_checked_formula(value, near, _ODD_EDGE, largest(x))
     return fill(out, value)
