@@ -148,6 +148,12 @@ def was_written(value: Any) -> bool:
     return issubclass(type(value), ArrayBox) and bool(value._root._version)
 
 
+def write_count(value: Any) -> int:
+    """How often a boxed array was changed in place. A part of an array has no count of its own."""
+    is_whole = issubclass(type(value), ArrayBox) and value.size == value._root.size
+    return value._root._version if is_whole else 0
+
+
 def mark_stale(view: ArrayBox) -> None:
     view._version = _STALE
 

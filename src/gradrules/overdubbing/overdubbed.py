@@ -45,15 +45,27 @@ def _seal_for_callers() -> None:
             seal_views(function, list(frame.f_locals.values()))
 
 
-def _check_class_may_be_lost(leaves: list[Any]) -> None:
+def _masked_objects(array: Any) -> Any:
+    """A masked array can compute on objects. Its constructor is followed, and would undo this."""
+    masked: Any = np.asarray(bare(array)).view(np.ma.MaskedArray)
+    vars(masked).update(vars(array), _baseclass=np.ndarray, _sharedmask=True)
+    return masked
+
+
+# By class, what code that is not rewritten gets in place of an instance with tracked values.
+stand_ins: dict[type, Function] = {np.ma.MaskedArray: _masked_objects}
+
+
+def _returned_to_user(leaf: object) -> object:
     """An operator takes the bare array. A caller that is not rewritten would compute on with it."""
-    caller = next(frame for frame in stack() if frame.f_globals is not globals())
-    for leaf in leaves if not is_ours(caller) else ():
-        if isinstance(leaf, (np.matrix, np.ma.MaskedArray)) and is_tracked(bare(leaf)):
-            raise NoRuleError(
-                f"a {type(leaf).__name__} with tracked values would lose its class, and so compute "
-                "otherwise, outside gr.overdub. Overdub its caller too, or return np.asarray of it."
-            )
+    if not isinstance(leaf, (np.matrix, np.ma.MaskedArray)) or not is_tracked(bare(leaf)):
+        return _returned(leaf)
+    if type(leaf) not in stand_ins:
+        raise NoRuleError(
+            f"a {type(leaf).__name__} with tracked values would lose its class, and so compute "
+            "otherwise, outside gr.overdub. Overdub its caller too, or return np.asarray of it."
+        )
+    return stand_ins[type(leaf)](leaf)
 
 
 def _returned(leaf: object) -> object:
@@ -94,10 +106,10 @@ class Overdubbed(Transformed, HoldsUsersValues):
         _seal_for_callers()
         try:
             seen = twins_inside(result, in_objects=True)
-            if not (instances := list(filter(has_twin, flatten(seen)[0]))):
+            if not any(map(has_twin, flatten(seen)[0])):
                 return seen
-            _check_class_may_be_lost(instances)
-            return map_leaves(_returned, seen)
+            caller = next(frame for frame in stack() if frame.f_globals is not globals())
+            return map_leaves(_returned if is_ours(caller) else _returned_to_user, seen)
         except ValueError:  # it contains itself
             return result
 

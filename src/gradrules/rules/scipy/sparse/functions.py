@@ -160,11 +160,13 @@ def _matrix_power(A: Any, power: Any) -> Any:
 
 @builtin.composite(linalg.norm)
 @compares_for_its_caller
-@compares_for_its_caller
 def _norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
     if not sparse.issparse(x):
         raise TypeError("input is not sparse. use numpy.linalg.norm")
-    (ord, axis), matrix = plain((ord, axis)), as_sparse(x).asformat("csr")._merged()
+    (ord, axis), matrix = plain((ord, axis)), as_sparse(x)
+    if axis is None and ord in (None, "f", "fro"):
+        matrix._sort_as(linalg.norm)
+    matrix = matrix.asformat("csr")._merged()
     values, at, axes = matrix._values, matrix._at, np.ravel((0, 1) if axis is None else axis)
     if len(axes) == 2 and ord == 2:
         return operation(linalg.svds).call((matrix,), {"k": 1})[1][0]

@@ -128,6 +128,8 @@ class TrackedSparse(IndexedSparse):
 
     def sum(self, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
         _refuse_out(out)
+        if axis is None:
+            self._sort_as(self.__class__.sum)
         form, values = self._reduced_form("sum", axis, dtype), self._values
         if form.dtype.kind not in "fc" and self.dtype.kind in "fc":
             raise refusal("a sum of tracked entries in an integer dtype")
@@ -136,6 +138,8 @@ class TrackedSparse(IndexedSparse):
 
     def mean(self, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
         _refuse_out(out)
+        if axis is None:
+            self._sort_as(self.__class__.mean)
         form, kept = self._reduced_form("mean", axis, dtype), self._kept_axis(axis)
         count = self.shape[0] * self.shape[1] if kept is None else self.shape[1 - kept]
         return self._totals(self._values * (1.0 / count), axis, form)

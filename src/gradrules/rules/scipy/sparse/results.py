@@ -11,7 +11,8 @@ from scipy import sparse
 from gradrules.core.levels import Box
 from gradrules.errors import NoRuleError, is_rewritten, outside_frame
 from gradrules.overdubbing.numpy_calls import for_asarray
-from gradrules.overdubbing.subclasses import viewed
+from gradrules.overdubbing.overdubbed import stand_ins
+from gradrules.overdubbing.subclasses import bare, viewed
 from gradrules.rules.scipy.sparse.entries import class_of, refusal
 
 
@@ -54,7 +55,8 @@ class DenseMatrix(RefusesTheRest):
 
     def _refuse(self, *args: Any) -> Any:
         raise NoRuleError(
-            "a tracked np.matrix has no rules outside gr.overdub. Use that, or take its .A or .A1."
+            "a tracked np.matrix would lose its class outside gr.overdub, so it has no rules "
+            "there. Overdub this code too, or take its .A or .A1."
         )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __getitem__ = _refuse
@@ -62,6 +64,7 @@ class DenseMatrix(RefusesTheRest):
 
 
 for_asarray.register(DenseMatrix, lambda matrix: matrix.A)
+stand_ins[np.matrix] = lambda matrix: DenseMatrix(bare(matrix))
 
 
 def as_matrix(array: Any) -> Any:

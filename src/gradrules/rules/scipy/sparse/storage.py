@@ -15,10 +15,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from scipy import sparse
 
+from gradrules.arrays.views import write_count
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, decide, is_tracked
 from gradrules.core.operands import as_array, unbox_objects
 from gradrules.core.stopping import stop_gradient
+from gradrules.core.values import Function
+from gradrules.errors import NoRuleError
 from gradrules.overdubbing.leftovers import storing_on
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.program.outside import tracing
@@ -75,6 +78,8 @@ class SparseStorage(RefusesTheRest):
     _offsets: Any = None  # with these, `_data` has a row for each diagonal, as in SciPy's dia
     # While entries are being inserted: by each place's number, which one of `_data` it has, from 1.
     _slots: dict[int, int] | None = None
+    # The data before a sort, which SciPy would go on using, and its count of writes by then.
+    _unsorted: tuple[Any, int] | None = None
     _result_class: ClassVar[Any]
     ndim = 2
 
@@ -149,6 +154,11 @@ class SparseStorage(RefusesTheRest):
 
     @property
     def _at(self) -> Places:
+        if (old := self._unsorted) and write_count(twin_or_self(old[0])) != old[1]:
+            raise NoRuleError(
+                "the data of a tracked sparse matrix was written into through an array from before "
+                "SciPy sorted it. Write through .data, or call .sort_indices() before you take it."
+            )
         if (slots := self._slots) is not None:
             at = Places(*np.divmod(np.fromiter(slots, np.intp), self.shape[1]), self.shape)
             self._data, self._places = merged(self._data[: len(slots)], at, self.format == "csc")
@@ -253,6 +263,8 @@ class SparseStorage(RefusesTheRest):
             self._change_to(self._mapped(lambda _: unbox_objects(value)))
 
     def _converted(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if method in ("tolil", "todok", "todia"):
+            self._sort_as(getattr(self.__class__, method))
         keeps_duplicates = method in ("tocoo", f"to{self.format}")
         return (self if keeps_duplicates else self._merged())._moved(method, *args, **kwargs)
 
@@ -292,12 +304,23 @@ class SparseStorage(RefusesTheRest):
                 if self.format != "coo" and not at.has_duplicates:  # SciPy sorts these in place
                     self._reorder_aliases(values, at.find(places.numbers()))
                 zeros = self._zeros.also(Zeros.STORED) if at.has_duplicates else self._zeros
-                self._become(self._with(values, places, zeros))
+                self._sort_to(self._with(values, places, zeros))
+
+    def _sort_to(self, other: SparseStorage) -> None:
+        """Sorting the old data in place would part it from the indices that the user holds."""
+        if self.format != "coo":
+            other._unsorted = self._data, write_count(twin_or_self(self._data))
+        self._become(other)
+
+    def _sort_as(self, call: Function) -> None:
+        """Put the entries in order, if this call does so to a matrix in the installed SciPy."""
+        if self.format in WITH_DATA and _sorts(self.__class__, call):
+            self.sum_duplicates()
 
     def _reorder_aliases(self, values: Any, order: Any) -> None:
         for alias in list(_aliases.values()):
             if alias._data is self._data and alias is not self:
-                alias._become(alias._with(values, alias._at[order]))
+                alias._sort_to(alias._with(values, alias._at[order]))
 
     def _sharing_with(self, source: SparseStorage) -> Self:
         self._data = source._data
@@ -307,7 +330,7 @@ class SparseStorage(RefusesTheRest):
     def sort_indices(self) -> None:
         if not self._ones().has_sorted_indices:
             if self._at.has_duplicates:
-                self._become(self._moved("sorted_indices"))
+                self._sort_to(self._moved("sorted_indices"))
             else:
                 self.sum_duplicates()
 
@@ -323,6 +346,7 @@ class SparseStorage(RefusesTheRest):
 
     @compares_for_its_caller
     def count_nonzero(self, *args: Any, **kwargs: Any) -> Any:
+        self.sum_duplicates()
         return self._merged()._without_zeros()._ones().count_nonzero(*args, **kwargs)
 
     def _as_scipys(self) -> Any:
@@ -333,6 +357,18 @@ class SparseStorage(RefusesTheRest):
             return self.__class__((self._data, self._offsets), shape=self.shape)  # type: ignore[call-arg]
         matrix = self._without_zeros() if self._zeros is Zeros.DROPPED else self
         return matrix._filled(matrix._values)
+
+
+@functools.cache
+def _sorts(kind: Any, call: Function) -> bool:
+    probe = kind(sparse.coo_array(([1.0, 2.0, 3.0], ([0, 0, 1], [0, 1, 0]))))
+    if probe.format == "coo":
+        probe = kind((probe.data, (probe.row[::-1], probe.col[::-1])))
+    else:
+        probe = kind((probe.data, np.array([1, 0, 0]), probe.indptr))
+    before = probe.data.copy()
+    call(probe)
+    return bool(np.any(probe.data != before))
 
 
 def _frozen(array: Any) -> Any:

@@ -1,0 +1,75 @@
+"""What SciPy's sorts in place do to a matrix, and results that leave `overdub` with a class."""
+
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.sparse import linalg
+from support import assert_close, central_differences
+
+import gradrules as gr
+
+X = np.array([1.5, 2.5, 3.7, 4.1])
+WEIGHTS = np.array([[1.0, 2], [3, 5]])
+
+
+def unsorted(data, format):
+    if format == "coo":
+        return sparse.coo_matrix((data, ([1, 1, 0, 0], [1, 0, 1, 0])))
+    return getattr(sparse, f"{format}_matrix")((data, [1, 0, 1, 0], [0, 2, 4]))
+
+
+READERS = {
+    "sum": lambda A: A.sum(),
+    "mean": lambda A: A.mean(),
+    "tolil": lambda A: A.tolil(),
+    "todok": lambda A: A.todok(),
+    "todia": lambda A: A.todia(),
+    "count_nonzero": lambda A: A.count_nonzero(),
+    "norm": lambda A: linalg.norm(A),
+}
+
+
+@pytest.mark.parametrize("format", ["csr", "csc", "coo"])
+@pytest.mark.parametrize("name", READERS)
+def test_the_order_of_the_data_after_a_call_that_only_seems_to_read(name, format):
+    read = READERS[name]
+
+    def f(x):
+        read(A := unsorted(2 * x, format))
+        return A.data @ np.arange(4)
+
+    assert_close(gr.gradient(gr.overdub(f))(X), central_differences(f, X), 1e-7)
+
+
+def test_a_write_through_data_from_before_a_sort_is_not_lost():
+    def f(x, sorts_first):
+        A = unsorted(2 * x, "csr")
+        if sorts_first:
+            A.sort_indices()
+        data, total = A.data, 0
+        for _ in range(2):
+            total += linalg.spsolve(A, np.ones(2))[0]
+            data *= x[0]
+        return total
+
+    expected = central_differences(lambda x: f(x, True), X)
+    assert_close(gr.gradient(gr.overdub(lambda x: f(x, True)))(X), expected, 1e-6)
+    with pytest.raises(gr.NoRuleError, match="sort_indices"):
+        gr.gradient(gr.overdub(lambda x: f(x, False)))(X)
+
+
+def test_a_dense_matrix_that_leaves_overdub_has_its_array():
+    dense = gr.overdub(lambda x: sparse.csr_matrix(x.reshape(2, 2)).todense())
+    assert_close(gr.gradient(lambda x: np.sum(dense(x).A * WEIGHTS))(X), WEIGHTS.ravel())
+    assert_close(gr.gradient(lambda x: dense(x).T.A1[1])(X), [0, 0, 1, 0])
+    with pytest.raises(gr.NoRuleError, match="lose its class"):
+        gr.gradient(lambda x: np.sum(dense(x) * dense(x)))(X)
+
+
+def test_a_masked_array_that_leaves_overdub_keeps_its_mask():
+    masked = gr.overdub(lambda x: np.ma.masked_array(x, [0, 1, 0, 0]))
+    kept = np.array([1, 0, 1, 1])
+    assert_close(gr.gradient(lambda x: masked(x).sum())(X), kept)
+    assert_close(gr.gradient(lambda x: masked(x).mean())(X), kept / 3)
+    assert_close(gr.gradient(lambda x: masked(x).filled(0) @ x)(X), 2 * X * kept)
+    assert_close(gr.gradient(lambda x: np.sum(np.exp(masked(x))))(X), np.exp(X) * kept)
