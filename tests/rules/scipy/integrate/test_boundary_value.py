@@ -60,3 +60,17 @@ def test_a_jump_that_moves_is_refused():
 
     with pytest.raises(gr.NoRuleError, match=r"jumps at 0\.33"):
         gr.gradient(gr.overdub(f))(0.33)
+
+
+def test_a_singular_term_does_not_count_as_a_write_by_the_callback():
+    def centre(k):
+        return solve_bvp(
+            lambda x, y: np.vstack([y[1], k**2 * y[0]]),
+            lambda a, b: np.array([a[1], b[0] - 1]),
+            np.linspace(0, 1, 11),
+            np.ones((2, 11)),
+            S=np.diag([0.0, -2.0]),
+        ).y[0, 0]
+
+    expected = gr.gradient(lambda k: k / np.sinh(k))(1.5)
+    assert gr.gradient(gr.overdub(centre))(1.5) == pytest.approx(expected, rel=1e-3)

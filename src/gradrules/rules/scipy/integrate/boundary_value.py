@@ -134,7 +134,8 @@ def _unconverged(call: SolverCall) -> None:
 
 
 def _solve(call: SolverCall, arguments: Arguments) -> Any:
-    result = call.solver(**arguments)
+    # With `S`, SciPy writes to the guess, which would count as the callback's doing.
+    result = call.solver(**arguments | {"y": np.array(arguments["y"])})
     result.sol = None
     return result
 
