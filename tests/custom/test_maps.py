@@ -159,3 +159,16 @@ def test_many_calls_of_a_map_are_told_once(run, declared, backend, fix, recwarn)
     assert warning.category is RuntimeWarning and warning.filename == __file__
     line = slope.__code__.co_firstlineno + 1
     assert re.match(rf"at test_maps.py:{line}, .* 101 calls of .* triple \(", str(warning.message))
+
+
+def test_a_transposed_pullback_that_calls_a_primitive_is_replayed_afresh():
+    cosine = gr.primitive(lambda x: np.cos(x))
+
+    @gr.grad
+    def sine(x):
+        x = np.asarray(memoryview(np.atleast_1d(x)))[0]  # so that prepare cannot follow the rule
+        return np.sin(x), lambda g: (g * cosine(x),)
+
+    prepared = gr.prepare(gr.derivative(sine), engine="numpy")
+    for x in (1.0, 2.0):
+        assert np.isclose(prepared(x), np.cos(x))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core import builtin
-from gradrules.core.levels import concrete, unrecorded
+from gradrules.core.levels import Fence, concrete, unrecorded
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Spec, project
 from gradrules.core.values import Handle, Plain
@@ -192,7 +192,12 @@ def _ends(linear: Any, transposed: bool) -> tuple[Sequence[Spec | None], Sequenc
 def _apply_map(linear: LinearMap, *values: object, transposed: bool) -> tuple[Any, ...]:
     sources, targets = _ends(linear, transposed)
     parts = scattered(values, sources)
-    return tuple(dense(linear.transposed(parts) if transposed else linear(parts), targets))
+    if not transposed:
+        return tuple(dense(linear(parts), targets))
+    # The rule closes only the traces above the tape that transposes it. A recorder below that would
+    # take the primitives that it calls for steps of its own, with this call's values as constants.
+    with Fence(linear.origin()[0].function, None):
+        return tuple(dense(linear.transposed(parts), targets))
 
 
 def _apply_map_rule(linear: object, *values: object, transposed: bool) -> tuple[Any, Any]:
