@@ -20,7 +20,7 @@ import numpy as np
 
 from gradrules.arrays.views import was_written
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import Box, concrete, is_tracked, recording_trace
+from gradrules.core.levels import Box, concrete, is_tracked, recording_trace, top_trace
 from gradrules.core.linear_maps import Derivative, ElementwiseRule
 from gradrules.core.operands import shape_of
 from gradrules.core.operation import Operation
@@ -254,14 +254,14 @@ def note_tie(y: Array, find: Callable[[], tuple[Array, Mask]]) -> None:
             y._trace.corner(y, np.broadcast_to(concrete(at), y.shape), other)
 
 
-def note_jump(y: Array, place: Array, at: Mask, kind: str) -> None:
+def note_jump(y: Array, place: Any, at: Mask, kind: str) -> None:
     """For a composite whose `y` jumps `at` these elements, if their `place` moves."""
     if is_batched(y) or _is_in_a_rule() or not has_ties(at):
         return
     place, at = np.broadcast_to(place, y.shape), np.broadcast_to(concrete(at), y.shape)
     while isinstance(y, Box):
         trace = y._trace
-        if isinstance(trace, Kinked) and trace.inputs is not None and trace.owns(place):
+        if isinstance(trace, Kinked) and trace.inputs and top_trace([place]) is trace:
             trace._begin()
             trace._suspect_at(y, trace.tie(Topic(user_site(), kind), place, 0, at))
         y, place = y._value, trace.open(place)

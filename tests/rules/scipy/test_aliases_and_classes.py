@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import interpolate, sparse
 from scipy.sparse import linalg
 from support import assert_close, central_differences
 
@@ -73,3 +73,12 @@ def test_a_masked_array_that_leaves_overdub_keeps_its_mask():
     assert_close(gr.gradient(lambda x: masked(x).mean())(X), kept / 3)
     assert_close(gr.gradient(lambda x: masked(x).filled(0) @ x)(X), 2 * X * kept)
     assert_close(gr.gradient(lambda x: np.sum(np.exp(masked(x))))(X), np.exp(X) * kept)
+
+
+def test_a_write_into_the_coefficients_of_a_fitted_spline():
+    def f(x):
+        spline = interpolate.InterpolatedUnivariateSpline(np.arange(4), x)
+        spline.get_coeffs()[0] = x[1] ** 2
+        return spline(0.4)
+
+    assert_close(gr.gradient(gr.overdub(f))(X), central_differences(f, X), 1e-7)

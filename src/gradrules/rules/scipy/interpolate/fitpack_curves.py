@@ -218,7 +218,7 @@ def _univariate(cls: type, *args: Any, **kwargs: Any) -> Any:
     # The workspace is longer than the spline. `set_smoothing_factor` fits the data in it again.
     data[8:11] = *[np.pad(v, (0, len(data[8]) - len(v))) for v in (t, c)], fp
     data[:3] = x, y, data[2] if w is None else w
-    spline._data, spline._eval_args = tuple(data), (t, c, k)
+    spline._data, spline._eval_args = tuple(data), (t, data[9][: len(c)], k)
     return spline
 
 

@@ -314,7 +314,7 @@ class SparseStorage(RefusesTheRest):
 
     def _sort_as(self, call: Function) -> None:
         """Put the entries in order, if this call does so to a matrix in the installed SciPy."""
-        if self.format in WITH_DATA and _sorts(self.__class__, call):
+        if self.format in WITH_DATA and _sorts(class_of(self.format, self._is_array), call):
             self.sum_duplicates()
 
     def _reorder_aliases(self, values: Any, order: Any) -> None:
