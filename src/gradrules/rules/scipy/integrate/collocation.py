@@ -22,7 +22,8 @@ _MAX_ADJOINT_ITERATIONS = 60
 _POWERS = np.arange(STAGES + 1)
 
 # The nodes are 0 and the stages. Polynomials are in 2x - 1, which is better conditioned than x.
-_ROOTS = np.append(np.sort(legendre.legroots([0] * (STAGES - 1) + [-1, 1]))[:-1], 1)
+# From NumPy 2.5, the roots have a complex dtype even if they are real.
+_ROOTS = np.append(np.sort(legendre.legroots([0] * (STAGES - 1) + [-1, 1]).real)[:-1], 1)
 NODES = np.append(0, (_ROOTS + 1) / 2)
 _BASIS = np.linalg.inv(np.append(-1, _ROOTS)[:, None] ** _POWERS)
 _SLOPE_BASIS = 2 * polynomial.polyder(_BASIS)
