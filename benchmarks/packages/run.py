@@ -14,7 +14,7 @@ from calls import CALLS
 
 import gradrules as gr
 
-REQUIRED = 44
+REQUIRED = 52
 WARNINGS = (gr.DerivativeWarning, gr.StaleWarning)
 
 

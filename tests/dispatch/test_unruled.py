@@ -138,7 +138,7 @@ CASES = [
     ("cython", "spring.energy", "return spring.energy(x[0])"),
     ("scipy", "blas.dnrm2", "return blas.dnrm2(x)"),
     ("scipy", "blas.drotg", "return blas.drotg(x[0], x[1])[0]"),
-    ("scipy", "special.kelvin", "return special.kelvin(x)[0].real.sum()"),
+    ("scipy", "special.modfresnelp", "return special.modfresnelp(x)[0].real.sum()"),
 ]
 
 

@@ -58,9 +58,8 @@ def in_a_tree(x):
 REFUSED = {
     "bracket": lambda x: optimize.bracket(lambda z: (z - x[0]) ** 2)[1],
     "milp": lambda x: optimize.milp(x).fun,
-    "quad_vec": lambda x: integrate.quad_vec(lambda t: math.sin(t * x[0]), 0, 1)[0],
+    "RK45": lambda x: integrate.RK45(lambda t, y: -x[0] * y, 0, [1.0], 1).y[0],
     "remez": lambda x: signal.remez(5, [0, 0.1, 0.3, 0.5], x[:2])[0],
-    "query": lambda x: in_a_tree(x).query([0.0])[0],
     "KDTree": lambda x: in_a_tree(x).data.sum(),
     "ConvexHull": lambda x: spatial.ConvexHull(POINTS * x[0]).volume,
     "c_double": lambda x: ctypes.c_double(x[0]).value,

@@ -1,6 +1,6 @@
 """Which class each function is in, read from the registry.
 
-`PYTHONPATH=tests python -m rules.coverage` rewrites the tables in docs/coverage.md and docs/scipy.md.
+`PYTHONPATH=tests python -m rules.coverage` rewrites docs/coverage.md and docs/scipy.md.
 """
 
 from pathlib import Path

@@ -35,11 +35,11 @@ def test_a_write_leaves_the_given_tangent_alone():
 
 
 def test_a_tangent_that_does_not_exist_matters_only_if_used():
-    def bessel(order):
-        return special.jv(order, X)
+    def mathieu(q):
+        return special.mathieu_cem(2, q, X)[0]
 
-    assert type(pushed(bessel)) is Undefined
-    assert_close(pushed(lambda x: (bessel(x), np.sin(x))[1]), np.cos(X) * V)
+    assert type(pushed(mathieu)) is Undefined
+    assert_close(pushed(lambda x: (mathieu(x), np.sin(x))[1]), np.cos(X) * V)
 
 
 def test_a_box_is_refused_once_its_trace_has_ended():

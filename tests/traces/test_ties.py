@@ -410,7 +410,7 @@ def test_inside_a_solver_only_a_tie_that_lasts_is_told():
         return integrate.quad(lambda y: box_cox(lambda t: t == 0)([power, y])[0], 1, 2)[0]
 
     assert gr.gradient(gr.overdub(decay))(0.0) == pytest.approx(np.exp(-1))
-    with pytest.raises(gr.NoRuleError, match="special case"):
+    with pytest.warns(gr.DerivativeWarning, match="special case"):
         gr.gradient(gr.overdub(area))(0.0)
 
 

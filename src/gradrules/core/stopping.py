@@ -1,7 +1,7 @@
 """`stop_gradient`."""
 
 import contextlib
-import sys
+import itertools
 import threading
 from collections.abc import Iterator
 from types import ModuleType
@@ -14,7 +14,7 @@ from gradrules.core.operands import unbox_objects
 from gradrules.core.reachable import attributes_of
 from gradrules.core.snapshots import own_copy
 from gradrules.core.telling import tell
-from gradrules.errors import PACKAGE, is_ours, package_of
+from gradrules.errors import PACKAGE, is_ours, package_of, stack
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def stop_gradient(value: T, /) -> T:
             )
     result = _rebuilt(value, leaves, structure)
     # Rules call this same function, so only the frame tells whose wish it is.
-    if _thread.results is not None and not is_ours(sys._getframe(1)):
+    if _thread.results is not None and not is_ours(next(itertools.islice(stack(), 1, None))):
         _thread.results += flatten(result)[0]
     return result
 

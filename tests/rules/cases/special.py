@@ -91,6 +91,7 @@ CASES = [
         (moments("ncf"), 3.0, 15.0, 1.5),
         ("_binom_pmf _binom_pdf _binom_cdf _binom_sf", 3, 7.0, 0.4),
         ("_nbinom_pmf _nbinom_pdf _nbinom_cdf _nbinom_sf", 3, 7.0, 0.4),
+        ("_scaled_exp1", 0.4),
         ("_cosine_cdf _cosine_invcdf _log1pmx _riemann_zeta zetac", 0.4),
         ("_log1mexp", -0.4),
         ("_gen_harmonic", 40, 1.3),

@@ -181,7 +181,7 @@ class _Screen(Retracer):
         gap, size = np.abs(x - y), np.abs(x) + np.abs(y)
         run, scale = self._cell(INT), size + self._widened_scale(step, x, y)
         with self.tracer.when(gap < 0.01 * scale) as otherwise:
-            self._search(step, x, y, run)
+            self._search(step, x, y, run, scale)
             if step.op is not np.sign and not result.shape:
                 self._branch(step, a, b, gap, size, scale)
         otherwise.append(Store(run, Access.of(()), np.int64(0)))
@@ -203,7 +203,7 @@ class _Screen(Retracer):
     def _moves(self, ref: Ref) -> bool:
         return type(ref) is Var and ref in self._moving
 
-    def _search(self, step: Decision, a: Any, b: Any, run: Cell) -> None:
+    def _search(self, step: Decision, a: Any, b: Any, run: Cell, scale: Array) -> None:
         """Orderings that close in on a tie from both sides, as bisection's do."""
         tracer, gap = self.tracer, stop_gradient(a - b) * np.float64(1)
         cells = run, self._cell(INT), self._cell(FLOAT), self._cell(FLOAT)
@@ -216,6 +216,7 @@ class _Screen(Retracer):
             tracer.store(cell, value)
         width = 32 * np.maximum(np.abs(gap), np.abs(last))
         ends = (length >= _STEPS_OF_A_SEARCH) & (crossings > 2)
+        ends = ends & (30 * np.abs(gap) < 0.01 * scale)  # as `Narrowing` asks
         self._tie(step.topic._replace(kind="search"), a, b, ends, width / SEARCH)
 
     def _branch(

@@ -101,7 +101,7 @@ _KINKS: dict[object, _Kind] = {
 _UNKNOWN = _Kind(None, None)
 
 
-class _Route:
+class _Way:
     """One way through a callback."""
 
     def __init__(self, program: Program, has_kinks: bool, held: list[Any]) -> None:
@@ -172,7 +172,7 @@ def _moves(program: Program, step: Step) -> bool:
     return not _sources(program, step, until=stop_gradient).isdisjoint(program.inputs[1:3])
 
 
-def _reconnected(path: _Route, decision: Step) -> Program:
+def _reconnected(path: _Way, decision: Step) -> Program:
     """The program without the `stop_gradient`s that built-in rules put before this decision.
 
     They decide on constants, as a density does at the end of its support, but the place does move.
@@ -195,7 +195,7 @@ def _reconnected(path: _Route, decision: Step) -> Program:
 class Flip:
     """The first decision that differs between two points. Those after it may only follow."""
 
-    def __init__(self, path: _Route, before: list[Plain], after: list[Plain]) -> None:
+    def __init__(self, path: _Way, before: list[Plain], after: list[Plain]) -> None:
         pairs = enumerate(zip(before, after, strict=False))
         k = next((k for k, (a, b) in pairs if a.tobytes() != b.tobytes()), len(before) - 1)
         self._step, self._kind = path.decisions[k]
@@ -221,7 +221,7 @@ class Switches:
 
     def __init__(self, function: Function, has_kinks: bool) -> None:
         self._function, self._has_kinks = function, has_kinks
-        self._paths: list[_Route] = []
+        self._paths: list[_Way] = []
         self.length = 1  # of its longest trace
         self.is_straight = False  # it is known to make no decision
         self.is_opaque = False  # it calls code whose decisions cannot be seen
@@ -231,7 +231,7 @@ class Switches:
         with Dual() as dual:
             return dual.open(self._function(t, dual.lift(y), dual.lift(theta), fixed))
 
-    def _look(self, point: Point) -> tuple[_Route, list[Plain]]:
+    def _look(self, point: Point) -> tuple[_Way, list[Plain]]:
         point = np.float64(point[0]), *point[1:]
         for path in (paths := self._paths):
             try:
@@ -243,7 +243,7 @@ class Switches:
             return path, sides
         with users_stops() as held:
             program = trace(self._as_differentiated, *point)
-        path = _Route(program, self._has_kinks, held)
+        path = _Way(program, self._has_kinks, held)
         self._paths = paths if path.is_for_one_point else [path, *paths[:_MAX_PATHS]]
         self.length = max(self.length, len(path.program))
         self.is_opaque |= path.is_opaque

@@ -23,7 +23,6 @@ from gradrules.rules.scipy.stats.following import (
     family_of,
 )
 from gradrules.rules.scipy.stats.hooks import on_vectors
-from gradrules.rules.special.formulas import series
 
 
 @builtin.composite(stats.rv_continuous.moment, hides_boxes=True)
@@ -77,10 +76,3 @@ def _by_density(hook: str, integrand: Function) -> None:
 # SciPy integrates powers of the quantiles, each of which may be a search over integrals.
 _by_density("_mom1_sc", lambda x, density, order: x**order * density)
 _by_density("_entropy", lambda x, density: special.entr(np.where(density > 0, density, 1)))
-
-
-# x exp(x) E1(x), which some entropies use.
-@builtin.scalar_rule(builtin.optional("scipy.special._ufuncs", "_scaled_exp1"), in_double=True)
-def _scaled_exp1(y: Any, x: Any) -> Any:
-    asymptotic = [(-1) ** k * (k + 1) * math.factorial(k + 1) for k in range(16)]
-    return np.where(x > 100, series(1 / x, asymptotic) / x**2, y + y / x - 1)  # which cancels
