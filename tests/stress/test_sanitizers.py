@@ -128,12 +128,13 @@ def loops(seeds=range(3)):
 
 def overrun():
     """Reads one element past an intermediate array."""
-    access = emit.Kernel._access
+    bound = emit.Kernel._bound
 
-    def shifted(self, buffer, offset, strides):
-        return access(self, buffer, offset + (buffer.shape == (6,)), strides)
+    def shifted(self, nest, access):
+        is_total = access.buffer.shape == (6,)
+        return bound(self, nest, access._replace(origin=access.origin + is_total))
 
-    emit.Kernel._access = shifted
+    emit.Kernel._bound = shifted
     gr.prepare(lambda x: x - np.sum(x, 0), engine="native")(np.ones((5, 6)))
 
 

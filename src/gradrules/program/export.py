@@ -21,6 +21,7 @@ from gradrules.program.engines.native.arena import plan_arena
 from gradrules.program.engines.native.c99 import check_name, literal, portable
 from gradrules.program.engines.native.emit import Kernel
 from gradrules.program.engines.native.graph import Buffer
+from gradrules.program.engines.native.nests import nests_of
 from gradrules.program.engines.native.regions import LoweringWithRegions
 from gradrules.program.engines.native.schedule import schedule
 from gradrules.program.engines.native.symbols import Symbols
@@ -180,7 +181,7 @@ class _Module:
                     "float64, float32, int64 or bool."
                 )
         groups = schedule(self.lowering.nodes, self.lowering.results, True)
-        self.kernels = [Kernel(group) for group in groups]
+        self.kernels = [Kernel(nests_of(group), is_portable=True) for group in groups]
         self.size = max(8, -(-plan_arena([k.private_buffers() for k in self.kernels]) // 8) * 8)
         self.pools: dict[np.dtype[Any], list[Any]] = {}
         self.pooled: dict[Any, int] = {}

@@ -69,7 +69,7 @@ def _purpose(tree: ast.Module, line: int, is_lambda: bool) -> Purpose:
     tests = [x for x in here if isinstance(x, ast.Compare) and isinstance(x.ops[0], _ORDERINGS)]
     before = [statement for _, earlier, _ in inside for statement in earlier]
     in_loop = any(isinstance(outer, (ast.For, ast.While)) for outer, _, _ in inside)
-    bands = [_Band(test, before, [node, *after], in_loop) for test in tests]
+    bands = [_Tolerance(test, before, [node, *after], in_loop) for test in tests]
     return found._replace(
         degree=max((band.degree for band in bands), default=0),
         is_of_length=any(band.is_of_length for band in bands),
@@ -148,7 +148,7 @@ def _equated(nodes: Sequence[ast.expr]) -> tuple[str, ...]:
     return tuple(map(_called, {part for test in tests for part in ast.walk(test)}))
 
 
-class _Band:
+class _Tolerance:
     """An ordering, read as `size < tolerance`, and the choices that are made by it."""
 
     def __init__(

@@ -23,9 +23,9 @@ from gradrules.traces.batch import Batch
 from gradrules.traces.dependence import Dependence
 
 _MATMUL = operation(np.matmul)
-# Above these numbers of multiplications, BLAS wins back the cost of a Python call.
-_SMALL_MATRIX_VECTOR = 1 << 16
-_SMALL_MATRIX_MATRIX = 1 << 13
+_THIN = 4  # a product with no more rows, columns or terms is fused with the loops around it
+_FEW_PRODUCTS = 1 << 11
+_FITS_CACHE = 1 << 16  # elements of the smallest matrix, above which BLAS is better
 
 
 def adjoint(a: Any) -> Any:
@@ -48,17 +48,19 @@ def _lower_matmul(low: Lowering, step: Step, a: Any, b: Any) -> GraphNode:
     out = step.outputs[0]
     rows, inner, columns = a.shape[-2:-1], a.shape[-1], b.shape[1:][-1:]
     batch = out.shape[: len(out.shape) - len(rows) - len(columns)]
-    each = math.prod(rows) * inner * math.prod(columns)
-    is_vector = math.prod(rows) == 1 or math.prod(columns) == 1 or inner == 1
-    is_small = each <= (_SMALL_MATRIX_VECTOR if is_vector else _SMALL_MATRIX_MATRIX)
-    if not (is_small or low.inline_products) or out.dtype.kind != "f":
+    sizes = sorted((math.prod(rows), inner, math.prod(columns)))
+    is_fused = sizes[0] <= _THIN or math.prod(sizes) <= _FEW_PRODUCTS or low.inline_products
+    fits = out.dtype == float and sizes[0] * sizes[1] <= _FITS_CACHE
+    if not (is_fused or fits) or out.dtype.kind != "f":
         raise Unsupported
     loops, axis = (*batch, *rows, inner, *columns), len(batch) + len(rows)
     left = low.reshape(low.operand(a, out.dtype), a.shape + (1,) * len(columns))
     right_shape = b.shape[:-2] + (1,) * len(rows) + b.shape[-2:] if columns else b.shape
     right = low.reshape(low.operand(b, out.dtype), right_shape)
     product = low.map("{0} * {1}", out.dtype, left, right, shape=loops)
-    return low.reduce("sum", product, (axis,), out.shape)
+    if is_fused:
+        return low.reduce("sum", product, (axis,), out.shape)
+    return low.product(product, axis, out.shape)
 
 
 @builtin.grad(

@@ -7,6 +7,10 @@ import numpy as np
 
 from gradrules.core import builtin
 from gradrules.core.tangents import Thunk
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.engines.native.templates import Unsupported
+from gradrules.program.ir import Step
 from gradrules.rules.numpy import slopes
 
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
@@ -58,9 +62,17 @@ def _weights(gap: Any) -> Any:
     return Thunk(lambda: slopes.logistic.bind(gap)), Thunk(lambda: slopes.logistic.bind(-gap))
 
 
-@builtin.scalar_rule(
-    np.logaddexp, c="({0} > {1} ? {0} : {1}) + log1p#(exp#({0} == {1} ? 0 : -fabs#({0} - {1})))"
-)
+def _lower_logaddexp(low: Lowering, step: Step, *args: Any, **kwargs: Any) -> GraphNode:
+    dtype, shape = step.outputs[0].dtype, step.outputs[0].shape
+    if kwargs:
+        raise Unsupported
+    a, b = (low.operand(arg, dtype) for arg in args)
+    gap = low.map("{0} == {1} ? 0 : -fabs({0} - {1})", dtype, a, b, shape=shape)
+    rest = low.map("log1p({0})", dtype, low.map("exp({0})", dtype, gap))
+    return low.map("({0} > {1} ? {0} : {1}) + {2}", dtype, a, b, rest, shape=shape)
+
+
+@builtin.scalar_rule(np.logaddexp, lower=_lower_logaddexp)
 def _logaddexp(y: Any, a: Any, b: Any) -> Any:
     return _weights(_gap(y, a, b))
 

@@ -12,7 +12,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 from typing import Any
 
@@ -25,11 +26,12 @@ from gradrules.core.values import Function, Operand, Plain, Shape
 from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native import services, toolchain
 from gradrules.program.engines.native.arena import ALIGNMENT, plan_arena
-from gradrules.program.engines.native.emit import Kernel, kernel_for
+from gradrules.program.engines.native.emit import Kernel
 from gradrules.program.engines.native.graph import Buffer, GraphNode, Group
+from gradrules.program.engines.native.library import with_library
 from gradrules.program.engines.native.regions import LoweringWithRegions
 from gradrules.program.engines.native.schedule import schedule
-from gradrules.program.engines.native.templates import prelude
+from gradrules.program.engines.native.tiling import Tiled, kernels_of
 from gradrules.program.engines.python import compile_python, describe_calls
 from gradrules.program.ir import Block, GuardMiss, Step, Var
 
@@ -37,6 +39,8 @@ _MAX_LINES = 12_000  # of distinct C, which takes a few seconds to compile
 _LONG_RUN = 20_000  # operations, from which releasing the GIL is worth its cost
 _CALL_COST = 20  # operations, for each element of an inner loop
 _MAX_KEPT_ARRAYS = 32
+Call = Kernel | Tiled
+_TILE = ", int64_t lo, int64_t hi, int64_t chunk, char *local"
 _API = (
     *("PyObject_GetBuffer", "PyBuffer_Release", "PyLong_AsVoidPtr", "PyLong_FromLong"),
     *("PyObject_CallFunctionObjArgs", "Py_DecRef", "PyErr_Clear", "PyErr_SetNone"),
@@ -55,23 +59,42 @@ def compile_native(program: Block, runs_once: bool = False) -> tuple[Callable[..
             for group in groups:
                 group.nodes.clear()  # without these cycles, the collector has nothing to scan
             return result
-    toolchain.load(prelude())  # a missing compiler is an error whatever the program
+    toolchain.load(with_library(""))  # a missing compiler is an error whatever the program
     reason = "engine: numpy, since too few loops repeat for their C to compile quickly"
     return compile_python(program), [reason, describe_calls(program.steps)]
 
 
-def _emit(groups: list[Group]) -> dict[Group, Kernel] | None:
-    kernels, texts, lines = {}, set(), 0
-    known: dict[Any, str] = {}
-    for group in groups:
-        if not isinstance(group.nodes[0], g.PythonNode):
-            kernel = kernels[group] = kernel_for(group, known)
-            if kernel.text not in texts:
-                texts.add(kernel.text)
-                lines += kernel.text.count("\n") + 20 * kernel.text.count("#pragma omp")
-                if lines > _MAX_LINES:
-                    return None
-    return kernels
+def _is_native(group: Group) -> bool:
+    return not isinstance(group.nodes[0], g.PythonNode)
+
+
+def _parts(call: Call) -> list[Kernel]:
+    return call.kernels if isinstance(call, Tiled) else [call]
+
+
+def _emit(groups: list[Group]) -> list[list[Call]] | None:
+    """The calls of each run of groups between Python's steps, unless their C is too long."""
+    runs = [list(run) for is_native, run in itertools.groupby(groups, _is_native) if is_native]
+    found: list[list[Call]] = []
+    texts, lines = set[str](), 0
+    for calls in kernels_of(runs):
+        found.append([])
+        for call in calls:
+            found[-1].append(call)
+            for text in {kernel.text for kernel in _parts(call)} - texts:
+                texts.add(text)
+                lines += text.count("\n") + 20 * text.count("#pragma omp")
+            if lines > _MAX_LINES:
+                return None
+    return found
+
+
+def thread_count() -> int:
+    """The first number of $OMP_NUM_THREADS, or else the cores that this process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _releases_gil(groups: list[Group]) -> bool:
@@ -90,6 +113,10 @@ def _releases_gil(groups: list[Group]) -> bool:
 
 def _contiguous_copy(array: Operand) -> Plain:
     return np.array(array, order="C")
+
+
+def _compiled(name: str) -> ctypes.PyDLL:
+    return toolchain.load(resources.files(__package__).joinpath(name).read_text())
 
 
 @functools.cache
@@ -142,17 +169,25 @@ class _Linker:
         program: Block,
         lowering: LoweringWithRegions,
         groups: list[Group],
-        kernels: dict[Group, Kernel],
+        kernels: list[list[Call]],
         runs_once: bool,
     ) -> None:
         self.program, self.node_of = program, lowering.node_of
-        self.groups, self.kernels = groups, kernels
-        self.texts = list(dict.fromkeys(kernel.text for kernel in kernels.values()))
-        functions = [f"void **k{i}(void **p) {{\n{text}\n}}\n" for i, text in enumerate(self.texts)]
-        library = toolchain.load("".join([prelude(), services.ASK, *functions]), runs_once)
+        self.groups, self.runs = groups, kernels
+        self.calls = [call for run in kernels for call in run]
+        self.texts = {k.text: k.is_tiled for call in self.calls for k in _parts(call)}
+        functions = [
+            f"void **k{i}(void **p{_TILE * is_tiled}) {{\n{text}\n}}\n"
+            for i, (text, is_tiled) in enumerate(self.texts.items())
+        ]
+        library = toolchain.load(with_library("".join([services.ASK, *functions])), runs_once)
         self.addresses = {t: address_of(library[f"k{i}"]) for i, t in enumerate(self.texts)}
-        runtime = resources.files(__package__).joinpath("runtime.c").read_text()
-        self.run = _runner(toolchain.load(runtime))
+        self.run = _runner(_compiled("runtime.c"))
+        self.threads = {
+            call: min(thread_count(), call.chunks) for call in self.calls if isinstance(call, Tiled)
+        }
+        room = max((call.local_bytes * n for call, n in self.threads.items()), default=0)
+        self.local = Buffer((room,), np.dtype(bool))  # for the tiles of each band in turn
         self.table_address = Var((), np.dtype(object), False)
         self.steps: list[Step] = []
         self.table: list[int] = []
@@ -165,11 +200,13 @@ class _Linker:
         self.results = {node.buffer for node in lowering.results}
 
     def finish(self) -> tuple[Callable[..., Any], list[str]]:
-        size = plan_arena([kernel.private_buffers() for kernel in self.kernels.values()])
-        calls = []
-        for is_native, run in itertools.groupby(self.groups, self.kernels.__contains__):
+        used = [[x for k in _parts(call) for x in k.private_buffers()] for call in self.calls]
+        self.local.offset = -(-plan_arena(used) // ALIGNMENT) * ALIGNMENT
+        size = self.local.offset + self.local.nbytes
+        calls, runs = [], iter(self.runs)
+        for is_native, run in itertools.groupby(self.groups, _is_native):
             if is_native:
-                self._segment([self.kernels[group] for group in run])
+                self._segment(next(runs), _releases_gil(list(run)))
                 continue
             for group in run:
                 (node,) = group.nodes
@@ -181,10 +218,12 @@ class _Linker:
         replay = compile_python(
             Block(inputs, self.steps, outputs, self.program.structure), quiet=bool(calls)
         )
+        count = sum(len(_parts(call)) for call in self.calls)
         summary = [
             "engine: native",
-            f"fused: {len(self.program.steps) - len(calls)} steps into {len(self.kernels)} calls "
+            f"fused: {len(self.program.steps) - len(calls)} steps into {count} calls "
             f"of {len(self.texts)} distinct kernels, with {size:,} bytes of workspace",
+            *self._describe_bands(),
             *self.by_pointer.describe(),
             describe_calls([*calls, *self.asked]),
         ]
@@ -197,26 +236,40 @@ class _Linker:
         self.steps[-1].view = view
         return output
 
-    def _segment(self, kernels: list[Kernel]) -> None:
+    def _describe_bands(self) -> Iterator[str]:
+        if self.threads:
+            kernels = sum(len(band.kernels) for band in self.threads)
+            yield f"tiled: {kernels} of the calls, on up to {max(self.threads.values())} threads"
+
+    def _segment(self, calls: list[Call], without_gil: bool) -> None:
         table, start = self.table, len(self.table)
         arrays: dict[Buffer, int] = {}
         patches: list[int] = []
-        for kernel in kernels:
-            table.append(self.addresses[kernel.text])
-            for buffer, offset in kernel.operands:
-                offset *= buffer.dtype.itemsize
-                if buffer.constant is not None:
-                    if buffer not in self.constants:
-                        self.constants[buffer] = buffer.constant.ctypes.data
-                        self.keep.append(buffer.constant)
-                    offset += self.constants[buffer]
-                elif buffer.offset >= 0:
-                    self.in_arena.append(len(table))
-                    offset += buffer.offset
-                else:
-                    patches += len(table), arrays.setdefault(buffer, len(arrays)), offset
-                table.append(offset)
-        without_gil = _releases_gil([kernel.group for kernel in kernels])
+
+        def enter(buffer: Buffer, offset: int) -> None:
+            offset *= buffer.dtype.itemsize
+            if buffer.constant is not None:
+                if buffer not in self.constants:
+                    self.keep.append(constant := _aligned(buffer.constant))
+                    self.constants[buffer] = constant.ctypes.data
+                offset += self.constants[buffer]
+            elif buffer.offset >= 0:
+                self.in_arena += [] if buffer.is_local else [len(table)]
+                offset += buffer.offset
+            else:
+                patches.extend((len(table), arrays.setdefault(buffer, len(arrays)), offset))
+            table.append(offset)
+
+        for call in calls:
+            if isinstance(call, Tiled):  # see `band` in pool.c
+                entries = sum(1 + len(kernel.operands) for kernel in call.kernels)
+                table += address_of(_compiled("pool.c").run_band), entries, call.length, call.tile
+                table += call.chunks, self.threads[call], call.local_bytes
+                enter(self.local, 0)
+            for kernel in _parts(call):
+                table.append(self.addresses[kernel.text])
+                for operand in kernel.operands:
+                    enter(*operand)
         header = [start, len(table), without_gil, len(patches) // 3]
         segment = np.array([*header, *[buffer.nbytes for buffer in arrays], *patches], np.int64)
         self.keep.append(segment)
@@ -274,6 +327,16 @@ class _Linker:
         if ref.is_array:
             return array
         return self._add(operator.getitem, (array, ()), Var((), ref.dtype, False, ref.weak))
+
+
+def _aligned(array: Plain) -> Plain:
+    """A vector that straddles two lines of the cache takes twice as long to read."""
+    if array.nbytes < 4 * ALIGNMENT or not array.ctypes.data % ALIGNMENT:
+        return array
+    room = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    moved = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % ALIGNMENT)
+    moved[...] = array
+    return moved
 
 
 def _product_into(out: Plain, a: Plain, b: Plain) -> Plain:

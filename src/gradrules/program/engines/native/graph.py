@@ -24,14 +24,20 @@ Window = tuple[int, Shape]  # an offset and strides, in elements
 class Buffer:
     """Memory: a constant's, a Python array's (`var`), or else part of the arena."""
 
-    __slots__ = ("constant", "dtype", "exported", "offset", "shape", "var")
+    __slots__ = ("constant", "dtype", "exported", "is_local", "offset", "shape", "var")
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
         self.shape, self.dtype = shape, dtype
         self.constant: Plain | None = None
         self.var: Var | None = None
         self.exported = False  # kernels fill it, and Python reads it
+        self.is_local = False  # it holds one tile of a band, and each thread has its own
         self.offset = -1
+
+    @property
+    def is_private(self) -> bool:
+        """Whether only kernels use it."""
+        return self.constant is None and self.var is None and not self.exported
 
     @property
     def nbytes(self) -> int:
@@ -151,6 +157,12 @@ class ReduceNode(GraphNode):
     @property
     def loop_shape(self) -> Shape:
         return self.inputs[0].shape
+
+
+class ProductNode(ReduceNode):
+    """The sum along one axis of the product of two views of memory, as in a matrix product."""
+
+    __slots__ = ()
 
 
 class WriteNode(GraphNode):

@@ -206,6 +206,12 @@ class Lowering:
             return self.reshape(node, shape)
         return self.add(g.ReduceNode(shape, node, name, axes))
 
+    def product(self, terms: GraphNode, axis: int, shape: Shape) -> GraphNode:
+        """The sum of a map that multiplies two arrays, which are first put into memory."""
+        for factor in terms.inputs:
+            g.as_window(factor)[0].stored = True
+        return self.add(g.ProductNode(shape, terms, "sum", (axis,)))
+
     def patch(
         self, base: GraphNode, value: GraphNode, starts: Sequence[int], add: bool = False
     ) -> GraphNode:

@@ -15,7 +15,7 @@ from gradrules.program.engines.native.arena import plan_arena
 from gradrules.program.engines.native.c99 import literal
 from gradrules.program.engines.native.graph import Buffer, GraphNode
 from gradrules.program.engines.native.lower import Lowering
-from gradrules.program.engines.native.runs import RunKernel, RunLowering
+from gradrules.program.engines.native.runs import RunLowering, run_text
 from gradrules.program.engines.native.schedule import schedule
 from gradrules.program.engines.native.templates import C_TYPES, is_native
 from gradrules.program.ir import Block, Step, Var, guard
@@ -331,7 +331,7 @@ class _RegionText:
             if isinstance(node := group.nodes[0], g.PythonNode):
                 texts.append(self._in_python(node.step, run, address))
             else:
-                texts.append(RunKernel(group, address).text)
+                texts.append(run_text(group, address, self._is_exported))
             uses.append([buffer for buffer, name in large.items() if _mentions(texts[-1], name)])
         self._shared = max(self._shared, plan_arena(uses) // 8 + 1 if large else 0)
         for buffer, name in large.items():

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradrules.core.containers import LEAF
 from gradrules.core.stopping import stop_gradient
-from gradrules.core.values import Shape
 from gradrules.program.engines.native import graph as g
-from gradrules.program.engines.native.emit import Dimension, Element, Kernel
+from gradrules.program.engines.native.emit import Kernel
 from gradrules.program.engines.native.graph import Buffer, GraphNode, Group
 from gradrules.program.engines.native.lower import Lowering
-from gradrules.program.engines.native.templates import C_TYPES, EXPENSIVE
+from gradrules.program.engines.native.nests import nests_of
+from gradrules.program.engines.native.templates import C_TYPES
 from gradrules.program.ir import Block, Step, Var
 from gradrules.program.region import Affine, Cell, Load, Push, Store
-
-_UNROLLED = 36  # elements, which the compiler then keeps in registers
-_SHORTEST_VECTOR = 4  # for the C library's functions
 
 
 class RunLowering(Lowering):
@@ -70,28 +66,11 @@ class RunLowering(Lowering):
         self._contents[home] = self.update(node)
 
 
-class RunKernel(Kernel):
-    """Its operands are variables of the region's function, and not entries of a table."""
-
-    def __init__(self, group: Group, address: Callable[[Buffer, Affine], str]) -> None:
-        self._address = address
-        super().__init__(group)
-
-    def _declaration(self, name: str, buffer: Buffer, offset: Any) -> str:
-        return f"{C_TYPES[buffer.dtype]} *{name} = {self._address(buffer, Affine() + offset)};"
-
-    def _access(self, buffer: Buffer, offset: Any, strides: Shape) -> Element:
-        start = Affine() + offset
-        moved = sum(stride * at for stride, at in zip(strides, self._starts, strict=True))
-        name = self._pointer(buffer, (start, strides), start)[0]
-        return Element(name, moved, strides)
-
-    def _whole_text(self) -> str:
-        return "\n".join(["{", *self._declarations, *self._lines, "}"])
-
-    def _pragmas(self, loops: list[Dimension], depth: int, clauses: str) -> list[str]:
-        is_dear = any(node.cost >= EXPENSIVE for node in self.group.nodes)
-        is_vector = loops[-1].length >= (_SHORTEST_VECTOR if is_dear else 2 * _SHORTEST_VECTOR)
-        if is_vector or math.prod(loop.length for loop in loops[depth:]) > _UNROLLED:
-            return super()._pragmas(loops, depth, clauses)
-        return [f"#pragma GCC unroll {_UNROLLED}"]
+def run_text(group: Group, address: Callable[[Buffer, Affine], str], is_portable: bool) -> str:
+    """A kernel whose operands are variables of the region's function, not entries of a table."""
+    kernel = Kernel(nests_of(group), is_portable)
+    pointers = [
+        f"{C_TYPES[buffer.dtype]} *a{i} = {address(buffer, Affine() + offset)};"
+        for i, (buffer, offset) in enumerate(kernel.operands)
+    ]
+    return "\n".join(["{", *pointers, kernel.body, "}"])

@@ -23,8 +23,6 @@ _BLOCK = (24, 96)  # scalar operations in one kernel
 _MANY = 1 << 20  # the uses of a node that is broadcast
 _POINTWISE = (g.MapNode, g.ReduceNode, g.GuardNode, g.CallNode)
 
-_cost = functools.lru_cache(maxsize=1024)(templates.cost)
-
 
 def schedule(nodes: list[GraphNode], results: list[GraphNode], fuse: bool) -> list[Group]:
     """Groups in the order in which they run. A Python call is a group of its own."""
@@ -99,7 +97,7 @@ def _summarise(node: GraphNode) -> None:
     """What the node's formula reads and costs, with its lazy inputs written out."""
     reads: dict[GraphNode, bool] = {}
     cost, expires = (
-        _cost(node.template)
+        templates.cost(node.template)
         if isinstance(node, g.MapNode)
         else int(isinstance(node, g.GatherNode)),
         math.inf,
@@ -176,11 +174,11 @@ def _group(stored: list[GraphNode], fuse: bool) -> list[Group]:
         elif isinstance(node, g.ResultNode):
             node.group = node.inputs[0].group
             continue
-        elif not isinstance(node, g.PythonNode):
+        elif not isinstance(node, (g.PythonNode, g.ProductNode)):
             group = _joinable(node, groups, max(barrier, len(groups) - _LOOK_BACK))
         if group is None or not fuse:
             group = Group(shape, len(groups))
-            group.open = not (shape and isinstance(node, g.WriteNode))
+            group.open = not (shape and isinstance(node, (g.WriteNode, g.ProductNode)))
             groups.append(group)
         if isinstance(node, g.PythonNode):
             barrier = len(groups)

@@ -4,6 +4,7 @@ A ufunc's `Traits.c` is a C expression in which `{0}` and `{1}` are its argument
 `f` in single precision.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,13 @@ LIBRARY = {
     **dict.fromkeys("exp log sin cos tan tanh sinh cosh expm1 log1p exp2 log2 log10".split(), 1),
     **dict.fromkeys("asin acos atan asinh acosh atanh cbrt".split(), 1),
     **dict.fromkeys("pow atan2 hypot".split(), 2),
+}
+
+# A template that is just one of them has a block function, which works in place on doubles.
+BLOCK_FUNCTIONS = {
+    f"{name}{suffix}({['{0}', '{0}, {1}'][count - 1]})": f"gradrules_{name}"
+    for name, count in LIBRARY.items()
+    for suffix in ("", "f")
 }
 
 EXPENSIVE = 1000
@@ -57,28 +65,9 @@ def template_of(ufunc: np.ufunc, dtype: DType) -> str | None:
     return found and found.replace("#", "f" if dtype == np.float32 else "")
 
 
+@functools.lru_cache(maxsize=1024)
 def cost(template: str) -> int:
     """Roughly in additions."""
     if any(f"{name}(" in template or f"{name}f(" in template for name in LIBRARY):
         return EXPENSIVE
     return 4 if "/" in template or "sqrt" in template else int(template != "{0}")
-
-
-def prelude() -> str:
-    """Declares glibc's vector functions, which it otherwise offers only under -ffast-math."""
-    since_2_22 = ("exp", "log", "sin", "cos", "pow")
-
-    def declare(names: Any) -> str:
-        return "".join(
-            f"VECTOR {kind} {name}{suffix}({', '.join([kind] * LIBRARY[name])});\n"
-            for name in names
-            for kind, suffix in (("double", ""), ("float", "f"))
-        )
-
-    return (
-        "#include <fenv.h>\n#include <math.h>\n#include <stdint.h>\n#include <string.h>\n"
-        "#if defined(VECTOR_MATH) && defined(__GLIBC__) && defined(__x86_64__)\n"
-        '#define VECTOR __attribute__((const, simd("notinbranch")))\n'
-        f"{declare(since_2_22)}#if __GLIBC_PREREQ(2, 35)\n"
-        f"{declare(name for name in LIBRARY if name not in since_2_22)}#endif\n#endif\n"
-    )

@@ -23,6 +23,7 @@ _ALWAYS = "-shared -fPIC -ffp-contract=off -fwrapv -fno-math-errno -fno-strict-a
 _TUNED = "-march=native -fopenmp-simd -fno-trapping-math".split()
 if platform.machine() in ("x86_64", "AMD64"):
     _TUNED.append("-mno-red-zone")  # GCC 12 can misalign a reduction's vectors there, and crash
+    _TUNED.append("-mprefer-vector-width=512")  # as wide as those of the block functions
 # GCC merges a sine and a cosine into a call that has no vector version.
 _VECTOR = ["-DVECTOR_MATH", *(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf"))]
 # (flags, libraries), best first.

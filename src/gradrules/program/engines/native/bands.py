@@ -1,0 +1,179 @@
+"""Finding *bands*: kernels that share a long axis, along which each index needs only its own.
+
+A band runs tile by tile, each tile through all its kernels. So what they pass on stays in the
+cache, a matrix that two of them read is fetched once, and tiles can go to different threads.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gradrules.program.engines.native import graph as g
+from gradrules.program.engines.native.graph import Buffer, Group
+from gradrules.program.engines.native.loops import Action, Element, Nest
+from gradrules.program.engines.native.nests import nests_of
+from gradrules.program.engines.native.slices import Slicing, sliced_by
+
+_MIN_SIZE = 512  # elements of a kernel that starts a band
+_MIN_LENGTH = 16
+_LOOK_AHEAD = 24  # kernels in a row that do not join
+_MAX_KERNELS = 200
+_SHORTEST_STRIP = 64  # elements, where the tiles cut across rows
+_ORDER = object()  # guards and calls all write it, and so keep their order
+
+# How a kernel uses a buffer. For a sliced one, the slicing and shift. Else something unequal to
+# any other use, so that it shares no written buffer with the rest of a band.
+Use = tuple[Slicing, int] | tuple[object, Element]
+
+
+class Task:
+    """A kernel that is not yet C."""
+
+    def __init__(self, group: Group) -> None:
+        self.group, self.shape, self.nests = group, group.shape, nests_of(group)
+        self.size = sum(nest.size for nest in self.nests)
+        self.uses = functools.cache(self._uses)
+
+    @functools.cached_property
+    def reads(self) -> set[object]:
+        guards = [x for node in self.group.nodes for x in node.reads if isinstance(x, g.GuardNode)]
+        buffers = {access.buffer for nest in self.nests for _, access, _ in nest.accesses()}
+        return buffers | {guard.group for guard in guards}
+
+    @functools.cached_property
+    def writes(self) -> set[object]:
+        found = {x.buffer for nest in self.nests for _, x, written in nest.accesses() if written}
+        is_ordered = any(isinstance(node, (g.GuardNode, g.CallNode)) for node in self.group.nodes)
+        return found | {self.group, _ORDER} if is_ordered else found
+
+    def axes_near(self, length: int) -> list[int]:
+        if not self.shape or self.nests[0].is_ordered:
+            return []
+        return [axis for axis, n in enumerate(self.shape) if abs(n - length) <= length // 32]
+
+    def _uses(self, axis: int) -> dict[Buffer, set[Use]]:
+        found: dict[Buffer, set[Use]] = {}
+        for nest in self.nests:
+            for statement, access, _ in nest.accesses():
+                is_sliced = statement.action is not Action.ADDRESS
+                use = is_sliced and sliced_by(nest, access, axis, self.shape[axis])
+                found.setdefault(access.buffer, set()).add(use or (self, access))
+        return found
+
+
+class _Tasks:
+    """Kernels, and all that they read and write."""
+
+    def __init__(self) -> None:
+        self.tasks: list[Task] = []
+        self.reads: set[object] = set()
+        self.writes: set[object] = set()
+
+    def add(self, task: Task) -> None:
+        self.tasks.append(task)
+        self.reads |= task.reads
+        self.writes |= task.writes
+
+    def precedes(self, task: Task) -> bool:
+        if not (self.writes.isdisjoint(task.reads) and self.writes.isdisjoint(task.writes)):
+            return True
+        return not self.reads.isdisjoint(task.writes)
+
+
+class Band(_Tasks):
+    def __init__(self) -> None:
+        super().__init__()
+        self.axes: list[int] = []  # of each task
+        self.uses: dict[Buffer, set[Use]] = {}
+
+    @property
+    def length(self) -> int:
+        return max(task.shape[axis] for task, axis in zip(self.tasks, self.axes, strict=True))
+
+    def takes(self, task: Task, length: int) -> bool:
+        for axis in task.axes_near(length):
+            uses = {x: use | self.uses.get(x, use) for x, use in task.uses(axis).items()}
+            written = [use for x, use in uses.items() if x in task.writes or x in self.writes]
+            if all(len(use) == 1 for use in written):
+                self.add(task)
+                self.axes.append(axis)
+                self.uses |= uses
+                return True
+        return False
+
+    def nests(self) -> Iterator[tuple[Nest, int]]:
+        for task, axis in zip(self.tasks, self.axes, strict=True):
+            yield from ((nest, axis) for nest in task.nests)
+
+
+class _Proposal(NamedTuple):
+    before: list[Task]
+    band: Band
+    after: list[Task]
+
+    @property
+    def work(self) -> int:
+        return sum(nest.size * len(nest.statements) for nest, _ in self.band.nests())
+
+    @property
+    def pieces(self) -> float:
+        """Into how many its largest kernel can be cut, and still walk memory well."""
+        nest, axis = max(self.band.nests(), key=lambda pair: pair[0].size)
+        is_last = max(nest.lengths[axis + 1 :], default=1) == 1
+        return self.band.length / (_SHORTEST_STRIP if is_last else 1)
+
+
+def in_bands(tasks: Iterable[Task]) -> Iterator[Task | Band]:
+    """The same kernels, in an order that gives the same results."""
+    waiting: deque[Task | Band] = deque(tasks)
+    while waiting:
+        if isinstance(first := waiting[0], Band) or not (lengths := _lengths(first)):
+            yield waiting.popleft()
+            continue
+        # A heavy kernel that comes soon knows better which axis matters.
+        heaviest = max(itertools.islice(_ahead(waiting), _LOOK_AHEAD), key=lambda task: task.size)
+        proposals = [_grown(waiting, n) for n in dict.fromkeys(lengths + _lengths(heaviest))]
+        if not (most := max(each.work for each in proposals)):
+            yield waiting.popleft()
+            continue
+        good = [each for each in proposals if each.work >= 0.75 * most]
+        before, band, after = max(good, key=lambda each: each.pieces)
+        for _ in (*before, *band.tasks, *after):
+            waiting.popleft()
+        waiting.extendleft(reversed(after))
+        waiting.appendleft(band)
+        waiting.extendleft(reversed(before))
+
+
+def _lengths(task: Task) -> list[int]:
+    is_fit = task.size >= _MIN_SIZE and not task.nests[0].is_ordered
+    return [n for n in task.shape if n >= _MIN_LENGTH] if is_fit else []
+
+
+def _ahead(waiting: Iterable[Task | Band]) -> Iterator[Task]:
+    for each in waiting:
+        if isinstance(each, Band):
+            return
+        yield each
+
+
+def _grown(waiting: Iterable[Task | Band], length: int) -> _Proposal:
+    """A kernel that cannot join goes before the band if it is independent of it, or else after."""
+    before, band, after, misses = [], Band(), _Tasks(), 0
+    for task in _ahead(waiting):
+        if misses > _LOOK_AHEAD or len(band.tasks) >= _MAX_KERNELS:
+            break
+        is_late = after.precedes(task)
+        if not is_late and band.takes(task, length):
+            misses = 0
+            continue
+        misses += 1
+        if is_late or band.precedes(task):
+            after.add(task)
+        else:
+            before.append(task)
+    return _Proposal(before, band, after.tasks)
