@@ -34,7 +34,7 @@ def parameter(call):
     return pytest.param(call, id=call.names.replace(" ", "+"), marks=since(call.since, SCIPY))
 
 
-@pytest.mark.parametrize("call", map(parameter, every_call()))
+@pytest.mark.parametrize("call", [parameter(call) for call in every_call()])
 def test_call(call):
     x, followed, seen = np.array(call.x, float), gr.overdub(call.f), []
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from gradrules.arrays.views import write_plain
 from gradrules.arrays.writes import with_added, with_set
-from gradrules.core.containers import LEAF
+from gradrules.core.containers import LEAF, Structure
 from gradrules.core.float_errors import SETTINGS, SILENT
 from gradrules.core.values import Function, Index, Plain
 from gradrules.program.engines.expressions import StepWriter
@@ -121,12 +121,16 @@ class _Writer(StepWriter):
             elif is_array:
                 text = f"{self.constant(np.array)}({text}, order='C')"
             parts.append(text)
-        structure = self.program.structure
+        return self._built(self.program.structure, iter(parts))
+
+    def _built(self, structure: Structure, parts: Iterator[str]) -> str:
         if structure is LEAF:
-            return parts[0]
-        if structure.kind is tuple and all(child is LEAF for child in structure.children):
-            return f"({''.join(part + ', ' for part in parts)})"
-        return f"{self.constant(structure.build)}([{', '.join(parts)}])"
+            return next(parts)
+        if structure.kind is tuple or structure.kind is list:
+            items = "".join(f"{self._built(child, parts)}, " for child in structure.children)
+            return f"({items})" if structure.kind is tuple else f"[{items}]"
+        leaves = [next(parts) for _ in range(structure.size())]
+        return f"{self.constant(structure.build)}([{', '.join(leaves)}])"
 
 
 def _set(target: Plain, index: Index, value: object) -> Plain:

@@ -1,5 +1,6 @@
 """Sums, products, quotients and powers, and the parts of complex numbers."""
 
+import math
 import operator
 from typing import Any
 
@@ -13,7 +14,7 @@ from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
-from gradrules.program.ir import Step
+from gradrules.program.ir import Step, Var
 from gradrules.program.passes.simplifying import alike, first_argument, uniform
 from gradrules.rules.numpy import slopes
 from gradrules.traces.kinks import Kinked
@@ -55,6 +56,17 @@ def _over_one(step: Step) -> object:
     return step.args[0] if is_real and uniform(step.args[1]) == 1 else None
 
 
+def _simplify_divide(step: Step) -> object:
+    """The reciprocal of a power of two is exact, and a product takes far less time."""
+    a, b = step.args
+    is_number = type(b) in (int, float) and 1 < abs(b) < 2**100
+    if is_number and not step.kwargs and type(a) is Var and a.shape and a.dtype.char in "fd":
+        if abs(math.frexp(b)[0]) == 0.5:
+            step.op, step.args = np.multiply, [a, 1 / b]
+            return None
+    return _over_one(step)
+
+
 def _times_one(step: Step) -> object:
     is_real = step.outputs[0].dtype.kind != "c"
     return step.args[1] if is_real and uniform(step.args[0]) == 1 else _over_one(step)
@@ -68,7 +80,7 @@ def _multiply(y: Any, a: Any, b: Any) -> Any:
 
 
 @builtin.scalar_rule(
-    np.divide, linear_in=(0,), operator=operator.truediv, simplify=_over_one, c="{0} / {1}"
+    np.divide, linear_in=(0,), operator=operator.truediv, simplify=_simplify_divide, c="{0} / {1}"
 )
 def _divide(y: Any, a: Any, b: Any) -> Any:
     return Thunk(lambda: 1 / widened(b, y)), Thunk(lambda: -y / b)

@@ -36,7 +36,7 @@ def samples(p, n):
     x = np.linspace(0.1, 1, n) ** p[0]
     y = np.sin(np.outer(x, p))
     sums = integrate.cumulative_trapezoid(y, x, axis=0, initial=0)
-    return integrate.simpson(sums, x, axis=0) @ integrate.trapezoid(y.T, dx=p[1])
+    return integrate.simpson(sums, x=x, axis=0) @ integrate.trapezoid(y.T, dx=p[1])
 
 
 CASES = {

@@ -22,6 +22,7 @@ _MIN_SIZE = 512  # elements of a kernel that starts a band
 _MIN_LENGTH = 16
 _LOOK_AHEAD = 24  # kernels in a row that do not join
 _MAX_KERNELS = 200
+_THICK = 1 << 15  # elements of a slice
 _SHORTEST_STRIP = 64  # elements, where the tiles cut across rows
 _ORDER = object()  # guards and calls all write it, and so keep their order
 
@@ -36,7 +37,8 @@ class Task:
     def __init__(self, group: Group) -> None:
         self.group, self.shape, self.nests = group, group.shape, nests_of(group)
         self.size = sum(nest.size for nest in self.nests)
-        self.uses = functools.cache(self._uses)
+        self.is_product = isinstance(group.nodes[0], g.ProductNode)
+        self._uses: dict[int, dict[Buffer, set[Use]]] = {}
 
     @functools.cached_property
     def reads(self) -> set[object]:
@@ -55,13 +57,15 @@ class Task:
             return []
         return [axis for axis, n in enumerate(self.shape) if abs(n - length) <= length // 32]
 
-    def _uses(self, axis: int) -> dict[Buffer, set[Use]]:
-        found: dict[Buffer, set[Use]] = {}
+    def uses(self, axis: int) -> dict[Buffer, set[Use]]:
+        if axis in self._uses:
+            return self._uses[axis]
+        found = self._uses[axis] = {}
         for nest in self.nests:
             for statement, access, _ in nest.accesses():
                 is_sliced = statement.action is not Action.ADDRESS
                 use = is_sliced and sliced_by(nest, access, axis, self.shape[axis])
-                found.setdefault(access.buffer, set()).add(use or (self, access))
+                found.setdefault(access.buffer, set()).add(use or (self.group, access))
         return found
 
 
@@ -116,8 +120,13 @@ class _Proposal(NamedTuple):
     after: list[Task]
 
     @property
-    def work(self) -> int:
-        return sum(nest.size * len(nest.statements) for nest, _ in self.band.nests())
+    def work(self) -> float:
+        """What it covers. A kernel counts for less if even one slice overflows the cache."""
+        return sum(
+            nest.size * len(nest.statements) / (1 + 2 * (nest.size > _THICK * nest.lengths[axis]))
+            for nest, axis in self.band.nests()
+            if nest.statements[0].action is not Action.PRODUCT
+        ) + sum(task.size / 4 for task in self.band.tasks if task.is_product)
 
     @property
     def pieces(self) -> float:
@@ -134,9 +143,12 @@ def in_bands(tasks: Iterable[Task]) -> Iterator[Task | Band]:
         if isinstance(first := waiting[0], Band) or not (lengths := _lengths(first)):
             yield waiting.popleft()
             continue
-        # A heavy kernel that comes soon knows better which axis matters.
-        heaviest = max(itertools.islice(_ahead(waiting), _LOOK_AHEAD), key=lambda task: task.size)
-        proposals = [_grown(waiting, n) for n in dict.fromkeys(lengths + _lengths(heaviest))]
+        proposals = [_grown(waiting, n) for n in dict.fromkeys(lengths)]
+        # The heaviest kernel within reach knows better which axis matters.
+        reach = max(len(each.before + each.band.tasks + each.after) for each in proposals)
+        heaviest = max(itertools.islice(_ahead(waiting), reach), key=lambda task: task.size)
+        others = [n for n in dict.fromkeys(_lengths(heaviest)) if n not in lengths]
+        proposals += [_grown(waiting, n, reach) for n in others]
         if not (most := max(each.work for each in proposals)):
             yield waiting.popleft()
             continue
@@ -161,11 +173,11 @@ def _ahead(waiting: Iterable[Task | Band]) -> Iterator[Task]:
         yield each
 
 
-def _grown(waiting: Iterable[Task | Band], length: int) -> _Proposal:
+def _grown(waiting: Iterable[Task | Band], length: int, reach: int = 0) -> _Proposal:
     """A kernel that cannot join goes before the band if it is independent of it, or else after."""
     before, band, after, misses = [], Band(), _Tasks(), 0
-    for task in _ahead(waiting):
-        if misses > _LOOK_AHEAD or len(band.tasks) >= _MAX_KERNELS:
+    for place, task in enumerate(_ahead(waiting)):
+        if (misses > _LOOK_AHEAD and place >= reach) or len(band.tasks) >= _MAX_KERNELS:
             break
         is_late = after.precedes(task)
         if not is_late and band.takes(task, length):

@@ -122,6 +122,20 @@ class WindowNode(GraphNode):
         self.window = window
 
 
+class PositionsNode(ViewNode):
+    """Flat positions for a gather or a scatter: the input, broadcast, plus `strides @ index`.
+
+    Where an index picks whole rows, only their starts are looked up.
+    """
+
+    __slots__ = ("strides",)
+
+    def __init__(self, shape: Shape, starts: GraphNode, strides: Shape) -> None:
+        index = tuple((i, 1, 0) if n > 1 else (-1, 0, 0) for i, n in enumerate(starts.shape))
+        super().__init__(shape, starts, index)
+        self.strides = strides
+
+
 class GatherNode(GraphNode):
     """Elements of memory, from an offset. `positions` are flat ones, then any guard on them."""
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gradrules.core.values import DType, Shape
 
+LOOK_UP = "{0}[{1}]"
 START = {"sum": "0", "max": "-INFINITY", "min": "INFINITY", "any": "0", "all": "1"}
 COMBINE = {
     "sum": "{0} + {1}",
@@ -20,6 +21,7 @@ COMBINE = {
 
 
 class Action(enum.IntEnum):
+    PREFETCH = enum.auto()  # of the elements that lie `text` further on
     # These give a value.
     LOAD = enum.auto()
     ADDRESS = enum.auto()  # of memory that is used at any position
@@ -85,6 +87,15 @@ class Nest(NamedTuple):
             for s in self.statements
         ]
         return Nest(self.starts, self.lengths, tuple(statements), self.tile)
+
+
+def moved_by(statements: tuple[Instruction, ...], axis: int) -> set[int]:
+    """Those whose values change along an axis."""
+    found: set[int] = set()
+    for i, statement in enumerate(statements):
+        if found.intersection(statement.args) or any(x.strides[axis] for x in statement.accesses):
+            found.add(i)
+    return found
 
 
 def unrolled(statements: tuple[Instruction, ...], axis: int, times: int) -> tuple[Instruction, ...]:

@@ -18,8 +18,8 @@ from gradrules.arrays.views import is_basic
 from gradrules.arrays.writes import with_added, with_set
 from gradrules.core.containers import LEAF
 from gradrules.core.operation import traits_of
-from gradrules.core.snapshots import unrepeated
-from gradrules.core.values import DType, Index, Shape
+from gradrules.core.snapshots import identical, unrepeated
+from gradrules.core.values import DType, Index, Plain, Shape
 from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native.calls import Calls
 from gradrules.program.engines.native.graph import GraphNode, IndexMap
@@ -36,6 +36,7 @@ from gradrules.program.ir import Block, Step, Var, guard, identity
 N = TypeVar("N", bound=GraphNode)
 _INT, _BOOL = np.dtype(np.int64), np.dtype(np.bool_)
 _FLOAT = np.dtype(float)
+_FEW = 1024  # elements of a constant that is not worth making smaller
 
 
 class Lowering:
@@ -150,7 +151,7 @@ class Lowering:
         if whole.dtype.kind not in "biuf" or not whole.size:
             raise Unsupported
         with np.errstate(all="ignore"):
-            array = np.array(unrepeated(whole), dtype, order="C")
+            array = np.array(_without_repeats(whole), dtype, order="C")
         if not is_native(array):
             raise Unsupported
         node = self.add(g.SourceNode(() if array.size == 1 else array.shape, array.dtype))
@@ -274,7 +275,9 @@ class Lowering:
         if not any(type(part) is Var for part in parts):
             if shape not in self._flat_indices:
                 self._flat_indices[shape] = np.arange(math.prod(shape)).reshape(shape)
-            return [self._constant(self._flat_indices[shape][index], _INT)]
+            flat = np.asarray(self._flat_indices[shape][index])
+            starts, strides = _as_rows(flat)
+            return [self.add(g.PositionsNode(flat.shape, self._constant(starts, _INT), strides))]
         while type(parts[-1]) is slice and parts[-1] == slice(None):
             parts = parts[:-1]
         if not all(type(p) is int or getattr(p, "dtype", _BOOL).kind == "i" for p in parts):
@@ -291,11 +294,29 @@ class Lowering:
             )
         inside = self.reduce("all", inside, tuple(range(len(picked))), ())
         checked = self.add(g.GuardNode((inside,), "!{0}"))
-        if rest:
-            within = self._constant(np.arange(math.prod(rest)).reshape(rest), _INT)
-            total = self.reshape(total, picked + (1,) * len(rest))
-            total = self.map("{0} + {1}", _INT, total, within, shape=picked + rest)
-        return [total, checked]
+        starts = self.reshape(total, picked + (1,) * len(rest))
+        strides = (0,) * len(picked) + g.contiguous_strides(rest)
+        return [self.add(g.PositionsNode(picked + rest, starts, strides)), checked]
+
+
+def _without_repeats(array: Plain) -> Plain:
+    """With each axis along which it never changes cut to length 1."""
+    array = unrepeated(array)
+    for axis in range(array.ndim if array.size > _FEW else 0):
+        first = array[(*[slice(None)] * axis, slice(1))]
+        if array.shape[axis] > 1 and identical(first, array.take([-1], axis)):
+            array = first if identical(np.broadcast_to(first, array.shape), array) else array
+    return array
+
+
+def _as_rows(positions: Plain) -> tuple[Plain, Shape]:
+    """Without the axes along which they advance evenly, and the stride of each."""
+    strides = [0] * positions.ndim
+    for axis in [axis for axis, n in enumerate(positions.shape) if n > 1 and positions.size]:
+        steps = np.diff(positions, axis=axis)
+        if np.all(steps == steps.flat[0]):
+            positions, strides[axis] = positions.take([0], axis), int(steps.flat[0])
+    return positions, tuple(strides)
 
 
 def basic_index(shape: Shape, index: Any) -> tuple[Shape, IndexMap]:

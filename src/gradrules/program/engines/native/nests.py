@@ -7,7 +7,7 @@ import itertools
 from gradrules.core.values import Shape
 from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native.graph import Buffer, GraphNode, Group, IndexMap
-from gradrules.program.engines.native.loops import Action, Element, Instruction, Nest
+from gradrules.program.engines.native.loops import LOOK_UP, Action, Element, Instruction, Nest
 
 
 def nests_of(group: Group) -> list[Nest]:
@@ -56,7 +56,7 @@ class _NestBuilder:
         elif isinstance(node, g.ScatterNode):
             args = [self._value(source, index) for source in node.inputs[1:3]]
             text = "@2[@1] += @0;" if node.add else "@2[@1] = @0;"
-            self._run(node, text, [*args, self._address(node.buffer, 0, True)])
+            self._run(node, text, [*args, self._rows(node.buffer, 0, node.inputs[2], index, True)])
         else:
             value = self._values[node, index] = self._compute(node, index)
             if node.in_memory:
@@ -83,6 +83,14 @@ class _NestBuilder:
 
     def _address(self, buffer: Buffer, offset: int, is_written: bool = False) -> int:
         place = (Element(buffer, offset, self._still),)
+        return self._add(Instruction(Action.ADDRESS, buffer.dtype, "", (), place, is_written))
+
+    def _rows(
+        self, buffer: Buffer, offset: int, at: GraphNode, index: IndexMap, is_written: bool = False
+    ) -> int:
+        """The address to which the value of some positions is added."""
+        strides = at.strides if isinstance(at, g.PositionsNode) else (0,) * len(index)
+        place = (Element(buffer, *g.address(index, offset, strides, len(self._shape))),)
         return self._add(Instruction(Action.ADDRESS, buffer.dtype, "", (), place, is_written))
 
     def _at(self, node: GraphNode, index: IndexMap, window: g.Window | None = None) -> Element:
@@ -112,8 +120,9 @@ class _NestBuilder:
         if isinstance(node, g.WindowNode):
             return self._load(self._at(inputs[0], index, node.window))
         if isinstance(node, g.GatherNode):
-            args = self._address(inputs[0].buffer, node.offset), self._value(inputs[1], index)
-            return self._add(Instruction(Action.COMPUTE, node.dtype, "{0}[{1}]", args))
+            rows = self._rows(inputs[0].buffer, node.offset, inputs[1], index)
+            args = rows, self._value(inputs[1], index)
+            return self._add(Instruction(Action.COMPUTE, node.dtype, LOOK_UP, args))
         assert isinstance(node, g.PatchNode)
         first = [at + (step * self.starts[axis] if axis >= 0 else 0) for axis, step, at in index]
         if not all(a <= i < b for a, i, b in zip(node.starts, first, node.stops, strict=True)):

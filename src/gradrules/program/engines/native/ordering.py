@@ -10,7 +10,14 @@ import math
 from typing import NamedTuple
 
 from gradrules.program.engines.native import templates
-from gradrules.program.engines.native.loops import Action, Instruction, Nest, unrolled
+from gradrules.program.engines.native.loops import (
+    LOOK_UP,
+    Action,
+    Instruction,
+    Nest,
+    moved_by,
+    unrolled,
+)
 
 LANES = 8  # doubles in the widest vector
 TINY = 36  # elements, whose loops the compiler unrolls and keeps in registers
@@ -19,6 +26,7 @@ _MAX_BODY = 160  # statements, beyond which unrolling only costs the compiler ti
 _WORTH_UNROLLING = 1024  # elements
 _PAGE = 512  # doubles
 _PRICE_OF_FUNCTION, _PRICE_OF_CALL, _PRICE_OF_TOTAL, _PRICE_OF_LOOP = 12, 30, 12, 3
+_PRICE_OF_LOOK_UP = 1
 Body = tuple[Instruction, ...]
 
 
@@ -85,8 +93,11 @@ def _innermost(statements: Body, loops: list[Dimension]) -> Dimension:
 
 def _price_of_element(statements: Body, inner: Dimension) -> float:
     for_vector, for_element, for_loop = 0.0, 0.0, _PRICE_OF_LOOP
+    moving = moved_by(statements, inner.axis)
     for statement in statements:
-        if statement.action is Action.COMPUTE:
+        if statement.text == LOOK_UP:
+            for_element += _PRICE_OF_LOOK_UP * (statement.args[1] in moving)
+        elif statement.action is Action.COMPUTE:
             if (cost := templates.cost(statement.text)) >= templates.EXPENSIVE:
                 for_element += _PRICE_OF_FUNCTION / LANES
                 for_loop += _PRICE_OF_CALL
@@ -95,7 +106,9 @@ def _price_of_element(statements: Body, inner: Dimension) -> float:
         for access in statement.accesses:
             weight, stride = 1 + statement.writes, abs(access.strides[inner.axis])
             if stride > 1:
-                for_element += weight * (0.25 if stride <= 4 else 0.5 if stride < _PAGE else 1.5)
+                for_element += (weight + statement.writes) * (
+                    0.25 if stride <= 4 else 0.5 if stride < _PAGE else 1.5
+                )
             elif stride or statement.action is Action.REDUCE:
                 for_vector += weight / 2
                 for_loop += 0 if stride else min(_PRICE_OF_TOTAL, inner.length)
@@ -111,8 +124,8 @@ def price(nest: Nest) -> float:
         return len(statements)
     if statements[0].action is Action.PRODUCT:
         # Its vectors run along an axis on which two of its three arrays are contiguous.
-        walks = [access.strides for access in statements[0].accesses]
-        fits = [x.length for x in loops if sum(walk[x.axis] == 1 for walk in walks) > 1]
-        waste = min((math.ceil(n / LANES) * LANES / n + 4 / n for n in fits), default=3)
+        a, b, c = (access.strides for access in statements[0].accesses)
+        fits = [x.length for x in loops if (a[x.axis], b[x.axis], c[x.axis]).count(1) > 1]
+        waste = min((math.ceil(n / LANES) * LANES / n + 8 / n for n in fits), default=4)
         return nest.size * waste / (2 * LANES)
     return nest.size * min(_price_of_element(statements, loop) for loop in loops)

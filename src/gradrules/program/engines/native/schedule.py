@@ -15,6 +15,7 @@ from gradrules.program.engines.native.graph import Buffer, GraphNode, Group
 
 _FITS_CACHE = 4096  # elements; below this, storing a value is cheaper than computing it again
 _MAX_RECOMPUTED = 10
+_PRICE_OF_GATHER = _MAX_RECOMPUTED + 1
 _MAX_FORMULA = 64
 _MAX_REGIONS = 27
 _MAX_LOOP_BODY = 96
@@ -96,12 +97,9 @@ def _decide(node: GraphNode, fuse: bool) -> bool:
 def _summarise(node: GraphNode) -> None:
     """What the node's formula reads and costs, with its lazy inputs written out."""
     reads: dict[GraphNode, bool] = {}
-    cost, expires = (
-        templates.cost(node.template)
-        if isinstance(node, g.MapNode)
-        else int(isinstance(node, g.GatherNode)),
-        math.inf,
-    )
+    cost, expires = _PRICE_OF_GATHER * isinstance(node, g.GatherNode), math.inf
+    if isinstance(node, g.MapNode):
+        cost = templates.cost(node.template)
     cuts: set[tuple[int, int]] = set()
     for i, source in enumerate(node.inputs):
         aligned = isinstance(node, _POINTWISE) or (

@@ -27,9 +27,7 @@ class Slicing(NamedTuple):
         first = nest.first(access)
         start = first // units[_OUTER], first % units[_OUTER] // self.inner, first % self.inner
         low, high, moves = list(start), list(start), []
-        for axis, (stride, n) in enumerate(zip(access.strides, nest.lengths, strict=True)):
-            is_tiled = nest.tile is not None and nest.tile[0] == axis
-            stride *= n > 1 or is_tiled
+        for stride, n in zip(access.strides, nest.lengths, strict=True):
             which = next(i for i, unit in enumerate(units) if not stride % unit)
             moves.append((which, step := stride // units[which]))
             (high if step > 0 else low)[which] += step * (n - 1)
@@ -53,9 +51,11 @@ def sliced_by(nest: Nest, access: Element, axis: int, length: int) -> tuple[Slic
     for period in periods:
         if period >= inner * length and not size % period and not period % inner:
             slicing = Slicing(size // period, period // inner, inner)
-            if found := slicing.split(nest._replace(tile=(axis, length)), access):
-                others = [move for i, move in enumerate(found[1]) if i != axis]
-                if all(which != _SLICE for which, _ in others):
+            if found := slicing.split(nest, access):
+                others = [
+                    move for i, move in enumerate(found[1]) if i != axis and nest.lengths[i] > 1
+                ]
+                if all(which != _SLICE for which, _ in others) and slicing.length > 1:
                     return slicing, found[0][_SLICE] - nest.starts[axis]
     return None
 

@@ -18,6 +18,7 @@ from gradrules.program.engines.native.loops import (
     Element,
     Instruction,
     Nest,
+    moved_by,
 )
 from gradrules.program.engines.native.ordering import (
     LANES,
@@ -114,12 +115,9 @@ class _NestText:
         self._along = [i for i, s in self._reductions if not s.accesses[0].strides[inner.axis]]
         if not is_portable:
             self._totals = set(self._along if inner.length >= LANES else ())
-            moving: set[int] = set()
-            for i, s in enumerate(self._statements):
-                if moving.intersection(s.args) or any(x.strides[inner.axis] for x in s.accesses):
-                    moving.add(i)
-                    if s.text in BLOCK_FUNCTIONS and inner.length >= _SHORTEST_BLOCK:
-                        self._functions.add(i)
+            if inner.length >= _SHORTEST_BLOCK:
+                moving = moved_by(self._statements, inner.axis)
+                self._functions = {i for i in moving if self._statements[i].text in BLOCK_FUNCTIONS}
         if inner.length > _BLOCK and (self._along or self._functions):
             rest = f"{inner.bound} - block"
             part = Dimension(inner.axis, _BLOCK, f"({rest} < {_BLOCK} ? {rest} : {_BLOCK})")
@@ -148,7 +146,8 @@ class _NestText:
         if (s := self._statements[i]).action is not Action.ADDRESS:
             return f"t{i}"
         (place,) = s.accesses
-        return f"(a{place.buffer} + {place.origin})" if place.origin else f"a{place.buffer}"
+        element = _element(place, self._loops)
+        return element.removesuffix("[0]") if element.endswith("[0]") else f"(&{element})"
 
     def _defined(self, i: int, expression: str) -> str:
         return f"{VARIABLE_TYPES[self._statements[i].dtype]} t{i} = {expression};"
@@ -193,12 +192,24 @@ class _NestText:
         running = [(i, s) for i, s in self._reductions if self._depth_of(s.accesses[0]) <= depth]
         for i, s in running:
             yield f"{_type_of_total(s)} r{i}_{depth} = {START[s.text]};"
+        if depth == len(self._loops) - 1:
+            yield from self._prefetches()
         if depth == len(self._loops) - 1 and (self._functions or self._totals):
             yield from self._in_stages()
         else:
             yield from self._loop(depth, list(self._inside(depth + 1)))
         for i, _ in running:
             yield self._gathered(i, depth, f"r{i}_{depth}")
+
+    def _prefetches(self) -> Iterator[str]:
+        """They have a loop of their own, since no vector holds them."""
+        index, inner, _ = self._loops[-1]
+        lines = [
+            f"__builtin_prefetch(&{_element(s.accesses[0], self._loops)} + {s.text});"
+            for s in self._statements
+            if s.action is Action.PREFETCH and s.accesses[0].strides[inner.axis] == 1
+        ]
+        yield from (_header((index, inner, LANES)), *lines, "}") if lines else ()
 
     def _loop(self, depth: int, body: list[str]) -> Iterator[str]:
         lengths = [x.length for _, x, _ in self._loops[depth:]]

@@ -29,10 +29,12 @@ _LONGEST_TILE = 1024
 _SHORTEST_VECTOR = 64
 _SHORTEST_PRODUCT = 32  # rows, over which reading the other factor is spread
 _CACHE_BYTES = 96 << 10  # of a band that gains nothing from tiles
+_OUTSIDE_CACHE = 2 << 20  # bytes of an array
 _PRICE_OF_CHUNK = 8_000  # the least, beside which handing it to a thread costs little
 _PRICE_OF_THREADS = 50_000
 _MIN_REUSE = 3  # reads of each element, from which it pays to copy an array into another layout
-_FLOAT = np.dtype(float)
+_FLOAT, _INT = np.dtype(float), np.dtype(np.int64)
+Part = tuple[list[Nest], int]  # a kernel, and the axis that is tiled
 Move = tuple[Buffer, Slicing]
 
 
@@ -93,6 +95,7 @@ class _Tiling:
             else:
                 users[buffer] = tasks
         for buffer in self._copied if self._across else ():
+            users.pop(buffer, None)
             self._copy(buffer)
 
     def _is_open(self, buffer: Buffer, tasks: list[Task]) -> bool:
@@ -136,7 +139,7 @@ class _Tiling:
         widest = max(self._bytes([task]) for task in self._band.tasks)
         tile = min(_TILE_BYTES // max(widest, 1), _LONGEST_TILE)
         shortest = 1
-        if any(nest.statements[0].action is Action.PRODUCT for nest, _ in nests):
+        if any(task.is_product for task in self._band.tasks):
             shortest = _SHORTEST_PRODUCT
         if across or any(
             2 * sum(a.strides[axis] == 1 for _, a, _ in nest.accesses())
@@ -153,15 +156,11 @@ class _Tiling:
         slicing = self._slicings[buffer]
         is_local = is_local and self._tile < self._length
         units, size = layout(slicing, self._tile if is_local else slicing.length, self._across)
-        new = Buffer((size,), buffer.dtype)
+        # Bytes among doubles would make the compiler's vectors eight times as long.
+        new = Buffer((size,), _INT if is_local and buffer.dtype == bool else buffer.dtype)
         new.is_local = is_local
-        axes = dict(zip(self._band.tasks, self._band.axes, strict=True))
         for task in tasks:
-            tile = (axes[task], self._tile) if task in axes else None
-            task.nests = [
-                _relaid(nest._replace(tile=tile), (buffer, slicing), new, units)._replace(tile=None)
-                for nest in task.nests
-            ]
+            task.nests = [_relaid(nest, (buffer, slicing), new, units) for nest in task.nests]
         return new, units
 
     def _copy(self, buffer: Buffer) -> None:
@@ -175,7 +174,7 @@ class _Tiling:
             )
             return
         load = Instruction(
-            Action.LOAD, new.dtype, "", (), (Element(buffer, 0, contiguous_strides(slicing)),)
+            Action.LOAD, buffer.dtype, "", (), (Element(buffer, 0, contiguous_strides(slicing)),)
         )
         store = Instruction(Action.STORE, new.dtype, "", (0,), (Element(new, 0, units),))
         self._copies.append(Nest((0, 0, 0), tuple(slicing), (load, store)))
@@ -194,6 +193,7 @@ class _Tiling:
             if is_written and not access.strides[axis]
         }
         chunks = self._chunks(sum(math.prod(total.shape) for total in totals))
+        parts = list(_with_prefetches(parts, self._tile))
         partials = {total: _partial(total, chunks) for total in totals}
         kernels = [
             Kernel([_in_tiles(n, axis, self._tile, partials) for n in nests])
@@ -218,6 +218,27 @@ def _relaid(nest: Nest, move: Move, new: Buffer, units: Shape) -> Nest:
     return nest.with_accesses(
         lambda x: slicing.relaid(nest, x, new, units) if x.buffer is old else x
     )
+
+
+def _with_prefetches(parts: list[Part], tile: int) -> Iterator[Part]:
+    """The first kernel to touch a large array asks for its next tile.
+
+    The processor would not, as its own prefetching stops while the other kernels run.
+    """
+    seen: set[Buffer] = set()
+
+    def asking(nest: Nest, axis: int) -> Nest:
+        wanted = {
+            Instruction(Action.PREFETCH, x.buffer.dtype, str(tile * x.strides[axis]), (), (x,)): 0
+            for s, x, _ in nest.accesses()
+            if s.action in (Action.LOAD, Action.STORE) and x.strides[axis] > 0
+            if x.buffer.nbytes > _OUTSIDE_CACHE and x.buffer not in seen
+        }
+        return nest._replace(statements=(*nest.statements, *wanted))
+
+    for nests, axis in parts:
+        yield [asking(nest, axis) for nest in nests], axis
+        seen.update(access.buffer for nest in nests for _, access, _ in nest.accesses())
 
 
 def _partial(total: Buffer, chunks: int) -> Buffer:

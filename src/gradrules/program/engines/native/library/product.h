@@ -2,7 +2,7 @@
  *
  * BLAS is better for large ones. But it cannot be given one tile of a band from each thread.
  */
-enum { ROWS = 5, WIDE = LANES == 8 ? 4 : 2, DEEP = 128, DOTS = LANES == 8 ? 4 : 3 };
+enum { ROWS = 5, WIDE = LANES == 8 ? 4 : 2, DEEP = 128, DOTS = LANES == 8 ? 5 : 3 };
 
 typedef struct {
     double *at;
@@ -62,8 +62,8 @@ SHARED void product_by_rows(int64_t m, int64_t n, int64_t k, matrix a, matrix b,
             if (b.across != 1 || width < room || (m > 4 * ROWS && b.down % 64 == 0)) {
                 for (int64_t i = 0; i < depth; i++) {
                     double *row = panel + i * room, *source = part.at + i * b.down;
-                    if (b.across == 1 && width == room)
-                        for (int v = 0; v < wide; v++) ((vector *)row)[v] = ((vector *)source)[v];
+                    if (b.across == 1 && width == WIDE * LANES)
+                        EACH(v, WIDE)((vector *)row)[v] = ((vector *)source)[v];
                     else {
                         ((vector *)row)[wide - 1] = (vector){0};
                         for (int64_t x = 0; x < width; x++) row[x] = source[x * b.across];

@@ -46,11 +46,17 @@ INLINE vector fused(vector a, vector b, vector c) {
 }
 
 INLINE double sum_of_lanes(vector v) {
+    typedef double two __attribute__((vector_size(16)));
 #if LANES == 8
-    return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+    typedef double four __attribute__((vector_size(32)));
+    union { vector whole; four halves[2]; } eight = {v};
+    union { four whole; two halves[2]; } u = {eight.halves[0] + eight.halves[1]};
+    two pair = u.halves[0] + u.halves[1];
 #elif LANES == 4
-    return (v[0] + v[2]) + (v[1] + v[3]);
+    union { vector whole; two halves[2]; } u = {v};
+    two pair = u.halves[0] + u.halves[1];
 #else
-    return v[0] + v[1];
+    two pair = v;
 #endif
+    return pair[0] + pair[1];
 }
