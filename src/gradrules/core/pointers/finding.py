@@ -15,6 +15,8 @@ from gradrules.core.pointers.pointer import BadPointer, Kind, NoPointer, Pointer
 from gradrules.core.values import Function
 from gradrules.errors import SignatureError, count, describe
 
+_UNKNOWN_FORM = "NumPy gives its inner loop in an unknown form"
+
 
 def is_ufunc(function: object) -> bool:
     return type(function) is np.ufunc or numba.is_vectorized(function)
@@ -65,21 +67,32 @@ class _LoopInfo(ctypes.Structure):
 
 
 def _inner_loop(function: Any, kinds: Sequence[Kind]) -> Pointer:
-    """NumPy offers this to compilers. The capsule's name changes if its layout does."""
     given = [np.dtype(bool) if kind is bool else kind for kind in kinds]
+    pointer = loop_for(function, given)
+    if getattr(function, "ufunc", function).signature is not None:
+        raise NoPointer(_UNKNOWN_FORM)
+    if any(dtype.char not in c.C_NAMES for dtype in (*pointer.parameters, *pointer.results)):
+        raise NoPointer("its inner loop has types that C lacks")
+    return pointer
+
+
+def loop_for(function: Any, kinds: Sequence[Kind]) -> Pointer:
+    """The inner loop of any ufunc, for the kinds of its arguments and perhaps of its results.
+
+    NumPy offers this to compilers. The capsule's name changes if its layout does.
+    """
     try:
         if type(ufunc := function) is not np.ufunc:
             function(*[np.empty(0, kind) for kind in kinds])  # Numba compiles at the first call
             ufunc = function.ufunc
-        dtypes, capsule = ufunc._resolve_dtypes_and_context((*given, *[None] * ufunc.nout))
+        unknown = [None] * (ufunc.nargs - len(kinds))
+        dtypes, capsule = ufunc._resolve_dtypes_and_context((*kinds, *unknown))
         ufunc._get_strided_loop(capsule)
     except Exception as error:
         raise NoPointer("NumPy gives no inner loop for these types") from error
     name, address, _ = c.capsule_contents(capsule)
-    if name != "numpy_1.24_ufunc_call_info" or ufunc.signature is not None:
-        raise NoPointer("NumPy gives its inner loop in an unknown form")
-    if any(dtype.char not in c.C_NAMES for dtype in dtypes):
-        raise NoPointer("its inner loop has types that C lacks")
+    if name != "numpy_1.24_ufunc_call_info":
+        raise NoPointer(_UNKNOWN_FORM)
     info = _LoopInfo.from_address(address)
     return Pointer(
         "loop",

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import importlib.util
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,38 +21,42 @@ _SEEN_THROUGH = (np.transpose, np.where)
 _SlogdetResult: Any = type(np.linalg.slogdet(np.eye(0)))
 
 
-def lu_factors(a: Plain) -> tuple[Any, ...]:
-    """Of the transpose, which is the matrix as LAPACK reads C's order."""
+def lu_factors(a: Plain) -> Plain:
+    """Those of the transpose, which is how LAPACK reads C's order. A last row has the pivots."""
     from scipy.linalg import lapack
 
-    return lapack, *lapack.dgetrf(a.T)
+    factors = np.empty((len(a) + 1, len(a)))
+    factors[:-1] = a
+    factors[-1] = lapack.dgetrf(factors[:-1].T, overwrite_a=True)[1]
+    return factors
 
 
-def _regular(factors: Sequence[Any]) -> Any:
-    if factors[3] > 0:
+def _regular(factors: Plain) -> tuple[Plain, Plain]:
+    if not np.diagonal(factors).all():
         raise np.linalg.LinAlgError("Singular matrix")
-    return factors[:3]
+    return factors[:-1].T, factors[-1].astype(np.intc)
 
 
-def lu_solve(factors: Sequence[Any], b: object, transposed: bool) -> Any:
-    lapack, lu, pivots = _regular(factors)
-    return lapack.dgetrs(lu, pivots, b, trans=int(not transposed))[0]
+def lu_solve(factors: Plain, b: object, transposed: bool) -> Any:
+    from scipy.linalg import lapack
+
+    return lapack.dgetrs(*_regular(factors), b, trans=int(not transposed))[0]
 
 
-def lu_inverse(factors: Sequence[Any], transposed: bool, unless: Any = False) -> Any:
+def lu_inverse(factors: Plain, transposed: bool, unless: Any) -> Any:
+    from scipy.linalg import lapack
+
     if unless:
-        return np.full(factors[1].shape, np.nan)
-    lapack, lu, pivots = _regular(factors)
-    inverse = lapack.dgetri(lu, pivots, lwork=64 * len(lu))[0]
+        return np.full(factors[:-1].shape, np.nan)
+    inverse = lapack.dgetri(*_regular(factors), lwork=64 * len(factors))[0]
     return inverse if transposed else inverse.T
 
 
-def lu_slogdet(factors: Sequence[Any]) -> object:
-    _, lu, pivots, singular = factors
-    if singular > 0:
+def lu_slogdet(factors: Plain) -> object:
+    diagonal, pivots = np.diagonal(factors), factors[-1]
+    if not diagonal.all():
         return _SlogdetResult(np.float64(0), np.float64(-np.inf))
-    diagonal = np.diagonal(lu)
-    flips = np.count_nonzero(pivots != np.arange(len(lu))) + np.count_nonzero(diagonal < 0)
+    flips = np.count_nonzero(pivots != np.arange(len(pivots))) + np.count_nonzero(diagonal < 0)
     return _SlogdetResult(np.float64(1 - 2 * (flips % 2)), np.sum(np.log(np.abs(diagonal))))
 
 
@@ -83,7 +86,7 @@ def share_factorisations(program: B) -> B:
         if step in found and counts[found[step][0]] > 1:
             matrix, transposed, unless = found[step]
             if matrix not in factors:
-                factors[matrix] = Var((), np.dtype(object), False)
+                factors[matrix] = Var((matrix.shape[0] + 1, matrix.shape[0]), matrix.dtype, True)
                 steps.append(Step(lu_factors, (matrix,), {}, (factors[matrix],)))
             op, *args = {
                 np.linalg.solve: (lu_solve, step.args[-1], transposed),

@@ -10,6 +10,7 @@ from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate
+from gradrules.program.engines.native.sequences import lower_scan
 from gradrules.traces.dependence import Dependence
 
 
@@ -42,7 +43,9 @@ def _recurrence(a: Any, b: Any) -> Any:
     return b
 
 
-@builtin.grad(np.cumsum, linear=True, rearranges=True, sparsity=Dependence.running)
+@builtin.grad(
+    np.cumsum, lower=lower_scan, linear=True, rearranges=True, sparsity=Dependence.running
+)
 def _cumsum(a: Any, *, axis: int) -> Any:
     return np.cumsum(a, axis), lambda g: (_flip(np.cumsum(_flip(g, axis), axis), axis),)
 
@@ -51,7 +54,7 @@ def _up_to_last_live(live: Any, a: Any, *, axis: int) -> tuple[Any, ...]:
     return (_flip(np.cumsum(_flip(live, axis), axis), axis) != 0,)
 
 
-@builtin.grad(np.cumprod, pull_mask=_up_to_last_live, sparsity=Dependence.running)
+@builtin.grad(np.cumprod, lower=lower_scan, pull_mask=_up_to_last_live, sparsity=Dependence.running)
 def _cumprod(a: Any, *, axis: int) -> Any:
     value = np.cumprod(a, axis)
 

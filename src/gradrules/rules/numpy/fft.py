@@ -11,6 +11,7 @@ from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate, spread
+from gradrules.program.engines.native.fourier import lower_transform
 
 _SWAPPED = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
@@ -37,7 +38,7 @@ def _whole_lines(live: Any, a: Any, *, n: int, axis: int, norm: Any) -> tuple[An
 
 
 def _along_one_axis(transform: Any, opposite: Any) -> None:
-    @builtin.grad(transform, linear=True, pull_mask=_whole_lines)
+    @builtin.grad(transform, linear=True, pull_mask=_whole_lines, lower=lower_transform)
     def rule(a: Any, *, n: int, axis: int, norm: Any) -> Any:
         length = a.shape[axis]
 

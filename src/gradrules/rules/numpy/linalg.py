@@ -10,6 +10,8 @@ from gradrules.core.operands import as_array, as_operand
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk, conjugate, spread
+from gradrules.program.engines.native import linear_algebra as native
+from gradrules.program.engines.native.lower import Lowering
 from gradrules.rules.numpy import determinants, matrices  # noqa: F401
 from gradrules.rules.numpy.matrices import live_matrices, resolution
 from gradrules.rules.numpy.products import adjoint
@@ -19,6 +21,14 @@ from gradrules.traces.batch import Batch
 _ABSENT: Any = object()
 
 builtin.constant(np.linalg.matrix_rank)
+
+builtin.describe(np.linalg.solve, lower=native.lower_solve)
+builtin.describe(np.linalg.inv, lower=native.lower_inv)
+builtin.describe(np.linalg.det, np.linalg.slogdet, lower=native.lower_determinant)
+builtin.describe(np.linalg.cholesky, lower=native.lower_cholesky)
+builtin.describe(np.linalg.eigh, np.linalg.eigvalsh, lower=native.lower_hermitian)
+builtin.describe(np.linalg.svd, np.linalg.svdvals, lower=native.lower_svd)
+builtin.describe(matrices.UNDEFINED_AT, lower=Lowering.convert)
 
 
 def _live_systems(live: Any, a: Any, b: Any) -> tuple[Any, ...]:
@@ -30,7 +40,13 @@ def _live_systems(live: Any, a: Any, b: Any) -> tuple[Any, ...]:
 def _batch_solve(batch: Batch, a: Any, b: Any) -> Any:
     """With one matrix for all members, they become more columns and share its factorisation."""
     if batch.owns(a):
-        return None
+        if a.ndim < 2 or not b.ndim:
+            return None
+        right = b[:, None] if b.ndim == 1 else b
+        ndim = max(a.ndim, right.ndim)
+        right = right if batch.owns(right) else batch.member(batch.stack(right))
+        solved = np.linalg.solve(batch.aligned(a, ndim), batch.aligned(right, ndim))
+        return solved[..., 0] if b.ndim == 1 else solved
     columns = np.moveaxis(b._node, 0, -1)
     if b.ndim == 1:
         return np.moveaxis(np.linalg.solve(a, columns), -1, 0)

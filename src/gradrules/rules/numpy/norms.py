@@ -15,7 +15,6 @@ from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import spread
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
-from gradrules.program.engines.native.templates import Unsupported
 from gradrules.program.ir import Step
 from gradrules.rules.numpy.matrices import nan_if_singular
 from gradrules.rules.numpy.reductions import axes_of, with_axes
@@ -27,10 +26,17 @@ def _live_slices(live: Any, x: Any, *, ord: Any, axis: Any) -> tuple[Any, ...]:
 
 def _lower_norm(low: Lowering, step: Step, x: Any, *, ord: Any, axis: Any) -> GraphNode:
     out = step.outputs[0]
-    if ord is not None:
-        raise Unsupported
-    squares = low.map("{0} * {0}", out.dtype, low.operand(x, out.dtype))
-    return low.map("sqrt({0})", out.dtype, low.reduce("sum", squares, axes_of(x, axis), out.shape))
+    dtype, single = out.dtype, "f" * (out.dtype == np.float32)
+    real, imag = low.complexes.parts(x, dtype)
+    parts = (real, imag) if x.dtype.kind == "c" else (real,)
+    if ord is None:
+        terms = low.map(" + ".join(["{0} * {0}", "{1} * {1}"][: len(parts)]), dtype, *parts)
+        return low.map("sqrt({0})", dtype, low.reduce("sum", terms, axes_of(x, axis), out.shape))
+    sizes = low.map(f"hypot{single}({{0}}, {{1}})" if parts[1:] else "fabs({0})", dtype, *parts)
+    power = f"pow{single}({{0}}, {{1}})"
+    terms = low.map(power, dtype, sizes, low.operand(ord, dtype))
+    total = low.reduce("sum", terms, axes_of(x, axis), out.shape)
+    return low.map(power, dtype, total, low.operand(1 / ord, dtype))
 
 
 @builtin.grad(np.linalg.norm, pull_mask=_live_slices, lower=_lower_norm)

@@ -15,8 +15,8 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
 from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.linear_algebra import by_blas
 from gradrules.program.engines.native.lower import Lowering
-from gradrules.program.engines.native.templates import Unsupported
 from gradrules.program.ir import Step
 from gradrules.rules.numpy.creation import lifted
 from gradrules.traces.batch import Batch
@@ -52,7 +52,7 @@ def _lower_matmul(low: Lowering, step: Step, a: Any, b: Any) -> GraphNode:
     is_fused = sizes[0] <= _THIN or math.prod(sizes) <= _FEW_PRODUCTS or low.inline_products
     fits = out.dtype == float and sizes[0] * sizes[1] <= _FITS_CACHE
     if not (is_fused or fits) or out.dtype.kind != "f":
-        raise Unsupported
+        return by_blas(low, step, a, b)
     loops, axis = (*batch, *rows, inner, *columns), len(batch) + len(rows)
     left = low.reshape(low.operand(a, out.dtype), a.shape + (1,) * len(columns))
     right_shape = b.shape[:-2] + (1,) * len(rows) + b.shape[-2:] if columns else b.shape

@@ -11,6 +11,7 @@ from gradrules.core.containers import map_leaves
 from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array, unbox_objects
 from gradrules.core.operation import operation
+from gradrules.program.engines.native.sequences import lower_means_of_runs, lower_sort
 from gradrules.rules.numpy.reductions import UNSET, cast
 
 builtin.constant(np.argpartition, np.lexsort, np.digitize, np.isin)
@@ -52,7 +53,7 @@ def _whole_runs(live: Any, a: Any, ordered: Any) -> tuple[Any, ...]:
     return MEANS_OF_RUNS.bind(live.astype(float), ordered) != 0, None
 
 
-@builtin.grad(MEANS_OF_RUNS, linear_in=(0,), pull_mask=_whole_runs)
+@builtin.grad(MEANS_OF_RUNS, linear_in=(0,), pull_mask=_whole_runs, lower=lower_means_of_runs)
 def _means_of_runs(a: Any, ordered: Any) -> Any:
     return MEANS_OF_RUNS.bind(a, ordered), lambda g: (MEANS_OF_RUNS.bind(g, ordered), None)
 
@@ -77,6 +78,7 @@ def _reordering(function: Any) -> None:
 
 _reordering(np.sort)
 _reordering(np.partition)
+builtin.describe(np.sort, np.argsort, lower=lower_sort)
 
 
 def _along(a: Any, axis: Any) -> tuple[Any, int]:

@@ -12,6 +12,11 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import spread
 from gradrules.overdubbing.overdubbed import Overdubbed
+from gradrules.program.engines.native.fourier import transformed
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.engines.native.templates import Unsupported
+from gradrules.program.ir import Step
 from gradrules.rules.numpy.fft import _copies, _swapped
 
 Axes = tuple[int, ...]  # counted from the end, so that a batch needs no others
@@ -30,8 +35,24 @@ def _whole_slabs(live: Any, x: Any, *, axes: Axes, **options: Any) -> tuple[Any,
     return (spread(np.any(live, axis=axes, keepdims=True), x.shape),)
 
 
+def _lower(
+    low: Lowering, step: Step, x: Any, *, name: str, s: Axes, axes: Axes, norm: Any = None, **_: Any
+) -> GraphNode:
+    """The Fourier transforms, one axis at a time."""
+    if name not in ("fftn", "ifftn", "rfftn", "irfftn"):
+        raise Unsupported
+    dtype = np.promote_types(step.outputs[0].dtype, "F")
+    node = low.complexes.numbers(x, np.finfo(dtype).dtype if name == "rfftn" else dtype)
+    names = [name[:-1].replace("r", "")] * (len(axes) - 1) + [name[:-1]]
+    passes = list(zip(names, s, axes, strict=True))
+    for each, n, axis in passes[::-1] if name == "rfftn" else passes:
+        node = transformed(low, step, node, each, n, axis + len(x.shape), norm)
+    return node
+
+
 @builtin.grad(
     _transformed,
+    lower=_lower,
     linear=True,
     pull_mask=_whole_slabs,
     batch=lambda batch, x, **options: _transformed.bind(x._node, **options),

@@ -124,15 +124,19 @@ def _inner_loop(
     places = [f"@{k}" if x.is_array else f"&({types[k]}){{@{k}}}" for k, x in enumerate(arguments)]
     strides = [x.dtype.itemsize * x.is_array for x in arguments]
     strides += [dtype.itemsize for dtype in pointer.results]
-    loop = f"((int (*)(void *, void **, intptr_t *, intptr_t *, void *))@{count})"
-    return "\n".join(
-        [
-            "{",
-            f"void *v0[] = {{{', '.join([*places, *results])}}};",
-            f"intptr_t v1 = {size}, v2[] = {{{', '.join(map(str, strides))}}};",
-            # As NumPy does, since a loop may take the flags for its own.
-            f"if (fetestexcept({_FLOAT_ERRORS})) feclearexcept({_FLOAT_ERRORS});",
-            f"if ({loop}((void *)@{count + 1}, v0, &v1, v2, (void *)@{count + 2})) return 0;",
-            "}",
-        ]
-    )
+    return "\n".join(["{", *loop_call([*places, *results], [size], strides, count), "}"])
+
+
+def loop_call(
+    arrays: Sequence[str], sizes: Sequence[int], strides: Sequence[int], place: int
+) -> list[str]:
+    """The statements that call an inner loop, whose addresses start at that place."""
+    loop = f"((int (*)(void *, void **, intptr_t *, intptr_t *, void *))@{place})"
+    return [
+        f"void *v0[] = {{{', '.join(arrays)}}};",
+        f"intptr_t v1[] = {{{', '.join(map(str, sizes))}}};",
+        f"intptr_t v2[] = {{{', '.join(map(str, strides))}}};",
+        # As NumPy does, since a loop may take the flags for its own.
+        f"if (fetestexcept({_FLOAT_ERRORS})) feclearexcept({_FLOAT_ERRORS});",
+        f"if ({loop}((void *)@{place + 1}, v0, v1, v2, (void *)@{place + 2})) return 0;",
+    ]

@@ -15,6 +15,7 @@ from gradrules.core.values import DType
 from gradrules.errors import name_of
 from gradrules.program.engines.native import call_text as text
 from gradrules.program.engines.native import graph as g
+from gradrules.program.engines.native.array_loops import lower_complex_ufunc
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.symbols import Symbols
 from gradrules.program.engines.native.templates import C_TYPES, Unsupported, is_native, promoted_as
@@ -25,6 +26,12 @@ if TYPE_CHECKING:
 
 _INT, _FLOAT = np.dtype(np.int64), np.dtype(float)
 _OTHER_TYPES = "kernels hold only non-empty arrays of float64, float32, int64 and bool"
+
+
+def _kinds(args: Sequence[Any]) -> list[Any]:
+    if not all(type(arg) in (float, int, bool, complex) or hasattr(arg, "dtype") for arg in args):
+        raise Unsupported
+    return [promoted_as(arg) for arg in args]
 
 
 class Calls:
@@ -51,6 +58,8 @@ class Calls:
             if type(step.pointer) is str:
                 raise NoPointer(step.pointer)
             if type(step.op) is np.ufunc and not step.kwargs and step.op.signature is None:
+                if any(var.dtype.kind == "c" for var in (*step.outputs, *step.inputs())):
+                    return lower_complex_ufunc(self._low, step, _kinds(step.args))
                 return self._call(step, self._loop(step.op, step.args), step.args, step.outputs)
         except (NoPointer, Unsupported) as reason:
             self.declined[step] = str(reason) or _OTHER_TYPES
@@ -74,6 +83,24 @@ class Calls:
             self._spare.update({(*key, i): node for i, node in enumerate(nodes)})
         return self._spare.pop((*key, index))
 
+    def library(
+        self,
+        step: Step,
+        operands: Sequence[tuple[GraphNode, int | None]],
+        template: str,
+        code: Pointer | int,
+    ) -> g.CallNode:
+        """For a `lower`: C that calls an inner loop, or an address in a library that stays loaded.
+
+        The addresses follow the operands.
+        """
+        self._made[step.name] += 1
+        if isinstance(code, int):
+            return self._add(operands, [code], template, None, False)
+        self._may_have_raised = True
+        addresses = self.pointers.setdefault(code, text.addresses(code))
+        return self._add(operands, addresses, template, code, False)
+
     def _named(self, node: GraphNode) -> Var:
         self._low.node_of[var := Var(node.shape, node.dtype, True)] = node
         return var
@@ -88,9 +115,7 @@ class Calls:
         return [*([f"by pointer: {', '.join(made)}"] if made else []), *dict.fromkeys(reasons)]
 
     def _loop(self, ufunc: np.ufunc, args: Sequence[Any]) -> Pointer:
-        if not all(type(arg) in (Var, float, int, bool) or hasattr(arg, "dtype") for arg in args):
-            raise Unsupported
-        kinds = [promoted_as(arg) for arg in args]
+        kinds = _kinds(args)
         key = (ufunc, *map(repr, kinds))
         if key not in self._loops:
             self._loops[key] = pointer_to(ufunc, kinds)

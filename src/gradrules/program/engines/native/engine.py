@@ -319,11 +319,13 @@ class _Linker:
         array = self._variable(base.buffer)
         like = Var(ref.shape, ref.dtype, True)
         if base is not node:
-            size = ref.dtype.itemsize
-            layout = (ref.shape, offset * size, tuple(stride * size for stride in strides))
+            size = node.dtype.itemsize
+            layout = (node.shape, offset * size, tuple(stride * size for stride in strides))
             array = self._add(_window, (array, *layout), like, view=True)
         elif isinstance(base, g.SourceNode):
             array = self._add(np.asarray, (array,), like, view=True)
+        if ref.dtype.kind == "c":
+            array = self._add(_as_complex, (array, ref.dtype), copy.copy(like), view=True)
         if ref.is_array:
             return array
         return self._add(operator.getitem, (array, ()), Var((), ref.dtype, False, ref.weak))
@@ -341,6 +343,11 @@ def _aligned(array: Plain) -> Plain:
 
 def _product_into(out: Plain, a: Plain, b: Plain) -> Plain:
     return np.matmul(a, b, out)
+
+
+def _as_complex(array: Plain, dtype: Any) -> Plain:
+    """Kernels interleave the parts along a last axis. What Python made is complex already."""
+    return array if array.dtype == dtype else array.view(dtype)[..., 0]
 
 
 def _window(array: Plain, shape: Shape, offset: int, strides: Shape) -> Plain:

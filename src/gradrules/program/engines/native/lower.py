@@ -1,7 +1,8 @@
 """From a program's steps to the graph. A step that has no lowering stays a Python call.
 
 An operation's `Traits.lower` is called as `lower(lowering, step, *args, **kwargs)`, and returns the
-node of its result or raises `Unsupported`. A ufunc needs only its template.
+node of its result, or a list for several, or raises `Unsupported`. A ufunc needs only its template.
+`Lowering.operand` refuses a complex value: a `lower` that can take one asks `Lowering.complexes`.
 """
 
 from __future__ import annotations
@@ -21,8 +22,10 @@ from gradrules.core.operation import traits_of
 from gradrules.core.snapshots import identical, unrepeated
 from gradrules.core.values import DType, Index, Plain, Shape
 from gradrules.program.engines.native import graph as g
+from gradrules.program.engines.native import shared_factors
 from gradrules.program.engines.native.calls import Calls
 from gradrules.program.engines.native.graph import GraphNode, IndexMap
+from gradrules.program.engines.native.pairs import ComplexNodes, complex_of, form_of, formula
 from gradrules.program.engines.native.symbols import Symbols
 from gradrules.program.engines.native.templates import (
     C_TYPES,
@@ -50,6 +53,7 @@ class Lowering:
         self.symbols = symbols
         self.inline_products = symbols is not None  # also those that BLAS would do faster
         self.calls: Calls = Calls(self, symbols, outer.calls if outer else None)
+        self.complexes = ComplexNodes(self)
         self.nodes: list[GraphNode] = []
         self.node_of: dict[Var, GraphNode] = {}
         self._constants: dict[Any, GraphNode] = {}
@@ -87,23 +91,8 @@ class Lowering:
         method = None if step.sealed else _OWN_STEPS.get(step.op) or traits_of(step.op).lower
         if method is None and type(step.op) is np.ufunc and not step.sealed:
             method = Lowering.elementwise
-        has_one_result = step.result is None or (
-            traits_of(step.op).as_written and step.result.structure is LEAF and step.outputs
-        )
-        if method is not None and has_one_result and all(map(is_native, step.outputs)):
-            start = len(self.nodes)
-            try:
-                node = method(self, step, *step.args, **step.kwargs)
-            except Unsupported:
-                pass
-            else:
-                for var in step.outputs:
-                    self.node_of[var] = node
-                    if node.position >= start:
-                        self._sole_name.add(var)
-                    else:
-                        self._sole_name.difference_update(step.inputs())
-                return
+        if method is not None and self._by_method(step, method):
+            return
         if (results := self.calls.lower(step)) is not None:
             self.node_of.update(zip(step.outputs, results, strict=True))
             self._sole_name.update(step.outputs)
@@ -113,9 +102,33 @@ class Lowering:
         for var in step.outputs:
             self._source(var)
 
+    def _by_method(self, step: Step, method: Callable[..., Any]) -> bool:
+        if step.result is not None and step.result.checked:
+            is_one = traits_of(step.op).as_written and step.result.structure is LEAF
+            if not (is_one and step.outputs):
+                return False
+        forms = list(map(form_of, step.outputs))
+        if not all(forms):
+            return False
+        start = len(self.nodes)
+        try:
+            found = method(self, step, *step.args, **step.kwargs)
+        except Unsupported:
+            return False
+        nodes = found if type(found) is list else [found][: len(forms)]
+        if len(nodes) != len(forms) or any(node.dtype.kind == "c" for node in nodes):
+            return False
+        for var, node in zip(step.outputs, nodes, strict=True):
+            self.node_of[var] = node
+            if node.position >= start and step.op not in _SHARE_PARTS:
+                self._sole_name.add(var)
+            else:
+                self._sole_name.difference_update(step.inputs())
+        return True
+
     def _source(self, var: Var) -> None:
-        if is_native(var):
-            node = self.node_of[var] = self.add(g.SourceNode(var.shape, var.dtype))
+        if form := form_of(var):
+            node = self.node_of[var] = self.add(g.SourceNode(*form))
             node.buffer.var = var
 
     def add(self, node: N) -> N:
@@ -130,7 +143,7 @@ class Lowering:
         if type(ref) is not Var:
             return self._constant(ref, dtype)
         node = self.node_of.get(ref)
-        if node is None:
+        if node is None or ref.dtype.kind == "c":
             raise Unsupported
         return node if dtype is None or node.dtype == dtype else self.cast(node, dtype)
 
@@ -201,6 +214,21 @@ class Lowering:
             base, offset = self.map("{0}", node.dtype, node), 0
         base.stored = True
         return base, offset
+
+    def strided(self, node: GraphNode) -> tuple[GraphNode, int, Shape]:
+        """A stored node that holds this one's elements, with their offset and strides."""
+        base, offset, strides = g.as_window(node)
+        if base in self._updated or not (base.shape or isinstance(base, g.SourceNode)):
+            base = self.map("{0}", node.dtype, self.broadcast(node, node.shape or (1,)))
+            offset, strides = 0, g.contiguous_strides(node.shape)
+        base.stored = True
+        return base, offset, strides
+
+    def moved_axis(self, node: GraphNode, source: int, destination: int) -> GraphNode:
+        axes = [axis for axis in range(len(node.shape)) if axis != source]
+        axes.insert(destination, source)
+        index = tuple((axes.index(axis), 1, 0) for axis in range(len(axes)))
+        return self.view(node, tuple(node.shape[axis] for axis in axes), index)
 
     def reduce(self, name: str, node: GraphNode, axes: tuple[int, ...], shape: Shape) -> GraphNode:
         if node.shape == ():
@@ -381,10 +409,26 @@ def _guard(low: Lowering, step: Step, value: Var, expected: Any) -> GraphNode:
     return low.add(g.GuardNode(inputs, differ))
 
 
-# The steps that a tracer makes itself, and which are no operations.
-_OWN_STEPS: dict[object, Callable[..., GraphNode]] = {
+def _formula(low: Lowering, step: Step, *operands: Any, template: str, dtype: DType) -> GraphNode:
+    out, inputs = step.outputs[0], [low.operand(ref, dtype) for ref in operands]
+    return low.map(template, out.dtype, *inputs, shape=out.shape)
+
+
+def _part(low: Lowering, step: Step, z: Any) -> GraphNode:
+    return low.complexes.parts(z, step.outputs[0].dtype)[step.op is np.imag]
+
+
+# `ComplexNodes` remembers the nodes of these steps, so no write may take over their memory.
+_SHARE_PARTS = {np.real, np.imag, complex_of}
+# The steps that a tracer or a pass makes itself.
+_OWN_STEPS: dict[object, Callable[..., Any]] = {
     identity: Lowering.convert,
     with_set: _write,
     with_added: _write,
     guard: _guard,
+    formula: _formula,
+    complex_of: lambda low, step, *parts: low.complexes.interleave(*map(low.operand, parts)),
+    np.real: _part,
+    np.imag: _part,
+    **shared_factors.LOWERS,
 }

@@ -15,9 +15,11 @@ from gradrules.program.engines.native.arena import plan_arena
 from gradrules.program.engines.native.c99 import literal
 from gradrules.program.engines.native.graph import Buffer, GraphNode
 from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.engines.native.pairs import form_of
 from gradrules.program.engines.native.runs import RunLowering, run_text
 from gradrules.program.engines.native.schedule import schedule
-from gradrules.program.engines.native.templates import C_TYPES, is_native
+from gradrules.program.engines.native.splitting import split_complex
+from gradrules.program.engines.native.templates import C_TYPES
 from gradrules.program.ir import Block, Step, Var, guard
 from gradrules.program.region import (
     FLOAT,
@@ -58,7 +60,7 @@ class LoweringWithRegions(Lowering):
             stacks = [var for var in (*step.inputs(), *step.outputs) if var.dtype.hasobject]
             sharing[stacks[0] if stacks else step].append(step)
         self._compiled = {s for each in sharing.values() if all(map(has_c, each)) for s in each}
-        super().__init__(program, symbols)
+        super().__init__(split_complex(program, self._compiled), symbols)
 
     def _lower(self, step: Step) -> None:
         if step in self._compiled:
@@ -74,7 +76,7 @@ def has_c(step: Step) -> bool:
     values = [ref for ref in (*region.inputs, *region.outputs) if not ref.dtype.hasobject]
     for inner in walk(region.body):
         values += [inner.cell] if type(inner) is Store else inner.outputs
-    return all(map(is_native, values))
+    return all(map(form_of, values))
 
 
 def _doubles(value: Var | Cell | Buffer) -> int:
@@ -381,6 +383,8 @@ class _RegionText:
         laid, places = [], []
         for var in (*(inputs := list(dict.fromkeys(step.inputs()))), *step.outputs):
             memory, offset, strides = g.as_window(run.node_of[var])
+            if var.dtype.kind == "c":  # its node is interleaved
+                strides = tuple(stride // 2 for stride in strides[:-1])
             laid.append(services.Laid(var, strides))
             places.append(address(memory.buffer, Affine() + offset))
         handler = services.calling(step, laid[: len(inputs)], laid[len(inputs) :])
