@@ -98,7 +98,6 @@ def _across_lines(
     )
     call = low.calls.library(step, operands, template, loop)
     call.work = math.prod(shape) * n.bit_length()
-    real, imag, _ = (
-        low.add(g.ResultNode(each, _FLOAT, call)) for each in (shape, shape, (4 * n * _MOST_LANES,))
-    )
+    real, imag = (low.add(g.ResultNode(shape, _FLOAT, call, x)) for x, _ in operands[:2])
+    low.add(g.ResultNode((4 * n * _MOST_LANES,), _FLOAT, call))
     return low.complexes.interleave(real, imag)

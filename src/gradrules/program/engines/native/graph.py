@@ -250,14 +250,23 @@ class CallNode(GraphNode):
 
 
 class ResultNode(GraphNode):
-    """Memory that a call fills."""
+    """Memory that a call fills. It may be that of `over`, an input which the call can overwrite."""
 
-    __slots__ = ()
+    __slots__ = ("over",)
 
-    def __init__(self, shape: Shape, dtype: DType, call: CallNode) -> None:
+    def __init__(
+        self, shape: Shape, dtype: DType, call: CallNode, over: GraphNode | None = None
+    ) -> None:
         super().__init__(shape, dtype, (call,))
-        self.buffer = Buffer(shape, dtype)
+        self.buffer, self.over = Buffer(shape, dtype), over
         call.results.append(self)
+
+    def reuse_memory(self) -> None:
+        """Once uses are counted. Less memory is touched, so more of it stays in the cache."""
+        over = self.over
+        if isinstance(over, (MapNode, PatchNode, ResultNode)) and over.uses == 1:
+            if (over.shape, over.dtype) == (self.shape, self.dtype):
+                self.buffer = over.buffer
 
 
 class PythonNode(GraphNode):

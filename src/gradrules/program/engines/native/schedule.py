@@ -258,5 +258,7 @@ def _give_memory(groups: list[Group], results: list[GraphNode]) -> None:
                 node.buffer = base.buffer
             elif node.in_memory and not isinstance(node, g.GuardNode):
                 node.buffer = Buffer(node.shape, node.dtype)
+            for result in node.results if isinstance(node, g.CallNode) else ():
+                result.reuse_memory()
     for node in exported:
         node.buffer.exported = not isinstance(node, g.SourceNode)

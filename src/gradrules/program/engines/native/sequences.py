@@ -21,7 +21,7 @@ _SCAN_OF_ROWS = """for (int64_t j = {first}; j < {size}; j += {span}) {{
 for (int64_t k = 1; k < {length}; k++) @1[j + k * {gap}] = total = total {sign} @0[j + k * {gap}];
 }}"""
 _SCAN_OF_COLUMNS = """for (int64_t j = {first}; j < {size}; j += {span}) {{
-memcpy(@1 + j, @0 + j, {width} * sizeof *@1);
+memmove(@1 + j, @0 + j, {width} * sizeof *@1);
 for (int64_t k = 1; k < {length}; k++) {{
 {kind} *given = @0 + j + k * {gap};
 {kind} *total = @1 + j + k * {gap};
@@ -47,11 +47,11 @@ while (j < stop) @2[j++] = ({kind})total;
 
 
 def _lines(low: Lowering, template: str, *nodes: GraphNode) -> GraphNode:
-    """Run C that reads these, and fills an array like the first."""
+    """Run C that reads these, and fills an array like the first, or the first itself."""
     inputs, offsets = zip(*map(low.in_memory, nodes), strict=True)
     call = low.add(g.CallNode(inputs, offsets, template, None, False))
     call.work = math.prod(nodes[0].shape)
-    return low.add(g.ResultNode(nodes[0].shape, nodes[0].dtype, call))
+    return low.add(g.ResultNode(nodes[0].shape, nodes[0].dtype, call, inputs[0]))
 
 
 def lower_scan(low: Lowering, step: Step, a: Any, *, axis: int) -> GraphNode:

@@ -131,8 +131,8 @@ SHARED void write_lines(const line_group *group, const vector *from, const int64
     }
 }
 
-/* `parts` are the real and imaginary input, and then output. `plan` has the place of each
- * frequency in `work`, and then the radices. `work` has room for 4 * n vectors.
+/* `parts` are the real and imaginary input, and then output, which may be the same. `plan` has the
+ * place of each frequency in `work`, and then the radices. `work` has room for 4 * n vectors.
  *
  * Where NaN and infinity appear depends on the order of the sums. So lines that have them, or could
  * overflow, go to NumPy's inner loop: `numpy` is its address, its context and its data.
