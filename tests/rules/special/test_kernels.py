@@ -31,3 +31,20 @@ def test_poles_and_infinities_are_as_in_numpy(function):
     program = gr.trace(slope(function), X)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(gr.prepare(program, engine="native")(x), program(x), rtol=1e-14)
+
+
+POINTS = np.r_[np.linspace(-5.3, 12.1, 31), 0, -0.0, -2, 1, 2, -37, 1e300, np.inf, -np.inf, np.nan]
+UFUNCS = [special.gammaln, special.psi, special.erf, special.erfc, special.ndtr, special.expit]
+
+
+@pytest.mark.filterwarnings("ignore::gradrules.DerivativeWarning")
+@pytest.mark.parametrize("size", [1, 2, 15, POINTS.size])
+def test_block_functions_agree_with_scipy_at_any_size(size):
+    def f(x):
+        rows = np.broadcast_to(x[:, None], (size, 16))  # only the outer loop changes these
+        return [*(g(x) for g in UFUNCS), slope(special.gammaln)(x), special.gammaln(rows) + rows]
+
+    x, prepared = POINTS[:size], gr.prepare(f, engine="native")
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(np.column_stack(prepared(x)), np.column_stack(f(x)), rtol=1e-13)
+    assert ("by pointer" in prepared.explain(x)) == (size < 16)

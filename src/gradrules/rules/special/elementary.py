@@ -9,6 +9,7 @@ from gradrules.core import builtin
 from gradrules.core.tangents import Thunk
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.formulas import either, series
+from gradrules.rules.special.kernels import as_maps
 
 _DEGREE = math.pi / 180
 _EXPREL_SLOPE = [(k + 1) / math.factorial(k + 2) for k in range(19)]
@@ -27,7 +28,7 @@ builtin.scalar_rule(sp.cotdg, in_double=True)(lambda y, x: -_DEGREE * (1 + y * y
 builtin.scalar_rule(sp.radian, in_double=True)(
     lambda y, d, m, s: (_DEGREE, _DEGREE / 60, _DEGREE / 3600)
 )
-builtin.scalar_rule(sp.expit, in_double=True)(
+builtin.scalar_rule(sp.expit, in_double=True, lower=as_maps("-{0}", "exp({0})", "1 / (1 + {0})"))(
     lambda y, x: y * sp.expit(-x)
 )  # 1 - y cancels in the right tail
 builtin.scalar_rule(sp.log_expit, in_double=True)(lambda y, x: sp.expit(-x))

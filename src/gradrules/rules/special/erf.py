@@ -9,6 +9,7 @@ from gradrules.core import builtin
 from gradrules.core.tangents import Thunk
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.formulas import either, series
+from gradrules.rules.special.kernels import as_maps
 
 _PEAK = 2 / math.sqrt(math.pi)  # the slope of erf at 0
 _ROOT_2 = math.sqrt(2)
@@ -19,12 +20,12 @@ def _normal_density(x: Any) -> Any:
     return np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
 
 
-@builtin.scalar_rule(sp.erf, in_double=True)
+@builtin.scalar_rule(sp.erf, in_double=True, lower=as_maps("erf({0})"))
 def _erf(y: Any, x: Any) -> Any:
     return _PEAK * np.exp(-x * x)
 
 
-@builtin.scalar_rule(sp.erfc, in_double=True)
+@builtin.scalar_rule(sp.erfc, in_double=True, lower=as_maps("erfc({0})"))
 def _erfc(y: Any, x: Any) -> Any:
     return -_PEAK * np.exp(-x * x)
 
@@ -78,7 +79,10 @@ def _dawsn(y: Any, x: Any) -> Any:
     return either(is_far, x, (lambda x: -_tail(x, 1), 9), (lambda x: 1 - 2 * x * sp.dawsn(x), 0))
 
 
-@builtin.scalar_rule(sp.ndtr, in_double=True)
+_lower_ndtr = as_maps(f"{{0}} * {-math.sqrt(0.5)!r}", "erfc({0})", "0.5 * {0}")
+
+
+@builtin.scalar_rule(sp.ndtr, in_double=True, lower=_lower_ndtr)
 def _ndtr(y: Any, x: Any) -> Any:
     return _normal_density(x)
 

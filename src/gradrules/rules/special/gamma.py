@@ -12,7 +12,7 @@ from gradrules.core.tangents import Thunk
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.formulas import cos_pi, either, sin_pi
 from gradrules.rules.special.jets import piecewise, sin_pi_of
-from gradrules.rules.special.kernels import lower_digamma, lower_zeta
+from gradrules.rules.special.kernels import as_maps, lower_digamma, lower_zeta
 
 BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
@@ -64,6 +64,7 @@ def _psi(y: Any, x: Any) -> Any:
 
 _digamma = operation(digamma).bind
 builtin.describe(digamma, lower=lower_digamma)
+builtin.describe(sp.psi, lower=as_maps("digamma({0})"))
 
 
 def _near_pole(x: Any) -> Any:
@@ -99,6 +100,9 @@ def psi_step(a: Any, b: Any) -> Any:
 @builtin.scalar_rule(sp.gammaln, sp.loggamma, in_double=True)
 def _gammaln(y: Any, x: Any) -> Any:
     return _digamma(x)
+
+
+builtin.describe(sp.gammaln, lower=as_maps("gammaln({0})"))
 
 
 @builtin.scalar_rule(sp.gamma, in_double=True)

@@ -27,7 +27,7 @@ _OTHERS = """
     abort free malloc calloc realloc printf puts index rand time memcpy memmove memset memcmp strlen
 """.split()
 _MATH = """
-    sqrt fabs copysign floor ceil trunc rint lrint llrint round lround llround nearbyint erf erfc
+    sqrt fabs copysign floor ceil trunc rint lrint llrint round lround llround nearbyint
     gamma lgamma tgamma fmod remainder remquo modf frexp ldexp ilogb logb scalb scalbn scalbln nan
     nextafter nexttoward fdim fmax fmin fma j0 j1 jn y0 y1 yn exp10 sincos drem finite significand
     isnan isinf isfinite isnormal signbit fpclassify isgreater isgreaterequal isless islessequal

@@ -26,14 +26,16 @@ VARIABLE_TYPES = C_TYPES | {np.dtype(np.bool_): "int64_t"}
 # differently from the scalar one, so no element is ever computed twice with them.
 LIBRARY = {
     **dict.fromkeys("exp log sin cos tan tanh sinh cosh expm1 log1p exp2 log2 log10".split(), 1),
-    **dict.fromkeys("asin acos atan asinh acosh atanh cbrt".split(), 1),
+    **dict.fromkeys("asin acos atan asinh acosh atanh cbrt erf erfc".split(), 1),
     **dict.fromkeys("pow atan2 hypot".split(), 2),
 }
+# These are only in `library/`, so exported C cannot have them.
+_FUNCTIONS = LIBRARY | {"gammaln": 1, "digamma": 1}
 
 # A template that is just one of them has a block function, which works in place on doubles.
 BLOCK_FUNCTIONS = {
     f"{name}{suffix}({['{0}', '{0}, {1}'][count - 1]})": f"gradrules_{name}"
-    for name, count in LIBRARY.items()
+    for name, count in _FUNCTIONS.items()
     for suffix in ("", "f")
 }
 
@@ -68,6 +70,6 @@ def template_of(ufunc: np.ufunc, dtype: DType) -> str | None:
 @functools.lru_cache(maxsize=1024)
 def cost(template: str) -> int:
     """Roughly in additions."""
-    if any(f"{name}(" in template or f"{name}f(" in template for name in LIBRARY):
+    if any(f"{name}(" in template or f"{name}f(" in template for name in _FUNCTIONS):
         return EXPENSIVE
     return 4 if "/" in template or "sqrt" in template else int(template != "{0}")

@@ -8,7 +8,6 @@ import functools
 import hashlib
 import os
 import platform
-import shlex
 import shutil
 import stat
 import subprocess
@@ -17,19 +16,11 @@ import time
 from pathlib import Path
 
 from gradrules.errors import CompileError, Notice, user_site
+from gradrules.program.engines.native import compilers
 
-# No -ffast-math, and no fused multiply-add: NaN, infinity and rounding must be NumPy's.
-_ALWAYS = "-shared -fPIC -ffp-contract=off -fwrapv -fno-math-errno -fno-strict-aliasing".split()
-_TUNED = "-march=native -fopenmp-simd -fno-trapping-math".split()
-if platform.machine() in ("x86_64", "AMD64"):
-    _TUNED.append("-mno-red-zone")  # GCC 12 can misalign a reduction's vectors there, and crash
-    _TUNED.append("-mprefer-vector-width=512")  # as wide as those of the block functions
-# GCC merges a sine and a cosine into a call that has no vector version.
-_VECTOR = ["-DVECTOR_MATH", *(f"-fno-builtin-{name}" for name in ("sin", "cos", "sinf", "cosf"))]
-# (flags, libraries), best first.
-_ATTEMPTS = [([*_TUNED, *_VECTOR], ["-lmvec", "-lm"]), (_TUNED, ["-lm"]), ([], ["-lm"])]
 _MAX_CACHE_BYTES = 256 << 20
-_DIGEST_BYTES = 32
+_DIGITS = 32  # a library's name is a hash of its recipe, then one of its contents
+_SUFFIXES = {"Windows": ".dll", "Darwin": ".dylib"}
 _DRAFT_PREFIX = ".gradrules-draft-"
 _ABANDONED_SECONDS = 3600
 
@@ -38,54 +29,63 @@ _loaded: dict[str, ctypes.PyDLL] = {}
 
 def load(source: str, runs_once: bool = False) -> ctypes.PyDLL:
     """Code that `runs_once`, and not for long, is built several times as quickly."""
-    compiler = _find_compiler()
-    command = [*compiler, *_ALWAYS, "-Og" if runs_once else "-O2"]
-    recipe = (source, command, os.stat(compiler[0]).st_mtime_ns, _ATTEMPTS, _processor())
-    key = hashlib.sha256(repr(recipe).encode()).hexdigest()
+    compiler = compilers.find_compiler()
+    options = [compilers.options_of(is_clang, runs_once) for is_clang in (False, True)]
+    recipe = (source, compiler, os.stat(compiler[0]).st_mtime_ns, options, _processor())
+    key = _hash(repr(recipe).encode())
     if key not in _loaded:
         folder = _cache_folder()
-        cached = None if folder is None else _open(folder / f"{key}.so")
-        _loaded[key] = cached or _build(source, command, folder, f"{key}.so")
+        cached = None if folder is None else _open(folder, key)
+        _loaded[key] = cached or _build(source, compiler, runs_once, folder, key)
     return _loaded[key]
 
 
-def _find_compiler() -> list[str]:
-    try:
-        name, *options = shlex.split(os.environ.get("CC", "")) or ["cc"]
-    except ValueError:  # an unclosed quotation mark, which may be part of a file's name
-        name, options = os.environ["CC"], []
-    path = shutil.which(name)
-    if path is None:
-        raise CompileError(
-            f"the C compiler {name!r} was not found. Install one or name it in $CC, or pass "
-            'engine="numpy" to prepare.'
-        )
-    return [path, *options]
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:_DIGITS]
+
+
+def _suffix() -> str:
+    return _SUFFIXES.get(platform.system(), ".so")
 
 
 @functools.cache
 def _processor() -> str:
     """Code built with -march=native must not run on a machine that only shares the home folder."""
+    if platform.system() == "Darwin":  # whose host name changes with the network
+        if brand := compilers.output_of("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"):
+            return f"{platform.machine()} {brand}"
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
             if line.startswith(("flags", "Features")):
                 return f"{platform.machine()} {platform.libc_ver()} {line}"
-    return f"{platform.machine()} {platform.node()}"
+    return f"{platform.machine()} {platform.processor()} {platform.node()}"
 
 
 def _cache_folder() -> Path | None:
     """None, with a warning, unless the folder can be had and no other user can put code into it."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gradrules")
-    folder = Path(os.environ.get("GRADRULES_CACHE_DIR") or default)
+    folder = Path(os.environ.get("GRADRULES_CACHE_DIR") or Path(_usual_caches(), "gradrules"))
     try:
         folder = folder.expanduser().resolve()
+        if platform.system() == "Windows":
+            # It has access lists instead of modes. By default they keep others out of a profile.
+            if not folder.is_relative_to(profile := Path.home().resolve()):
+                raise PermissionError(f"outside {profile}, another user may be able to write")
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return folder
         for part in (*reversed(folder.parents), folder):
             if not (_is_private if part == folder else _protects_contents)(_made(part)):
                 raise PermissionError(f"the group or another user can write to {part}")
-    except (OSError, RuntimeError, AttributeError) as error:  # no home; no user ids on Windows
+    except (OSError, RuntimeError) as error:  # the second if there is no home
         _warn_of_cache(folder, str(error))
         return None
     return folder
+
+
+def _usual_caches() -> str:
+    if platform.system() == "Windows":
+        return os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
+    usual = "~/Library/Caches" if platform.system() == "Darwin" else "~/.cache"
+    return os.environ.get("XDG_CACHE_HOME") or usual
 
 
 @functools.cache  # once in a process
@@ -109,34 +109,41 @@ def _protects_contents(status: os.stat_result) -> bool:
 
 
 def _is_private(status: os.stat_result) -> bool:
+    if platform.system() == "Windows":  # there a file is as private as its folder
+        return True
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
-def _open(path: Path) -> ctypes.PyDLL | None:
-    """A cached library ends with its own hash, since loading a damaged one would crash."""
-    with contextlib.suppress(OSError):
-        contents = path.read_bytes()
-        code, digest = contents[:-_DIGEST_BYTES], contents[-_DIGEST_BYTES:]
-        if _is_private(path.lstat()) and hashlib.sha256(code).digest() == digest:
-            with contextlib.suppress(OSError):
-                os.utime(path)
-            return ctypes.PyDLL(str(path))
+def _open(folder: Path, key: str) -> ctypes.PyDLL | None:
+    """Loading a damaged library would crash, so its hash is checked.
+
+    That is in the name, since macOS refuses a library with anything after its signature.
+    """
+    for _, path in _newest_first(folder, f"{key}*"):
+        with contextlib.suppress(OSError):
+            if _is_private(path.lstat()) and path.stem == key + _hash(path.read_bytes()):
+                with contextlib.suppress(OSError):
+                    os.utime(path)
+                return ctypes.PyDLL(str(path))
     return None
 
 
-def _build(source: str, compiler: list[str], folder: Path | None, name: str) -> ctypes.PyDLL:
+def _build(
+    source: str, compiler: list[str], runs_once: bool, folder: Path | None, key: str
+) -> ctypes.PyDLL:
     problem = ""
     try:
-        with tempfile.TemporaryDirectory(prefix="gradrules-") as work:
-            c_file, library = Path(work, "kernels.c"), Path(work, name)
+        # Windows cannot delete a library that is loaded.
+        with tempfile.TemporaryDirectory(prefix="gradrules-", ignore_cleanup_errors=True) as work:
+            c_file, library = Path(work, "kernels.c"), Path(work, key + _suffix())
             c_file.write_text(source)
-            for flags, libraries in _ATTEMPTS:
-                command = [*compiler, *flags, str(c_file), "-o", str(library), *libraries]
+            for options in compilers.options_of(compilers.is_clang(compiler), runs_once):
+                command = [*compiler, str(c_file), *options, "-o", str(library)]
                 done = subprocess.run(command, capture_output=True, text=True, errors="replace")
                 problem = done.stderr.strip()[-600:] or f"exit status {done.returncode}"
                 if done.returncode == 0:
                     # The cache comes first, since a temporary folder may forbid running code.
-                    cached = None if folder is None else _keep(library, folder / name)
+                    cached = None if folder is None else _keep(library, folder, key)
                     try:
                         return cached or ctypes.PyDLL(str(library))
                     except OSError as error:
@@ -149,25 +156,28 @@ def _build(source: str, compiler: list[str], folder: Path | None, name: str) -> 
     )
 
 
-def _keep(library: Path, path: Path) -> ctypes.PyDLL | None:
+def _keep(library: Path, folder: Path, key: str) -> ctypes.PyDLL | None:
     """Put a library into the cache in one step."""
-    code = library.read_bytes()
+    code, problem = library.read_bytes(), None
+    path = folder / f"{key}{_hash(code)}{library.suffix}"
     try:
-        with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=path.parent) as work:
-            draft = Path(work, path.name)
-            draft.write_bytes(code + hashlib.sha256(code).digest())
+        with tempfile.TemporaryDirectory(prefix=_DRAFT_PREFIX, dir=folder) as work:
+            draft = Path(work, "draft")
+            draft.write_bytes(code)
             draft.chmod(0o600)
             draft.replace(path)
-    except OSError as error:
-        _warn_of_cache(path.parent, f"for new code: {error.strerror}")
+    except OSError as error:  # on Windows, also if another process has just loaded the same
+        problem = error.strerror
     _trim(path)
-    return _open(path)
+    if (kept := _open(folder, key)) is None and problem:
+        _warn_of_cache(folder, f"for new code: {problem}")
+    return kept
 
 
 def _trim(newest: Path) -> None:
     """Drop the least recently used libraries, and the drafts of processes that were killed."""
     total = 0
-    for status, file in _newest_first(newest.parent, "[0-9a-f]" * 64 + ".so"):
+    for status, file in _newest_first(newest.parent, "[0-9a-f]" * 2 * _DIGITS + newest.suffix):
         total += status.st_size
         if total > _MAX_CACHE_BYTES and file != newest:
             with contextlib.suppress(OSError):

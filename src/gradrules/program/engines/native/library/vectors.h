@@ -60,3 +60,10 @@ INLINE double sum_of_lanes(vector v) {
 #endif
     return pair[0] + pair[1];
 }
+
+/* For a loop whose count is a constant once it is inlined. Given a number, Clang unrolls too early. */
+#if defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
