@@ -87,7 +87,7 @@ def test_derivatives_of_special_functions():
 @pytest.mark.parametrize("size", [3, 5000])
 def test_an_error_in_a_loop_is_raised_before_the_next_primitive(size):
     fold, last = gr.primitive(c_function("fold")), c_function("last", argtypes=[])
-    fast = gr.prepare(lambda x: fold(special.gammaln(x)[0]), engine="native")
+    fast = gr.prepare(lambda x: fold(special.loggamma(x)[0]), engine="native")
     before = fast(np.full(size, 3.0))
     with special.errstate(singular="raise"), pytest.raises(special.SpecialFunctionError):
         fast(np.zeros(size))
