@@ -24,7 +24,9 @@ from gradrules.errors import ArgumentError, EscapeError, overdub_advice
 
 GETITEM = operation(operator.getitem)
 _ALL = slice(None)
+_PARTS = (np.real, np.imag)
 _PLAIN_BOUNDS = {int, type(None)}
+_BASIC = {slice, type(Ellipsis), *_PLAIN_BOUNDS}
 _STALE = -1
 
 
@@ -101,9 +103,9 @@ class View:
     ) -> None:
         self.parent, self.op, self.args, self.kwargs = parent, op, args, kwargs
         earlier: View | None = parent._view
-        self.root: ArrayBox = parent._root
+        self.root: ArrayBox = parent if earlier is None else earlier.root
         # np.real or np.imag, if the view shows only that part of a complex root.
-        self.part: Any = op.function if op.function in (np.real, np.imag) else None
+        self.part: Any = op.function if op.function in _PARTS else None
         if earlier is not None and earlier.part is not None:
             self.part = earlier.part
 
@@ -245,15 +247,18 @@ def _canonical_parts(item: Any) -> tuple[Any, ...]:
 def is_basic(index: Index) -> bool:
     """Whether a canonical index has no arrays, and so never picks an element twice."""
     if type(index) is tuple:
-        return all(map(is_basic, index))
-    return type(index) is int or type(index) is slice or index is None or index is Ellipsis
+        return _BASIC.issuperset(map(type, index))
+    return type(index) in _BASIC
 
 
 def _checked_index(array: object, index: object) -> Index:
-    if (
-        type(index) is slice
-        and {type(index.start), type(index.stop), type(index.step)} <= _PLAIN_BOUNDS
-    ):
+    for part in index if type(index) is tuple else (index,):
+        if type(part) is slice:
+            if not {type(part.start), type(part.stop), type(part.step)} <= _PLAIN_BOUNDS:
+                break
+        elif type(part) not in _BASIC:
+            break
+    else:
         return index
     canonical = canonical_index(index)
     if top_trace((canonical,)) is not None:

@@ -102,6 +102,7 @@ class Trace:
 
     differentiates: ClassVar[bool] = True
     records: ClassVar[bool] = False  # it makes a program
+    has_members: ClassVar[bool] = False  # it is a `vmap`, and a box's value only its first member's
     verbatim = False  # it sees primitives and `stop_gradient` as they were called
     is_differentiated = False  # its program will be, so its floats count as tracked
     lends: ClassVar[bool] = True  # it gives a primitive copies, and tells of writes to them
@@ -245,6 +246,26 @@ class Trace:
             raise EscapeError(str(self.closed))
         return box._open()
 
+    def check(self, condition: Box) -> bool:
+        """`release`, for a decision that no result depends on, but only whether to warn."""
+        return bool(condition)
+
+    def has_decided(self, box: Box) -> bool:
+        """Whether a guard fixes a value."""
+        return False
+
+    def forbid(self, mask: Any) -> None:
+        """With stand-ins or members: have each run check that no element of a mask is true."""
+        raise NotImplementedError
+
+    def below(self, box: Box) -> Any:
+        """What leads from a box to the lower traces that it depends on."""
+        return box._value
+
+    def stripped(self, box: Box, strip: Function) -> Any:
+        """A box of a batch, with `strip` applied to its stack. Any other is left as it is."""
+        return box
+
     def note(self, op: Operation) -> None:
         """Hear that the result depends on the present rules of an operation."""
 
@@ -263,20 +284,8 @@ class Recorder(Trace):
     unrolls = ""  # why no loop or branch may be captured for now
     has_stand_ins = False  # its values are examples, and not those of any one run
 
-    def forbid(self, mask: Any) -> None:
-        """With stand-ins: have each run check that no element of a mask is true."""
-        raise NotImplementedError
-
-    def has_decided(self, box: Box) -> bool:
-        """Whether a guard fixes a value."""
-        raise NotImplementedError
-
     def retell(self, notice: Notice) -> None:
         """Have each replay of this trace give a warning."""
-        raise NotImplementedError
-
-    def check(self, condition: Box) -> bool:
-        """`release`, for a decision that no result depends on, but only whether to warn."""
         raise NotImplementedError
 
     def note_code(self, function: object, arguments: Iterable[object]) -> None:
@@ -285,6 +294,10 @@ class Recorder(Trace):
 
     def read_through(self, value: object) -> Any:
         """A value that is about to be taken apart, with what is older than the trace read anew."""
+        raise NotImplementedError
+
+    def raises_float_errors(self) -> bool:
+        """Whether an overflow or the like would now be an exception, for which it must guard."""
         raise NotImplementedError
 
     def call_strictly(self, function: Function, args: Sequence[Any], formula: Function) -> Any:
@@ -347,7 +360,7 @@ def is_tracked(value: Any) -> bool:
             return True
         if value._trace.is_differentiated:
             return np.asarray(value._value).dtype.kind in "fc"
-        value = value._value
+        value = value._trace.below(value)
     return is_object_array(value) and any(is_tracked(item) for item in value.flat)
 
 
@@ -399,6 +412,11 @@ class Fence:
 def is_differentiating() -> bool:
     """Whether this thread is inside an operator's function."""
     return any(trace.differentiates and trace.closed is None for trace in this_thread.traces)
+
+
+def is_mapping() -> bool:
+    """Whether this thread is inside a `vmap` that runs its members together."""
+    return any(trace.has_members and trace.closed is None for trace in this_thread.traces)
 
 
 def recording_trace() -> Recorder | None:

@@ -18,6 +18,7 @@ from gradrules.errors import NoRuleError, Place, Site, name_of
 Wanted = Sequence[Any]
 Pulled = tuple[Sequence[Any], Sequence[Any]]  # the arguments' tangents, and their live elements
 _PYTHON_NUMBERS = {int, float, complex}
+_UNREADY = {Thunk, NotImplementedTangent}
 
 
 class Derivative:
@@ -28,6 +29,10 @@ class Derivative:
 
     __slots__ = ()
     is_elementwise: ClassVar[bool] = False  # each output's element depends on one of each argument
+
+    def pulls_new_arrays(self) -> bool:
+        """Whether nothing else refers to the arrays that `pull` returns."""
+        return False
 
     def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
         """The arguments' tangents."""
@@ -85,9 +90,13 @@ class Elementwise(Derivative):
     def describe(self) -> str:
         return name_of(self.op.function)
 
+    def kept_value(self) -> Any:
+        """The value, or None if the partials do not read it."""
+        return self.value
+
     def factors(self, wanted: Wanted) -> list[Any]:
         """The partials in the wanted arguments."""
-        value, args = self.value, self.args
+        value, args = self.kept_value(), self.args
         for arg in args:
             if type(arg) is not np.ndarray and holds_pythons(arg):
                 # Python's own numbers would raise where NumPy's give inf or NaN.
@@ -161,6 +170,9 @@ class CorePullback(Derivative):
     def describe(self) -> str:
         return name_of(self.op.function)
 
+    def pulls_new_arrays(self) -> bool:
+        return self.op.function is np.matmul
+
     def rerun(self, args: Sequence[Any]) -> tuple[Any, Function]:
         """The rule's value and pullback at other arguments."""
         assert isinstance(self.op.derivative, PullbackRule)
@@ -173,16 +185,13 @@ class CorePullback(Derivative):
         return CorePullback(self.op, self.rerun(args)[1], args, self.kwargs)
 
     def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
-        if self.op.traits.linear and len(wanted) == 1:
-            (tangent,) = self.pullback(g)
-            return (tangent if type(tangent) is np.ndarray else force(tangent, self.op, 0),)
-        return self._forced(self.pullback, g, wanted)
-
-    def _forced(self, pullback: Function, g: object, wanted: Wanted) -> list[Any]:
-        return [
-            None if wanted[i] is None else force(tangent, self.op, i)
-            for i, tangent in enumerate(pullback(g))
-        ]
+        tangents = list(self.pullback(g))
+        for i, tangent in enumerate(tangents):
+            if wanted[i] is None:
+                tangents[i] = None
+            elif type(tangent) in _UNREADY:
+                tangents[i] = force(tangent, self.op, i)
+        return tangents
 
     def pull_live(self, g: Any, live: Any, wanted: Wanted) -> Pulled:
         traits = self.op.traits
@@ -205,12 +214,11 @@ class CorePullback(Derivative):
         ]
         return tangents, masks
 
-    def _pull_products(self, g: Array, live: object, wanted: Wanted) -> tuple[list[Any], list[Any]]:
+    def _pull_products(self, g: Array, live: object, wanted: Wanted) -> Pulled:
         """A sum of products is NaN only where a live element meets a factor that is not finite."""
 
-        def pulled(cotangent: Any, factors: Sequence[Any]) -> list[Any]:
-            pullback = self.rerun(factors)[1]
-            return self._forced(pullback, cotangent, wanted)
+        def pulled(cotangent: Any, factors: Sequence[Any]) -> Sequence[Any]:
+            return self.at(factors).pull(cotangent, wanted)
 
         finite = [np.isfinite(arg) for arg in self.args]
         terms = pulled(live, [np.ones(np.shape(arg)) for arg in self.args])

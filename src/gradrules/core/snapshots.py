@@ -1,5 +1,6 @@
 """Keeping arrays as they were. Users reuse buffers, and a lock misses views made earlier."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -10,7 +11,7 @@ from gradrules.core.values import Plain
 
 SMALL_BYTES = 2048
 # A large array that a loop uses again and again is stored once, for as long as it is unchanged.
-_large: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_large: dict[object, weakref.ref[Plain]] = {}
 
 
 def snapshot(value: object) -> Any:
@@ -21,11 +22,15 @@ def snapshot(value: object) -> Any:
         return _frozen_copy(value)
     if 0 in value.strides and (compact := unrepeated(value)).size < value.size:
         return np.broadcast_to(snapshot(compact), value.shape)
-    earlier = _large.get(_key(value))
-    if earlier is None or not (earlier is value or identical(earlier, value)):
-        earlier = _frozen_copy(value)
-        _large[_key(value)] = _large[_key(earlier)] = earlier
-    return earlier
+    known = _large.get(key := _key(value))
+    earlier = None if known is None else known()
+    if earlier is not None and (earlier is value or identical(earlier, value)):
+        return earlier
+    copy = _frozen_copy(value)
+    for name in (key, _key(copy)):
+        # Called with the reference, which serves as the default. A lost entry costs only a copy.
+        _large[name] = weakref.ref(copy, functools.partial(_large.pop, name))
+    return copy
 
 
 def _key(array: Plain) -> Any:

@@ -1,5 +1,6 @@
 """What a pullback may return besides an array, and fitting a tangent to its argument."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,8 +9,10 @@ import numpy as np
 
 from gradrules.core.levels import Box
 from gradrules.core.operands import as_array, dtype_of, shape_of
-from gradrules.core.values import Array
+from gradrules.core.values import Array, Plain
 from gradrules.errors import TangentError
+
+_MANY, _SHORT_ROW = 1024, 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +79,22 @@ def sum_to(g: Any, shape: tuple[int, ...]) -> Any:
             "unbroadcast the tangent first and the argument second."
         )
     stretched = [extra + axis for axis, n in enumerate(shape) if n != g.shape[extra + axis]]
+    if type(g) is np.ndarray and (quick := _by_product(g, [*range(extra), *stretched])) is not None:
+        return quick.reshape(shape)
     total = (np.add.reduce if type(g) is np.ndarray else np.sum)(g, (*range(extra), *stretched))
     return np.reshape(total, shape) if stretched else total
+
+
+def _by_product(g: Plain, axes: list[int]) -> Plain | None:
+    """A sum over the first or the last axes, where rows are short, which NumPy reduces slowly."""
+    if g.size < _MANY or g.dtype != float or not g.flags.c_contiguous:
+        return None
+    count = math.prod(g.shape[axis] for axis in axes)
+    if axes[-1] == len(axes) - 1 and g.size // count <= _SHORT_ROW and len(axes) < g.ndim:
+        return np.asarray(np.ones(count) @ g.reshape(count, -1))
+    if axes[0] == g.ndim - len(axes) and count <= _SHORT_ROW:
+        return np.asarray(g.reshape(-1, count) @ np.ones(count))
+    return None
 
 
 def spread(value: Any, shape: tuple[int, ...]) -> Any:
@@ -99,4 +116,5 @@ def project(tangent: Array, dtype: np.dtype[Any]) -> Array:
 
 def conjugate(value: Any) -> Any:
     """`np.conj`, free for real values."""
-    return np.conjugate(value) if dtype_of(value).kind == "c" else value
+    dtype = value.dtype if type(value) is np.ndarray else dtype_of(value)
+    return np.conjugate(value) if dtype.kind == "c" else value

@@ -92,11 +92,12 @@ class Leaves(HoldsUsersValues):
             leaves[position] = part
         return leaves[0] if self.structure is LEAF else self.structure.build(leaves)
 
-    def tangent(self, parts: Sequence[Any]) -> Any:
-        """A result for the user, from tangents that may be None or share memory."""
+    def tangent(self, parts: Sequence[Any], are_new: Sequence[bool] = ()) -> Any:
+        """A result for the user, from tangents that may be None or, unless new, share memory."""
         if self._is_bare:
-            return fresh(parts[0], self.values[0])
-        return self.like([fresh(*pair) for pair in zip(parts, self.values, strict=True)])
+            return fresh(parts[0], self.values[0], *are_new)
+        are_new = are_new or [False] * len(parts)
+        return self.like([fresh(*row) for row in zip(parts, self.values, are_new, strict=True)])
 
     def read_direction(self, tangent: object, what: str) -> list[Any]:
         """`read_tangent`, for one that is to be pushed forward."""
@@ -160,12 +161,14 @@ def _match(
             _match(part, child, leaves, path + label, is_direction)
 
 
-def fresh(part: Any, value: Any) -> Array:
+def fresh(part: Any, value: Any, is_new: bool = False) -> Array:
     """A tangent of `value` that is new, and an array or a number as `value` is."""
     if part is None:
         part = Spec.of(value).zeros()
     if isinstance(value, np.ndarray):
-        return part.copy() if type(part) is np.ndarray else np.copy(part, order="C")
+        if type(part) is not np.ndarray:
+            return np.copy(part, order="C")
+        return part if is_new and part.base is None and part.flags.c_contiguous else part.copy()
     return part[()] if isinstance(part, np.ndarray) else part
 
 

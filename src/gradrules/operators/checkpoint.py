@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from gradrules.arrays.views import ArrayBox, mark_stale
 from gradrules.core.containers import flatten, map_leaves
@@ -20,6 +20,7 @@ from gradrules.errors import ArgumentError, EscapeError, describe, user_site
 from gradrules.operators.reruns import tell_of_rerun
 from gradrules.traces.fingerprints import Fingerprint
 from gradrules.traces.marks import Mark, TieSweep
+from gradrules.traces.merging import MergingTape
 from gradrules.traces.sweep import Entry, Forgotten, Joint, Node, Sweep, Write
 from gradrules.traces.tape import Tape
 from gradrules.tracked import box
@@ -39,9 +40,9 @@ def checkpoint(f: Callable[P, R], /) -> Callable[P, R]:
     @functools.wraps(f)
     def checkpointed(*args: P.args, **kwargs: P.kwargs) -> R:
         traces = [trace for trace in this_thread.traces if trace.closed is None]
-        if not traces or type(traces[-1]) is not Tape:
+        if not traces or type(traces[-1]) not in (Tape, MergingTape):
             return f(*args, **kwargs)
-        entry = Checkpoint(traces[-1], f, args, kwargs)
+        entry = Checkpoint(cast(Tape, traces[-1]), f, args, kwargs)
         return f(*args, **kwargs) if entry.watch.reaches_placeholder else entry.run(args, kwargs)
 
     return checkpointed

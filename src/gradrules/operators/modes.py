@@ -55,7 +55,7 @@ class Reverse(_Native):
         try:
             value = real_scalar(recording.value, f)
             seeds = [value.dtype.type(1)] * len(recording.outputs.values)
-            return value, recording.inputs.tangent(recording.pull(seeds))
+            return value, recording.gradient(seeds)
         finally:
             recording.tape.entries.clear()  # writes refer back to their arrays, which would linger
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.layout import copy_in_layout
-from gradrules.core.levels import is_differentiating
+from gradrules.core.levels import call_watchers, is_differentiating, recording_trace
 from gradrules.core.telling import gathering
 from gradrules.core.values import Array, Plain
 from gradrules.core.values import Parts as Parts
@@ -20,6 +20,7 @@ from gradrules.operators.reruns import roughly_agree, tell_of_rerun
 from gradrules.traces.batch import Batch
 from gradrules.traces.debug import NanSearch, debugging, fault_in, is_debugging, plain_values
 from gradrules.traces.dual import Dual, Undefined
+from gradrules.traces.merging import MergingTape
 from gradrules.traces.sweep import Masking, Node
 from gradrules.traces.tape import Tape
 from gradrules.tracked import box
@@ -37,12 +38,19 @@ def over_batch(apply: Callable[[Parts], Parts], seeds: Parts, size: int | None) 
         return [None if result is None else batch.stack(result) for result in results]
 
 
+def _new_tape(once: bool) -> Tape:
+    recorder = recording_trace() if call_watchers else None
+    if recorder is None or recorder.has_stand_ins:  # a region's variables change from turn to turn
+        return Tape(once)
+    return MergingTape(recorder, once)
+
+
 class Recording:
     """One call of `f(x)` on a tape."""
 
     def __init__(self, f: Unary, x: Any, transposes: bool = False, once: bool = False) -> None:
         self._f, self.inputs = f, Leaves.of(x)
-        with Tape(sweeps_once=once) as tape:
+        with _new_tape(once) as tape:
             tape.transposes = transposes
             if debugging and is_debugging() and not transposes:
                 tape.observer = NanSearch()
@@ -88,6 +96,18 @@ class Recording:
         found, has_nan = self._pull_masked(cotangents, size, zeros_drop)
         if not has_nan and not (debugging and is_debugging()):
             return found
+        return self._looked_into(found, has_nan, cotangents, size, zeros_drop, tells)
+
+    def _looked_into(
+        self,
+        found: Parts,
+        has_nan: bool,
+        cotangents: Parts,
+        size: int | None,
+        zeros_drop: bool,
+        tells: bool,
+    ) -> Parts:
+        """The tangents, with each NaN mended or told."""
         if self.tape.is_spent:
             return self._pull_again(found, cotangents)
         sweep = functools.partial(self.sweep, cotangents, zeros_drop=zeros_drop, size=size)
@@ -96,6 +116,13 @@ class Recording:
             found = limits.mended_pull(found, sweep, skipped)
         nans.report_pull(self.tape, found, sweep, skipped, tells)
         return found
+
+    def gradient(self, seeds: Parts) -> Any:
+        """`pull`, as a result for the user. An array that the sweep has made needs no copy."""
+        found, has_nan = self._pull_masked(seeds, None, False)
+        if has_nan or (debugging and is_debugging()):
+            return self.inputs.tangent(self._looked_into(found, has_nan, seeds, None, False, True))
+        return self.inputs.tangent(found, [node in self.tape.unshared for node in self._sources])
 
     def _pull_masked(
         self, cotangents: Parts, size: int | None, zeros_drop: bool

@@ -129,7 +129,7 @@ def _takes_rows_at_once(entry: Entry) -> bool:
     derivative = getattr(entry, "derivative", None)
     if type(derivative) is CorePullback:
         return derivative.op.traits.batch is not None
-    return type(entry) in (DoubleNode, ConstantNode, Write) or type(derivative) is Elementwise
+    return type(entry) in (DoubleNode, ConstantNode, Write) or isinstance(derivative, Elementwise)
 
 
 def _size(entry: Entry) -> int:

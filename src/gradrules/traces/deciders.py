@@ -25,10 +25,11 @@ _HANDING_ON = (
     RUNTIME,
     *_ours("tracked core.builtin core.levels core.operation dispatch overdubbing"),
     *_ours("arrays.labelled arrays.methods arrays.mixed arrays.protocols"),
-    *_ours("traces.deciders traces.dependence traces.dual traces.fingerprints"),
-    *_ours("traces.tape traces.watchful program.regions.tracer program.regions.decisions"),
+    *_ours("traces.deciders traces.dependence traces.dual traces.fingerprints traces.members"),
+    *_ours("traces.merging traces.tape traces.watchful"),
+    *_ours("program.regions.tracer program.regions.decisions"),
 )
-_DERIVING = _ours("core.linear_maps traces.sweep traces.kinks")
+_DERIVING = _ours("core.linear_maps traces.sweep traces.large traces.kinks")
 (_MATH,) = _ours("rules.math")
 (_RETRACING,) = _ours("program.regions.retracing")
 _OPERATORS = _ours("operators.products operators.sparse")

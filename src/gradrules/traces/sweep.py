@@ -8,21 +8,21 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gradrules.arrays.views import GETITEM, ArrayBox, assign
+from gradrules.arrays.views import GETITEM, ArrayBox, assign, is_basic
 from gradrules.arrays.writes import overwritten_by_later
 from gradrules.core.levels import Box
 from gradrules.core.linear_maps import Derivative, Elementwise, Pulled, force
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import Scatter, project, spread, sum_to
-from gradrules.core.values import Array, Index, Operand, Plain, Shape
+from gradrules.core.values import Array, Index, Operand, Shape
 from gradrules.errors import Place, Site
 from gradrules.tracked import TrackedScalar
 
 FLOAT = np.dtype(float)
-LARGE = 4096
-_DOUBLE = np.float64
-_COTANGENTS = {np.float64, np.ndarray, TrackedScalar}
-_READY = {int, *_COTANGENTS}
+LARGE = 8192  # elements, above which it pays to avoid new arrays
+_ARRAY, _DOUBLE = np.ndarray, np.float64
+_PLAIN = {np.float64, np.ndarray}
+_COTANGENTS = {TrackedScalar, *_PLAIN}
 Kept = Sequence[Array | None]  # the arguments that the partials read
 
 
@@ -81,8 +81,8 @@ class ConstantNode(Node):
 class DoubleNode(Node):
     """The commonest entry, made quick: a smooth built-in ufunc on float64 values.
 
-    They are plain, or else all scalars. It stands for an `Elementwise` derivative, which it makes
-    only for masks and boxed arrays.
+    They are plain and small, or else all scalars. It stands for an `Elementwise` derivative, which
+    it makes only for masks and boxed arrays.
     """
 
     __slots__ = ("args", "op", "value")
@@ -99,60 +99,29 @@ class DoubleNode(Node):
 
     def backward(self, sweep: Sweep) -> None:
         sums, op = sweep.cotangents, self.op
-        g = sums.get(self)
-        if g is None:
+        g = sums.pop(self, None)
+        if type(g) not in _COTANGENTS or sweep.live is not None or op.derivative is None:
+            if g is not None:
+                sums[self] = g
+                sweep.through(self.in_general(), self)
             return
-        kind = type(g)
-        if sweep.live is not None or kind not in _COTANGENTS or op.derivative is None:
-            sweep.through(self.in_general(), self)
-            return
-        del sums[self]
         partials = op.derivative.rule(self.value, *self.args)
         if type(partials) is not tuple:
             partials = (partials,)
-        is_large = kind is np.ndarray and g.size > LARGE
         for position, parent in enumerate(self.parents):
             if parent is None:
                 continue
             p = partials[position]
-            if type(p) not in _READY and (p := force(p, op, position)) is None:
+            if type(p) is int:
+                t = g if p == 1 else -g if p == -1 else g * p
+            elif type(p) in _COTANGENTS or (p := force(p, op, position)) is not None:
+                t = g * p
+            else:
                 continue
-            if is_large:
-                sums.add(parent, *self._large_product(g, p, self in sums.owned))
-                continue
-            t = g * p if type(p) is not int else g if p == 1 else -g if p == -1 else g * p
             if parent.shape != self.shape:
                 sums.add(parent, t)
             else:
-                earlier = sums.get(parent)
-                sums[parent] = t if earlier is None else earlier + t
-        if is_large and sweep.is_last:
-            self.value, self.args = None, ()  # the rest of the sweep can reuse the memory
-            sweep.has_freed = True
-
-    def _large_product(self, g: Plain, p: Operand, owns_g: bool) -> tuple[Array, bool]:
-        """`g * p`, and whether nothing else refers to it.
-
-        A new array would cost more than the arithmetic, so it goes into a spare factor if it can.
-        """
-        spare: Any = None
-        if sum(parent is not None for parent in self.parents) == 1:  # else both are needed again
-            spare = p if self._is_temporary(p) else g if owns_g else None
-        if type(p) is int and p == 1:
-            return g, spare is g
-        if not any(g.strides):  # one number throughout, as a sum's pullback gives
-            g = g.flat[0]
-            if g == 1 and spare is p:
-                return p, True
-        product = np.multiply(g, p, out=spare)
-        return spread(product, self.shape), product.shape == self.shape
-
-    def _is_temporary(self, p: object) -> bool:
-        """Whether a partial was made for this sweep, and is no value that the tape keeps."""
-        if type(p) is not np.ndarray or p.base is not None or not p.flags.writeable:
-            return False
-        is_kept = any(p is kept for kept in (self.value, *self.args))
-        return not is_kept and p.shape == self.shape and p.dtype == FLOAT
+                sums[parent] = sums[parent] + t if parent in sums else t
 
 
 class Joint(Entry):
@@ -226,26 +195,39 @@ class Sums(dict[Node, Any]):
     def __init__(self) -> None:
         self.owned: set[Node] = set()
 
-    def add_all(self, nodes: Parents, tangents: Sequence[Any]) -> None:
+    def add_all(
+        self, nodes: Parents, tangents: Sequence[Any], source: Derivative | None = None
+    ) -> None:
         for node, tangent in zip(nodes, tangents):  # noqa: B905 (a keyword would double its cost)
             if node is None or tangent is None:
                 continue
-            if type(tangent) is _DOUBLE:
+            kind = type(tangent)
+            if kind is _DOUBLE:
                 fits = node.dtype is FLOAT and not node.shape
             else:
-                fits = type(tangent) is np.ndarray and tangent.size <= LARGE
+                fits = kind is _ARRAY and tangent.size <= LARGE
                 fits = fits and tangent.dtype is node.dtype and tangent.shape == node.shape
             if fits:
                 earlier = self.get(node)  # the usual case, in which nothing needs fitting
                 self[node] = tangent if earlier is None else earlier + tangent
+            elif kind is Scatter:
+                self._scatter(node, *tangent)
             else:
-                self.add(node, tangent)
+                is_new = kind is _ARRAY and source is not None and source.pulls_new_arrays()
+                self.add(node, tangent, is_new)
+
+    def _scatter(self, node: Node, index: Index, values: Array) -> None:
+        total = self.own(node)
+        is_plain = type(total) is _ARRAY and type(values) in _PLAIN
+        if is_plain and values.dtype is node.dtype and is_basic(index):
+            total[index] += values
+        else:
+            self[node] = assign(total, index, project(values, node.dtype), add=True)
 
     def add(self, node: Node, tangent: Any, owned: bool = False) -> None:
         """With `owned`, the tangent is an array that nothing else refers to."""
         if type(tangent) is Scatter:
-            values = project(tangent.values, node.dtype)
-            self[node] = assign(self.own(node), tangent.index, values, add=True)
+            self._scatter(node, *tangent)
             return
         if type(tangent) is complex:
             tangent = np.complex128(tangent)
@@ -352,7 +334,7 @@ class Sweep:
         """Move a node's cotangent on to its parents."""
         g = self.cotangents.pop(node)
         if self.live is None:
-            self.cotangents.add_all(node.parents, derivative.pull(g, node.parents))
+            self.cotangents.add_all(node.parents, derivative.pull(g, node.parents), derivative)
         else:
             self.pull_live(derivative, g, self.live.pop_mask(node), node.parents)
 

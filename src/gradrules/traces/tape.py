@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from gradrules.arrays.views import assign, was_written
 from gradrules.core.containers import flatten_data
 from gradrules.core.float_errors import silenced
-from gradrules.core.levels import Box, concrete, is_tracked, recording_trace
+from gradrules.core.levels import Box, concrete, is_mapping, is_tracked, recording_trace
 from gradrules.core.linear_maps import Derivative, UserCall
 from gradrules.core.locks import new_lock
 from gradrules.core.operands import is_inexact
@@ -23,6 +23,7 @@ from gradrules.core.snapshots import snapshot
 from gradrules.core.values import Array, Plain
 from gradrules.errors import EscapeError, place_of_operation
 from gradrules.traces.kinks import Corner, Kinked
+from gradrules.traces.large import POWER, SQUARE, LargeNode, lean
 from gradrules.traces.marks import (
     Mark,
     Share,
@@ -72,6 +73,7 @@ class Tape(Kinked):
         self.drops_elements = False
         self.sweeps_once = sweeps_once
         self.is_spent = False  # a sweep has freed values that another would need
+        self.unshared: Container[Node] = ()  # the last sweep's results for these are new arrays
         self._undone: list[Write] = []
         # A sweep changes the arrays that were written to. No fork can go on with a single sweep.
         self.sweeping = threading.RLock() if sweeps_once else new_lock()
@@ -86,19 +88,18 @@ class Tape(Kinked):
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
         if self.closed is not None:
             return None
-        is_linear = op.traits.linear  # then its partials read nothing
+        traits = op.traits
+        is_linear = traits.linear  # then its partials read nothing
         values, kept, parents = [], [], []
         for arg in args:
             kind, parent = type(arg), None
             if (kind is TrackedScalar or kind is TrackedArray) and arg._trace is self:
                 parent = arg._node if kind is TrackedScalar or arg._view else arg._slot
                 arg = stored = arg._value
-                if parent.dtype is not FLOAT or (kind := type(arg)) is TrackedArray:
+                if parent.dtype is not FLOAT:
                     return None
-                if kind is TrackedScalar and not _SCALARS.issuperset(map(type, args)):
-                    return None
-                if kind is TrackedScalar and (op.traits.kink or self.has_kinks):
-                    if is_tracked(arg) and (_has_zero(args) or recording_trace()):
+                if (kind := type(arg)) is not _DOUBLE and kind is not _ARRAY:
+                    if kind is not TrackedScalar or not self._takes_nested(op, arg, args):
                         return None
             elif kind is float or kind is int or kind is _DOUBLE:
                 if arg != arg:
@@ -112,25 +113,40 @@ class Tape(Kinked):
             kept.append(stored)
             parents.append(parent)
         value = op.evaluate(*values)
-        if is_linear:
+        is_array = type(value) is _ARRAY
+        node: Node
+        if is_array and value.size > LARGE:
+            node = LargeNode(op, value, kept, parents)
+            if traits.exponent and has_root_of_zero(op, values):
+                self.sweeps_once = False  # its NaN will need more
+        elif is_linear:
             node = DoubleNode(op, value.shape, None, _UNREAD[len(kept)], parents)
-        elif op.traits.multilinear and None in parents:  # only the constant factor is needed
+        elif traits.multilinear and None in parents:  # only the constant factor is needed
             kept[parents[0] is None] = None
             node = DoubleNode(op, value.shape, None, tuple(kept), parents)
+        elif op is POWER and kind is int and arg == 2:
+            node = DoubleNode(SQUARE, value.shape, value, (kept[0],), parents[:1])
         else:
             node = DoubleNode(op, value.shape, value, tuple(kept), parents)
-            # Finding the frame adds a tenth to the cost, so x**2 and ordinary scalars go without.
-            if kind is not int and not op.traits.multilinear:
-                is_ordinary = type(value) is _DOUBLE and 0.0 < math.fabs(value) < math.inf
-                if op.traits.steep or not is_ordinary:
-                    node.place = place_of_operation()
-                    if value.size > LARGE and has_root_of_zero(op, values):
-                        self.sweeps_once = False  # its NaN will need more
+        # Finding the frame adds a tenth to the cost, so x**2 and ordinary scalars go without.
+        if not (is_linear or kind is int or traits.multilinear):
+            is_ordinary = type(value) is _DOUBLE and 0.0 < math.fabs(value) < math.inf
+            if traits.steep or not is_ordinary:
+                node.place = place_of_operation()
         self.entries.append(node)
-        result: Box = (TrackedArray if type(value) is _ARRAY else TrackedScalar)(value, self, node)
+        result: Box = (TrackedArray if is_array else TrackedScalar)(value, self, node)
         if self.observer is not None:
-            self.observer.recorded(node, node.in_general(), parents, result)
+            derivative = node.in_general() if type(node) is DoubleNode else node.derivative
+            assert derivative is not None
+            self.observer.recorded(node, derivative, node.parents, result)
         return result
+
+    def _takes_nested(self, op: Operation, inner: Box, args: Sequence[Any]) -> bool:
+        """Whether `shortcut` may go on with a scalar of a lower trace."""
+        if not _SCALARS.issuperset(map(type, args)):
+            return False
+        may_be_kink = (op.traits.kink or self.has_kinks) and is_tracked(inner)
+        return not (may_be_kink and (_has_zero(args) or recording_trace() or is_mapping()))
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.closed is not None:
@@ -147,12 +163,16 @@ class Tape(Kinked):
         for arg in args:
             kind = type(arg)
             if (kind is TrackedScalar or kind is TrackedArray) and arg._trace is self:
-                parents.append(arg._node)
+                parents.append(arg._node if kind is TrackedScalar or arg._view else arg._slot)
                 values.append(arg._value)
             else:
                 parents.append(None)
                 values.append(arg if traits.linear or kind is float else snapshot(arg))
         value, derivative = rule.linearize(op, values, kwargs)
+        if type(value) is TrackedArray and op.is_smooth_ufunc and value.dtype is FLOAT:
+            if all(getattr(x, "dtype", FLOAT) is FLOAT for x in values):
+                derivative = lean(op, value, values, parents)
+                del parents[len(derivative.args) :]
         result = self.record(value, derivative, parents)
         if not (traits.linear or traits.multilinear or traits.selects):
             self.entries[-1].place = place_of_operation()
@@ -162,8 +182,8 @@ class Tape(Kinked):
                     self.drops_elements |= traits.selects
                     break
             else:
-                if traits.rearranges and self.owns(result):
-                    result._node.computed = False
+                if traits.rearranges and type(entry := self.entries[-1]) is Node:
+                    entry.computed = False
         if (traits.kink and isinstance(value, Box)) or self.has_kinks:
             return self.past_kinks(op, args, kwargs, result)
         return result
@@ -281,7 +301,7 @@ class Tape(Kinked):
                 if sweep.live is not None:
                     sweep.live.mark(node, g != 0 if zeros_drop else True)
             sweep.run(self.entries)
-            self.is_spent = sweep.has_freed
+            self.is_spent, self.unshared = sweep.has_freed, sweep.cotangents.owned
         for node in sweep.cotangents:
             if isinstance(node.derivative, Forgotten):
                 raise node.derivative.error()

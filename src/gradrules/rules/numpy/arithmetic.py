@@ -83,6 +83,8 @@ def _multiply(y: Any, a: Any, b: Any) -> Any:
     np.divide, linear_in=(0,), operator=operator.truediv, simplify=_simplify_divide, c="{0} / {1}"
 )
 def _divide(y: Any, a: Any, b: Any) -> Any:
+    if type(y) is type(b) is np.float64:  # cheaper than putting them off
+        return 1 / b, -y / b
     return Thunk(lambda: 1 / widened(b, y)), Thunk(lambda: -y / b)
 
 

@@ -38,7 +38,8 @@ def _lower_getitem(low: Lowering, step: Step, a: Any, index: Any) -> GraphNode:
     lower=_lower_getitem,
 )
 def _getitem(x: Any, index: Any) -> Any:
-    return getitem(x, index), lambda g: (Scatter(index, g), None)
+    is_plain = type(x) is np.ndarray and is_basic(index)
+    return x[index] if is_plain else getitem(x, index), lambda g: (Scatter(index, g), None)
 
 
 @builtin.grad(

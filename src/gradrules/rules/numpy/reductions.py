@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gradrules.core import builtin
+from gradrules.core.levels import Box
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
-from gradrules.core.tangents import conjugate, spread
+from gradrules.core.tangents import Scatter, conjugate, spread
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.engines.native.templates import Unsupported
@@ -17,6 +18,7 @@ from gradrules.program.ir import Step
 from gradrules.rules.numpy.cumulative import OTHERS
 
 Axes = tuple[int, ...]
+_LONG = 2048  # elements, from which adding to one is quicker than making an array for it
 UNSET: Any = getattr(np, "_NoValue", object())  # NumPy's own default, which wrappers pass on
 
 
@@ -25,11 +27,13 @@ def axes_of(a: Any, axis: Any) -> Axes:
         return tuple(range(len(a.shape)))
     if not a.shape and axis in (0, -1):
         return ()
+    if type(axis) is int:
+        return (normalize_axis_index(axis, len(a.shape)),)
     return tuple(sorted(normalize_axis_tuple(axis, len(a.shape))))
 
 
 def kept_shape(shape: tuple[int, ...], axis: Axes) -> tuple[int, ...]:
-    return tuple(1 if i in axis else n for i, n in enumerate(shape))
+    return tuple([1 if i in axis else n for i, n in enumerate(shape)])
 
 
 def with_axes(g: Any, shape: tuple[int, ...], axis: Axes) -> Any:
@@ -141,8 +145,15 @@ def farthest(dtype: Any, sign: int) -> Any:
     return {"b": sign > 0, "f": end, "c": complex(end, end)}[dtype.kind]
 
 
+def _to_chosen(g: Any, hit: Any) -> Any:
+    """The cotangent of an array, of which one element in each slice was chosen."""
+    if isinstance(g, Box) or g.size > 1 or hit.size < _LONG:
+        return np.where(hit, g, 0)
+    return Scatter(tuple(map(int, np.unravel_index(hit.argmax(), hit.shape))), g.flat[0])
+
+
 def _extreme(function: Any, alias: Any, sign: int) -> None:
-    op = operation(function)
+    op, ufunc = operation(function), np.maximum if sign > 0 else np.minimum
 
     def chosen(live: Any, a: Any, *, axis: Axes, keepdims: bool) -> tuple[Any, ...]:
         y = function(a, axis=axis, keepdims=True)
@@ -150,7 +161,7 @@ def _extreme(function: Any, alias: Any, sign: int) -> None:
 
     @builtin.grad(function, selects=True, pull_mask=chosen, lower=_lower_reduction)
     def rule(a: Any, *, axis: Axes, keepdims: bool) -> Any:
-        value = function(a, axis=axis, keepdims=keepdims)
+        value = (ufunc.reduce if type(a) is np.ndarray else function)(a, axis, keepdims=keepdims)
 
         def pullback(g: Any) -> Any:
             y = with_axes(value, a.shape, axis)
@@ -158,9 +169,9 @@ def _extreme(function: Any, alias: Any, sign: int) -> None:
             if (
                 type(hit) is np.ndarray
                 and np.count_nonzero(hit) == y.size
-                and not np.isnan(y).any()
+                and not np.count_nonzero(y != y)
             ):
-                return (np.where(hit, with_axes(g, a.shape, axis), 0),)  # there is no tie
+                return (_to_chosen(with_axes(g, a.shape, axis), hit),)  # there is no tie
             ties = np.sum(hit.astype(g.dtype), axis=axis, keepdims=True)
             # Nothing equals a NaN result, so all its candidates get NaN.
             each = with_axes(g, a.shape, axis) / np.where(ties == 0, np.nan, ties)

@@ -45,8 +45,8 @@ _RESHAPE = operation(reshape if IS_NUMPY_2_0 else np.reshape)
     lower=lambda low, step, a, shape: low.reshape(low.operand(a), shape),
 )
 def _reshape(a: Any, *, shape: tuple[int, ...]) -> Any:
-    original = np.shape(a)
-    return np.reshape(a, shape), lambda g: (np.reshape(g, original),)
+    original = a.shape
+    return a.reshape(shape), lambda g: (g.reshape(original),)
 
 
 def layout(a: Any) -> Any:

@@ -132,9 +132,11 @@ def _cosh(y: Any, x: Any) -> Any:
 def _tanh(y: Any, x: Any) -> Any:
     if type(y) is not np.ndarray or y.dtype != float:
         return slopes.sech_squared.bind(x)
-    slope = 1 - y * y
+    slope = np.multiply(y, y, out=np.empty_like(y))
+    np.subtract(1.0, slope, out=slope)
     tails = slope < 0.01  # only there does it cancel, and cosh is slow
-    slope[tails] = slopes.sech_squared.bind(x[tails])
+    if np.count_nonzero(tails):
+        slope[tails] = slopes.sech_squared.bind(x[tails])
     return slope
 
 
