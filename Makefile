@@ -37,6 +37,8 @@ docs: $(VENV)/.docs
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/race.py
+	$(BIN)/python benchmarks/evals.py
+	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/loops.py
 	$(BIN)/python benchmarks/kinetics.py
 	$(BIN)/python benchmarks/overheads.py

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from eval_workloads import EVALS
 from loop_workloads import MODELS, RACED
 from loops import flat, nearby
 from support import assert_close
@@ -42,3 +43,13 @@ def test_a_loop_is_traced_once_and_agrees_with_differences(name):
     slope = flat(gradient) @ (flat(other) - flat(x))
     np.testing.assert_allclose(slope, (a - b) / (2 * h), rtol=1e-4, atol=1e-9 * abs(value))
     assert "compiled: the loop" in fast.explain(x) and fast._allowance.traces == 1
+
+
+@pytest.mark.parametrize("name", ["gmm_s", "ht_s", "kmeans_s", "ode_s", "phase", "negbin", "cox"])
+def test_an_eval_replays_as_it_runs_eagerly(name):
+    builder, operator = EVALS[name]
+    f, x = builder(np)
+    fast, point = gr.prepare(operator(f), engine="native"), nearby(x, np.random.default_rng(1))
+    assert "Python calls: none" in fast.explain(x)
+    expected = flat(operator(f)(point))
+    np.testing.assert_allclose(flat(fast(point)), expected, 1e-9, 1e-12 * np.abs(expected).max())

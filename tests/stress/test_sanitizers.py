@@ -126,6 +126,14 @@ def loops(seeds=range(3)):
             slope(bad)
 
 
+def tiles():
+    from program.engines.native import test_tiling
+
+    test_tiling.cut_finely(pytest.MonkeyPatch())
+    for seed in range(4):
+        test_tiling.check_program(seed)
+
+
 def overrun():
     """Reads one element past an intermediate array."""
     bound = emit.Kernel._bound
@@ -158,6 +166,11 @@ def test_the_sanitizers_find_nothing():
 
 def test_the_sanitizers_find_nothing_in_loops():
     done = sanitized(separate_buffers, loops)
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
+def test_the_sanitizers_find_nothing_in_tiles():
+    done = sanitized(separate_buffers, tiles)
     assert done.returncode == 0, done.stderr[-4000:]
 
 
