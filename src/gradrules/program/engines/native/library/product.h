@@ -15,7 +15,7 @@ INLINE matrix from(matrix x, int64_t i, int64_t j) {
 }
 INLINE int64_t fewer(int64_t a, int64_t b) { return a < b ? a : b; }
 
-#define EACH(i, n) _Pragma("GCC unroll 8") for (int i = 0; i < n; i++)
+#define EACH(i, n) UNROLLED for (int i = 0; i < n; i++)
 
 /* The n columns of c that fit in `wide` vectors, from rows of b that are so many whole vectors. */
 INLINE void by_rows(int wide, int64_t m, int64_t n, int64_t k, matrix a, matrix b, matrix c, int add) {
