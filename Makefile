@@ -7,16 +7,17 @@ BIN = $(VENV)/bin
 example: $(VENV)/.examples
 	$(BIN)/python examples/fit_real_data.py
 
-test: $(VENV)/.test $(VENV)/.frameworks
+test: $(VENV)/.test $(VENV)/.frameworks $(VENV)/.zig
 	$(BIN)/python -m pytest -q -n auto
 
-# Without the bridges, whose frameworks are a large download.
+# Without the bridges and Zig, which are large downloads.
 test-core: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --ignore tests/bridges
 
 # For use between commits: all but the slowest files.
 SLOW = bridges stress rules/test_table.py testing/test_backends.py test_package.py \
 	test_real_jobs.py test_workloads.py program/engines/native/test_toolchain.py \
+	program/engines/native/test_compilers.py \
 	test_cases.py arrays/test_views.py operators/test_nans.py traces/test_ties.py traces/test_kinks.py \
 	test_distributed.py rules/special/test_ufuncs.py dispatch/test_installed.py
 test-quick: $(VENV)/.test
@@ -40,9 +41,11 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/evals.py
 	$(BIN)/python benchmarks/threads.py
 	$(BIN)/python benchmarks/loops.py
+	$(BIN)/python benchmarks/batches.py
 	$(BIN)/python benchmarks/kinetics.py
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/compiled.py
+	$(BIN)/python benchmarks/compilers.py
 	$(BIN)/python benchmarks/element_loops.py
 	$(BIN)/python benchmarks/modes.py
 	$(BIN)/python benchmarks/importing.py

@@ -52,6 +52,7 @@ MODULES = {
         "Scratch": "buffer",
         "from_inplace": "f, like",
         "checkpoint": "_, /",
+        "vmap": "f, in_axes=0, out_axes=0",
         "debug_nans": "",
         # Backends
         "Backend": "",

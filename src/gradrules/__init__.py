@@ -47,6 +47,7 @@ from gradrules.operators.checkpoint import checkpoint
 from gradrules.operators.differences import ComplexStep, FiniteDifference
 from gradrules.operators.modes import Forward, Reverse, SecondOrder
 from gradrules.operators.sparse import Sparse
+from gradrules.operators.vmap import vmap
 from gradrules.overdubbing.runtime import overdub
 from gradrules.program.export import export_c
 from gradrules.program.prepare import prepare
@@ -117,6 +118,7 @@ __all__ = [
     "value_and_gradient",
     "value_and_jacobian",
     "vjp",
+    "vmap",
 ]
 
 

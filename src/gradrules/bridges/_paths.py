@@ -13,16 +13,14 @@ from typing import Any
 import numpy as np
 
 from gradrules.bridges._common import ArrayFunction
-from gradrules.bridges._state import all_rules
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Fence
 from gradrules.core.operands import unbox_objects
-from gradrules.core.operation import Operation
 from gradrules.core.snapshots import own_copy
 from gradrules.core.telling import gathering
 from gradrules.core.values import Parts, Plain
 from gradrules.custom.foreign import close
-from gradrules.dispatch.wrappers import Primitive
+from gradrules.dispatch.wrappers import Primitive, is_elementwise
 from gradrules.operators.dense import chunk_for
 from gradrules.operators.nans import any_nan
 from gradrules.program.evaluate import outputs_of, run_step
@@ -32,6 +30,7 @@ from gradrules.program.passes.pipeline import optimise, run_passes
 from gradrules.program.program import Program
 from gradrules.program.tracer import Tracer
 from gradrules.traces.batch import Batch
+from gradrules.traces.members import telling_members
 
 Replayed = tuple[Plain, Parts]  # the positions of some members, and the stacks of their outputs
 _NO_HITS: Replayed = np.empty(0, int), []
@@ -46,16 +45,6 @@ class _NotingTracer(Tracer):
 
     def note_code(self, function: object, arguments: Iterable[object]) -> None:
         self.roots.append(function)
-
-
-class _Members(Batch):
-    """A batch on which the reductions that checks are made of need no loop."""
-
-    def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if len(args) == 1 and not kwargs and self.owns(args[0]):
-            if op.function in (np.any, np.all, np.argmax, np.argmin):
-                return self.member(op.function(args[0]._node.reshape(self.size, -1), axis=1))
-        return super().process_whole(op, args, kwargs)
 
 
 class Path:
@@ -160,7 +149,7 @@ class Path:
                     if _is_in(arg, varying) and arg.weak and var.dtype.kind in "fc":
                         args[-1] = args[-1].astype(var.dtype)  # as Python's numbers would be
                 return [op(*args)]
-        with _Members(size) as batch:
+        with Batch(size) as batch:
             boxes = {
                 var: batch.member(values[var], var.is_array) if var in varying else values[var]
                 for var in step.inputs()
@@ -183,7 +172,7 @@ class Path:
             try:
                 given = {var: own_copy(_aligned(var, values, varying, ndim)) for var in inputs}
                 found = _output_stacks(step, run_step(step, given), n, ndim)
-                if all(agrees(found, i) for i in _telling_members([values[v] for v in stacks], n)):
+                if all(agrees(found, i) for i in telling_members([values[v] for v in stacks], n)):
                     return found
             except Exception:  # it takes only scalars; an error of its own will come up again
                 pass
@@ -191,20 +180,6 @@ class Path:
         if step.kwargs or len(step.outputs) > 1 or step.outputs[0].shape:
             return [np.array(column) for column in zip(*map(member, range(n)), strict=True)]
         return [_by_rows(step, values, varying, n)]
-
-
-def _telling_members(stacks: Parts, n: int) -> set[int]:
-    """Those in which code that only looks elementwise is most likely to differ from a single call.
-
-    The caller checks the first. A running sum differs in the last, scaling by the largest element
-    between the two, and a branch that is taken for the whole array at an argument's extremes.
-    """
-    members = {n - 1, 2 * n // 5}
-    for stack in stacks:
-        if stack.size:
-            extremes = np.argmin(stack.real), np.argmax(stack.real), np.argmin(np.abs(stack))
-            members.update(int(at) // (stack.size // n) for at in extremes)
-    return members - {0}
 
 
 def _without_final_checks(program: Program) -> Program:
@@ -254,11 +229,7 @@ def _is_elementwise(function: object) -> bool:
     if not isinstance(function, Primitive):
         rule = getattr(getattr(function, "__self__", None), "rule", None)
         return rule is not None and rule.kind == "scalar" and not rule.opaque
-    rules, inner = all_rules(function), function._self_function
-    if any(rule.opaque for rule in rules):
-        return False
-    is_ufunc = type(inner) is np.ufunc and inner.signature is None
-    return is_ufunc or any(rule.kind == "scalar" for rule in rules)
+    return is_elementwise(function)
 
 
 def _is_in(ref: object, varying: set[Var]) -> bool:

@@ -22,9 +22,7 @@ from gradrules.core.reachable import Reachable, instance_dict, load, store
 from gradrules.core.snapshots import identical, snapshot
 from gradrules.core.transformed import Transformed
 from gradrules.custom.items import Contents
-from gradrules.custom.rule import Rule
-from gradrules.dispatch.library import rules_for
-from gradrules.dispatch.wrappers import Primitive
+from gradrules.dispatch.wrappers import Primitive, all_rules
 from gradrules.errors import PACKAGE, package_of
 from gradrules.program.outside.draws import global_generators, same_state, state_of
 
@@ -152,14 +150,6 @@ def _functions_in(value: object) -> list[object]:
     if issubclass(type(value), Transformed):
         return [part for part in (instance_dict(value) or {}).values() if callable(part)]
     return []
-
-
-def all_rules(primitive: Primitive) -> list[Rule]:
-    """Its declared rules, and those that they import."""
-    op, rules = primitive._self_rules.op, primitive._self_rules.rules
-    return rules + [
-        r for stub in rules if stub.kind == "import" for r in rules_for(op, stub.source)
-    ]
 
 
 def _tallies(functions: Sequence[FunctionType]) -> set[str]:

@@ -66,6 +66,9 @@ class Refusals:
     def forget_since(self, serial: int) -> None:
         self._latest = [met for met in self._latest if met.serial < serial]
 
+    def were_caught(self) -> bool:
+        return bool(self._notices) or any(map(_harm, self._latest))
+
     def end(self, trace: Trace, has_failed: bool) -> None:
         if has_failed:  # there is no result to doubt, unless a handler further out goes on
             for met in self._latest:

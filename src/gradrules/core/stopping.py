@@ -89,6 +89,8 @@ def _holds_derivatives(value: object) -> bool:
 
 def _must_stop(leaf: object) -> bool:
     if isinstance(leaf, Box):
+        if leaf._trace.has_members:
+            return _must_stop(leaf._trace.below(leaf))
         return is_tracked(leaf) or leaf._trace.verbatim
     return is_tracked(leaf) or bridge_of(leaf) is not None
 
@@ -103,4 +105,6 @@ def _constant(leaf: Any) -> Any:
         leaf = leaf._trace.release(leaf)
     if isinstance(leaf, Box) and leaf._trace.verbatim:
         return leaf._trace.process_primitive(stop_gradient, (leaf,), {})
+    if isinstance(leaf, Box) and _must_stop(leaf):
+        leaf = leaf._trace.stripped(leaf, _constant)
     return own_copy(leaf)

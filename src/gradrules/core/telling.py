@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gradrules.core.levels import Box, Recorder, recording_trace
+from gradrules.core.levels import Box, Recorder, is_tracked, recording_trace
 from gradrules.errors import Notice, Site, user_site
 
 
@@ -54,6 +54,8 @@ def for_check(value: Any) -> Any:
     """
     while isinstance(value, Box) and (value._trace.differentiates or not _is_checked(value)):
         value = value._open()
+    if isinstance(value, Box) and value._trace.has_members and is_tracked(value):
+        return value._trace.stripped(value, for_check)
     return value
 
 
@@ -64,6 +66,4 @@ def _is_checked(box: Box) -> bool:
 
 def suspects(condition: Any) -> bool:
     """Whether a scalar condition holds. A replay in which that differs traces again."""
-    if isinstance(condition, Box) and isinstance(condition._trace, Recorder):
-        return condition._trace.check(condition)
-    return bool(condition)
+    return condition._trace.check(condition) if isinstance(condition, Box) else bool(condition)

@@ -29,7 +29,7 @@ from gradrules.core.values import Function, Plain, is_placeholder
 from gradrules.custom.both_modes import ReadyMade
 from gradrules.custom.items import Contents, Showing
 from gradrules.custom.switches import flags_at_end, is_switch, switched_items
-from gradrules.errors import describe
+from gradrules.errors import PACKAGE, describe, package_of
 
 R = TypeVar("R")
 # The arrays that hold earlier contents just now, with the thread that put those there.
@@ -203,6 +203,11 @@ class Watch:
 
     def has_other_contents(self) -> bool:
         return bool(self._overwritten()) or any(past.has_changed() for past in self._contents)
+
+    def overlook_ours(self) -> None:
+        """Leave out the attributes of gradrules' own objects, which change only as caches do."""
+        found = self._reachable.references
+        self._reachable.references = [r for r in found if package_of(type(r[0])) != PACKAGE]
 
     def rewind(self) -> bool:
         """Make everything as it was, for good. Returns whether anything had changed."""

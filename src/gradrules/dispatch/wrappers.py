@@ -25,6 +25,7 @@ from gradrules.core.stopping import stopped
 from gradrules.core.telling import tell
 from gradrules.core.values import Function
 from gradrules.custom.foreign import call_untracked
+from gradrules.custom.rule import Rule
 from gradrules.dispatch.library import add_rule, default_library, rules_for
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.methods import way_to_rules
@@ -195,6 +196,25 @@ class Primitive(Wrapper, HasRules):
             rules.add(rule)
         for rule in defaults:
             add_rule(default_library, rules.op, rule)
+
+
+def all_rules(primitive: Primitive) -> list[Rule]:
+    """Its declared rules, and those that they import."""
+    op, rules = primitive._self_rules.op, primitive._self_rules.rules
+    return rules + [
+        r for stub in rules if stub.kind == "import" for r in rules_for(op, stub.source)
+    ]
+
+
+def is_elementwise(function: object) -> bool:
+    """Whether it is a primitive that is a ufunc or has a `scalar_rule`, and none that is opaque."""
+    if not isinstance(function, Primitive):
+        return False
+    rules, inner = all_rules(function), function._self_function
+    if any(rule.opaque for rule in rules):
+        return False
+    is_ufunc = type(inner) is np.ufunc and inner.signature is None
+    return is_ufunc or any(rule.kind == "scalar" for rule in rules)
 
 
 def _tell_of_bypass(function: Function) -> None:

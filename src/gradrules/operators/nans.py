@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core import builtin
-from gradrules.core.levels import Box, concrete, recording_trace, unrecorded
+from gradrules.core.levels import Box, concrete, is_mapping, recording_trace, unrecorded
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import for_check, suspects, tell
@@ -39,9 +39,9 @@ def any_nan(x: Any) -> Mask:
     return _TRUE if x != x else _FALSE
 
 
-def _lower_any_nan(low: Lowering, step: Step, x: object) -> GraphNode:
+def _lower_any_nan(low: Lowering, step: Step, x: Any) -> GraphNode:
     """Squares cannot cancel, so their sum is NaN only if one of them is."""
-    node = low.operand(x)
+    node = low.complexes.numbers(x, x.dtype)
     total = low.reduce(
         "sum", low.map("{0} * {0}", node.dtype, node), (*range(len(node.shape)),), ()
     )
@@ -61,13 +61,25 @@ def shows_nan(parts: Parts) -> bool:
         if type(part) is np.ndarray or type(part) is np.float64:
             if any_nan(part):
                 return True
-        elif part is not None and suspects(_ANY_NAN.bind(_checked(part))):
-            return True
+        elif part is not None and suspects(_ANY_NAN.bind(_all_members(part))):
+            return not is_mapping() or _each_shows_nan(parts)
     return False
 
 
+def _each_shows_nan(parts: Parts) -> bool:
+    """The members of a `vmap` that have one part from those that have none."""
+    return any(suspects(_ANY_NAN.bind(_checked(part))) for part in parts if part is not None)
+
+
+def _all_members(value: Mask) -> Mask:
+    value = for_check(value)
+    while isinstance(value, Box) and isinstance(value._trace, Batch):
+        value = for_check(value._node)
+    return value
+
+
 def _checked(value: Mask) -> Mask:
-    """`for_check`, and of a batch all members."""
+    """`for_check`, and of a batch of tangents all members."""
     value = for_check(value)
     while isinstance(value, Box) and type(value._trace) is Batch:
         value = for_check(value._node)
@@ -77,6 +89,8 @@ def _checked(value: Mask) -> Mask:
 def needs_masks(parts: Parts) -> bool:
     """`shows_nan`, but every program gets a guard, which is made of NumPy's functions."""
     if (recorder := recording_trace()) is None or recorder.checks:
+        if is_mapping():  # masks do no harm to the members that need none
+            return any(suspects(_ANY_NAN.bind(_all_members(x))) for x in parts if x is not None)
         return shows_nan(parts)
     return any(in_any_member(np.isnan(np.sum(part))) for part in parts if part is not None)
 

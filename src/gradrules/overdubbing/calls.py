@@ -32,6 +32,7 @@ from gradrules.errors import (
 )
 from gradrules.operators import api
 from gradrules.operators.checkpoint import checkpoint
+from gradrules.operators.vmap import vmap
 from gradrules.overdubbing import frames, libraries, python_calls
 from gradrules.overdubbing.compiled import call_compiled, call_solver
 from gradrules.overdubbing.contents import is_involved, opaque
@@ -73,7 +74,7 @@ _OPERATORS = {
     for f in (
         *(api.gradient, api.jacobian, api.derivative, api.hessian, api.hvp, api.jvp, api.vjp),
         *(api.value_and_gradient, api.value_and_jacobian, api.value_and_derivative),
-        *(api.from_inplace, checkpoint, prepare),
+        *(api.from_inplace, checkpoint, prepare, vmap),
     )
 }
 # They read a function's code, to compile it or to differentiate it in their own way.

@@ -14,6 +14,7 @@ from gradrules.dispatch.unwrapping import underlying
 from gradrules.rules import math
 from gradrules.rules.numpy import (
     arithmetic,
+    batches,
     calculus,
     constant,
     creation,

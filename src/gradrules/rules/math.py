@@ -13,9 +13,10 @@ from gradrules.arrays.methods import as_python, python_round
 from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import Box, concrete, recording_trace
+from gradrules.core.levels import Box, concrete, decide, is_mapping, recording_trace
 from gradrules.core.operands import as_array, first_box
 from gradrules.core.operation import operation
+from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import spread
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
@@ -45,7 +46,12 @@ def _declare(original: Any, formula: Callable[..., Any], dtype: Any) -> None:
         # The original raises its own errors, as for a value outside its domain.
         recorder, name = recording_trace(), original.__name__
         operands = [_scalar(arg, dtype) for arg in args]
-        if recorder is not None and recorder.checks and name in _MAY_RAISE and not kwargs:
+        if name in _MAY_RAISE and is_mapping():
+            with np.errstate(all="ignore"):
+                result = formula(*operands, **kwargs)
+            if not np.isfinite(result):  # in every member, or they would have parted
+                original(*map_leaves(decide, stop_gradient(args)), **kwargs)
+        elif recorder is not None and recorder.checks and name in _MAY_RAISE and not kwargs:
             result = recorder.call_strictly(original, args, lambda: formula(*operands))
         else:
             original(*map_leaves(concrete, args), **map_leaves(concrete, kwargs))

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from gradrules.arrays.views import (
     was_written,
 )
 from gradrules.core.containers import flatten, flatten_data, map_leaves
-from gradrules.core.levels import Box, Trace, concrete, top_trace
+from gradrules.core.levels import Box, Trace, concrete, decide, top_trace
 from gradrules.core.linear_maps import ElementwiseRule
 from gradrules.core.operands import as_array, dtype_of, is_number, shape_of
 from gradrules.core.operation import Operation
@@ -71,6 +71,9 @@ class Batch(Trace):
     def lift(self, value: Any) -> Any:
         return self.member(np.copy(self.stack(value)), isinstance(value, np.ndarray))
 
+    def stripped(self, box: Box, strip: Function) -> Any:
+        return self.member(strip(box._node), isinstance(box, np.ndarray))
+
     def release(self, box: Box) -> Any:
         if self.closed is None and dtype_of(box).kind == "b" and not box.shape:
             if not np.any(box._node):
@@ -86,9 +89,12 @@ class Batch(Trace):
             raise EscapeError(str(self.closed))
         result = self._together(op, args, kwargs)
         if result is None:
-            return self._in_turn(op.bind, args, kwargs)
-        if type(result) is tuple:
-            return tuple(map(self.member, result))
+            result = self._in_turn(op.bind, args, kwargs)
+            if not op.traits.view:
+                return result
+            result = result._node
+        if isinstance(result, tuple):
+            return map_leaves(self.member, result)
         if not op.traits.view:
             return result if self.owns(result) else self.member(result)
         example = op.function(*map_leaves(concrete, tuple(args)), **kwargs)
@@ -115,7 +121,7 @@ class Batch(Trace):
 
     def _in_turn(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> object:
+    ) -> Any:
         leaves, structure = flatten((tuple(args), kwargs))
         calls = (
             structure.build(x._node[i] if self.owns(x) else x for x in leaves)
@@ -141,7 +147,10 @@ class Batch(Trace):
         )
 
     def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self._in_turn(op.function, args, kwargs)
+        if type(op.function) is np.ufunc and not kwargs:
+            return Batch.process(self, op, args, kwargs)
+        stack = None if op.traits.batch is None else op.traits.batch(self, *args, **kwargs)
+        return self._in_turn(op.function, args, kwargs) if stack is None else self.member(stack)
 
     def process_primitive(
         self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]
@@ -160,26 +169,61 @@ class Batch(Trace):
             note_write(leaf, contents, name_of(function), None)
         return stacked
 
-    def picked(self, x: Box, index: Index) -> Any:
-        """The stack of `x[index]`, or None if the members' indices differ."""
-        if top_trace((index,)) is self:
+    def picked(self, x: Any, index: Index) -> Any:
+        """The stack of `x[index]`."""
+        if top_trace((index,)) is not self:
+            picked = getitem(x._node, _for_each_member(index))
+            ahead = _axes_ahead_of_batch(index)
+            return np.moveaxis(picked, ahead, 0) if ahead else picked
+        if (own := self._own_indices(index, x.ndim)) is None:
             return None
-        picked = getitem(x._node, _for_each_member(index))
-        ahead = _axes_ahead_of_batch(index)
-        return np.moveaxis(picked, ahead, 0) if ahead else picked
+        if not self.owns(x):
+            return np.moveaxis(getitem(x, own.parts[1:]), own.start, 0)
+        return np.moveaxis(getitem(x._node, own.parts), own.at_front, own.in_place)
+
+    def _own_indices(self, index: Any, ndim: int) -> _OwnIndices | None:
+        """For an index that differs between members. None if it has a mask."""
+        parts = index if type(index) is tuple else (index,)
+        places = [i for i, part in enumerate(parts) if type(part) is int or not is_basic(part)]
+        if any(dtype_of(parts[i]).kind == "b" for i in places):
+            return None
+        rank, start = max(len(shape_of(parts[i])) for i in places), 0
+        if places[-1] - places[0] + 1 == len(places):
+            skipped = ndim - sum(part is not None and part is not ... for part in parts)
+            start = sum(skipped if part is ... else 1 for part in parts[: places[0]])
+        members = np.arange(self.size).reshape(self.size, *(1,) * rank)
+        return _OwnIndices((members, *[self.aligned(part, rank) for part in parts]), rank, start)
 
     def write(self, root: Any, index: Any, value: Any, add: bool) -> None:
-        if top_trace((index,)) is self:
-            self.release(root)
+        own = self._own_indices(index, root.ndim) if top_trace((index,)) is self else None
+        if own is None and top_trace((index,)) is self:
+            index = map_leaves(decide, index)
         whole = root._node if root._version else np.copy(root._node)  # it may have been shared
         if shape_of(value) or self.owns(value):
             ndim = np.ndim(concrete(root)[map_leaves(concrete, index)])
-            if ahead := _axes_ahead_of_batch(index):
+            ahead = 0 if own else _axes_ahead_of_batch(index)
+            if own or ahead:
                 value = value if self.owns(value) else self.member(self.stack(value))
-                value = np.moveaxis(self.aligned(value, ndim), 0, ahead)
-            else:
-                value = self.aligned(value, ndim)
-        root._node = assign(whole, _for_each_member(index), value, add)
+            value = self.aligned(value, ndim)
+            if own or ahead:
+                value = np.moveaxis(value, *((own.in_place, own.at_front) if own else (0, ahead)))
+        root._node = assign(whole, own.parts if own else _for_each_member(index), value, add)
+
+
+class _OwnIndices(NamedTuple):
+    """An index into a stack that picks each member's own elements."""
+
+    parts: tuple[Any, ...]
+    rank: int  # of one member's index arrays, whose axes it puts right after the batch
+    start: int  # where those axes stand in one member's result
+
+    @property
+    def at_front(self) -> tuple[int, ...]:
+        return tuple(range(1, 1 + self.rank))
+
+    @property
+    def in_place(self) -> tuple[int, ...]:
+        return tuple(self.start + axis for axis in self.at_front)
 
 
 def in_any_member(condition: Array) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 
 from gradrules.arrays import callers, objects
 from gradrules.core.containers import flatten, map_leaves
-from gradrules.core.levels import Box, Recorder, Trace, concrete, this_thread
+from gradrules.core.levels import Box, Trace, concrete, this_thread
 from gradrules.core.operands import as_operand, dtype_of
 from gradrules.core.operation import Operation
 from gradrules.core.telling import for_check, suspects
@@ -289,7 +289,9 @@ class Watchful(Trace):
                 in_objects = self.made_object_arrays and objects.is_ordered_by_numpy()
                 topic = Topic.of(frame, "objects" if in_objects else "branch")
                 self._suspect(self.tie(topic, a, b, tied, gap / max(EDGE, 2 * _precision(a, b))))
-        elif isinstance(result, Box) and result._trace.records and not self._is_settled:
+        elif isinstance(result, Box) and not self._is_settled:
+            if not (result._trace.records or result._trace.has_members):
+                return
             self._orderings = self._orderings or []
             # An array without axes may yet be written to.
             self._orderings.append(_Ordering(_scalar(a), _scalar(b), result, nearness * scale))
@@ -432,7 +434,6 @@ class Watchful(Trace):
 
 def _guard_apart(a: Any, b: Any, result: Box, near: float) -> None:
     """Have a replay trace again at a tie. One comparison will do if a guard has fixed the side."""
-    assert isinstance(result._trace, Recorder)
     low, high = (a, b) if concrete(a) < concrete(b) else (b, a)
     margin = near / 100  # well within, so that the next trace does find a tie
     if not result._trace.has_decided(result):
@@ -473,4 +474,6 @@ def _precision(a: Operand, b: Operand) -> float:
 
 def _order(value: object) -> int:
     """Under how many derivatives a value is."""
-    return value._trace.differentiates + _order(value._value) if isinstance(value, Box) else 0
+    if not isinstance(value, Box):
+        return 0
+    return value._trace.differentiates + _order(value._trace.below(value))

@@ -16,7 +16,7 @@ from gradrules.core.levels import Box, concrete, decide, recording_trace, this_t
 from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING
 from gradrules.errors import Site, user_site
-from gradrules.overdubbing.capture import grids, packing  # noqa: F401
+from gradrules.overdubbing.capture import batches, grids, packing  # noqa: F401
 from gradrules.overdubbing.capture.builtins import truth
 from gradrules.overdubbing.capture.frames import Frame, FunctionText
 from gradrules.overdubbing.capture.leaving import Outputs

@@ -32,6 +32,7 @@ from gradrules.program.tracer import Tracer
 from gradrules.traces.debug import debugging, is_debugging
 from gradrules.traces.dual import Dual
 from gradrules.traces.kinks import Kinked
+from gradrules.traces.merging import MergingTape
 from gradrules.traces.tape import Tape
 
 _SHORT = 2500  # steps. Up to these, a straight program is as quick to make, and folds more.
@@ -208,6 +209,10 @@ def _hindrance(traces: Sequence[Trace], tracer: Tracer) -> str:
     if tracer.raises_float_errors():
         return "NumPy is set to raise floating-point errors"
     for trace in traces:
-        if (trace.differentiates and type(trace) not in (Tape, Dual)) or trace.verbatim:
+        if trace.has_members:
+            return "it runs for all the members of a vmap together"
+        if (
+            trace.differentiates and type(trace) not in (Tape, MergingTape, Dual)
+        ) or trace.verbatim:
             return f"it runs on a trace of the kind {type(trace).__name__}"
     return ""

@@ -53,7 +53,7 @@ def depth(value: Any) -> int:
     if not isinstance(value, Box):
         return 0
     trace = value._trace
-    return (trace.differentiates or trace.is_differentiated) + depth(value._value)
+    return (trace.differentiates or trace.is_differentiated) + depth(trace.below(value))
 
 
 def _splitting_for(w: Any) -> Splitting | None:

@@ -1,0 +1,75 @@
+"""Fitting the `in_axes` and `out_axes` of `vmap` to containers."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, NamedTuple
+
+from gradrules.core.containers import LEAF, Structure, flatten_data, open_level
+from gradrules.core.forms import is_sparse
+from gradrules.errors import ArgumentError, count
+
+
+class Part(NamedTuple):
+    """A leaf with its axis, or anything at all with None."""
+
+    value: Any
+    axis: int | None
+    path: str
+
+    def axis_among(self, ndim: int, name: str) -> int:
+        assert self.axis is not None
+        if not -ndim <= self.axis < ndim:
+            raise ArgumentError(
+                f"{name} gives the axis {self.axis} for {self.path}, which has "
+                f"{count(ndim, 'dimension')}. Give None for what is the same in every member."
+            )
+        return self.axis % ndim
+
+
+def _is_axis(axes: object) -> bool:
+    return axes is None or (isinstance(axes, numbers.Integral) and not isinstance(axes, bool))
+
+
+def check_axes(axes: object, name: str) -> None:
+    for axis in flatten_data(axes)[0]:
+        if not _is_axis(axis):
+            raise ArgumentError(
+                f"{name} must be an int, None or a container of those, but it has {axis!r}."
+            )
+
+
+def with_axes(value: Any, axes: Any, name: str, path: str) -> tuple[list[Part], Structure]:
+    """The parts of a value. `axes` is a container like it, in which a leaf stands for all below."""
+    if axes is None or value is None:
+        return [Part(value, None, path)], LEAF
+    if is_sparse(value):
+        raise ArgumentError(f"{path} is a sparse matrix, which vmap cannot map. Make it dense.")
+    opened = open_level(value, as_data=True)
+    if opened is None and _is_axis(axes):
+        return [Part(value, int(axes), path)], LEAF
+    if opened is None:
+        raise ArgumentError(f"{name} has {axes!r} for {path}, which is no container. Give an int.")
+    structure, children = opened[0]._replace(children=(LEAF,) * len(opened[1])), opened[1]
+    each = [axes] * len(children) if _is_axis(axes) else _for_children(axes, structure)
+    if each is None:
+        raise ArgumentError(
+            f"{name} has {axes!r} for {path}, which is {structure.described()}. Give an int or "
+            "None for each part, in a container like that, or one for them all."
+        )
+    labelled = zip(children, each, structure.labels(), strict=True)
+    found = [with_axes(child, axis, name, path + label) for child, axis, label in labelled]
+    parts = [part for inside, _ in found for part in inside]
+    return parts, structure._replace(children=tuple(inner for _, inner in found))
+
+
+def _for_children(axes: object, structure: Structure) -> list[object] | None:
+    opened = open_level(axes, as_data=True)
+    if opened is None or len(opened[1]) != len(structure.children):
+        return None
+    keys, parts = opened[0].keys, opened[1]
+    if keys is None:
+        return parts if issubclass(structure.kind or object, (tuple, list)) else None
+    if structure.keys is None or set(keys) != set(structure.keys):
+        return None
+    return [parts[keys.index(key)] for key in structure.keys]
