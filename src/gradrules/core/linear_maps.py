@@ -11,7 +11,7 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.tangents import NotImplementedTangent, Scatter, Thunk, conjugate, spread
-from gradrules.core.values import Array, DType, Function, Operand
+from gradrules.core.values import Array, DType, Function, Operand, Plain
 from gradrules.errors import NoRuleError, Place, Site, name_of
 
 # One entry for each argument, which is None unless its tangent is needed.
@@ -117,7 +117,17 @@ class Elementwise(Derivative):
             if factor.dtype.kind == "b":
                 return np.where(factor, g, 0)
             return np.where(factor != 0, g * factor, 0)
+        if type(g) is np.ndarray and not any(g.strides) and self._is_product(g, factor):
+            return factor
         return g * factor
+
+    def _is_product(self, uniform: Plain, factor: Any) -> bool:
+        """Whether a factor meets a sum's ones, and is a new array that no write can reach."""
+        if uniform.size < 2 or uniform.item(0) != 1 or uniform.dtype.kind != "f":
+            return False
+        plain, kept = concrete(factor), map(concrete, (self.kept_value(), *self.args))
+        fits = type(plain) is np.ndarray and plain.base is None and plain.shape == uniform.shape
+        return fits and plain.dtype == uniform.dtype and all(plain is not x for x in kept)
 
     def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
         return [

@@ -57,7 +57,7 @@ class Reverse(_Native):
             seeds = [value.dtype.type(1)] * len(recording.outputs.values)
             return value, recording.gradient(seeds)
         finally:
-            recording.tape.entries.clear()  # writes refer back to their arrays, which would linger
+            recording.tape.clear()
 
     def value_and_jacobian(self, f: Unary, x: Any, /) -> tuple[Any, Any]:
         recording = Recording(f, x)

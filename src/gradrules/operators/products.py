@@ -118,11 +118,13 @@ class Recording:
         return found
 
     def gradient(self, seeds: Parts) -> Any:
-        """`pull`, as a result for the user. An array that the sweep has made needs no copy."""
+        """The last `pull`, as a result for the user. An array that it has made needs no copy."""
         found, has_nan = self._pull_masked(seeds, None, False)
         if has_nan or (debugging and is_debugging()):
             return self.inputs.tangent(self._looked_into(found, has_nan, seeds, None, False, True))
-        return self.inputs.tangent(found, [node in self.tape.unshared for node in self._sources])
+        self.tape.clear()  # before any copy is made
+        self._targets.clear()
+        return self.inputs.tangent(found, list(map(self.tape.unshared.__contains__, self._sources)))
 
     def _pull_masked(
         self, cotangents: Parts, size: int | None, zeros_drop: bool

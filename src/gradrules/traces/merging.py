@@ -18,11 +18,14 @@ import numpy as np
 
 from gradrules.arrays.views import GETITEM
 from gradrules.core.levels import Box, Recorder, concrete
+from gradrules.core.linear_maps import Derivative
 from gradrules.core.operation import Operation
+from gradrules.traces.sweep import Joint, Node
 from gradrules.traces.tape import Tape
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 _NUMBERS = {int, float, np.float64}
+_SPENT = Derivative()
 
 
 class MergingTape(Tape):
@@ -34,6 +37,13 @@ class MergingTape(Tape):
     def __exit__(self, *details: Any) -> None:
         self._made.clear()
         super().__exit__(*details)
+
+    def clear(self) -> None:
+        """A box that `prepare` keeps, as in a closure, must not hold all that led to it."""
+        for entry in self.entries:
+            if isinstance(entry, (Node, Joint)):
+                entry.derivative, entry.parents = _SPENT, ()
+        super().clear()
 
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
         key: list[object] = [op]

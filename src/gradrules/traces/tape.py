@@ -270,6 +270,10 @@ class Tape(Kinked):
         self.drops_elements |= not add
         root._slot.computed = True
 
+    def clear(self) -> None:
+        """After the last sweep. Writes refer back to their arrays, which would linger."""
+        self.entries.clear()
+
     @contextlib.contextmanager
     def reopened(self) -> Iterator[None]:
         """Record again, in the middle of a sweep."""
@@ -301,7 +305,8 @@ class Tape(Kinked):
                 if sweep.live is not None:
                     sweep.live.mark(node, g != 0 if zeros_drop else True)
             sweep.run(self.entries)
-            self.is_spent, self.unshared = sweep.has_freed, sweep.cotangents.owned
+            self.is_spent = sweep.has_freed
+            self.unshared = sweep.cotangents.owned.intersection(inputs)
         for node in sweep.cotangents:
             if isinstance(node.derivative, Forgotten):
                 raise node.derivative.error()
