@@ -12,7 +12,7 @@ from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk, conjugate, spread
 from gradrules.program.engines.native import linear_algebra as native
 from gradrules.program.engines.native.lower import Lowering
-from gradrules.rules.numpy import determinants, matrices  # noqa: F401
+from gradrules.rules.numpy import determinants, matrices
 from gradrules.rules.numpy.matrices import live_matrices, resolution
 from gradrules.rules.numpy.products import adjoint
 from gradrules.rules.numpy.spectra import pull_singular_values
@@ -25,6 +25,7 @@ builtin.constant(np.linalg.matrix_rank)
 builtin.describe(np.linalg.solve, lower=native.lower_solve)
 builtin.describe(np.linalg.inv, lower=native.lower_inv)
 builtin.describe(np.linalg.det, np.linalg.slogdet, lower=native.lower_determinant)
+builtin.describe(determinants.COFACTORS, lower=native.lower_cofactors)
 builtin.describe(np.linalg.cholesky, lower=native.lower_cholesky)
 builtin.describe(np.linalg.eigh, np.linalg.eigvalsh, lower=native.lower_hermitian)
 builtin.describe(np.linalg.svd, np.linalg.svdvals, lower=native.lower_svd)

@@ -146,5 +146,9 @@ def test_pickles_and_threads():
 
 
 def test_other_dtypes_stay_in_python():
-    explanation = replayed(lambda z: special.erf(z), (X + 1j,), X - 1j)[1]
-    assert "Python calls: erf" in explanation
+    explanation = replayed(lambda x: np.exp(x), (X.astype("g"),), X.astype("g") / 2)[1]
+    assert "Python calls: np.exp" in explanation
+
+
+def test_a_complex_ufunc_goes_by_pointer():
+    assert "by pointer: erf" in replayed(lambda z: special.erf(z), (X + 1j,), X - 1j)[1]

@@ -116,7 +116,8 @@ def test_one_factorisation_serves_solve_slogdet_and_their_pullbacks():
         for found, expected in zip(prepared(a), gr.value_and_gradient(f)(a), strict=True):
             assert_close(found, expected, 1e-10)
     assert re.findall(r"lu_factors[^,]*|np\.linalg", prepared.explain(a)) == ["lu_factors"]
-    with pytest.raises(np.linalg.LinAlgError):
+    assert "Python calls: none" in prepared.explain(a)
+    with np.errstate(invalid="ignore"), pytest.raises(np.linalg.LinAlgError):
         prepared(0 * a)
 
 

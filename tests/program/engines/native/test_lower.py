@@ -60,7 +60,8 @@ def test_the_template_suits_the_dtype(f, x, template):
 
 
 @pytest.mark.parametrize(
-    ("f", "op"), [(lambda x: np.sort(x), np.sort), (lambda x: np.exp(x.astype(complex)), np.exp)]
+    ("f", "op"),
+    [(lambda x: np.partition(x, 1), np.partition), (lambda x: np.exp(x.astype("e")), np.exp)],
 )
 def test_the_rest_stays_in_python(f, op):
     assert op in [node.step.op for node in lowered(f).nodes if isinstance(node, g.PythonNode)]

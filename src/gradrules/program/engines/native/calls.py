@@ -15,6 +15,7 @@ from gradrules.core.values import DType
 from gradrules.errors import name_of
 from gradrules.program.engines.native import call_text as text
 from gradrules.program.engines.native import graph as g
+from gradrules.program.engines.native import services
 from gradrules.program.engines.native.array_loops import lower_complex_ufunc
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.symbols import Symbols
@@ -39,6 +40,7 @@ class Calls:
         self._low, self._symbols = lowering, symbols
         self.pointers: dict[Pointer, list[int]] = {}  # with their addresses; a replay keeps them
         self.declined: dict[Step, str] = {}  # and why
+        self.handlers: list[services.Handler] = []  # which must live as long as the code
         self._made: Counter[str] = Counter()
         self._loops: dict[tuple[object, ...], Pointer] = {}
         self._spare: dict[tuple[object, ...], GraphNode] = {}  # outputs that no step has taken yet
@@ -46,6 +48,7 @@ class Calls:
         self.has_addresses = False  # among the constants
         if outer is not None:  # what is said of the calls, and kept for them, is for the whole
             self.pointers, self.declined, self._made = outer.pointers, outer.declined, outer._made
+            self.handlers = outer.handlers
             self._may_have_raised = any(pointer.convention == "loop" for pointer in outer.pointers)
 
     def lower(self, step: Step) -> Sequence[GraphNode] | None:
@@ -92,14 +95,27 @@ class Calls:
     ) -> g.CallNode:
         """For a `lower`: C that calls an inner loop, or an address in a library that stays loaded.
 
-        The addresses follow the operands.
+        The addresses follow the operands. A step that is kept may fail, so its call is kept too.
         """
         self._made[step.name] += 1
         if isinstance(code, int):
-            return self._add(operands, [code], template, None, False)
+            return self._add(operands, [code], template, None, step.keep)
         self._may_have_raised = True
         addresses = self.pointers.setdefault(code, text.addresses(code))
-        return self._add(operands, addresses, template, code, False)
+        return self._add(operands, addresses, template, code, step.keep)
+
+    def or_in_python(self, step: Step, usual: GraphNode, is_right: GraphNode) -> GraphNode:
+        """For a `lower` whose formula fails in rare cases, for which the step is then called."""
+        low, (given,), (out,) = self._low, step.inputs(), step.outputs
+        laid = [[services.Laid(var, g.contiguous_strides(var.shape))] for var in (given, out)]
+        self.handlers.append(handler := services.calling(step, *laid))
+        arrays = usual, low.operand(given), low.operand(services.table_of([handler]))
+        template = (
+            f"if (@3) memcpy(@4, @0, {math.prod(out.shape)} * sizeof *@4);\n"
+            "else if (ask(@2, 0, (void *[]){@1, @4}, 2 * sizeof(void *))) return 0;"
+        )
+        call = self._add([*map(low.in_memory, arrays), (is_right, None)], [], template, None, False)
+        return low.add(g.ResultNode(out.shape, out.dtype, call))
 
     def _named(self, node: GraphNode) -> Var:
         self._low.node_of[var := Var(node.shape, node.dtype, True)] = node

@@ -194,7 +194,7 @@ class _Linker:
         self.in_arena: list[int] = []
         self.constants: dict[Buffer, int] = {}
         self.by_pointer = lowering.calls
-        self.keep: list[Any] = [*lowering.calls.pointers, lowering.handlers]
+        self.keep: list[Any] = [*lowering.calls.pointers, lowering.calls.handlers]
         self.asked = lowering.in_python
         self.kept_arrays: list[Var] = []
         self.results = {node.buffer for node in lowering.results}

@@ -59,7 +59,8 @@ def transformed(
 
 
 def _radices(n: int) -> list[int]:
-    radix = next((radix for radix in (4, 2, 3, 5) if n % radix == 0), None)
+    choices = (4,) if n == 16 else (8, 4, 2, 3, 5)  # two passes of 4 beat those of 8 and 2
+    radix = next((radix for radix in choices if n % radix == 0), None)
     return [] if radix is None else [radix, *_radices(n // radix)]
 
 

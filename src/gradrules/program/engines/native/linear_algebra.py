@@ -16,6 +16,8 @@ from gradrules.program.engines.native.pairs import PART_TYPES
 from gradrules.program.engines.native.templates import Unsupported
 from gradrules.program.ir import Step
 
+_LAPACK = "numpy.linalg._umath_linalg"
+
 
 def by_blas(low: Lowering, step: Step, a: Any, b: Any) -> GraphNode:
     out = step.outputs[0]
@@ -40,7 +42,7 @@ def _by_lapack(
     low: Lowering, step: Step, names: Sequence[str], *args: Any, may_fail: bool = True
 ) -> list[GraphNode]:
     """By the first of these ufuncs that NumPy has. As `np.linalg` does, it works in doubles."""
-    found = [builtin.optional("numpy.linalg._umath_linalg", name) for name in names]
+    found = [builtin.optional(_LAPACK, name) for name in names]
     if not all(hasattr(arg, "dtype") for arg in args):
         raise Unsupported
     given = np.dtype(complex if any(arg.dtype.kind == "c" for arg in args) else float)
@@ -62,6 +64,24 @@ def lower_inv(low: Lowering, step: Step, a: Any) -> list[GraphNode]:
 
 def lower_determinant(low: Lowering, step: Step, a: Any) -> list[GraphNode]:
     return _by_lapack(low, step, [step.op.__name__], a, may_fail=False)
+
+
+def lower_cofactors(low: Lowering, step: Step, a: Any) -> GraphNode:
+    """The determinant times the inverse's transpose, unless one of them is out of range."""
+    double, shape = np.dtype(float), a.shape
+    if a.dtype != double or shape[-1] == 1:
+        raise Unsupported
+    loops = [
+        find_loop(low, builtin.optional(_LAPACK, name), [double] * 2) for name in ("det", "inv")
+    ]
+    (det,) = call_loop(low, step, loops[0], [low.operand(a)], [shape[:-2]])
+    (inverse,) = call_loop(low, step, loops[1], [low.operand(a)], [shape])
+    det = low.reshape(det, (*shape[:-2], 1, 1))
+    found = low.map(
+        "{0} * {1}", double, low.moved_axis(inverse, len(shape) - 1, len(shape) - 2), det
+    )
+    tests = low.map("(fabs({0}) < INFINITY) & (fabs({1}) >= 0x1p-1022)", np.dtype(bool), found, det)
+    return low.calls.or_in_python(step, found, low.reduce("all", tests, (*range(len(shape)),), ()))
 
 
 def lower_cholesky(low: Lowering, step: Step, a: Any, *, upper: bool = False) -> list[GraphNode]:

@@ -53,7 +53,6 @@ _PATIENCE = 30_000_000  # operations between two looks for Ctrl-C
 class LoweringWithRegions(Lowering):
     def __init__(self, program: Block, symbols: Any = None) -> None:
         self.in_python: dict[Step, Region] = {}  # the steps that the C of regions asks Python for
-        self.handlers: list[services.Handler] = []  # which must live as long as the code
         # The regions that share a stack must all be C, or none.
         sharing: dict[object, list[Step]] = defaultdict(list)
         for step in filter(region_of, program.steps):
@@ -128,7 +127,7 @@ class _RegionText:
         if self._handlers:
             api = self._operand(low.operand(services.table_of(self._handlers)))
             self._heading.append(f"int64_t *api = {api};")
-            low.handlers += self._handlers
+            low.calls.handlers += self._handlers
         count, filled = len(self._operands), {s.outside: n for s, n in self._stacks.items()}
         forms = [
             ((filled.get(ref, 1),), FLOAT) if ref.dtype.hasobject else (ref.shape, ref.dtype)

@@ -34,45 +34,60 @@ INLINE void transpose_lanes(vector *v) {
     }
 }
 
-INLINE complexes complex_plus(complexes a, complexes b) { return (complexes){a.re + b.re, a.im + b.im}; }
-INLINE complexes complex_minus(complexes a, complexes b) { return (complexes){a.re - b.re, a.im - b.im}; }
-INLINE complexes complex_times(complexes a, double c) { return (complexes){a.re * c, a.im * c}; }
+INLINE complexes cadd(complexes a, complexes b) { return (complexes){a.re + b.re, a.im + b.im}; }
+INLINE complexes csub(complexes a, complexes b) { return (complexes){a.re - b.re, a.im - b.im}; }
+INLINE complexes cscale(complexes a, double c) { return (complexes){a.re * c, a.im * c}; }
 INLINE complexes over_i(complexes a) { return (complexes){a.im, -a.re}; }
 
-/* The transform of 2, 3, 4 or 5 points, in place. */
+INLINE void four_points(complexes *x) {
+    complexes a = cadd(x[0], x[2]), b = csub(x[0], x[2]);
+    complexes c = cadd(x[1], x[3]), d = over_i(csub(x[1], x[3]));
+    x[0] = cadd(a, c), x[2] = csub(a, c);
+    x[1] = cadd(b, d), x[3] = csub(b, d);
+}
+
+/* The transform of 2, 3, 4, 5 or 8 points, in place. */
 INLINE void butterfly(complexes *x, int radix) {
     complexes first = x[0];
     if (radix == 2) {
-        x[0] = complex_plus(first, x[1]), x[1] = complex_minus(first, x[1]);
+        x[0] = cadd(first, x[1]), x[1] = csub(first, x[1]);
     } else if (radix == 3) {
-        complexes sum = complex_plus(x[1], x[2]), even = complex_minus(first, complex_times(sum, 0.5));
-        complexes odd = over_i(complex_times(complex_minus(x[1], x[2]), 0.86602540378443864676));
-        x[0] = complex_plus(first, sum), x[1] = complex_plus(even, odd), x[2] = complex_minus(even, odd);
+        complexes sum = cadd(x[1], x[2]), even = csub(first, cscale(sum, 0.5));
+        complexes odd = over_i(cscale(csub(x[1], x[2]), 0.86602540378443864676));
+        x[0] = cadd(first, sum), x[1] = cadd(even, odd), x[2] = csub(even, odd);
     } else if (radix == 4) {
-        complexes a = complex_plus(first, x[2]), b = complex_minus(first, x[2]);
-        complexes c = complex_plus(x[1], x[3]), d = over_i(complex_minus(x[1], x[3]));
-        x[0] = complex_plus(a, c), x[1] = complex_plus(b, d), x[2] = complex_minus(a, c), x[3] = complex_minus(b, d);
+        four_points(x);
+    } else if (radix == 8) {
+        complexes even[4], odd[4];
+        UNROLLED_FOR(q, 4) even[q] = cadd(x[q], x[q + 4]);
+        UNROLLED_FOR(q, 4) odd[q] = csub(x[q], x[q + 4]);
+        odd[1] = cscale(cadd(odd[1], over_i(odd[1])), 0.70710678118654752440);
+        odd[2] = over_i(odd[2]);
+        odd[3] = cscale(csub(over_i(odd[3]), odd[3]), 0.70710678118654752440);
+        four_points(even), four_points(odd);
+        UNROLLED_FOR(q, 4) x[2 * q] = even[q], x[2 * q + 1] = odd[q];
     } else {
         const double cos1 = 0.30901699437494742410, cos2 = -0.80901699437494742410;
         const double sin1 = 0.95105651629515357212, sin2 = 0.58778525229247312917;
-        complexes a = complex_plus(x[1], x[4]), b = complex_plus(x[2], x[3]);
-        complexes c = over_i(complex_minus(x[1], x[4])), d = over_i(complex_minus(x[2], x[3]));
-        complexes even1 = complex_plus(first, complex_plus(complex_times(a, cos1), complex_times(b, cos2)));
-        complexes even2 = complex_plus(first, complex_plus(complex_times(a, cos2), complex_times(b, cos1)));
-        complexes odd1 = complex_plus(complex_times(c, sin1), complex_times(d, sin2));
-        complexes odd2 = complex_minus(complex_times(c, sin2), complex_times(d, sin1));
-        x[0] = complex_plus(first, complex_plus(a, b));
-        x[1] = complex_plus(even1, odd1), x[4] = complex_minus(even1, odd1);
-        x[2] = complex_plus(even2, odd2), x[3] = complex_minus(even2, odd2);
+        complexes a = cadd(x[1], x[4]), b = cadd(x[2], x[3]);
+        complexes c = over_i(csub(x[1], x[4])), d = over_i(csub(x[2], x[3]));
+        complexes even1 = cadd(first, cadd(cscale(a, cos1), cscale(b, cos2)));
+        complexes even2 = cadd(first, cadd(cscale(a, cos2), cscale(b, cos1)));
+        complexes odd1 = cadd(cscale(c, sin1), cscale(d, sin2));
+        complexes odd2 = csub(cscale(c, sin2), cscale(d, sin1));
+        x[0] = cadd(first, cadd(a, b));
+        x[1] = cadd(even1, odd1), x[4] = csub(even1, odd1);
+        x[2] = cadd(even2, odd2), x[3] = csub(even2, odd2);
     }
 }
 
 /* Splits each of `blocks` transforms into `radix` shorter ones. */
-INLINE void fourier_pass(complexes *work, int64_t n, int64_t blocks, const double *roots, int radix) {
+INLINE void fourier_pass(complexes *work, int64_t n, int64_t blocks, const double *roots,
+                         int radix) {
     int64_t length = n / blocks, gap = length / radix;
     for (complexes *block = work; block < work + n; block += length)
         for (int64_t j = 0; j < gap; j++) {
-            complexes x[5];
+            complexes x[8];
             UNROLLED_FOR(q, radix) x[q] = block[j + q * gap];
             butterfly(x, radix);
             if (j) UNROLLED_FOR(q, radix - 1) {
@@ -140,7 +155,8 @@ SHARED void write_lines(const line_group *group, const vector *from, const int64
 SHARED int gradrules_fourier(double **parts, int64_t lines, int64_t n, int64_t inner, int inverse,
                              double scale, const int64_t *plan, const double *roots, double *work,
                              const int64_t *numpy) {
-    vector *halves[] = {(vector *)work + inverse, (vector *)work + !inverse}; /* swapped, it inverts */
+    /* With the parts swapped on the way in and out, the transform is its inverse. */
+    vector *halves[] = {(vector *)work + inverse, (vector *)work + !inverse};
     for (int64_t line = 0; line < lines; line += LANES) {
         line_group group = {n, inner, {0}, line % inner + LANES <= inner, 0};
         group.are_rows = inner == 1 && line + LANES <= lines;
@@ -156,6 +172,7 @@ SHARED int gradrules_fourier(double **parts, int64_t lines, int64_t n, int64_t i
                 case 2: fourier_pass((complexes *)work, n, blocks, roots, 2); break;
                 case 3: fourier_pass((complexes *)work, n, blocks, roots, 3); break;
                 case 4: fourier_pass((complexes *)work, n, blocks, roots, 4); break;
+                case 8: fourier_pass((complexes *)work, n, blocks, roots, 8); break;
                 default: fourier_pass((complexes *)work, n, blocks, roots, 5);
                 }
             for (int h = 0; h < 2; h++) write_lines(&group, halves[h], plan, scale, parts[2 + h]);
