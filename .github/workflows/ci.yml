@@ -21,3 +21,27 @@ jobs:
             3.14
             3.11
       - run: .ci/run
+
+  # The native engine on the other systems, with their own compiler and with Zig's.
+  native:
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [macos-latest, windows-latest]
+        compiler: ["", "python -m ziglang cc"]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 45
+    env:
+      CC: ${{ matrix.compiler }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: python -m pip install --editable ".[scipy,zig]" hypothesis mpmath pytest
+      - run: >-
+          python -m pytest -q
+          tests/program/engines/native/test_engine.py
+          tests/program/engines/native/test_library.py
+          tests/program/engines/native/test_lower.py
+          tests/rules/special/test_kernels.py

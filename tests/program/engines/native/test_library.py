@@ -154,6 +154,7 @@ def test_results_that_are_doubles_are_exact(apply):
     n = np.arange(23.0)
     tens = np.array([float(10**i) for i in range(23)])
     assert np.array_equal(apply("pow", 10 + 0 * n, n), tens)
+    assert np.array_equal(apply("pow", -2 + 0 * n, n - 9), (-2.0) ** (n - 9))
     assert np.array_equal(apply("pow", POSITIVE, 1 + 0 * POSITIVE), POSITIVE)
     assert np.array_equal(apply("log10", tens), n)
     assert np.array_equal(apply("log2", apply("exp2", n - 9)), n - 9)

@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from gradrules.errors import CompileError
-from gradrules.program.engines.native import toolchain
+from gradrules.program.engines.native import compilers, toolchain
 
 SCRIPT = """
 import sys, numpy as np, gradrules as gr
@@ -251,3 +252,54 @@ def test_the_cache_drops_the_least_recently_used(compiles, cache, monkeypatch):
     assert [compiles(1), compiles(3), compiles(1), compiles(2)] == [False, True, False, True]
     assert len(list(cache.glob("*.so"))) == 2
     assert foreign.exists() and not abandoned.exists()
+
+
+def test_nothing_is_added_to_a_cached_library(compiles, cache, monkeypatch):
+    """That would break its signature on macOS."""
+    built, keep = [], toolchain._keep
+    monkeypatch.setattr(toolchain, "_keep", lambda *a: built.append(a[0].read_bytes()) or keep(*a))
+    compiles()
+    assert [file.read_bytes() for file in cache.iterdir()] == built
+
+
+@pytest.mark.parametrize(
+    ("system", "place"),
+    [("Linux", ".cache/gradrules/*.so"), ("Darwin", "Library/Caches/gradrules/*.dylib")],
+)
+def test_the_usual_place_of_the_cache(system, place, compiles, tmp_path, monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: system)
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("GRADRULES_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert [compiles(), compiles()] == [True, False]
+    assert len(list(tmp_path.glob(place))) == 1
+
+
+@pytest.fixture
+def as_on_windows(cache, monkeypatch):
+    options = compilers.options_of(False, False)
+    monkeypatch.setattr(compilers, "options_of", lambda *_: options)
+    monkeypatch.setattr(platform, "system", lambda: "Windows")
+    monkeypatch.delattr(os, "geteuid")
+    monkeypatch.setenv("HOME", str(cache.parent))
+
+
+def test_on_windows_the_cache_must_be_in_the_profile(as_on_windows, compiles, cache, monkeypatch):
+    monkeypatch.delenv("GRADRULES_CACHE_DIR")
+    monkeypatch.setenv("LOCALAPPDATA", str(cache))
+    assert [compiles(), compiles()] == [True, False]
+    assert len(list(cache.glob("gradrules/*.dll"))) == 1
+    monkeypatch.setenv("HOME", str(cache / "another"))
+    with pytest.warns(RuntimeWarning, match="another user"):
+        assert compiles()
+
+
+@pytest.mark.filterwarnings("error")
+def test_another_process_may_have_loaded_the_same_dll(as_on_windows, compiles, monkeypatch):
+    def too_late(draft, path):
+        shutil.copy(draft, path)
+        raise PermissionError(errno.EACCES, "Access is denied")
+
+    monkeypatch.setattr(Path, "replace", too_late)
+    assert [compiles(), compiles()] == [True, False]

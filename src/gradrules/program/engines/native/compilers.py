@@ -17,7 +17,6 @@ _ALWAYS = "-shared -fPIC -ffp-contract=off -fwrapv -fno-math-errno -fno-strict-a
 _TUNED = "-fopenmp-simd -fno-trapping-math".split()
 # Zig would otherwise add checks and debugging information.
 _OF_CLANG = "-fno-sanitize=undefined -g0".split()
-_OF_GCC: list[str] = []
 
 
 def find_compiler() -> list[str]:
@@ -75,7 +74,7 @@ def options_of(is_clang: bool, runs_once: bool) -> list[list[str]]:
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     level = "-O2" if not runs_once else "-O1" if is_clang else "-Og"
     always = [*_ALWAYS, level, *(_OF_CLANG if is_clang else ()), "-lm"]
-    tuned = [*_TUNED, *(() if is_clang else _OF_GCC)]
+    tuned = list(_TUNED)
     # Kernels' vectors should be as wide as those of the block functions.
     native = ["-march=native", "-mprefer-vector-width=512"] if is_x86 else ["-mcpu=native"]
     if is_x86 and not is_clang:

@@ -3,8 +3,11 @@
 #include "logarithm.h"
 
 INLINE vector vector_pow(vector x, vector y) {
-    extended log = extended_times(extended_log(x), y);
-    return only(is_positive_normal(x) & (size_of(log.head) < 800), exp_of_extended(log));
+    vector size = size_of(x), rounded = y + ROUNDER;
+    integers is_real = (x > 0) | ((rounded - ROUNDER == y) & (size_of(y) < 0x1p50));
+    extended log = extended_times(extended_log(size), y);
+    vector power = times_sign(exp_of_extended(log), (vector)((bits)x & (bits)rounded << 63));
+    return only(is_real & is_positive_normal(size) & (size_of(log.head) < 800), power);
 }
 
 INLINE vector vector_cbrt(vector x) {
