@@ -247,7 +247,8 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
 
     def _as(self, python: bool) -> Any:
         twin: Any = TrackedScalar(self._value, self._trace, self._node)
-        twin._is_python = python and self._trace.differentiates  # `prepare` has real ones
+        # `prepare` has real ones.
+        twin._is_python = python and (self._trace.differentiates or self._trace.has_members)
         if self._trace.fingerprints:
             twin._origins = getattr(self, "_origins", {})
         return twin

@@ -310,6 +310,15 @@ def test_side_effects_happen_once_for_each_member():
     assert_same(xs, -XS)
 
 
+def test_pythons_numbers_stay_pythons():
+    @gr.overdub
+    def f(x):
+        y = math.sin(x[0])
+        return x.astype(np.float32) * y * erf(x[1]), (y > 0) + (y > -0.5), np.nanmax(x)
+
+    assert_same(gr.vmap(f)(XS), looped(f, XS))
+
+
 def test_a_bare_except_hides_nothing():
     def f(x):
         with contextlib.suppress(BaseException):

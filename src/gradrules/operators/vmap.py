@@ -24,7 +24,7 @@ from gradrules.core.snapshots import own_copy
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import gathering, give
 from gradrules.core.transformed import HoldsUsersValues, Transformed
-from gradrules.core.values import Array, Function, Plain
+from gradrules.core.values import Function, Plain
 from gradrules.custom.foreign import close
 from gradrules.dispatch.wrappers import is_elementwise
 from gradrules.errors import ArgumentError, count, name_of, user_site
@@ -35,6 +35,7 @@ from gradrules.program.regions.tracer import Uncapturable
 from gradrules.traces.debug import is_debugging
 from gradrules.traces.members import Members, Parted, telling_members
 
+Stack = Any  # an array or a box, with the members along its first axis
 _FEW = 4  # members, for which a loop is as quick as a run on boxes
 _MEMBERS_PER_RUN = 8  # so that runs which are thrown away cost about as much as the loop would
 
@@ -68,7 +69,7 @@ class Member(HoldsUsersValues):
 
 # Extension point for `overdubbing`: the results of all members but the first, given that one's,
 # from a loop that `prepare` compiles. None if it cannot be.
-LoopCompiler = Callable[[Member, Sequence[Array], Stacks], Stacks | None]
+LoopCompiler = Callable[[Member, Sequence[Stack], Stacks], Stacks | None]
 loop_compilers: list[LoopCompiler] = []
 
 
@@ -103,7 +104,7 @@ class _WithPrimitives(Members):
         return None
 
 
-def _together(member: Member, stacks: Sequence[Array], effects: Effects) -> Stacks | Parted:
+def _together(member: Member, stacks: Sequence[Stack], effects: Effects) -> Stacks | Parted:
     """One run for all. If they part, it has left no effect and given no warning."""
     serial, trace = next_serial(), _WithPrimitives(len(stacks[0]))
     try:
@@ -130,7 +131,7 @@ def _together(member: Member, stacks: Sequence[Array], effects: Effects) -> Stac
     return found
 
 
-def _alone(member: Member, stacks: Sequence[Array], i: int) -> Stacks:
+def _alone(member: Member, stacks: Sequence[Stack], i: int) -> Stacks:
     try:
         leaves, structure = member(*[stack[i] for stack in stacks])
     except Exception as error:
@@ -168,7 +169,7 @@ def _paths(stacks: Stacks) -> list[str]:
     return stacks.structure.paths("the result")
 
 
-def _in_turn(member: Member, stacks: Sequence[Array]) -> Stacks:
+def _in_turn(member: Member, stacks: Sequence[Stack]) -> Stacks:
     pieces, size = [_alone(member, stacks, 0)], len(stacks[0])
     for compiled in loop_compilers if size > _FEW else ():
         if (rest := compiled(member, stacks, pieces[0])) is not None:
@@ -176,14 +177,14 @@ def _in_turn(member: Member, stacks: Sequence[Array]) -> Stacks:
     return _joined(member, pieces + [_alone(member, stacks, i) for i in range(1, size)])
 
 
-def _groups(keys: Array) -> list[Plain]:
+def _groups(keys: Stack) -> list[Plain]:
     """The positions of the members with each key."""
     rows = np.ascontiguousarray(decide(keys)).reshape(len(keys), -1)
     labels = np.unique(rows.view(f"V{rows[0].nbytes}").ravel(), return_inverse=True)[1]
     return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
 
 
-def _in_groups(member: Member, stacks: Sequence[Array], effects: Effects, parted: Parted) -> Stacks:
+def _in_groups(member: Member, stacks: Sequence[Stack], effects: Effects, parted: Parted) -> Stacks:
     """For a function that has shown no side effects, so that its members may run in any order."""
     runs = len(stacks[0]) // _MEMBERS_PER_RUN + 1
     waiting, alone = _groups(parted.keys), list[int]()
@@ -204,7 +205,7 @@ def _in_groups(member: Member, stacks: Sequence[Array], effects: Effects, parted
     return Stacks([x[order] if is_number(x) else x for x in leaves], structure)
 
 
-def _mapped(member: Member, stacks: Sequence[Array]) -> Stacks:
+def _mapped(member: Member, stacks: Sequence[Stack]) -> Stacks:
     recorder = recording_trace()
     if recorder is not None and recorder.has_stand_ins:
         raise Uncapturable("it calls vmap")
@@ -234,7 +235,7 @@ def _mapped(member: Member, stacks: Sequence[Array]) -> Stacks:
     return _in_turn(member, stacks)
 
 
-def _for_no_members(member: Member, stacks: Sequence[Array]) -> Stacks:
+def _for_no_members(member: Member, stacks: Sequence[Stack]) -> Stacks:
     """Only a run can show the result's form. Each leaf has one member, which means nothing."""
     with gathering(), np.errstate(all="ignore"), unrecorded():
         stacks = [concrete(stack) for stack in stacks]
@@ -248,16 +249,16 @@ def _for_no_members(member: Member, stacks: Sequence[Array]) -> Stacks:
         return _alone(member, [np.ones((1, *s.shape[1:]), s.dtype) for s in stacks], 0)
 
 
-def _stack_of(part: Part) -> Array:
+def _stack_of(part: Part) -> Stack:
     value = unbox_objects(part.value)
-    array = as_array(value) if is_number(value) or hasattr(value, "__array__") else None
+    array: Stack = as_array(value) if is_number(value) or hasattr(value, "__array__") else None
     if not is_number(array):
         raise ArgumentError(
             f"vmap maps arrays of numbers, but {part.path} is {part.value!r:.60}. Give None for it "
             "in in_axes. A keyword argument is always mapped: fix it with functools.partial."
         )
     axis = part.axis_among(len(shape_of(array)), "in_axes")
-    return np.moveaxis(array, axis, 0) if axis else array  # type: ignore[arg-type]
+    return np.moveaxis(array, axis, 0) if axis else array
 
 
 def _placed(part: Part, size: int) -> Any:
@@ -276,15 +277,15 @@ def _placed(part: Part, size: int) -> Any:
     return own_copy(stack[0])
 
 
-class Mapped(Transformed, HoldsUsersValues):
+class Vectorised(Transformed, HoldsUsersValues):
     """The result of `vmap`. A class, so that it can be pickled."""
 
     def __init__(self, f: Function, in_axes: Any, out_axes: Any) -> None:
         self._f, self._in_axes, self._out_axes = f, in_axes, out_axes
         functools.update_wrapper(self, f, updated=())
 
-    def _around(self, change: Callable[[Function], Function]) -> Mapped:
-        return Mapped(change(self._f), self._in_axes, self._out_axes)
+    def _around(self, change: Callable[[Function], Function]) -> Vectorised:
+        return Vectorised(change(self._f), self._in_axes, self._out_axes)
 
     def __repr__(self) -> str:
         return f"<vmap of {name_of(self._f)}>"
@@ -337,4 +338,4 @@ def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:
         raise ArgumentError(f"vmap takes a function first, not {f!r}: gr.vmap(f)(xs).")
     check_axes(in_axes, "in_axes")
     check_axes(out_axes, "out_axes")
-    return Mapped(f, in_axes, out_axes)
+    return Vectorised(f, in_axes, out_axes)

@@ -96,7 +96,8 @@ class Batch(Trace):
         if isinstance(result, tuple):
             return map_leaves(self.member, result)
         if not op.traits.view:
-            return result if self.owns(result) else self.member(result)
+            # Of scalars, np.where gives an array with no axes.
+            return result if self.owns(result) else self.member(result, op.function is np.where)
         example = op.function(*map_leaves(concrete, tuple(args)), **kwargs)
         if was_written(args[0]) and not is_view_of(example, args[0]):
             result = np.copy(result)  # the stack may be a view where one member is not
@@ -142,9 +143,11 @@ class Batch(Trace):
             )
         columns = zip(*[parts for parts, _ in results], strict=True)
         return results[0][1].build(
-            self.member(np.stack(column)) if is_number(column[0]) else column[0]
-            for column in columns
+            self._from_each(column) if is_number(column[0]) else column[0] for column in columns
         )
+
+    def _from_each(self, values: Sequence[Any]) -> Any:
+        return self.member(np.stack(values), isinstance(values[0], np.ndarray))
 
     def process_whole(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if type(op.function) is np.ufunc and not kwargs:

@@ -23,7 +23,7 @@ from gradrules.errors import EscapeError, name_of, user_line
 from gradrules.traces.batch import Batch
 from gradrules.traces.deciders import decider
 from gradrules.traces.ties import TOLERANCE
-from gradrules.tracked import box
+from gradrules.tracked import TrackedArray, box
 
 _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 
@@ -51,7 +51,7 @@ class Members(Batch):
         return box(first if is_array or first.shape else first[()], self, stack)
 
     def below(self, box: Any) -> Any:
-        return box._root._slot if isinstance(box, np.ndarray) else box._node
+        return box._root._slot if type(box) is TrackedArray else box._node
 
     def lift(self, value: Any) -> Any:
         first = own_copy(concrete(value)) if isinstance(value, Box) else value
@@ -98,6 +98,8 @@ class Members(Batch):
             self.part(f"one of them raises {type(error).__name__}")
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if type(op.function) is np.ufunc and any(getattr(x, "_is_python", False) for x in args):
+            args = _narrowed(args)
         if self._is_users_comparison(op, args):
             return self._for_all(self._compared, op, args)
         if op.traits.view and not self.owns(args[0]):
@@ -135,6 +137,11 @@ class Members(Batch):
         ndim = max(len(shape_of(arg)) for arg in args)
         return self.member(op.function(*[self.aligned(arg, ndim) for arg in args]))
 
+    def _from_each(self, values: Sequence[Any]) -> Any:
+        """Python's numbers do not promote or add up as NumPy's do."""
+        found = super()._from_each(values)
+        return bool(found) if type(values[0]) is bool else found._as(type(values[0]) is float)
+
     def _stacked(self, function: Function, given: list[Any], members: Iterable[object]) -> object:
         results, forms, keys = [], list[object](), []
         for member in members:
@@ -146,6 +153,13 @@ class Members(Batch):
         if len(forms) != 1:
             self.part(f"{name_of(function)} gives them results of different forms", np.array(keys))
         return super()._stacked(function, given, results)
+
+
+def _narrowed(args: Sequence[Any]) -> list[Any]:
+    """A box that stands for a Python float does not widen a float32."""
+    plain = [concrete(x).item() if getattr(x, "_is_python", False) else concrete(x) for x in args]
+    common = np.result_type(*plain)
+    return [x.astype(common) if getattr(x, "_is_python", False) else x for x in args]
 
 
 def _form(leaf: object) -> object:

@@ -158,10 +158,9 @@ def has_count(mask: Plain, *, least: int, most: int) -> np.bool_:
 def has_ties(mask: Mask, tied: bool = True) -> bool:
     """Whether any element of a mask is `tied`. A replay that has more or fewer traces again."""
     mask = for_check(mask)
-    if isinstance(mask, Box) and (
-        mask._trace.has_members or (isinstance(mask._trace, Recorder) and mask._trace.has_stand_ins)
-    ):
-        mask._trace.forbid(mask if tied else np.logical_not(mask))
+    trace = getattr(mask, "_trace", None)
+    if trace and (trace.has_members or (isinstance(trace, Recorder) and trace.has_stand_ins)):
+        trace.forbid(mask if tied else np.logical_not(mask))
         return False
     plain = np.asarray(concrete(mask))
     least = most = int(np.count_nonzero(plain))

@@ -11,8 +11,8 @@ from gradrules.core.containers import flatten_data
 from gradrules.core.levels import recording_trace
 from gradrules.core.operands import dtype_of, is_number, shape_of
 from gradrules.core.transformed import Transformed
-from gradrules.core.values import Array, Function
-from gradrules.operators.vmap import Member, Stacks, loop_compilers
+from gradrules.core.values import Function
+from gradrules.operators.vmap import Member, Stack, Stacks, loop_compilers
 from gradrules.overdubbing.following import followed
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.overdubbing.reading import readers
@@ -43,18 +43,18 @@ class _Turn(Transformed):
         return leaves
 
 
-def _fits(leaf: object, stack: Array) -> bool:
+def _fits(leaf: object, stack: Stack) -> bool:
     return is_number(leaf) and (shape_of(leaf), dtype_of(leaf)) == (stack.shape[1:], stack.dtype)
 
 
-def _loop(turn: _Turn, stacks: Sequence[Array], results: list[Array], size: int) -> None:
+def _loop(turn: _Turn, stacks: Sequence[Stack], results: list[Stack], size: int) -> None:
     for i in range(1, size):
         leaves = turn(*[stack[i] for stack in stacks])
         for k in range(len(results)):
             results[k][i - 1] = leaves[k]
 
 
-def _compiled(member: Member, stacks: Sequence[Array], first: Stacks) -> Stacks | None:
+def _compiled(member: Member, stacks: Sequence[Stack], first: Stacks) -> Stacks | None:
     if not readers or recording_trace() is None or not all(map(is_number, first.leaves)):
         return None
     if isinstance(loop := followed(_loop), str):  # type: ignore[arg-type]

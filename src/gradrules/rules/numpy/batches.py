@@ -53,7 +53,7 @@ def _reduction(op: Operation, batch: Batch, a: Any, *, axis: Any, keepdims: bool
 
 
 def _search(op: Operation, batch: Batch, a: Any, axis: Any = None, *more: Any, **kw: Any) -> Any:
-    if more or kw or not batch.owns(a):
+    if more or kw or batch.owns(axis):
         return None
     if axis is None:
         return op.function(np.reshape(a._node, (batch.size, math.prod(a.shape))), axis=1)
@@ -61,7 +61,7 @@ def _search(op: Operation, batch: Batch, a: Any, axis: Any = None, *more: Any, *
 
 
 def _ranks(op: Operation, batch: Batch, a: Any, axis: Any = -1, *more: Any, **kw: Any) -> Any:
-    if more or not batch.owns(a) or axis is None or not -a.ndim <= axis < a.ndim:
+    if more or type(axis) is not int or not -a.ndim <= axis < a.ndim:
         return None
     return op.function(a._node, axis + (axis >= 0), **kw)
 
