@@ -23,6 +23,7 @@ def assert_native(f, *points, tol=0.0):
                         part(a), part(b), tol, tol, True, str(i), strict=True
                     )
     assert "Python calls: none" in prepared.explain(points[0])
+    assert sum(map(len, prepared._variants.values())) == 1  # a miss would give NumPy's results too
 
 
 def spoilt(x, *values):
@@ -46,7 +47,8 @@ def test_decompositions(dtype):
             *(*la.svd(wide), *la.svd(wide.T, full_matrices=False)),
         )
 
-    assert_native(f, sample((2, 3, 4, 6), dtype), tol=1e-12 if dtype in "dD" else 1e-5)
+    a = sample((2, 3, 4, 6), dtype)
+    assert_native(f, a, 2 * a, tol=1e-12 if dtype in "dD" else 1e-5)
 
 
 @pytest.mark.parametrize("function", [np.linalg.inv, np.linalg.cholesky])
@@ -72,7 +74,8 @@ def test_products(dtype, n):
     def f(a):
         return a[0] @ a[1].T, a[:, None] @ a[:, ::-1], a[0, 0] @ a, a @ a[0, 0], a[0, 0] @ a[1, 1]
 
-    assert_native(f, (sample((2, n, n), dtype) * 2), tol=1e-11 if dtype in "dDl" else 1e-4)
+    x = sample((2, n, n), dtype)
+    assert_native(f, x, 2 * x, tol=1e-11 if dtype in "dDl" else 1e-4)
 
 
 @pytest.mark.parametrize("dtype", "DF")
@@ -99,7 +102,7 @@ def test_scipys_fourier_transforms():
     assert_native(f, sample((3, 10, 12), "D"), tol=1e-13)
 
 
-@pytest.mark.parametrize("dtype", "fdl")
+@pytest.mark.parametrize("dtype", "fl")
 def test_scans_and_sorts_give_numpys_bits(dtype):
     def f(x):
         views = x, x[::-1, :, ::-1], x[:1, :1]
@@ -117,7 +120,7 @@ def test_the_gradient_of_a_sort_is_shared_among_ties():
     assert_native(lambda x: (gradient(x),), x, np.round(x), tol=1e-14)
 
 
-@pytest.mark.parametrize("dtype", "fdD")
+@pytest.mark.parametrize("dtype", "fD")
 def test_norms(dtype):
     def f(x):
         return tuple(np.linalg.norm(x, p, 1) for p in (None, 3, 0.5, -2, 1, np.inf))

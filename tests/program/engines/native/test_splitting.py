@@ -55,6 +55,13 @@ def test_scalars_and_casts():
         assert [x.item() for x in prepared(z, np.ones(1, "f"))] == [z, z * z]
 
 
+def test_large_constants_that_are_alike():
+    c = complexes(*np.random.default_rng(0).normal(size=(2, 5000)))
+    other = np.concatenate([c[:-1].conj(), [1j]])
+    found = replayed(lambda x: (x * c, x * c.conj(), x * other), np.linspace(1, 2, 5000))
+    assert_parts_agree(*found, 1e-15)
+
+
 def test_python_steps_take_and_give_complex_arrays():
     def f(z):
         products = np.cumprod(np.cumprod(z.T * 2, 0), 1)

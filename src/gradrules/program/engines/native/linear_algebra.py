@@ -14,7 +14,7 @@ from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.engines.native.pairs import PART_TYPES
 from gradrules.program.engines.native.templates import Unsupported
-from gradrules.program.ir import Step
+from gradrules.program.ir import Step, Var
 
 _LAPACK = "numpy.linalg._umath_linalg"
 
@@ -69,7 +69,7 @@ def lower_determinant(low: Lowering, step: Step, a: Any) -> list[GraphNode]:
 def lower_cofactors(low: Lowering, step: Step, a: Any) -> GraphNode:
     """The determinant times the inverse's transpose, unless one of them is out of range."""
     double, shape = np.dtype(float), a.shape
-    if a.dtype != double or shape[-1] == 1:
+    if type(a) is not Var or a.dtype != double or shape[-1] == 1:
         raise Unsupported
     loops = [
         find_loop(low, builtin.optional(_LAPACK, name), [double] * 2) for name in ("det", "inv")

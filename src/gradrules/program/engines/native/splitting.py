@@ -25,6 +25,7 @@ from gradrules.program.ir import Block, Step, Var, identity
 from gradrules.program.passes.simplifying import key_of
 from gradrules.program.region import Ref, Steps
 
+_LARGE = 4096  # elements
 _MOVED: dict[object, Sequence[int]] = {np.where: (1, 2), with_set: (0, 2), with_added: (0, 2)}
 
 
@@ -84,6 +85,7 @@ class _Splitter:
         self.steps: Steps = []
         self._compiled = compiled
         self._parts: dict[object, Sequence[Ref]] = {}  # of Vars and cells, and by id of constants
+        self._large: dict[object, Any] = {}  # constants
         # What the steps so far define, in this block and those around it:
         self._whole: set[Var] = set()
         self._formulas: dict[object, Var] = {}
@@ -124,7 +126,14 @@ class _Splitter:
             self._parts[ref] = [r.Cell(ref.shape, PART_TYPES[ref.dtype]) for _ in range(2)]
         if type(ref) in (Var, r.Cell):
             return self._parts[ref]
-        return self._parts.setdefault(id(ref), (np.real(ref), np.imag(ref)))
+        real, imag = self._parts.setdefault(id(ref), (np.real(ref), np.imag(ref)))
+        if np.size(ref) >= _LARGE and ref.dtype in PART_TYPES:
+            # A pullback has the conjugate of a constant, which need not be fetched from memory too.
+            alike = self._large.setdefault((ref.shape, ref.dtype, ref.flat[0].real), ref)
+            first = self._parts[id(alike)]
+            if alike is not ref and np.conjugate(alike).tobytes() == ref.tobytes():
+                return first[0], self._formula("-{0}", first[1:], imag.dtype, imag.dtype)
+        return real, imag
 
     def _fitted(self, ref: Ref, shape: Shape, dtype: DType) -> Var:
         if type(ref) is Var and (ref.shape, ref.dtype, ref.weak) == (shape, dtype, False):
