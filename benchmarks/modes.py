@@ -1,4 +1,4 @@
-"""Second derivatives, Jacobians, sparsity, checkpoints, and the backends' own methods."""
+"""Second derivatives, Jacobians, sparsity, checkpoints, memory, and the backends' own methods."""
 
 import functools
 import subprocess
@@ -7,12 +7,15 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+from eval_workloads import EVALS
 from timing import figure, once, peak_bytes, print_table, race
 from workloads import WORKLOADS
 
 import gradrules as gr
 
 jax.config.update("jax_enable_x64", True)
+
+LARGE_EVALS = ("kmeans_l", "gmm_m", "lse_l", "ode_m", "ba_sparse")
 
 # In a process of its own, so that the peak is the whole process's, imports included.
 SPARSE = """
@@ -84,6 +87,19 @@ def checkpoints():
     )
 
 
+def memory_of_preparing():
+    cases = {name: EVALS[name] for name in LARGE_EVALS}
+    cases |= {name: (WORKLOADS[name], gr.value_and_gradient) for name in ("rosenbrock_1m", "mlp")}
+    gr.prepare(gr.gradient(lambda x: sum(x[i] for i in range(99))))(np.ones(99))  # loads modules
+    rows = []
+    for name, (build, operator) in cases.items():
+        f, x = build(np)
+        calls = [functools.partial(g, x) for g in (operator(f), gr.prepare(operator(f)))]
+        eager, preparing = map(peak_bytes, calls)
+        rows.append([name, *map(figure, (eager / 1e6, preparing / 1e6, preparing / eager))])
+    print_table(["Peak memory", "Eager MB", "Preparing MB", "Ratio"], rows)
+
+
 def backends():
     def vector(x):
         return np.sin(x) * np.roll(x, 1)
@@ -120,6 +136,6 @@ def backends():
 
 if __name__ == "__main__":
     subprocess.run([sys.executable, "-c", SPARSE], check=True)
-    for section in (checkpoints, hessian_products, jacobians, backends):
+    for section in (checkpoints, memory_of_preparing, hessian_products, jacobians, backends):
         print()
         section()

@@ -49,13 +49,6 @@ def test_a_gradient_is_the_callers_own():
     assert_close(y, np.cos(2 * X))
 
 
-@pytest.mark.parametrize("shift", [1.0, -50.0])
-def test_the_log_determinant_of_a_symmetric_matrix(shift):
-    a = X @ X.T + shift * np.eye(100)
-    found = gr.gradient(lambda a: np.linalg.slogdet(a)[1])(a)
-    assert np.allclose(found @ a, np.eye(100), atol=1e-9)
-
-
 def test_a_tie_at_the_zero_of_a_square_is_seen():
     def f(x):
         return np.sum(x) if np.sum((x - X) ** 2) == 0 else np.sum(x**2)

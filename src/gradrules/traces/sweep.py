@@ -23,7 +23,7 @@ LARGE = 8192  # elements, above which it pays to avoid new arrays
 _ARRAY, _DOUBLE = np.ndarray, np.float64
 _PLAIN = {np.float64, np.ndarray}
 _COTANGENTS = {TrackedScalar, *_PLAIN}
-Kept = Sequence[Array | None]  # the arguments that the partials read
+UNARY = object()  # in place of a second operand
 
 
 class Entry:
@@ -82,39 +82,61 @@ class DoubleNode(Node):
     """The commonest entry, made quick: a smooth built-in ufunc on float64 values.
 
     They are plain and small, or else all scalars. It stands for an `Elementwise` derivative, which
-    it makes only for masks and boxed arrays.
+    it makes only for masks and boxed arrays. Its operands `a` and `b`, and their nodes, are in no
+    list or tuple: the collector would spend as long on those as a loop of scalars spends on itself.
     """
 
-    __slots__ = ("args", "op", "value")
+    __slots__ = ("a", "b", "first", "op", "second", "value")
+    dtype = FLOAT
 
     def __init__(
-        self, op: Operation, shape: Shape, value: Array | None, args: Kept, parents: Parents
+        self,
+        op: Operation,
+        shape: Shape,
+        value: Array | None,
+        a: Operand | None,
+        b: object,
+        first: Node | None,
+        second: Node | None,
     ) -> None:
-        self.shape, self.dtype, self.computed, self.derivative = shape, FLOAT, True, None
-        self.op, self.value, self.args, self.parents = op, value, args, parents
+        self.shape, self.computed, self.derivative = shape, True, None
+        self.op, self.value = op, value
+        self.a, self.b = a, b  # None unless the partials read it
+        self.first, self.second = first, second
+
+    @property
+    def parents(self) -> Parents:
+        return (self.first,) if self.b is UNARY else (self.first, self.second)
+
+    @parents.setter
+    def parents(self, nodes: Parents) -> None:
+        self.first, self.second, *_ = *nodes, None, None
 
     def in_general(self) -> Derivative:
         assert self.op.derivative is not None
-        return Elementwise(self.op, self.op.derivative.rule, self.value, self.args)
+        args = (self.a,) if self.b is UNARY else (self.a, self.b)
+        return Elementwise(self.op, self.op.derivative.rule, self.value, args)
 
     def backward(self, sweep: Sweep) -> None:
-        sums, op = sweep.cotangents, self.op
+        sums, declared = sweep.cotangents, self.op.derivative
         g = sums.pop(self, None)
-        if type(g) not in _COTANGENTS or sweep.live is not None or op.derivative is None:
+        if type(g) not in _COTANGENTS or sweep.live is not None or declared is None:
             if g is not None:
                 sums[self] = g
                 sweep.through(self.in_general(), self)
             return
-        partials = op.derivative.rule(self.value, *self.args)
-        if type(partials) is not tuple:
-            partials = (partials,)
-        for position, parent in enumerate(self.parents):
+        terms: tuple[tuple[int, Node | None, Any], ...]
+        if self.b is UNARY:
+            terms = ((0, self.first, declared.rule(self.value, self.a)),)
+        else:
+            in_a, in_b = declared.rule(self.value, self.a, self.b)
+            terms = (0, self.first, in_a), (1, self.second, in_b)
+        for position, parent, p in terms:
             if parent is None:
                 continue
-            p = partials[position]
             if type(p) is int:
                 t = g if p == 1 else -g if p == -1 else g * p
-            elif type(p) in _COTANGENTS or (p := force(p, op, position)) is not None:
+            elif type(p) in _COTANGENTS or (p := force(p, self.op, position)) is not None:
                 t = g * p
             else:
                 continue

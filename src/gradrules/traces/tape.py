@@ -37,6 +37,7 @@ from gradrules.traces.singular import has_root_of_zero
 from gradrules.traces.sweep import (
     FLOAT,
     LARGE,
+    UNARY,
     ConstantNode,
     DoubleNode,
     Entry,
@@ -53,7 +54,6 @@ from gradrules.traces.ties import Tie, Topic
 from gradrules.tracked import TrackedArray, TrackedScalar, box
 
 _ARRAY, _DOUBLE = np.ndarray, np.float64
-_UNREAD = [(None,) * count for count in range(3)]
 _PLAIN = {_ARRAY, _DOUBLE, float, int}
 _BOXES = {TrackedScalar, TrackedArray}
 _SCALARS = {TrackedScalar, float, int, _DOUBLE}
@@ -88,48 +88,50 @@ class Tape(Kinked):
     def shortcut(self, op: Operation, args: Sequence[Any]) -> Any:
         if self.closed is not None:
             return None
-        traits = op.traits
-        is_linear = traits.linear  # then its partials read nothing
-        values, kept, parents = [], [], []
+        a = b = first = second = None
         for arg in args:
-            kind, parent = type(arg), None
-            if (kind is TrackedScalar or kind is TrackedArray) and arg._trace is self:
-                parent = arg._node if kind is TrackedScalar or arg._view else arg._slot
-                arg = stored = arg._value
-                if parent.dtype is not FLOAT:
+            a, first = b, second
+            kind = type(arg)
+            if kind in _BOXES:
+                if arg._trace is not self:
                     return None
-                if (kind := type(arg)) is not _DOUBLE and kind is not _ARRAY:
-                    if kind is not TrackedScalar or not self._takes_nested(op, arg, args):
-                        return None
-            elif kind is float or kind is int or kind is _DOUBLE:
-                if arg != arg:
+                second = arg._node if kind is TrackedScalar or arg._view else arg._slot
+                b = arg._value
+                if second.dtype is not FLOAT:
                     return None
-                stored = None if is_linear else _DOUBLE(arg)
-            elif kind is _ARRAY and arg.dtype is FLOAT:
-                stored = None if is_linear else snapshot(arg)
+                if type(b) not in _PLAIN and not self._takes_nested(op, b, args):
+                    return None
+            elif arg.dtype is FLOAT if kind is _ARRAY else kind in _PLAIN and arg == arg:
+                b, second = arg, None
             else:
                 return None
-            values.append(arg)
-            kept.append(stored)
-            parents.append(parent)
-        value = op.evaluate(*values)
-        is_array = type(value) is _ARRAY
+        value = op.evaluate(a, b) if a is not None else op.evaluate(b)
+        is_array, traits = type(value) is _ARRAY, op.traits
+        if a is None:
+            a, b, first, second = b, UNARY, second, None
+        elif op is POWER and kind is int and b == 2:
+            op, b = SQUARE, UNARY
+        elif traits.linear:  # its partials read nothing
+            a = b = None
+        elif first is None:
+            a = snapshot(a) if type(a) is _ARRAY else _DOUBLE(a)
+        elif second is None:
+            b = snapshot(b) if kind is _ARRAY else _DOUBLE(b)
         node: Node
         if is_array and value.size > LARGE:
-            node = LargeNode(op, value, kept, parents)
-            if traits.exponent and has_root_of_zero(op, values):
+            count = 1 if b is UNARY else 2
+            node = LargeNode(op, value, (a, b)[:count], (first, second)[:count])
+            if op.traits.exponent and has_root_of_zero(op, (a, b)[:count]):
                 self.sweeps_once = False  # its NaN will need more
-        elif is_linear:
-            node = DoubleNode(op, value.shape, None, _UNREAD[len(kept)], parents)
-        elif traits.multilinear and None in parents:  # only the constant factor is needed
-            kept[parents[0] is None] = None
-            node = DoubleNode(op, value.shape, None, tuple(kept), parents)
-        elif op is POWER and kind is int and arg == 2:
-            node = DoubleNode(SQUARE, value.shape, value, (kept[0],), parents[:1])
+        elif traits.linear:
+            node = DoubleNode(op, value.shape, None, None, b, first, second)
+        elif traits.multilinear and (first is None or second is None):  # it needs only the constant
+            a, b = (a, None) if first is None else (None, b)
+            node = DoubleNode(op, value.shape, None, a, b, first, second)
         else:
-            node = DoubleNode(op, value.shape, value, tuple(kept), parents)
+            node = DoubleNode(op, value.shape, value, a, b, first, second)
         # Finding the frame adds a tenth to the cost, so x**2 and ordinary scalars go without.
-        if not (is_linear or kind is int or traits.multilinear):
+        if not (traits.linear or traits.multilinear or kind is int):
             is_ordinary = type(value) is _DOUBLE and 0.0 < math.fabs(value) < math.inf
             if traits.steep or not is_ordinary:
                 node.place = place_of_operation()
@@ -141,9 +143,9 @@ class Tape(Kinked):
             self.observer.recorded(node, derivative, node.parents, result)
         return result
 
-    def _takes_nested(self, op: Operation, inner: Box, args: Sequence[Any]) -> bool:
+    def _takes_nested(self, op: Operation, inner: object, args: Sequence[Any]) -> bool:
         """Whether `shortcut` may go on with a scalar of a lower trace."""
-        if not _SCALARS.issuperset(map(type, args)):
+        if type(inner) is not TrackedScalar or not _SCALARS.issuperset(map(type, args)):
             return False
         may_be_kink = (op.traits.kink or self.has_kinks) and is_tracked(inner)
         return not (may_be_kink and (_has_zero(args) or recording_trace() or is_mapping()))

@@ -146,3 +146,15 @@ def test_other_dtypes_under_prepare(dtype):
 def test_errors(f, error):
     with pytest.raises(error):
         gradient(f, [1, 2])
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 7, 8, 20])
+@pytest.mark.parametrize("function", [np.sum, np.max, np.min])
+def test_many_short_rows_give_numpys_bits(function, length):
+    a = np.random.default_rng(0).normal(size=(30, 100, length))
+    zeros = a.copy()
+    zeros[0], zeros[1, :, 0], zeros[1, :, 1:] = -0.0, 0.0, -0.0
+    for x, keepdims in ((a, False), (a, True), (zeros, False)):
+        value = gr.vjp(lambda x, keepdims=keepdims: function(x, -1, keepdims=keepdims), x)[0]
+        expected = function(x, -1, keepdims=keepdims)
+        assert (value.shape, value.tobytes()) == (expected.shape, expected.tobytes())

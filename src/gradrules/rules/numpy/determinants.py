@@ -11,29 +11,6 @@ from gradrules.core.tangents import Thunk, conjugate
 from gradrules.rules.numpy.matrices import identity, live_matrices, nan_if_singular, per_matrix
 from gradrules.rules.numpy.products import adjoint
 
-_BLOCK = 32  # rows, up to which LAPACK inverts a matrix more quickly than products of its halves
-
-
-def _triangle_inverted(lower: Any) -> Any:
-    """In place, by halves, so that nearly all of the work is in matrix products."""
-    if len(lower) <= _BLOCK:
-        lower[...] = np.linalg.inv(lower.T).T  # which needs no pivoting, so zeros stay zeros
-        return lower
-    half = len(lower) // 2
-    first, last = _triangle_inverted(lower[:half, :half]), _triangle_inverted(lower[half:, half:])
-    lower[half:, :half] = -(last @ (lower[half:, :half] @ first))
-    return lower
-
-
-def _inverse(a: Any) -> Any:
-    """A log-determinant is mostly a covariance's, whose Cholesky factor saves most of the work."""
-    if type(a) is np.ndarray and a.ndim == 2 and a.dtype == float and len(a) > 2 * _BLOCK:
-        with contextlib.suppress(np.linalg.LinAlgError):
-            if (a == a.T).all() and np.isfinite(a).all():
-                root = _triangle_inverted(np.linalg.cholesky(a.T))
-                return root.T @ root
-    return np.linalg.inv(a)
-
 
 @builtin.grad(np.linalg.slogdet, pull_mask=live_matrices)
 def _slogdet(a: Any) -> Any:
@@ -46,7 +23,10 @@ def _slogdet(a: Any) -> Any:
             weight = turn if weight is None else weight + turn
         elif weight is None:
             return (None,)
-        return (per_matrix(weight) * adjoint(_inverse(nan_if_singular(a, result.sign))),)
+        regular = nan_if_singular(a, result.sign)
+        if type(regular) is np.ndarray:  # in C's order, as the arrays that it will meet
+            return (per_matrix(weight) * np.linalg.inv(adjoint(regular)),)
+        return (per_matrix(weight) * adjoint(np.linalg.inv(regular)),)
 
     return result, pullback
 

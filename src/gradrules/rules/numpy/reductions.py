@@ -18,7 +18,8 @@ from gradrules.program.ir import Step
 from gradrules.rules.numpy.cumulative import OTHERS
 
 Axes = tuple[int, ...]
-_LONG = 2048  # elements, from which adding to one is quicker than making an array for it
+_LONG = 2048  # elements, from which a pass over an array costs more than a few calls
+_SHORT_ROW, _SUMMED_IN_TURN = 32, 7  # NumPy adds up a longer row in pairs
 UNSET: Any = getattr(np, "_NoValue", object())  # NumPy's own default, which wrappers pass on
 
 
@@ -83,6 +84,16 @@ def _start(initial: Any, dtype: Any) -> Any:
     return cast(initial, dtype)
 
 
+def _reduced(ufunc: np.ufunc, a: Any, axis: Axes, keepdims: bool) -> Any:
+    """`ufunc.reduce`, which is slow over many short rows. Their transpose gives the same bits."""
+    if a.size >= _LONG and axis == (a.ndim - 1,) and a.flags.c_contiguous and a.dtype == float:
+        if a.shape[-1] <= (_SUMMED_IN_TURN if ufunc is np.add else _SHORT_ROW):
+            value = ufunc.reduce(a.reshape(-1, a.shape[-1]).T.copy())
+            if ufunc is np.add or value.all():  # the order decides between 0 and -0
+                return value.reshape(a.shape[:-1] + (1,) * keepdims)
+    return ufunc.reduce(a, axis, None, None, keepdims)
+
+
 def _lower_reduction(low: Lowering, step: Step, a: Any, *, axis: Axes, keepdims: bool) -> GraphNode:
     name, out = step.op.__name__, step.outputs[0]
     if name in ("max", "min") and out.dtype.kind != "f":
@@ -93,8 +104,10 @@ def _lower_reduction(low: Lowering, step: Step, a: Any, *, axis: Axes, keepdims:
 @builtin.grad(np.sum, linear=True, rearranges=True, lower=_lower_reduction)
 def _sum(a: Any, *, axis: Axes, keepdims: bool) -> Any:
     shape = a.shape
-    total: Any = np.add.reduce if type(a) is np.ndarray else np.sum
-    value = total(a, axis, keepdims=True) if keepdims else total(a, axis)
+    if type(a) is np.ndarray:
+        value = _reduced(np.add, a, axis, keepdims)
+    else:
+        value = np.sum(a, axis, keepdims=True) if keepdims else np.sum(a, axis)
     return value, lambda g: (spread(with_axes(g, shape, axis) if g.shape else g, shape),)
 
 
@@ -161,7 +174,10 @@ def _extreme(function: Any, alias: Any, sign: int) -> None:
 
     @builtin.grad(function, selects=True, pull_mask=chosen, lower=_lower_reduction)
     def rule(a: Any, *, axis: Axes, keepdims: bool) -> Any:
-        value = (ufunc.reduce if type(a) is np.ndarray else function)(a, axis, keepdims=keepdims)
+        if type(a) is np.ndarray:
+            value = _reduced(ufunc, a, axis, keepdims)
+        else:
+            value = function(a, axis=axis, keepdims=keepdims)
 
         def pullback(g: Any) -> Any:
             y = with_axes(value, a.shape, axis)
