@@ -413,3 +413,12 @@ def test_closures_programs_and_loops_around_it():
     assert_same(gr.vmap(gr.jacobian(f))(XS), looped(gr.jacobian(by_loop), XS))
     pullback = gr.vjp(f, W)[1]
     assert_same(gr.vmap(pullback)(np.eye(3))[0], expected)
+
+
+def test_a_replay_notices_a_nan_in_one_of_many_members():
+    fast = gr.prepare(gr.vmap(gr.gradient(masked_root), (None, 0)))
+    xs = np.abs(np.random.default_rng(5).normal(size=(300, 3))) * W
+    assert_same(fast(W, xs), xs / (2 * np.sqrt(W * xs)))
+    expected = xs / (2 * np.sqrt(W * xs))
+    xs[211, 1], expected[211, 1] = -xs[211, 1], 0
+    assert_same(fast(W, xs), expected)

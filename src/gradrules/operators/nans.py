@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ from gradrules.traces.singular import Limits
 from gradrules.traces.sweep import Masking
 from gradrules.traces.tape import Tape
 
+_MANY_ROWS, _SHORT_ROW = 128, 2048
 _TRUE, _FALSE = np.True_, np.False_
 _FAULT = "the derivative of the result is NaN though its value is finite"
 _FIX = (
@@ -42,9 +44,10 @@ def any_nan(x: Any) -> Mask:
 def _lower_any_nan(low: Lowering, step: Step, x: Any) -> GraphNode:
     """Squares cannot cancel, so their sum is NaN only if one of them is."""
     node = low.complexes.numbers(x, x.dtype)
-    total = low.reduce(
-        "sum", low.map("{0} * {0}", node.dtype, node), (*range(len(node.shape)),), ()
-    )
+    squares, shape = low.map("{0} * {0}", node.dtype, node), node.shape
+    if len(shape) > 1 and shape[0] >= _MANY_ROWS and math.prod(shape[1:]) <= _SHORT_ROW:
+        squares = low.reduce("sum", squares, (0,), shape[1:])  # no sum then waits for the last
+    total = low.reduce("sum", squares, tuple(range(len(squares.shape))), ())
     return low.map("{0} != {0}", np.dtype(bool), total)
 
 
