@@ -259,7 +259,7 @@ def _checked_index(array: object, index: object) -> Index:
         elif type(part) not in _BASIC:
             break
     else:
-        return index
+        return index  # type: ignore[return-value]
     canonical = canonical_index(index)
     if top_trace((canonical,)) is not None:
         # A traced mask has become positions, which would hide that its shape is wrong.

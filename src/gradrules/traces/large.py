@@ -35,7 +35,7 @@ class Recomputed(Elementwise):
         self.op, self.partials, self.args = op, partials, args
 
     @property
-    def value(self) -> Any:  # type: ignore[override]
+    def value(self) -> Any:
         return self.op.evaluate(*self.args)
 
     def kept_value(self) -> None:
@@ -58,11 +58,11 @@ def lean(op: Operation, value: Array, args: Sequence[Any], parents: Parents) -> 
         op, args = SQUARE, args[:1]
     assert op.derivative is not None
     partials = op.derivative.rule
+    if op.traits.linear:
+        return Elementwise(op, partials, None, [None] * len(args))
     args = [np.float64(arg) if type(arg) in _NUMBERS else arg for arg in args]
     if any(map(holds_pythons, args)):  # those of `prepare`, which get their dtype from the result
         return Elementwise(op, partials, value, args)
-    if op.traits.linear:
-        return Elementwise(op, partials, None, [None] * len(args))
     if op.traits.multilinear and None in parents:  # only the constant factor is needed
         args[parents[0] is None] = None
         return Elementwise(op, partials, None, args)
@@ -91,22 +91,23 @@ class LargeNode(Node):
         # The 2 of a square, the commonest partial, can often scale a compact cotangent instead.
         scale, partials = (2, args[0]) if op is SQUARE else (1, derivative.partials(value, *args))
         partials = partials if type(partials) is tuple else (partials,)
-        terms: list[tuple[Node, Any]] = [
-            (parent, p)
-            for i, parent in enumerate(self.parents)
-            if parent is not None and (p := force(partials[i], op, i)) is not None
-        ]
-        if len(terms) > 1:  # the last may take `g` over, which saves most if it is only handed on
-            terms.sort(key=lambda term: (term[0].shape == self.shape) + _is_one(term[1]) / 2)
+        terms: list[tuple[Node, Any]] = []
+        for i, parent in enumerate(self.parents):
+            if parent is not None and (p := force(partials[i], op, i)) is not None:
+                terms.append((parent, p))
+        # The last may take `g` over, which saves most if it is only handed on.
+        if len(terms) == 2 and terms[0][0].shape == self.shape:
+            if terms[1][0].shape != self.shape or _is_one(terms[0][1]):
+                terms.reverse()
         is_mine = self in sums.owned
         for i, (parent, p) in enumerate(terms):
             if parent.shape != self.shape:
                 sums.add(parent, _summed_product(g, p, scale, parent.shape), bool(parent.shape))
                 continue
-            others = (value, *args, *[term[1] for term in terms[i + 1 :]])
-            spare = p if self._is_temporary(p, others) else None
-            owns_g = is_mine and i == len(terms) - 1
-            sums.add(parent, *_product(g, p, scale, spare, owns_g))
+            is_final = i == len(terms) - 1
+            needed = (value, *args, None if is_final else terms[-1][1])
+            spare = p if self._is_temporary(p, needed) else None
+            sums.add(parent, *_product(g, p, scale, spare, is_mine and is_final))
             is_mine = is_mine and sums[parent] is not g
         if sweep.is_last:
             self.derivative = None  # the rest of the sweep can reuse the memory
@@ -117,7 +118,7 @@ class LargeNode(Node):
         """Whether a partial was made for this sweep, and is none of the values still needed."""
         if type(p) is not np.ndarray or p.base is not None or not p.flags.writeable:
             return False
-        return p.shape == self.shape and p.dtype == FLOAT and all(p is not x for x in others)
+        return p.shape == self.shape and p.dtype == FLOAT and id(p) not in map(id, others)
 
 
 def _is_one(p: object) -> bool:
@@ -141,7 +142,7 @@ def _product(g: Plain, p: Any, scale: int, spare: Any, owns_g: bool) -> tuple[Ar
     return spread(product, shape), product.shape == shape
 
 
-def _summed_product(g: Plain, p: Any, scale: int, shape: Shape) -> Array:
+def _summed_product(g: Plain, p: Any, scale: int, shape: Shape) -> Any:
     """`g * p * scale`, summed to the shape of an argument that was broadcast."""
     if type(p) in _NUMBERS and math.isfinite(p):
         return sum_to(g, shape) * (p * scale)

@@ -239,12 +239,14 @@ class Sums(dict[Node, Any]):
                 self.add(node, tangent, is_new)
 
     def _scatter(self, node: Node, index: Index, values: Array) -> None:
-        total = self.own(node)
+        is_first, total = node not in self, self.own(node)
         is_plain = type(total) is _ARRAY and type(values) in _PLAIN
-        if is_plain and values.dtype is node.dtype and is_basic(index):
-            total[index] += values
-        else:
+        if not (is_plain and values.dtype is node.dtype and is_basic(index)):
             self[node] = assign(total, index, project(values, node.dtype), add=True)
+        elif is_first and values.shape:  # reading new zeros would make each page fault twice
+            np.add(values, 0, out=total[index])
+        else:
+            total[index] += values
 
     def add(self, node: Node, tangent: Any, owned: bool = False) -> None:
         """With `owned`, the tangent is an array that nothing else refers to."""

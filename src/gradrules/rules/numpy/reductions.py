@@ -91,7 +91,7 @@ def _reduced(ufunc: np.ufunc, a: Any, axis: Axes, keepdims: bool) -> Any:
             value = ufunc.reduce(a.reshape(-1, a.shape[-1]).T.copy())
             if ufunc is np.add or value.all():  # the order decides between 0 and -0
                 return value.reshape(a.shape[:-1] + (1,) * keepdims)
-    return ufunc.reduce(a, axis, None, None, keepdims)
+    return ufunc.reduce(a, axis, keepdims=keepdims)
 
 
 def _lower_reduction(low: Lowering, step: Step, a: Any, *, axis: Axes, keepdims: bool) -> GraphNode:
