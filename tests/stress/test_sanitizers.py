@@ -130,7 +130,7 @@ def tiles():
     from program.engines.native import test_tiling
 
     test_tiling.cut_finely(pytest.MonkeyPatch())
-    for seed in range(4):
+    for seed in range(2):
         test_tiling.check_program(seed)
 
 

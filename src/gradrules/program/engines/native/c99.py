@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import math
 import re
+import sys
 
 from gradrules.errors import ArgumentError
 from gradrules.program.engines.native.templates import LIBRARY
@@ -66,10 +67,14 @@ def check_name(name: str) -> None:
         )
 
 
+def c_library() -> ctypes.CDLL:
+    return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+
+
 def _in_c_library(name: str) -> bool:
     """Defining such a function would replace the library's in the whole program."""
-    with contextlib.suppress(OSError, TypeError, AttributeError):
-        return ctypes.CDLL(None)[name] is not None
+    with contextlib.suppress(OSError, AttributeError):
+        return c_library()[name] is not None
     return False
 
 

@@ -300,10 +300,6 @@ class _Linker:
 
         args, kwargs = list(map(translate, step.args)), translate(step.kwargs)
         self.steps.append(step.replaced(args, kwargs))
-        if step.op is np.matmul and (node := self.node_of.get(step.outputs[0])) and node.shape:
-            if self._keeps_in_workspace(node.buffer, out := copy.copy(step.outputs[0])):
-                self.steps[-1].args, self.steps[-1].view = [out, *args], True
-                self.steps[-1].op = _product_into
         if step.view and type(step.args[0]) is Var and step.args[0] in self.node_of:
             # Kernels update their buffers in place, which a view made in Python must not see.
             view = copy.copy(step.outputs[0])
@@ -339,10 +335,6 @@ def _aligned(array: Plain) -> Plain:
     moved = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % ALIGNMENT)
     moved[...] = array
     return moved
-
-
-def _product_into(out: Plain, a: Plain, b: Plain) -> Plain:
-    return np.matmul(a, b, out)
 
 
 def _as_complex(array: Plain, dtype: Any) -> Plain:

@@ -322,9 +322,9 @@ class Lowering:
             )
         inside = self.reduce("all", inside, tuple(range(len(picked))), ())
         checked = self.add(g.GuardNode((inside,), "!{0}"))
-        starts = self.reshape(total, picked + (1,) * len(rest))
+        rows = self.reshape(total, picked + (1,) * len(rest))
         strides = (0,) * len(picked) + g.contiguous_strides(rest)
-        return [self.add(g.PositionsNode(picked + rest, starts, strides)), checked]
+        return [self.add(g.PositionsNode(picked + rest, rows, strides)), checked]
 
 
 def _without_repeats(array: Plain) -> Plain:

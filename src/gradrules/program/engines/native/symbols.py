@@ -34,7 +34,7 @@ class Symbols:
     def _checked(self, name: str, pointer: Pointer) -> str:
         if self._own.fullmatch(name) or VARIABLES.fullmatch(name):
             raise NoPointer(f"the exported code uses the name {name} for something else")
-        if c99.is_reserved(name) and _address_in(ctypes.CDLL(None), name) != pointer.address:
+        if c99.is_reserved(name) and _address_in(c99.c_library(), name) != pointer.address:
             raise NoPointer(f"the name {name} is reserved by C or by its library")
         other = self._declared.setdefault(name, pointer)
         if (other.address, prototype(other, name)) != (pointer.address, prototype(pointer, name)):

@@ -6,10 +6,11 @@ are added in order. Neither depends on the number of threads, and so nor does an
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,7 +61,8 @@ def kernels_of(runs: Iterable[list[Group]]) -> list[Iterator[Kernel | Tiled]]:
             if isinstance(buffer, Buffer) and buffer.is_private:
                 users[buffer].append(task)
     # All are planned first, since a band may change a layout for the kernels around it too.
-    plans = {band: _Tiling(band, users) for band in bands}
+    constant_across = functools.cache(_constant_across)  # one copy serves all bands
+    plans = {band: _Tiling(band, users, constant_across) for band in bands}
 
     def kernels(unit: Task | Band) -> Iterable[Kernel | Tiled]:
         return plans[unit].kernels() if isinstance(unit, Band) else [Kernel(unit.nests)]
@@ -69,7 +71,9 @@ def kernels_of(runs: Iterable[list[Group]]) -> list[Iterator[Kernel | Tiled]]:
 
 
 class _Tiling:
-    def __init__(self, band: Band, users: dict[Buffer, list[Task]]) -> None:
+    def __init__(
+        self, band: Band, users: dict[Buffer, list[Task]], constant_across: Callable[[Move], Buffer]
+    ) -> None:
         """`users` has the arrays whose layout is still open, each with all kernels that use it."""
         self._band, self._length = band, band.length
         self._slicings: dict[Buffer, Slicing] = {}
@@ -96,7 +100,18 @@ class _Tiling:
                 users[buffer] = tasks
         for buffer in self._copied if self._across else ():
             users.pop(buffer, None)
-            self._copy(buffer)
+            if buffer.constant is None:
+                self._copy(buffer)
+            else:
+                slicing = self._slicings[buffer]
+                new, units = (
+                    constant_across((buffer, slicing)),
+                    layout(slicing, slicing.length, True)[0],
+                )
+                for task in band.tasks:
+                    task.nests = [
+                        _relaid(nest, (buffer, slicing), new, units) for nest in task.nests
+                    ]
 
     def _is_open(self, buffer: Buffer, tasks: list[Task]) -> bool:
         """Whether every access to it can be told in the indices of its slicing."""
@@ -165,14 +180,7 @@ class _Tiling:
 
     def _copy(self, buffer: Buffer) -> None:
         slicing = self._slicings[buffer]
-        new, units = self._move(buffer, self._band.tasks, buffer.constant is None)
-        if buffer.constant is not None:
-            new.constant = np.zeros(new.shape, new.dtype)
-            strides = [unit * new.dtype.itemsize for unit in units]
-            np.ndarray(slicing, new.dtype, new.constant, 0, strides)[...] = buffer.constant.reshape(
-                slicing
-            )
-            return
+        new, units = self._move(buffer, self._band.tasks, True)
         load = Instruction(
             Action.LOAD, buffer.dtype, "", (), (Element(buffer, 0, contiguous_strides(slicing)),)
         )
@@ -211,6 +219,16 @@ class _Tiling:
             return 1
         most = min(self._price / max(_PRICE_OF_CHUNK, 20 * totals), MAX_CHUNKS)
         return min(2 ** max(int(math.log2(most)), 1), -(-self._length // self._tile))
+
+
+def _constant_across(move: Move) -> Buffer:
+    old, slicing = move
+    assert old.constant is not None
+    units, size = layout(slicing, slicing.length, True)
+    new = Buffer((size,), old.dtype)
+    new.constant, strides = np.zeros(size, old.dtype), [n * old.dtype.itemsize for n in units]
+    np.ndarray(slicing, old.dtype, new.constant, 0, strides)[...] = old.constant.reshape(slicing)
+    return new
 
 
 def _relaid(nest: Nest, move: Move, new: Buffer, units: Shape) -> Nest:

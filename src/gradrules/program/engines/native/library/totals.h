@@ -5,8 +5,10 @@ INLINE double gradrules_sum_of_double(const double *x, int64_t n) {
     vector a = zero, b = zero, c = zero, d = zero;
     for (; n >= 4 * LANES; n -= 4 * LANES, v += 4) a += v[0], b += v[1], c += v[2], d += v[3];
     for (; n >= LANES; n -= LANES) a += *v++;
-    if (n) b += choose(first_lanes(n), *v, zero);
-    return sum_of_lanes((a + b) + (c + d));
+    /* The rest has just been stored piece by piece, which a load of a vector would wait for. */
+    double total = sum_of_lanes((a + b) + (c + d));
+    for (int64_t i = 0; i < n; i++) total += ((const double *)v)[i];
+    return total;
 }
 
 /* The largest of sign * x, times sign. NaN wins, but is gathered apart to keep the chain short. */
