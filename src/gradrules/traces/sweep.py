@@ -19,7 +19,7 @@ from gradrules.errors import Place, Site
 from gradrules.tracked import TrackedScalar
 
 FLOAT = np.dtype(float)
-LARGE = 8192  # elements, above which it pays to avoid new arrays
+LARGE = 4096  # elements, above which it pays to avoid new arrays
 _ARRAY, _DOUBLE = np.ndarray, np.float64
 _PLAIN = {np.float64, np.ndarray}
 _COTANGENTS = {TrackedScalar, *_PLAIN}
