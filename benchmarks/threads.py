@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 from eval_workloads import gmm, negbin
-from timing import figure, print_table, race
+from timing import figure, once, print_table
 from workloads import mixture, mlp
 
 import gradrules as gr
@@ -33,10 +33,13 @@ CASES["gmm_m"] = functools.partial(gmm, d=10, k=25)
 def row(name):
     (f, x), calls = CASES[name](np), {}
     for count in "12":
-        os.environ["OMP_NUM_THREADS"] = count  # which is read when a function is compiled
+        os.environ["OMP_NUM_THREADS"] = count
         calls[count] = functools.partial(gr.prepare(gr.value_and_gradient(f), engine="native"), x)
+        calls[count]()  # the number is read when it is compiled
     assert calls["1"]()[0] == calls["2"]()[0]
-    one, two = race(calls).values()
+    # Single calls, since a shared machine may take either core away for milliseconds.
+    turns = [[[once(call) for _ in range(100)] for call in calls.values()] for _ in range(10)]
+    one, two = np.median(turns, axis=(0, 2))
     return [name, *map(figure, (one * 1e6, two * 1e6, one / two))]
 
 

@@ -41,10 +41,10 @@ def _live_systems(live: Any, a: Any, b: Any) -> tuple[Any, ...]:
 def _batch_solve(batch: Batch, a: Any, b: Any) -> Any:
     """With one matrix for all members, they become more columns and share its factorisation."""
     if batch.owns(a):
-        if a.ndim < 2 or not b.ndim:
+        if len(a.shape) < 2 or not b.ndim:
             return None
         right = b[:, None] if b.ndim == 1 else b
-        ndim = max(a.ndim, right.ndim)
+        ndim = max(len(a.shape), right.ndim)
         right = right if batch.owns(right) else batch.member(batch.stack(right))
         solved = np.linalg.solve(batch.aligned(a, ndim), batch.aligned(right, ndim))
         return solved[..., 0] if b.ndim == 1 else solved
