@@ -135,3 +135,9 @@ def test_exported_c_has_scans_but_no_library(tmp_path):
     for f in (np.sort, np.linalg.inv, lambda x: np.fft.fft(x).real):
         with pytest.raises(ValueError, match="need Python"):
             gr.export_c(f, x, name="refused", directory=tmp_path)
+
+
+def test_a_large_complex_constant_whose_parts_are_equal():
+    c = (1 + 1j) * sample((30, 30))
+    z = sample((30, 30), "D")
+    assert_native(lambda z: (c @ z, z**c, np.linalg.solve(z, c)), z, 0.5 * z, tol=1e-11)

@@ -57,7 +57,7 @@ def call_loop(
     groups = re.findall(r"\((.*?)\)", getattr(loop.call, "signature", None) or "()" * len(dtypes))
     cores = [re.findall(r"\w+", group) for group in groups]
     batch = shapes[0][: len(shapes[0]) - len(cores[len(operands)])]
-    windows = [low.strided(node) for node in operands]
+    windows = [_window(low, node, dtype) for node, dtype in zip(operands, dtypes, strict=False)]
     forms = [
         ((*shape, 2), PART_TYPES[dtype]) if dtype in PART_TYPES else (shape, dtype)
         for shape, dtype in zip(shapes, loop.results, strict=True)
@@ -79,6 +79,13 @@ def call_loop(
     call = low.calls.library(step, [window[:2] for window in windows], template, loop)
     call.work = math.prod(batch) * math.prod(sizes.values())
     return [low.add(g.ResultNode(shape, dtype, call)) for shape, dtype in forms]
+
+
+def _window(low: Lowering, node: GraphNode, dtype: DType) -> tuple[GraphNode, int, Shape]:
+    """A loop needs a number's parts side by side. A constant keeps only one if they are equal."""
+    if dtype in PART_TYPES and g.as_window(node)[2][-1] != 1:
+        node = low.map("{0}", node.dtype, node)
+    return low.strided(node)
 
 
 def _merged(batch: Shape, strides: list[list[int]]) -> list[tuple[int, Shape]]:
