@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gradrules as gr
-from gradrules.program.engines.native import bands, engine, ordering, tiling
+from gradrules.program.engines.native import bands, engine, loops, ordering, tiling
 
 
 def written(a, b, data):
@@ -172,6 +172,29 @@ def test_products_of_every_layout():
     for found, expected in zip(gr.prepare(f, engine="native")(given), f(given), strict=True):
         for a, b in zip(found, expected, strict=True):
             np.testing.assert_allclose(a, b, atol=1e-12)
+
+
+@pytest.mark.parametrize("across_rows", [False, True])
+def test_planning_grows_in_proportion_to_a_trace(monkeypatch, across_rows):
+    looks, accesses, with_accesses = [], loops.Nest.accesses, loops.Nest.with_accesses
+    monkeypatch.setattr(loops.Nest, "accesses", lambda x: looks.append(1) or accesses(x))
+    monkeypatch.setattr(
+        loops.Nest, "with_accesses", lambda x, f: looks.append(1) or with_accesses(x, f)
+    )
+
+    def count(steps):
+        def f(u):
+            rate = np.exp(u)
+            for _ in [None] * steps:
+                u = u + rate * (np.roll(u, 1, 0) if across_rows else u.sum(1, keepdims=True)) / 99
+            return np.sum(u * u)
+
+        looks.clear()
+        u, g = np.linspace(-1, 0, 1800).reshape(600, 3), gr.gradient(f)
+        np.testing.assert_allclose(gr.prepare(g, engine="native")(u), g(u), 1e-10, 1e-12)
+        return len(looks)
+
+    assert count(40) < 4.6 * count(10)
 
 
 if __name__ == "__main__":

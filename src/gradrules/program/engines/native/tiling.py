@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -62,7 +62,9 @@ def kernels_of(runs: Iterable[list[Group]]) -> list[Iterator[Kernel | Tiled]]:
                 users[buffer].append(task)
     # All are planned first, since a band may change a layout for the kernels around it too.
     constant_across = functools.cache(_constant_across)  # one copy serves all bands
-    plans = {band: _Tiling(band, users, constant_across) for band in bands}
+    # Each step of a long trace may read the same array, and so ask the same question.
+    is_open = functools.cache(lambda move: _is_open(move, users[move[0]]))
+    plans = {band: _Tiling(band, users, is_open, constant_across) for band in bands}
 
     def kernels(unit: Task | Band) -> Iterable[Kernel | Tiled]:
         return plans[unit].kernels() if isinstance(unit, Band) else [Kernel(unit.nests)]
@@ -72,7 +74,11 @@ def kernels_of(runs: Iterable[list[Group]]) -> list[Iterator[Kernel | Tiled]]:
 
 class _Tiling:
     def __init__(
-        self, band: Band, users: dict[Buffer, list[Task]], constant_across: Callable[[Move], Buffer]
+        self,
+        band: Band,
+        users: dict[Buffer, list[Task]],
+        is_open: Callable[[Move], bool],
+        constant_across: Callable[[Move], Buffer],
     ) -> None:
         """`users` has the arrays whose layout is still open, each with all kernels that use it."""
         self._band, self._length = band, band.length
@@ -81,9 +87,9 @@ class _Tiling:
             if not others and type(use[0]) is Slicing and use[1] == 0:
                 self._slicings[buffer] = use[0]
         inside = set(band.tasks)
-        own = {x: users.pop(x) for x in self._slicings if x in users and self._is_open(x, users[x])}
+        own = {x: users.pop(x) for x, s in self._slicings.items() if x in users and is_open((x, s))}
         self._locals = [buffer for buffer, tasks in own.items() if inside.issuperset(tasks)]
-        self._copied = [x for x in self._slicings if x not in own and self._is_worth_a_copy(x)]
+        self._copied = [x for x in self._worth_a_copy() if x not in own]
         self._copies: list[Nest] = []
         prices = [self._price_with([]), self._price_with([*own, *self._copied])]
         self._across, self._price = prices[1] < 0.9 * prices[0], min(prices)
@@ -104,44 +110,29 @@ class _Tiling:
                 self._copy(buffer)
             else:
                 slicing = self._slicings[buffer]
-                new, units = (
-                    constant_across((buffer, slicing)),
-                    layout(slicing, slicing.length, True)[0],
-                )
-                for task in band.tasks:
-                    task.nests = [
-                        _relaid(nest, (buffer, slicing), new, units) for nest in task.nests
-                    ]
+                units = layout(slicing, slicing.length, True)[0]
+                _lay_anew(band.tasks, (buffer, slicing), constant_across((buffer, slicing)), units)
 
-    def _is_open(self, buffer: Buffer, tasks: list[Task]) -> bool:
-        """Whether every access to it can be told in the indices of its slicing."""
-        return all(
-            statement.action is not Action.ADDRESS and self._slicings[buffer].split(nest, access)
-            for task in tasks
-            for nest in task.nests
-            for statement, access, _ in nest.accesses()
-            if access.buffer is buffer
-        )
-
-    def _is_worth_a_copy(self, buffer: Buffer) -> bool:
-        if buffer in self._band.writes or self._slicings[buffer].inner == 1:
-            return False
-        nests = [nest for nest, _ in self._band.nests()]
-        reads = sum(
-            n.size for n in nests for _, access, _ in n.accesses() if access.buffer is buffer
-        )
-        return buffer.constant is not None or reads >= _MIN_REUSE * math.prod(buffer.shape)
+    def _worth_a_copy(self) -> Iterator[Buffer]:
+        reads: Counter[Buffer] = Counter()
+        for nest, _ in self._band.nests():
+            for _, access, _ in nest.accesses():
+                reads[access.buffer] += nest.size
+        for x, slicing in self._slicings.items():
+            if x not in self._band.writes and slicing.inner > 1:
+                if x.constant is not None or reads[x] >= _MIN_REUSE * math.prod(x.shape):
+                    yield x
 
     def _price_with(self, across: list[Buffer]) -> float:
         """Of the band, if these arrays were laid out across their slices."""
-        tile, total = self._tile_length(bool(across)), 0.0
-        for nest, axis in self._band.nests():
-            nest = nest._replace(tile=(axis, tile))
-            for buffer in across:
-                slicing = self._slicings[buffer]
-                nest = _relaid(nest, (buffer, slicing), buffer, layout(slicing, tile, True)[0])
-            total += price(nest)
-        return total
+        tile = self._tile_length(bool(across))
+        layouts = {
+            x: (self._slicings[x], x, layout(self._slicings[x], tile, True)[0]) for x in across
+        }
+        return sum(
+            price(_relaid(nest._replace(tile=(axis, tile)), layouts))
+            for nest, axis in self._band.nests()
+        )
 
     def _bytes(self, tasks: list[Task]) -> float:
         """Those that they touch for each index of the band's axis."""
@@ -174,8 +165,7 @@ class _Tiling:
         # Bytes among doubles would make the compiler's vectors eight times as long.
         new = Buffer((size,), _INT if is_local and buffer.dtype == bool else buffer.dtype)
         new.is_local = is_local
-        for task in tasks:
-            task.nests = [_relaid(nest, (buffer, slicing), new, units) for nest in task.nests]
+        _lay_anew(tasks, (buffer, slicing), new, units)
         return new, units
 
     def _copy(self, buffer: Buffer) -> None:
@@ -231,11 +221,33 @@ def _constant_across(move: Move) -> Buffer:
     return new
 
 
-def _relaid(nest: Nest, move: Move, new: Buffer, units: Shape) -> Nest:
-    old, slicing = move
-    return nest.with_accesses(
-        lambda x: slicing.relaid(nest, x, new, units) if x.buffer is old else x
+def _is_open(move: Move, tasks: list[Task]) -> bool:
+    """Whether every access to an array can be told in the indices of its slicing."""
+    buffer, slicing = move
+    return all(
+        statement.action is not Action.ADDRESS and slicing.split(nest, access)
+        for task in tasks
+        for nest in task.nests
+        for statement, access, _ in nest.accesses()
+        if access.buffer is buffer
     )
+
+
+def _relaid(nest: Nest, layouts: dict[Buffer, tuple[Slicing, Buffer, Shape]]) -> Nest:
+    """`layouts` has for some arrays their slicing, their new memory and its strides."""
+
+    def moved(access: Element) -> Element:
+        found = layouts.get(access.buffer)
+        return access if found is None else found[0].relaid(nest, access, *found[1:])
+
+    return nest.with_accesses(moved)
+
+
+def _lay_anew(tasks: list[Task], move: Move, new: Buffer, units: Shape) -> None:
+    old, slicing = move
+    for task in tasks:
+        if old in task.reads:
+            task.nests = [_relaid(nest, {old: (slicing, new, units)}) for nest in task.nests]
 
 
 def _with_prefetches(parts: list[Part], tile: int) -> Iterator[Part]:
