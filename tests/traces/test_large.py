@@ -75,3 +75,12 @@ def test_tracing_keeps_only_what_the_partials_read():
     x, gradient = np.linspace(0, 1, 100_000), gr.gradient(f)
     assert peak(gradient, x) < 15 * x.nbytes
     assert peak(lambda x: gr.trace(gradient, x), x) < 20 * x.nbytes
+
+
+def test_an_exponent_of_two_keeps_its_derivative():
+    def f(x, p):
+        return np.sum(x**p)
+
+    assert_close(gr.gradient(f, 1)(X, 2.0), np.sum(X**2 * np.log(X)))
+    mixed = gr.gradient(lambda x: gr.gradient(f, 1)(x, 2.0))(X)
+    assert_close(mixed, X * (2 * np.log(X) + 1))

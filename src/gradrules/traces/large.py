@@ -54,7 +54,7 @@ def _reads_result(partials: Function) -> bool:
 
 def lean(op: Operation, value: Array, args: Sequence[Any], parents: Parents) -> Elementwise:
     """The derivative of a smooth ufunc with a float64 result, holding as little as it can."""
-    if op is POWER and type(args[1]) in _NUMBERS and args[1] == 2:
+    if op is POWER and parents[1] is None and type(args[1]) in _NUMBERS and args[1] == 2:
         op, args = SQUARE, args[:1]
     assert op.derivative is not None
     partials = op.derivative.rule
