@@ -244,7 +244,8 @@ def test_prepared_members_that_part_need_no_new_trace(f):
         xs = rng.normal(size=(40, 3))
         assert_same(fast(W, xs), looped(slope, [W] * 40, xs))
     assert fast._allowance.traces <= 2
-    assert "vmap cannot batch" in fast.explain(W, xs)
+    assert "vmap cannot batch" in (text := fast.explain(W, xs))
+    assert "batches.py" not in text
 
 
 def told(call):
@@ -422,3 +423,46 @@ def test_a_replay_notices_a_nan_in_one_of_many_members():
     expected = xs / (2 * np.sqrt(W * xs))
     xs[211, 1], expected[211, 1] = -xs[211, 1], 0
     assert_same(fast(W, xs), expected)
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_side_effects_after_a_branch_are_seen_by_later_members(count):
+    xs = np.random.default_rng(4).permutation(40).astype(float)[:, None]
+    seen, shared = [], xs.copy()
+
+    def counting(x):
+        if x[0] < count:
+            seen.append(1)
+        return len(seen) * x
+
+    def clearing(x):
+        if x[0] < count:
+            x -= 100
+        return np.sum(shared < 0) * np.ones(1)
+
+    running = np.cumsum(xs < count, axis=0)
+    assert_same(gr.vmap(counting)(xs), running * xs)
+    assert_same(gr.vmap(clearing)(shared), running * 1.0)
+    assert_same(shared, xs - 100 * (xs < count))
+
+
+def test_an_outer_derivative_gives_a_numpy_functions_rule_one_member(numpy_rules_restored):
+    gr.grad(of=np.cumsum)(lambda x: (np.cumsum(x), lambda g: (len(x) * g,)))
+    gr.grad(of=np.tanh)(lambda x: (np.tanh(x), lambda g: (g / np.sum(g),)))
+    slope = gr.gradient(lambda xs: np.sum(gr.vmap(lambda x: np.cumsum(x) + np.tanh(x))(xs)))
+    assert_same(slope(XS), np.full(XS.shape, 3 + 1 / 3))
+
+
+def test_an_outer_derivative_keeps_the_slope_of_a_root_at_zero():
+    xs = np.array([[0, 0, 0], [1, np.nan, 2], [1, 2, 4]])
+    found = gr.gradient(lambda xs: np.sum(gr.vmap(np.std)(xs)))(xs)
+    assert_same(found, looped(gr.gradient(np.std), xs))
+
+
+def test_prepared_members_may_differ_in_their_results_dtype():
+    def f(x):
+        return 0 if x[0] > 0 else x[1]
+
+    fast = gr.prepare(gr.vmap(f))
+    for xs in (XS, -XS):
+        assert_same(fast(xs), looped(f, xs))

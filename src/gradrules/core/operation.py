@@ -73,7 +73,7 @@ class Traits:
     about_form: bool = False  # it reads only shapes and dtypes
     needs_like: bool = False  # a constructor, which NumPy sends here only when given like=
     hides_boxes: bool = False  # in callbacks or iterators, so only its composite can find them
-    inlined: bool = False  # traces that do not differentiate see its body
+    inlined: bool = False  # traces that neither differentiate nor map see its body
     operator: Function | None = None  # Python's operator for it, which is quicker on scalars
 
     # For the other traces, the passes and the native engine. See `Batch`, `Dependence`, `simplify`
@@ -174,7 +174,9 @@ class Operation:
     def bind(self, /, *args: Any, **kwargs: Any) -> Any:
         """The call in its core form: arrays by position, options by keyword."""
         trace = args[0]._trace if len(args) == 1 and isinstance(args[0], Box) else top_trace(args)
-        if trace is None or (self.traits.inlined and not trace.differentiates):
+        if trace is None or (
+            self.traits.inlined and not (trace.differentiates or trace.has_members)
+        ):
             return self.evaluate(*args, **kwargs)
         return trace.process(self, args, kwargs)
 

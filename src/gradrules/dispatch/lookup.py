@@ -139,6 +139,9 @@ class RuleSet(Chooser):
     def apply(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A call of a NumPy function, which gives NO_MATCH if its built-in rule is to be used."""
         args, top = _gather(None, args, kwargs)
+        if top is not None and top.has_members and self.rules and holds_tracked((args, kwargs)):
+            # A rule is written for one member, so an outer derivative must see each one's call.
+            return top.process_primitive(self.op.function, args, kwargs)
         if top is None or not top.differentiates:
             return NO_MATCH
         return self._differentiate((top, self.op.function, args, kwargs), user_site())

@@ -38,6 +38,7 @@ from gradrules.traces.members import Members, Parted, telling_members
 Stack = Any  # an array or a box, with the members along its first axis
 _FEW = 4  # members, for which a loop is as quick as a run on boxes
 _MEMBERS_PER_RUN = 8  # so that runs which are thrown away cost about as much as the loop would
+_SIDE_EFFECTS = "the function has side effects"
 
 
 class Stacks(NamedTuple):
@@ -122,7 +123,7 @@ def _together(member: Member, stacks: Sequence[Stack], effects: Effects) -> Stac
     except Exception as error:
         trace.parted = trace.parted or Parted(trace, f"a batch raises {type(error).__name__}")
     if effects.undo():
-        trace.parted = Parted(trace, "the function has side effects")
+        trace.parted = Parted(trace, _SIDE_EFFECTS)
     if trace.parted is not None:
         forget_since(serial)
         return trace.parted
@@ -177,6 +178,16 @@ def _in_turn(member: Member, stacks: Sequence[Stack]) -> Stacks:
     return _joined(member, pieces + [_alone(member, stacks, i) for i in range(1, size)])
 
 
+def _start_again(member: Member, stacks: Sequence[Stack], effects: Effects) -> Stacks:
+    """The loop, after a run that was thrown away."""
+    if effects.has_placeholder:
+        raise ArgumentError(
+            f"{member.__name__} writes tracked values into an array from outside it, which vmap "
+            "cannot follow. Return them instead."
+        )
+    return _in_turn(member, stacks)
+
+
 def _groups(keys: Stack) -> list[Plain]:
     """The positions of the members with each key."""
     rows = np.ascontiguousarray(decide(keys)).reshape(len(keys), -1)
@@ -185,7 +196,7 @@ def _groups(keys: Stack) -> list[Plain]:
 
 
 def _in_groups(member: Member, stacks: Sequence[Stack], effects: Effects, parted: Parted) -> Stacks:
-    """For a function that has shown no side effects, so that its members may run in any order."""
+    """Members may run in any order only while none has side effects, which others might see."""
     runs = len(stacks[0]) // _MEMBERS_PER_RUN + 1
     waiting, alone = _groups(parted.keys), list[int]()
     done: list[tuple[Plain, Stacks]] = []
@@ -197,9 +208,17 @@ def _in_groups(member: Member, stacks: Sequence[Stack], effects: Effects, parted
             done.append((group, found))
         elif found.keys is not None and len(smaller := _groups(found.keys)) > 1:
             waiting += [group[positions] for positions in smaller]
+        elif found.reason is _SIDE_EFFECTS:
+            return _start_again(member, stacks, effects)
         else:
             alone += group.tolist()
-    done += [(np.array([i]), _alone(member, stacks, i)) for i in sorted(alone)]
+    if not done:
+        return _in_turn(member, stacks)
+    if alone:
+        effects = Effects(functools.partial(member, *stacks))  # these can write to their arguments
+        done += [(np.array([i]), _alone(member, stacks, i)) for i in sorted(alone)]
+        if effects.undo():
+            return _start_again(member, stacks, effects)
     order = np.argsort(np.concatenate([group for group, _ in done]))
     leaves, structure = _joined(member, [piece for _, piece in done])
     return Stacks([x[order] if is_number(x) else x for x in leaves], structure)
@@ -220,19 +239,14 @@ def _mapped(member: Member, stacks: Sequence[Stack]) -> Stacks:
         return found
     if ledger is not None:  # groups would differ at each point, and a loop serves them all
         reason = f"vmap cannot batch its members: {found.reason}"
-        error = Unroll(ledger.origin(key, "loop", user_site()), reason)
+        error = Unroll(ledger.origin(key, "batch", user_site()), reason)
         error.restarts = True
         raise error
-    if effects.has_placeholder:
-        raise ArgumentError(
-            f"{member.__name__} writes tracked values into an array from outside it, which vmap "
-            "cannot follow. Return them instead."
-        )
     if recorder is not None:
         recorder.discard_since(mark)
     elif found.keys is not None:
         return _in_groups(member, stacks, effects, found)
-    return _in_turn(member, stacks)
+    return _start_again(member, stacks, effects)
 
 
 def _for_no_members(member: Member, stacks: Sequence[Stack]) -> Stacks:

@@ -14,6 +14,7 @@ import numpy as np
 from gradrules.arrays.views import read_only, write_plain
 from gradrules.core.containers import flatten_data, map_leaves
 from gradrules.core.levels import Box, concrete, holds_tracked
+from gradrules.core.linear_maps import ElementwiseRule
 from gradrules.core.operands import dtype_of, is_number, shape_of
 from gradrules.core.operation import Operation
 from gradrules.core.snapshots import own_copy
@@ -98,6 +99,8 @@ class Members(Batch):
             self.part(f"one of them raises {type(error).__name__}")
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op.traits.inlined and not isinstance(op.derivative, ElementwiseRule):
+            return op.evaluate(*args, **kwargs)  # only the others have a batched form
         if type(op.function) is np.ufunc and any(getattr(x, "_is_python", False) for x in args):
             args = _narrowed(args)
         if self._is_users_comparison(op, args):

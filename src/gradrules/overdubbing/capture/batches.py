@@ -34,7 +34,8 @@ class _Turn(Transformed):
         return _Turn(change(self._member.f), self._member, self._first)
 
     def __call__(self, *mapped: Any) -> list[Any]:
-        if self._f is None:
+        recorder = recording_trace()
+        if self._f is None or recorder is None or not recorder.has_stand_ins:
             raise _NotCaptured
         args, kwargs = self._member.arguments(mapped)
         leaves, structure = flatten_data(self._f(*args, **kwargs))

@@ -15,7 +15,7 @@ from gradrules.arrays.methods import as_python
 from gradrules.core.levels import Box, concrete, decide, recording_trace, this_thread
 from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING
-from gradrules.errors import Site, user_site
+from gradrules.errors import PACKAGE, Site, package_of, user_site
 from gradrules.overdubbing.capture import batches, grids, packing  # noqa: F401
 from gradrules.overdubbing.capture.builtins import truth
 from gradrules.overdubbing.capture.frames import Frame, FunctionText
@@ -249,6 +249,9 @@ def _captured(key: str, names: FunctionType, start: Start) -> bool:
         outside.ledger,
         Site(names.__code__.co_filename, site.node.lineno, names.__globals__),
     )
+    if package_of(names) == PACKAGE:  # the loop of a vmap, which is another one at each call
+        line = user_site()
+        key = f"{line} {key}"
     origin = ledger.origin(key, "loop" if isinstance(site.node, _LOOPS) else "branch", line)
     if not ledger.may_try(origin, outside.tracer):
         return False
@@ -309,7 +312,8 @@ def _capture(
         cells = dict(zip(names.__code__.co_freevars, names.__closure__ or (), strict=True))
         own = {name: cells.pop(name) for name in site.own & cells.keys()}
         name = getattr(site.function, "name", "<lambda>")
-        frame = Frame(capture, FunctionText(origin.site.path, name, names.__globals__, cells), ())
+        text = FunctionText(names.__code__.co_filename, name, names.__globals__, cells)
+        frame = Frame(capture, text, ())
         frame.cells, interpreter = own, Statements(capture, frame)
         value = interpreter.visit(site.node, lambda node: start(interpreter))
         returns: Any = False

@@ -170,7 +170,7 @@ class Ledger:
         captured = [self._origins[key] for key, count in self._captured.items() if count]
         lines = [f"compiled: the {origin.kind} at {origin.site}" for origin in captured]
         for origin, reason in self.banned.values():
-            way = "unrolled" if origin.kind == "loop" else "guarded"
+            way = {"loop": "unrolled", "branch": "guarded", "batch": "looped"}[origin.kind]
             lines.append(f"{way}: the {origin.kind} at {origin.site}, since {reason}")
         return [
             *dict.fromkeys(lines),
