@@ -26,7 +26,7 @@ def kept_and_peak(fast, x):
 
 def run(y, steps):
     for _ in range(steps):
-        y = np.sin(y) + 0.1 * y * y
+        y = np.sin(y) + 0.1 * y * y[::-1]  # so that no tile can go through the steps alone
     return y
 
 
