@@ -9,6 +9,7 @@ import tempfile
 import autograd
 import autograd.extend
 import autograd.numpy
+import chart
 import jax_workloads
 import numpy as np
 from timing import figure, once, peak_bytes, print_table, race
@@ -69,6 +70,9 @@ def main(names):
             t[peer] / t[ours] for name, (t, _) in results.items() if name in WORKLOADS
         )
         print(f"{peer} / {ours}, geometric mean of the first ten: {mean:.2f}")
+    if set(names) >= set(WORKLOADS):
+        ratios = {name: results[name][0]["jax"] / results[name][0]["native"] for name in WORKLOADS}
+        chart.draw(ratios, statistics.geometric_mean(ratios.values()))
     f, x = WORKLOADS["kalman"](np)
     size = peak_bytes(lambda: gr.gradient(f)(x)) / KALMAN_OPERATIONS
     print(f"bytes for each recorded scalar operation: {size:.0f}")
