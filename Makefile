@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: example test test-core test-quick test-oldest lint docs bench packages
+.PHONY: example test test-core test-quick test-versions test-oldest lint docs bench packages
 
 example: $(VENV)/.examples
 	$(BIN)/python examples/fit_real_data.py
@@ -15,17 +15,24 @@ test-core: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto --ignore tests/bridges
 
 # For use between commits: all but the slowest files.
-SLOW = bridges stress rules/test_table.py testing/test_backends.py test_package.py \
-	test_real_jobs.py test_workloads.py program/engines/native/test_toolchain.py \
-	program/engines/native/test_compilers.py \
-	test_cases.py arrays/test_views.py operators/test_nans.py traces/test_ties.py traces/test_kinks.py \
-	test_distributed.py rules/special/test_ufuncs.py dispatch/test_installed.py
+ENGINE = bridges stress testing/test_backends.py test_package.py test_real_jobs.py \
+	test_workloads.py test_distributed.py dispatch/test_installed.py arrays/test_views.py \
+	operators/test_nans.py traces/test_kinks.py overdubbing/capture/test_hooks.py \
+	overdubbing/capture/test_library.py program/regions/test_running.py \
+	program/regions/test_budget.py program/engines/native/test_toolchain.py \
+	program/engines/native/test_compilers.py
+SLOW = $(ENGINE) rules/test_table.py rules/scipy rules/special test_cases.py traces/test_ties.py \
+	overdubbing/capture operators/test_vmap.py program/engines
 test-quick: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto $(addprefix --ignore tests/,$(SLOW))
 
+# For other versions of Python, NumPy and SciPy: without the slow tests of the engine's own logic.
+test-versions: $(VENV)/.test
+	$(BIN)/python -m pytest -q -n auto $(addprefix --ignore tests/,$(ENGINE))
+
 # The lower bounds in pyproject.toml, in an environment of their own. PYTHON must be 3.11 or 3.12.
 test-oldest:
-	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.oldest test-core
+	$(MAKE) VENV=$(VENV)-oldest $(VENV)-oldest/.oldest test-versions
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

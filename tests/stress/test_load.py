@@ -35,12 +35,8 @@ def test_repeated_calls_leave_no_objects_behind(name):
         gc.collect()  # what finalizers have let go
         return len(gc.get_objects())
 
-    gc.freeze()  # or each count would walk all that earlier tests have left
-    try:
-        before = objects_after(50)
-        assert objects_after(300) - before < 100
-    finally:
-        gc.unfreeze()
+    before = objects_after(50)
+    assert objects_after(300) - before < 100
 
 
 def nested(depth, leaf):

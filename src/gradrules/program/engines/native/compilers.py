@@ -28,7 +28,7 @@ def find_compiler() -> list[str]:
         return [path, *options]
     if not named and (zig := find_zig()):
         return zig
-    remedy = "Correct or unset $CC" if named else "Install one, or run pip install 'gradrules[zig]'"
+    remedy = "Correct or unset $CC" if named else "Install one, or run pip install ziglang"
     raise CompileError(
         f'the C compiler {name!r} was not found. {remedy}, or pass engine="numpy" to prepare.'
     )
