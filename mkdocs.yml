@@ -12,28 +12,29 @@ validation:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
-  - Using:
+  - Your model:
       - Differentiating: differentiating.md
-      - Backends: backends.md
-      - Prepared functions: prepare.md
+      - "Unmodified code: overdub": overdub.md
+      - SciPy: scipy.md
+      - "Making it fast: prepare": prepare.md
       - Loops and branches: loops.md
-      - overdub: overdub.md
-      - Deploying: deploying.md
-      - Transformations: transformations.md
-  - Rules:
+      - Backends and sparsity: backends.md
+      - Kinks, NaN and factorisations: awkward-points.md
+      - Bridges: bridges.md
+      - Exporting C and running in parallel: deploying.md
+      - Your own transformations: transformations.md
+  - Your routine:
       - Writing a rule: rule-authors.md
       - Wrapping compiled code: compiled-code.md
-      - Rules in full: rules.md
       - Ready-made rules: ready-made.md
-      - Checking: checking.md
-      - Warnings: warnings.md
-      - Shipping rules: package-authors.md
-      - Bridges: bridges.md
-  - Look-up:
-      - Reference: reference.md
+      - Checking derivatives: checking.md
+  - Your package: package-authors.md
+  - Troubleshooting: troubleshooting.md
+  - Reference:
+      - Public names: reference.md
+      - Rules in full: rules.md
+      - When warnings are given: warnings.md
       - NumPy coverage: coverage.md
-      - SciPy coverage: scipy.md
-      - Awkward points: awkward-points.md
-      - Known limits: limits.md
       - Performance: performance.md
+  - Limits: limits.md
   - Internals: internals.md

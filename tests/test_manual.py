@@ -1,14 +1,16 @@
 """The reference is complete and true. tests/test_package.py runs the manual's code."""
 
+import ast
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from manual import fragments, real_entries, shown_entries
+from manual import DOCS, fragments, real_entries, shown_entries
 
 import gradrules as gr
 from gradrules.testing import check_rule
@@ -17,6 +19,20 @@ from gradrules.testing import check_rule
 @pytest.mark.parametrize("module", ["", ".testing", ".passes", ".distributed"])
 def test_the_reference_shows_each_public_name_with_its_signature(module):
     assert shown_entries(f"gradrules{module}") == real_entries(f"gradrules{module}")
+
+
+def test_the_messages_in_troubleshooting_are_those_of_the_source():
+    texts = [
+        node.value
+        for path in Path(gr.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    page = (DOCS / "troubleshooting.md").read_text()
+    cells = "".join(re.findall(r"^\| (`.+?`) \|", page, re.MULTILINE))
+    quoted = re.findall(r"`(.+?)`", cells)
+    assert quoted
+    assert [words for words in quoted if not any(words in text for text in texts)] == []
 
 
 def test_the_rule_shown_to_package_authors_is_right(monkeypatch):
