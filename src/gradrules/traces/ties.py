@@ -26,6 +26,7 @@ from gradrules.traces.batch import Batch
 
 EDGE = 1e-11  # an ordering is on the edge if such a move of the inputs flips it
 SEARCH = 1e-4  # a search, which stops at a tolerance, if such a move flips six steps in a row
+COARSE = 0.1  # or the next step, if a bracket that is halved shows it to be a bisection
 NARROW = 1e-4  # and a test of closeness, if such a move leaves its band
 TOLERANCE = 1e-4  # the widest that makes `abs(u) < tolerance` a test of closeness
 FINE = 1e-6  # the widest where more values come within it by chance
@@ -147,6 +148,44 @@ class Narrowing:
         shrinks = all(2 * later < earlier for earlier, later in itertools.pairwise(widths))
         crossings = sum((a > 0) != (b > 0) for a, b in itertools.pairwise(gaps))
         return widths[2] if shrinks and 30 * widths[3] < widths[0] and crossings > 1 else None
+
+
+class Halving:
+    """Recognises `while high - low > tolerance` around a choice that closes in from both sides.
+
+    A look-up in a table has no such bracket, so this tells a bisection however coarse it is.
+    """
+
+    def __init__(self) -> None:
+        self._brackets: dict[float, tuple[float, list[float]]] = {}  # by their tolerance
+        self._gap = 0.0  # of the last ordering, which before a bracket's test is the choice
+        self._next: tuple[object, float] | None = None  # the operation and width of the next one
+        self._op: object = None
+
+    def width(self, op: object, x: float, y: float, tolerance: float) -> float | None:
+        """The widest of the last three choices, if this ordering is the one that follows them."""
+        expected, choice = self._next, (self._op, self._gap)
+        self._op, self._gap = op, x - y
+        if 0 < tolerance < (size := x + y - tolerance):
+            last, gaps = self._brackets.get(tolerance, (0.0, []))
+            if abs(2 * size - last) < 1e-3 * size:
+                gaps = [*gaps[-8:], choice[1]]
+                self._brackets[tolerance] = size, gaps
+                self._next = (choice[0], max(map(abs, gaps[-3:]))) if _closes_in(gaps) else None
+                return None
+            if len(self._brackets) > 64:  # the bounds may be data
+                self._brackets.clear()
+            self._brackets[tolerance] = size, []
+        if expected is None or op is not expected[0] or not abs(x - y) < expected[1]:
+            return None
+        self._next = None
+        return expected[1]
+
+
+def _closes_in(gaps: list[float]) -> bool:
+    if len(gaps) < 8 or min(gaps) >= 0 or max(gaps) <= 0:
+        return False
+    return 8 * max(map(abs, gaps[-3:])) < max(map(abs, gaps[:3]))
 
 
 @operation

@@ -26,11 +26,13 @@ from gradrules.errors import Site, frame_package
 from gradrules.traces.deciders import decider, picks_no_result
 from gradrules.traces.purposes import purpose
 from gradrules.traces.ties import (
+    COARSE,
     EDGE,
     FINE,
     NARROW,
     SEARCH,
     TOLERANCE,
+    Halving,
     Narrowing,
     Tie,
     Topic,
@@ -63,6 +65,7 @@ class Watchful(Trace):
     inputs: Sequence[Array] | None = None
     topics: dict[Topic, None] | None = None  # a set, in order
     _searches: dict[Hashable, Narrowing] | None = None
+    _halving: Halving | None = None
     _compared = 0  # orderings of scalars so far
     _masks = 0  # and of arrays
     _bounded: tuple[object, float] = (None, 0.0)  # the last value near a bound, and the bound
@@ -201,6 +204,10 @@ class Watchful(Trace):
         self._scale = self._scale or self.scale_of_inputs()
         self._compared += 1
         scale = self._largest + self._scale
+        self._halving = self._halving or Halving()
+        tolerance = y if type(b) is float else x if type(a) is float else 0.0
+        if width := self._halving.width(op, x, y, tolerance):
+            self._search(op, a, b, width, COARSE)
         if gap < 0.01 * scale:
             if self._ends_search((op, y == 0), self._compared, x - y, op, a, b):
                 return
@@ -214,10 +221,13 @@ class Watchful(Trace):
     ) -> bool:
         self._searches = self._searches or defaultdict(Narrowing)
         width = self._searches[key].width(time, gap)
-        if width is None or (frame := self._decider(op, a, b)) is None:
+        return width is not None and self._search(op, a, b, width, SEARCH)
+
+    def _search(self, op: Operation, a: Operand, b: Operand, width: float, move: float) -> bool:
+        if (frame := self._decider(op, a, b)) is None:
             return False
         tied = np.abs(concrete(a) - concrete(b)) <= width
-        self._suspect(self.tie(Topic.of(frame, "search"), a, b, tied, width / SEARCH))
+        self._suspect(self.tie(Topic.of(frame, "search"), a, b, tied, width / move))
         return True
 
     def _mask(self, op: Operation, result: Any, a: Operand, b: Operand, x: Plain, y: Plain) -> None:
