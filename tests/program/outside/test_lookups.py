@@ -242,3 +242,18 @@ def test_what_a_subclass_of_thread_reads(changes):
         return worker.out * x
 
     sees(f, lambda: settings.update(k=3.0), changes)
+
+
+def test_a_variable_of_a_protocol():
+    class Scaled(typing.Protocol):
+        rate = 2.0
+
+    class Model(Scaled):
+        pass
+
+    model, factors = Model(), [1.0]
+    scale = no_source("def f(x, model): return model.rate * x")
+    fast = gr.prepare(lambda x: factors[0] * scale(x, model), engine="numpy", changes="follow")
+    assert fast(3.0) == 6
+    Scaled.rate = 4.0
+    assert fast(3.0) == 12

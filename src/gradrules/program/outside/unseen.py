@@ -121,7 +121,8 @@ def _fix_variable(reader: Reader, owner: object, holder: object, key: str) -> No
     if isinstance(holder, type):
         if attribute(holder, key) is MISSING:
             return  # a method
-        owners = [read for read in reader.before if isinstance(read.value, holder)]  # may shadow it
+        # Instances may shadow it. `isinstance` would ask the metaclass, and a protocol's raises.
+        owners = [read for read in reader.before if holder in type(read.value).__mro__]
     else:
         owners = [read for read in [reader.known.get(id(owner))] if read and read in reader.before]
     places = [Place(attribute, read.value, key) for read in owners]
