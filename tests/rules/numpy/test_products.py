@@ -125,6 +125,17 @@ def test_interp_refuses_unsorted_knots():
         gr.gradient(lambda x: np.interp(x, KNOTS[::-1], HEIGHTS))(0.5)
 
 
+def test_interp_refuses_a_table_only_where_it_is_unsorted():
+    xp, fp = np.array([0.0, 1, 2.1, 2, 3, 4]), np.array([0.0, 2, 3, 5, 6, 9])
+    slopes = gr.gradient(lambda x: np.sum(np.interp(x, xp, fp)))
+    for derivative in (slopes, gr.prepare(slopes, engine="numpy")):
+        assert_allclose(derivative(np.array([3.5, 0.5, 2.5])), [3, 2, 1])
+        for among in (2.0, 2.05, 2.1):
+            with pytest.raises(gr.NoRuleError, match="decreasing xp"):
+                derivative(np.array([3.5, 0.5, among]))
+    assert_allclose(gr.gradient(lambda xp: np.interp(3.5, xp, fp))(xp), [0, 0, 0, 0, -1.5, -1.5])
+
+
 def test_gradient_is_differentiated_in_evenly_spaced_coordinates():
     # The parabola through (0, 0), (1, 1), (x, 4) has the slope 1 + (3 / (x - 1) - 1) / x at 1.
     found = gr.gradient(lambda x: np.gradient(np.array([0.0, 1, 4]), x)[1])(np.arange(3.0))

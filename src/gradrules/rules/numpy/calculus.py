@@ -146,6 +146,15 @@ def _piecewise_linear(x: Any, xp: Any, fp: Any) -> Any:
     return np.where(np.isnan(y) & ~np.isnan(x), np.where(offset == 0, f0, f0 + f1), y)
 
 
+def _is_among_unsorted(x: Any, xp: Any) -> bool:
+    """Elsewhere every search finds the same segment, so a flaw in a measured table is harmless."""
+    highest, lowest = np.maximum.accumulate(xp), np.minimum.accumulate(xp[::-1])[::-1]
+    return any(
+        np.any(np.searchsorted(highest, x, side) != np.searchsorted(lowest, x, side))
+        for side in ("left", "right")
+    )
+
+
 @builtin.composite(np.interp)
 def _interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
@@ -164,7 +173,7 @@ def _interp(
         xp, fp = getitem(xp, order), getitem(fp, order)
         xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
         fp = np.concatenate([fp[-1:], fp, fp[:1]])
-    elif np.any(xp[1:] < xp[:-1]):
+    elif np.any(xp[1:] < xp[:-1]) and _is_among_unsorted(x, xp):
         raise unsupported(np.interp, "a decreasing xp (sort xp and fp, as NumPy too requires)")
     with np.errstate(invalid="ignore"):
         y = _piecewise_linear(x, xp, fp)
