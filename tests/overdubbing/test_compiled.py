@@ -170,3 +170,12 @@ def test_a_float_is_pythons():
 def test_a_primitive_of_a_builtin_leaves_the_builtin_alone():
     gr.primitive(abs)
     assert gr.gradient(gr.overdub(lambda x: abs(x)))(-2.0) == -1
+
+
+def test_the_package_that_reads_a_number_from_text_is_named(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "tidy_digits.py").write_text("def tidy(v):\n    return float(f'{v:.18f}')\n")
+    monkeypatch.syspath_prepend(folder)
+    tidy = __import__("tidy_digits").tidy
+    with pytest.warns(gr.DerivativeWarning, match=r"\(tidy_digits.py:2\), at test_compiled.py"):
+        gr.gradient(gr.overdub(lambda x: tidy(x[0]) * x[1]))(X)

@@ -11,7 +11,7 @@ from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, Trace, concrete, is_tracked, live_traces
 from gradrules.core.operands import is_inexact
 from gradrules.core.values import Plain
-from gradrules.errors import DerivativeWarning, user_line
+from gradrules.errors import DerivativeWarning, user_place
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.following import meet
 from gradrules.overdubbing.promotion import twin_or_self
@@ -65,8 +65,8 @@ def _came_from_tracked(text: str) -> bool:
 def check_parsed(text: object) -> None:
     if texts and type(text) is str and _came_from_tracked(text):
         warnings.warn(
-            f"a number is read from text that was made from a tracked value, at {user_line()}. It "
-            "has lost its derivative. Pass the value itself, or round it with round().",
+            "a number is read from text that was made from a tracked value. It has lost its "
+            f"derivative. Pass the value itself, or round it with round().{user_place()}",
             DerivativeWarning,
             stacklevel=3,
         )
@@ -81,8 +81,8 @@ def check_key(table: dict[object, object], key: str) -> None:
         and _came_from_tracked(key)
     ):
         warnings.warn(
-            f"a plain result is looked up by the text of a tracked value, at {user_line()}. If "
-            "this is a cache, the derivative is lost. Clear it before each call.",
+            "a plain result is looked up by the text of a tracked value. If this is a cache, the "
+            f"derivative is lost. Clear it before each call.{user_place()}",
             DerivativeWarning,
             stacklevel=3,
         )
