@@ -32,7 +32,7 @@ def bare(tmp_path, monkeypatch):
 
 def test_the_order_of_compilers(bare, monkeypatch):
     monkeypatch.setattr(compilers, "find_zig", lambda: None)
-    with pytest.raises(CompileError, match=r"gradrules\[zig\]"):
+    with pytest.raises(CompileError, match="pip install ziglang"):
         compilers.find_compiler()
     monkeypatch.setattr(compilers, "find_zig", lambda: ["zig", "cc"])
     assert compilers.find_compiler() == ["zig", "cc"]
