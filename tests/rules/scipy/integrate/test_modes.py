@@ -1,4 +1,4 @@
-"""scipy.integrate in every mode, and in whole programs."""
+"""scipy.integrate in every mode, and whole programs that call solvers."""
 
 import math
 
@@ -68,7 +68,7 @@ def test_every_mode(name):
     assert_close(gr.hessian(g)(P)[0], (up - down) / 2e-3, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["sir_solve_ivp"])
+@pytest.mark.parametrize("name", ["sir_solve_ivp", "pipes_brentq"])
 def test_programs(name):
     case = next(case for case in PROGRAMS if case["name"] == name)
     f, x = case["f"], case["x"]

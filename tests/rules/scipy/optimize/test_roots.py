@@ -3,7 +3,6 @@ import math
 
 import numpy as np
 import pytest
-from cases.programs import PROGRAMS
 from scipy import optimize
 from support import assert_close, central_differences
 
@@ -52,16 +51,6 @@ def test_every_mode(name):
     expected = central_differences(f, 1.3, 1e-2)
     check_slope(f, 1.3, expected)
     assert_close(replayed(f, [1.301, 1.3])[1], expected, 1e-7)
-
-
-def test_a_program():
-    case = next(case for case in PROGRAMS if case["name"] == "pipes_brentq")
-    f, x = case["f"], case["x"]
-    prepared = gr.prepare(gr.value_and_gradient(gr.overdub(f)), engine="numpy")
-    assert_close(prepared(x)[1], gr.gradient(gr.overdub(f))(x), 1e-9)
-    value, gradient = prepared(1.02 * x)
-    assert_close(value, f(1.02 * x))
-    assert_close(gradient, central_differences(f, 1.02 * x), case["tol"])
 
 
 REFUSED = {

@@ -236,6 +236,10 @@ class _Linker:
         self.steps[-1].view = view
         return output
 
+    @functools.cached_property
+    def _run_band(self) -> int:
+        return address_of(_compiled("pool.c").run_band)
+
     def _describe_bands(self) -> Iterator[str]:
         if self.threads:
             kernels = sum(len(band.kernels) for band in self.threads)
@@ -263,7 +267,7 @@ class _Linker:
         for call in calls:
             if isinstance(call, Tiled):  # see `band` in pool.c
                 entries = sum(1 + len(kernel.operands) for kernel in call.kernels)
-                table += address_of(_compiled("pool.c").run_band), entries, call.length, call.tile
+                table += self._run_band, entries, call.length, call.tile
                 table += call.chunks, self.threads[call], call.local_bytes
                 enter(self.local, 0)
             for kernel in _parts(call):
