@@ -53,3 +53,22 @@ def test_a_followed_function_serves_a_primitive():
 def test_legendre_functions_refuse_a_third_derivative(diff_n):
     with pytest.raises(gr.GradRulesError, match="only two derivatives"):
         value_and_slope(lambda x: special.legendre_p(5, x, diff_n=diff_n).sum(), 0.3)
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+@pytest.mark.parametrize("term", [1000.0, np.inf])
+def test_logsumexp_with_a_weight_of_zero_on_a_term_that_overflows(term, backend):
+    a, b = np.array([0.0, term]), np.array([1.0, 0.0])
+
+    def slope(f, x):
+        return gr.gradient(gr.overdub(f), backend=backend)(x).tolist()
+
+    assert slope(lambda b: special.logsumexp(a, b=b), b) == [1, np.inf]
+    assert slope(lambda a: special.logsumexp(a, b=b), a) == [1, 0]
+    assert slope(lambda w: special.logsumexp(a, b=w * b), np.ones(2)) == [1, 0]
+
+
+def test_a_program_keeps_the_slope_of_logsumexp_in_a_weight_of_zero():
+    f, b = gr.overdub(lambda b: special.logsumexp([0.0, 2.0], b=b)), np.array([1.0, 0.0])
+    for gradient in (gr.gradient(gr.trace(f, b)), gr.prepare(gr.gradient(f))):
+        np.testing.assert_allclose(gradient(b), [1, np.exp(2)])

@@ -14,6 +14,10 @@ from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import Thunk
 from gradrules.errors import NoRuleError
+from gradrules.program.engines.native.graph import GraphNode
+from gradrules.program.engines.native.lower import Lowering
+from gradrules.program.engines.native.templates import Unsupported
+from gradrules.program.ir import Step
 from gradrules.rules.scipy._followed import follow
 from gradrules.rules.special import harmonics  # noqa: F401 (importing it declares its rules)
 from gradrules.rules.special.formulas import if_real, no_closed_form, series
@@ -78,14 +82,37 @@ def _unweighted(a: Any, axis: Any, return_sign: Any) -> tuple[Any, Any]:
     return value, np.sign(np.exp(top - _finite(top))) if return_sign else None
 
 
+@operation
+def weighted_exp(weight: Any, x: Any) -> Any:
+    """`weight * exp(x)`, where a weight of zero removes even a term that is not finite."""
+    return weight * np.exp(np.where(weight == 0, 0, x))
+
+
+def _lower_weighted_exp(low: Lowering, step: Step, *args: Any) -> GraphNode:
+    out = step.outputs[0]
+    if out.dtype.kind != "f":
+        raise Unsupported
+    weight, x = (low.operand(arg, out.dtype) for arg in args)
+    term = low.map("exp({0})", out.dtype, x)
+    return low.map("{0} == 0 ? {0} : {0} * {1}", out.dtype, weight, term, shape=out.shape)
+
+
+# The slope in a weight of zero is still the whole term, and overflows if that does. The body
+# has another slope there, so it must not be inlined.
+@builtin.scalar_rule(weighted_exp, lower=_lower_weighted_exp)
+def _weighted_exp(y: Any, weight: Any, x: Any) -> Any:
+    return Thunk(lambda: np.exp(x)), y
+
+
 def _weighted(a: Any, b: Any, axis: Any, return_sign: Any) -> tuple[Any, Any]:
+    """The sum is a `head` of the largest terms' weights, and the `rest`."""
     top = _finite(_largest(np.where(b == 0, -np.inf, a), axis))
-    # A weight of zero removes even an infinite term, but a finite one is the slope in that weight.
-    removed = (b == 0) & ~np.isfinite(np.exp(stop_gradient(a) - top))
-    shifted = np.where(removed, -np.inf, a - top)
+    shifted = a - top
     leading = (shifted == 0) & np.isfinite(b)
     head = np.sum(np.where(leading, b, 0), axis=axis, keepdims=True)
-    terms = b * np.where(leading, np.expm1(shifted), np.exp(shifted))
+    terms = np.where(
+        leading, b * np.expm1(np.where(leading, shifted, 0)), weighted_exp.bind(b, shifted)
+    )
     rest = np.sum(terms, axis=axis, keepdims=True)
     # A rest that the head could round away, and that cannot change its sign, is kept apart.
     is_apart = np.abs(stop_gradient(rest)) < np.abs(stop_gradient(head)) / 2
