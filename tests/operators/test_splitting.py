@@ -143,3 +143,15 @@ def test_a_function_that_cannot_be_run_again():
         gr.hessian(writing)(ZERO)
     with pytest.warns(gr.DerivativeWarning, match="did something else"):
         gr.hessian(lambda x: RNG.normal() * PAIRS["sum"][0](x))(ZERO)
+
+
+def test_ties_in_some_members_of_a_batch():
+    shifts = np.outer([0, 1, 2, 0, 3, 4, 5], AWAY)
+
+    def total(f):
+        return lambda x: np.sum(gr.vmap(f)(x + shifts))
+
+    f, smooth = map(total, PAIRS["sum"])
+    assert_close(gr.hvp(f)(ZERO, AWAY), gr.hvp(smooth)(ZERO, AWAY), 1e-10)
+    with pytest.raises(gr.NoRuleError, match="all of them alike"):
+        gr.hvp(total(lambda x: la.eigvalsh(matrix(x))[0]))(ZERO, AWAY)

@@ -61,9 +61,11 @@ def _splitting_for(w: Any) -> Splitting | None:
     run = running.splitting
     if run is None or not isinstance(w, Box):
         return None
-    is_in_a_region = getattr(w._trace, "has_stand_ins", False)  # which must then meet no tie
-    is_due = w._trace is run.trace and (run.amounts is not None or depth(w) == 2)
-    return run if (is_due or is_in_a_region) and has_ties(repeated(for_check(w))) else None
+    is_second = run.amounts is not None or depth(w) == 2
+    # A region or a batch cannot split a tie. There `has_ties` sends one back to run by itself.
+    is_in_a_region = getattr(w._trace, "has_stand_ins", False)
+    is_due = is_in_a_region or (is_second and (w._trace is run.trace or w._trace.has_members))
+    return run if is_due and has_ties(repeated(for_check(w))) else None
 
 
 def eigenvalues_through_ties(w: Any, a: Any, UPLO: str) -> Any:
