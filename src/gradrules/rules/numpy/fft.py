@@ -13,21 +13,21 @@ from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate, spread
 from gradrules.program.engines.native.fourier import lower_transform
 
-_SWAPPED = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
+_OPPOSITE = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
-def _swapped(norm: Any) -> Any:
+def opposite_norm(norm: Any) -> Any:
     """The `norm` that gives the opposite transform the same factor."""
-    if norm not in _SWAPPED:
+    if norm not in _OPPOSITE:
         raise ValueError(f'Invalid norm value {norm}; should be "backward", "ortho" or "forward".')
-    return _SWAPPED[norm]
+    return _OPPOSITE[norm]
 
 
 def _cut(a: Any, length: int, axis: int) -> Any:
     return a if a.shape[axis] <= length else a[(*[slice(None)] * axis, slice(length))]
 
 
-def _copies(like: Any, n: int, axis: int) -> Any:
+def occurrences(like: Any, n: int, axis: int) -> Any:
     """How often each term of a half spectrum occurs in the whole."""
     k = np.arange(n // 2 + 1).reshape(-1, *[1] * (like.ndim - axis - 1))
     return np.where((k == 0) | (2 * k == n), 1, 2).astype(np.finfo(like.dtype).dtype)
@@ -44,10 +44,10 @@ def _along_one_axis(transform: Any, opposite: Any) -> None:
 
         def pullback(g: Any) -> Any:
             if transform is np.fft.rfft:
-                g = g / _copies(g, n, axis)
-            back = opposite(g, n, axis, _swapped(norm))
+                g = g / occurrences(g, n, axis)
+            back = opposite(g, n, axis, opposite_norm(norm))
             if transform is np.fft.irfft:
-                back = back * _copies(back, n, axis)
+                back = back * occurrences(back, n, axis)
             return (_cut(back, length, axis),)
 
         return transform(a, n, axis, norm), pullback
@@ -72,12 +72,12 @@ _along_one_axis(np.fft.irfft, np.fft.rfft)
 
 @builtin.composite(np.fft.hfft)
 def _hfft(a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: None = None) -> Any:
-    return np.fft.irfft(conjugate(as_array(a)), n, axis, _swapped(norm))
+    return np.fft.irfft(conjugate(as_array(a)), n, axis, opposite_norm(norm))
 
 
 @builtin.composite(np.fft.ihfft)
 def _ihfft(a: Any, n: Any = None, axis: int = -1, norm: Any = None, out: None = None) -> Any:
-    return np.conjugate(np.fft.rfft(as_array(a), n, axis, _swapped(norm)))
+    return np.conjugate(np.fft.rfft(as_array(a), n, axis, opposite_norm(norm)))
 
 
 def _along_many_axes(many: Any, two: Any, last: Any, others: Any) -> None:

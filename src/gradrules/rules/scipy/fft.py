@@ -1,5 +1,6 @@
 """`scipy.fft`. Each transform is a call of its N-D form, whose transpose is another such call."""
 
+import inspect
 import operator
 from typing import Any
 
@@ -11,13 +12,14 @@ from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import spread
+from gradrules.core.values import Function
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.program.engines.native.fourier import transformed
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.engines.native.templates import Unsupported
 from gradrules.program.ir import Step
-from gradrules.rules.numpy.fft import _copies, _swapped
+from gradrules.rules.numpy.fft import occurrences, opposite_norm
 
 Axes = tuple[int, ...]  # counted from the end, so that a batch needs no others
 _TRANSPOSED = {1: 1, 2: 3, 3: 2, 4: 4}
@@ -73,9 +75,9 @@ def _resized(a: Any, shape: tuple[int, ...]) -> Any:
 def _fourier_transpose(g: Any, *, name: str, s: Axes, axes: Axes, norm: Any) -> Any:
     opposite = name[1:] if name[0] == "i" else "i" + name
     if name in _TO_HALF:
-        g = g / _copies(g, s[-1], g.ndim + axes[-1])
-    back = _transformed.bind(g, name=opposite, s=s, axes=axes, norm=_swapped(norm))
-    return back * _copies(back, s[-1], g.ndim + axes[-1]) if name in _FROM_HALF else back
+        g = g / occurrences(g, s[-1], g.ndim + axes[-1])
+    back = _transformed.bind(g, name=opposite, s=s, axes=axes, norm=opposite_norm(norm))
+    return back * occurrences(back, s[-1], g.ndim + axes[-1]) if name in _FROM_HALF else back
 
 
 def _trigonometric_transpose(g: Any, *, name: str, type: int, axes: Axes, **options: Any) -> Any:
@@ -93,7 +95,7 @@ def _trigonometric_transpose(g: Any, *, name: str, type: int, axes: Axes, **opti
     return back * counts(type)
 
 
-def transform(name: str, x: Any, s: Any, axes: Any, **options: Any) -> Any:
+def _transform(name: str, x: Any, s: Any, axes: Any, **options: Any) -> Any:
     x = as_array(x)
     s, axes = (v if v is None or np.iterable(v) else [v] for v in (s, axes))
     axes = range(-(x.ndim if s is None else len(s)), 0) if axes is None else axes
@@ -110,85 +112,42 @@ def transform(name: str, x: Any, s: Any, axes: Any, **options: Any) -> Any:
     return _transformed.bind(x, name=name, s=tuple(lengths), axes=axes, **options)
 
 
-def _along_one(name: str, x: Any, n: Any, axis: Any, **options: Any) -> Any:
-    if n is not None and n < 1:
-        raise ValueError(f"invalid number of data points ({n}) specified")
-    return transform(name, x, n, axis, **options)
+def formula_for(function: Function, *, scales_inverse: bool = True) -> Function:
+    """A transform of `scipy.fft` or `scipy.fftpack`, with its own signature, as its N-D form.
+
+    `scales_inverse` is whether an inverse cosine or sine transform is normalised by default.
+    """
+    signature, name = inspect.signature(function), function.__name__.rstrip("n2") + "n"
+
+    def formula(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = bound.arguments  # of which `overwrite_x` and `workers` change no result
+        if given.get("plan") is not None:
+            raise unsupported(function, "the argument plan")
+        if "n" in given:
+            s, axes = given["n"], given["axis"]
+            if s is not None and s < 1:
+                raise ValueError(f"invalid number of data points ({s}) specified")
+        else:
+            s, axes = given.get("s", given.get("shape")), given["axes"]
+        norm = given.get("norm")
+        if "type" not in given:
+            return _transform(name, given["x"], s, axes, norm=norm)
+        if norm is None and name[0] == "i" and not scales_inverse:
+            norm = "forward"
+        if (orthogonalize := given.get("orthogonalize")) is None:
+            orthogonalize = norm == "ortho"
+        options = {"type": operator.index(given["type"]), "orthogonalize": bool(orthogonalize)}
+        return _transform(name, given["x"], s, axes, norm=norm, **options)
+
+    return formula
 
 
-def _fourier(name: str) -> None:
-    # `overwrite_x` and `workers` change no result.
-    def check(plan: Any) -> None:
-        if plan is not None:
-            raise unsupported(getattr(scipy.fft, name), "the argument plan")
-
-    @builtin.composite(getattr(scipy.fft, name))
-    def one(
-        x: Any,
-        n: Any = None,
-        axis: int = -1,
-        norm: Any = None,
-        overwrite_x: Any = False,
-        workers: Any = None,
-        *,
-        plan: Any = None,
-    ) -> Any:
-        check(plan)
-        return _along_one(name + "n", x, n, axis, norm=norm)
-
-    for suffix, default in (("n", None), ("2", (-2, -1))):
-
-        @builtin.composite(getattr(scipy.fft, name + suffix))
-        def many(
-            x: Any,
-            s: Any = None,
-            axes: Any = default,
-            norm: Any = None,
-            overwrite_x: Any = False,
-            workers: Any = None,
-            *,
-            plan: Any = None,
-        ) -> Any:
-            check(plan)
-            return transform(name + "n", x, s, axes, norm=norm)
-
-
-def _trigonometric(name: str) -> None:
-    def options(type: int, norm: Any, orthogonalize: Any) -> dict[str, Any]:
-        orthogonalize = norm == "ortho" if orthogonalize is None else bool(orthogonalize)
-        return {"type": operator.index(type), "norm": norm, "orthogonalize": orthogonalize}
-
-    @builtin.composite(getattr(scipy.fft, name))
-    def one(
-        x: Any,
-        type: int = 2,
-        n: Any = None,
-        axis: int = -1,
-        norm: Any = None,
-        overwrite_x: Any = False,
-        workers: Any = None,
-        orthogonalize: Any = None,
-    ) -> Any:
-        return _along_one(name + "n", x, n, axis, **options(type, norm, orthogonalize))
-
-    @builtin.composite(getattr(scipy.fft, name + "n"))
-    def many(
-        x: Any,
-        type: int = 2,
-        s: Any = None,
-        axes: Any = None,
-        norm: Any = None,
-        overwrite_x: Any = False,
-        workers: Any = None,
-        orthogonalize: Any = None,
-    ) -> Any:
-        return transform(name + "n", x, s, axes, **options(type, norm, orthogonalize))
-
-
-for _name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
-    _fourier(_name)
-for _name in ("dct", "idct", "dst", "idst"):
-    _trigonometric(_name)
+for _name in "fft ifft rfft irfft hfft ihfft dct idct dst idst".split():
+    for _suffix in ("", "2", "n") if "fft" in _name else ("", "n"):
+        _function = getattr(scipy.fft, _name + _suffix)
+        builtin.composite(_function)(formula_for(_function))
 for _name in ("fht", "ifht"):  # only their dispatch is compiled
     if (_body := builtin.optional("scipy.fft._fftlog_backend", _name)) is not None:
         builtin.composite(getattr(scipy.fft, _name))(Overdubbed(_body))

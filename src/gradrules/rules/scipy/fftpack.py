@@ -7,52 +7,11 @@ from scipy import fftpack
 
 from gradrules.core.operands import as_array
 from gradrules.rules.scipy._formulas import differentiated_as
-from gradrules.rules.scipy.fft import transform
+from gradrules.rules.scipy.fft import formula_for
 
-
-def _fourier(name: str) -> None:
-    @differentiated_as(getattr(fftpack, name))
-    def one(x: Any, n: Any = None, axis: int = -1, overwrite_x: bool = False) -> Any:
-        return transform(name + "n", x, n, axis, norm=None)
-
-    for suffix, default in (("n", None), ("2", (-2, -1))):
-
-        @differentiated_as(getattr(fftpack, name + suffix))
-        def many(x: Any, shape: Any = None, axes: Any = default, overwrite_x: bool = False) -> Any:
-            return transform(name + "n", x, shape, axes, norm=None)
-
-
-def _trigonometric(name: str) -> None:
-    @differentiated_as(getattr(fftpack, name + "n"))
-    def many(
-        x: Any,
-        type: int = 2,
-        shape: Any = None,
-        axes: Any = None,
-        norm: Any = None,
-        overwrite_x: bool = False,
-    ) -> Any:
-        norm = "forward" if norm is None and name[0] == "i" else norm  # no inverse is scaled
-        return transform(
-            name + "n", x, shape, axes, type=type, norm=norm, orthogonalize=norm == "ortho"
-        )
-
-    @differentiated_as(getattr(fftpack, name))
-    def one(
-        x: Any,
-        type: int = 2,
-        n: Any = None,
-        axis: int = -1,
-        norm: Any = None,
-        overwrite_x: bool = False,
-    ) -> Any:
-        return many(x, type, n, axis, norm)
-
-
-for _name in ("fft", "ifft"):
-    _fourier(_name)
-for _name in ("dct", "idct", "dst", "idst"):
-    _trigonometric(_name)
+for _name in "fft ifft fft2 ifft2 fftn ifftn dct idct dctn idctn dst idst dstn idstn".split():
+    _function = getattr(fftpack, _name)
+    differentiated_as(_function)(formula_for(_function, scales_inverse=False))
 
 
 # Half a spectrum is packed as its real and imaginary parts in turn, without those that are zero.
