@@ -182,7 +182,7 @@ def test_prepared_backend_takes_new_constants():
 def test_missing_framework(name):
     code = f"import sys; sys.modules['{name}'] = None; import gradrules.bridges.{name}"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert f"pip install 'gradrules[{name}]'" in error
+    assert f"pip install {name}" in error
 
 
 def test_manual():

@@ -180,7 +180,7 @@ def test_bad_input():
 def test_missing_framework():
     code = "import sys; sys.modules['sympy'] = None; import gradrules.bridges.sympy"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'gradrules[sympy]'" in result.stderr
+    assert "pip install sympy" in result.stderr
 
 
 def test_manual():

@@ -183,7 +183,7 @@ def test_backend():
 def test_missing_framework():
     code = "import sys; sys.modules['torch'] = None; import gradrules.bridges.torch"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'gradrules[torch]'" in result.stderr
+    assert "pip install torch" in result.stderr
 
 
 def test_manual():

@@ -76,5 +76,5 @@ def test_errors_name_the_fix(monkeypatch):
     with ThreadPoolExecutor(2) as pool, pytest.raises(gr.EscapeError):
         gr.jacobian(lambda x: float(x[0]), backend=gr.Forward(), executor=pool)(X)
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
-    with pytest.raises(ImportError, match=r"gradrules\[progress\]"):
+    with pytest.raises(ImportError, match=r"gradrules\[progress\].*pip install tqdm"):
         gr.jacobian(tall, progress=True)

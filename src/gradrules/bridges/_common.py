@@ -26,8 +26,12 @@ from gradrules.errors import ArgumentError, name_of, outside_frame
 from gradrules.operators.arguments import as_output
 
 
-def missing(framework: str, extra: str) -> ImportError:
-    return ImportError(f"this bridge needs {framework}: pip install 'gradrules[{extra}]'")
+def missing(framework: str, package: str) -> ImportError:
+    """Each framework's extra has the name of its package."""
+    return ImportError(
+        f"this bridge needs {framework}. Install it with: pip install {package}\n"
+        f"(Where a package index has gradrules, pip install 'gradrules[{package}]' does the same.)"
+    )
 
 
 def check_callable(function: object, who: str) -> None:

@@ -52,7 +52,7 @@ def _special() -> dict[str, Function]:
         from scipy import special as sp
     except ImportError as error:
         raise ImportError(
-            "SymPy's special functions need SciPy. Install it with: pip install 'gradrules[scipy]'"
+            "SymPy's special functions need SciPy. Install it with: pip install scipy"
         ) from error
 
     def lambert(x: Any, k: object = 0) -> Any:

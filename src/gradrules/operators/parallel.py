@@ -137,7 +137,8 @@ def _tqdm() -> Any:
         return importlib.import_module("tqdm.auto").tqdm
     except ImportError:
         raise MissingExtraError(
-            "progress=True needs tqdm: pip install 'gradrules[progress]'."
+            "progress=True needs tqdm, which is the extra gradrules[progress]. Install it with: "
+            "pip install tqdm"
         ) from None
 
 

@@ -39,7 +39,10 @@ def sum_over(
     try:
         dask = importlib.import_module("distributed")
     except ImportError:
-        raise MissingExtraError("sum_over needs Dask: pip install 'gradrules[dask]'.") from None
+        raise MissingExtraError(
+            "sum_over needs Dask, which is the extra gradrules[dask]. Install it with: "
+            "pip install 'dask[distributed]'"
+        ) from None
     dumps = importlib.import_module("cloudpickle").dumps
     if not callable(fun):
         raise ArgumentError(f"sum_over takes a function first, not {fun!r}.")
@@ -62,7 +65,7 @@ def sum_over(
             home = [workers[i % len(workers)]] if workers and not is_remote else None
             terms.append(
                 client.submit(
-                    _settle,
+                    _load_term,
                     *(token, code, shard if is_remote else dumps(shard), is_remote),
                     pure=False,
                     workers=home,
@@ -144,7 +147,7 @@ def _objective(token: str, code: bytes) -> _Objective:
         return found
 
 
-def _settle(token: str, code: bytes, shard: Any, is_remote: bool) -> tuple[_Objective, Any]:
+def _load_term(token: str, code: bytes, shard: Any, is_remote: bool) -> tuple[_Objective, Any]:
     return _objective(token, code), shard if is_remote else pickle.loads(shard)
 
 
