@@ -2,12 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import pickle
+import queue
+import types
 import warnings
+from random import SystemRandom
 
 import numpy as np
 import pytest
+from numpy.random import PCG64
+from numpy.random import default_rng as new_generator
 from rules.test_table import CASES, Problem
 
 import gradrules as gr
@@ -291,6 +297,76 @@ def test_each_member_draws_for_itself():
     for _ in range(2):
         assert_same(fast(XS, np.random.default_rng(4)), expected)
     assert len(set(gr.vmap(lambda x: np.random.default_rng().random())(XS))) == N
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: new_generator().normal(),
+        lambda x: PCG64().random_raw(),
+        lambda x: SystemRandom().gauss(0, 1),
+        lambda x: sum(np.random.default_rng().normal() for _ in x),
+    ],
+)
+def test_a_generator_is_found_under_any_name_and_in_nested_code(draw):
+    assert len(set(gr.vmap(draw)(XS))) == N
+
+
+def test_a_primitives_python_integers_do_not_overflow():
+    digits = gr.primitive(lambda x: int(abs(x) * 100) + 5)
+    is_positive = gr.primitive(lambda x: bool(x > 0))
+
+    def f(x):
+        return digits(x[0]) ** 20 * 1.0, is_positive(x[0]) + is_positive(x[1])
+
+    for g in (gr.vmap(f), gr.prepare(gr.vmap(f), engine="numpy")):
+        assert_same(g(XS), looped(f, XS))
+
+
+class Slotted:
+    __slots__ = ("first",)
+
+
+@pytest.mark.parametrize(
+    "make", [types.SimpleNamespace, Slotted, lambda: type("Empty", (), {}), lambda: lambda: None]
+)
+def test_an_attribute_that_the_first_member_creates_is_seen_by_the_others(make):
+    holder = make()
+
+    def centred(x):
+        if not hasattr(holder, "first"):
+            holder.first = x * 1
+        return x - holder.first
+
+    assert_same(gr.vmap(centred)(XS), XS - XS[0])
+    assert_same(holder.first, XS[0])
+
+
+def test_a_cached_property_a_new_global_and_a_queue_are_state():
+    class Model:
+        x = None
+
+        @functools.cached_property
+        def first(self):
+            return self.x * 1
+
+        def __call__(self, x):
+            self.x = x
+            first, self.x = self.first, None
+            return first
+
+    def counting(x):
+        global COUNT
+        COUNT = globals().get("COUNT", -1) + 1
+        return COUNT
+
+    items = queue.Queue()
+    for i in range(N):
+        items.put(i)
+    assert_same(gr.vmap(Model())(XS), XS[[0] * N])
+    assert_same(gr.vmap(counting)(XS), np.arange(N))
+    del globals()["COUNT"]
+    assert_same(gr.vmap(lambda x: items.get_nowait())(XS), np.arange(N))
 
 
 def test_side_effects_happen_once_for_each_member():

@@ -24,10 +24,10 @@ from gradrules.core.transformed import Transformed
 from gradrules.custom.items import Contents
 from gradrules.dispatch.wrappers import Primitive, all_rules
 from gradrules.errors import PACKAGE, package_of
+from gradrules.operators.effects import may_make_generator
 from gradrules.program.outside.draws import global_generators, same_state, state_of
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-_MAKERS = {"default_rng", "Generator", "RandomState", "Random", "SystemRandom"}
 
 
 class State:
@@ -59,9 +59,7 @@ class State:
             *global_generators().values(),
             *[x for x in objects if isinstance(x, _GENERATORS)],
         ]
-        self._is_hidden = any(map(_hides_state, objects)) or any(
-            map(_makes_generator, reachable.functions)
-        )
+        self._is_hidden = any(map(_hides_state, objects)) or may_make_generator(reachable)
         self._tallies = [
             r[1:3] for r in reachable.references if r[1] is not None and r[2] in tallies
         ]
@@ -113,12 +111,6 @@ def _restore(variables: Sequence[tuple[Any, str, object]], contents: Sequence[Co
             store(place, key, value)
     for each in contents:
         each.put_back()
-
-
-def _makes_generator(f: FunctionType) -> bool:
-    """One that is made during a call may have no seed, and no one else sees its state."""
-    names = {name.lstrip(".") for name in mentions(f.__code__).loaded}
-    return has_users_code(f) and not names.isdisjoint(_MAKERS)
 
 
 def _is_code_or_ours(value: object) -> bool:

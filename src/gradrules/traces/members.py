@@ -141,9 +141,12 @@ class Members(Batch):
         return self.member(op.function(*[self.aligned(arg, ndim) for arg in args]))
 
     def _from_each(self, values: Sequence[Any]) -> Any:
-        """Python's numbers do not promote or add up as NumPy's do."""
-        found = super()._from_each(values)
-        return bool(found) if type(values[0]) is bool else found._as(type(values[0]) is float)
+        """Python's numbers do not promote, add up or overflow as NumPy's do.
+
+        A box can stand for its floats, but members must agree on a bool or an int.
+        """
+        found, kind = super()._from_each(values), type(concrete(values[0]))
+        return kind(found) if kind in (bool, int) else found._as(type(values[0]) is float)
 
     def _stacked(self, function: Function, given: list[Any], members: Iterable[object]) -> object:
         results, forms, keys = [], list[object](), []
