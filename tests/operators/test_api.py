@@ -45,6 +45,12 @@ def test_complex_jacobians(backend):
         jacobian(np.conj, z)
 
 
+def test_an_infinite_entry_does_not_hide_a_conjugate():
+    jacobian = gr.jacobian(lambda z: np.stack([z[0] * np.inf, np.conj(z[1])]))
+    with np.errstate(invalid="ignore"), pytest.raises(gr.GradRulesError, match="not holomorphic"):
+        jacobian(np.array([1j, 2j]))
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_dtypes_and_empty_arrays(backend):
     assert gr.jacobian(lambda x: x * X, backend=backend)(X.astype("f")).dtype == np.float32

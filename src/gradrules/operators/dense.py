@@ -140,7 +140,8 @@ def _combined(parts: list[Any], conjugate: bool = False) -> Any:
     real, imaginary = parts
     if real.dtype.kind != "c":
         return real + 1j * imaginary
-    scale = np.max(np.abs(real) + np.abs(imaginary), initial=0)
+    sizes = np.abs(real) + np.abs(imaginary)
+    scale = np.max(np.where(np.isfinite(sizes), sizes, 0), initial=0)
     tolerance = max(1e-6, 1e3 * float(np.finfo(real.dtype).eps))
     if np.any(np.abs(imaginary - 1j * real) > tolerance * scale):
         raise ArgumentError(
