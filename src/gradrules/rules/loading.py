@@ -20,24 +20,33 @@ from gradrules.rules.numpy import (
     creation,
     cumulative,
     decompositions,
+    determinants,
     einsum,
     elementwise,
     fft,
+    histograms,
     indexing,
     joining,
+    kinks,
     layouts,
+    like,
     linalg,
     manipulation,
+    moments,
     nan_reductions,
     norms,
+    padding,
     polynomials,
     products,
+    quantiles,
+    ranges,
     reductions,
     refused,
     searches,
     selection,
     shapes,
     sorting,
+    spectra,
     statistics,
     transcendental,
     ufunc_methods,
@@ -57,13 +66,16 @@ def load_special_ufuncs() -> None:
         hypergeometric,
         integrals,
         laws,
+        noncentral,
         stats_ufuncs,
+        zeta,
     )
 
     stats_ufuncs.declare_in("scipy.special._ufuncs")
 
 
 def _load_for(function: object) -> None:
+    """Declare the rules of the family that a function belongs to, if it belongs to one."""
     home = function.__objclass__ if type(function) is MethodDescriptorType else function
     if type(function) is np.ufunc:
         places = ("scipy.special._ufuncs", "scipy.special")  # a ufunc may not say where it is from
@@ -80,8 +92,8 @@ def _load_for(function: object) -> None:
     elif type(function) is WrapperDescriptorType:  # an operator, in C before SciPy 1.17
         if function.__objclass__ is optional("scipy.spatial.transform", "Rotation"):
             _load_scipy("spatial")
-    elif type(function) is MethodDescriptorType:
-        if function.__objclass__ is optional("scipy.sparse.linalg", "SuperLU"):  # nor may this
+    elif type(function) is MethodDescriptorType:  # a compiled method does not name its module
+        if function.__objclass__ is optional("scipy.sparse.linalg", "SuperLU"):
             _load_scipy("sparse")
     elif isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
         ufunc_methods.declare(ufunc, getattr(function, "__name__", ""))
@@ -129,6 +141,7 @@ def _load_scipy(subpackage: str) -> None:
             from gradrules.rules.scipy.spatial import distance, neighbours, rotation, slerp
         case "special":
             from gradrules.rules.scipy import special
+            from gradrules.rules.special import harmonics
         case "stats":
             from gradrules.rules.scipy.stats import (
                 boxes,

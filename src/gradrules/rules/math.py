@@ -41,9 +41,14 @@ def _to_python(result: Any) -> Any:
 
 
 def _declare(original: Any, formula: Callable[..., Any], dtype: Any) -> None:
+    """Spell a function of Python's numbers as a formula in NumPy's scalars of this dtype."""
+
     @builtin.composite(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        # The original raises its own errors, as for a value outside its domain.
+        """The original is called too, since it raises where the formula gives NaN or infinity.
+
+        Under `vmap` that waits for such a result, and under `prepare` each replay must do it.
+        """
         recorder, name = recording_trace(), original.__name__
         operands = [_scalar(arg, dtype) for arg in args]
         if name in _MAY_RAISE and is_mapping():

@@ -11,7 +11,7 @@ from gradrules.core.containers import flatten
 from gradrules.core.operands import shape_of
 from gradrules.core.operation import Operation, permanent_operation
 from gradrules.core.values import Function
-from gradrules.rules.numpy.cumulative import OTHERS
+from gradrules.rules.numpy.cumulative import PRODUCTS_OF_OTHERS
 from gradrules.rules.numpy.determinants import COFACTORS, COFACTORS_ALONG
 from gradrules.rules.numpy.einsum import MERGE_AXES
 from gradrules.rules.numpy.matrices import UNDEFINED_AT
@@ -87,7 +87,7 @@ def _merged_axes(op: Operation, batch: Batch, a: Any, *, into: tuple[int, ...]) 
 _declare(_on_matrices, np.linalg.inv, np.linalg.cholesky, np.linalg.qr, np.linalg.svd)
 _declare(_on_matrices, np.linalg.eigh, np.linalg.eigvalsh, np.linalg.svdvals)
 _declare(_on_matrices, np.linalg.det, np.linalg.slogdet, COFACTORS, COFACTORS_ALONG)
-_declare(_on_last_axes, OTHERS, MEANS_OF_RUNS, UNDEFINED_AT, PHASE_FREE)
+_declare(_on_last_axes, PRODUCTS_OF_OTHERS, MEANS_OF_RUNS, UNDEFINED_AT, PHASE_FREE)
 _declare(_bisection, np.searchsorted)
 _declare(_merged_axes, MERGE_AXES)
 _declare(_norm, np.linalg.norm)

@@ -10,28 +10,28 @@ from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
 from gradrules.core.levels import Box, is_tracked
 from gradrules.core.operands import as_array, as_operand, shape_of
+from gradrules.rules.numpy.common import UNSET, along, inexact
 from gradrules.traces.kinks import note_tie
-
-_ABSENT: Any = getattr(np, "_NoValue", object())  # callers may pass NumPy's own default on
 
 
 def _part(a: Any, axis: int, start: int | None, stop: int | None) -> Any:
-    return a[(*[slice(None)] * axis, slice(start, stop))]
+    return a[along(axis, slice(start, stop))]
 
 
-def _along(vector: Any, axis: int, ndim: int) -> Any:
+def _laid_along(vector: Any, axis: int, ndim: int) -> Any:
+    """A vector that broadcasts along one of `ndim` axes."""
     return np.reshape(vector, [vector.size if i == axis else 1 for i in range(ndim)])
 
 
 @builtin.composite(np.diff)
-def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = _ABSENT, append: Any = _ABSENT) -> Any:
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = UNSET, append: Any = UNSET) -> Any:
     a = as_array(a)
     if n == 0:
         return a
     if n < 0:
         raise ValueError(f"order must be non-negative but got {n}")
     axis = normalize_axis_index(axis, a.ndim)
-    parts = [as_array(part) for part in (prepend, a, append) if part is not _ABSENT]
+    parts = [as_array(part) for part in (prepend, a, append) if part is not UNSET]
     if len(parts) > 1:
         edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
         a = np.concatenate([p if p.ndim else np.broadcast_to(p, edge) for p in parts], axis)
@@ -57,10 +57,10 @@ def _steps(spacing: Any, axis: int, shape: tuple[int, ...]) -> Any:
         return spacing
     if spacing.shape != (shape[axis],):
         raise ValueError("distances must be scalars, or 1d with the length of their dimension")
-    steps = np.diff(spacing if spacing.dtype.kind in "fc" else spacing.astype(float))
+    steps = np.diff(inexact(spacing))
     if not isinstance(steps, Box) and np.all(steps == steps[0]):
         return steps[0]
-    return _along(steps, axis, len(shape))
+    return _laid_along(steps, axis, len(shape))
 
 
 def _slopes(f: Any, h: Any, axis: int, edge_order: int) -> Any:
@@ -110,14 +110,14 @@ def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> A
 @builtin.composite(np.trapezoid)
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     y = as_array(y)
-    along = normalize_axis_index(axis, y.ndim)
+    which = normalize_axis_index(axis, y.ndim)
     if x is None:
         widths = as_operand(dx)
     elif (x := as_array(x)).ndim == 1:
-        widths = _along(np.diff(x), along, y.ndim)
+        widths = _laid_along(np.diff(x), which, y.ndim)
     else:
         widths = np.diff(x, axis=axis)
-    return np.sum(widths * (_part(y, along, 1, None) + _part(y, along, None, -1)) / 2.0, axis)
+    return np.sum(widths * (_part(y, which, 1, None) + _part(y, which, None, -1)) / 2.0, axis)
 
 
 def _double(value: Any, dtype: type = np.float64) -> Any:

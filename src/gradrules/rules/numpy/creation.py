@@ -13,7 +13,7 @@ from gradrules.core.operands import as_array, as_operand, is_inexact, is_number
 from gradrules.core.operation import operation
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.passes.simplifying import first_argument
-from gradrules.rules.numpy.shapes import IS_NUMPY_2_0
+from gradrules.rules.numpy.common import IS_NUMPY_2_0
 from gradrules.traces.batch import Batch
 from gradrules.traces.deciders import compares_for_its_caller
 from gradrules.traces.dependence import Dependence
@@ -112,8 +112,3 @@ def filled(array: Any, fill_value: Any, like: Any) -> Any:
 def _full_like(a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = map_leaves(decide, (args, kwargs))
     return filled(np.zeros_like(concrete(a), *args, **kwargs), fill_value, a)
-
-
-def with_leading_axes(a: Any, ndim: int) -> Any:
-    """`a` with at least `ndim` axes, as `ndmin=` makes it."""
-    return a if a.ndim >= ndim else np.reshape(a, (1,) * (ndim - a.ndim) + a.shape)

@@ -11,11 +11,12 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate
 from gradrules.program.engines.native.sequences import lower_scan
+from gradrules.rules.numpy.common import along
 from gradrules.traces.dependence import Dependence
 
 
 def _flip(a: Any, axis: int = -1) -> Any:
-    return a[(*[slice(None)] * (axis % a.ndim), slice(None, None, -1))]
+    return a[along(axis % a.ndim, slice(None, None, -1))]
 
 
 def _prepend(first: int, a: Any, axis: int) -> Any:
@@ -85,20 +86,21 @@ def products_of_others(a: Any) -> Any:
 
 
 def _scaled(a: Any, powers: Any) -> Any:
+    """`np.ldexp`, which takes no complex numbers."""
     result = np.ldexp(a.real, powers).astype(a.dtype)
     if a.dtype.kind == "c":
         result.imag = np.ldexp(a.imag, powers)
     return result
 
 
-OTHERS = operation(products_of_others)
+PRODUCTS_OF_OTHERS = operation(products_of_others)
 
 
 def _whole_rows(live: Any, a: Any) -> tuple[Any, ...]:
     return (np.broadcast_to(np.any(live, -1, keepdims=True), a.shape),)
 
 
-@builtin.grad(OTHERS, pull_mask=_whole_rows)
+@builtin.grad(PRODUCTS_OF_OTHERS, pull_mask=_whole_rows)
 def _others(a: Any) -> Any:
     def pullback(g: Any) -> Any:
         x = conjugate(a)
@@ -107,7 +109,7 @@ def _others(a: Any) -> Any:
         from_after = _flip(_delayed(_recurrence(_flip(x), after * _flip(g)), 0)) * before
         return (from_before + from_after,)
 
-    return OTHERS.bind(a), pullback
+    return PRODUCTS_OF_OTHERS.bind(a), pullback
 
 
 def _scan(function: Any, standard: Any, identity: int) -> None:

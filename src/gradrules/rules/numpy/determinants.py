@@ -8,6 +8,7 @@ import numpy as np
 from gradrules.core import builtin
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
+from gradrules.rules.numpy.cumulative import products_of_others
 from gradrules.rules.numpy.matrices import identity, live_matrices, nan_if_singular, per_matrix
 from gradrules.rules.numpy.products import adjoint
 
@@ -31,13 +32,6 @@ def _slogdet(a: Any) -> Any:
     return result, pullback
 
 
-def _products_of_others(s: Any) -> Any:
-    ones = np.ones_like(s[..., :1])
-    before = np.cumprod(np.concatenate([ones, s[..., :-1]], -1), -1)
-    after = np.cumprod(np.concatenate([ones, s[..., :0:-1]], -1), -1)
-    return before * after[..., ::-1]
-
-
 def _diagonalised(a: Any) -> Any:
     """The SVD, after det(u vh), which is NaN for a matrix that is not finite."""
     finite = per_matrix(np.isfinite(a).all((-2, -1)))
@@ -57,14 +51,14 @@ def cofactors(a: Any) -> Any:
         if a.ndim > 2:
             return np.stack([cofactors(each) for each in a])
         phase, u, s, vh = _diagonalised(a)
-        return phase * conjugate((u * _products_of_others(s)) @ vh)
+        return phase * conjugate((u * products_of_others(s)) @ vh)
 
 
 def cofactors_along(a: Any, e: Any) -> Any:
     """The derivative of the cofactors in the direction `e`."""
     phase, u, s, vh = _diagonalised(a)
     e, eye = adjoint(u) @ e @ adjoint(vh), identity(a)
-    pairs = np.where(eye, 0, _products_of_others(np.where(eye, 1, s[..., None, :])))
+    pairs = np.where(eye, 0, products_of_others(np.where(eye, 1, s[..., None, :])))
     inner = np.where(eye, pairs @ np.linalg.diagonal(e)[..., None], -pairs * e.mT)
     return phase * (conjugate(u) @ inner @ conjugate(vh))
 

@@ -15,6 +15,7 @@ from gradrules.core.builtin import unsupported
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Scatter
+from gradrules.rules.numpy.common import unwrapped
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 # A letter's place in _LETTERS, or for an axis of the ellipsis its negative place from the right.
@@ -190,7 +191,7 @@ def _einsum(
     terms = [Term(array.astype(dtype, copy=False), labels) for array, labels in terms]
     result = _contracted(terms, output).astype(dtype, copy=False)  # sums widen small integers
     if not output:
-        return result[()] if isinstance(result, np.ndarray) else result
+        return unwrapped(result)
     if (order := (order or "K").upper()) == "A":
         raise unsupported(np.einsum, "order='A'")
     return result if order == "K" else np.copy(result, order)

@@ -13,7 +13,7 @@ from gradrules.core import builtin
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.rules.numpy.arithmetic import pointwise
-from gradrules.rules.numpy.selection import unwrapped
+from gradrules.rules.numpy.common import unwrapped
 from gradrules.traces.deciders import compares_for_its_caller
 
 # The derivative of sin(t) / t is t times a series in t * t, here from the highest power down.

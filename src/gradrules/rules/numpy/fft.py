@@ -12,6 +12,7 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate, spread
 from gradrules.program.engines.native.fourier import lower_transform
+from gradrules.rules.numpy.common import along
 
 _OPPOSITE = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
 
@@ -24,7 +25,7 @@ def opposite_norm(norm: Any) -> Any:
 
 
 def _cut(a: Any, length: int, axis: int) -> Any:
-    return a if a.shape[axis] <= length else a[(*[slice(None)] * axis, slice(length))]
+    return a if a.shape[axis] <= length else a[along(axis, slice(length))]
 
 
 def occurrences(like: Any, n: int, axis: int) -> Any:

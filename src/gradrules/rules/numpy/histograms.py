@@ -9,8 +9,7 @@ from gradrules.arrays.views import assign
 from gradrules.core import builtin
 from gradrules.core.levels import holds_tracked, is_tracked
 from gradrules.core.operands import as_array
-from gradrules.rules.numpy.reductions import cast
-from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.numpy.common import cast, on_values
 
 
 def _optional(value: Any) -> Any:

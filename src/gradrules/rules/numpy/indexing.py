@@ -15,7 +15,7 @@ from gradrules.program.engines.native.graph import GatherNode, GraphNode
 from gradrules.program.engines.native.lower import Lowering, basic_index
 from gradrules.program.ir import Step
 from gradrules.program.passes.simplifying import first_argument
-from gradrules.rules.numpy.shapes import along
+from gradrules.rules.numpy.common import along
 from gradrules.traces.batch import Batch
 
 

@@ -5,19 +5,13 @@ import operator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from gradrules.arrays.views import getitem
 from gradrules.core import builtin
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import decide
 from gradrules.core.operands import as_array
-from gradrules.rules.numpy import (
-    like,  # noqa: F401
-    ranges,  # noqa: F401
-)
-from gradrules.rules.numpy.creation import with_leading_axes
-from gradrules.rules.numpy.shapes import along, shape_only
+from gradrules.rules.numpy.common import along, flat_or_along, shape_only, with_leading_axes
 
 
 @builtin.composite(np.hstack)
@@ -63,13 +57,6 @@ def _block(arrays: Any) -> Any:
     return joined(arrays) if isinstance(arrays, list) else np.copy(arrays, order="C")
 
 
-def _with_axis(arr: Any, axis: int | None) -> tuple[Any, int]:
-    arr = as_array(arr)
-    if axis is None:
-        return arr if arr.ndim == 1 else np.ravel(arr), 0
-    return arr, normalize_axis_index(axis, arr.ndim)
-
-
 @builtin.composite(np.append)
 def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
     return np.concatenate((as_array(arr), as_array(values)), axis)
@@ -77,7 +64,7 @@ def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
 
 @builtin.composite(np.insert)
 def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
-    arr, axis = _with_axis(arr, axis)
+    arr, axis = flat_or_along(arr, axis)
     size, obj = arr.shape[axis], map_leaves(decide, obj)
     values = with_leading_axes(as_array(values).astype(arr.dtype, copy=False), arr.ndim)
     is_old = np.insert(np.ones(size, bool), obj, False)
@@ -100,7 +87,7 @@ def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
 
 @builtin.composite(np.delete)
 def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
-    arr, axis = _with_axis(arr, axis)
+    arr, axis = flat_or_along(arr, axis)
     size = arr.shape[axis]
     if type(obj) is int and -size <= obj < size:
         parts = slice(obj % size), slice(obj % size + 1, None)

@@ -11,8 +11,8 @@ from gradrules.core.builtin import F, unsupported
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, decide, holds_tracked, top_trace
 from gradrules.core.operands import as_array, as_operand, dtype_of
-from gradrules.rules.numpy.creation import filled, lifted, with_leading_axes
-from gradrules.rules.numpy.shapes import layout
+from gradrules.rules.numpy.common import layout, with_leading_axes
+from gradrules.rules.numpy.creation import filled, lifted
 
 
 def _constructor(function: Any, differentiable: bool = True) -> Callable[[F], F]:

@@ -13,12 +13,11 @@ from gradrules.core.tangents import Thunk, conjugate, spread
 from gradrules.program.engines.native import linear_algebra as native
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.rules.numpy import determinants, matrices
+from gradrules.rules.numpy.common import UNSET, inexact
 from gradrules.rules.numpy.matrices import live_matrices, resolution
 from gradrules.rules.numpy.products import adjoint
 from gradrules.rules.numpy.spectra import pull_singular_values
 from gradrules.traces.batch import Batch
-
-_ABSENT: Any = object()
 
 builtin.constant(np.linalg.matrix_rank)
 
@@ -126,13 +125,12 @@ def _truncated_inverse(a: Any, kept: Any) -> Any:
 
 
 @builtin.composite(np.linalg.pinv)
-def _pinv_form(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = _ABSENT) -> Any:
-    a = as_array(a)
-    a = a if a.dtype.kind in "fc" else a.astype(float)
-    if rcond is not None and rtol is not _ABSENT:
+def _pinv_form(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = UNSET) -> Any:
+    a = inexact(a)
+    if rcond is not None and rtol is not UNSET:
         raise ValueError("`rtol` and `rcond` can't be both set.")
     if rcond is None:
-        rcond = 1e-15 if rtol is _ABSENT else rtol
+        rcond = 1e-15 if rtol is UNSET else rtol
     if rcond is None:
         rcond = max(a.shape[-2:]) * np.finfo(a.dtype).eps
     rcond = stop_gradient(as_array(rcond))  # the result is a step function of it
@@ -160,7 +158,8 @@ def _lstsq(a: Any, b: Any, *, rcond: Any) -> Any:
         in_a: list[Any] = []  # terms, computed only if `a` is tracked
         in_b = []
         if in_x is not None and a.size:
-            inverse = operation(np.linalg.pinv).bind(a, rcond=_cut(stop_gradient(s), rank))
+            cutoff = _rcond_for_rank(stop_gradient(s), rank)
+            inverse = operation(np.linalg.pinv).bind(a, rcond=cutoff)
             in_x = columns(in_x)
             in_b.append(through := adjoint(inverse) @ in_x)
             unseen = in_x - inverse @ (a @ in_x)
@@ -181,7 +180,7 @@ def _lstsq(a: Any, b: Any, *, rcond: Any) -> Any:
     return result, pullback
 
 
-def _cut(s: Any, rank: Any) -> Any:
+def _rcond_for_rank(s: Any, rank: Any) -> Any:
     """An `rcond` in the middle of the gap, so that `pinv` finds the same rank."""
     kept = np.arange(len(s)) < rank
     return (np.min(np.where(kept, s, np.inf)) + np.max(np.where(kept, 0, s))) / (2 * s[0])

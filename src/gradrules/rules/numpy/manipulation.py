@@ -19,8 +19,7 @@ from gradrules.core.tangents import Scatter
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.ir import Step
-from gradrules.rules.numpy import padding  # noqa: F401
-from gradrules.rules.numpy.shapes import along, shape_only
+from gradrules.rules.numpy.common import along, shape_only
 from gradrules.traces.deciders import compares_for_its_caller
 
 _BACKWARDS = slice(None, None, -1)

@@ -89,7 +89,7 @@ def _refuse_live(live: Any, x: Any, mask: Any, *, why: str) -> tuple[Any, ...]:
     return live, None
 
 
-def with_marks(tangent: Any, g: Any) -> Any:
+def with_nans_of(tangent: Any, g: Any) -> Any:
     """Pass on the NaN in a cotangent `g` that is otherwise zero, and so takes no other part."""
     return tangent + np.sum(g, axis=(-2, -1), keepdims=True)
 

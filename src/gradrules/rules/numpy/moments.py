@@ -9,11 +9,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from gradrules.core import builtin
 from gradrules.core.operands import as_array, as_operand
+from gradrules.rules.numpy.common import UNSET, cast, given
 from gradrules.rules.numpy.kinks import root
-from gradrules.rules.numpy.reductions import UNSET, axes_of, cast, given, mask_for, masked
+from gradrules.rules.numpy.reductions import axes_of, mask_for, masked
 
 
-def count_of(a: Any, axis: Any, keepdims: Any, where: Any) -> Any:
+def _count(a: Any, axis: Any, keepdims: Any, where: Any) -> Any:
+    """How many elements each slice contributes. A Python int, unless there is a mask."""
     if where is True or where is UNSET:
         return math.prod([a.shape[i] for i in axes_of(a, axis)])
     return np.sum(mask_for(where, a), axis, keepdims=keepdims)
@@ -35,7 +37,7 @@ def _mean(
         working = np.float64
     elif dtype is None and a.dtype.char == "e":
         working, dtype = np.float32, np.float16
-    count = count_of(a, axis, keepdims, where)
+    count = _count(a, axis, keepdims, where)
     if type(count) is int and count == 0:
         warnings.warn("Mean of empty slice", RuntimeWarning, stacklevel=2)
     total = np.sum(a, axis, working, None, keepdims, where=where)
@@ -51,7 +53,7 @@ def _average(
         mean = np.mean(a, axis, keepdims=keepdims)
         scale = mean.dtype.type(a.size / mean.size)
     else:
-        weights = aligned(as_array(weights), a, axis)
+        weights = aligned_weights(as_array(weights), a, axis)
         dtype = np.result_type(a.dtype, weights.dtype, *["f8"] * (a.dtype.kind in "biu"))
         scale = np.sum(weights, axis, dtype, keepdims=keepdims)
         if np.any(scale == 0):
@@ -62,7 +64,7 @@ def _average(
     return mean, scale if scale.shape == mean.shape else np.copy(np.broadcast_to(scale, mean.shape))
 
 
-def aligned(weights: Any, a: Any, axis: Any) -> Any:
+def aligned_weights(weights: Any, a: Any, axis: Any) -> Any:
     """Weights for all of `a` or for its reduced axes, ready to broadcast against it."""
     if weights.shape == a.shape:
         return weights
@@ -77,7 +79,7 @@ def aligned(weights: Any, a: Any, axis: Any) -> Any:
     return np.reshape(np.transpose(weights, [axis.index(i) for i in sorted(axis)]), shape)
 
 
-def squares(
+def _squares(
     a: Any, axis: Any, dtype: Any, ddof: Any, keepdims: Any, where: Any, mean: Any, correction: Any
 ) -> tuple[Any, Any]:
     """The sum of squared deviations, and its degrees of freedom."""
@@ -91,11 +93,12 @@ def squares(
         mean = np.mean(a, axis, dtype, keepdims=True, where=where)
     d = masked(a - as_operand(mean), where, 0)
     d = np.real(d) ** 2 + np.imag(d) ** 2 if d.dtype.kind == "c" else d * d
-    freedom = count_of(a, axis, keepdims, where) - as_operand(ddof)
+    freedom = _count(a, axis, keepdims, where) - as_operand(ddof)
     return np.sum(d, axis, dtype, keepdims=keepdims), freedom
 
 
 def variance(total: Any, freedom: Any) -> Any:
+    """A sum of squares over its degrees of freedom, of which NumPy counts no fewer than 0."""
     if type(freedom) not in (int, float):
         freedom = np.maximum(freedom, 0)
     elif freedom <= 0:
@@ -128,7 +131,7 @@ def moment(function: Any, finish: Any, *, skip_nan: bool = False) -> None:
         a = as_array(a)
         if skipping := skip_nan and a.dtype.kind in "fc":
             where = not_nan(a, where)
-        total, freedom = squares(a, axis, dtype, ddof, keepdims, where, mean, correction)
+        total, freedom = _squares(a, axis, dtype, ddof, keepdims, where, mean, correction)
         if skipping:
             freedom = np.where(freedom > 0, freedom, np.nan)
         return finish(variance(total, freedom))

@@ -6,8 +6,9 @@ import numpy as np
 
 from gradrules.core import builtin
 from gradrules.core.operands import as_array
+from gradrules.rules.numpy.common import UNSET, given
 from gradrules.rules.numpy.moments import deviation, moment, not_nan
-from gradrules.rules.numpy.reductions import UNSET, farthest, given, masked
+from gradrules.rules.numpy.reductions import farthest, masked
 
 builtin.constant(np.nanargmax, np.nanargmin)
 moment(np.nanvar, lambda var: var, skip_nan=True)

@@ -16,8 +16,9 @@ from gradrules.core.tangents import spread
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.ir import Step
+from gradrules.rules.numpy.common import inexact
 from gradrules.rules.numpy.matrices import nan_if_singular
-from gradrules.rules.numpy.reductions import axes_of, with_axes
+from gradrules.rules.numpy.reductions import axes_of, kept_shape, with_axes
 
 
 def _live_slices(live: Any, x: Any, *, ord: Any, axis: Any) -> tuple[Any, ...]:
@@ -140,15 +141,6 @@ def _of_matrices(x: Any, ord: Any, rows: int, columns: int) -> Any:
     return _largest(sizes, -1) if ord > 0 else np.min(sizes, -1)
 
 
-def _inexact(x: Any) -> Any:
-    x = as_array(x)
-    return x if x.dtype.kind in "fc" else x.astype(float)
-
-
-def _keep(y: Any, x: Any, axes: tuple[int, ...]) -> Any:
-    return np.reshape(y, [1 if i in axes else n for i, n in enumerate(x.shape)])
-
-
 def _with_moving_order(x: Any, p: Any, axis: Any, keepdims: bool) -> Any:
     if len(axes_of(x, axis)) != 1 or stop_gradient(p) == 0:
         raise unsupported(np.linalg.norm, "a tracked ord that is 0 or is that of a matrix norm")
@@ -158,7 +150,7 @@ def _with_moving_order(x: Any, p: Any, axis: Any, keepdims: bool) -> Any:
 
 @builtin.composite(np.linalg.norm)
 def _norm_form(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = _inexact(x)
+    x = inexact(x)
     if is_tracked(ord) and np.isfinite(stop_gradient(ord)):
         return _with_moving_order(x, ord, axis, keepdims)
     ord = decide(stop_gradient(ord))
@@ -174,7 +166,7 @@ def _norm_form(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False
         y = _of_matrices(x, ord, *axes)
     else:
         raise ValueError("Improper number of dimensions to norm.")
-    return _keep(y, x, axes) if keepdims else y
+    return np.reshape(y, kept_shape(x.shape, axes)) if keepdims else y
 
 
 @builtin.composite(np.linalg.vector_norm)
@@ -186,7 +178,7 @@ def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: An
     rest = [i for i in range(x.ndim) if i not in axes]
     shape = (math.prod(x.shape[i] for i in axes), *(x.shape[i] for i in rest))
     y = np.linalg.norm(np.reshape(np.transpose(x, (*axes, *rest)), shape), ord, 0)
-    return _keep(y, x, axes) if keepdims else y
+    return np.reshape(y, kept_shape(x.shape, axes)) if keepdims else y
 
 
 @builtin.composite(np.linalg.matrix_norm)
@@ -196,7 +188,7 @@ def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
 
 @builtin.composite(np.linalg.cond)
 def _cond(x: Any, p: Any = None) -> Any:
-    x, p = _inexact(x), p if is_tracked(p) else decide(p)
+    x, p = inexact(x), p if is_tracked(p) else decide(p)
     if 0 in x.shape[-2:]:
         raise np.linalg.LinAlgError("cond is not defined on empty arrays")
     with np.errstate(all="ignore"):

@@ -8,7 +8,7 @@ from gradrules.core import builtin
 from gradrules.core.builtin import unsupported
 from gradrules.core.levels import concrete, decide
 from gradrules.core.operands import as_array
-from gradrules.rules.numpy.shapes import along
+from gradrules.rules.numpy.common import along
 
 _STATISTICS: dict[str, Any] = {
     "maximum": np.max,

@@ -13,15 +13,11 @@ from gradrules.core.operands import as_array, as_operand
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
 from gradrules.errors import NoRuleError, name_of
+from gradrules.rules.numpy.common import with_leading_axes
 from gradrules.rules.numpy.creation import lifted
 
 _MODES = {"valid": "valid", "same": "same", "full": "full", 0: "valid", 1: "same", 2: "full"}
 _NEGLIGIBLE = 1e-8  # np.polydiv drops leading terms of the remainder up to this size
-
-
-def _at_least_1d(a: Any) -> Any:
-    a = as_array(a)
-    return a if a.ndim else np.reshape(a, 1)
 
 
 @builtin.grad(np.convolve, multilinear=True)
@@ -35,6 +31,10 @@ def _convolve(a: Any, v: Any, *, mode: Any) -> Any:
         )
 
     return np.convolve(a, v, mode), pullback
+
+
+def _at_least_1d(a: Any) -> Any:
+    return with_leading_axes(as_array(a), 1)
 
 
 def _convolved(a: Any, v: Any, mode: Any, late: bool = False) -> Any:

@@ -88,7 +88,7 @@ def _matmul(a: Any, b: Any) -> Any:
     return a @ b, lambda g: (Thunk(lambda: left(g)), Thunk(lambda: right(g)))
 
 
-def _along(
+def _with_core_axes(
     product: Callable[[Any, Any], Any], a: Any, b: Any, axes: Any, ranks: tuple[int, int, int]
 ) -> Any:
     """A ufunc's `axes=`. `ranks` counts the core axes of the two operands and of the result."""
@@ -111,7 +111,7 @@ def _matmul_form(x1: Any, x2: Any, /, *, axes: Any = None) -> Any:
         return _MATMUL.bind(x1, x2)
     a, b = as_array(x1), as_array(x2)
     left, right = (1 if x.ndim < 2 else 2 for x in (a, b))
-    return _along(np.matmul, a, b, axes, (left, right, left + right - 2))
+    return _with_core_axes(np.matmul, a, b, axes, (left, right, left + right - 2))
 
 
 @builtin.composite(getattr(np, "matvec", None))
@@ -119,7 +119,7 @@ def _matvec(x1: Any, x2: Any, /, *, axes: Any = None) -> Any:
     def product(a: Any, x: Any) -> Any:
         return a @ x if x.ndim == 1 else (a @ x[..., None])[..., 0]
 
-    return _along(product, as_array(x1), as_array(x2), axes, (2, 1, 1))
+    return _with_core_axes(product, as_array(x1), as_array(x2), axes, (2, 1, 1))
 
 
 @builtin.composite(getattr(np, "vecmat", None))
@@ -127,7 +127,7 @@ def _vecmat(x1: Any, x2: Any, /, *, axes: Any = None) -> Any:
     def product(x: Any, a: Any) -> Any:
         return x @ a if x.ndim == 1 else (x[..., None, :] @ a)[..., 0, :]
 
-    return _along(product, conjugate(as_array(x1)), as_array(x2), axes, (1, 2, 1))
+    return _with_core_axes(product, conjugate(as_array(x1)), as_array(x2), axes, (1, 2, 1))
 
 
 @builtin.composite(np.vecdot)
@@ -146,7 +146,7 @@ def _vecdot(
         axes = [axis] * (3 if keepdims else 2)
     elif keepdims and isinstance(axes, list) and len(axes) == 2:
         axes = [*axes, -1]
-    return _along(product, as_array(x1), as_array(x2), axes, (1, 1, int(keepdims)))
+    return _with_core_axes(product, as_array(x1), as_array(x2), axes, (1, 1, int(keepdims)))
 
 
 @builtin.composite(np.dot)

@@ -7,8 +7,9 @@ import numpy as np
 from gradrules.core import builtin
 from gradrules.core.levels import concrete, is_tracked
 from gradrules.core.operands import as_array, as_operand
-from gradrules.rules.numpy.moments import aligned
-from gradrules.rules.numpy.reductions import as_rows, axes_of, cast, keeps, kept_shape
+from gradrules.rules.numpy.common import cast, inexact
+from gradrules.rules.numpy.moments import aligned_weights
+from gradrules.rules.numpy.reductions import as_rows, axes_of, keeps, kept_shape
 from gradrules.rules.numpy.sorting import pick
 from gradrules.traces.kinks import note_tie
 
@@ -33,11 +34,11 @@ class _Sample:
         self.unsorted = as_rows(a, self.axes)
         self.rows = np.sort(self.unsorted)
         self.n = self.rows.shape[-1]
-        self.spoiled = None
+        self.has_nan = None  # for each row, unless NaN is skipped or cannot occur
         if a.dtype.kind in "fc" and skip_nan:
             self.n = np.sum(self.rows == self.rows, -1, keepdims=True)
         elif a.dtype.kind in "fc":
-            self.spoiled = np.isnan(self.rows[..., -1:])
+            self.has_nan = np.isnan(self.rows[..., -1:])
 
     def at(self, position: Any) -> Any:
         index = np.maximum(np.minimum(position, self.n - 1), 0)
@@ -50,8 +51,8 @@ class _Sample:
 
     def result(self, y: Any, leading: tuple[int, ...], keepdims: Any) -> Any:
         """From one row of answers for each slice."""
-        if self.spoiled is not None:
-            y = y * np.where(self.spoiled, np.nan, 1).astype(y.dtype)
+        if self.has_nan is not None:
+            y = y * np.where(self.has_nan, np.nan, 1).astype(y.dtype)
         shape = kept_shape(self.shape, self.axes) if keeps(keepdims) else y.shape[:-1]
         y = np.reshape(np.transpose(y, (-1, *range(y.ndim - 1))), (*leading, *shape))
         return y if y.shape else y[()]
@@ -69,7 +70,7 @@ def _median(function: Any, skip_nan: bool) -> None:
         a = as_array(a)
         if not a.size:
             return np.mean(a, axis, keepdims=keepdims)
-        sample = _Sample(a if a.dtype.kind in "fc" else a.astype(float), axis, skip_nan)
+        sample = _Sample(inexact(a), axis, skip_nan)
         low, high = sample.at((sample.n - 1) // 2), sample.at(sample.n // 2)
         return sample.result(np.where(sample.n % 2 == 1, low, (low + high) / 2), (), keepdims)
 
@@ -150,7 +151,8 @@ def _quantile(function: Any, whole: int, skip_nan: bool) -> None:
         if weights is None:
             y = _unweighted(sample, np.ravel(q), method)
         else:
-            y = _weighted(sample, np.ravel(q), aligned(as_array(weights), a, axis), skip_nan)
+            weights = aligned_weights(as_array(weights), a, axis)
+            y = _weighted(sample, np.ravel(q), weights, skip_nan)
         return sample.result(cast(y, dtype), q.shape, keepdims)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from gradrules.core import builtin
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, as_operand
+from gradrules.rules.numpy.common import cast, with_leading_axes
 
 
 def _with_row(rows: Any, position: int, row: Any) -> Any:
@@ -18,7 +19,7 @@ def _with_row(rows: Any, position: int, row: Any) -> Any:
 
 def _delivered(rows: Any, axis: int, dtype: Any) -> Any:
     result = rows if axis == 0 else np.moveaxis(rows, 0, axis)
-    return result if dtype is None else result.astype(dtype, copy=False)
+    return cast(result, dtype)
 
 
 @builtin.composite(np.linspace)
@@ -64,9 +65,7 @@ def _logspace(
     start, stop, base = map(as_operand, (start, stop, base))
     if ndim := np.ndim(base):
         ndim = max(ndim, np.ndim(start), np.ndim(stop))
-        start, stop, base = (
-            np.reshape(a, (1,) * (ndim - np.ndim(a)) + np.shape(a)) for a in (start, stop, base)
-        )
+        start, stop, base = (with_leading_axes(as_array(a), ndim) for a in (start, stop, base))
     elif not isinstance(concrete(base), (float, int)):
         start, stop = as_array(start), as_array(stop)  # NumPy makes arrays of all three
     return _delivered(np.power(base, np.linspace(start, stop, num, endpoint)), axis, dtype)

@@ -15,12 +15,12 @@ from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.engines.native.templates import Unsupported
 from gradrules.program.ir import Step
-from gradrules.rules.numpy.cumulative import OTHERS
+from gradrules.rules.numpy.common import UNSET, cast, given
+from gradrules.rules.numpy.cumulative import PRODUCTS_OF_OTHERS
 
 Axes = tuple[int, ...]
 _LONG = 2048  # elements, from which a pass over an array costs more than a few calls
 _SHORT_ROW, _SUMMED_IN_TURN = 32, 7  # NumPy adds up a longer row in pairs
-UNSET: Any = getattr(np, "_NoValue", object())  # NumPy's own default, which wrappers pass on
 
 
 def axes_of(a: Any, axis: Any) -> Axes:
@@ -50,14 +50,6 @@ def as_rows(a: Any, axis: Axes) -> Any:
     rest = [i for i in range(a.ndim) if i not in axis]
     shape = (*[a.shape[i] for i in rest], math.prod(a.shape[i] for i in axis))
     return a if axis == (a.ndim - 1,) else np.reshape(np.transpose(a, (*rest, *axis)), shape)
-
-
-def cast(a: Any, dtype: Any) -> Any:
-    return a if dtype is None or a.dtype == dtype else a.astype(dtype)
-
-
-def given(value: Any) -> bool:
-    return value is not UNSET and value is not None
 
 
 def keeps(keepdims: Any) -> bool:
@@ -118,7 +110,7 @@ def _whole_slices(live: Any, a: Any, *, axis: Axes, keepdims: bool) -> tuple[Any
 @builtin.grad(np.prod, pull_mask=_whole_slices)
 def _prod(a: Any, *, axis: Axes, keepdims: bool) -> Any:
     def pullback(g: Any) -> Any:
-        others = OTHERS.bind(as_rows(a, axis))
+        others = PRODUCTS_OF_OTHERS.bind(as_rows(a, axis))
         if axis != (a.ndim - 1,):
             order = [*(i for i in range(a.ndim) if i not in axis), *axis]
             others = np.reshape(others, [a.shape[i] for i in order])

@@ -13,10 +13,10 @@ from gradrules.core.tangents import Thunk
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.ir import Step
+from gradrules.rules.numpy.common import UNSET, unwrapped
 from gradrules.traces.deciders import compares_for_its_caller
 
 _CLIP = builtin.optional("numpy._core.umath", "clip")
-_UNSET: Any = object()
 
 
 def _lower_where(low: Lowering, step: Step, condition: Any, a: Any, b: Any) -> GraphNode:
@@ -48,11 +48,6 @@ def _as_mask(condition: Any) -> Any:
     return condition if condition.dtype.kind == "b" else condition != 0
 
 
-def unwrapped(result: Any) -> Any:
-    """A 0-d array as the scalar that most functions return in its place."""
-    return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
-
-
 def _share(mine: Any, other: Any, y: Any) -> Any:
     """1 where `y` is `mine`, 1/2 at a tie, 0 where it is the other, and NaN where `y` is."""
     half = y.dtype.type(0.5)
@@ -80,20 +75,20 @@ def _clip_ufunc(a: Any, low: Any, high: Any) -> Any:
 @builtin.composite(np.clip)
 def _clip(
     a: Any,
-    a_min: Any = _UNSET,
-    a_max: Any = _UNSET,
+    a_min: Any = UNSET,
+    a_max: Any = UNSET,
     out: None = None,
     *,
-    min: Any = _UNSET,
-    max: Any = _UNSET,
+    min: Any = UNSET,
+    max: Any = UNSET,
     **options: Any,
 ) -> Any:
-    if (a_min is _UNSET) != (a_max is _UNSET):
-        missing = "a_min" if a_min is _UNSET else "a_max"
+    if (a_min is UNSET) != (a_max is UNSET):
+        missing = "a_min" if a_min is UNSET else "a_max"
         raise TypeError(f"clip() missing 1 required positional argument: {missing!r}")
-    if a_min is _UNSET:
-        a_min, a_max = (None if bound is _UNSET else bound for bound in (min, max))
-    elif min is not _UNSET or max is not _UNSET:
+    if a_min is UNSET:
+        a_min, a_max = (None if bound is UNSET else bound for bound in (min, max))
+    elif min is not UNSET or max is not UNSET:
         raise ValueError("clip() takes a_min and a_max, or min and max, but not both")
     if options.get("where", True) is not True:
         raise unsupported(np.clip, "where=")

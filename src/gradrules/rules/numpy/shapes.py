@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from gradrules.arrays.views import bind_view
 from gradrules.core import builtin
 from gradrules.core.layout import memory_order
-from gradrules.core.levels import concrete, note_layout
+from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, as_operand, dtype_of
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
@@ -19,12 +19,11 @@ from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering, basic_index
 from gradrules.program.ir import Step
 from gradrules.program.passes.simplifying import first_argument
+from gradrules.rules.numpy.common import IS_NUMPY_2_0, along, layout, shape_only
 from gradrules.traces.dependence import Dependence
 
 _ROLL = operation(np.roll)
-_SHORT = 256
-IS_NUMPY_2_0 = np.__version__.startswith("2.0.")
-_NOTHING = np.dtype([])
+_SHORT = 256  # elements, up to which one gather rolls a vector quicker than two slices do
 
 
 def reshape(a: Any, *, shape: Shape) -> Any:
@@ -47,22 +46,6 @@ _RESHAPE = operation(reshape if IS_NUMPY_2_0 else np.reshape)
 def _reshape(a: Any, *, shape: tuple[int, ...]) -> Any:
     original = a.shape
     return a.reshape(shape), lambda g: (g.reshape(original),)
-
-
-def layout(a: Any) -> Any:
-    """The plain array, for its strides and flags. `prepare` then holds the layout fixed."""
-    note_layout()
-    return np.asarray(concrete(a))
-
-
-def shape_only(shape: tuple[int, ...]) -> Any:
-    """An array that takes no memory, on which NumPy can check arguments and work out shapes."""
-    return np.empty(shape, _NOTHING)
-
-
-def along(axis: int, index: Any) -> tuple[Any, ...]:
-    """The index that applies `index` to one axis, which is not negative."""
-    return (*[slice(None)] * axis, index)
 
 
 def _index_order(a: Any, order: Any) -> str:
@@ -178,9 +161,8 @@ def _lower_roll(low: Lowering, step: Step, a: Any, *, shift: int, axis: int) -> 
     n = node.shape[axis]
     if not (shift := shift % n):
         return node
-    leading = (slice(None),) * axis
     parts = [slice(n - shift, None), slice(n - shift)]
-    views = [low.view(node, *basic_index(node.shape, (*leading, part))) for part in parts]
+    views = [low.view(node, *basic_index(node.shape, along(axis, part))) for part in parts]
     return low.join(step.outputs[0], views, axis)
 
 

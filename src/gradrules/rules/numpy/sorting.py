@@ -3,16 +3,14 @@
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from gradrules.arrays.views import getitem
 from gradrules.core import builtin
-from gradrules.core.containers import map_leaves
 from gradrules.core.levels import is_tracked
-from gradrules.core.operands import as_array, unbox_objects
+from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.program.engines.native.sequences import lower_means_of_runs, lower_sort
-from gradrules.rules.numpy.reductions import UNSET, cast
+from gradrules.rules.numpy.common import UNSET, cast, flat_or_along, on_values
 
 builtin.constant(np.argpartition, np.lexsort, np.digitize, np.isin)
 builtin.constant(vars(np).get("in1d"))
@@ -21,11 +19,6 @@ builtin.refuse(
     "np.unique(a[np.isin(a, b)]) to take it from a.",
     np.intersect1d,
 )
-
-
-def on_values(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """NumPy's own result, through which no derivative passes."""
-    return operation(function).run_whole(*map_leaves(unbox_objects, (args, kwargs)))
 
 
 def pick(rows: Any, index: Any) -> Any:
@@ -60,6 +53,7 @@ def _means_of_runs(a: Any, ordered: Any) -> Any:
 
 def _reordering(function: Any) -> None:
     def undo(g: Any, a: Any, y: Any, axis: int) -> Any:
+        """Take `g` from the order of `y` to that of `a`, by way of the sorted order."""
         g, a, y = (np.swapaxes(v, axis, -1) for v in (g, a, y))
         if function is not np.sort:
             order = np.argsort(y)
@@ -81,11 +75,6 @@ _reordering(np.partition)
 builtin.describe(np.sort, np.argsort, lower=lower_sort)
 
 
-def _along(a: Any, axis: Any) -> tuple[Any, int]:
-    a = as_array(a)
-    return (np.ravel(a), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
-
-
 @builtin.composite(np.sort)
 def _sort(
     a: Any,
@@ -96,7 +85,7 @@ def _sort(
     stable: Any = None,
     descending: Any = UNSET,
 ) -> Any:
-    a, axis = _along(a, axis)
+    a, axis = flat_or_along(a, axis)
     newer = {} if descending is UNSET else {"descending": descending}
     np.sort(np.zeros(0), kind=kind, order=order, stable=stable, **newer)  # for NumPy's errors
     if newer and descending:
@@ -109,7 +98,7 @@ def _sort(
 def _partition(
     a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
 ) -> Any:
-    a, axis = _along(a, axis)
+    a, axis = flat_or_along(a, axis)
     return operation(np.partition).bind(a, kth=as_array(kth), axis=axis, kind=kind, order=order)
 
 

@@ -24,7 +24,7 @@ from gradrules.rules.numpy.matrices import (
     nan_if_singular,
     onto_triangle,
     resolution,
-    with_marks,
+    with_nans_of,
 )
 from gradrules.rules.numpy.products import adjoint
 from gradrules.rules.numpy.tied_values import (
@@ -243,7 +243,7 @@ def _pull_tall_svd(u: Any, s: Any, v: Any, in_u: Any, in_s: Any, in_v: Any) -> A
         if extra.shape[-1] == 1:
             outside = outside - extra @ (adjoint(in_u[..., k:]) @ u)
         elif extra.shape[-1]:
-            outside = with_marks(outside, in_u[..., k:])
+            outside = with_nans_of(outside, in_u[..., k:])
         tangent = tangent + outside * _reciprocal(s[..., None, :], floor)
     return tangent @ adjoint(v)
 

@@ -10,12 +10,8 @@ from gradrules.core.levels import is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import conjugate
-from gradrules.rules.numpy import (
-    histograms,  # noqa: F401
-    quantiles,  # noqa: F401
-)
+from gradrules.rules.numpy.common import cast
 from gradrules.rules.numpy.moments import variance
-from gradrules.rules.numpy.reductions import cast
 
 
 def _weights(weights: Any, name: str, n: int) -> Any:

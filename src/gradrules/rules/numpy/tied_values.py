@@ -16,6 +16,7 @@ from gradrules.traces.ties import has_ties
 
 
 def gaps(w: Any) -> Any:
+    """The matrix of `w[j] - w[i]`."""
     return w[..., None, :] - w[..., None]
 
 
@@ -88,7 +89,10 @@ def singular_values_through_ties(s: Any, a: Any) -> Any:
 
 
 def _motion(run: Splitting, w: Any, change: Any, tied: Any) -> Any:
-    """How the eigenvalues of `diag(w) + change` move, to second order in that tracked zero."""
+    """How the eigenvalues of `diag(w) + change` move, to second order in that tracked zero.
+
+    Tied ones move with their mean, and apart by the run's `Amounts`, which names a, b, u and q.
+    """
     run.place = user_place()
     squares, first_order = np.real(change * np.conjugate(change)), np.linalg.diagonal(change).real
     second_order = np.sum(np.where(tied, 0, squares / np.where(tied, 1, -gaps(w))), axis=-1)

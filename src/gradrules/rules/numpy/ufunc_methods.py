@@ -18,8 +18,8 @@ from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, decide, is_object_array, is_tracked
 from gradrules.core.operands import as_array, is_inexact
 from gradrules.core.operation import Kink, operation
+from gradrules.rules.numpy.common import unwrapped
 from gradrules.rules.numpy.reductions import axes_of
-from gradrules.rules.numpy.selection import unwrapped
 from gradrules.traces.kinks import irregular
 
 _REDUCTIONS: dict[Any, Any] = {
@@ -34,7 +34,7 @@ _EXTREMES: tuple[Any, ...] = (np.maximum, np.minimum, np.fmax, np.fmin)
 _ASSOCIATIVE = (np.logaddexp, np.logaddexp2, np.hypot)
 
 
-def _rehearsed(method: Any, a: Any, *args: Any, **options: Any) -> Any:
+def _on_ones(method: Any, a: Any, *args: Any, **options: Any) -> Any:
     """The call on ones, for NumPy's errors and the result's shape and dtype."""
     if options.get("initial") is not None:
         options["initial"] = 1
@@ -61,7 +61,7 @@ def _reduce(ufunc: Any, array: Any, axis: Any = 0, **options: Any) -> Any:
         options.pop("dtype", None)
     if ufunc in _REDUCTIONS and "dtype" not in options:
         return _REDUCTIONS[ufunc](a, axis, **options)
-    form = _rehearsed(ufunc.reduce, a, axis, **options)
+    form = _on_ones(ufunc.reduce, a, axis, **options)
     if not is_inexact(form):
         return operation(ufunc.reduce).run_whole((a, axis), options)
     a = a.astype(options.pop("dtype", form.dtype), copy=False)
@@ -102,7 +102,7 @@ def _accumulate(ufunc: Any, array: Any, axis: Any = 0, dtype: Any = None) -> Any
     a = as_array(array)
     if ufunc in _SCANS and a.ndim and type(axis) is int:
         return _SCANS[ufunc](a, axis, dtype)
-    form = _rehearsed(ufunc.accumulate, a, axis, dtype)
+    form = _on_ones(ufunc.accumulate, a, axis, dtype)
     if not is_inexact(form) or not form.size:
         return operation(ufunc.accumulate).run_whole((a, axis, dtype), {})
     (axis,) = axes_of(a, axis)
@@ -164,7 +164,7 @@ def _running_extreme(method: Any) -> None:
 
 def _reduceat(ufunc: Any, array: Any, indices: Any, axis: Any = 0, dtype: Any = None) -> Any:
     a, indices = as_array(array), map_leaves(decide, indices)
-    form = _rehearsed(ufunc.reduceat, a, indices, axis, dtype)
+    form = _on_ones(ufunc.reduceat, a, indices, axis, dtype)
     if not is_inexact(form) or not form.size:
         return operation(ufunc.reduceat).run_whole((a, indices, axis, dtype), {})
     (axis,) = axes_of(a, axis)

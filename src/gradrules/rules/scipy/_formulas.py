@@ -16,7 +16,7 @@ from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.promotion import writable
 from gradrules.program.engines.native.lower import Lowering
-from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.numpy.common import on_values
 
 
 @operation
@@ -26,7 +26,7 @@ def _value(value: Any, formula: Any) -> Any:
 
 # It must not be simplified away, since a compiled loop is simplified before it is differentiated.
 @builtin.scalar_rule(_value, lower=Lowering.convert)
-def _(y: Any, value: Any, formula: Any) -> Any:
+def _value_partials(y: Any, value: Any, formula: Any) -> Any:
     return None, 1
 
 

@@ -10,7 +10,7 @@ from gradrules.core import builtin
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk, conjugate
-from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.scipy._formulas import rows_at
 from gradrules.traces.kinks import note_tie
 

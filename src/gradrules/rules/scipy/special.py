@@ -18,8 +18,8 @@ from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.engines.native.templates import Unsupported
 from gradrules.program.ir import Step
+from gradrules.rules.numpy.common import inexact
 from gradrules.rules.scipy._followed import follow
-from gradrules.rules.special import harmonics  # noqa: F401 (importing it declares its rules)
 from gradrules.rules.special.formulas import if_real, no_closed_form, series
 from gradrules.rules.special.hypergeometric_series import jacobi
 from gradrules.rules.special.jets import evaluated, sin_pi_of, slopes
@@ -34,11 +34,6 @@ def _refuse(function: str, **unhandled: Any) -> None:
                 f"scipy.special.{function} has no derivative rule with {what.replace('_', ' ')}. "
                 "Leave that out, or pass gr.stop_gradient(x) if no derivative should flow."
             )
-
-
-def _inexact(x: Any) -> Any:
-    x = as_array(x)
-    return x if x.dtype.kind in "fc" else x.astype(float)
 
 
 def _largest(x: Any, axis: Any) -> Any:
@@ -59,7 +54,7 @@ def _logsumexp(
         dtype = np.result_type(concrete(a), concrete(b), 1.0)
         a, b = np.broadcast_arrays(as_array(a).astype(dtype), as_array(b).astype(dtype))
         b = np.atleast_1d(b)
-    if (a := np.atleast_1d(_inexact(a))).size == 0:
+    if (a := np.atleast_1d(inexact(a))).size == 0:
         return special.logsumexp(concrete(a), axis, None, keepdims, return_sign)
     with np.errstate(all="ignore"):
         if b is None and a.dtype.kind == "f":
@@ -125,14 +120,14 @@ def _weighted(a: Any, b: Any, axis: Any, return_sign: Any) -> tuple[Any, Any]:
 
 @builtin.composite(special.softmax)
 def _softmax(x: Any, axis: Any = None) -> Any:
-    x = _inexact(x)
+    x = inexact(x)
     terms = np.exp(x - _largest(x, axis))
     return terms / np.sum(terms, axis=axis, keepdims=True)
 
 
 @builtin.composite(special.log_softmax)
 def _log_softmax(x: Any, axis: Any = None) -> Any:
-    x = _inexact(x)
+    x = inexact(x)
     shifted = x - _finite(_largest(x, axis))
     return shifted - np.log(np.sum(np.exp(shifted), axis=axis, keepdims=True))
 
@@ -180,9 +175,8 @@ def jacobi_roots(a: Any, b: Any, k: Any, *, n: int) -> Any:
 @builtin.scalar_rule(jacobi_roots, in_double=True)
 def _roots_partials(y: Any, a: Any, b: Any, k: Any, *, n: int) -> Any:
     def moved(position: int) -> Any:
-        return -evaluated(jacobi, n, a, b, y, by=(position,)) / evaluated(
-            jacobi, n, a, b, y, by=(3,)
-        )
+        in_exponent, in_x = (evaluated(jacobi, n, a, b, y, by=(i,)) for i in (position, 3))
+        return -in_exponent / in_x
 
     return Thunk(lambda: moved(1)), Thunk(lambda: moved(2)), None
 

@@ -31,7 +31,7 @@ def _slope(f: Any, v: Any, x: Any, below: float, above: float) -> Any:
     return below / 2 * f(v - 1, x) + above / 2 * f(v + 1, x)
 
 
-def _hankel(sign: complex, is_scaled: bool, v: Any, x: Any) -> Any:
+def _hankel_in_order(sign: complex, is_scaled: bool, v: Any, x: Any) -> Any:
     in_order = evaluated(orders.jv, v, x, by=(0,)) + sign * evaluated(orders.yv, v, x, by=(0,))
     return in_order * np.exp(-sign * x) if is_scaled else in_order
 
@@ -43,8 +43,9 @@ _HANKELS |= {sp.hankel1e: (1j, True), sp.hankel2e: (-1j, True)}
 
 
 def _in_order(f: Any, v: Any, x: Any) -> Any:
+    """The partial of a Bessel function in its order."""
     if f in _HANKELS:
-        return if_real(Thunk(lambda: _hankel(*_HANKELS[f], v, x)), x)
+        return if_real(Thunk(lambda: _hankel_in_order(*_HANKELS[f], v, x)), x)
     return if_real(slopes(_FORMULAS[f], v, x)[0], x)
 
 

@@ -12,7 +12,7 @@ from gradrules.core.tangents import Thunk
 from gradrules.core.values import Function
 from gradrules.rules.special import orders
 from gradrules.rules.special import ufuncs as sp
-from gradrules.rules.special.formulas import each_output, either, no_closed_form, series
+from gradrules.rules.special.formulas import DEGREE, each_output, either, no_closed_form, series
 from gradrules.rules.special.gamma import reciprocal_gamma
 from gradrules.rules.special.jets import evaluated, piecewise, plain, rule_from, slopes, undefined
 from gradrules.rules.special.summation import COUNTS, from_peak, recurrence_length, summed
@@ -140,9 +140,8 @@ def _with_slope(ufunc: np.ufunc, potential: Function, unit: float = 1) -> None:
         return (*fixed, unit * slope), (*fixed, Thunk(lambda: unit * potential(*args) * w))
 
 
-_DEGREE = math.pi / 180
 _with_slope(sp.pbdv, lambda v, x: x * x / 4 - v - 0.5)
 _with_slope(sp.pbvv, lambda v, x: x * x / 4 - v - 0.5)
 _with_slope(sp.pbwa, lambda a, x: a - x * x / 4)
-_with_slope(sp.mathieu_cem, lambda m, q, x: 2 * q * sp.cosdg(2 * x) - sp.mathieu_a(m, q), _DEGREE)
-_with_slope(sp.mathieu_sem, lambda m, q, x: 2 * q * sp.cosdg(2 * x) - sp.mathieu_b(m, q), _DEGREE)
+_with_slope(sp.mathieu_cem, lambda m, q, x: 2 * q * sp.cosdg(2 * x) - sp.mathieu_a(m, q), DEGREE)
+_with_slope(sp.mathieu_sem, lambda m, q, x: 2 * q * sp.cosdg(2 * x) - sp.mathieu_b(m, q), DEGREE)

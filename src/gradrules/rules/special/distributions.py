@@ -9,6 +9,7 @@ from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.families import declare, family, searches, with_density
+from gradrules.rules.special.formulas import normal_density
 from gradrules.rules.special.gamma import psi_step
 from gradrules.rules.special.incomplete import beta_tail, gamma_tail, log_poisson_mass
 from gradrules.rules.special.jets import flat, piecewise, slopes
@@ -112,7 +113,7 @@ def _student_cdf(df: Any, t: Any) -> Any:
     def nearly_normal(df: Any, t: Any) -> Any:  # Fisher's expansion, where the fraction cancels
         u = t * t
         terms = (u + 1) / 4 + (((3 * u - 7) * u - 5) * u - 3) / (96 * df)
-        return sp.ndtr(t) - np.exp(-u / 2) / np.sqrt(2 * np.pi) * t * terms / df
+        return sp.ndtr(t) - normal_density(t) * t * terms / df
 
     def usual(df: Any, t: Any) -> Any:
         return piecewise(t * t * (1 + 1 / df) < 1e-8, near_zero, by_beta, df, t)
@@ -152,7 +153,7 @@ def _negative_binomial(k: Any, n: Any, p: Any) -> Any:
 
 def _normal(mean: Any, sd: Any, x: Any) -> Any:
     z = (x - mean) / sd
-    density = np.exp(-z * z / 2) / (np.sqrt(2 * np.pi) * sd)
+    density = normal_density(z) / sd
     return -density, -z * density, density
 
 

@@ -8,10 +8,9 @@ import numpy as np
 from gradrules.core import builtin
 from gradrules.core.tangents import Thunk
 from gradrules.rules.special import ufuncs as sp
-from gradrules.rules.special.formulas import either, series
+from gradrules.rules.special.formulas import DEGREE, either, series
 from gradrules.rules.special.kernels import as_maps
 
-_DEGREE = math.pi / 180
 _EXPREL_SLOPE = [(k + 1) / math.factorial(k + 2) for k in range(19)]
 
 builtin.constant(sp.round)
@@ -21,21 +20,23 @@ builtin.scalar_rule(sp.exp10, in_double=True)(lambda y, x: math.log(10) * y)
 builtin.scalar_rule(sp.expm1, in_double=True)(lambda y, x: np.exp(x))
 builtin.scalar_rule(sp.log1p, in_double=True)(lambda y, x: 1 / (1 + x))
 builtin.scalar_rule(sp.cosm1, in_double=True)(lambda y, x: -np.sin(x))
-builtin.scalar_rule(sp.sindg, in_double=True)(lambda y, x: _DEGREE * sp.cosdg(x))
-builtin.scalar_rule(sp.cosdg, in_double=True)(lambda y, x: -_DEGREE * sp.sindg(x))
-builtin.scalar_rule(sp.tandg, in_double=True)(lambda y, x: _DEGREE * (1 + y * y))
-builtin.scalar_rule(sp.cotdg, in_double=True)(lambda y, x: -_DEGREE * (1 + y * y))
+builtin.scalar_rule(sp.sindg, in_double=True)(lambda y, x: DEGREE * sp.cosdg(x))
+builtin.scalar_rule(sp.cosdg, in_double=True)(lambda y, x: -DEGREE * sp.sindg(x))
+builtin.scalar_rule(sp.tandg, in_double=True)(lambda y, x: DEGREE * (1 + y * y))
+builtin.scalar_rule(sp.cotdg, in_double=True)(lambda y, x: -DEGREE * (1 + y * y))
 builtin.scalar_rule(sp.radian, in_double=True)(
-    lambda y, d, m, s: (_DEGREE, _DEGREE / 60, _DEGREE / 3600)
+    lambda y, d, m, s: (DEGREE, DEGREE / 60, DEGREE / 3600)
 )
-builtin.scalar_rule(sp.expit, in_double=True, lower=as_maps("-{0}", "exp({0})", "1 / (1 + {0})"))(
-    lambda y, x: y * sp.expit(-x)
-)  # 1 - y cancels in the right tail
 builtin.scalar_rule(sp.log_expit, in_double=True)(lambda y, x: sp.expit(-x))
 builtin.scalar_rule(sp.logit, in_double=True)(lambda y, x: 1 / (x * (1 - x)))
 builtin.scalar_rule(sp._log1mexp, in_double=True)(lambda y, x: np.exp(x) / np.expm1(x))
 builtin.scalar_rule(sp._log1pmx, in_double=True)(lambda y, x: -x / (1 + x))
 builtin.scalar_rule(sp.entr, in_double=True)(lambda y, x: -1 - np.log(x))
+
+
+@builtin.scalar_rule(sp.expit, in_double=True, lower=as_maps("-{0}", "exp({0})", "1 / (1 + {0})"))
+def _expit(y: Any, x: Any) -> Any:
+    return y * sp.expit(-x)  # 1 - y cancels in the right tail
 
 
 def _over(x: Any, y: Any) -> Any:

@@ -8,16 +8,12 @@ import numpy as np
 from gradrules.core import builtin
 from gradrules.core.tangents import Thunk
 from gradrules.rules.special import ufuncs as sp
-from gradrules.rules.special.formulas import either, series
+from gradrules.rules.special.formulas import either, normal_density, series
 from gradrules.rules.special.kernels import as_maps
 
 _PEAK = 2 / math.sqrt(math.pi)  # the slope of erf at 0
 _ROOT_2 = math.sqrt(2)
 _DOUBLE_FACTORIALS = [float(math.prod(range(1, 2 * k, 2))) for k in range(1, 19)]
-
-
-def _normal_density(x: Any) -> Any:
-    return np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
 
 
 @builtin.scalar_rule(sp.erf, in_double=True, lower=as_maps("erf({0})"))
@@ -84,19 +80,19 @@ _lower_ndtr = as_maps(f"{{0}} * {-math.sqrt(0.5)!r}", "erfc({0})", "0.5 * {0}")
 
 @builtin.scalar_rule(sp.ndtr, in_double=True, lower=_lower_ndtr)
 def _ndtr(y: Any, x: Any) -> Any:
-    return _normal_density(x)
+    return normal_density(x)
 
 
 @builtin.scalar_rule(sp.ndtri, in_double=True)
 def _ndtri(y: Any, p: Any) -> Any:
-    return 1 / _normal_density(y)
+    return 1 / normal_density(y)
 
 
 def _log_ndtr_slope(x: Any) -> Any:
     return either(
         np.real(x) > 0,
         x,
-        (lambda x: _normal_density(x) / sp.ndtr(x), 0),
+        (lambda x: normal_density(x) / sp.ndtr(x), 0),
         (lambda x: _PEAK / _ROOT_2 / sp.erfcx(-x / _ROOT_2), 0),
     )
 
@@ -114,6 +110,6 @@ def _ndtri_exp(y: Any, x: Any) -> Any:
 @builtin.scalar_rule(sp.owens_t, in_double=True)
 def _owens_t(y: Any, h: Any, a: Any) -> Any:
     return (
-        Thunk(lambda: -0.5 * _normal_density(h) * sp.erf(a * h / _ROOT_2)),
-        Thunk(lambda: _normal_density(h) * _normal_density(a * h) / (1 + a * a)),
+        Thunk(lambda: -0.5 * normal_density(h) * sp.erf(a * h / _ROOT_2)),
+        Thunk(lambda: normal_density(h) * normal_density(a * h) / (1 + a * a)),
     )

@@ -1,6 +1,7 @@
 """The tools that the formulas of special functions share."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.kernels import lower_cos_pi, lower_sin_pi
 
 Formula = Callable[[Any], Any]
+DEGREE = math.pi / 180
 
 
 def each_output(ufunc: np.ufunc) -> Callable[[F], F]:
@@ -87,6 +89,10 @@ def either(test: Any, x: Any, yes: tuple[Formula, float], no: tuple[Formula, flo
 def series(x: Any, coefficients: Sequence[float]) -> Any:
     """The polynomial with these coefficients, the constant first."""
     return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+
+
+def normal_density(x: Any) -> Any:
+    return np.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
 
 
 def is_pole(x: Any) -> Any:

@@ -124,7 +124,7 @@ def _rgamma(y: Any, x: Any) -> Any:
 
 
 def reciprocal_gamma(x: Any) -> Any:
-    """rgamma as a formula."""
+    """rgamma as a formula that runs on jets."""
 
     def reflected(x: Any) -> Any:
         return sin_pi_of(x) / np.pi * np.exp(sp.gammaln(1 - x))

@@ -54,8 +54,8 @@ def _spence(y: Any, x: Any) -> Any:
     return either(np.abs(1 - x) < 0.125, x, near, (lambda x: np.log(x) / (1 - x), 2))
 
 
-# x exp(x) E1(x), which some entropies use.
 @builtin.scalar_rule(sp._scaled_exp1, in_double=True)
 def _scaled_exp1(y: Any, x: Any) -> Any:
+    """x exp(x) E1(x), which some entropies use. Its slope's closed form cancels for a large x."""
     asymptotic = [(-1) ** k * (k + 1) * math.factorial(k + 1) for k in range(16)]
-    return np.where(x > 100, series(1 / x, asymptotic) / x**2, y + y / x - 1)  # which cancels
+    return np.where(x > 100, series(1 / x, asymptotic) / x**2, y + y / x - 1)

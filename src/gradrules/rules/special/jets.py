@@ -19,7 +19,7 @@ from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
 from gradrules.core.values import Function
 from gradrules.rules.special import ufuncs as sp
-from gradrules.rules.special.formulas import cos_pi, sin_pi
+from gradrules.rules.special.formulas import cos_pi, normal_density, sin_pi
 
 _CHUNK = 4096  # elements at a time: they stay in the cache, and a slow one delays few others
 
@@ -162,7 +162,7 @@ _SLOPES: dict[np.ufunc, Callable[[Any, Any], Any]] = {
     np.log1p: lambda y, x: 1 / (1 + x),
     sp.gammaln: lambda y, x: _polygamma(0, x),
     sp.wofz: lambda y, x: 2j / math.sqrt(math.pi) - 2 * x * y,
-    sp.ndtr: lambda y, x: np.exp(-x * x / 2) / math.sqrt(2 * math.pi),
+    sp.ndtr: lambda y, x: normal_density(x),
 }
 
 
@@ -193,7 +193,7 @@ def undefined(*args: Any) -> Any:
 
 
 def flat(*args: Any) -> Any:
-    """The formula where a function is constant. Its value counts only as a tail or a density."""
+    """The formula where a function is constant. Any constant would do, but a density needs 0."""
     return 0.0
 
 

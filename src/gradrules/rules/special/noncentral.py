@@ -12,6 +12,7 @@ from gradrules.core.tangents import Thunk
 from gradrules.core.values import Function
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.families import declare, family, searches, with_density
+from gradrules.rules.special.formulas import normal_density
 from gradrules.rules.special.incomplete import beta_mass, beta_tail, gamma_tail, poisson_mass
 from gradrules.rules.special.jets import evaluated, flat, piecewise, plain, slopes, undefined
 from gradrules.rules.special.summation import from_peak, integral
@@ -115,7 +116,7 @@ def _student_mixture(normal: Function) -> Function:
 
 
 def _normal_pdf(s: Any, nc: Any, t: Any) -> Any:
-    return s * np.exp(-(t * s - nc) * (t * s - nc) / 2) / np.sqrt(2 * np.pi)
+    return s * normal_density(t * s - nc)
 
 
 def _normal_cdf(s: Any, nc: Any, t: Any) -> Any:

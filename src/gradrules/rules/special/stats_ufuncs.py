@@ -14,7 +14,7 @@ from gradrules.core.values import Function
 from gradrules.rules.special import distributions, noncentral
 from gradrules.rules.special import ufuncs as sp
 from gradrules.rules.special.families import Rules, declare, family
-from gradrules.rules.special.formulas import no_closed_form
+from gradrules.rules.special.formulas import no_closed_form, normal_density
 from gradrules.rules.special.incomplete import beta_mass, binomial_mass, log_poisson_mass
 from gradrules.rules.special.jets import evaluated, flat, piecewise, plain, rule_from, slopes
 from gradrules.rules.special.summation import integral
@@ -55,6 +55,7 @@ def _moments(name: str, cumulants: Function) -> Rules:
 
 
 def _from_raw(m1: Any, m2: Any, m3: Any, m4: Any) -> Any:
+    """The first four cumulants, from the moments about zero."""
     variance = m2 - m1 * m1
     third = m3 - m1 * (3 * variance + m1 * m1)
     fourth = m4 - m1 * (4 * third + m1 * (6 * variance + m1 * m1))
@@ -108,7 +109,7 @@ def _cauchy(x: Any, loc: Any, scale: Any) -> Any:
 
 def _skew_normal(x: Any, loc: Any, scale: Any, a: Any) -> Any:
     z = (x - loc) / scale
-    density = np.sqrt(2 / np.pi) * np.exp(-z * z / 2) * sp.ndtr(a * z) / scale
+    density = 2 * normal_density(z) * sp.ndtr(a * z) / scale
     spread = 1 + a * a
     return *_located(density, z), Thunk(lambda: -np.exp(-spread * z * z / 2) / (np.pi * spread))
 
@@ -155,7 +156,7 @@ def _bivariate_normal(y: Any, h: Any, k: Any, r: Any) -> Any:
     spread = np.sqrt((1 - r) * (1 + r))
 
     def in_limit(mine: Any, other: Any) -> Any:
-        return -np.exp(-mine * mine / 2) / np.sqrt(2 * np.pi) * sp.ndtr((r * mine - other) / spread)
+        return -normal_density(mine) * sp.ndtr((r * mine - other) / spread)
 
     density = np.exp(-(h * h + ((k - r * h) / spread) ** 2) / 2) / (2 * np.pi * spread)
     return Thunk(lambda: in_limit(h, k)), Thunk(lambda: in_limit(k, h)), density
