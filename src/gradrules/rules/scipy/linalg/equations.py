@@ -10,9 +10,9 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
 from gradrules.errors import NoRuleError
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import resolution
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.numpy.sorting import on_values
 from gradrules.rules.scipy.linalg.common import floats, hermitian_part
 from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of
 

@@ -11,9 +11,9 @@ from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
 from gradrules.errors import NoRuleError
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import live_matrices, resolution
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.numpy.sorting import on_values
 from gradrules.rules.scipy.linalg.common import matrix
 from gradrules.rules.scipy.linalg.equations import SYLVESTER
 from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of, has_parts

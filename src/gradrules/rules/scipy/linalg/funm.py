@@ -15,8 +15,8 @@ from gradrules.core.values import Function
 from gradrules.operators.products import push
 from gradrules.overdubbing.compiled import tied
 from gradrules.overdubbing.overdubbed import Overdubbed
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import resolution
-from gradrules.rules.numpy.sorting import on_values
 from gradrules.rules.numpy.tied_values import depth, gaps, negligible, repeated
 from gradrules.rules.scipy.linalg.common import floats
 from gradrules.rules.scipy.linalg.original import with_value

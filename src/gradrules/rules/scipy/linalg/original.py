@@ -15,7 +15,7 @@ from gradrules.core.operation import operation
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.compiled import tied
-from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.numpy.common import on_values
 
 
 def derivative_of(function: Function) -> Callable[[Function], Function]:

@@ -9,9 +9,9 @@ from gradrules.core.builtin import unsupported
 from gradrules.core.stopping import stop_gradient
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.compiled import tied
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import resolution
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.numpy.sorting import on_values
 from gradrules.rules.scipy.linalg.common import floats, hermitian_part
 from gradrules.rules.scipy.linalg.equations import SYLVESTER
 from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of

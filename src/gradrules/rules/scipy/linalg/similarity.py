@@ -9,9 +9,9 @@ from gradrules.core.builtin import unsupported
 from gradrules.core.levels import decide
 from gradrules.core.stopping import stop_gradient
 from gradrules.errors import NoRuleError
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import resolution
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.numpy.sorting import on_values
 from gradrules.rules.numpy.spectra import COALESCING
 from gradrules.rules.scipy.linalg.common import matrix, take_rows
 from gradrules.rules.scipy.linalg.equations import SYLVESTER

@@ -11,9 +11,9 @@ from gradrules.core.builtin import unsupported
 from gradrules.core.levels import decide
 from gradrules.core.stopping import stop_gradient
 from gradrules.errors import NoRuleError
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import UNDEFINED_AT, hermitian, resolution
 from gradrules.rules.numpy.products import adjoint
-from gradrules.rules.numpy.sorting import on_values
 from gradrules.rules.scipy.linalg.banded import BANDED, dense_triangle
 from gradrules.rules.scipy.linalg.common import floats
 from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of, has_parts, with_value

@@ -11,7 +11,7 @@ from gradrules.core.containers import map_leaves
 from gradrules.core.levels import decide, holds_tracked
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
-from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.scipy._formulas import fill, largest, with_checked_formula, with_formula
 
 # In the order of the kernels' codes.

@@ -13,7 +13,7 @@ from gradrules.core.telling import for_check
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.overdubbed import Overdubbed
-from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.scipy._formulas import doubles, fill, largest, rows_at, with_checked_formula
 from gradrules.rules.scipy._windows import extended
 from gradrules.rules.scipy.ndimage.kernels import (

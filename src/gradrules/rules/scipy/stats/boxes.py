@@ -12,7 +12,7 @@ from gradrules.core.levels import holds_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.operation import operation
 from gradrules.core.tangents import Thunk
-from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.scipy._formulas import with_formula
 
 _NORMAL: Any = type(stats.multivariate_normal)

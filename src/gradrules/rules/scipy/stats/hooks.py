@@ -22,7 +22,7 @@ from gradrules.core.tangents import Thunk
 from gradrules.core.values import Function
 from gradrules.operators.api import jvp
 from gradrules.program.engines.native.lower import Lowering
-from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.scipy._followed import call_source
 from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy.stats.following import (

@@ -13,7 +13,7 @@ from gradrules.core.levels import holds_tracked
 from gradrules.core.operands import as_array, first_box
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function
-from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.scipy._followed import call_source
 from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy.stats.following import (

@@ -9,7 +9,7 @@ from gradrules.core import builtin
 from gradrules.core.levels import concrete, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.errors import NoRuleError
-from gradrules.rules.numpy.sorting import on_values
+from gradrules.rules.numpy.common import on_values
 from gradrules.rules.scipy._followed import call_source
 from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy.stats.following import call
