@@ -66,3 +66,29 @@ def test_wrong_forms(function, rows, text):
     gr.scalar_rule(of=f)(rows)
     with pytest.raises(gr.TangentError, match=text):
         gr.gradient(lambda x: f(x)[0].sum())(X)
+
+
+square = gr.primitive(lambda x: foreign(x) ** 2)
+gr.scalar_rule(of=square)(lambda y, x: 2 * x)
+
+
+def test_tangent_that_is_a_broadcast_one():
+    assert_close(gr.derivative(lambda t: square(t + X))(1.0), 2 * (1 + X))
+
+
+@np.errstate(invalid="ignore")
+def test_masked_sweep():
+    def f(x):
+        return np.sum(square(np.where(x > 0, np.sqrt(x), 0)))
+
+    x = np.array([-1.0, 2.0])
+    assert_close(gr.gradient(f)(x), [0, 1])
+    assert_close(gr.hessian(f)(x), np.zeros((2, 2)), noise=1e-15)
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+def test_nan_at_a_root_of_zero_is_told(backend):
+    gradient = gr.gradient(lambda x: np.sum(np.sqrt(square(x))), backend=backend)
+    with pytest.warns(gr.DerivativeWarning, match="NaN"):
+        found = gradient(np.array([0.0, -2.0]))
+    assert np.isnan(found[0]) and found[1] == -1

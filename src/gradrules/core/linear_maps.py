@@ -117,11 +117,11 @@ class Elementwise(Derivative):
             if factor.dtype.kind == "b":
                 return np.where(factor, g, 0)
             return np.where(factor != 0, g * factor, 0)
-        if type(g) is np.ndarray and not any(g.strides) and self._is_product(g, factor):
+        if type(g) is np.ndarray and not any(g.strides) and self._can_hand_on(g, factor):
             return factor
         return g * factor
 
-    def _is_product(self, uniform: Plain, factor: Any) -> bool:
+    def _can_hand_on(self, uniform: Plain, factor: Any) -> bool:
         """Whether a factor meets a sum's ones, and is a new array that no write can reach."""
         if uniform.size < 2 or uniform.item(0) != 1 or uniform.dtype.kind != "f":
             return False

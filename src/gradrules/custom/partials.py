@@ -14,7 +14,7 @@ from gradrules.core.linear_maps import Derivative, Elementwise, Pulled, Wanted
 from gradrules.core.operands import is_inexact, is_number, shape_of
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import conjugate
-from gradrules.core.values import Shape
+from gradrules.core.values import Plain, Shape
 from gradrules.custom.body import Body, plain_tangents
 from gradrules.custom.checks import TangentReader, check_count
 from gradrules.custom.foreign import without_closed_boxes
@@ -47,13 +47,13 @@ class ScalarBody(Body):
         except Exception as error:
             self.blame(error, "the rule")
             raise
-        if is_plain:
+        if is_plain:  # the usual result needs no reader
             found = plain_tangents(result if type(result) is tuple else (result,), self.wanted)
-            for partial in found or ():
-                if partial is not None and partial.shape != value.shape:
-                    break
-            else:
-                if found is not None:
+            if found is not None:
+                for partial in found:
+                    if partial is not None and partial.shape != value.shape:
+                        break
+                else:
                     return found
         if not isinstance(value, tuple):
             return self._read(result, value)
@@ -106,11 +106,11 @@ def _fits(shape: Shape, whole: Shape) -> bool:
 
 
 class Partials(Elementwise):
-    """The derivative of one result."""
+    """The derivative of one result. Its partials are known already, so it keeps no operands."""
 
     __slots__ = ("body", "row")
     op = Operation(ScalarBody.partials)  # which has no traits
-    args = ()
+    value, args = None, ()
 
     def __init__(self, body: Body, row: list[Any]) -> None:
         self.body, self.row = body, row
@@ -125,6 +125,9 @@ class Partials(Elementwise):
 
     def factors(self, wanted: Wanted) -> list[Any]:
         return [None if like is None else p for p, like in zip(self.row, wanted, strict=True)]
+
+    def _can_hand_on(self, uniform: Plain, factor: Any) -> bool:
+        return False  # a later sweep reads the row again
 
     def describe(self) -> str:
         return repr(self.body)
