@@ -200,3 +200,52 @@ def test_a_write_into_an_outer_levels_array_is_refused():
 
     with pytest.raises(gr.EscapeError, match="zeros_like"):
         gr.gradient(outer)(np.ones(2))
+
+
+def _add_twice(z, x):
+    np.add.at(z.reshape(1), [0, 0], x[0])
+    return z
+
+
+def _assign_twice(z, x):
+    z.reshape(1)[[0, 0]] = x
+    return z
+
+
+def _assign_to_none(z, x):
+    z[None][:0] = x[0]
+    return z + x[1]
+
+
+def _pick_from_a_broadcast(z, x):
+    repeated = np.broadcast_to(z, (40,))
+    part = repeated[:3]
+    z[...] = x[0]
+    return np.sum(repeated[[0, 1, 2]]) + np.sum(part)
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+@pytest.mark.parametrize(
+    "use", [_add_twice, _assign_twice, _assign_to_none, _pick_from_a_broadcast]
+)
+def test_views_of_an_array_with_no_axes(use, backend):
+    def f(x):
+        return use(np.zeros_like(x, shape=()), x) * x[1]
+
+    x, both = np.array([2.0, 3.0]), gr.value_and_gradient(f, backend=backend)
+    for value, gradient in (both(x), gr.prepare(both, engine="numpy")(x)):
+        assert value == f(x)
+        assert_close(gradient, central_differences(f, x), 1e-9)
+
+
+def test_part_of_a_read_only_view_is_read_only_after_a_write_to_its_root():
+    def f(x):
+        y = x * 1.0
+        y[0, 0] = 1
+        view = y[:]
+        view.setflags(write=False)
+        view[1:][0] = 2
+        return np.sum(y)
+
+    with pytest.raises(ValueError, match="read-only"):
+        gr.gradient(f)(X)

@@ -27,7 +27,8 @@ _ALL = slice(None)
 _PARTS = (np.real, np.imag)
 _PLAIN_BOUNDS = {int, type(None)}
 _BASIC = {slice, type(Ellipsis), *_PLAIN_BOUNDS}
-_STALE = -1
+_STALE = -1  # a version that no root has
+_LARGE = 32  # a smaller view costs little to derive again after each write
 
 
 def _without_write_access(array: Any) -> Any:
@@ -53,10 +54,11 @@ class ArrayBox(Box):
         self._dtype: DType = value.dtype
         self._version = 0  # a root's counts its writes; a view's is the last that it has seen
         self._view: View | None = None
-        self._positions: Array | None = None
-        self._exposed: list[_Exposed] | None = None
+        self._positions: Array | None = None  # each element's flat index in the root
+        self._exposed: list[_Exposed] | None = None  # the plain arrays that show a root's contents
         self._frozen: tuple[int, Array] | None = None  # a snapshot, and the version that it shows
-        self._scratch = self._locked = False
+        self._scratch = False  # it is the copy of a `Scratch`
+        self._locked = False  # the user has set its flag to read-only
 
     @property
     def _root(self) -> ArrayBox:
@@ -110,7 +112,10 @@ class View:
             self.part = earlier.part
 
     def replay(self, start: Any, known: Callable[[Any], Any], parts: bool = True) -> Any:
-        """This view of `start` instead of the root, going on from what is `known` of a parent."""
+        """This view of `start` instead of the root, going on from what is `known` of a parent.
+
+        Without `parts`, the steps that take a real or an imaginary part are left out.
+        """
         chain = [self]
         while (view := chain[-1].parent._view) is not None:
             if (found := known(chain[-1].parent)) is not None:
@@ -118,7 +123,7 @@ class View:
                 break
             chain.append(view)
         for view in reversed(chain):
-            if parts or view.op.function not in (np.real, np.imag):
+            if parts or view.op.function not in _PARTS:
                 start = bind_view(view.op, start, *view.args, **view.kwargs)
         return start
 
@@ -187,7 +192,12 @@ def refresh(array: ArrayBox) -> None:
 
 
 def _is_small_part(view: View, size: int) -> bool:
-    return view.parent is not view.root and view.part is None and 4 * size < view.parent.size
+    return view.parent is not view.root and _can_index_root(view) and 4 * size < view.parent.size
+
+
+def _can_index_root(view: View) -> bool:
+    """Whether an index into the root can pick any of a view's elements, in any shape."""
+    return view.part is None and bool(view.root._shape)
 
 
 def _positions(array: Any) -> Any:
@@ -203,13 +213,10 @@ def _positions(array: Any) -> Any:
 
 
 def _in_root(array: ArrayBox, index: Any) -> Any:
-    """The index into the root that picks `array[index]`."""
+    """The index into the root that picks `array[index]`. The root must have an axis."""
     positions = GETITEM.bind(_positions(array), index)
     shape = array._root._shape
-    if not shape:
-        return np.ones(positions.shape, bool).any() if positions.shape else ()
-    found = (positions,) if len(shape) == 1 else np.unravel_index(positions, shape)
-    return canonical_index(found[0] if len(shape) == 1 else found)
+    return canonical_index(positions if len(shape) == 1 else np.unravel_index(positions, shape))
 
 
 def canonical_index(index: object) -> Index:
@@ -252,6 +259,7 @@ def is_basic(index: Index) -> bool:
 
 
 def _checked_index(array: object, index: object) -> Index:
+    """`canonical_index`, which a basic index is spared. It raises what NumPy would for a mask."""
     for part in index if type(index) is tuple else (index,):
         if type(part) is slice:
             if not {type(part.start), type(part.stop), type(part.step)} <= _PLAIN_BOUNDS:
@@ -277,7 +285,7 @@ def getitem(array: Any, index: object) -> Any:
     if type(index) is not int:
         index = _checked_index(array, index)
     view: View | None = getattr(array, "_view", None)
-    if view is None or not view.root._version or view.part is not None or array.size < 32:
+    if view is None or not view.root._version or not _can_index_root(view) or array.size < _LARGE:
         return bind_view(GETITEM, array, index)
     # A view of an array that is being written to: go straight to the root, as `refresh` does.
     plain = concrete(array)[index] if is_basic(index) else None
@@ -287,6 +295,7 @@ def getitem(array: Any, index: object) -> Any:
         return bind_view(GETITEM, array, index)
     result = type(array)(plain, array._trace, None)
     result._view, result._version = View(array, GETITEM, (index,), NO_KEYWORDS), _STALE
+    result._locked = array._locked
     return result
 
 
@@ -345,16 +354,30 @@ def _is_everything(index: Index) -> bool:
 
 
 def _through_view(target: Any, index: Index, value: Any, add: bool) -> tuple[Any, Any, Any]:
+    """The root, index and value of the write that does the same as one to a view."""
     view: View = target._view
-    root, index = view.root, _in_root(target, index)
-    if not root.shape and shape_of(value):
-        value = np.sum(value)  # of one element, or of none
+    root = view.root
+    if root.shape:
+        index = _in_root(target, index)
+    else:
+        index, value = _onto_one_element(GETITEM.bind(_positions(target), index).shape, value, add)
     if view.part is np.imag:
         value = 1j * np.real(value)
     if view.part is not None and not add:
         old = GETITEM.bind(root, index)
         value = value + old.real if view.part is np.imag else np.real(value) + 1j * old.imag
     return root, index, value
+
+
+def _onto_one_element(picked: Shape, value: Any, add: bool) -> tuple[Index, Any]:
+    """The index and value for a root with no axes, whose element is picked any number of times."""
+    if not picked and not shape_of(value):
+        return (), value
+    leading = (1,) * (len(shape_of(value)) - len(picked))
+    values = np.ravel(np.broadcast_to(value, leading + picked))
+    if not values.size:
+        return False, np.sum(values)
+    return (), np.sum(values) if add else values[-1]
 
 
 def assign(target: Any, index: Any, value: Any, add: bool = False) -> Any:
