@@ -362,3 +362,32 @@ def test_prepared_function_reads_an_object_from_elsewhere():
     assert fast(V) == 20
     s.k, s.v[0][0] = 3.0, 2
     assert fast(V) == 36
+
+
+class Named:
+    def __init__(self, **values):
+        self.values = values
+
+
+gr.register_container(
+    Named,
+    lambda named: (list(named.values.values()), tuple(named.values)),
+    lambda names, children: Named(**dict(zip(names, children, strict=True))),
+)
+
+
+def test_tangent_with_another_static_part_is_told():
+    def f(p):
+        return p.values["a"] + 10 * p.values["b"]
+
+    point = Named(a=1.0, b=2.0)
+    assert gr.jvp(f, (point,), (Named(a=1.0, b=0.0),))[1] == 1
+    with pytest.raises(gr.TangentError, match="static part"):
+        gr.jvp(f, (point,), (Named(b=0.0, a=1.0),))
+    with pytest.raises(gr.TangentError, match="static part"):
+        gr.gradient(gr.grad(lambda p: (f(p), lambda g: (Named(b=10 * g, a=g),))))(point)
+
+
+def test_static_part_that_cannot_be_compared():
+    gr.register_container(Grid, lambda g: ([g.weight], lambda w: Grid(w, 0)), lambda s, c: s(*c))
+    assert gr.jvp(lambda g: g.weight**2, (Grid(3.0, 0),), (Grid(1.0, 0),))[1] == 6

@@ -14,7 +14,7 @@ import functools
 import sys
 import threading
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import repeat
 from types import (
     BuiltinFunctionType,
@@ -29,6 +29,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import wrapt
 
+from gradrules.core.forms import form_of
 from gradrules.core.levels import Box
 from gradrules.core.mentions import mentions
 from gradrules.core.ownership import has_users_code, is_users, is_users_module
@@ -134,6 +135,7 @@ class Reachable:
         if f is self._root or has_users_code(f):
             scope = f.__globals__
             for name in names.globals:
+                # A built-in name is not there, and nothing changes NumPy: one test skips both.
                 if (value := scope.get(name, np)) is not np and name in wanted:
                     self._add(f, scope, name, value)
             if names.imports:
@@ -163,15 +165,14 @@ class Reachable:
                 self.unread.append(attributes)
 
     def _visit_items(self, container: Any) -> None:
-        # Through the built-in class, and in one step, since another thread may be adding to it.
-        base: Any = next(base for base in _CONTAINERS if issubclass(type(container), base))
-        items = list(dict.values(container) if base is dict else base.__iter__(container))
+        items = _items_of(container)
         kinds = set(map(type, items)) - ATOMS
         if self._watching and kinds == {np.ndarray} and len(items) > _MANY:
             arrays = [item for item in items if type(item) is np.ndarray]
             self.collections.append(arrays)
         elif kinds:
-            keys = list(dict.keys(container)) if base is dict else range(len(items))
+            is_dict = issubclass(type(container), dict)
+            keys = list(dict.keys(container)) if is_dict else range(len(items))
             found = zip(repeat(container), repeat(None), keys, items, strict=False)
             self.references += [each for each in found if type(each[3]) not in ATOMS]
             self._waiting += [item for item in items if type(item) not in ATOMS]
@@ -224,6 +225,33 @@ class Reachable:
                 found[id(value)] = value
                 waiting += parents.get(id(value), ())
         return found
+
+
+def _items_of(container: Any) -> list[Any]:
+    """Read through the built-in class, and in one step, since another thread may be adding some."""
+    base: Any = next(base for base in _CONTAINERS if issubclass(type(container), base))
+    return list(dict.values(container) if base is dict else base.__iter__(container))
+
+
+def stores(value: object, test: Callable[[Any], bool]) -> bool:
+    """Whether a value, or any of its items and attributes at any depth, passes a test.
+
+    Unlike `containers.holds`, it opens any class. Unlike `Reachable`, it reads no code.
+    """
+    waiting, seen = [value], {}
+    while waiting:
+        kind: type = type(value := waiting.pop())
+        if kind in ATOMS or id(value) in seen or issubclass(kind, (type, ModuleType)):
+            continue
+        if test(value):
+            return True
+        seen[id(value)] = value
+        if package_of(kind) != PACKAGE:
+            waiting += _items_of(value) if issubclass(kind, _CONTAINERS) else ()
+            waiting += attributes_of(value).values()
+        elif (form := form_of(kind)) is not None:  # our other objects may lead to whole tapes
+            waiting += form.contents(value)
+    return False
 
 
 def _arrays_inside(value: Any) -> list[object]:

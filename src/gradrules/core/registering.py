@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
+import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable
-from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,8 +14,8 @@ from gradrules.core.containers import COMMON_LEAVES, LEAF, flatten_data, is_live
 from gradrules.core.forms import DICTS, Form, Keys, Opened, declare_form, form_of, is_sparse_class
 from gradrules.core.levels import Box, live_traces
 from gradrules.core.operands import is_number
-from gradrules.core.reachable import ATOMS, attributes_of
-from gradrules.errors import ArgumentError, EscapeError, SignatureError, describe
+from gradrules.core.reachable import ATOMS, attributes_of, stores
+from gradrules.errors import ArgumentError, EscapeError, SignatureError, TangentError, describe
 
 T = TypeVar("T")
 _BY_VALUE = (set, bytearray)
@@ -64,7 +64,7 @@ class Registered(Form):
 
     def open(self, value: object) -> Opened:
         children, static = self._call_flatten(value)
-        if live_traces and type(static) not in ATOMS and _hides_box(static):
+        if live_traces and type(static) not in ATOMS and stores(static, is_live):
             raise EscapeError(
                 f"{describe(self._flatten)} put a tracked value into the static part of a "
                 f"{type(value).__name__}, where its derivative would be lost. Return it among the "
@@ -100,26 +100,28 @@ class Registered(Form):
     def tangent_parts(
         self, kind: Any, keys: Keys, static: Any, tangent: Any, is_direction: bool
     ) -> list[Any] | None:
-        return self._call_flatten(tangent)[0] if type(tangent) is kind else None
+        if type(tangent) is not kind:
+            return None
+        children, theirs = self._call_flatten(tangent)
+        if not self._has_same_meaning(static, theirs, children):
+            raise TangentError(
+                f"a tangent of a {kind.__name__} has the static part {reprlib.repr(theirs)}, but "
+                f"its value has {reprlib.repr(static.value())}, so their children may not "
+                f"correspond. Build the tangent so that {describe(self._flatten)} gives the same "
+                "static part for both."
+            )
+        return children
+
+    def _has_same_meaning(self, static: Static, theirs: object, children: list[Any]) -> bool:
+        """A static part may say which child is which, as the keys of a mapping do."""
+        if static.matches(theirs):
+            return True
+        # One that `flatten` makes anew each time, such as a lambda, cannot be compared at all.
+        rebuilt = self._unflatten(static.value(), list(children))
+        return not static.matches(self._call_flatten(rebuilt)[1])
 
     def label(self, key: object) -> str:
         return f".children[{key}]"
-
-
-def _hides_box(static: object) -> bool:
-    """In its containers and attributes. What a function in it reaches is that function's affair."""
-    waiting, seen = [static], {}
-    while waiting:
-        kind = type(value := waiting.pop())
-        if is_live(value):
-            return True
-        if kind in ATOMS or id(value) in seen or issubclass(kind, (Box, type, ModuleType)):
-            continue
-        seen[id(value)] = value
-        if issubclass(kind, (tuple, list, set, frozenset, dict)):
-            waiting += dict.values(value) if isinstance(value, dict) else value  # type: ignore[arg-type]
-        waiting += attributes_of(value).values()
-    return False
 
 
 class Static:
@@ -142,6 +144,10 @@ class Static:
         if not self._can_change or Static(self._value) == self:
             return self._value
         return self._structure.build(copy.copy(x) if _has_contents(x) else x for x in self._leaves)
+
+    def matches(self, value: object) -> bool:
+        """Whether a value equals the user's own object, as that was or as it is now."""
+        return value is self._value or Static(value) in (self, Static(self._value))
 
     def objects(self) -> list[object]:
         """Those whose attributes may change unseen by a comparison."""

@@ -4,17 +4,16 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any, TypeVar
 
-from gradrules.core.containers import COMMON_LEAVES, Structure, flatten, holds, holds_live
+from gradrules.core.containers import COMMON_LEAVES, Structure, flatten, holds_live
 from gradrules.core.frameworks import bridge_among, bridge_of
 from gradrules.core.levels import Box, is_tracked
 from gradrules.core.operands import unbox_objects
-from gradrules.core.reachable import attributes_of
+from gradrules.core.reachable import stores
 from gradrules.core.snapshots import own_copy
 from gradrules.core.telling import tell
-from gradrules.errors import PACKAGE, is_ours, package_of, stack
+from gradrules.errors import is_ours, stack
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ def stop_gradient(value: T, /) -> T:
     """`value` as a constant, at every level of nesting. It may be a container."""
     leaves, structure = flatten(value, _holds_derivatives)
     for leaf in leaves:
-        if type(leaf) not in COMMON_LEAVES and _hides_derivatives(leaf):
+        if type(leaf) not in COMMON_LEAVES and not _must_stop(leaf) and stores(leaf, _must_stop):
             name = type(leaf).__name__
             tell(
                 f"stop_gradient cannot take a {name} apart, so what it holds keeps its derivatives",
@@ -54,7 +53,7 @@ def users_stops() -> Iterator[list[Any]]:
 
 
 def stopped(value: T, /) -> T:
-    """The same, for a caller that checks by itself what comes out of an object."""
+    """`stop_gradient`, for a caller that checks by itself what comes out of an object."""
     return _rebuilt(value, *flatten(value, _holds_derivatives))
 
 
@@ -62,25 +61,6 @@ def _rebuilt(value: T, leaves: list[Any], structure: Structure) -> T:
     if not any(map(_must_stop, leaves)):
         return value
     return structure.build(map(_constant, leaves))  # type: ignore[no-any-return]
-
-
-def _hides_derivatives(leaf: object) -> bool:
-    """Whether an object that is no container has a value to stop among its attributes."""
-    waiting, seen = [leaf], {}
-
-    def visit(part: object) -> bool:
-        waiting.append(part)
-        return _must_stop(part)
-
-    while waiting:
-        kind = type(value := waiting.pop())
-        if id(value) in seen or kind in COMMON_LEAVES or package_of(kind) == PACKAGE:
-            continue
-        seen[id(value)] = value
-        if not (issubclass(kind, (type, ModuleType)) or _must_stop(value)):
-            if holds(attributes_of(value), visit):
-                return True
-    return False
 
 
 def _holds_derivatives(value: object) -> bool:
