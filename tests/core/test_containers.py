@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections import namedtuple
 from types import SimpleNamespace
 
 import attrs
@@ -391,3 +392,15 @@ def test_tangent_with_another_static_part_is_told():
 def test_static_part_that_cannot_be_compared():
     gr.register_container(Grid, lambda g: ([g.weight], lambda w: Grid(w, 0)), lambda s, c: s(*c))
     assert gr.jvp(lambda g: g.weight**2, (Grid(3.0, 0),), (Grid(1.0, 0),))[1] == 6
+
+
+def test_named_tuple_that_overrides_a_default_is_told():
+    class Point(namedtuple("Point", "a")):
+        scale = 1.0
+
+    point, gradient = Point(2.0), gr.gradient(lambda p: p.a * p.scale)
+    assert gradient(point).a == 1
+    point.scale = 5.0
+    with pytest.raises(gr.GradRulesError, match="attribute scale"):
+        gradient(point)
+    assert gr.gradient(lambda x, p: x * p.scale)(1.0, point) == 5

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from types import BuiltinFunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from gradrules.errors import ArgumentError
+
 Keys = tuple[Any, ...] | None  # None for a sequence
 _TORCH_TUPLES = "torch.return_types"  # named tuples that are written in C
 _HASH = "_attrs_cached_hash"
@@ -84,13 +86,34 @@ class SparseForm(Form):
 
 
 class _Sequences(Form):
-    def open(self, value: Any) -> Opened:
+    """A named tuple that overrides a default of its class cannot be rebuilt from its items."""
+
+    def open(self, value: Any) -> Opened | None:
+        return None if _overridden_default(value) else Opened(None, value)
+
+    def open_as_data(self, value: Any) -> Opened:
+        if name := _overridden_default(value):
+            raise ArgumentError(
+                f"this {type(value).__name__} has its own attribute {name}, which is not among its "
+                "fields and would be lost. Make it a field, or use a dataclass."
+            )
         return Opened(None, value)
+
+    def contents(self, value: Any) -> Iterable[object]:
+        return value  # type: ignore[no-any-return]
 
     def build(self, kind: Any, keys: Keys, static: None, parts: list[Any]) -> object:
         if kind is list:
             return parts
         return kind(parts) if kind.__module__ == _TORCH_TUPLES else tuple.__new__(kind, parts)
+
+
+def _overridden_default(value: object) -> str | None:
+    """An attribute whose loss would go unseen, since the class has a plain one of that name."""
+    for name in getattr(value, "__dict__", ()):
+        if hasattr(kind := type(value), name) and not hasattr(getattr(kind, name), "__get__"):
+            return str(name)
+    return None
 
 
 class _Dicts(Form):
@@ -211,12 +234,9 @@ def _find_form(kind: type) -> Form | None:
         return SEQUENCES
     if kind in (dict, OrderedDict, defaultdict):
         return DICTS
-    if (
-        issubclass(kind, dict)
-        and kind.__module__.startswith("scipy.")
-        and "Result" in kind.__name__
-    ):
-        return _RESULTS
+    if issubclass(kind, dict) and kind.__module__.startswith("scipy."):
+        if "Result" in kind.__name__:
+            return _RESULTS
     if hasattr(kind, "__dataclass_fields__"):
         return DATACLASSES
     if is_sparse_class(kind):
