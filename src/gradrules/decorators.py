@@ -15,10 +15,11 @@ from gradrules.core.values import Function
 from gradrules.custom.checks import value_and_map
 from gradrules.custom.mutation import Mutates, declared, placed
 from gradrules.custom.rule import Rule, check_synchronous
+from gradrules.dispatch.construction import Construction
 from gradrules.dispatch.library import RuleLibrary, as_library
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.unwrapping import underlying
-from gradrules.dispatch.wrappers import Construction, Nondifferentiable, Primitive
+from gradrules.dispatch.wrappers import Nondifferentiable, Primitive
 from gradrules.errors import SignatureError, describe, name_of, stack
 from gradrules.signature import Signature
 

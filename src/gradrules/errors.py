@@ -9,7 +9,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, ClassVar, NamedTuple, Self
 
 PACKAGE = __name__.partition(".")[0]
@@ -96,9 +96,8 @@ def user_site() -> Site:
     """The innermost line on the stack that the user wrote."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if _users_file(
-            (scope := frame.f_globals).get("__name__"), path := frame.f_code.co_filename
-        ):
+        scope, path = frame.f_globals, frame.f_code.co_filename
+        if _users_file(scope.get("__name__"), path):
             return tuple.__new__(Site, (path, frame.f_lineno, scope))  # twice as quick as Site()
         frame = frame.f_back
     for frame in stack():  # the whole program is installed
@@ -149,6 +148,19 @@ def user_place(frames: Iterable[tuple[FrameType, int]] = ()) -> str:
     return f"\n  at {user_line()}"
 
 
+def place_of_error(error: BaseException) -> str:
+    """`user_place`, for where an error was raised."""
+    return user_place(list(traceback.walk_tb(error.__traceback__))[::-1])
+
+
+def raised_at(error: BaseException) -> TracebackType | None:
+    """The innermost entry of an error's traceback."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    return last
+
+
 @functools.lru_cache(maxsize=1024)
 def protected(code: CodeType) -> frozenset[int]:
     """The offsets of the instructions that a `try` or a `with` covers."""
@@ -165,7 +177,10 @@ def is_rewritten(frame: FrameType) -> bool:
 
 
 def overdub_advice(error: BaseException | None = None) -> str:
-    """The first fix for an escape. Only the stack shows, in any thread, who is inside already."""
+    """The first fix to offer for an escape: `overdub`, unless the code is inside it already.
+
+    Only the stack shows that in every thread.
+    """
     passed = (frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None))
     frames = itertools.chain(stack(), passed)
     if any(is_rewritten(f) or f.f_code.co_qualname == "Overdubbed.__call__" for f in frames):
@@ -178,9 +193,7 @@ def overdub_advice(error: BaseException | None = None) -> str:
 
 def is_deliberate(error: BaseException) -> bool:
     """Whether a `raise` statement made an error, and not a call that failed."""
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
+    last = raised_at(error)
     return last is not None and last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE
 
 
@@ -228,7 +241,7 @@ class GradRulesError(Exception):
 
     def where_raised(self, error: BaseException) -> Self:
         """This error, in the place of another."""
-        return self.at(user_place(list(traceback.walk_tb(error.__traceback__))[::-1]))
+        return self.at(place_of_error(error))
 
 
 class Refusal(GradRulesError):

@@ -25,20 +25,26 @@ from gradrules.core.values import DType, Function, Plain
 from gradrules.errors import EscapeError, NoRuleError, overdub_advice
 
 T = TypeVar("T")
-_PYTHONS = {np.float64: float, np.complex128: complex}
+_PYTHON_CLASS = {np.float64: float, np.complex128: complex}
 _KEEP = "or gr.stop_gradient(x) if no derivative should pass"
 
 
 def _binary(ufunc: np.ufunc, python: Function, reflected: bool = False) -> Function:
+    """The method for an operator, such as `__add__` from `np.add` and `operator.add`.
+
+    It takes a short path for an ordinary number or a box of the same trace, unless a user has
+    declared a rule for the ufunc. `arrays/mixed.py` has every other case.
+    """
     op = operation(ufunc)
 
     def method(self: Tracked, other: Any) -> Any:
         if self._is_python:
-            return mixed.as_float(method, python, self, other, reflected)
+            return mixed.operate_as_python(method, python, self, other, reflected)
         if op.rules is None:
             trace, args = self._trace, (other, self) if reflected else (self, other)
             if op.is_smooth_ufunc and (result := trace.shortcut(op, args)) is not None:
                 return result
+            # A NaN may come from pandas, which `mixed` looks out for.
             if (type(other) in mixed.NUMBER_TYPES and other == other) or trace.owns(other):
                 return trace.process_operator(op, python, args)
         return mixed.operate(op, python, self, other, reflected)
@@ -62,7 +68,7 @@ def _unary(ufunc: np.ufunc, python: Function) -> Function:
 
     def method(self: Tracked) -> Any:
         if self._is_python:
-            return mixed.as_pythons(method(self._as(python=False)))
+            return mixed.python_result(method(self._as(python=False)))
         if op.rules is not None:
             return op.call((self,), {})
         if op.is_smooth_ufunc and (result := self._trace.shortcut(op, (self,))) is not None:
@@ -89,7 +95,7 @@ class Tracked(Box, NumPyMethods):
         def __class__(self):
             # Code that asks isinstance(x, np.ndarray) must take the path that the plain call takes.
             kind = type(concrete(self))
-            return _PYTHONS.get(kind, kind) if self._is_python else kind
+            return _PYTHON_CLASS.get(kind, kind) if self._is_python else kind
 
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, /, *inputs: object, **kwargs: Any
@@ -134,6 +140,7 @@ class Tracked(Box, NumPyMethods):
     def _as_plain(
         self, contents: Callable[[Any], Any], copy: bool | None, dtype: DType | None
     ) -> Any:
+        """`contents(self)`, as the result of a conversion. An array's follows later writes."""
         return contents(self)
 
     def _plain(self, how: str, fix: str) -> Any:
@@ -246,12 +253,12 @@ class TrackedScalar(Tracked, ScalarMethods, Generic[T]):
         self._is_python = False
 
     def _as(self, python: bool) -> Any:
-        twin: Any = TrackedScalar(self._value, self._trace, self._node)
-        # `prepare` has real ones.
-        twin._is_python = python and (self._trace.differentiates or self._trace.has_members)
+        same: Any = TrackedScalar(self._value, self._trace, self._node)
+        # The boxes of `prepare` need no flag, as they hold real Python numbers.
+        same._is_python = python and (self._trace.differentiates or self._trace.has_members)
         if self._trace.fingerprints:
-            twin._origins = getattr(self, "_origins", {})
-        return twin
+            same._origins = getattr(self, "_origins", {})
+        return same
 
     def _snapshot(self) -> Any:
         return self._as(python=False) if self._is_python else self

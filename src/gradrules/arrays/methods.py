@@ -217,9 +217,6 @@ class NumPyMethods(_Mixin):
         np.empty(0).to_device(device, stream=stream)
         return self
 
-    def __array_namespace__(self, /, *, api_version: Any = None) -> object:
-        return np.empty(0).__array_namespace__(api_version=api_version)
-
     def item(self, *index: Any) -> Any:
         if not index and self.size != 1:
             raise ValueError("can only convert an array of size 1 to a Python scalar")

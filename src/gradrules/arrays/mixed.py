@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from gradrules.core.values import Function
 
 NUMBER_TYPES = {float, int, np.float64}
 _COMPARISONS = {operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne}
+# On Python's numbers, these raise where NumPy's give infinity or NaN.
 _RAISING = {operator.truediv, operator.floordiv, operator.mod, operator.pow}
 _PASSING_NAN = {operator.add, operator.sub, operator.mul, operator.truediv}
 
@@ -56,8 +58,10 @@ def store_result(array: ArrayBox, result: object) -> object:
     return store(array, result)
 
 
-def as_float(method: Function, python: Function, box: Any, other: Any, reflected: bool) -> object:
-    """An operator of a box that stands for a Python number. `method` is that of NumPy's."""
+def operate_as_python(
+    method: Function, python: Function, box: Any, other: Any, reflected: bool
+) -> object:
+    """An operator of a box that stands for a Python number. `method` does it as NumPy would."""
     mine = box._as(python=False)
     if type(other) not in (float, int, bool, complex) and not (
         isinstance(other, Box) and (other._is_python or holds_pythons(other))
@@ -68,27 +72,37 @@ def as_float(method: Function, python: Function, box: Any, other: Any, reflected
         return method(mine, other)
     if python in _RAISING:
         a, b = (other, box) if reflected else (box, other)
-        x, y = _untracked(a), _untracked(b)  # these tests are not the user's decisions
-        if python is operator.pow and type(b) is not int and dtype_of(a).kind == "f":
-            if x < 0 and y % 1 != 0:  # Python goes on in complex numbers
-                return as_pythons(np.power(as_operand(a) + 0j, as_operand(b)))
-        if python is not operator.pow or type(b) is not int or b < 0:
-            if (x if python is operator.pow else y) == 0:  # under `prepare`, a guard
-                try:
-                    python(_number(a), _number(b))
-                except ZeroDivisionError:  # if a handler goes on, this test has picked a result
-                    np.equal(a if python is operator.pow else b, 0)
-                    raise
         if python is operator.pow:
-            if (recorder := recording_trace()) is not None and recorder.checks:
-                return as_pythons(
-                    recorder.call_strictly(_power, (a, b), lambda: method(mine, other))
-                )
-            _power(a, b)  # it may overflow
-    return as_pythons(method(mine, other))
+            return python_result(_python_power(a, b, lambda: method(mine, other)))
+        _check_for_zero(b, python, a, b)
+    return python_result(method(mine, other))
+
+
+def _python_power(base: Any, exponent: Any, numpys: Callable[[], object]) -> object:
+    """Python goes on in complex numbers, or raises, where NumPy gives NaN or infinity."""
+    if type(exponent) is not int and dtype_of(base).kind == "f":
+        if _untracked(base) < 0 and _untracked(exponent) % 1 != 0:
+            return np.power(as_operand(base) + 0j, as_operand(exponent))
+    if type(exponent) is not int or exponent < 0:
+        _check_for_zero(base, operator.pow, base, exponent)
+    if (recorder := recording_trace()) is not None and recorder.checks:
+        return recorder.call_strictly(_power, (base, exponent), numpys)
+    _power(base, exponent)  # it may overflow
+    return numpys()
+
+
+def _check_for_zero(operand: Any, python: Function, a: object, b: object) -> None:
+    """Raise Python's ZeroDivisionError for `python(a, b)`, if an operand that is 0 causes one."""
+    if _untracked(operand) == 0:  # under `prepare`, a guard
+        try:
+            python(_number(a), _number(b))
+        except ZeroDivisionError:  # if a handler goes on, this test has picked a result
+            np.equal(operand, 0)
+            raise
 
 
 def _untracked(value: Any) -> Any:
+    """For a test of our own, which must not be taken for a decision of the user's."""
     while isinstance(value, Box) and value._trace.differentiates:
         value = value._open()
     return value
@@ -102,7 +116,7 @@ def _number(value: Any) -> object:
     return np.asarray(concrete(value)).item()
 
 
-def as_pythons(result: object) -> object:
+def python_result(result: object) -> object:
     """What an operator gives on Python's floats. Their bools add up, as in (x > 0) - (x < 0)."""
     if dtype_of(result).kind != "b":
         return result._as(python=True) if isinstance(result, Box) else result

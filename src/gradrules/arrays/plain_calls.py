@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from gradrules.arrays.loans import holds_misread, is_misread, overlaps, was_overwritten
 from gradrules.core.containers import flatten_data
-from gradrules.core.stand_ins import StandIns
+from gradrules.core.rebuilt import RebuiltArguments
 from gradrules.core.values import Function, Plain
 from gradrules.errors import ArgumentError, name_of
 
@@ -40,9 +40,9 @@ def call_with_tidy_arrays(function: Function, args: Sequence[Any], kwargs: dict[
     values = list(map(tidy, given))
     if not copies:
         return function(*args, **kwargs)
-    stand_ins = StandIns(given, values)
+    rebuilt = RebuiltArguments(given, values)
     result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-    stand_ins.pass_back(name_of(function))
+    rebuilt.pass_back(name_of(function))
     for original, copy in copies.values():
         if was_overwritten(copy, original):
             others = [leaf for leaf in leaves if leaf is not original]
@@ -57,7 +57,7 @@ def call_with_tidy_arrays(function: Function, args: Sequence[Any], kwargs: dict[
         for original, copy in copies.values():
             if type(part) is np.ndarray and part is not copy and part.base is copy:
                 return _same_view(part, copy, original)
-        return stand_ins.original(part)
+        return rebuilt.original(part)
 
     return tuple(map(callers, result)) if type(result) is tuple else callers(result)
 

@@ -14,10 +14,10 @@ _BINDINGS = {"ctypes", "_ctypes", "cffi", "_cffi_backend"}
 
 def is_extension(frame: FrameType) -> bool:
     """Whether it is one that Cython makes up for a traceback."""
-    return _is_extensions(frame.f_globals.get("__file__"))
+    return _is_extension_file(frame.f_globals.get("__file__"))
 
 
-def _is_extensions(path: object) -> bool:
+def _is_extension_file(path: object) -> bool:
     return str(path).endswith(tuple(EXTENSION_SUFFIXES))
 
 
@@ -64,6 +64,6 @@ def is_routine(callee: object) -> bool:
     if not callable(function) or converts(function) or is_from(function, {*BUILT_IN, PACKAGE}):
         return False
     if isinstance(function, type):
-        return _is_extensions(getattr(sys.modules.get(function.__module__), "__file__", None))
+        return _is_extension_file(getattr(sys.modules.get(function.__module__), "__file__", None))
     is_pythons = FunctionType in (type(function), type(type(function).__call__))
     return not is_pythons and not is_wrapper(function)

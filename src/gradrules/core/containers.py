@@ -132,16 +132,16 @@ class Structure(NamedTuple):
         parts = self.form.tangent_parts(self.kind, self.keys, self.static, tangent, is_direction)
         return parts if parts is not None and len(parts) == len(self.children) else None
 
-    def leaves_like(self, value: object, is_direction: bool = False) -> list[Any]:
+    def leaves_like(self, value: object) -> list[Any]:
         """The leaves of a tangent, or of a value that is alike, in this order."""
         if self.kind is None:
             return [value]
         if value is None:
             return [None] * self.size()
-        if (parts := self.parts_of(value, is_direction)) is None:
+        if (parts := self.parts_of(value)) is None:
             raise TangentError(f"a {value.__class__.__name__} is in place of {self.described()}.")
         pairs = zip(self.children, parts, strict=True)
-        return [leaf for child, part in pairs for leaf in child.leaves_like(part, is_direction)]
+        return [leaf for child, part in pairs for leaf in child.leaves_like(part)]
 
     def leaves_of(self, value: object) -> list[Any] | None:
         """The leaves of a value that has this very structure, else None."""
@@ -163,6 +163,7 @@ class Structure(NamedTuple):
 
 
 LEAF = Structure(None, None, ())
+# Building these runs none of the user's code, so any leaf may go into them.
 _TAKING_ANYTHING = set(map(type, (SEQUENCES, DICTS, DATACLASSES)))
 
 
@@ -193,6 +194,7 @@ def holds(value: object, test: Test, into_objects: bool = True) -> bool:
         elif id(item) not in seen:
             seen[id(item)] = item
             parts = list(form.contents(item))
+            # For the commonest question, a long list of numbers is passed over in one step.
             if test is not is_live or not PLAIN_LEAVES.issuperset(map(type, parts)):
                 waiting += parts
     return False

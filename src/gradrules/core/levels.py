@@ -13,8 +13,8 @@ import itertools
 import re
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeGuard
+from types import CodeType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeGuard
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from gradrules.errors import (
     describe,
     outside_frame,
     overdub_advice,
+    raised_at,
 )
 
 if TYPE_CHECKING:
@@ -45,12 +46,19 @@ ENDED = (
     "a tracked value was used after the call that tracked it had ended, so its derivative would "
     "be lost. Return it from the function (has_aux=True), or keep gr.stop_gradient(value) instead."
 )
-OBJECT_ARRAYS = (
+_OBJECT_ARRAYS = (
     "gradrules: np.array and np.asarray make object arrays of tracked values, which some functions "
     "refuse, and np.asarray's is read-only. {} Or join tracked values with np.stack, and give a "
     "function that is not NumPy's a rule."
 )
-_OF_OBJECT_ARRAYS = (TypeError, ValueError, AttributeError, ZeroDivisionError, OverflowError)
+# The kinds of error that the class of a box may cause, and those that an object array may.
+_OF_A_CLASS = (TypeError, ValueError, AttributeError)
+_OF_OBJECT_ARRAYS = (*_OF_A_CLASS, ZeroDivisionError, OverflowError)
+
+
+class _RefusedConversion(NamedTuple):
+    error: EscapeError
+    instruction: tuple[CodeType, int]  # the code and the offset that asked for it
 
 
 class UnacceptedError(NoRuleError, AttributeError, ValueError):
@@ -107,20 +115,18 @@ class Trace:
     is_differentiated = False  # its program will be, so its floats count as tracked
     lends: ClassVar[bool] = True  # it gives a primitive copies, and tells of writes to them
     mode: ClassVar[Mode] = "reverse"  # the rules that it prefers
-    listener: Callable[..., None] | None = (
-        None  # told of each call of a user's rule, for the checkers
-    )
+    listener: Callable[..., None] | None = None  # a checker, told of each call of a user's rule
     fingerprints: tuple[Fingerprint, ...] = ()  # those that are being taken of a run on it
     input_ids: Container[int] = ()  # of the boxes that stand for its caller's arguments
     refusals: Refusals | None = None  # those made while it ran, which may have been caught
-    _refused: tuple[EscapeError, object] | None = None  # the last conversion, and who asked for it
+    _refused: _RefusedConversion | None = None  # the latest
     # Extension point for `dispatch.unruled`, which may reword or replace the error that ends one.
     explainer: ClassVar[Callable[[Exception, bool], GradRulesError | None] | None] = None
 
     def __init__(self) -> None:
         self.level = _next_level()
         self.closed: object = None  # why its boxes may not be used now
-        self.made_object_arrays = ""  # if it has, the advice for where that was
+        self.made_object_arrays = ""  # once it has made one, the `overdub_advice` for that place
         self.at_end: list[Callable[[], object]] = []
         self.transposes = False  # its boxes are cotangents, and what is done to them must be linear
         self.refreshed: list[Box] | None = None  # while it is a list, views add themselves to it
@@ -132,9 +138,7 @@ class Trace:
             call_watchers.add(self)
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.closed = ENDED
         live_traces.discard(self)
         call_watchers.discard(self)
@@ -145,29 +149,29 @@ class Trace:
             refusals, self.refusals = self.refusals, None
             refusals.end(self, has_failed=error is not None)
         refused, self._refused = self._refused, None
-        if not isinstance(error, Exception):
-            return
-        is_foreign = not isinstance(error, GradRulesError)
-        while traceback is not None and traceback.tb_next is not None:
-            traceback = traceback.tb_next
-        last = traceback and (traceback.tb_frame.f_code, traceback.tb_lasti)
-        conversion = refused[0] if refused and is_foreign and refused[1] == last else None
-        better = None
+        if isinstance(error, Exception):
+            self._explain(error, refused)
+
+    def _explain(self, error: Exception, refused: _RefusedConversion | None) -> None:
+        """Raise a clearer error in place of the one that ends this trace, or add a note to it."""
+        is_foreign, conversion = not isinstance(error, GradRulesError), None
+        if is_foreign and refused is not None and (last := raised_at(error)) is not None:
+            if refused.instruction == (last.tb_frame.f_code, last.tb_lasti):
+                conversion = refused.error
+        clearer = None
         if self.differentiates and not self.transposes and Trace.explainer is not None:
-            better = Trace.explainer(error, conversion is not None)
-        if better is error:
-            return
-        if (better := better or conversion) is not None:
-            raise better from error
-        if is_foreign and isinstance(error, (TypeError, AttributeError, ValueError)):
-            if _NAMES_A_BOX.search(str(error)) and not self.made_object_arrays:
-                raise UnacceptedError(
-                    f"a tracked value does not pass here, where a plain one may: {error}. "
-                    f"{overdub_advice(error)}"
-                ).where_raised(error) from error
-        if self.made_object_arrays and isinstance(error, _OF_OBJECT_ARRAYS):
-            if not isinstance(error, GradRulesError):
-                error.add_note(OBJECT_ARRAYS.format(self.made_object_arrays))
+            clearer = Trace.explainer(error, conversion is not None)
+        if (clearer := clearer or conversion) is not None:
+            if clearer is not error:  # else it was reworded in place
+                raise clearer from error
+        elif is_foreign and self.made_object_arrays:
+            if isinstance(error, _OF_OBJECT_ARRAYS):
+                error.add_note(_OBJECT_ARRAYS.format(self.made_object_arrays))
+        elif is_foreign and isinstance(error, _OF_A_CLASS) and _NAMES_A_BOX.search(str(error)):
+            raise UnacceptedError(
+                f"a tracked value does not pass here, where a plain one may: {error}. "
+                f"{overdub_advice(error)}"
+            ).where_raised(error) from error
 
     def _finish(self) -> None:
         """Run all of `at_end`, whatever happens. One that is interrupted runs again."""
@@ -185,12 +189,14 @@ class Trace:
                 self._finish()
 
     def refuse(self, message: str) -> EscapeError:
-        """The error for a conversion. C code, such as brentq's, may replace it with its own, so
-        it is raised again if the instruction that asked for the conversion ends the trace.
+        """The error for a conversion.
+
+        C code, such as brentq's, may replace it with its own. So it is raised again if an error of
+        the instruction that asked for the conversion ends the trace.
         """
         frame = outside_frame()
-        self._refused = EscapeError(message), (frame.f_code, frame.f_lasti)
-        return self._refused[0]
+        self._refused = _RefusedConversion(EscapeError(message), (frame.f_code, frame.f_lasti))
+        return self._refused.error
 
     def process(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a core operation whose highest argument is on this trace."""
@@ -201,7 +207,7 @@ class Trace:
         return None
 
     def process_operator(self, op: Operation, python: Function, args: Sequence[Any]) -> Any:
-        """The same, when it was spelled with the operator `python` on boxes and numbers."""
+        """`process`, for a call spelled with the operator `python` on boxes and numbers."""
         return self.process(op, args, {})
 
     def intercept(self, op: Operation, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -278,8 +284,7 @@ class Recorder(Trace):
 
     differentiates = False
     records = True
-    checks = False  # its program is replayed by `prepare`, which traces again if a check turns out
-
+    checks = False  # `prepare` replays its program, and traces again if a check has another result
     is_unsteady = False  # `prepare` has traced several paths already, so checks should be loose
     unrolls = ""  # why no loop or branch may be captured for now
     has_stand_ins = False  # its values are examples, and not those of any one run

@@ -32,6 +32,10 @@ class Setting(NamedTuple):
     value: object
 
 
+def _cells(f: FunctionType) -> dict[str, CellType]:
+    return dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+
+
 class Usage:
     """What the code that was reached may do with variables.
 
@@ -39,8 +43,8 @@ class Usage:
     """
 
     def __init__(self, reachable: Reachable) -> None:
-        self.assigned: set[Variable | str] = set()
-        self.updated: set[Variable | str] = set()
+        self.assigned: set[Variable | str] = set()  # an attribute is there as ".name"
+        self.updated: set[Variable | str] = set()  # read, and then assigned
         self.assigns_globals = False
         self._of_code: set[int] = set()  # the places that are cells or globals
         self._surely_updated: set[Variable | str] = set()
@@ -49,7 +53,7 @@ class Usage:
         }
         for f in reachable.functions:
             names = mentions(f.__code__)
-            cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+            cells = _cells(f)
             self._of_code.update(map(id, (f.__globals__, *cells.values())))
             self.assigns_globals |= names.assigns_globals or "globals" in names.globals
             for name in names.assigned:
@@ -59,7 +63,7 @@ class Usage:
                     self.updated.add(variable)
                     if name[0] != "." or id(f) not in methods:
                         self._surely_updated.add(variable)
-        owners: dict[str, int] = {}
+        owners: dict[str, int] = {}  # if several objects have an attribute, any one may be meant
         for _, place, key, _ in reachable.references:
             if place is not None and id(place) not in self._of_code:
                 if owners.setdefault(key, id(place)) != id(place):
@@ -95,11 +99,11 @@ class Rebinding:
         self._again = again
         self._function, self._reachable, self._usage = function, reachable, usage
         self._settings = {(id(s.place), s.key): s for s in settings}
-        self._replaced: list[tuple[Setting, object]] = []
+        self._replaced: list[tuple[Setting, Any]] = []
         self._copied: dict[int, object] = {}
-        self._stand_ins: dict[int, object] = {}
+        self._substitutes: dict[int, object] = {}
 
-    def stand_in(self, container: object) -> Any:
+    def substitute(self, container: object) -> Any:
         """Before entering: a copy that the function will use in a container's place, if it can."""
         holders = self._reachable.holders([container])
         leading = {key: holder for key, holder in holders.items() if holder is not container}
@@ -109,7 +113,7 @@ class Rebinding:
         if not all(self._can_copy(variable, leading) for variable in variables):
             return None
         self._copied |= holders
-        return self._stand_ins.setdefault(id(container), type(container)())
+        return self._substitutes.setdefault(id(container), type(container)())
 
     def __enter__(self) -> Any:
         users: dict[Variable, list[object]] = {variable: [] for variable in self._settings}
@@ -129,11 +133,15 @@ class Rebinding:
         if not copied:
             return self._function
         copier = Copier(
-            self._reachable, lambda value: self._stand_ins.get(id(value), MISSING), copied, rebound
+            self._reachable,
+            lambda value: self._substitutes.get(id(value), MISSING),
+            copied,
+            rebound,
         )
         return copier.copy(self._function)
 
     def _can_copy(self, setting: Setting, holders: dict[int, Any]) -> bool:
+        """Whether the code would behave the same with copies of all that leads to a variable."""
         usage = self._usage
         if usage.assigns(setting) and not self._again:
             return False
@@ -151,12 +159,13 @@ class Rebinding:
     def __exit__(self, *error: object) -> None:
         contested = []
         for setting, present in reversed(self._replaced):
-            now = load(setting.place, setting.key)
+            now: Any = load(setting.place, setting.key)
             if now is setting.value or (self._again and self._usage.assigns(setting)):
                 store(setting.place, setting.key, present)
             elif self._usage.updates(setting):
                 if all(isinstance(v, (int, float)) for v in (now, present, setting.value)):
-                    store(setting.place, setting.key, _counted_on(present, setting.value, now))
+                    # A counter that was shown its earlier value goes on from its present one.
+                    store(setting.place, setting.key, present + (now - setting.value))
             elif not self._usage.assigns(setting):
                 contested.append(setting.key)
         if contested:
@@ -186,16 +195,11 @@ def _put_back(setting: Setting, present: object) -> None:
         store(setting.place, setting.key, present)
 
 
-def _counted_on(present: Any, shown: Any, now: Any) -> object:
-    """A counter that was shown its earlier value goes on from its present one."""
-    return present + (now - shown)
-
-
 def present_values(reachable: Reachable) -> list[Setting]:
     """Of the cells and globals that the code assigns."""
     settings = []
     for f in reachable.functions:
-        cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+        cells = _cells(f)
         for name in mentions(f.__code__).assigned:
             if (value := load(place := cells.get(name, f.__globals__), name)) is not MISSING:
                 settings.append(Setting(place, name, value))

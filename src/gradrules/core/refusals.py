@@ -26,7 +26,7 @@ from gradrules.errors import (
     user_site,
 )
 
-_UNSETTLED = 16  # each keeps its frames alive, and may still be on its way up
+_MOST_UNJUDGED = 16  # each keeps its frames alive, and may still be on its way up
 # These catch an error on their way to another route, as most of the standard library does.
 _RESOURCEFUL = {PACKAGE, "numpy", "scipy", "pandas", "wrapt"}
 _WORKERS = {"threading", "concurrent", "multiprocessing", "asyncio"}
@@ -35,7 +35,7 @@ _CONVERSIONS = {"Tracked.__float__", "Tracked.__complex__", "Tracked.__array__"}
 next_serial = itertools.count().__next__
 
 
-class Met(NamedTuple):
+class NotedRefusal(NamedTuple):
     """A refusal, and where it was made."""
 
     error: Exception
@@ -52,50 +52,50 @@ class Met(NamedTuple):
 
 
 class Refusals:
-    """Those of one trace."""
+    """The refusals of one trace. The latest are judged when it ends, and older ones at once."""
 
     def __init__(self) -> None:
-        self._latest: list[Met] = []
+        self._latest: list[NotedRefusal] = []
         self._notices: dict[tuple[str, int], Notice] = {}
 
-    def add(self, met: Met) -> None:
-        self._latest.append(met)
-        if len(self._latest) > _UNSETTLED:
-            self._settle(self._latest.pop(0))
+    def add(self, noted: NotedRefusal) -> None:
+        self._latest.append(noted)
+        if len(self._latest) > _MOST_UNJUDGED:
+            self._judge(self._latest.pop(0))
 
     def forget_since(self, serial: int) -> None:
-        self._latest = [met for met in self._latest if met.serial < serial]
+        self._latest = [noted for noted in self._latest if noted.serial < serial]
 
     def were_caught(self) -> bool:
         return bool(self._notices) or any(map(_harm, self._latest))
 
     def end(self, trace: Trace, has_failed: bool) -> None:
         if has_failed:  # there is no result to doubt, unless a handler further out goes on
-            for met in self._latest:
-                if this_thread.traces and not met.was_replaced:
-                    _of(this_thread.traces[-1]).add(met)
+            for noted in self._latest:
+                if this_thread.traces and not noted.was_replaced:
+                    _refusals_of(this_thread.traces[-1]).add(noted)
             return
         while self._latest:
-            self._settle(self._latest.pop(0))
+            self._judge(self._latest.pop(0))
         for notice in self._notices.values():
             if isinstance(trace, Recorder):  # it has just closed
                 trace.retell(notice)
             give(notice)
 
-    def _settle(self, met: Met) -> None:
-        if (harm := _harm(met)) is not None:
+    def _judge(self, noted: NotedRefusal) -> None:
+        if (harm := _harm(noted)) is not None:
             site, cause, fix = harm
             message = (
                 f"at {site}, {cause}, so this call may not go as the plain call does. Mend its "
-                f"cause, {fix}.\n{type(met.error).__name__}: {met.error}"
+                f"cause, {fix}.\n{type(noted.error).__name__}: {noted.error}"
             )
             self._notices.setdefault((site.path, site.line), Notice(message, site))
 
 
-def _harm(met: Met) -> tuple[Site, str, str] | None:
+def _harm(noted: NotedRefusal) -> tuple[Site, str, str] | None:
     """The line to blame, the cause and the fix. None if it was never raised, or did no harm."""
-    head, site = met.error.__traceback__, met.site
-    if met.was_replaced:
+    head, site = noted.error.__traceback__, noted.site
+    if noted.was_replaced:
         cause = "compiled code met a refusal of gradrules, and the error that it gave was caught"
         return site, cause, "or catch less"
     if head is None:
@@ -107,7 +107,7 @@ def _harm(met: Met) -> tuple[Site, str, str] | None:
         return None  # it was delivered: the plain call runs that operator too
     if not is_standard(catcher.f_globals.get("__name__"), catcher.f_code.co_filename):
         site = Site(catcher.f_code.co_filename, head.tb_lineno, catcher.f_globals)
-        if not isinstance(met.error, GradRulesError):
+        if not isinstance(noted.error, GradRulesError):
             cause = "a handler caught an error about an object array of tracked values"
             return site, cause, "with np.stack or gr.overdub"
         return site, "a handler caught a refusal of gradrules", "or catch less"
@@ -116,7 +116,7 @@ def _harm(met: Met) -> tuple[Site, str, str] | None:
     return None
 
 
-def _of(trace: Trace) -> Refusals:
+def _refusals_of(trace: Trace) -> Refusals:
     if trace.refusals is None:
         trace.refusals = Refusals()
     return trace.refusals
@@ -126,7 +126,7 @@ def note(error: Exception) -> None:
     traces = this_thread.traces
     trace = traces[-1] if traces else _trace_in_use() if live_traces else None
     if trace is not None:
-        _of(trace).add(Met(error, user_site(), next_serial(), _is_conversion()))
+        _refusals_of(trace).add(NotedRefusal(error, user_site(), next_serial(), _is_conversion()))
 
 
 def forget_since(serial: int) -> None:

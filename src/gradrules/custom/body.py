@@ -14,7 +14,7 @@ from gradrules.core.containers import LEAF, Structure
 from gradrules.core.levels import Trace, recording_trace, this_thread, top_trace
 from gradrules.core.linear_maps import Wanted
 from gradrules.core.operands import is_inexact
-from gradrules.core.stand_ins import StandIns
+from gradrules.core.rebuilt import RebuiltArguments
 from gradrules.core.tangents import Spec
 from gradrules.core.values import Function
 from gradrules.custom.both_modes import Marks, ReadyMade
@@ -22,9 +22,9 @@ from gradrules.custom.checks import TangentReader, check_count, checked_value, v
 from gradrules.custom.foreign import without_closed_boxes
 from gradrules.custom.maps import LinearMap
 from gradrules.custom.mutation import Copies, Source
+from gradrules.custom.on_copies import OnCopies
 from gradrules.custom.rule import Rule
 from gradrules.custom.shallow import ShallowWatch, watch_over
-from gradrules.custom.sparing import Sparing
 from gradrules.custom.watch import Watch
 from gradrules.errors import PACKAGE, Place, Site, describe, name_of, package_of, site_of
 from gradrules.traces.sweep import FLOAT
@@ -95,6 +95,7 @@ class Body:
         )
 
     def note_returned(self, value: object, leaves: Sequence[Any]) -> None:
+        """A function that returns its own argument has probably worked in place."""
         for part in value if type(value) is tuple else (value,):
             for leaf in leaves:
                 if part is leaf:
@@ -106,12 +107,12 @@ class Body:
     def run_below(self, top: Trace | None, leaves: Sequence[Any]) -> tuple[Any, RuleMap]:
         """The value and the map, given the highest trace among the leaves."""
         rule = self.rule
-        sparing = None
+        on_copies = None
         closed = rule.fence.close(top)
         try:
             try:
                 if rule.is_ready_made:
-                    result, sparing = self._call_ready_made(rule.function, leaves)
+                    result, on_copies = self._call_ready_made(rule.function, leaves)
                 else:
                     result = rule.function(*leaves) if self.form.is_flat else self._call(leaves)
             except Exception as error:
@@ -124,8 +125,8 @@ class Body:
                 value = linear.accept(value)
             if rule.is_forward:
                 linear.inputs, linear.orders = _forms(leaves)
-            if sparing is not None:  # only now, so that the map is shown them as they were
-                sparing.pass_on_writes()
+            if on_copies is not None:  # only now, so that the map is shown them as they were
+                on_copies.pass_on_writes()
         finally:
             for trace in closed:
                 trace.closed = None
@@ -133,14 +134,14 @@ class Body:
 
     def _call_ready_made(
         self, ready: ReadyMade, leaves: Sequence[Any]
-    ) -> tuple[object, Sparing | None]:
-        form, sparing = self.form, None
+    ) -> tuple[object, OnCopies | None]:
+        form, on_copies = self.form, None
         values, keywords = form.arguments(leaves)
         tracked = (like is not None for like in self.wanted)
         flags = [Marks(s, islice(tracked, s.size())) for s in form.structures[: form.count]]
         if form.structures[0] is LEAF and callable(values[0]) and package_of(values[0]) != PACKAGE:
-            values[0] = sparing = Sparing(values[0], values[1:], keywords)
-        return ready.linearize(self.rule.is_forward, flags, values, keywords), sparing
+            values[0] = on_copies = OnCopies(values[0], values[1:], keywords)
+        return ready.linearize(self.rule.is_forward, flags, values, keywords), on_copies
 
     def _call(self, leaves: Sequence[Any]) -> object:
         form, function = self.form, self.rule.function
@@ -148,9 +149,12 @@ class Body:
         if not form.mutated:
             if not form.originals:
                 return function(*values, **keywords)
-            stand_ins, form.originals = StandIns(form.originals, (*values, *keywords.values())), ()
+            rebuilt, form.originals = (
+                RebuiltArguments(form.originals, (*values, *keywords.values())),
+                (),
+            )
             result = function(*values, **keywords)
-            stand_ins.pass_back(name_of(function))
+            rebuilt.pass_back(name_of(function))
             return result
         copies = Copies(form.mutated, values, keywords)
         value, linear = value_and_map(function(*copies.args, **copies.kwargs), self.rule)

@@ -16,8 +16,7 @@ import numpy as np
 
 from gradrules.arrays.loans import data_in, frozen, is_array, lend, was_overwritten
 from gradrules.arrays.overwritten import Writes, note_write, standing_for
-from gradrules.core import builtin
-from gradrules.core.containers import COMMON_LEAVES, flatten, flatten_data, map_leaves
+from gradrules.core.containers import COMMON_LEAVES, flatten, map_leaves
 from gradrules.core.levels import (
     Box,
     Trace,
@@ -25,15 +24,13 @@ from gradrules.core.levels import (
     concrete,
     is_tracked,
     recording_trace,
-    top_trace,
 )
 from gradrules.core.linear_maps import Derivative, Wanted
-from gradrules.core.operands import is_inexact
-from gradrules.core.operation import operation
-from gradrules.core.tangents import Spec, Thunk
-from gradrules.core.values import Array, Function
+from gradrules.core.tangents import Spec
+from gradrules.core.values import Function
 from gradrules.custom.body import ArgumentForm, Body, RuleMap
 from gradrules.custom.checks import checked_value
+from gradrules.custom.derivative import RuleDerivative, tracked_through, unknown_beyond
 from gradrules.custom.foreign import (
     FAILED,
     agrees_with_plain,
@@ -41,7 +38,6 @@ from gradrules.custom.foreign import (
     call_sealed,
     without_closed_boxes,
 )
-from gradrules.custom.maps import apply_sealed, scattered
 from gradrules.custom.mutation import Source
 from gradrules.custom.partials import Partials, ScalarBody, SeveralPartials
 from gradrules.custom.rule import Rule
@@ -51,7 +47,7 @@ from gradrules.custom.side_effects import (
     tell_if_hidden,
     unseen_writes,
 )
-from gradrules.errors import NoRuleError, Place, Site, name_of
+from gradrules.errors import Place, Site, name_of
 from gradrules.signature import Binding
 
 _ARRAY, _DOUBLE = np.ndarray, np.float64
@@ -160,6 +156,7 @@ class RuleCall:
         return self._owned(value)
 
     def _owned(self, value: object) -> Any:
+        """A checked copy of a primitive's value, which may be a buffer that it uses again."""
         if type(value) is _ARRAY and value.dtype.kind == "f":
             return value.copy("K")
         leaves, structure = checked_value(without_closed_boxes(value), self.body.rule)
@@ -171,33 +168,34 @@ class RuleCall:
         return result  # type: ignore[no-any-return]
 
     def _on_boxes(self, leaves: list[Any]) -> tuple[Any, Derivative]:
+        """`linearize`, where a lower trace sees the call too."""
         body, route = self.body, self.route
         body.wanted = body.specs  # which keep nothing of the trace alive
         leaves = [x if like else frozen(x) for x, like in zip(leaves, body.wanted, strict=True)]
         if isinstance(body, ScalarBody):
             return self._elementwise_on_boxes(body, leaves)
         derivative, code = RuleDerivative(body, leaves), (body.rule.function, *leaves)
-        if any(map(is_tracked, leaves)) and route.opaque:
-            # It may run only once, so that one run serves the outer levels too.
-            body.wanted = [
-                Spec.of(leaf) if is_tracked(leaf) else spec
-                for leaf, spec in zip(leaves, body.wanted, strict=True)
-            ]
-            value, derivative.sealed = self._sealed_run(leaves)
-            value = _tracked_through(derivative.sealed, value, leaves, body)
-        elif any(map(is_tracked, leaves)):
-            # An outer level must differentiate the value by the rule too, not through its body.
-            value = self._value_below()
-            tell_if_hidden(body, leaves, route.primitive)
-            result = attempt(lambda: body.run(*map(lend, leaves)), True, derivative.causes, code)
-            derivative.followed = None if result is FAILED else result[1]
-        else:
+        if not any(map(is_tracked, leaves)):  # no trace below differentiates
             trial = functools.partial(self._run_with_trial, leaves)
             result = FAILED if route.opaque else attempt_cleanly(trial, code)
             if result is FAILED:
                 value, derivative.sealed = self._sealed_run(leaves)
             else:
                 value, derivative.followed = result
+        elif route.opaque:
+            # It may run only once, so that one run serves the outer levels too.
+            body.wanted = [
+                Spec.of(leaf) if is_tracked(leaf) else spec
+                for leaf, spec in zip(leaves, body.wanted, strict=True)
+            ]
+            value, derivative.sealed = self._sealed_run(leaves)
+            value = tracked_through(derivative.sealed, value, leaves, body)
+        else:
+            # An outer level must differentiate the value by the rule too, not through its body.
+            value = self._value_below()
+            tell_if_hidden(body, leaves, route.primitive)
+            result = attempt(lambda: body.run(*map(lend, leaves)), True, derivative.causes, code)
+            derivative.followed = None if result is FAILED else result[1]
         return value, derivative
 
     def _run_with_trial(self, leaves: list[Any]) -> tuple[Any, RuleMap]:
@@ -212,7 +210,7 @@ class RuleCall:
             return value, linear
         if hidden_parts(body, leaves, self.route.primitive):
             return FAILED  # type: ignore[no-any-return]
-        mark = recorder.mark()
+        mark = recorder.mark()  # try the map now, since later it is too late to seal the call
         with np.errstate(all="ignore"):
             linear([None if s is None else recorder.lift(s.zeros() + 1) for s in linear.sources])
         if not recorder.guarded_since(mark):
@@ -261,122 +259,5 @@ class RuleCall:
             )
         if partials is FAILED:
             partials = call_sealed(body.partials, [value, *leaves])[0]
-            partials = _unknown_beyond(partials, inputs, body, causes)
+            partials = unknown_beyond(partials, inputs, body, causes)
         return value, (SeveralPartials if isinstance(value, tuple) else Partials)(body, partials)
-
-
-class RuleDerivative(Derivative):
-    """Applies a rule's map: followed where that works, else sealed."""
-
-    def __init__(
-        self, body: Body, leaves: Sequence[Any], followed: RuleMap | None = None, sealed: Any = None
-    ) -> None:
-        """`sealed` is a map of plain values, which is boxed under `prepare`."""
-        self.body, self.leaves, self.followed, self.sealed = body, leaves, followed, sealed
-
-    @functools.cached_property
-    def causes(self) -> list[Exception]:
-        """Why following failed."""
-        return []
-
-    def describe(self) -> str:
-        return repr(self.body)
-
-    def pull(self, g: Any, wanted: Wanted) -> Any:
-        linear = self.followed
-        if linear is self.sealed is not None and not self.body.rule.is_forward:
-            if type(g) is _DOUBLE:
-                return linear.apply([g])
-            if type(g) is _ARRAY:
-                return linear.apply([g.copy(linear.orders[0] or "C")])
-        return self._apply(g if type(g) is list else [g], self.body.rule.is_forward)
-
-    def push(self, tangents: Sequence[Any]) -> Any:
-        return self._apply(tangents, not self.body.rule.is_forward)
-
-    def _apply(self, parts: Sequence[Any], transposed: bool) -> Any:
-        followed = self.followed
-        if followed is not None:
-            if followed is self.sealed and top_trace(parts) is None:
-                return followed.transposed(parts) if transposed else followed(parts)
-            apply = followed.transposed_by_tracing if transposed else followed
-            nested = any(map(is_tracked, (*parts, *self.leaves)))
-
-            def follow() -> list[Any]:
-                if not transposed and getattr(top_trace(parts), "transposes", False):
-                    followed.check_transposable()
-                return apply(parts)
-
-            result = attempt(follow, nested, self.causes)
-            if result is FAILED and followed.top is not None and not followed.lifts:
-                followed.lifts = True
-                result = attempt(follow, nested)
-            if result is not FAILED:
-                return result
-        if self.sealed is None:
-            self.sealed = call_sealed(self.body.run, self.leaves)[0][1]
-        result = apply_sealed(self.sealed, parts, transposed)
-        return _unknown_beyond(result, self.leaves, self.body, self.causes)
-
-
-def _unknown_beyond(
-    values: Sequence[Any], leaves: Sequence[Any], body: Body, causes: list[Exception]
-) -> Any:
-    """Mark values as depending on the tracked leaves in a way that no one knows."""
-    tracked = [leaf for leaf in leaves if is_tracked(leaf)]
-    if not tracked:
-        return values
-    reason = (body, causes[0] if causes else None)
-    return [None if v is None else _UNKNOWN.bind(v, *tracked, reason=reason) for v in values]
-
-
-def _tracked_through(linear: object, value: Array, leaves: list[Any], body: Body) -> Any:
-    """A plain value as a function of tracked leaves, whose derivative is the sealed map."""
-    parts, structure = flatten_data(value)
-    floats = [part for part in parts if is_inexact(part)]
-    results = iter(_THROUGH.bind(linear, *floats, *leaves, about=(body, len(floats))))
-    return structure.build(next(results) if is_inexact(part) else part for part in parts)
-
-
-def _through_map(linear: Function, *values: Any, about: Any) -> tuple[Any, ...]:
-    return tuple(value.copy() for value in values[: about[1]])
-
-
-def _through_map_rule(linear: object, *values: object, about: Sequence[Any]) -> tuple[Any, Any]:
-    body, count = about
-    forward = body.rule.is_forward
-
-    def pullback(g: Sequence[Any]) -> tuple[Any, ...]:
-        outputs = concrete(linear).targets if forward else concrete(linear).sources
-        tangents = apply_sealed(linear, scattered(g, outputs), forward)
-        return *[None] * (1 + count), *_unknown_beyond(tangents, list(values[count:]), body, [])
-
-    return _THROUGH.bind(linear, *values, about=about), pullback
-
-
-def _first_order_only(value: Array, *leaves: Any, reason: Sequence[Any]) -> Array:
-    return value.copy()
-
-
-def _first_order_only_rule(value: Array, *leaves: object, reason: Sequence[Any]) -> tuple[Any, Any]:
-    body, cause = reason
-
-    def refuse() -> Any:
-        why = "is opaque" if cause is None else f"cannot run on tracked values ({_brief(cause)})"
-        raise NoRuleError(
-            f"{body!r}, called at {body.line}, has only a first derivative, because it {why}. For "
-            "higher orders, write it in NumPy, and put foreign code in primitives that have rules."
-        ) from cause
-
-    result = _UNKNOWN.bind(value, *leaves, reason=reason)
-    return result, lambda g: (g, *[Thunk(refuse)] * len(leaves))
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
-
-
-_UNKNOWN = operation(_first_order_only)
-builtin.grad(_UNKNOWN)(_first_order_only_rule)
-_THROUGH = operation(_through_map)
-builtin.grad(_THROUGH)(_through_map_rule)

@@ -9,10 +9,10 @@ import numpy as np
 from gradrules.core.containers import LEAF, Structure, flatten_data
 from gradrules.core.forms import DICTS, SEQUENCES, is_sparse_class
 from gradrules.core.levels import Box, decide
-from gradrules.core.operands import as_array, is_inexact, is_number, shape_of, unbox_objects
+from gradrules.core.operands import as_array, is_number, shape_of, unbox_objects
 from gradrules.core.tangents import NoTangent, NotImplementedTangent, Spec, Thunk, ZeroTangent
 from gradrules.core.values import Array, Function
-from gradrules.errors import ArgumentError, NoRuleError, TangentError, count, describe
+from gradrules.errors import NoRuleError, TangentError, count, describe
 
 _ZEROS = (type(None), ZeroTangent, NoTangent)
 
@@ -49,24 +49,6 @@ def checked_value(value: object, rule: Any) -> tuple[list[Any], Structure]:
                 "call gr.register_container for its class."
             )
     return leaves, structure
-
-
-def fitted_to(value: object, structure: Structure) -> object:
-    """A function's value, in the form that its rule's has. Sparse patterns may differ."""
-    if not structure.has_objects():
-        return value
-    return structure.build(structure.leaves_like(value, is_direction=True))
-
-
-def zero_tangent(value: object) -> object:
-    """For a pushforward: that of an object which was left whole, since it holds no box."""
-    try:
-        leaves, structure = flatten_data(value)
-    except ArgumentError:  # it contains itself
-        return None
-    if not any(map(is_inexact, leaves)):
-        return None
-    return structure.build(Spec.of(x).zeros() if is_inexact(x) else None for x in leaves)
 
 
 def check_count(result: object, names: Callable[[], list[str]], wanted: int, who: Function) -> None:

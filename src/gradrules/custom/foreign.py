@@ -26,7 +26,14 @@ from gradrules.core.levels import (
 from gradrules.core.operands import dtype_of, is_number, unbox_objects
 from gradrules.core.refusals import forget_since, next_serial
 from gradrules.core.stopping import stopped
-from gradrules.errors import GradRulesError, is_deliberate, is_ours, user_line, user_place
+from gradrules.errors import (
+    GradRulesError,
+    is_deliberate,
+    is_ours,
+    place_of_error,
+    raised_at,
+    user_line,
+)
 
 T = TypeVar("T")
 FAILED: Any = object()
@@ -160,8 +167,7 @@ def attempt(
 def _drop_frames(error: BaseException) -> None:
     """They would keep the caller's temporaries alive, which then could not be overwritten."""
     if not isinstance(error, GradRulesError):
-        place = user_place(list(traceback.walk_tb(error.__traceback__))[::-1])
-        error.add_note(f"gradrules: raised {place.strip()}")
+        error.add_note(f"gradrules: raised {place_of_error(error).strip()}")
     waiting, seen = [error], set()
     while waiting:
         if id(each := waiting.pop()) not in seen:
@@ -174,13 +180,8 @@ def _is_our_fault(error: Exception) -> bool:
     """Whether our own code stumbled. A refusal, or NumPy's verdict on some values, is no bug."""
     if isinstance(error, (GradRulesError, ValueError, IndexError, ArithmeticError, Warning)):
         return False
-    last = error.__traceback__
-    while last is not None and last.tb_next is not None:
-        last = last.tb_next
-    if (
-        last is None
-        or not is_ours(last.tb_frame)
-        or isinstance(error, (MemoryError, RecursionError))
-    ):
+    if isinstance(error, (MemoryError, RecursionError)):
+        return False
+    if (last := raised_at(error)) is None or not is_ours(last.tb_frame):
         return False
     return isinstance(error, AssertionError) or not is_deliberate(error)

@@ -47,9 +47,7 @@ class Contents:
     def __init__(self, container: Mutable) -> None:
         self.container, self._flat = container, _flat(container)
         self.shared = _Shared.known.setdefault(id(container), _Shared())
-        self.final: list[object] | None = (
-            None  # the contents when the differentiated function returned
-        )
+        self.final: list[object] | None = None  # the contents at the end of the forward pass
         self._level = 0  # of the trace that will note those
 
     @classmethod
@@ -126,6 +124,7 @@ class Showing:
         _fill(target, self.shown)
 
     def end(self, keep_writes: bool) -> None:
+        """Give the container its present items again, and perhaps what the pullback wrote."""
         now = Contents(self.target).items()
         is_copy = self.target is not self.container
         if is_copy and type(self.container) is dict:
@@ -160,11 +159,9 @@ def _assign(items: Items, key: object, value: object) -> None:
 def _base(container: Mutable) -> Any:
     """The built-in class, whose methods run none of the user's code."""
     kind = type(container)
-    return (
-        kind
-        if kind in MUTABLE
-        else next(b for b in (OrderedDict, np.ndarray, *MUTABLE) if b in kind.__mro__)
-    )
+    if kind in MUTABLE:
+        return kind
+    return next(base for base in (OrderedDict, np.ndarray, *MUTABLE) if base in kind.__mro__)
 
 
 def _flat(container: Any) -> list[object]:

@@ -22,7 +22,7 @@ from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
 from gradrules.core.values import Function, Plain
 from gradrules.custom.rule import Rule
 from gradrules.custom.switches import FLAGS
-from gradrules.custom.watch import Watch, showing
+from gradrules.custom.watch import Watch, shown_arrays
 
 R = TypeVar("R")
 Snapshots = tuple[tuple[Plain, bytes | Plain], ...]
@@ -65,7 +65,7 @@ def watch_over(
     function: Any, rule: Rule, arguments: Sequence[object]
 ) -> Watch | ShallowWatch | None:
     """What will show a rule's map its variables as they are now. None if they cannot change."""
-    if type(function) is not FunctionType or showing:
+    if type(function) is not FunctionType or shown_arrays:
         return _in_full(function, rule, arguments)
     variables = rule.variables
     if variables is None or variables.code is not function.__code__:
@@ -77,6 +77,7 @@ def watch_over(
     settings: tuple[tuple[Any, str, object], ...] = ()
     arrays: Snapshots | None = ()
     for name in variables.globals:
+        # A built-in name is not there, and nothing changes NumPy: one test skips both.
         if (value := function.__globals__.get(name, np)) is not np:
             settings += ((function.__globals__, name, value),)
     for i in variables.fixed:
@@ -84,14 +85,14 @@ def watch_over(
             value = closure[i].cell_contents
         except ValueError:  # it was never assigned
             continue
-        if type(value) not in ATOMS and (arrays := _with(arrays, value)) is None:
+        if type(value) not in ATOMS and (arrays := _with_snapshot(arrays, value)) is None:
             return _in_full(function, rule, arguments)
     if not (settings or variables.cells):
         return ShallowWatch(function, rule, settings, arrays) if arrays else None
     for i, name in variables.cells:
         settings += ((closure[i], name, load(closure[i], name)),)
     for _, _, value in settings:
-        if type(value) in FLAGS or (arrays := _with(arrays, value)) is None:
+        if type(value) in FLAGS or (arrays := _with_snapshot(arrays, value)) is None:
             return _in_full(function, rule, arguments)
     return ShallowWatch(function, rule, settings, arrays)  # type: ignore[arg-type]
 
@@ -100,7 +101,7 @@ def _in_full(function: Function, rule: Rule, arguments: Sequence[object]) -> Wat
     return Watch(function, arguments, rule=rule.function)
 
 
-def _with(arrays: Any, value: Any) -> Snapshots | None:
+def _with_snapshot(arrays: Any, value: Any) -> Snapshots | None:
     """The snapshots, with that of a value if it needs one. None if it leads to something more."""
     kind = type(value)
     if kind is np.ndarray:
@@ -119,6 +120,8 @@ def _with(arrays: Any, value: Any) -> Snapshots | None:
 
 
 class ShallowWatch:
+    """A few variables and arrays as they were. It becomes a `Watch` if one of them changes."""
+
     __slots__ = ("arrays", "function", "rule", "settings")
 
     def __init__(
@@ -137,9 +140,9 @@ class ShallowWatch:
         for array, old in self.arrays:
             if not (array.tobytes() == old if type(old) is bytes else identical(array, old)):  # type: ignore[arg-type]
                 return self._in_full().show(action, argument)
-        return (
-            self._in_full().show(action, argument) if showing else action(self.function, argument)
-        )
+        if shown_arrays:  # perhaps by another thread, which only a `Watch` can tell of
+            return self._in_full().show(action, argument)
+        return action(self.function, argument)
 
     def _in_full(self) -> Watch:
         arrays = [

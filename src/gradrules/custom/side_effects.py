@@ -39,7 +39,9 @@ def hidden_parts(body: Body, leaves: Sequence[Any], primitive: Function) -> froz
         rule.hidden_parts = frozenset()
         if package_of(rule.function) != PACKAGE and not rule.is_ready_made:
             with Fence(rule.function, None), gathering(), np.errstate(all="ignore"):
-                rule.hidden_parts = _tried(body, list(map(concrete, leaves)), primitive)
+                rule.hidden_parts = _parts_that_disagree(
+                    body, list(map(concrete, leaves)), primitive
+                )
     return rule.hidden_parts
 
 
@@ -106,7 +108,11 @@ def _moved(body: Body, leaves: list[Any], step: Any) -> list[Any]:
     ]
 
 
-def _tried(body: Body, leaves: list[Any], primitive: Function) -> frozenset[str]:
+def _parts_that_disagree(body: Body, leaves: list[Any], primitive: Function) -> frozenset[str]:
+    """`hidden_parts`: those whose followed slope differs from a central difference.
+
+    The second difference bounds the error of that, so a kink nearby gives no false alarm.
+    """
     roots = body.rule.function, *[leaf for leaf in leaves if not is_number(leaf)]
     watch = Watch(lambda: roots, ())
     if not watch.reaches_state:

@@ -33,7 +33,7 @@ from gradrules.errors import PACKAGE, describe, package_of
 
 R = TypeVar("R")
 # The arrays that hold earlier contents just now, with the thread that put those there.
-showing: dict[Watch, tuple[int, list[Plain]]] = {}
+shown_arrays: dict[Watch, tuple[int, list[Plain]]] = {}
 
 
 class _Collection:
@@ -70,6 +70,8 @@ class _Collection:
 
 
 class Watch:
+    """All that a function reaches, as it is now. `show` brings that back for one call."""
+
     # Defaults, since most pullbacks reach none of these.
     _buffers: Sequence[tuple[object, Plain]] = ()
     _collections: Sequence[_Collection] = ()
@@ -91,13 +93,9 @@ class Watch:
         `rule` is the def that made the function.
         """
         self.function, self._again, self._rule = function, again, rule or function
-        roots = []
-        for leaf in arguments:  # a ready-made rule reads them in code that is not walked
-            if type(leaf) is np.ndarray:
-                roots += [leaf] if isinstance(rule, ReadyMade) else []
-            elif type(leaf) not in ATOMS:
-                roots += [v for v in (instance_dict(leaf) or {}).values() if type(v) is np.ndarray]
-        self._reachable = reachable = Reachable(function, *roots, watching=True)
+        self._reachable = reachable = Reachable(
+            function, *_arrays_given(arguments, rule), watching=True
+        )
         if reachable.unread:
             # Their attributes depend on each other, as a sparse matrix's flags do on its indices.
             self._libraries = [(place, dict(place)) for place in reachable.unread]
@@ -114,9 +112,14 @@ class Watch:
         if reachable.buffers:
             self._buffers = [(buffer, _numbers_in(buffer).copy()) for buffer in reachable.buffers]
         self._flags = flags_at_end(reachable, self._contents)
-        self._arrays: list[tuple[Plain, Plain]] = []
-        arrays = reachable.arrays
-        for items in reachable.collections:
+        self._arrays: list[tuple[Plain, Plain]] = []  # each with its snapshot
+        self._take_snapshots()
+        if shown_arrays:
+            self._check_threads()
+
+    def _take_snapshots(self) -> None:
+        arrays = self._reachable.arrays
+        for items in self._reachable.collections:
             if (collection := _Collection.of(items)) is not None:
                 self._collections = [*self._collections, collection]
             else:
@@ -125,8 +128,6 @@ class Watch:
             if array.flags.writeable and not array.dtype.hasobject:
                 memory = np.asarray(array)
                 self._arrays.append((memory, snapshot(memory)))
-        if showing:
-            self._check_threads()
 
     @classmethod
     def of_past(
@@ -250,7 +251,11 @@ class Watch:
         changed: Sequence[Contents] = (),
         hides: bool = True,
     ) -> R:
-        if showing:
+        """Set all that has changed to its past for the action, and then to its present again.
+
+        `changed` are the containers with other items. With `hides`, newer ones are taken out.
+        """
+        if shown_arrays:
             self._check_threads()
         has_memory = self._arrays or self._buffers or self._collections
         rebound, overwritten = self._rebound(), self._overwritten() if has_memory else []
@@ -263,7 +268,7 @@ class Watch:
         libraries = [(place, old, dict(place)) for place, old in self._libraries]
         showings: list[Showing] = []
         try:
-            showing[self] = threading.get_ident(), [array for array, _, _ in overwritten]
+            shown_arrays[self] = threading.get_ident(), [array for array, _, _ in overwritten]
             for array, old, _ in overwritten:
                 array[...] = old
             for place, attributes, _ in libraries:
@@ -288,13 +293,13 @@ class Watch:
             untouched = [self._again or _same_elements(a, old) for a, old, _ in overwritten]
             for (array, _, present), where in zip(overwritten, untouched, strict=True):
                 np.copyto(array, present, where=where)
-            showing.pop(self, None)
+            shown_arrays.pop(self, None)
 
     def _target(self, past: Contents, view: Showing, rebinding: Rebinding) -> Mutable | None:
         """Where to put a container's earlier items, if anywhere."""
         if not view.differs:
             return None
-        copy: Mutable | None = rebinding.stand_in(past.container)
+        copy: Mutable | None = rebinding.substitute(past.container)
         if copy is not None or not past.is_shared_by_threads:
             return past.container if copy is None else copy
         if view.replaces:
@@ -315,7 +320,7 @@ class Watch:
         return [a for a in added if theirs.assigns(Setting(*a)) and not own.assigns(Setting(*a))]
 
     def _check_threads(self) -> None:
-        for thread, arrays in list(showing.values()):
+        for thread, arrays in list(shown_arrays.values()):
             if thread != threading.get_ident():
                 if any(np.may_share_memory(a, b) for a in arrays for b, _ in self._arrays):
                     self._tell_of_threads("array")
@@ -334,6 +339,17 @@ class Watch:
             return True
         is_file = issubclass(type(setting.value), io.IOBase)  # the earlier one may be closed
         return not (is_file or usage.owns(setting) or is_switch(setting, self._flags, self._rule))
+
+
+def _arrays_given(arguments: Sequence[object], rule: Function | None) -> list[Plain]:
+    """Those in a rule's arguments that its map may read in code that is not walked."""
+    arrays = []
+    for leaf in arguments:
+        if type(leaf) is np.ndarray:
+            arrays += [leaf] if isinstance(rule, ReadyMade) else []
+        elif type(leaf) not in ATOMS:
+            arrays += [v for v in (instance_dict(leaf) or {}).values() if type(v) is np.ndarray]
+    return arrays
 
 
 def _numbers_in(buffer: Any) -> Plain:

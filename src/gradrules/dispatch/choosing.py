@@ -12,9 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradrules.core.callees import is_routine
-from gradrules.core.levels import (
-    Mode,
-)
+from gradrules.core.levels import Mode
 from gradrules.core.locks import declaring
 from gradrules.core.operation import Operation
 from gradrules.core.starter import Starter
@@ -29,12 +27,7 @@ from gradrules.dispatch.candidates import (
     without_replaced,
 )
 from gradrules.dispatch.library import RuleLibrary, rules_for
-from gradrules.errors import (
-    AmbiguousRuleError,
-    NoRuleError,
-    describe,
-    name_of,
-)
+from gradrules.errors import AmbiguousRuleError, NoRuleError, describe, name_of
 from gradrules.signature import Binding, Signature
 
 
@@ -107,6 +100,7 @@ class Chooser:
         return installed.requested(self.op.function) if not rules and source is None else rules
 
     def _fitted(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Choices:
+        """The declared rules, fitted to the way in which a call is spelled."""
         key = (self.op.version, len(args), *kwargs)
         choices = self._choices.get(key)
         if choices is None:
@@ -157,6 +151,7 @@ class Chooser:
         kwargs: dict[str, Any],
         mode: Mode,
     ) -> Candidate:
+        """The library's rule that a `grad_from_rule` leads to."""
         name = name_of(self.op.function)
         if stub.rule not in choices.imports:
             if not (rules := self._offered(stub.rule.source)):

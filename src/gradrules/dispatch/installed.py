@@ -51,7 +51,7 @@ class Installed:
         paths = [path.parts for path in self.distribution.files or ()]
         modules = [(*path[:-1], path[-1].partition(".")[0]) for path in paths]
         for parts in (*modules, tuple(self.module.split("."))):
-            names.update(".".join(parts[: i + 1]) for i in range(len(parts)))
+            names.update(_prefixes(".".join(parts)))
         return names
 
     def owns(self, function: Function) -> bool:

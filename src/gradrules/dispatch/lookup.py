@@ -192,7 +192,7 @@ class RuleSet(Chooser):
         if top.listener is not None:
             top.listener(self, function, args, kwargs, call)
         result = top.process_rule(call)
-        if form.originals:
+        if form.originals:  # the tape keeps the form, and must not keep the caller's containers
             form.originals = ()
         for fingerprint in top.fingerprints:
             fingerprint.ruled(result, args, kwargs, self.rules)
@@ -203,6 +203,7 @@ class RuleSet(Chooser):
     def _find_route(
         self, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any], mode: Mode
     ) -> Route | None:
+        """None if the call is left to the built-in rule."""
         choices = self._fitted(args, kwargs)
         declared = choices.best(args, kwargs, mode)
         found = declared or self._undeclared(choices)
@@ -235,7 +236,7 @@ class RuleSet(Chooser):
             direct=self.op.function if is_direct else None,
             flat=ArgumentForm([LEAF] * (prepends + len(binding.positional)), [], mutated),
         )
-        if declared and not choices.has_checks():
+        if declared and not choices.has_checks():  # routes of older rules are dropped
             self._routes = {k: r for k, r in self._routes.items() if k[0] == key[0]} | {key: route}
         return route
 
@@ -261,6 +262,7 @@ class RuleSet(Chooser):
         return positional, keywords
 
     def _one_level_down(self, written: Written) -> tuple[Any, Writes]:
+        """The same call with the highest trace's boxes opened: its value, and what it wrote."""
         top, function, args, kwargs = written
         leaves, structure = flatten((function, tuple(args), kwargs))
         opened = list(map(top.open, leaves))
@@ -321,7 +323,10 @@ def _has_fields(function: object) -> bool:
 def _gather(
     instance: object, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, Trace | None]:
-    """The arguments with object arrays turned into tracked ones, and the highest trace in them."""
+    """The arguments with object arrays turned into tracked ones, and the highest trace in them.
+
+    `kwargs` is changed in place.
+    """
     if not kwargs and instance is None:
         top = None
         for arg in args:

@@ -34,6 +34,8 @@ from gradrules.errors import ArgumentError, frame_package, name_of, outside_fram
 
 
 class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
+    """It passes every attribute on to the function, except those whose names begin `_self_`."""
+
     def __init__(self, function: Function, module: str | None) -> None:
         super().__init__(function)
         self._self_function = function
@@ -105,6 +107,8 @@ class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
 
 
 class _Constant:
+    """A carrier of state that any pickler can take."""
+
     def __init__(self, value: Any) -> None:
         self.value = value
 
@@ -137,6 +141,7 @@ class Primitive(Wrapper, HasRules):
         self._join_rules()
 
     def _join_rules(self) -> None:
+        """Make `_self_call`. It is a closure, since reading the proxy's attributes is slow."""
         self._self_rules = rules = RuleSet.of(operation(self._self_function))
         if rules.public is rules.op.function and not rules.op.is_numpy:
             rules.public = self
@@ -145,7 +150,7 @@ class Primitive(Wrapper, HasRules):
 
         def call(*args: object, **kwargs: Any) -> Any:
             for arg in (*args, *kwargs.values()) if kwargs else args:
-                if type(arg) not in usual:
+                if type(arg) not in usual:  # it may be, or hold, a value of another framework
                     if (bridge := bridge_among((*fields, *args, *kwargs.values()))) is None:
                         break
                     if fields:
@@ -292,62 +297,3 @@ class Nondifferentiable(Wrapper):
         for original, contents in standing_for(writes, copies, tracked):
             note_write(original, contents, name_of(self._self_function), None)
         return result
-
-
-class Construction:
-    """A class's `__new__`, which sends calls with tracked values to the class's rules.
-
-    Wrapping the class instead would break `type(x) is C`, `match` and the pickling of instances.
-    """
-
-    def __init__(self, cls: Any) -> None:
-        self._cls, self._new = cls, cls.__new__
-        self._built: set[int] = set()  # instances from a rule, on which __init__ must not run
-
-    @staticmethod
-    def hook(cls: Any) -> None:
-        if not isinstance(cls.__new__, Construction) or cls.__new__._cls is not cls:
-            cls.__new__ = staticmethod(Construction(cls))
-
-    def __getstate__(self) -> Any:
-        return self._cls, self._new, self._built, RuleSet.of(operation(self._cls)).rules
-
-    def __setstate__(self, state: Any) -> None:
-        self._cls, self._new, self._built, rules = state
-        for rule in rules:
-            RuleSet.of(operation(self._cls)).add(rule)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._cls.__init__ if self._new is object.__new__ else self._new)
-
-    def __call__(self, cls: Any, /, *args: Any, **kwargs: object) -> Any:
-        if cls is self._cls and (bridge := bridge_among((*args, *kwargs.values()))) is not None:
-            value = bridge.call(cls, args, kwargs)
-            if isinstance(value, cls):
-                self._skip_init(value)
-            return value
-        if cls is self._cls and live_traces and holds_tracked((args, kwargs)):
-            value = RuleSet.of(operation(cls)).call(args, kwargs)
-            if isinstance(value, cls):
-                self._skip_init(value)
-            return value
-        return self._new(cls) if self._new is object.__new__ else self._new(cls, *args, **kwargs)
-
-    def _skip_init(self, instance: Any) -> None:
-        """Python calls `__init__` on what `__new__` returns. It is wrapped only now, because a
-        `@dataclass` above `@primitive` would not replace a wrapper that was there before."""
-        init, built = type(instance).__init__, self._built
-        if init is object.__init__:
-            return
-        if getattr(init, "_gradrules_skips", None) is not built:
-
-            def __init__(self: object, /, *args: Any, **kwargs: Any) -> None:
-                if id(self) in built:
-                    built.discard(id(self))
-                else:
-                    init(self, *args, **kwargs)
-
-            vars(__init__).update(_gradrules_skips=built, __wrapped__=init)
-            type(instance).__init__ = __init__
-        built.add(id(instance))

@@ -18,10 +18,11 @@ from gradrules.core.operation import Operation, existing_operation, find_operati
 from gradrules.core.ownership import has_users_code, is_users
 from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
+from gradrules.dispatch.construction import Construction
 from gradrules.dispatch.installed import undeclared
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.methods import unbound
-from gradrules.dispatch.wrappers import Construction, Primitive, Wrapper
+from gradrules.dispatch.wrappers import Primitive, Wrapper
 from gradrules.errors import (
     PACKAGE,
     EscapeError,

@@ -1,4 +1,4 @@
-"""What a solve leaves in its copy of a function's closure. `core/stand_ins.py` has the policy."""
+"""What a solve leaves in its copy of a function's closure. `core/rebuilt.py` has the policy."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from gradrules.core.copying import Copier
 from gradrules.core.reachable import MISSING, Reachable, load, store
+from gradrules.core.rebuilt import assign, changed_keys, is_count, parts_of, tell_if_read
 from gradrules.core.snapshots import identical
-from gradrules.core.stand_ins import assign, changed_keys, is_count, parts_of, tell_if_read
 
 
 class Leftovers:

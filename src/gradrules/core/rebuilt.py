@@ -56,7 +56,7 @@ def assign(container: Any, key: Any, value: object) -> None:
         container.append(value)
 
 
-class StandIns:
+class RebuiltArguments:
     """Some arguments, and those that were rebuilt from them for a call that is about to be made."""
 
     def __init__(self, originals: Iterable[object], rebuilt: Iterable[object]) -> None:
@@ -76,7 +76,7 @@ class StandIns:
                     waiting += [(theirs[key], before[key]) for key in before if key in theirs]
 
     def pass_back(self, culprit: str) -> None:
-        """After the call."""
+        """After the call: make the assignments to the originals, or tell why that cannot be."""
         if any(_differ(now, before) for now, before in self._matrices):
             raise ArgumentError(
                 f"{culprit} wrote to the entries of a sparse matrix that it was given, and no "

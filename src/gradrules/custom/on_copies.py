@@ -17,7 +17,7 @@ from gradrules.custom.foreign import call_guarded
 from gradrules.errors import name_of
 
 
-class Sparing(HoldsUsersValues):
+class OnCopies(HoldsUsersValues):
     """Calls a primitive on copies, since such a rule needs the arguments again afterwards."""
 
     def __init__(self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
