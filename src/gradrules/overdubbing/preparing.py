@@ -39,12 +39,16 @@ from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.promotion import twins_inside
 from gradrules.overdubbing.ruled_calls import call_with_twins, class_member
 from gradrules.program.calling import followers
+from gradrules.program.doubts import needs_dtype
 from gradrules.program.outside import contents, tracing, unseen
 from gradrules.program.outside.draws import global_generators
 from gradrules.program.outside.reader import fixed_parts
 from gradrules.program.outside.tracing import Outside
 
 _STARTING_AT_RANDOM = ("scipy.linalg", "scipy.sparse.linalg")
+# These take the dtype of their first argument, unless they are given one at this position.
+_DTYPE_POSITIONS = {id(np.empty_like): 1, id(np.zeros_like): 1, id(np.ones_like): 1}
+_DTYPE_POSITIONS[id(np.full_like)] = 2
 _CHANNELS = (queue.Queue, queue.SimpleQueue, io.IOBase)
 
 
@@ -88,7 +92,7 @@ def reported(f: Any, resolved: Function) -> Function:
     if contents.is_generator(owner) and id(owner) in outside.known:
         return functools.partial(_draw, outside, f, resolved)
     if isinstance(owner, _CHANNELS) and (read := outside.known.get(id(owner))) is not None:
-        outside.touches(read)
+        outside.streams.note_channel(read)
     if kind is MethodType:
         return resolved  # its function has been resolved in turn
     if issubclass(kind, Wrapper) or (not issubclass(kind, type) and has_rules(f)):
@@ -208,9 +212,10 @@ def _call_library(
     outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     is_pythons = python_calls.adapted(f) is not None and not python_calls.reads_attributes(f)
-    is_cache = type(f) is libraries.CACHE or isinstance(
-        f, weakref.ref
-    )  # its result is older than the call
+    # The result of a cache, or of a weak reference, is older than the call.
+    is_cache = type(f) is libraries.CACHE or isinstance(f, weakref.ref)
+    if 0 < len(args) <= _DTYPE_POSITIONS.get(id(f), 0) and kwargs.get("dtype") is None:
+        needs_dtype(args[0])
     owner = f.__self__ if type(f) is BuiltinFunctionType and not is_pythons else None
     given = args[1:] if args and contents.is_generator(args[0]) else args  # draws show in its state
     unseen.hand_over(outside, (f, owner, given, kwargs), deep=not (is_pythons or is_cache))
@@ -220,7 +225,7 @@ def _call_library(
     result = resolved(*args, **kwargs)
     is_unseeded = all(value is None for value in (*args, *kwargs.values()))
     if is_unseeded and contents.is_generator(result) and not contents.is_generator(owner):
-        outside.unseeded(result)
+        outside.streams.note_unseeded(result)
     elif is_cache and not contents.is_atom(result) and not isinstance(result, Box):
         if not any(isinstance(leaf, Box) for leaf in flatten((args, kwargs))[0]):
             outside.root(result, f"{name_of(f)}()")

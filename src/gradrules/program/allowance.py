@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 MAX_TRACES = 16  # for one kind of arguments, and one state of what is followed
-MAX_KEPT = 128  # that are kept
-FREE_TRACES = 32
+MAX_KEPT = 128  # compiled traces of one function, for all kinds together
+FREE_TRACES = 32  # before any must be earned
 REPLAYS_PER_TRACE = 100  # about what pays for one
 _RETURNS = 3  # from which a kind of arguments is worth a trace of its own
-_REMEMBERED = 4096
+_REMEMBERED = 4096  # kinds whose returns are counted
 
 
 class Allowance:

@@ -13,8 +13,8 @@ from gradrules.core.levels import Box, concrete
 from gradrules.core.operands import unbox_objects
 from gradrules.core.values import Function
 from gradrules.errors import ArgumentError, GradRulesError, is_deliberate, name_of
+from gradrules.program.outside.own_changes import OwnChanges
 from gradrules.program.outside.reads import Place, Read, argument
-from gradrules.program.outside.settling import Settlement
 from gradrules.program.outside.tracing import CopiesDiverged, Outside
 from gradrules.program.outside.unseen import run_as_it_is
 from gradrules.program.outside.writes import ArgumentContainers, apply_effects, assigns_into_shared
@@ -42,14 +42,17 @@ class ForReplay:
     """What `prepare` asks of a trace, beyond a program of the arguments alone."""
 
     changes: str
-    promoted: set[str]
+    promoted: set[str]  # the names of outside arrays that are to be inputs
     earlier: Sequence[Read] = ()  # what its other traces read
-    is_unsteady: bool = False
+    is_unsteady: bool = False  # several paths have been traced already
 
 
 class TracedCall:
-    """Code that works on plain values must be traced, so what stands in its way is given up:
-    first the boxes in place of outside values, and then the rewriting.
+    """Calls the function at once, and keeps its `result` and its `program`.
+
+    Whatever works on plain values must be traceable. So after an error that tracing may have
+    caused, the call is undone and tried with less: first without boxes in place of outside values,
+    and then without rewriting.
     """
 
     def __init__(
@@ -64,7 +67,7 @@ class TracedCall:
         self._function, self._arguments, self._purpose = function, (args, kwargs), purpose
         self._containers = ArgumentContainers(())
         error = self._attempt(boxes=purpose is not None, rewritten=True)
-        if error is not None and (self.outside.boxes or self.outside.drawn):
+        if error is not None and (self.outside.boxes or self.outside.streams.drawn):
             error = self._attempt(boxes=False, rewritten=True)
         if error is not None and self._attempt(boxes=False, rewritten=False) is not None:
             self.outside.undo()
@@ -76,12 +79,12 @@ class TracedCall:
                 f"{name_of(function)} assigns into a container that it also reaches in another "
                 "way, which a prepared function cannot do. Pass it a copy."
             )
-        self.settlement = Settlement(
-            self.outside, purpose is not None and purpose.changes == "warn"
-        )
+        watches = purpose is not None and purpose.changes == "warn"
+        self.own_changes = OwnChanges(self.outside, watches)
         self._finish_effects()
 
     def _attempt(self, boxes: bool, rewritten: bool) -> Exception | None:
+        """Trace until no region asks to be unrolled. Returns an error that less may avoid."""
         while True:
             if hasattr(self, "outside"):
                 self.outside.undo()
@@ -134,7 +137,7 @@ class TracedCall:
                 lambda value: outside.template(value, outputs, follower.as_seen)
             )
             self._outputs = [value for _, value in outputs.values()]
-            tracer.inputs = [*self.inputs, *outside.variables, *outside.drawn]
+            tracer.inputs = [*self.inputs, *outside.variables, *outside.streams.drawn]
             if purpose is not None and outside.effects:
                 tracer.check_result(result)
                 result = result, self._outputs
@@ -147,7 +150,7 @@ class TracedCall:
         return [x if type(x) is np.ndarray else np.asarray(x)[()] for x in plain]
 
     def _meet_objects(self, objects: list[object]) -> Callable[[object], object]:
-        """Returns what gives the stand-in for each."""
+        """Note the objects among the arguments. Returns a map from each to its stand-in."""
         outside, shown = self.outside, {}
         for position, value in enumerate(objects):
             name = f"the argument {type(value).__name__}"
@@ -156,7 +159,7 @@ class TracedCall:
         return lambda leaf: shown.get(id(leaf), leaf)
 
     def _finish_effects(self) -> None:
-        """Some went to copies."""
+        """Make the writes that went to copies on the real objects, and leave no boxes in those."""
         self.result = map_data(plain_copy, self.result)
         if self._purpose is not None:
             self._containers.restore()

@@ -19,7 +19,7 @@ from gradrules.program.ir import GuardMiss
 
 
 def raising_by_warnings() -> Raising:
-    """Those for which it gives a warning that a filter makes an error."""
+    """The kinds of floating-point error that NumPy warns of, if a filter makes that an error."""
     for action, _, category, _, _ in warnings.filters:
         if issubclass(RuntimeWarning, category) and action == "error":
             return tuple([kind for kind, mode in np.geterr().items() if mode == "warn"])

@@ -10,16 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
 
-import numpy as np
-
 from gradrules.arrays.scratch import Scratch, is_scratch, scratch_copy
 from gradrules.arrays.views import read_only
 from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.float_errors import raising
-from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Trace, live_traces, this_thread, top_trace
 from gradrules.core.locks import new_lock
-from gradrules.core.operands import is_number
 from gradrules.core.operation import Operation
 from gradrules.core.telling import give
 from gradrules.core.transformed import Transformed
@@ -30,6 +26,7 @@ from gradrules.errors import ArgumentError, Notice, name_of, user_site
 from gradrules.program.allowance import MAX_KEPT, MAX_TRACES, Allowance
 from gradrules.program.calling import ForReplay, TracedCall, followers, plain_copy
 from gradrules.program.collector import collector_paused
+from gradrules.program.filling import filled
 from gradrules.program.handlers import has_outcome
 from gradrules.program.ir import GuardMiss
 from gradrules.program.outside.gathering import NOTHING_NEW
@@ -45,6 +42,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Changes = Literal["warn", "follow", "ignore"]
 _MAX_OBSTACLES = 3  # in a row: a first call may only have filled a cache
+_MAX_WARM_UPS = 2  # traces that are dropped because they may have filled one
 
 
 class Prepared(Transformed, Generic[P, R]):
@@ -73,11 +71,8 @@ class Prepared(Transformed, Generic[P, R]):
         """Traces stay behind. Rules for NumPy's functions go along, as the state."""
         module, name = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
         if module != "__main__" and look_up(sys.modules.get(module), name) is self:
-            return (
-                imported_by_name,
-                (module, name),
-                NumpyRules(),
-            )  # decorated: it has its function's name
+            # It was decorated, and so has taken its function's name.
+            return imported_by_name, (module, name), NumpyRules()
         return Prepared, (self._function, self._engine, self._passes, self._changes), NumpyRules()
 
     def __setstate__(self, rules: NumpyRules) -> None:
@@ -96,7 +91,7 @@ class Prepared(Transformed, Generic[P, R]):
         """Forget every trace, and with them what was read from globals, closures and attributes."""
         self._variants: dict[Hashable, list[Variant]] = {}
         self._obstacles: dict[Hashable, list[str]] = {}
-        self._unsettled: Counter[Hashable] = Counter()  # traces that were not worth compiling
+        self._warm_ups: Counter[Hashable] = Counter()
         self._allowance = Allowance()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -158,9 +153,11 @@ class Prepared(Transformed, Generic[P, R]):
     def _miss(
         self, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any], tried: Sequence[Variant]
     ) -> Any:
+        """No trace fits this call, so make one, unless that would be in vain."""
         _, inputs, objects = read_arguments(args, kwargs)
         current = [variant for variant in tried if variant.is_current()]
         found = {v: NOTHING_NEW if v.gather is None else v.gather(objects) for v in current}
+        # These fit what the function reads, so one of their guards must have missed.
         paths = [variant for variant in current if found[variant] is not None]
         for variant in paths[:1]:
             variant.surroundings.tell(found[variant][1])  # type: ignore[index]
@@ -178,23 +175,40 @@ class Prepared(Transformed, Generic[P, R]):
             if old and not paths and self._changes == "warn":
                 current[0].surroundings.tell(old[0])
             self._passed_a_rule |= call.outside.passed_a_rule
-            self._promoted |= call.settlement.work_arrays
-            if obstacle := call.outside.obstacle:
-                self._obstacles.setdefault(key, []).append(obstacle)
-                return call.result
-            self._obstacles.pop(key, None)
-            if call.settlement.may_settle and self._unsettled[key] < 2:
-                self._unsettled[key] += 1
+            self._promoted |= call.own_changes.work_arrays
+            if not self._accepts(key, call):
                 return call.result
             variant = self._compiled(call, inputs)
             self._keep(key, variant)
+        return self._first_result(call, variant, inputs, args, kwargs)
+
+    def _accepts(self, key: Hashable, call: TracedCall) -> bool:
+        """Whether a trace is to be compiled. Those that are not are counted."""
+        if obstacle := call.outside.obstacle:
+            self._obstacles.setdefault(key, []).append(obstacle)
+            return False
+        self._obstacles.pop(key, None)
+        if call.own_changes.may_be_warm_up and self._warm_ups[key] < _MAX_WARM_UPS:
+            self._warm_ups[key] += 1
+            return False
+        return True
+
+    def _first_result(
+        self,
+        call: TracedCall,
+        variant: Variant,
+        inputs: list[Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        """A replay's, so that it rounds as later calls do, unless that would do something twice."""
         has_calls = self._passes is None and any(
             step.sealed and step.op is not has_outcome for step in every_step(variant.program.steps)
         )
-        if variant.surroundings.acts or has_calls:  # which may have state, and have been made
+        if variant.surroundings.acts or has_calls:
             return call.result
         try:
-            return variant.run(*inputs, *call.read_inputs)  # so that it rounds as later calls do
+            return variant.run(*inputs, *call.read_inputs)
         except GuardMiss:
             if is_debugging():  # the check for NaN may have hidden one that only the replay has
                 with contextlib.suppress(GuardMiss):
@@ -289,37 +303,7 @@ class Prepared(Transformed, Generic[P, R]):
 
         Where `out` has None or a number, the returned container has that part of the result.
         """
-        results, structure = flatten_data(self(*args, **kwargs), _is_dense)
-        buffers, given = flatten_data(out, _is_dense)
-        if given != structure:
-            raise ArgumentError(
-                "`out` must be a container like the result, with the parts "
-                f"{structure.paths('out')}."
-            )
-        targets = list(zip(buffers, results, structure.paths("out"), strict=True))
-        for buffer, result, path in targets:
-            if buffer is not None and hasattr(result, "toarray"):
-                raise ArgumentError(f"{path} must be None: a sparse result cannot be filled in.")
-            if isinstance(buffer, np.ndarray) and not (
-                is_number(result)
-                and buffer.shape == np.shape(result)
-                and np.can_cast(np.result_type(result), buffer.dtype, "same_kind")
-                and buffer.flags.writeable
-            ):
-                raise ArgumentError(
-                    f"{path} must be a writable array of shape {np.shape(result)} that can hold "
-                    f"{np.asarray(result).dtype}, but it is {buffer.dtype} of shape {buffer.shape}."
-                )
-        for buffer, result, _ in targets:
-            if isinstance(buffer, np.ndarray):
-                buffer[...] = result
-        if all(isinstance(buffer, np.ndarray) for buffer in buffers):
-            return out
-        return structure.build(b if isinstance(b, np.ndarray) else r for b, r, _ in targets)
-
-
-def _is_dense(value: object) -> bool:
-    return not is_sparse(value)
+        return filled(out, self(*args, **kwargs))
 
 
 def _enclosing_trace(args: Sequence[Any], kwargs: dict[str, Any]) -> Trace | None:

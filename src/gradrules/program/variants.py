@@ -28,6 +28,8 @@ _warned_of_compiler = False
 
 
 class Variant:
+    """`run` takes the inputs, and `gather`, if there is one, first reads the outside again."""
+
     def __init__(
         self,
         call: TracedCall,
@@ -52,6 +54,7 @@ class Variant:
         self.strides = layout(inputs) if tracer.layout_matters else None
 
     def is_current(self) -> bool:
+        """Whether no rule has been declared since for an operation that the trace used."""
         declarations = Operation.declarations
         if any(op.version != version for op, version in self.versions.items()):
             return False

@@ -13,7 +13,7 @@ import numpy as np
 from gradrules.core.containers import flatten
 from gradrules.core.operands import dtype_of
 from gradrules.core.values import Function
-from gradrules.program.outside.contents import same
+from gradrules.program.outside.comparing import same
 
 
 def global_generators() -> dict[str, object]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.reachable import MISSING, load
-from gradrules.program.outside import contents
+from gradrules.program.outside import comparing, contents
 from gradrules.program.outside.reads import Care, Read, argument, attribute, item, itself
 
 # The values that were asked for, and a variable that has changed though it is not followed.
@@ -100,18 +100,21 @@ class _GatherWriter:
         return f"{self._constant(loader)}({source}, {self._constant(key)})"
 
     def _differences(self, read: Read, name: str) -> list[str]:
+        """Tests of the variable `name`, any of which says that the trace does not fit it."""
         c, value = self._constant, read.value
         if (first := read.same_as) is not None:
             test = f"{name} is not {self._names.get(first) or c(value)}"
             if read.care is not Care.FOLLOWED and first.kept is not None:
-                test += f" and not {c(contents.comparison(value))}({name}, {c(first.kept)})"
+                test += f" and not {c(comparing.comparison(value))}({name}, {c(first.kept)})"
             return [test]
         tests = [self._other_form(read, name)] if read.is_input else []
         tests += [f"{name} is not {c(value)}"] if read.is_pinned else []
         if read.is_fixed and read.kept is not None:
             tests.append(self._other_contents(read, name))
         elif read.is_fixed:
-            tests.append(f"{name} is not {c(value)} and not {c(contents.same)}({name}, {c(value)})")
+            tests.append(
+                f"{name} is not {c(value)} and not {c(comparing.same)}({name}, {c(value)})"
+            )
         return tests or [f"type({name}) is not {c(type(value))}"]
 
     def _other_form(self, read: Read, name: str) -> str:
@@ -123,16 +126,19 @@ class _GatherWriter:
             self.results[read] = f"{c(np.result_type(value).type)}({name})"
             return test
         self.results[read] = f"n{name}"
-        return f"(n{name} := {c(contents.numbers_like)}({name}, {c(read.kept)})) is None"
+        return f"(n{name} := {c(comparing.numbers_like)}({name}, {c(read.kept)})) is None"
 
     def _other_contents(self, read: Read, name: str) -> str:
         c, value = self._constant, read.value
-        test = f"not {c(contents.comparison(value))}({name}, {c(read.kept)})"
-        if contents.is_large(value) and read.care is Care.WATCHED:
+        test = f"not {c(comparing.comparison(value))}({name}, {c(read.kept)})"
+        if comparing.is_large(value) and read.care is Care.WATCHED:
             self.spreads = True
             return f"(thorough or {name} is not {c(value)}) and {test}"
-        if type(value) is np.ndarray and not contents.is_large(value):
-            quick = f"{name} is not {c(value)} or {name}.tobytes() != {c(read.kept.tobytes())}"
+        if type(value) is np.ndarray and not comparing.is_large(value):
+            quick = (
+                f"{name} is not {c(value)} or {name}.tobytes() != {c(read.kept.tobytes())} "
+                f"or {name}.shape != {c(read.kept.shape)}"
+            )
             return f"({quick}) and {test}"
         return test
 

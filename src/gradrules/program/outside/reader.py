@@ -23,7 +23,7 @@ from gradrules.core.reachable import MISSING, attributes_of, instance_dict, load
 from gradrules.core.values import is_placeholder
 from gradrules.errors import PACKAGE, package_of, user_site
 from gradrules.program.ir import Var
-from gradrules.program.outside import contents
+from gradrules.program.outside import comparing, contents
 from gradrules.program.outside.reads import (
     Care,
     Place,
@@ -56,7 +56,8 @@ class Reader:
         self.tracer, self.follows, self.promoted = tracer, follows, promoted
         self.reads: dict[object, Read] = {}  # by place
         self.known: dict[int, Read] = {}  # the outside objects, and what stands for them, by id
-        self.before: dict[Read, Any] = {}  # what each container and object held when it was met
+        # The items (or None) and the attributes of each container and object, when it was met.
+        self.before: dict[Read, Any] = {}
         self.boxes: dict[Read, Any] = {}
         self.variables: list[Var] = []  # of the boxes, before any write
         self.born: dict[int, CellType] = {}  # the cells of this call's own variables
@@ -65,6 +66,16 @@ class Reader:
         self.functions_handed: list[object] = []  # to code that may call them unseen
         self._plain: dict[Read, object] = {}  # a copy, of a container that holds only plain data
         self.fixed: dict[Read, int] = {}  # and whether deeply
+        self.obstacle = ""  # why no replay could do what this call did
+
+    def obstruct(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
+    def follows_at(self, place: Place, parent: Read | None) -> bool:
+        """Whether a replay must follow what is at a place, as it does all inside an argument."""
+        return self.follows or (
+            parent.follows if parent else id(place.holder) in self.followed_cells
+        )
 
     def root(self, value: object, name: str, follows: bool | None = None) -> Read:
         """An outside object that is itself a constant of the trace."""
@@ -111,9 +122,9 @@ class Reader:
         follows: bool | None,
         seen: bool = False,
     ) -> Read:
+        """Note a new read. If `follows` is None, it depends on where the place is."""
         if follows is None:
-            follows = parent.follows if parent else id(place.holder) in self.followed_cells
-            follows |= self.follows
+            follows = self.follows_at(place, parent)
         is_spread = parent is not None and (
             parent.care is Care.SPREAD or _is_costly(parent.value, place)
         )
@@ -135,6 +146,7 @@ class Reader:
         return read
 
     def _show_earlier(self, read: Read, old: Read) -> None:
+        """All traces of a function must agree on what is not followed, even if it has changed."""
         if (first := old.same_as or old).is_current() and old.value is read.value:
             return
         if first.kept is None or not contents.is_data(old.value):
@@ -158,7 +170,7 @@ class Reader:
             read.raise_care(Care.FOLLOWED)
 
     def _make_input(self, read: Read) -> bool:
-        numbers = None if self.promoted is None else contents.numbers_of(read.value)
+        numbers = None if self.promoted is None else comparing.numbers_of(read.value)
         if numbers is None:
             return False
         if type(numbers) is np.ndarray:
@@ -166,7 +178,7 @@ class Reader:
             (numbers := numbers.copy("K")).setflags(write=is_writable)
         box = self.boxes[read] = self.tracer.input(numbers)
         self.variables.append(box._node)
-        read.is_input, read.shown = True, contents.with_numbers(read.value, box)
+        read.is_input, read.shown = True, comparing.with_numbers(read.value, box)
         self.known[id(read.shown)] = read
         read.raise_care(Care.FOLLOWED)
         return True
@@ -202,7 +214,7 @@ class Reader:
             is_filled = _is_filled(read.value)
             read.is_fixed = is_filled or not (is_input and self._make_input(read))
             if not is_filled and (read.is_fixed or type(read.value) is not np.ndarray):
-                read.kept = contents.keep(read.value)
+                read.kept = comparing.keep(read.value)
         else:
             read.is_fixed = True
         self.known[id(read.shown)] = read
@@ -289,12 +301,12 @@ class Reader:
             values = items.values() if type(items) is dict else items
             is_flat = all(map(contents.is_atom, values))
             self._plain[holder] = (
-                items if is_flat else contents.plain_data(items) if is_long else None
+                items if is_flat else comparing.plain_data(items) if is_long else None
             )
         return self._plain[holder] is None or (holder.follows and not is_long)
 
     def fix(self, first: Read, deep: bool) -> None:
-        """With `deep`, also the attributes of the objects that it holds."""
+        """Make the trace depend on all that a value holds. With `deep`, on attributes too."""
         waiting = [first]
         while waiting:
             read = waiting.pop()
@@ -309,7 +321,7 @@ class Reader:
         read.is_fixed |= items is None
         if contents.is_data(value):
             if read.kept is None and not _is_filled(value):
-                read.kept = contents.keep(value)
+                read.kept = comparing.keep(value)
         elif items is not None and not self.is_itemised(read):
             read.is_fixed, read.kept = True, self._plain[read]
         elif items is not None:
@@ -352,7 +364,7 @@ def is_of_library(value: object) -> bool:
 
 
 def _data_attributes(value: object) -> list[str]:
-    """Of a library's object, not the private flags and counts, which its own methods keep."""
+    """The attributes to watch. A library's methods keep private flags and counts, so not those."""
     own = attributes_of(value)
     if is_of_library(value):
         return [

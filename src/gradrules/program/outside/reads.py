@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from gradrules.core.containers import open_level
 from gradrules.core.reachable import MISSING, instance_dict
 from gradrules.errors import Site
-from gradrules.program.outside import contents
+from gradrules.program.outside import comparing, contents
 
 Loader = Callable[[Any, Any], object]
 
@@ -57,17 +57,19 @@ def keys(holder: Any, _: None) -> object:
     """A container's form: its keys, or for a sequence their number."""
     if isinstance(holder, (list, tuple)):
         return contents.count(holder)
-    return tuple(dict.keys(holder) if isinstance(holder, dict) else holder.keys())
+    if isinstance(holder, dict):
+        return tuple(contents.dict_class(holder).keys(holder))
+    return tuple(holder.keys())
 
 
 def part(holder: object, position: int) -> object:
-    """Of an object or a registered container, which no one attribute need hold."""
+    """A part of an object or a registered container, which need not be in any attribute."""
     parts = (open_level(holder) or (None, []))[1]
     return parts[position] if position < len(parts) else MISSING
 
 
 def outline(holder: object, _: None) -> object:
-    """Of the same: all but its parts."""
+    """The form of an object or a registered container: everything about it but its parts."""
     return (opened := open_level(holder)) and (opened[0], len(opened[1]))
 
 
@@ -79,14 +81,9 @@ def argument(objects: Sequence[object], position: int) -> object:
     return objects[position]
 
 
-_KINDS: dict[Loader, int] = {
-    attribute: 1,
-    keys: 2,
-    itself: 3,
-    override: 4,
-    part: 5,
-    outline: 6,
-}  # a dict's variables are its items
+# What tells two places with one holder and key apart. The loaders that are not listed share a
+# kind, since a variable of a module is also an item of its dict.
+_KINDS: dict[Loader, int] = {attribute: 1, keys: 2, itself: 3, override: 4, part: 5, outline: 6}
 
 
 class Place(NamedTuple):
@@ -138,15 +135,15 @@ class Read:
     def is_current(self) -> bool:
         now = self.place.load()
         if self.kept is None:
-            return contents.same(now, self.value)
-        return bool(contents.comparison(self.value)(now, self.kept))
+            return comparing.same(now, self.value)
+        return comparing.comparison(self.value)(now, self.kept)
 
     def has_same_contents(self) -> bool:
-        return bool(contents.comparison(self.value)(self.value, self.kept))
+        return comparing.comparison(self.value)(self.value, self.kept)
 
     def is_like(self, other: Read) -> bool:
         """Whether two traces got the same from one place."""
         if self.kept is not None and other.kept is not None:
-            return bool(contents.comparison(self.value)(self.kept, other.kept))
+            return comparing.comparison(self.value)(self.kept, other.kept)
         is_open = not (self.is_fixed and other.is_fixed) and type(self.value) is type(other.value)
-        return is_open or contents.same(self.value, other.value)
+        return is_open or comparing.same(self.value, other.value)

@@ -21,12 +21,13 @@ _FIX = 'Call .reset() to trace it again, or pass changes="follow" to gr.prepare.
 
 
 class Surroundings:
-    """It holds no boxes, and so does not keep the trace alive."""
+    """What one trace read, drew and wrote. It holds no boxes, so the trace itself can be freed."""
 
     def __init__(self, outside: Outside, name: str, warns: bool, arguments: list[Var]) -> None:
-        self.name, self.effects, self._draws = name, outside.effects, outside.draws
+        self.name, self.effects, self._draws = name, outside.effects, outside.streams.draws
         self.acts = bool(self.effects or self._draws)
-        self._ends = len(outside.boxes), len(outside.boxes) + len(outside.generators)
+        # What is gathered is the new inputs, then the generators, then what the effects need.
+        self._ends = len(outside.boxes), len(outside.boxes) + len(outside.streams.generators)
         self._identities = [
             (arguments.index(var), read.value, answer) for var, read, answer in outside.identities
         ]
@@ -37,7 +38,7 @@ class Surroundings:
                 site,
                 StaleWarning,
             )
-            for site, (_, doing) in (outside.frozen.items() if warns else ())
+            for site, (_, doing) in (outside.streams.frozen.items() if warns else ())
         ]
         self.reads = list(outside.reads.values())
         for read in self.reads:
@@ -53,7 +54,7 @@ class Surroundings:
             read for read in peers if read.care is Care.FOLLOWED and read not in outside.holders
         ]
         self._outside = {id(read.value) for read in self.reads if contents.is_container(read.value)}
-        wanted = [*outside.boxes, *outside.generators, *outside.holders, *peers]
+        wanted = [*outside.boxes, *outside.streams.generators, *outside.holders, *peers]
         is_needed = any(
             read.place.loader is not itself or read.kept is not None for read in checked
         )
@@ -85,6 +86,7 @@ class Surroundings:
         return result
 
     def _is_shared(self, gathered: Sequence[Any], inputs: list[Any], arguments: object) -> bool:
+        """Whether something that an effect goes to is, in this call, also read in another way."""
         for position in self._written:
             mine = gathered[position]
             is_array = type(mine) is np.ndarray

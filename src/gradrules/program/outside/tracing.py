@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -16,18 +16,14 @@ from gradrules.core.reachable import MISSING, Reachable, attributes_of
 from gradrules.core.rebinding import Setting, Usage
 from gradrules.core.values import Function, Plain
 from gradrules.dispatch.lookup import RuleSet
-from gradrules.errors import Site, user_site
-from gradrules.program.ir import Var, is_traceable
+from gradrules.program.ir import Var
 from gradrules.program.outside import contents, opening, unseen
 from gradrules.program.outside.draws import (
-    Draw,
     global_generators,
-    same_state,
-    set_state,
-    state_of,
 )
 from gradrules.program.outside.reader import Reader
-from gradrules.program.outside.reads import Care, Loader, Place, Read, attribute, item, itself
+from gradrules.program.outside.reads import Care, Loader, Place, Read, attribute, item
+from gradrules.program.outside.streams import Streams
 from gradrules.program.outside.writes import Assignment, Effect, Held, Outputs, Template, put
 from gradrules.program.region import every_step
 from gradrules.program.regions.ledger import Ledger
@@ -53,103 +49,21 @@ class Outside(Reader):
         self.effects: list[Effect] = []
         self.holders: dict[Read, int] = {}  # that effects go to, or store
         self.written: set[Read] = set()
-        self.generators: list[Read] = []  # that a replay draws from
-        self.draws: list[Draw] = []
-        self.drawn: list[Var] = []
-        self.frozen: dict[
-            Site, tuple[Read, str]
-        ] = {}  # the draws that a replay does not make again
-        self.obstacle = ""  # why no replay could do what this call did
+        self.streams = Streams(self)
         self.arguments: dict[int, Plain] = {}  # the arrays among them, by the ids of their boxes
         self.identities: list[tuple[Var, Read, bool]] = []  # `argument is outside`, and the answer
         self.passed_a_rule = False  # by calling its function, as an eager call does
         self.wants_rules = False  # the user asked for overdub
-        self._states: dict[Read, list[object]] = {}  # of a generator: at first, and as last seen
-        self._seeded: set[Read] = set()
-        self._drawn_by_rules: set[Read] = set()
         self.filled: set[Read] = set()  # arrays that got traced values
         tracer.outside = self
         for name, generator in global_generators().items():
             self.root(generator, name)
 
     def met(self, read: Read) -> None:
-        if contents.is_generator(read.value):
-            self._states[read] = [state_of(read.value)] * 2
-        elif contents.is_iterator(read.value) and not contents.is_record(read.value):
-            self._advances(read, "takes items from the iterator", read.site)
+        self.streams.meet(read)
 
-    def obstruct(self, reason: str) -> None:
-        self.obstacle = self.obstacle or reason
-
-    def _advances(self, read: Read, doing: str, site: Site) -> None:
-        if read.follows:
-            self.obstruct(f"at {site} it {doing} {read.name}")
-        elif read not in self._seeded:
-            self.frozen.setdefault(site, (read, f"{doing} {read.name}"))
-
-    def draw(
-        self, read: Read, method: Function, args: Sequence[object], kwargs: dict[str, object]
-    ) -> Any:
-        """A call of a generator's method, on plain values."""
-        name = method.__name__
-        is_seeding = name in ("seed", "set_state", "setstate")
-        if name in ("get_state", "getstate"):
-            return method(read.value, *args, **kwargs)
-        if not read.follows:
-            self._states[read][1] = None  # whatever else draws from it, the verdict is the same
-            if not is_seeding:
-                self._advances(read, "draws from", user_site())
-            elif any(x is not None for x in (*args, *kwargs.values())):
-                self._seeded.add(read)
-            return method(read.value, *args, **kwargs)
-        self._check_generator(read)
-        draw = Draw.of(len(self.generators), method, args, kwargs)
-        result = method(read.value, *args, **kwargs)
-        self._states[read][1] = state_of(read.value)
-        if self.promoted is None or "out" in kwargs or name in ("set_state", "setstate"):
-            self._advances(read, f"calls {name} of", user_site())
-        elif not (is_seeding or is_traceable(result)) or not _holds_numbers((args, kwargs)):
-            self._advances(read, f"calls {name} on objects, with", user_site())
-        else:
-            self.generators.append(read)
-            self.draws.append(draw)
-            if not is_seeding:
-                self.drawn.append((result := self.tracer.input(result))._node)
-        return result
-
-    def unseeded(self, generator: object) -> None:
-        """One that the function has made from the system's entropy."""
-        read = self.root(generator, "a generator with no seed")
-        if not hasattr(generator, "uniform"):  # its own draws are not seen
-            self._advances(read, "draws from", read.site)
-
-    def touches(self, read: Read) -> None:
-        """The function calls a method of a queue or a file."""
-        if read.follows:
-            self._advances(read, "reads from or writes to", user_site())
-
-    @contextlib.contextmanager
-    def drawing_for_itself(self) -> Iterator[None]:
-        """Around code that a replay calls again, or whose result does not depend on its draws."""
-        self._check_generators()
-        try:
-            yield
-        finally:
-            self._check_generators(excused=True)
-
-    def _check_generators(self, excused: bool = False) -> None:
-        """Find the draws that were not seen."""
-        for read in self._states:
-            self._check_generator(read, excused)
-
-    def _check_generator(self, read: Read, excused: bool = False) -> None:
-        states = self._states[read]
-        if states[1] is not None and not same_state(now := state_of(read.value), states[1]):
-            states[1] = now
-            if not excused:
-                self._advances(read, "has code that is not followed draw from", read.site)
-            elif read.follows:
-                self._drawn_by_rules.add(read)
+    def drawing_for_itself(self) -> AbstractContextManager[None]:
+        return self.streams.excusing_draws()
 
     def note_rule(self, function: object, arguments: Iterable[object]) -> None:
         unseen.run_as_it_is(self, function, arguments, is_rule=True)
@@ -165,12 +79,12 @@ class Outside(Reader):
         if (found := self.assignments.get(place.identity)) is None:
             if id(place.holder) in self.born:
                 return None
-            follows = parent.follows if parent else id(place.holder) in self.followed_cells
-            found = Assignment(place, parent, place.load(), follows or self.follows)
+            found = Assignment(place, parent, place.load(), self.follows_at(place, parent))
             self.assignments[place.identity] = found
         return found
 
     def storing(self, place: Place, parent: Read | None) -> None:
+        """Hear of a store. One that does not end an augmented assignment makes it no counter."""
         if (assignment := self.assignment(place, parent)) is not None:
             assignment.is_counter &= assignment.phase is not None
             assignment.is_done, assignment.phase = True, None
@@ -200,6 +114,7 @@ class Outside(Reader):
         return assignment.is_done or value is not assignment.old
 
     def _read_counter(self, assignment: Assignment) -> None:
+        """What seemed a mere counter is used, so its value before the call was a read after all."""
         place, parent = assignment.place, assignment.parent
         name = str(place.key) if parent is None else f"{parent.name}.{place.key}"
         name = f"{parent.name}[{place.key!r}]" if parent and place.loader is item else name
@@ -223,27 +138,17 @@ class Outside(Reader):
                 raise CopiesDiverged  # a column is returned as it is
         unseen.hand_over(self, [], deep=True)
         self._fill_arrays(outputs)
-        self._finish_draws()
+        self.streams.finish()
         self.obstruct(self.tracer.given_objects.conflict())
         return outputs
-
-    def _finish_draws(self) -> None:
-        self._check_generators()
-        for read in self._drawn_by_rules.intersection(self.generators):
-            self.obstruct(f"both it and a primitive draw from {read.name}")
-        for site, (read, _) in list(self.frozen.items()):
-            first = self._states.get(read, [None])[0]
-            if first is not None and same_state(state_of(read.value), first):
-                if read.place.loader is not itself or read.name in global_generators():
-                    del self.frozen[site]  # it has put the state back
 
     def template(
         self, value: object, outputs: Outputs, as_seen: Callable[[object], object]
     ) -> Template:
         value = as_seen(self._with_held(value))
         for leaf in flatten(value)[0]:
-            is_lasting = type(leaf) is Held or contents.is_atom(leaf) or leaf is MISSING
-            if not (is_lasting or isinstance(leaf, Box) or type(leaf) is np.ndarray):
+            is_reusable = type(leaf) is Held or contents.is_atom(leaf) or leaf is MISSING
+            if not (is_reusable or isinstance(leaf, Box) or type(leaf) is np.ndarray):
                 self.obstruct(f"it stores a new {type(leaf).__name__}")
             if isinstance(leaf, np.ndarray) and self._is_view_of_outside(concrete(leaf)):
                 if self.boxes:
@@ -256,9 +161,9 @@ class Outside(Reader):
         return any(type(x) is np.ndarray and np.may_share_memory(array, x) for x in shown)
 
     def _with_held(self, value: object) -> object:
-        if (read := self.known.get(id(value))) is not None and type(
-            read.value
-        ) not in contents.FLOATS:
+        """A value with `Held` in place of the outside objects in it."""
+        read = self.known.get(id(value))
+        if read is not None and type(read.value) not in contents.FLOATS:
             return Held(self._position(read))
         if (opened := open_container(value)) is None:
             return value
@@ -327,14 +232,14 @@ class Outside(Reader):
             read.place for read in self.reads.values() if read.follows and not read.is_unseen
         ]
         stored = [effect.place for effect in self.effects if effect.action != "append"]
-        if not sealed or not (followed or stored or has_written or self.draws):
+        if not sealed or not (followed or stored or has_written or self.streams.draws):
             return []
         ruled = [op for op in self.tracer.consulted if isinstance(op.rules, RuleSet)]
         code = [[op.function, *[rule.function for rule in op.rules.rules]] for op in ruled]  # type: ignore[union-attr]
         given = [x for step in sealed for x in flatten(list(step.args))[0] if id(x) in self.known]
         found = Reachable(code, given, [step.op for step in sealed], watching=True)
         reached = {id(value) for _, _, _, value in found.references}
-        self._drawn_by_rules.update(r for r in self.generators if id(r.value) in reached)
+        self.streams.note_reached_by_rules(reached)
         usage = Usage(found)
         shared = {
             (id(x), key): Setting(place, key, None)
@@ -364,8 +269,7 @@ class Outside(Reader):
                 list.__init__(read.value, items)
             for place, old in list(self._differing(read)):
                 put(place, old)
-        for read, states in self._states.items():
-            set_state(read.value, states[0])
+        self.streams.undo()
         for read in self.reads.values():
             if type(read.kept) is np.ndarray and not read.is_earlier:
                 if not read.has_same_contents():
@@ -381,11 +285,6 @@ def _by_key(items: Any) -> dict[object, object]:
     return items if type(items) is dict else dict(enumerate(items or ()))
 
 
-def _holds_numbers(value: object) -> bool:
-    leaves = flatten(value)[0]
-    return all(contents.is_atom(x) or isinstance(x, (np.ndarray, type, np.dtype)) for x in leaves)
-
-
 def current() -> Outside | None:
     """That of the `prepare` which this thread is in, unless it is inside a sealed call."""
     return getattr(recording_trace(), "outside", None)
@@ -396,4 +295,4 @@ def drawn(method: Function, generator: object, /, *args: object, **kwargs: objec
     outside = current()
     if outside is None or (read := outside.known.get(id(generator))) is None:
         return method(generator, *args, **kwargs)
-    return outside.draw(read, method, args, kwargs)
+    return outside.streams.draw(read, method, args, kwargs)

@@ -18,26 +18,23 @@ from gradrules.program.outside.reads import Care, Read, keys
 from gradrules.program.outside.tracing import Outside
 
 
-class Settlement:
+class OwnChanges:
     def __init__(self, outside: Outside, watches: bool) -> None:
         self._outside = outside
         self.work_arrays: set[str] = set()
-        self.may_settle = False  # another trace may leave all as it finds it
+        self.may_be_warm_up = False  # the next call may leave everything as it finds it
         for read in list(outside.reads.values()):
-            if (
-                read.is_earlier
-                or read.same_as
-                or not read.is_fixed
-                or not (watches or read.follows)
-            ):
+            is_checked = read.is_fixed and (watches or read.follows)
+            if not is_checked or read.is_earlier or read.same_as:
                 continue
             if contents.is_data(read.value):
                 if read in outside.filled or not read.has_same_contents():
-                    self._data(read)
+                    self._judge_data(read)
             elif not read.is_current():
-                self._variable(read)
+                self._judge_variable(read)
 
-    def _data(self, read: Read) -> None:
+    def _judge_data(self, read: Read) -> None:
+        """The function has written into an array, a matrix, a column or a bag."""
         outside = self._outside
         if isinstance(read.value, np.ndarray):
             if any(np.may_share_memory(read.value, x) for x in outside.arguments.values()):
@@ -50,28 +47,29 @@ class Settlement:
         if is_array and can_follow and (read.is_deferred or not read.follows):
             read.raise_care(Care.FOLLOWED)
             self.work_arrays.add(read.name)
-            self.may_settle = True
+            self.may_be_warm_up = True
         elif read.follows or is_array:
             outside.obstruct(f"it writes into {read.name} in a way that is not seen")
         elif read.is_opened and read not in outside.fixed:
             self._forget(read)  # it has only been added to
         else:
-            self.may_settle = True
+            self.may_be_warm_up = True
 
-    def _variable(self, read: Read) -> None:
+    def _judge_variable(self, read: Read) -> None:
+        """A place holds another value now, or a container has other items."""
         outside, old = self._outside, read.value
         if read.follows:
             is_replayed = read.place.identity in outside.assignments
             if not (is_replayed or {read, read.parent} & outside.written):
                 outside.obstruct(f"code that is not followed changes {read.name}")
-        elif type(old) is int and _is_a_packages(read):
+        elif type(old) is int and _belongs_to_package(read):
             self._forget(read)
         elif read.may_count and (type(old) is int or type(read.kept) is list):
             self._forget(read)
         elif old is None or old is MISSING or type(old) is bool or isinstance(old, dict):
-            self.may_settle = True
+            self.may_be_warm_up = True
         else:
-            self.may_settle |= read.place.loader is keys and type(old) is tuple
+            self.may_be_warm_up |= read.place.loader is keys and type(old) is tuple
 
     def _forget(self, read: Read) -> None:
         if read.kept is None:
@@ -79,7 +77,7 @@ class Settlement:
         read.kept, read.is_fixed = None, False
 
 
-def _is_a_packages(read: Read) -> bool:
+def _belongs_to_package(read: Read) -> bool:
     """Whether it is a variable of an installed module or class, which numbers its objects."""
     holder = read.place.holder
     if isinstance(holder, type):
