@@ -99,6 +99,15 @@ def is_on_behalf(frame: FrameType) -> bool:
     return is_ours(frame) and _module(frame) != _RETRACING
 
 
+def steers(frame: FrameType) -> bool:
+    """Whether a comparison picks the next step of a search, there or in the caller."""
+    found = purpose(frame)
+    caller = frame.f_back
+    while caller is not None and is_ours(caller):
+        caller = caller.f_back
+    return found.steers or (found.is_returned and caller is not None and purpose(caller).steers)
+
+
 def picks_no_result(frame: FrameType) -> bool:
     """Whether a comparison is for a report, or for a check whose error no handler can catch."""
     found = purpose(frame)

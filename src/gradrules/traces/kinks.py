@@ -31,7 +31,7 @@ from gradrules.core.values import Array, DType, Mask, Operand, Plain, Shape
 from gradrules.errors import stack, user_site
 from gradrules.traces.deciders import is_deriving, is_on_behalf
 from gradrules.traces.sizes import Size, carried, smoothed, where
-from gradrules.traces.ties import TOLERANCE, Tie, Topic, has_ties, is_batched
+from gradrules.traces.ties import TOLERANCE, Tie, Topic, has_ties, is_batched, order_of
 from gradrules.traces.watchful import Watchful
 
 
@@ -172,7 +172,7 @@ class Kinked(Watchful):
         if self.inputs is None:
             return
         self._begin()
-        topic, at, always = _here(), concrete(at), other is None or _depth(y) > 2
+        topic, at, always = _here(), concrete(at), other is None or order_of(y) > 2
         self._suspect_at(y, self.tie(topic, y, 0 if other is None else other, at), always)
         if not always and isinstance(below := y._value._trace, Kinked) and below.inputs:
             weights = np.where(at, self.fresh_weights(y).real, 0)
@@ -254,8 +254,11 @@ def note_tie(y: Array, find: Callable[[], tuple[Array, Mask]]) -> None:
             y._trace.corner(y, np.broadcast_to(concrete(at), y.shape), other)
 
 
-def note_jump(y: Array, place: Any, at: Mask, kind: str) -> None:
-    """For a composite whose `y` jumps `at` these elements, if their `place` moves."""
+def note_jump(y: Array, place: Any, at: Mask, kind: str, needed: Any = 0.0) -> None:
+    """For a composite whose `y` jumps `at` these elements, if their `place` moves.
+
+    `needed` is the least speed of that which counts, as in a `Tie`.
+    """
     if is_batched(y) or _is_in_a_rule() or not has_ties(at):
         return
     place, at = np.broadcast_to(place, y.shape), np.broadcast_to(concrete(at), y.shape)
@@ -263,7 +266,7 @@ def note_jump(y: Array, place: Any, at: Mask, kind: str) -> None:
         trace = y._trace
         if isinstance(trace, Kinked) and trace.inputs and top_trace([place]) is trace:
             trace._begin()
-            trace._suspect_at(y, trace.tie(Topic(user_site(), kind), place, 0, at))
+            trace._suspect_at(y, trace.tie(Topic(user_site(), kind), place, 0, at, needed))
         y, place = y._value, trace.open(place)
 
 
@@ -282,8 +285,3 @@ def hand_down(topic: Topic, slope: Array, at: Mask, noise: float) -> None:
         if trace.inputs is not None and trace.closed is None and np.any(at):
             trace.take_up(topic)
             trace.suspect(Tie(topic, slope, 0, np.where(at, 0.0, np.inf), noise))
-
-
-def _depth(value: object) -> int:
-    """Under how many derivatives a value is."""
-    return value._trace.differentiates + _depth(value._value) if isinstance(value, Box) else 0

@@ -18,6 +18,7 @@ import numpy as np
 
 from gradrules.arrays import objects
 from gradrules.core.levels import Box, Recorder, concrete
+from gradrules.core.operands import dtype_of
 from gradrules.core.operation import operation
 from gradrules.core.telling import for_check, suspects, tell
 from gradrules.core.values import Array, Mask, Operand, Plain
@@ -26,10 +27,12 @@ from gradrules.traces.batch import Batch
 
 EDGE = 1e-11  # an ordering is on the edge if such a move of the inputs flips it
 SEARCH = 1e-4  # a search, which stops at a tolerance, if such a move flips six steps in a row
-COARSE = 0.1  # or the next step, if a bracket that is halved shows it to be a bisection
+COARSE = 0.02  # or any one step, if the source shows it to be a search
 NARROW = 1e-4  # and a test of closeness, if such a move leaves its band
 TOLERANCE = 1e-4  # the widest that makes `abs(u) < tolerance` a test of closeness
 FINE = 1e-6  # the widest where more values come within it by chance
+
+DOUBLES = {np.float64, float, int}
 
 _FLIPS = "would flip if the inputs moved by the least amount, so the derivative is only that of"
 _AS_MEANT = "If that is what you mean, compare gr.stop_gradient(x)."
@@ -57,7 +60,8 @@ _WORDS = {
         objects.FIX,
     ),
     "search": (
-        f"the comparisons of a search {_FLIPS} its steps, and not that of the solution",
+        "the comparisons of a search would flip if the inputs moved a little, so the derivative "
+        "is only that of its steps, and not that of the solution",
         "Give the solution its derivative with gr.implicit_rule, or use scipy.optimize.brentq "
         f"under gr.overdub. {_AS_MEANT}",
     ),
@@ -81,6 +85,22 @@ _WORDS = {
         "move by the least amount, and the derivative leaves that jump out",
         'Use mode="grid-constant", "grid-wrap", "nearest" or "mirror", which have no jump, or '
         "crop the border from the result.",
+    ),
+    "steps": (
+        "the result uses the solution of solve_ivp at the solver's own steps, which move with the "
+        "inputs, and the derivative leaves that move out",
+        "Give t_eval, or use dense_output=True and call sol.sol at fixed times.",
+    ),
+    "slopes": (
+        "the result uses a Pchip or Akima interpolant where its data are flat, straight or just at "
+        "a limit of its slopes. It has a kink in the data there, and the derivative is one side's",
+        "Start from other data, or use CubicSpline or np.interp, which are linear in the data.",
+    ),
+    "copies": (
+        "the solver returned only some copies of a repeated eigenvalue or singular value, which "
+        "part if the inputs move by the least amount, so the derivative is only that of the "
+        "vector that it happened to find",
+        "Choose a k that takes in all the copies, or perturb the matrix.",
     ),
     "kink": (
         "a second or higher derivative is taken exactly at a kink (a zero of abs, a norm or a "
@@ -150,44 +170,6 @@ class Narrowing:
         return widths[2] if shrinks and 30 * widths[3] < widths[0] and crossings > 1 else None
 
 
-class Halving:
-    """Recognises `while high - low > tolerance` around a choice that closes in from both sides.
-
-    A look-up in a table has no such bracket, so this tells a bisection however coarse it is.
-    """
-
-    def __init__(self) -> None:
-        self._brackets: dict[float, tuple[float, list[float]]] = {}  # by their tolerance
-        self._gap = 0.0  # of the last ordering, which before a bracket's test is the choice
-        self._next: tuple[object, float] | None = None  # the operation and width of the next one
-        self._op: object = None
-
-    def width(self, op: object, x: float, y: float, tolerance: float) -> float | None:
-        """The widest of the last three choices, if this ordering is the one that follows them."""
-        expected, choice = self._next, (self._op, self._gap)
-        self._op, self._gap = op, x - y
-        if 0 < tolerance < (size := x + y - tolerance):
-            last, gaps = self._brackets.get(tolerance, (0.0, []))
-            if abs(2 * size - last) < 1e-3 * size:
-                gaps = [*gaps[-8:], choice[1]]
-                self._brackets[tolerance] = size, gaps
-                self._next = (choice[0], max(map(abs, gaps[-3:]))) if _closes_in(gaps) else None
-                return None
-            if len(self._brackets) > 64:  # the bounds may be data
-                self._brackets.clear()
-            self._brackets[tolerance] = size, []
-        if expected is None or op is not expected[0] or not abs(x - y) < expected[1]:
-            return None
-        self._next = None
-        return expected[1]
-
-
-def _closes_in(gaps: list[float]) -> bool:
-    if len(gaps) < 8 or min(gaps) >= 0 or max(gaps) <= 0:
-        return False
-    return 8 * max(map(abs, gaps[-3:])) < max(map(abs, gaps[:3]))
-
-
 @operation
 def has_count(mask: Plain, *, least: int, most: int) -> np.bool_:
     """One step for a guard, since a replay on NumPy pays for each call."""
@@ -210,6 +192,20 @@ def has_ties(mask: Mask, tied: bool = True) -> bool:
             least, most = (2, plain.size) if tied else (0, plain.size - 2)
         suspects(has_count.bind(mask, least=least, most=most) if plain.shape else mask)
     return count > 0
+
+
+def precision_of(a: Operand, b: Operand) -> float:
+    if type(a := concrete(a)) in DOUBLES and type(b := concrete(b)) in DOUBLES:
+        return 2.0**-52
+    floats = [dtype for dtype in map(dtype_of, (a, b)) if dtype.kind in "fc"]
+    return max([2.0**-52, *[float(np.finfo(dtype).eps) for dtype in floats]])
+
+
+def order_of(value: object) -> int:
+    """Under how many derivatives a value is."""
+    if not isinstance(value, Box):
+        return 0
+    return value._trace.differentiates + order_of(value._trace.below(value))
 
 
 def is_batched(value: object) -> bool:

@@ -22,30 +22,31 @@ from gradrules.core.operands import as_operand, dtype_of
 from gradrules.core.operation import Operation
 from gradrules.core.telling import for_check, suspects
 from gradrules.core.values import Array, Mask, Operand, Plain
-from gradrules.errors import Site, frame_package
-from gradrules.traces.deciders import decider, picks_no_result
+from gradrules.errors import Site, frame_package, outside_frame
+from gradrules.traces.deciders import decider, picks_no_result, steers
 from gradrules.traces.purposes import purpose
 from gradrules.traces.ties import (
     COARSE,
+    DOUBLES,
     EDGE,
     FINE,
     NARROW,
     SEARCH,
     TOLERANCE,
-    Halving,
     Narrowing,
     Tie,
     Topic,
     has_count,
     has_ties,
     is_batched,
+    order_of,
+    precision_of,
 )
 from gradrules.tracked import TrackedScalar
 
 Bound: TypeAlias = Array | float
 
 _NEAR = 1e-8  # of the largest value so far: a wider gap is not looked into
-_DOUBLES = {np.float64, float, int}
 _LESSER = (np.less, np.less_equal)
 
 
@@ -65,7 +66,7 @@ class Watchful(Trace):
     inputs: Sequence[Array] | None = None
     topics: dict[Topic, None] | None = None  # a set, in order
     _searches: dict[Hashable, Narrowing] | None = None
-    _halving: Halving | None = None
+    _steering: dict[Hashable, bool] | None = None  # by the place of an ordering
     _compared = 0  # orderings of scalars so far
     _masks = 0  # and of arrays
     _bounded: tuple[object, float] = (None, 0.0)  # the last value near a bound, and the bound
@@ -154,9 +155,9 @@ class Watchful(Trace):
 
     def tie(self, topic: Topic, a: Operand, b: Operand, tied: Mask, needed: Bound = 0.0) -> Tie:
         """A tie in the elements that are `tied`."""
-        precision, x, y = _precision(a, b), for_check(a), for_check(b)
+        precision, x, y = precision_of(a, b), for_check(a), for_check(b)
         at_zero = self._noise_at_zero(precision)
-        if tied is np.True_ and type(x) in _DOUBLES and type(y) in _DOUBLES:  # the same, quickly
+        if tied is np.True_ and type(x) in DOUBLES and type(y) in DOUBLES:  # the same, quickly
             size = max(abs(x), abs(y))
             noise = precision**0.57 * size if size else at_zero
             return Tie(topic, a, b, needed if size < math.inf else math.inf, noise)
@@ -185,7 +186,7 @@ class Watchful(Trace):
     def ordering(self, op: Operation, result: Any, a: Operand, b: Operand = 0) -> None:
         """`a < b` and the like, or `np.sign(a)`."""
         x, y = concrete(a), concrete(b)
-        if type(x) in _DOUBLES and type(y) in _DOUBLES:
+        if type(x) in DOUBLES and type(y) in DOUBLES:
             nearness, is_branch = _NEAR, op.function is not np.sign
         elif result.size != 1:
             return self._mask(op, result, a, b, np.asarray(x), np.asarray(y))
@@ -194,7 +195,7 @@ class Watchful(Trace):
         else:
             if result.shape:
                 self._mask(op, result, a, b, np.asarray(x), np.asarray(y))
-            nearness = max(_NEAR, 100 * _precision(a, b))
+            nearness = max(_NEAR, 100 * precision_of(a, b))
             is_branch = op.function is not np.sign and not result.shape
             x, y = np.asarray(x).item(), np.asarray(y).item()
         x, y = float(x), float(y)
@@ -204,10 +205,6 @@ class Watchful(Trace):
         self._scale = self._scale or self.scale_of_inputs()
         self._compared += 1
         scale = self._largest + self._scale
-        self._halving = self._halving or Halving()
-        tolerance = y if type(b) is float else x if type(a) is float else 0.0
-        if width := self._halving.width(op, x, y, tolerance):
-            self._search(op, a, b, width, COARSE)
         if gap < 0.01 * scale:
             if self._ends_search((op, y == 0), self._compared, x - y, op, a, b):
                 return
@@ -219,16 +216,28 @@ class Watchful(Trace):
     def _ends_search(
         self, key: Hashable, time: int, gap: float, op: Operation, a: Operand, b: Operand
     ) -> bool:
+        """Look for a search in an ordering that is close. Whether its values show one."""
         self._searches = self._searches or defaultdict(Narrowing)
         width = self._searches[key].width(time, gap)
-        return width is not None and self._search(op, a, b, width, SEARCH)
-
-    def _search(self, op: Operation, a: Operand, b: Operand, width: float, move: float) -> bool:
+        if width is None and not self._steers():
+            return False
         if (frame := self._decider(op, a, b)) is None:
             return False
-        tied = np.abs(concrete(a) - concrete(b)) <= width
-        self._suspect(self.tie(Topic.of(frame, "search"), a, b, tied, width / move))
-        return True
+        topic = Topic.of(frame, "search")
+        if width is None or self._steers():
+            gaps = np.abs(for_check(a) - for_check(b))
+            self._suspect(self.tie(topic, a, b, np.True_, gaps / COARSE))
+        else:
+            tied = np.abs(concrete(a) - concrete(b)) <= width
+            self._suspect(self.tie(topic, a, b, tied, width / SEARCH))
+        return width is not None
+
+    def _steers(self) -> bool:
+        frame, self._steering = outside_frame(), self._steering or {}
+        place = id(frame.f_code), frame.f_lasti
+        if place not in self._steering:
+            self._steering[place] = steers(frame)
+        return self._steering[place]
 
     def _mask(self, op: Operation, result: Any, a: Operand, b: Operand, x: Plain, y: Plain) -> None:
         """An ordering of arrays follows the convention at kinks, but for a search or a band."""
@@ -298,7 +307,7 @@ class Watchful(Trace):
             if isinstance(tied, Box) or tied:
                 in_objects = self.made_object_arrays and objects.is_ordered_by_numpy()
                 topic = Topic.of(frame, "objects" if in_objects else "branch")
-                self._suspect(self.tie(topic, a, b, tied, gap / max(EDGE, 2 * _precision(a, b))))
+                self._suspect(self.tie(topic, a, b, tied, gap / max(EDGE, 2 * precision_of(a, b))))
         elif isinstance(result, Box) and not self._is_settled:
             if not (result._trace.records or result._trace.has_members):
                 return
@@ -308,7 +317,7 @@ class Watchful(Trace):
 
     def _band(self, frame: FrameType, u: Operand, bound: Operand, within: Mask) -> None:
         """`u` is within a tolerance. That is harmless if a long enough series is used there."""
-        if purpose(frame).degree < _order(u):
+        if purpose(frame).degree < order_of(u):
             widths = concrete(bound)
             band = float(widths.max() if type(widths) is np.ndarray else widths)
             needed = min(band / EDGE, self._leaving(band, 0))
@@ -410,7 +419,7 @@ class Watchful(Trace):
         kind = "trimmed" if frame_package(frame) == "numpy" else "memo" if is_stored else "special"
         topic = Topic.of(frame, kind)
         if self._has(a) and self._has(b) and _is_residue(concrete(a)):
-            needed = np.maximum(needed, self._noise_at_zero(_precision(a, b)))
+            needed = np.maximum(needed, self._noise_at_zero(precision_of(a, b)))
         self._suspect(self.tie(topic, a, b, tied, needed))
 
     def _suspect(self, tie: Tie) -> None:
@@ -473,17 +482,3 @@ def _is_residue(x: object) -> bool:
 def _scalar(value: Operand) -> Operand:
     value = for_check(value)
     return np.copy(value)[()] if isinstance(value, np.ndarray) else value
-
-
-def _precision(a: Operand, b: Operand) -> float:
-    if type(a := concrete(a)) in _DOUBLES and type(b := concrete(b)) in _DOUBLES:
-        return 2.0**-52
-    floats = [dtype for dtype in map(dtype_of, (a, b)) if dtype.kind in "fc"]
-    return max(2.0**-52, *[float(np.finfo(dtype).eps) for dtype in floats])
-
-
-def _order(value: object) -> int:
-    """Under how many derivatives a value is."""
-    if not isinstance(value, Box):
-        return 0
-    return value._trace.differentiates + _order(value._trace.below(value))

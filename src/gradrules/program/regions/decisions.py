@@ -9,7 +9,7 @@ from gradrules.core.operands import is_inexact, shape_of
 from gradrules.core.operation import Operation
 from gradrules.program.ir import Step
 from gradrules.program.region import copy_of
-from gradrules.traces.deciders import decider, picks_no_result
+from gradrules.traces.deciders import decider, picks_no_result, steers
 from gradrules.traces.purposes import Purpose, purpose
 from gradrules.traces.ties import Topic
 
@@ -28,5 +28,6 @@ def as_decision(step: Step, op: Operation, args: Sequence[object]) -> Step:
     if frame is None or picks_no_result(frame):
         return step
     decision: Any = copy_of(step, Decision)
-    decision.purpose, decision.topic = purpose(frame), Topic.of(frame, "")
+    decision.purpose = purpose(frame)._replace(steers=steers(frame))
+    decision.topic = Topic.of(frame, "")
     return decision  # type: ignore[no-any-return]

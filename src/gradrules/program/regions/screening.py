@@ -39,14 +39,13 @@ from gradrules.program.regions.retracing import Retracer
 from gradrules.program.regions.tidying import tidied
 from gradrules.program.regions.tracer import RegionTracer, Uncapturable, varies
 from gradrules.traces.kinks import irregular
-from gradrules.traces.ties import COARSE, EDGE, FINE, NARROW, SEARCH, TOLERANCE, Topic
+from gradrules.traces.ties import COARSE, EDGE, FINE, NARROW, SEARCH, TOLERANCE, Topic, precision_of
 from gradrules.traces.watchful import Watchful
 
 _LESSER = (np.less, np.less_equal)
 _WEIGHTS = irregular((1021,), FLOAT)
 _NEAR = 1e-10  # of the scale: a wider gap is no tie
 _STEPS_OF_A_SEARCH = 10
-_HALVINGS = 3  # in a row, once the gaps are small
 _SHRINKING = 0.5 ** (1 / 3)  # in each step of a search, at least
 
 
@@ -104,20 +103,6 @@ class _Screen(Retracer):
         self._hidden = {s: (self._cell(INT), self._cell(FLOAT)) for s in others}
         self._slopes: list[Cell] = []  # those of the present decision
         self._largest = self._cell(FLOAT)  # of the values that were ordered
-        self._brackets = set(filter(self._tests_a_bracket, decisions))
-        self._halvings = self._cell(INT)  # of any of them so far
-
-    def _tests_a_bracket(self, step: Step) -> bool:
-        """Whether it compares `high - low`, or its size or half, with a value that stays."""
-        sides = [ref for ref in step.args if self._moves(ref)]
-        if len(step.args) != 2 or len(sides) != 1:
-            return False
-        for _ in range(3):
-            makers = [maker for ref in sides for maker in self._makers.get(ref, ())]
-            if any(s.op is np.subtract and all(map(self._moves, s.args)) for s in makers):
-                return True
-            sides = [ref for s in makers for ref in s.inputs() if self._moves(ref)]
-        return False
 
     def _size_steps(self, ref: Ref, depth: int = 8) -> Steps:
         """The first steps that make a value a size, such as `abs(u)`, if it is one."""
@@ -177,7 +162,7 @@ class _Screen(Retracer):
     def _tie(self, topic: Topic, a: Any, b: Any, tied: Mask, needed: Any = 0.0) -> None:
         if topic not in self.sums:
             self.sums[topic] = self._cell(INT), self._cell(FLOAT)
-        tracer, precision = self.tracer, _precision(a, b)
+        tracer, precision = self.tracer, precision_of(a, b)
         with tracer.when(np.any(tied) if tied.shape else tied):
             size = np.maximum(np.abs(a), np.abs(b)) * np.float64(1)
             at_zero = min(precision**0.77 * self._scale, 1e-3)
@@ -196,7 +181,10 @@ class _Screen(Retracer):
         gap, size = np.abs(x - y), np.abs(x) + np.abs(y)
         run, scale = self._cell(INT), size + self._widened_scale(step, x, y)
         with self.tracer.when(gap < 0.01 * scale) as otherwise:
-            self._search(step, x, y, run, scale)
+            if step.purpose.steers:
+                self._tie(step.topic._replace(kind="search"), x, y, gap >= 0, gap / COARSE)
+            else:
+                self._search(step, x, y, run, scale)
             if step.op is not np.sign and not result.shape:
                 self._branch(step, a, b, gap, size, scale)
         otherwise.append(Store(run, Access.of(()), np.int64(0)))
@@ -233,28 +221,7 @@ class _Screen(Retracer):
         width = 32 * np.maximum(np.abs(gap), np.abs(last))
         ends = (length >= _STEPS_OF_A_SEARCH) & (crossings > 2)
         ends = ends & (30 * np.abs(gap) < 0.01 * scale)  # as `Narrowing` asks
-        needed = width / SEARCH
-        if self._brackets:  # other loops do not pay for it
-            is_coarse = self._follows_halving(step, a, b, gap, np.where(was_near, last, np.nan))
-            ends, needed = ends | is_coarse, np.where(is_coarse, width / (16 * COARSE), needed)
-        self._tie(step.topic._replace(kind="search"), a, b, ends, needed)
-
-    def _follows_halving(self, step: Decision, a: Any, b: Any, gap: Array, last: Array) -> Mask:
-        """As `Halving`: whether this goes both ways, while a bracket is halved in each turn."""
-        tracer, cells = self.tracer, [self._cell(INT) for _ in range(3)]
-        if step in self._brackets:
-            is_left = self._moves(step.args[0])
-            size, tolerance = map(stop_gradient, (a, b) if is_left else (b, a))
-            before = tolerance + (last if is_left else -last)
-            halves = (tolerance > 0) & (np.abs(2 * size - before) < 1e-3 * size)
-            tracer.store(self._halvings, tracer.read(self._halvings) + halves)
-        halvings, seen, turns, flips = map(tracer.read, (self._halvings, *cells))
-        goes_on = (halvings > seen) & ~np.isnan(last)
-        turns = np.where(goes_on, turns + 1, 0)
-        flips = np.where(goes_on, flips + ((gap > 0) != (last > 0)), 0)
-        for cell, value in zip(cells, (halvings, turns, flips), strict=True):
-            tracer.store(cell, value)
-        return (turns >= _HALVINGS) & (flips > 0)
+        self._tie(step.topic._replace(kind="search"), a, b, ends, width / SEARCH)
 
     def _branch(
         self, step: Decision, a: Any, b: Any, gap: Array, size: Array, scale: Array
@@ -271,7 +238,7 @@ class _Screen(Retracer):
                 continue
             in_band = in_band | within
             self._band(step, u, bound, within)
-        precision = _precision(a, b)
+        precision = precision_of(a, b)
         near = max(_NEAR, 100 * precision)
         is_apart = (gap > 100 * near * size) & (gap <= 0.9 * size)  # two numbers in small units
         tied = (gap <= near * scale) & ~is_apart & ~in_band
@@ -390,10 +357,6 @@ _METHODS: dict[object, Any] = {
     Watchful.nan: _Screen._nan,
     Watchful.rounding: _Screen._rounding,
 }
-
-
-def _precision(*values: Any) -> float:
-    return max([2.0**-52, *[float(np.finfo(x.dtype).eps) for x in values if _is_float(x)]])
 
 
 def _is_float(value: object) -> bool:

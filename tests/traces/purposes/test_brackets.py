@@ -1,0 +1,196 @@
+"""A search that comparisons steer is told however coarse it is, and other halving is not."""
+
+import math
+import warnings
+
+import numpy as np
+import pytest
+
+import gradrules as gr
+
+MODES = {
+    "reverse": gr.gradient,
+    "forward": lambda f: gr.gradient(f, backend=gr.Forward()),
+    "prepared": lambda f: gr.prepare(gr.gradient(f), engine="numpy"),
+}
+TABLE = np.linspace(0, 3, 1025).tolist()
+
+
+def square(t):
+    for bound in (-3.0, -2.0, -1.0, 0.0, 1e-9):  # other orderings come between the choices
+        if not t > bound:
+            raise ValueError("out of range")
+    return t * t
+
+
+def moving_ends(a):
+    low, high = 0 * a, a + 1
+    while high - low > 1e-3:
+        middle = (low + high) / 2
+        low, high = (low, middle) if square(middle) > a else (middle, high)
+    return low
+
+
+def constant_ends(a):
+    low, high = 0.0, 3.0
+    while high - low > 1e-2:
+        middle = low + 0.5 * (high - low)
+        if middle * middle > a:
+            high = middle
+        else:
+            low = middle
+    return a * (low + high) / 2
+
+
+def by_a_product(a):
+    ends = [0.1, 3.0]
+    at_low = ends[0] ** 2 - a
+    for _ in range(9):
+        middle = math.sqrt(ends[0] * ends[1])
+        here = middle**2 - a
+        crosses = here * at_low < 0
+        if crosses:
+            ends[1] = middle
+            continue
+        ends[0], at_low = middle, here
+    return a / middle
+
+
+def is_above(x, a):
+    return x * x > a
+
+
+def through_a_helper(a):
+    low, high = 0.0, 3.0
+    for _ in range(9):
+        middle = (low + high) / 2
+        low, high = (low, middle) if is_above(middle, a) else (middle, high)
+    return a * low
+
+
+def by_steps(a):
+    x, step = 0.0, 3.0
+    for _ in range(9):
+        step *= 0.5
+        trial = x + step
+        if trial * trial <= a:
+            x = trial
+    return a * x
+
+
+def of_arrays(a):
+    low, high = np.zeros(2), np.full(2, 3.0)
+    for _ in range(10):
+        middle = (low + high) / 2
+        above = middle**2 > a * np.array([1, 0.5])
+        low, high = np.where(above, low, middle), np.where(above, middle, high)
+    return a * np.sum(middle)
+
+
+def recursive(a, low=0.0, high=3.0):
+    middle = (low + high) / 2
+    if high - low < 1e-2:
+        return a * middle
+    if middle * middle > a:
+        return recursive(a, low, middle)
+    return recursive(a, middle, high)
+
+
+def golden(a):
+    low, high, ratio = 0.0, 9.0, (5**0.5 - 1) / 2
+    while high - low > 1e-2:
+        left, right = high - ratio * (high - low), low + ratio * (high - low)
+        if (left - a) ** 2 < (right - a) ** 2:
+            high = right
+        else:
+            low = left
+    return a * low
+
+
+SEARCHES = [
+    *(moving_ends, constant_ends, by_a_product, through_a_helper),
+    *(by_steps, of_arrays, recursive, golden),
+]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("f", SEARCHES)
+def test_a_coarse_search_is_told(f, mode):
+    for a in (2.0, 6.7):
+        with pytest.warns(gr.DerivativeWarning, match="comparisons of a search"):
+            MODES[mode](f)(a)
+
+
+def scaled_and_squared(a):
+    count = 0
+    while a > 1e-4:
+        a, count = a / 2 if a > 0 else a, count + 1
+    return (1 + a + a * a / 2) ** 2**count
+
+
+def in_proportion(a):
+    """The solution keeps its place in the bracket, so the steps have its derivative."""
+    low, high = 0 * a, a
+    while high - low > 1e-4:
+        middle = (low + high) / 2
+        low, high = (low, middle) if middle * middle > 0.3 * a * a else (middle, high)
+    return low
+
+
+def looked_up(a):
+    low, high = 0, len(TABLE) - 1
+    while high - low > 1:
+        middle = int((low + high) / 2)
+        low, high = (low, middle) if TABLE[middle] > a else (middle, high)
+    return TABLE[low] ** 2 + (a - TABLE[low]) * (TABLE[low] + TABLE[high])
+
+
+def polished(a):
+    low, high = 0.0, 3.0
+    for _ in range(8):
+        x = (low + high) / 2
+        low, high = (low, x) if x * x > a else (x, high)
+    for _ in range(3):
+        step = (x * x - a) / (2 * x)
+        x -= step
+    return x
+
+
+def safeguarded(a):
+    low, high, x = 0.0, 3.0, 0.01
+    for _ in range(5):
+        residual = x * x - a
+        low, high = (low, x) if residual > 0 else (x, high)
+        x = x - residual / (2 * x)
+        if not low <= x <= high:
+            x = (low + high) / 2
+    return x
+
+
+def backtracking(a):
+    x, step = 1.0, 8.0
+    for _ in range(9):
+        step *= 0.5
+        trial = x - step * a
+        if trial * trial < 0.1:
+            x = trial
+            break
+    return x
+
+
+HEALTHY = [
+    (scaled_and_squared, np.e**1.3),
+    (in_proportion, 0.3**0.5),
+    (looked_up, 2.6),
+    (polished, 0.5 / 1.3**0.5),
+    (safeguarded, 0.5 / 1.3**0.5),
+    (backtracking, -1),
+]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("f", "slope"), HEALTHY)
+def test_other_halving_is_not_told(f, slope, mode):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", gr.DerivativeWarning)
+        assert MODES[mode](f)(1.3) == pytest.approx(slope, rel=1e-3)
