@@ -150,7 +150,7 @@ class _Batcher:
     def __init__(self, stacked: Sequence[bool]) -> None:
         self._stacked = stacked
         self._known: _Known | None = None
-        self._is_hopeless = False
+        self._is_hopeless = False  # its first trace failed, so it is always looped over
 
     def run(self, flat: ArrayFunction, stacks: Parts, size: int) -> Parts:
         results, pending = _Results(flat, stacks, self._stacked), np.arange(size)
@@ -199,6 +199,7 @@ class _Batcher:
                 results.pieces.append((pending[hits[1:]], [y[1:] for y in outputs]))
                 pending, is_ahead = np.delete(pending, hits), True
             else:
+                # Two failures use up the rounds, and the loop takes over.
                 pending, rounds = pending[1:], rounds + _MAX_ROUNDS // 2
         self._known = known
 

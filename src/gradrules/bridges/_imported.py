@@ -120,9 +120,10 @@ def _run(foreign: _Foreign, *args: object) -> Any:
     except Exception as error:
         if not foreign.order or isinstance(error, (GradRulesError, Warning)):
             raise
+        first_line = str(error).partition("\n")[0]
         raise NoRuleError(
             f"{framework.name} could not take a derivative of order {foreign.order} of "
-            f"{foreign.name} ({type(error).__name__}: {str(error).partition(chr(10))[0]}). Write "
+            f"{foreign.name} ({type(error).__name__}: {first_line}). Write "
             f"it, and any custom rule of it, in operations that {framework.name} differentiates."
         ) from error
     if foreign.after is not None:

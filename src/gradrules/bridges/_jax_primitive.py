@@ -23,11 +23,10 @@ from gradrules.bridges._derivatives import NO_TICKET, LinearisedCall, RecordedCa
 from gradrules.core.operands import dtype_of, is_inexact
 from gradrules.core.tangents import Spec
 from gradrules.core.telling import tell
-from gradrules.core.values import Plain
+from gradrules.core.values import Plain, Shape
 from gradrules.errors import ArgumentError, NoRuleError, frame_package, stack
 
 ENABLE_X64 = 'Call jax.config.update("jax_enable_x64", True) first'
-Shape = tuple[int, ...]
 
 
 def is_narrowed(dtype: np.dtype[Any]) -> bool:

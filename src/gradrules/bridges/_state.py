@@ -31,6 +31,8 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.ran
 
 
 class State:
+    """A record of the variables, items and memory that some roots reach, to compare with later."""
+
     def __init__(self, roots: Sequence[object]) -> None:
         self._roots, reachable = roots, _with_rules(roots)
         self._functions = reachable.functions
@@ -40,10 +42,13 @@ class State:
             for holder, place, key, value in reachable.references
             if place is None or not (key in tallies or package_of(type(holder)) == PACKAGE)
         ]
-        needed = {id(r[3]) for r in references} | set(map(id, roots))
-        ignored = {
-            id(r[3]) for r in reachable.references if r[1] is not None and r[2] in tallies
-        } - needed
+        tallied = [
+            (place, key, value)
+            for _, place, key, value in reachable.references
+            if place is not None and key in tallies
+        ]
+        needed = {id(value) for *_, value in references} | set(map(id, roots))
+        ignored = {id(value) for *_, value in tallied} - needed
         arrays = [*reachable.arrays, *[x for items in reachable.collections for x in items]]
         self._variables = [(place, key, x) for _, place, key, x in references if place is not None]
         self._contents = [Contents(c) for c in reachable.containers if id(c) not in ignored]
@@ -60,9 +65,7 @@ class State:
             *[x for x in objects if isinstance(x, _GENERATORS)],
         ]
         self._is_hidden = any(map(_hides_state, objects)) or may_make_generator(reachable)
-        self._tallies = [
-            r[1:3] for r in reachable.references if r[1] is not None and r[2] in tallies
-        ]
+        self._tallies = [(place, key) for place, key, _ in tallied]
         self._tally_containers = [c for c in reachable.containers if id(c) in ignored]
 
     def including(self, functions: Sequence[object]) -> State:

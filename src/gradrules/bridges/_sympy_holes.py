@@ -56,16 +56,16 @@ class Precise:
         own = {i for i, variable in enumerate(variables) if expr.has(variable)}
         self.used: list[int] = sorted(own if parent is None else own.union(parent.used))
 
-    def mended(self, value: Any, args: Sequence[Any], doubtful: Any) -> Any:
-        """`value`, with its doubtful elements replaced wherever they can be computed."""
-        value, doubtful, *args = np.broadcast_arrays(value, doubtful, *args)
+    def mended(self, value: Any, args: Sequence[Any], inaccurate: Any) -> Any:
+        """`value`, with its inaccurate elements replaced wherever they can be computed."""
+        value, inaccurate, *args = np.broadcast_arrays(value, inaccurate, *args)
         value = np.array(value, np.result_type(value, float))
-        columns = [args[i][doubtful].tolist() for i in self.used]
-        rows = zip(value[doubtful].tolist(), *columns, strict=True)
+        columns = [args[i][inaccurate].tolist() for i in self.used]
+        rows = zip(value[inaccurate].tolist(), *columns, strict=True)
         at = functools.cache(self._at_floats)  # an array may hold one hole many times
         found = [old if (new := at(tuple(point))) is None else new for old, *point in rows]
         value = value.astype(np.result_type(value, np.array(found)))
-        value[doubtful] = found
+        value[inaccurate] = found
         return value
 
     def _at_floats(self, used: tuple[complex, ...]) -> complex | None:

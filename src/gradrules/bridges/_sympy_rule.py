@@ -101,9 +101,9 @@ class _Expression:
         self._partials: dict[int, _Expression] = {}
 
     def evaluate(self, args: list[Any]) -> Any:
-        value, doubtful = self._formula(args)
-        if np.any(doubtful):
-            value = self._precise.mended(value, args, doubtful)
+        value, inaccurate = self._formula(args)
+        if np.any(inaccurate):
+            value = self._precise.mended(value, args, inaccurate)
         if not self._formula.has_branches and not np.all(np.isfinite(value)):
             self._formula.parts(args)  # for NumPy's warning
         return value

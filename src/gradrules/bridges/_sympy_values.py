@@ -120,17 +120,17 @@ class Formula:
         with np.errstate(all="ignore"):  # every branch is computed, also where it is not defined
             with np.errstate(over="call", call=lambda kind, _: overflows.append(kind)):
                 values = self.parts(args)
-            value, doubtful = values[self._result], np.False_
+            value, inaccurate = values[self._result], np.False_
             if overflows:  # which may end in a finite number, as x / sqrt(1 + x**2) does in 0
-                doubtful = self._has_infinite_part(values)
+                inaccurate = self._has_infinite_part(values)
             elif not np.all(finite := np.isfinite(value)):
-                doubtful = ~finite & self._has_infinite_part(values)
+                inaccurate = ~finite & self._has_infinite_part(values)
             if self._may_cancel:
                 error = self._rounding(values)
-                doubtful = doubtful | (error > 1e-10 * np.abs(value))
+                inaccurate = inaccurate | (error > 1e-10 * np.abs(value))
             if self._is_derivative:
-                doubtful = doubtful | self._on_edge(values)
-        return value, doubtful
+                inaccurate = inaccurate | self._on_edge(values)
+        return value, inaccurate
 
     def _has_infinite_part(self, values: list[Any]) -> Any:
         """A hole or an overflow has one, as a point outside the domain has not."""

@@ -16,10 +16,11 @@ from gradrules.core.transformed import HoldsUsersValues, Transformed
 from gradrules.core.values import Function, Plain
 from gradrules.errors import ArgumentError, TangentError, count, name_of
 from gradrules.operators import dense
-from gradrules.operators.arguments import Argnums, Leaves, Partial, checked_argnums
+from gradrules.operators.arguments import Leaves
 from gradrules.operators.backend import Backend, Pullback
 from gradrules.operators.modes import Automatic, SecondOrder, check_backend_type, pullback_of
 from gradrules.operators.parallel import Spread
+from gradrules.operators.partial import Argnums, Partial, checked_argnums
 from gradrules.operators.products import Unary
 from gradrules.operators.reruns import repeated, repeated_nearby
 from gradrules.operators.sparse import Sparse

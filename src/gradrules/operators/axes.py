@@ -1,13 +1,20 @@
-"""Fitting the `in_axes` and `out_axes` of `vmap` to containers."""
+"""Fitting the `in_axes` and `out_axes` of `vmap` to containers, and moving those axes."""
 
 from __future__ import annotations
 
 import numbers
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradrules.core.containers import LEAF, Structure, flatten_data, open_level
 from gradrules.core.forms import is_sparse
+from gradrules.core.operands import as_array, is_number, shape_of, unbox_objects
+from gradrules.core.snapshots import own_copy
+from gradrules.core.stopping import stop_gradient
 from gradrules.errors import ArgumentError, count
+
+Stack = Any  # an array or a box, with the members along its first axis
 
 
 class Part(NamedTuple):
@@ -73,3 +80,38 @@ def _for_children(axes: object, structure: Structure) -> list[object] | None:
     if structure.keys is None or set(keys) != set(structure.keys):
         return None
     return [parts[keys.index(key)] for key in structure.keys]
+
+
+def stack_of(part: Part) -> Stack:
+    """A mapped argument, with its members along the first axis."""
+    value = unbox_objects(part.value)
+    array: Stack = as_array(value) if is_number(value) or hasattr(value, "__array__") else None
+    if not is_number(array):
+        raise ArgumentError(
+            f"vmap maps arrays of numbers, but {part.path} is {part.value!r:.60}. Give None for it "
+            "in in_axes. A keyword argument is always mapped: fix it with functools.partial."
+        )
+    axis = part.axis_among(len(shape_of(array)), "in_axes")
+    return np.moveaxis(array, axis, 0) if axis else array
+
+
+def _placed_leaf(part: Part, size: int) -> Any:
+    stack = part.value
+    if not is_number(stack):
+        return stack
+    if part.axis is not None:
+        axis = part.axis_among(stack.ndim, "out_axes")
+        stack = stack if size else stack[:0]
+        return np.copy(np.moveaxis(stack, 0, axis) if axis else stack, order="C")
+    plain = stop_gradient(stack)
+    if not np.all((plain == plain[:1]) | (np.isnan(plain) & np.isnan(plain[:1]))):
+        raise ArgumentError(
+            f"out_axes has None for {part.path}, which differs between members. Give it an axis."
+        )
+    return own_copy(stack[0])
+
+
+def placed(part: Part, size: int) -> Any:
+    """Part of a result, from stacks of `size` members, with those along its own axis."""
+    leaves, structure = flatten_data(part.value)
+    return structure.build(_placed_leaf(part._replace(value=leaf), size) for leaf in leaves)

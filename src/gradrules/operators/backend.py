@@ -12,11 +12,11 @@ from gradrules.core.containers import LEAF, flatten_data, map_leaves
 from gradrules.core.operands import as_array, is_inexact, unbox_objects
 from gradrules.core.tangents import Spec, project
 from gradrules.core.transformed import HoldsUsersValues
-from gradrules.core.values import Array
+from gradrules.core.values import Array, Parts
 from gradrules.errors import ArgumentError, TangentError, name_of
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, own_copies, real_scalar
-from gradrules.operators.products import Parts, Unary
+from gradrules.operators.products import Unary
 from gradrules.operators.reruns import telling_once
 
 Pullback = Callable[[Any], tuple[Any, ...]]
@@ -37,10 +37,8 @@ class Backend:
     def vjp(self, f: Callable[..., Any], /, *args: Any) -> tuple[Any, Pullback]:
         """`f(*args)`, and a function from its cotangent to a tuple of the arguments' tangents."""
         self._require("forward")
-        inputs, value = (
-            Leaves.of(args),
-            map_leaves(unbox_objects, f(*own_copies(args))),
-        )
+        inputs = Leaves.of(args)
+        value = map_leaves(unbox_objects, f(*own_copies(args)))
         outputs = Leaves.of(value)
         jacobian = self.jacobian(lambda xs: _real_vector(f(*xs), outputs.specs), args)
 
@@ -159,10 +157,10 @@ class Backend:
         def pull(seeds: Parts) -> Parts:
             totals: Parts = [None] * len(args)
             for (_, pullback), seed in zip(found, pieces.joined(seeds), strict=True):
-                tangents = () if seed is None else pullback(seed)
-                if seed is not None and not (
-                    type(tangents) is tuple and len(tangents) == len(args)
-                ):
+                if seed is None:
+                    continue
+                tangents = pullback(seed)
+                if type(tangents) is not tuple or len(tangents) != len(args):
                     raise TangentError(
                         f"the pullback from {type(self).__name__}.vjp must return a tuple with a "
                         f"tangent for each of its {len(args)} arguments."
@@ -218,6 +216,7 @@ class _Pieces(HoldsUsersValues):
         return call
 
     def each(self, product: Callable[[Callable[..., Any]], Any]) -> list[Any]:
+        """The product with each piece. Only the first call shows how many there are, if any."""
         first = product(self.piece(0))
         count = 1 if self._joins else len(self.positions or ())
         return [first, *[product(self.piece(number)) for number in range(1, count)]][:count]

@@ -13,10 +13,9 @@ from gradrules.core.forms import SparseForm
 from gradrules.core.memory import room
 from gradrules.core.operands import is_inexact, is_number, shape_of
 from gradrules.core.tangents import Spec
-from gradrules.core.values import Array
+from gradrules.core.values import Array, Parts
 from gradrules.errors import ArgumentError
 from gradrules.operators.arguments import Leaves, fresh
-from gradrules.operators.products import Parts
 
 # A product takes seeds that are stacks of the given size, or single ones if that is None.
 Product = Callable[[Parts, int | None], Parts]
@@ -158,10 +157,8 @@ def _outputs_first(block: Array, input_ndim: int) -> Array:
 def _nested(blocks: list[list[Any]], value: object, inputs: Leaves) -> object:
     """The output's container, holding the input's container for each of its numbers."""
     leaves, structure = flatten_data(value)
-    (outer, matrices), (inner, given) = (
-        _matrices_apart(structure),
-        _matrices_apart(inputs.structure),
-    )
+    outer, matrices = _matrices_apart(structure)
+    inner, given = _matrices_apart(inputs.structure)
     rows = iter(blocks)
     results: list[Any] = []
     for leaf, matrix in zip(leaves, matrices, strict=True):

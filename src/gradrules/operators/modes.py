@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gradrules.core.values import Parts
 from gradrules.errors import ArgumentError
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves, real_scalar
 from gradrules.operators.backend import Backend, Pullback
-from gradrules.operators.products import Parts, Recording, Unary, push
+from gradrules.operators.products import Recording, Unary, push
 from gradrules.operators.reruns import repeated, telling_once
 from gradrules.operators.sizing import FirstRun
 

@@ -71,18 +71,19 @@ def shows_nan(parts: Parts) -> bool:
 
 def _each_shows_nan(parts: Parts) -> bool:
     """The members of a `vmap` that have one part from those that have none."""
-    return any(suspects(_ANY_NAN.bind(_checked(part))) for part in parts if part is not None)
+    return any(suspects(_ANY_NAN.bind(_all_tangents(part))) for part in parts if part is not None)
 
 
 def _all_members(value: Mask) -> Mask:
+    """`for_check`, with the whole stack in place of a member of any batch."""
     value = for_check(value)
     while isinstance(value, Box) and isinstance(value._trace, Batch):
         value = for_check(value._node)
     return value
 
 
-def _checked(value: Mask) -> Mask:
-    """`for_check`, and of a batch of tangents all members."""
+def _all_tangents(value: Mask) -> Mask:
+    """The same for batches of tangents only, so that the members of a `vmap` stay apart."""
     value = for_check(value)
     while isinstance(value, Box) and type(value._trace) is Batch:
         value = for_check(value._node)
@@ -104,7 +105,7 @@ def report_pull(tape: Tape, found: Parts, sweep: MaskedSweep, skipped: Mask, tel
         spoiled = each(lambda g: ~np.isfinite(concrete(g)), found)
     else:
         spoiled = each(lambda g: np.isnan(g) & ~per_member(skipped, g), stop_gradient(found))
-    if (tells or _debugs(tape)) and _seems(spoiled):
+    if (tells or _debugs(tape)) and _any_is_set(spoiled):
         _report(tape, lambda masking: _only(spoiled, sweep(masking)), forward=False)
 
 
@@ -129,7 +130,7 @@ def report_push(
     def anywhere(mask: Mask) -> Mask:
         return mask if size is None else np.any(mask, 0)
 
-    if _seems(spoiled):
+    if _any_is_set(spoiled):
         seeds = each(lambda mask: np.where(anywhere(mask), 1.0, 0.0), spoiled)
         moving = each(lambda t: anywhere(stop_gradient(t) != 0), tangents)
         _report(tape, lambda masking: _only(moving, pull(seeds, masking)), forward=True)
@@ -140,8 +141,8 @@ def _debugs(tape: Tape) -> bool:
     return isinstance(tape.observer, NanSearch) and is_debugging()
 
 
-def _seems(masks: Parts) -> bool:
-    return any(suspects(np.any(_checked(mask))) for mask in masks if mask is not None)
+def _any_is_set(masks: Parts) -> bool:
+    return any(suspects(np.any(_all_tangents(mask))) for mask in masks if mask is not None)
 
 
 def _only(masks: Parts, parts: Parts) -> Parts:

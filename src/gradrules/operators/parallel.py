@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 from gradrules.core.levels import this_thread
 from gradrules.core.tangents import Spec
 from gradrules.core.telling import gathering, give
+from gradrules.core.values import Parts
 from gradrules.dispatch.pickling import NumpyRules
 from gradrules.errors import ArgumentError, MissingExtraError, Notice
 from gradrules.operators import dense
 from gradrules.operators.arguments import Leaves
 from gradrules.operators.backend import Backend
 from gradrules.operators.modes import IN_CHUNKS, Automatic, Forward, Reverse, SecondOrder, chunk_on
-from gradrules.operators.products import Parts, Recording, Unary, push
+from gradrules.operators.products import Recording, Unary, push
 from gradrules.operators.reruns import Repeated, Run, repeated
 from gradrules.operators.sizing import FirstRun
 from gradrules.operators.sparse import Sparse
@@ -48,6 +49,8 @@ class _Found(NamedTuple):
 
 
 class Spread(Backend):
+    """The Jacobian of another backend, with its passes made as tasks."""
+
     def __init__(self, backend: Backend, executor: Any, progress: bool) -> None:
         while isinstance(backend, SecondOrder):
             backend = backend.inner

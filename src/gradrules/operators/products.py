@@ -11,8 +11,7 @@ import numpy as np
 from gradrules.core.layout import copy_in_layout
 from gradrules.core.levels import call_watchers, is_differentiating, recording_trace
 from gradrules.core.telling import gathering
-from gradrules.core.values import Array, Plain
-from gradrules.core.values import Parts as Parts
+from gradrules.core.values import Array, Parts, Plain
 from gradrules.custom.foreign import close
 from gradrules.operators import limits, nans
 from gradrules.operators.arguments import Leaves, as_output, untracked

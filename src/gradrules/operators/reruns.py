@@ -19,7 +19,8 @@ from gradrules.core.telling import gathering, give, tell
 from gradrules.core.transformed import HoldsUsersValues
 from gradrules.core.values import Plain
 from gradrules.errors import PACKAGE, GradRulesError, Notice, Site, describe, name_of, package_of
-from gradrules.operators.arguments import Leaves, Partial, own_copies
+from gradrules.operators.arguments import Leaves, own_copies
+from gradrules.operators.partial import Partial
 from gradrules.traces.fingerprints import Fingerprint, known
 
 _FIX = (
@@ -71,11 +72,12 @@ def tell_of_rerun(f: object, why: str, site: Site | None = None) -> None:
     tell(f"{_did_something_else(f, why)}, so the result mixes different runs", _FIX, site)
 
 
-def _did_something_else(f: object, why: str) -> str:
+def _did_something_else(f: Any, why: str) -> str:
     while isinstance(f, HoldsUsersValues) and hasattr(f, "f"):
         f = f.f
-    who = "the function" if package_of(f) == PACKAGE and not hasattr(f, "__wrapped__") else None
-    return f"{who or describe(inspect.unwrap(f))} had to be run again {why}, and did something else"  # type: ignore[arg-type]
+    is_ours = package_of(f) == PACKAGE and not hasattr(f, "__wrapped__")
+    who = "the function" if is_ours else describe(inspect.unwrap(f))
+    return f"{who} had to be run again {why}, and did something else"
 
 
 class Repeated(HoldsUsersValues):

@@ -21,7 +21,8 @@ from gradrules.core.telling import gathering, give
 from gradrules.dispatch.pickling import NumpyRules
 from gradrules.errors import ArgumentError, MissingExtraError, Notice, Site, name_of, user_site
 from gradrules.operators.api import Derived, value_and_gradient
-from gradrules.operators.arguments import Leaves, Partial, as_input, own_copies, real_scalar
+from gradrules.operators.arguments import Leaves, as_input, own_copies, real_scalar
+from gradrules.operators.partial import Partial
 from gradrules.program.prepare import Prepared
 
 _objectives: weakref.WeakValueDictionary[str, _Objective] = weakref.WeakValueDictionary()

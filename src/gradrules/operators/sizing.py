@@ -47,14 +47,14 @@ class FirstRun:
         f.fingerprint = Fingerprint
         self.value, self.rows = recording.value, dense.coordinates(recording.outputs.specs)
         # A transposed sweep would store all that a checkpoint has left out.
-        is_dear = self.has_forward_rules or Checkpoint in map(type, recording.tape.entries)
+        push_is_costly = self.has_forward_rules or Checkpoint in map(type, recording.tape.entries)
         # Rows come more directly from a tape, but a program of columns folds more constants.
-        prefers_columns = not self.is_whole or (recorder is not None and not is_dear)
+        prefers_columns = not self.is_whole or (recorder is not None and not push_is_costly)
         self.is_forward = self.rows > self.columns - prefers_columns
         if self.is_whole and recorder is None and self.rows * self.largest <= _FEW_ELEMENTS:
             self.is_forward &= not all(map(_takes_rows_at_once, recording.tape.entries))
         self.recording: Recording | None = recording
-        if not self.is_whole or (self.is_forward and is_dear):
+        if not self.is_whole or (self.is_forward and push_is_costly):
             self.recording = None
             recording.tape.entries.clear()
             if recorder is not None:

@@ -14,8 +14,9 @@ from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import for_check, gathering, suspects
 from gradrules.core.values import Array, Parts
 from gradrules.errors import NoRuleError
-from gradrules.operators.arguments import Leaves, Partial, as_output
+from gradrules.operators.arguments import Leaves, as_output
 from gradrules.operators.modes import Forward
+from gradrules.operators.partial import Partial
 from gradrules.operators.reruns import Run, tell_of_rerun
 from gradrules.traces.kinks import irregular
 from gradrules.traces.splitting import Amounts, splitting_ties

@@ -18,24 +18,22 @@ import numpy as np
 from gradrules.arrays.views import was_written
 from gradrules.core.containers import Structure, flatten_data
 from gradrules.core.levels import Fence, concrete, decide, recording_trace, this_thread, unrecorded
-from gradrules.core.operands import as_array, is_number, shape_of, unbox_objects
+from gradrules.core.operands import is_number, shape_of, unbox_objects
 from gradrules.core.refusals import forget_since, next_serial
 from gradrules.core.snapshots import own_copy
-from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import gathering, give
 from gradrules.core.transformed import HoldsUsersValues, Transformed
 from gradrules.core.values import Function, Plain
 from gradrules.custom.foreign import close
 from gradrules.dispatch.wrappers import is_elementwise
 from gradrules.errors import ArgumentError, count, name_of, user_site
-from gradrules.operators.axes import Part, check_axes, with_axes
+from gradrules.operators.axes import Part, Stack, check_axes, placed, stack_of, with_axes
 from gradrules.operators.effects import Effects
 from gradrules.program.region import Unroll
 from gradrules.program.regions.tracer import Uncapturable
 from gradrules.traces.debug import is_debugging
 from gradrules.traces.members import Members, Parted, telling_members
 
-Stack = Any  # an array or a box, with the members along its first axis
 _FEW = 4  # members, for which a loop is as quick as a run on boxes
 _MEMBERS_PER_RUN = 8  # so that runs which are thrown away cost about as much as the loop would
 _SIDE_EFFECTS = "the function has side effects"
@@ -75,6 +73,8 @@ loop_compilers: list[LoopCompiler] = []
 
 
 class _WithPrimitives(Members):
+    """`Members`, with the knowledge of users' rules that a trace may not import."""
+
     def process_primitive(
         self, function: Function, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
@@ -133,6 +133,7 @@ def _together(member: Member, stacks: Sequence[Stack], effects: Effects) -> Stac
 
 
 def _alone(member: Member, stacks: Sequence[Stack], i: int) -> Stacks:
+    """One member's run, as a loop would make it."""
     try:
         leaves, structure = member(*[stack[i] for stack in stacks])
     except Exception as error:
@@ -225,6 +226,7 @@ def _in_groups(member: Member, stacks: Sequence[Stack], effects: Effects, parted
 
 
 def _mapped(member: Member, stacks: Sequence[Stack]) -> Stacks:
+    """The results of all members, by the quickest way that is sound."""
     recorder = recording_trace()
     if recorder is not None and recorder.has_stand_ins:
         raise Uncapturable("it calls vmap")
@@ -263,34 +265,6 @@ def _for_no_members(member: Member, stacks: Sequence[Stack]) -> Stacks:
         return _alone(member, [np.ones((1, *s.shape[1:]), s.dtype) for s in stacks], 0)
 
 
-def _stack_of(part: Part) -> Stack:
-    value = unbox_objects(part.value)
-    array: Stack = as_array(value) if is_number(value) or hasattr(value, "__array__") else None
-    if not is_number(array):
-        raise ArgumentError(
-            f"vmap maps arrays of numbers, but {part.path} is {part.value!r:.60}. Give None for it "
-            "in in_axes. A keyword argument is always mapped: fix it with functools.partial."
-        )
-    axis = part.axis_among(len(shape_of(array)), "in_axes")
-    return np.moveaxis(array, axis, 0) if axis else array
-
-
-def _placed(part: Part, size: int) -> Any:
-    stack = part.value
-    if not is_number(stack):
-        return stack
-    if part.axis is not None:
-        axis = part.axis_among(stack.ndim, "out_axes")
-        stack = stack if size else stack[:0]
-        return np.copy(np.moveaxis(stack, 0, axis) if axis else stack, order="C")
-    plain = stop_gradient(stack)
-    if not np.all((plain == plain[:1]) | (np.isnan(plain) & np.isnan(plain[:1]))):
-        raise ArgumentError(
-            f"out_axes has None for {part.path}, which differs between members. Give it an axis."
-        )
-    return own_copy(stack[0])
-
-
 class Vectorised(Transformed, HoldsUsersValues):
     """The result of `vmap`. A class, so that it can be pickled."""
 
@@ -317,7 +291,7 @@ class Vectorised(Transformed, HoldsUsersValues):
         named, second = with_axes(kwargs, 0, "in_axes", "kwargs")
         parts = positional + named
         member = Member(self._f, parts, Structure(tuple, None, (first, second)))
-        stacks = [_stack_of(parts[i]) for i in member.places]
+        stacks = [stack_of(parts[i]) for i in member.places]
         if not stacks:
             raise ArgumentError(
                 f"vmap({member.__name__}) has no array to map. Give in_axes an int for one."
@@ -334,12 +308,7 @@ class Vectorised(Transformed, HoldsUsersValues):
         outputs, shape = with_axes(
             structure.build(leaves), self._out_axes, "out_axes", "the result"
         )
-        return shape.build(_each_placed(part, size) for part in outputs)
-
-
-def _each_placed(part: Part, size: int) -> Any:
-    leaves, structure = flatten_data(part.value)
-    return structure.build(_placed(part._replace(value=leaf), size) for leaf in leaves)
+        return shape.build(placed(part, size) for part in outputs)
 
 
 def vmap(f: Function, in_axes: Any = 0, out_axes: Any = 0) -> Function:

@@ -171,7 +171,7 @@ class Closure:
         template = copier.copy(value)
         self._set: list[Reference] = []  # the variables that are set in place
         self._pinned: list[Setting] = []  # and those that are only if they have changed
-        self.missed = ""
+        self.missed = ""  # the kind of holder, if one has a box that cannot be taken out
         usage = Usage(reachable)
         for holder, place, key, part in reachable.references:
             if copier.copy_of(holder) is not holder or _is_leaf(holder):
@@ -190,7 +190,9 @@ class Closure:
         self._has_operators = any(_may_be_operator(part) for *_, part in reachable.references)
         self._template = template, [copier.copy(part) for *_, part in self._set]
         self._reachable = Reachable(self._template, known=logs, readers=reachable.readers)
+        # A list, from which only the first solve can pop it.
         self._original = [(value, reachable, [part for *_, part in self._set])]
+        # Without the holders and the values, which lead to boxes.
         self._set = [(None, place, key, None) for _, place, key, _ in self._set]
 
     def _take(self, leaf: object, values: list[Any]) -> object:
@@ -261,7 +263,8 @@ class Closure:
     def _entered(
         self, copier: Copier, value: object, parts: list[object], values: Sequence[Any]
     ) -> Iterator[Any]:
-        settings = [Setting(r[1], r[2], part) for r, part in zip(self._set, parts, strict=True)]
+        pairs = zip(self._set, parts, strict=True)
+        settings = [Setting(place, key, part) for (_, place, key, _), part in pairs]
         with set_in_place([*self._pinned, *settings], self._lock):
             if not any(isinstance(each, Box) for each in values):
                 for each in filter(is_linear_operator, copier.made):

@@ -14,17 +14,16 @@ import numpy as np
 from gradrules.core.containers import flatten_data, map_data
 from gradrules.core.forms import is_sparse
 from gradrules.core.levels import concrete
-from gradrules.core.operands import as_array, is_inexact, is_number
+from gradrules.core.operands import is_number
 from gradrules.core.operation import NO_MATCH
 from gradrules.core.snapshots import identical, own_copy
-from gradrules.core.values import Function, Plain
+from gradrules.core.values import Function, Parts, Plain
 from gradrules.custom.both_modes import ReadyMade, TrackedFlags, WrittenCall
 from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad_from_rule
 from gradrules.errors import NoRuleError, name_of
 from gradrules.operators.api import jvp, vjp
-from gradrules.operators.arguments import Leaves, as_output
-from gradrules.operators.products import Parts
+from gradrules.operators.arguments import Leaves, as_output, floats
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.ready_made.base import check_callable, split
 from gradrules.ready_made.closures import Closure, close, hides_boxes
@@ -59,7 +58,7 @@ def multiplier(
     system = System(residual, solution)
     unknowns = Leaves.of(solution)
     g = unknowns.tangent(unknowns.read_tangent(cotangent, "the cotangent"))
-    parts = _solve(_negated(_floats(g)), unknowns.values, args, kwargs, system, True)
+    parts = _solve(_negated(floats(g)), unknowns.values, args, kwargs, system, True)
     return as_output(residual(solution, *args, **kwargs), residual).like(parts)
 
 
@@ -103,7 +102,7 @@ class System:
     def _checked(self, root: Parts, args: Sequence[Any], kwargs: dict[str, Any]) -> Jacobian:
         found = Jacobian(lambda u: self.equations(u, args, kwargs), root, name_of(self.residual))
         # An argument that is the root itself, as a warm start is, says nothing of the scale.
-        given = [p for p in _floats((args, kwargs)) if not any(_same(p, x) for x in root)]
+        given = [p for p in floats((args, kwargs)) if not any(_same(p, x) for x in root)]
         sizes = [np.max(np.abs(p), initial=0) for p in given]
         found.check_root(min(1.0, max(sizes, default=0)) or 1.0)
         return found
@@ -112,12 +111,7 @@ class System:
 def _same(a: object, b: object) -> bool:
     if not is_number(a) or not is_number(b):
         return a is b
-    a, b = np.asarray(a), np.asarray(b)
-    return a.shape == b.shape and a.dtype == b.dtype and identical(a, b)
-
-
-def _floats(value: object) -> Parts:
-    return [as_array(leaf) for leaf in flatten_data(value)[0] if is_inexact(leaf)]
+    return identical(np.asarray(a), np.asarray(b))
 
 
 def _negated(parts: Parts) -> Parts:
@@ -153,7 +147,7 @@ class ImplicitRule(ReadyMade):
                 "does not receive them. Pass them as positional arguments."
             )
         solution = map_data(own_copy, f(*args, **kwargs))
-        system, root = self.system(self.residual_of(args), solution), _floats(solution)
+        system, root = self.system(self.residual_of(args), solution), floats(solution)
         layout, parameters, fixed = split(call, flags)
 
         def equations(moved: Parts) -> Parts:
@@ -166,7 +160,7 @@ class ImplicitRule(ReadyMade):
             return system.form.like(_solve(_negated(change), root, args, kwargs, system, False))
 
         def pullback(g: Any) -> tuple[Any, ...]:
-            weights = _solve(_negated(_floats(g)), root, args, kwargs, system, True)
+            weights = _solve(_negated(floats(g)), root, args, kwargs, system, True)
             return layout.tangents(vjp(equations, parameters)[1](weights)[0])
 
         return solution, pushforward if forward else pullback

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.values import Plain
+from gradrules.core.values import Parts, Plain
 from gradrules.custom.maps import as_vector, from_vector, real_size
 from gradrules.errors import ArgumentError, NoRuleError
-from gradrules.operators.products import Parts, Recording, push
+from gradrules.operators.products import Recording, push
 from gradrules.ready_made.krylov import gmres
 
 DENSE = 1000  # unknowns up to which the matrix is formed at once
@@ -106,14 +106,12 @@ class Jacobian:
         return x + inverse @ (b - matrix @ x)
 
     def _pull(self, vector: Plain) -> Any:
-        return as_vector(
-            self.recording.pull(from_vector(vector, self.rows), tells=False), self.columns
-        )
+        tangents = self.recording.pull(from_vector(vector, self.rows), tells=False)
+        return as_vector(tangents, self.columns)
 
     def _push(self, vector: Plain) -> Plain:
-        tangents = push(self.equations, self.root, from_vector(vector, self.columns), tells=False)[
-            1
-        ]
+        seeds = from_vector(vector, self.columns)
+        _, tangents = push(self.equations, self.root, seeds, tells=False)
         return as_vector(tangents, self.rows)
 
     def _diagonal(self) -> Any:

@@ -78,13 +78,11 @@ def _checks(s: Scenario, backend: Backend, xp: Any) -> dict[str, Check]:
 
     def pulled(x: Any, *constants: Any) -> Any:
         def of_x(x: object) -> object:
-            return s.f(
-                x,
-                *[
-                    scratch_copy(c, np.iscomplexobj(flatten(x)[0][0])) if is_scratch(c) else c
-                    for c in constants
-                ],
-            )
+            given = [
+                scratch_copy(c, np.iscomplexobj(flatten(x)[0][0])) if is_scratch(c) else c
+                for c in constants
+            ]
+            return s.f(x, *given)
 
         y, pullback = api.vjp(of_x, x, backend=backend)
         return y, pullback(g)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gradrules.core.values import Array, Plain
-from gradrules.operators.products import Parts
-from gradrules.testing.probe import floats, precision, unvector, vector
+from gradrules.core.values import Array, Parts, Plain
+from gradrules.operators.arguments import floats
+from gradrules.testing.probe import precision, unvector, vector
 from gradrules.testing.settings import Settings
 
 _MAX_BASIS = 24  # larger arguments are moved along random directions

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradrules.core.values import Array
+from gradrules.core.values import Array, Parts
 from gradrules.operators.api import jvp
-from gradrules.operators.products import Parts
-from gradrules.testing.probe import floats, quietly
+from gradrules.operators.arguments import floats
+from gradrules.testing.probe import quietly
 from gradrules.testing.rules import RuleCheck, Subset, random_like, worst
 
 Arrange = Callable[[Array], Array]  # it takes tracked arrays too

@@ -18,19 +18,14 @@ from gradrules.core.levels import concrete, is_tracked, this_thread
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.snapshots import identical, own_copy
 from gradrules.core.telling import gathering
-from gradrules.core.values import Array, Function, Plain
+from gradrules.core.values import Array, Function, Parts, Plain
 from gradrules.operators.api import vjp
-from gradrules.operators.products import Parts
 
 
 def plain(leaf: Any) -> Any:
     """A copy, which lies in memory as one that is lent to a rule does."""
     leaf = concrete(leaf)
     return private_copy(leaf) if type(leaf) is np.ndarray else own_copy(leaf)
-
-
-def floats(value: object) -> Parts:
-    return [as_array(leaf) for leaf in flatten_data(value)[0] if is_inexact(leaf)]
 
 
 def vector(parts: Sequence[Any]) -> Any:

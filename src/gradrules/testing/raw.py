@@ -9,7 +9,8 @@ from gradrules.arrays.overwritten import parameter_of
 from gradrules.core.containers import flatten
 from gradrules.core.operands import is_inexact
 from gradrules.core.snapshots import own_copy
-from gradrules.testing.probe import Reached, floats, precision, unvector, vector
+from gradrules.operators.arguments import floats
+from gradrules.testing.probe import Reached, precision, unvector, vector
 from gradrules.testing.settings import Settings
 
 

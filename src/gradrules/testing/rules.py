@@ -13,15 +13,14 @@ import numpy as np
 from gradrules.arrays.overwritten import parameter_of
 from gradrules.core.containers import flatten_data
 from gradrules.core.operands import as_array, is_inexact, is_number
-from gradrules.core.values import Array, Plain
+from gradrules.core.values import Array, Parts, Plain
 from gradrules.custom.rule import Rule
 from gradrules.errors import EscapeError, NoRuleError, describe, name_of
 from gradrules.operators.api import jvp, vjp
-from gradrules.operators.arguments import Leaves
-from gradrules.operators.products import Parts
+from gradrules.operators.arguments import Leaves, floats
 from gradrules.program.prepare import prepare
 from gradrules.testing.compare import Comparison
-from gradrules.testing.probe import Probe, Reached, floats, precision, unvector, vector
+from gradrules.testing.probe import Probe, Reached, precision, unvector, vector
 from gradrules.testing.raw import raw_fault
 from gradrules.testing.settings import Settings
 
@@ -58,6 +57,8 @@ def _pulled(function: Callable[[Parts], Parts], cotangent: Parts, parts: Parts) 
 
 
 class RuleCheck:
+    """The checks of one call. `subset` and `log` are of the latest run, for a failure's message."""
+
     def __init__(self, probe: Probe, settings: Settings) -> None:
         self.probe, self.settings = probe, settings
         self.reached: set[Rule] = set()
@@ -143,10 +144,8 @@ class RuleCheck:
                 self.fail(fault)
 
     def same_value(self, value: Any) -> None:
-        (found, structure), (expected, plain_structure) = (
-            flatten_data(value),
-            flatten_data(self.value),
-        )
+        found, structure = flatten_data(value)
+        expected, plain_structure = flatten_data(self.value)
         problem = "returns a value that differs from the function's"
         if structure != plain_structure:
             self.fail(f"{problem}: {value!r} against {self.value!r}.")

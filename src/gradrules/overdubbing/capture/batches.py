@@ -12,7 +12,8 @@ from gradrules.core.levels import recording_trace
 from gradrules.core.operands import dtype_of, is_number, shape_of
 from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
-from gradrules.operators.vmap import Member, Stack, Stacks, loop_compilers
+from gradrules.operators.axes import Stack
+from gradrules.operators.vmap import Member, Stacks, loop_compilers
 from gradrules.overdubbing.following import followed
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.overdubbing.reading import readers
