@@ -37,3 +37,8 @@ def test_the_global_generator():
 def test_a_tracked_shape_is_refused():
     with pytest.raises(gr.NoRuleError, match="tracked shape"):
         gr.gradient(gr.overdub(lambda x: np.random.default_rng(0).gamma(x[0])))(X)
+
+
+def test_the_old_uniform_takes_its_bounds_in_either_order():
+    f = gr.overdub(lambda low: np.random.RandomState(0).uniform(low, 0.0))
+    assert gr.value_and_gradient(f)(2.0) == pytest.approx((f(2.0), f(1.0)))

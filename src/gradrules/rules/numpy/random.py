@@ -19,7 +19,7 @@ def _moved(
     draw: Function, generator: object, standard: tuple[Any, ...], loc: Any, scale: Any, size: Any
 ) -> Array:
     loc, scale = as_array(loc), as_array(scale)
-    if np.any(scale < 0):
+    if draw is not np.random.RandomState.uniform and np.any(scale < 0):  # that takes low > high
         raise ValueError("scale < 0")
     shape = np.broadcast_shapes(loc.shape, scale.shape, *map(np.shape, standard))
     size = (shape or None) if size is None else map_leaves(decide, size)
