@@ -12,7 +12,7 @@ import pytest
 
 import gradrules as gr
 from gradrules.program.engines.native import emit, regions
-from gradrules.program.engines.native import engine as native
+from gradrules.program.engines.native import table as native
 
 
 def separate_buffers():

@@ -17,7 +17,7 @@ from gradrules.errors import ArgumentError, name_of
 from gradrules.program.calling import TracedCall
 from gradrules.program.collector import collector_paused
 from gradrules.program.engines.native import graph as g
-from gradrules.program.engines.native.arena import plan_arena
+from gradrules.program.engines.native.arena import plan_arena, rounded_up
 from gradrules.program.engines.native.c99 import check_name, literal, portable
 from gradrules.program.engines.native.emit import Kernel
 from gradrules.program.engines.native.graph import Buffer
@@ -182,7 +182,7 @@ class _Module:
                 )
         groups = schedule(self.lowering.nodes, self.lowering.results, True)
         self.kernels = [Kernel(nests_of(group), is_portable=True) for group in groups]
-        self.size = max(8, -(-plan_arena([k.private_buffers() for k in self.kernels]) // 8) * 8)
+        self.size = max(8, rounded_up(plan_arena([k.private_buffers() for k in self.kernels]), 8))
         self.pools: dict[np.dtype[Any], list[Any]] = {}
         self.pooled: dict[Any, int] = {}
         self.homes: dict[Buffer, tuple[str, int]] = {}

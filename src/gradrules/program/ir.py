@@ -48,12 +48,23 @@ class Var(Blank):
 COMMON_LEAVES.add(Var)
 
 
-def substituted(value: object, values: dict[Var, Any]) -> Any:
-    """An argument with its Vars looked up. A container with none of them keeps its identity."""
+def vars_in(value: object) -> list[Var]:
+    return [leaf for leaf in flatten(value)[0] if type(leaf) is Var]
+
+
+def map_vars(function: Callable[[Var], object], value: object) -> Any:
+    """An argument with its Vars exchanged. A container with none of them keeps its identity."""
+    if type(value) in COMMON_LEAVES:
+        return function(value) if type(value) is Var else value
     leaves, structure = flatten(value)
-    if not any(type(leaf) is Var and leaf in values for leaf in leaves):
+    if not any(type(leaf) is Var for leaf in leaves):
         return value
-    return structure.build(values.get(leaf, leaf) if type(leaf) is Var else leaf for leaf in leaves)
+    return structure.build(function(leaf) if type(leaf) is Var else leaf for leaf in leaves)
+
+
+def substituted(value: object, values: dict[Var, Any]) -> Any:
+    """An argument with its Vars looked up. Those that are not found stay."""
+    return map_vars(lambda var: values.get(var, var), value)
 
 
 def axis_order(array: Any) -> list[int]:
@@ -66,8 +77,12 @@ class GuardMiss(Exception):
     """These inputs take another path than the traced ones did."""
 
 
+def is_as_expected(value: object, expected: object) -> bool:
+    return identical(np.asarray(value), np.asarray(expected))
+
+
 def guard(value: Any, expected: Any) -> None:
-    if not identical(np.asarray(value), np.asarray(expected)):
+    if not is_as_expected(value, expected):
         raise GuardMiss
 
 
@@ -156,7 +171,7 @@ class Step:
             if type(arg) is Var:
                 found.append(arg)
             elif type(arg) not in COMMON_LEAVES:
-                found += [leaf for leaf in flatten(arg)[0] if type(leaf) is Var]
+                found += vars_in(arg)
         return found
 
     def __repr__(self) -> str:
@@ -169,6 +184,11 @@ class Step:
             return repr(self.kwargs["region"])[1:-1]
         owner = getattr(self.op, "__self__", None)
         return repr(owner) if self.sealed and hasattr(owner, "rule") else name_of(self.op)
+
+
+def guards_a_truth(step: Step) -> bool:
+    """Whether it is a guard on one bool, which an engine can test in line."""
+    return step.op is guard and step.args[0].dtype.kind == "b" and not step.args[0].shape
 
 
 @dataclass(repr=False)

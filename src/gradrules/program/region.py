@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from gradrules.core.containers import COMMON_LEAVES, flatten, map_leaves
+from gradrules.core.containers import COMMON_LEAVES, flatten
 from gradrules.core.operation import NO_KEYWORDS
 from gradrules.core.values import DType, Function, Shape
 from gradrules.errors import GradRulesError, Site
@@ -239,17 +239,23 @@ class Loop(Compound):
         return min(USUAL_TRIPS, USUAL_TRIPS if self.most is None else self.most)
 
 
-UNCAPTURED_ARM = "an arm runs in which"  # the start of such a reason
+UNCAPTURED_ARM = "uncaptured arm"  # the `kind` of the guard that stands for one
 
 
 class Require(Step):
-    """A guard that says why it is there. Plain Python would raise `error`, if that is known."""
+    """A guard that says why it is there. Plain Python would raise `error`, if that is known.
 
-    __slots__ = ("error", "reason")
+    The reason is for people. Code that must tell one guard from the others looks at its `kind`.
+    """
 
-    def __init__(self, condition: Ref, reason: str, line: str, error: Exception | None) -> None:
+    __slots__ = ("error", "kind", "reason")
+
+    def __init__(
+        self, condition: Ref, reason: str, line: str, error: Exception | None, kind: object
+    ) -> None:
         super().__init__(guard, (condition, np.True_), NO_KEYWORDS, ())
         self.reason, self.line, self.error, self.keep = reason, line, error, True
+        self.kind = kind
 
 
 class Unmet(GuardMiss):
@@ -267,6 +273,7 @@ class Unroll(BaseException):
 
     restarts = False  # the whole trace must begin again, even if the region is not yet a part of it
     is_dear = False  # the unrolled code would take long to come to its error
+    guard_kind: object = None  # of the `Require` that has failed
 
     def __init__(self, origin: Origin, reason: str, error: Exception | None = None) -> None:
         super().__init__(reason)
@@ -320,7 +327,7 @@ def as_step(
 
 
 def region_of(step: Step) -> Region | None:
-    """The one that a step of a straight program runs."""
+    """The region that a step of a straight program runs, if any."""
     region = step.kwargs.get("region") if step.kwargs else None
     return region if type(region) is Region else None
 
@@ -330,7 +337,7 @@ def blocks_of(step: Step) -> Sequence[Steps]:
 
 
 def walk(steps: Iterable[Step]) -> Iterator[Step]:
-    """With those inside, in the order of the text."""
+    """The steps and those inside them, in the order of the text."""
     for step in steps:
         yield step
         for block in blocks_of(step):
@@ -338,7 +345,7 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
 
 
 def every_step(steps: Iterable[Step]) -> Iterator[Step]:
-    """Those of a straight program, and of the regions that it keeps."""
+    """The steps of a straight program, and of the regions that it keeps."""
     for step in steps:
         yield step
         if step.keep and (region := region_of(step)) is not None:
@@ -360,7 +367,7 @@ def cell_read_by(step: Step) -> Cell | None:
 
 
 def free_vars(steps: Iterable[Step]) -> dict[Var, None]:
-    """Those that the steps use where they have not defined them, in order."""
+    """The Vars that the steps use without having defined them, in order."""
     found: dict[Var, None] = {}
     defined: set[Var] = set()
     for step in steps:
@@ -401,13 +408,6 @@ def work_of(steps: Steps) -> int:
     return total
 
 
-def twin_of(var: Var) -> Var:
-    """A new Var of the same form."""
-    twin = Var(var.shape, var.dtype, var.is_array, var.weak)
-    twin.example = getattr(var, "example", None)
-    return twin
-
-
 @functools.cache
 def _copier(kind: type) -> tuple[list[str], Callable[[object], tuple[object, ...]]]:
     names = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
@@ -422,74 +422,3 @@ def copy_of(step: S, kind: type[Step] | None = None) -> S:
     for name, value in zip(names, values(step), strict=True):
         setattr(new, name, value)
     return new
-
-
-def with_refs(value: object, new: Renaming) -> Any:
-    """An argument with its Vars exchanged. A container with none of them keeps its identity."""
-    if type(value) in COMMON_LEAVES:
-        return new(value) if type(value) is Var else value
-    if not Step(guard, (value,), NO_KEYWORDS, ()).inputs():
-        return value
-    return map_leaves(lambda leaf: new(leaf) if type(leaf) is Var else leaf, value)
-
-
-def renamed(step: Step, new: Renaming) -> Step:
-    """A copy of a step that reads other values. Its outputs and its blocks are the same."""
-    step = copy_of(step)
-    step.args = [with_refs(arg, new) for arg in step.args]
-    if step.kwargs:
-        step.kwargs = {name: with_refs(value, new) for name, value in step.kwargs.items()}
-    if isinstance(step, Transfer):
-        step.access = step.access.renamed(new)
-    return step
-
-
-class StepCopier:
-    """Copies steps, with new Vars, cells and stacks. The latest definition of a Var counts."""
-
-    def __init__(self, given: dict[Var, Ref] | None = None) -> None:
-        self.refs: dict[Var, Ref] = given or {}
-        self.stacks: dict[Stack, Stack] | None = {}  # None keeps the stacks as they are
-        self._cells: dict[Cell, Cell] = {}
-        self._channels: dict[Channel, Channel] = {}
-
-    def ref(self, ref: Ref) -> Ref:
-        return self.refs.get(ref, ref) if type(ref) is Var else ref
-
-    def define(self, var: Var) -> Var:
-        self.refs[var] = new = twin_of(var)
-        return new
-
-    def cell(self, cell: Cell) -> Cell:
-        if cell not in self._cells:
-            self._cells[cell] = Cell(cell.shape, cell.dtype)
-        return self._cells[cell]
-
-    def channel(self, channel: Channel) -> Channel:
-        if self.stacks is None:
-            return channel
-        if channel not in self._channels:
-            stack = self.stacks.setdefault(channel.stack, Stack(channel.stack.line))
-            self._channels[channel] = Channel(stack)
-        return self._channels[channel]
-
-    def block(self, steps: Iterable[Step]) -> Steps:
-        return [self.step(step) for step in steps]
-
-    def step(self, old: Step, inside: Callable[[Steps], Steps] | None = None) -> Step:
-        """`inside` stands in for `block`."""
-        step = renamed(old, self.ref)
-        if isinstance(step, Compound):
-            step.token = object()
-            if type(step) is Loop:
-                step.index = self.define(step.index)
-                step.until = step.until and self.cell(step.until)
-            step.blocks = [(inside or self.block)(block) for block in step.blocks]
-        elif type(step) is Store:
-            step.cell = self.cell(step.cell)
-        elif type(step) is Load and type(step.source) is Cell:
-            step.args = (self.cell(step.source),)
-        elif isinstance(step, (Push, Pop)):
-            step.channel = self.channel(step.channel)
-        step.outputs = [self.define(var) for var in step.outputs]
-        return step

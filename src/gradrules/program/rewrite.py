@@ -13,7 +13,7 @@ from gradrules.core.levels import Fence
 from gradrules.core.operands import dtype_of, is_number, shape_of
 from gradrules.core.values import Function
 from gradrules.errors import ArgumentError, count, describe
-from gradrules.program.ir import B, Block, Step, Var, guard, identity, substituted
+from gradrules.program.ir import B, Block, Step, Var, guard, identity, substituted, vars_in
 from gradrules.program.tracer import VerbatimTracer
 from gradrules.tracked import box
 
@@ -50,7 +50,7 @@ def _traced(function: Function, *args: object) -> tuple[list[Step], list[Any]]:
     random = np.random.default_rng(0)
     with Fence(function, None), VerbatimTracer() as tracer, np.errstate(all="ignore"):
         boxes = {}
-        for var in Step(identity, args, {}, ()).inputs():
+        for var in vars_in(args):
             value = np.asarray(random.uniform(0.25, 0.75, var.shape)).astype(var.dtype)
             value.setflags(write=False)
             made_up = value if var.is_array else value.item() if var.weak else value[()]

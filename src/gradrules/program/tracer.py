@@ -49,6 +49,7 @@ from gradrules.program.ir import (
     identity,
     is_traceable,
     substituted,
+    vars_in,
 )
 from gradrules.program.pointer_calls import PointerCalls
 from gradrules.program.sealed import GivenObjects, Matrices, recorded_parts, writing_the_same
@@ -74,7 +75,7 @@ class Listener(Protocol):
 class Tracer(Recorder):
     def __init__(self, checks: bool = False) -> None:
         super().__init__()
-        self.checks = checks
+        self.checks = checks  # the program is for `prepare`, and guards against errors too
         self.notices: dict[tuple[str, str], Notice] = {}
         self.inputs: list[Var] = []
         self.steps: list[Step] = []
@@ -173,10 +174,10 @@ class Tracer(Recorder):
         step.view, checked = op.traits.view, op.traits.varies
         if kwargs:
             step.kwargs, kwargs = map_leaves(self._reference, kwargs), map_leaves(concrete, kwargs)
-            checked = checked or bool(Step(identity, (), step.kwargs, ()).inputs())
+            checked = checked or bool(vars_in(step.kwargs))
         try:
             if "scipy" in str(getattr(evaluate, "__module__", "")):  # some estimate norms at random
-                with self._called_afresh():
+                with self._excusing_draws():
                     result = evaluate(*values, **kwargs)
             else:
                 result = evaluate(*values, **kwargs)
@@ -216,7 +217,7 @@ class Tracer(Recorder):
         self._add(Step(op.function, references, NO_KEYWORDS, (var,)))
         return TrackedScalar(result, self, var)
 
-    def _called_afresh(self) -> AbstractContextManager[None]:
+    def _excusing_draws(self) -> AbstractContextManager[None]:
         return nullcontext() if self.outside is None else self.outside.drawing_for_itself()
 
     def raises_float_errors(self) -> bool:
@@ -336,23 +337,23 @@ class Tracer(Recorder):
             values = [_map_data(lambda x: read_only(concrete(x)), value) for value in everything]
             args, kwargs = values[:n], dict(zip(kwargs, values[n:], strict=True))
         try:
-            with self._called_afresh():
+            with self._excusing_draws():
                 result = call_plain(function, args, kwargs)
         except Exception:
             map_leaves(decide, tuple(everything))  # the function may catch it, and go another way
             raise
         if sealed:
             self.given_objects.after(step)
-            self._settle(step, loan)
+            self._note_loan(step, loan)
         self._pointer_calls.mark(step, args, kwargs, result)
         step.keep |= self._may_be_caught()
         leaves, structure = flatten_data(result, lambda value: self._is_new(value, everything))
-        return self._record_leaves(step, list(map(_own, leaves)), structure, checked=True)
+        return self._record_leaves(step, list(map(_copied, leaves)), structure, checked=True)
 
     def _kept(self, leaf: object) -> object:
         return self._matrices.snapshot(leaf) if is_sparse(leaf) else self._reference(leaf)
 
-    def _settle(self, step: Step, loan: Loan) -> None:
+    def _note_loan(self, step: Step, loan: Loan) -> None:
         """A replay lends arrays in the same layout, and may see the same ones overwritten."""
         orders = [order_of(source) for _, source, _ in loan.arrays]
         step.lent = list(zip(orders, loan.written(), strict=True))
@@ -446,7 +447,7 @@ class Tracer(Recorder):
             step.keep = False
 
     def set_apart(self, mark: int) -> None:
-        """They read their arrays under new names, which a kept `identity` defines."""
+        """The steps since a mark read their arrays under new names, so that no pass merges them."""
         steps = self.steps[mark:] if self.checks else []
         made = {var for step in steps for var in step.outputs}
         given = [var for step in steps for var in step.inputs() if var.shape and var not in made]
@@ -480,7 +481,7 @@ def _map_data(function: Callable[[Any], Any], value: object) -> object:
     return structure.build(map(function, leaves))
 
 
-def _own(leaf: object) -> object:
+def _copied(leaf: object) -> object:
     return leaf.copy("K") if type(leaf) is np.ndarray else leaf
 
 

@@ -24,7 +24,7 @@ def test_the_order_of_a_dict(kind, length, changes):
         else:
             rates.move_to_end(0)
 
-    sees(lambda x: x * [*rates.values()][0], rotate, changes)
+    sees(lambda x: x * np.array([*rates.values()])[0], rotate, changes)
 
 
 @EACH_MODE

@@ -15,7 +15,7 @@ from gradrules.core.float_errors import SETTINGS, SILENT
 from gradrules.core.values import Function, Index, Plain
 from gradrules.program.engines.expressions import StepWriter
 from gradrules.program.engines.python_regions import compile_region
-from gradrules.program.ir import Block, GuardMiss, Step, Var, guard, identity
+from gradrules.program.ir import Block, GuardMiss, Step, Var, guard, guards_a_truth, identity
 from gradrules.program.region import Region, region_of
 
 
@@ -94,7 +94,7 @@ class _Writer(StepWriter):
     def body(self) -> list[str]:
         lines = []
         for position, step in enumerate(self.program.steps):
-            if step.op is guard and step.args[0].dtype.kind == "b" and not step.args[0].shape:
+            if guards_a_truth(step):
                 test = ("not " if step.args[1] else "") + self.text(step.args[0])
                 text = f"if {test}: raise {self.constant(GuardMiss)}"
             else:

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from gradrules.core.float_errors import silenced
-from gradrules.core.snapshots import identical
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function, Plain, Shape
 from gradrules.program.engines.expressions import StepWriter
-from gradrules.program.ir import Step, Var, guard, identity
+from gradrules.program.ir import Step, Var, guard, guards_a_truth, identity, is_as_expected
 from gradrules.program.region import (
     STACK_LIMIT,
     Access,
@@ -97,19 +96,12 @@ class _RegionWriter(StepWriter):
             if is_whole and isinstance(step, Compound):
                 lines.append(f"{self.constant(self._origin.note_stack)}(stored)")
         if pushes := [step for step in steps if type(step) is Push]:
-            size = sum(
-                8 * size_of(s.args[0]) + _OBJECT_BYTES * (3 if s.args[0].shape else 1)
-                for s in pushes
-            )
+            size = sum(_bytes_on_stack(push.args[0]) for push in pushes)
             error = self.constant(StackLimitError), self.constant(pushes[0].channel.stack)
             lines.append(
                 f"if (stored := stored + {size}) > {STACK_LIMIT}: raise {error[0]}({error[1]})"
             )
-        if size := sum(
-            8 * size_of(s.outputs[0]) + _OBJECT_BYTES * (3 if s.outputs[0].shape else 1)
-            for s in steps
-            if type(s) is Pop
-        ):
+        if size := sum(_bytes_on_stack(step.outputs[0]) for step in steps if type(step) is Pop):
             lines.append(f"stored -= {size}")
         return lines
 
@@ -133,8 +125,10 @@ class _RegionWriter(StepWriter):
             yield f"{self._define(step.outputs[0])} = {self._place(step.channel.stack)}.pop()"
         elif step.op is guard:
             value, expected = step.args
-            holds = f"{self.constant(_is_same)}({self.text(value)}, {self.constant(expected)})"
-            if value.dtype.kind == "b" and not value.shape:
+            holds = (
+                f"{self.constant(is_as_expected)}({self.text(value)}, {self.constant(expected)})"
+            )
+            if guards_a_truth(step):
                 holds = f"({'' if expected else 'not '}{self.text(value)})"
             yield f"if not {holds}: raise {self.constant(Unmet)}({self.constant(step)})"
         else:
@@ -199,5 +193,5 @@ def _window(flat: Plain, start: int, shape: Shape, strides: Shape) -> Plain:
     return np.ndarray(shape, flat.dtype, flat, start * size, [stride * size for stride in strides])
 
 
-def _is_same(value: object, expected: object) -> bool:
-    return identical(np.asarray(value), np.asarray(expected))
+def _bytes_on_stack(value: Ref) -> int:
+    return 8 * size_of(value) + _OBJECT_BYTES * (3 if value.shape else 1)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.writes import with_set
-from gradrules.core.containers import COMMON_LEAVES, map_leaves
+from gradrules.core.containers import COMMON_LEAVES
 from gradrules.core.operation import traits_of
-from gradrules.program.ir import B, Step, Var, guard, identity
+from gradrules.program.ir import B, Step, Var, identity, substituted
 
 
 def simplify(program: B) -> B:
@@ -26,7 +26,7 @@ def simplify(program: B) -> B:
     def rename(value: object) -> object:
         if type(value) is Var:
             return renamed.get(value, value)
-        return value if type(value) in COMMON_LEAVES else _rename_inside(value, renamed)
+        return value if type(value) in COMMON_LEAVES else substituted(value, renamed)
 
     for step in program.steps:
         if type(step.op) is np.ufunc and not step.kwargs and step.result is None:
@@ -52,12 +52,6 @@ def simplify(program: B) -> B:
                 continue
         steps.append(step)
     return replace(program, steps=steps, outputs=[rename(ref) for ref in program.outputs])
-
-
-def _rename_inside(value: object, renamed: dict[Var, Any]) -> object:
-    if not any(var in renamed for var in Step(guard, (value,), {}, ()).inputs()):
-        return value
-    return map_leaves(lambda leaf: renamed.get(leaf, leaf) if type(leaf) is Var else leaf, value)
 
 
 def reduce_strength(step: Step) -> Var | None:

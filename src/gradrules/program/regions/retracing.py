@@ -14,9 +14,10 @@ from gradrules.core.levels import Box, Trace, concrete
 from gradrules.core.operands import as_array, is_inexact
 from gradrules.core.operation import operation
 from gradrules.core.values import Array, Index
+from gradrules.program.copying import StepCopier
 from gradrules.program.evaluate import run_step
 from gradrules.program.ir import Step, Var, substituted
-from gradrules.program.region import Compound, Ref, Region, Statement, StepCopier, Steps
+from gradrules.program.region import Compound, Ref, Region, Statement, Steps
 from gradrules.program.regions.activity import Holder, useful
 from gradrules.program.regions.tracer import RegionTracer, SealedCall, Uncapturable, fitted
 from gradrules.tracked import box

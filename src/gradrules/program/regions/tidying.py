@@ -10,6 +10,7 @@ import numpy as np
 
 from gradrules.core.operation import NO_KEYWORDS, traits_of
 from gradrules.core.stopping import stop_gradient
+from gradrules.program.copying import renamed
 from gradrules.program.ir import Step, Var, guard, identity
 from gradrules.program.passes.simplifying import alike, key_of, reduce_strength, uniform
 from gradrules.program.region import (
@@ -28,7 +29,6 @@ from gradrules.program.region import (
     Store,
     blocks_of,
     cell_read_by,
-    renamed,
     stored_cells,
     walk,
 )

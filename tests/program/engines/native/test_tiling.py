@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gradrules as gr
-from gradrules.program.engines.native import bands, engine, loops, ordering, tiling
+from gradrules.program.engines.native import bands, loops, ordering, table, tiling
 
 
 def written(a, b, data):
@@ -155,9 +155,9 @@ def test_the_pool_survives_a_fork(monkeypatch):
 @pytest.mark.parametrize(("text", "count"), [("3", 3), (" 4,2", 4), ("0", None), ("many", None)])
 def test_the_number_of_threads(monkeypatch, text, count):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    cores = engine.thread_count()
+    cores = table.thread_count()
     monkeypatch.setenv("OMP_NUM_THREADS", text)
-    assert engine.thread_count() == (count or cores)
+    assert table.thread_count() == (count or cores)
 
 
 def test_products_of_every_layout():

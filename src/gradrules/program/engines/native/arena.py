@@ -8,6 +8,10 @@ from gradrules.program.engines.native.graph import Buffer
 ALIGNMENT = 64
 
 
+def rounded_up(n: int, unit: int) -> int:
+    return -(-n // unit) * unit
+
+
 def plan_arena(kernels: Sequence[Sequence[Buffer]]) -> int:
     """Give each buffer an offset, reusing the memory of dead ones. Returns the size.
 
@@ -20,12 +24,12 @@ def plan_arena(kernels: Sequence[Sequence[Buffer]]) -> int:
         dying = {}
         for buffer in buffers:
             unit = ALIGNMENT if buffer.shape else 8
-            room = -(-buffer.nbytes // unit) * unit if buffer.shape else 8
+            room = rounded_up(buffer.nbytes, unit)
             if buffer.offset < 0:
                 if free[room]:
                     buffer.offset = free[room].pop()
                 else:
-                    buffer.offset = -(-size // unit) * unit
+                    buffer.offset = rounded_up(size, unit)
                     size = buffer.offset + room
             if last[buffer] == i:
                 dying[buffer] = room

@@ -37,17 +37,19 @@ class Task:
     def __init__(self, group: Group) -> None:
         self.group, self.shape, self.nests = group, group.shape, nests_of(group)
         self.size = sum(nest.size for nest in self.nests)
-        self.is_product = isinstance(group.nodes[0], g.ProductNode)
+        self.is_product = self.nests[0].is_product
         self._uses: dict[int, dict[Buffer, set[Use]]] = {}
 
     @functools.cached_property
-    def reads(self) -> set[object]:
+    def touches(self) -> set[object]:
+        """The buffers that it reads or writes, and the groups of the guards that it relies on."""
         guards = [x for node in self.group.nodes for x in node.reads if isinstance(x, g.GuardNode)]
         buffers = {access.buffer for nest in self.nests for _, access, _ in nest.accesses()}
         return buffers | {guard.group for guard in guards}
 
     @functools.cached_property
     def writes(self) -> set[object]:
+        """Buffers. A guard or a call also writes its own group, so that its users follow it."""
         found = {x.buffer for nest in self.nests for _, x, written in nest.accesses() if written}
         is_ordered = any(isinstance(node, (g.GuardNode, g.CallNode)) for node in self.group.nodes)
         return found | {self.group, _ORDER} if is_ordered else found
@@ -70,22 +72,23 @@ class Task:
 
 
 class _Tasks:
-    """Kernels, and all that they read and write."""
+    """Kernels, and all that they touch and write."""
 
     def __init__(self) -> None:
         self.tasks: list[Task] = []
-        self.reads: set[object] = set()
+        self.touches: set[object] = set()
         self.writes: set[object] = set()
 
     def add(self, task: Task) -> None:
         self.tasks.append(task)
-        self.reads |= task.reads
+        self.touches |= task.touches
         self.writes |= task.writes
 
     def precedes(self, task: Task) -> bool:
-        if not (self.writes.isdisjoint(task.reads) and self.writes.isdisjoint(task.writes)):
+        """Whether a later kernel must stay after these."""
+        if not (self.writes.isdisjoint(task.touches) and self.writes.isdisjoint(task.writes)):
             return True
-        return not self.reads.isdisjoint(task.writes)
+        return not self.touches.isdisjoint(task.writes)
 
 
 class Band(_Tasks):
@@ -99,6 +102,7 @@ class Band(_Tasks):
         return max(task.shape[axis] for task, axis in zip(self.tasks, self.axes, strict=True))
 
     def takes(self, task: Task, length: int) -> bool:
+        """Add a kernel, if all who use a written buffer would then slice it alike."""
         for axis in task.axes_near(length):
             uses = {x: use | self.uses.get(x, use) for x, use in task.uses(axis).items()}
             written = [use for x, use in uses.items() if x in task.writes or x in self.writes]
@@ -121,12 +125,8 @@ class _Proposal(NamedTuple):
 
     @property
     def work(self) -> float:
-        """What it covers. A kernel counts for less if even one slice overflows the cache."""
-        return sum(
-            nest.size * len(nest.statements) / (1 + 2 * (nest.size > _THICK * nest.lengths[axis]))
-            for nest, axis in self.band.nests()
-            if nest.statements[0].action is not Action.PRODUCT
-        ) + sum(task.size / 4 for task in self.band.tasks if task.is_product)
+        """How much of the program the band covers."""
+        return sum(_work_of(nest, axis) for nest, axis in self.band.nests())
 
     @property
     def pieces(self) -> float:
@@ -134,6 +134,14 @@ class _Proposal(NamedTuple):
         nest, axis = max(self.band.nests(), key=lambda pair: pair[0].size)
         is_last = max(nest.lengths[axis + 1 :], default=1) == 1
         return self.band.length / (_SHORTEST_STRIP if is_last else 1)
+
+
+def _work_of(nest: Nest, axis: int) -> float:
+    """A nest counts for less if even one slice of it overflows the cache."""
+    if nest.is_product:
+        return nest.size / 4
+    is_thick = nest.size > _THICK * nest.lengths[axis]
+    return nest.size * len(nest.statements) / (3 if is_thick else 1)
 
 
 def in_bands(tasks: Iterable[Task]) -> Iterator[Task | Band]:

@@ -289,7 +289,7 @@ class Group:
         self.nodes: list[GraphNode] = []
         self.cuts: frozenset[tuple[int, int]] = frozenset()
         self.cost = 0
-        self.open = True
+        self.open = True  # more nodes may join it
 
 
 def contiguous_strides(shape: Shape) -> Shape:

@@ -56,7 +56,7 @@ class Instruction(NamedTuple):
 
 
 class Nest(NamedTuple):
-    """Body that run at each index of a box. Only a RUN cares in which order."""
+    """Instructions that run at each index of a box. Only a RUN cares in which order."""
 
     starts: Shape
     lengths: Shape
@@ -71,8 +71,13 @@ class Nest(NamedTuple):
     def is_ordered(self) -> bool:
         return any(statement.action is Action.RUN for statement in self.statements)
 
+    @property
+    def is_product(self) -> bool:
+        """A PRODUCT is alone in its nest."""
+        return self.statements[0].action is Action.PRODUCT
+
     def accesses(self) -> Iterator[tuple[Instruction, Element, bool]]:
-        """Each with its statement, and whether it is written."""
+        """Each access, after its instruction and before whether it is written."""
         for statement in self.statements:
             for i, access in enumerate(statement.accesses, 1):
                 yield statement, access, statement.writes and i == len(statement.accesses)
@@ -90,7 +95,7 @@ class Nest(NamedTuple):
 
 
 def moved_by(statements: tuple[Instruction, ...], axis: int) -> set[int]:
-    """Those whose values change along an axis."""
+    """The positions of the instructions whose values change along an axis."""
     found: set[int] = set()
     for i, statement in enumerate(statements):
         if found.intersection(statement.args) or any(x.strides[axis] for x in statement.accesses):
@@ -99,7 +104,7 @@ def moved_by(statements: tuple[Instruction, ...], axis: int) -> set[int]:
 
 
 def unrolled(statements: tuple[Instruction, ...], axis: int, times: int) -> tuple[Instruction, ...]:
-    """Body that do at one index of an axis what these did at so many."""
+    """Instructions that do at one index of an axis what these did at `times` of them."""
     result: list[Instruction] = []
     copies: list[list[int]] = []  # of each statement: one if it does not depend on the axis
 

@@ -103,6 +103,7 @@ class Lowering:
             self._source(var)
 
     def _by_method(self, step: Step, method: Callable[..., Any]) -> bool:
+        """Whether the operation's own `lower` has given the step's outputs their nodes."""
         if step.result is not None and step.result.checked:
             is_one = traits_of(step.op).as_written and step.result.structure is LEAF
             if not (is_one and step.outputs):
@@ -328,7 +329,7 @@ class Lowering:
 
 
 def _without_repeats(array: Plain) -> Plain:
-    """With each axis along which it never changes cut to length 1."""
+    """The array, with each axis along which it never changes cut to length 1."""
     array = unrepeated(array)
     for axis in range(array.ndim if array.size > _FEW else 0):
         first = array[(*[slice(None)] * axis, slice(1))]
@@ -338,7 +339,7 @@ def _without_repeats(array: Plain) -> Plain:
 
 
 def _as_rows(positions: Plain) -> tuple[Plain, Shape]:
-    """Without the axes along which they advance evenly, and the stride of each."""
+    """The positions without the axes along which they advance evenly, and each axis's stride."""
     strides = [0] * positions.ndim
     for axis in [axis for axis, n in enumerate(positions.shape) if n > 1 and positions.size]:
         steps = np.diff(positions, axis=axis)

@@ -78,7 +78,7 @@ def _is_function(statement: Instruction) -> bool:
 
 
 def _times_to_unroll(statements: Body, loop: Dimension, inner: Dimension) -> int:
-    """It keeps a total in registers, or lets neighbours in memory be read together."""
+    """Unrolling keeps a total in registers, or lets neighbours in memory be read together."""
     most = min(_MAX_BODY // len(statements), _SHORT) if loop.is_fixed else 1
     walks = [(s.action, access.strides) for s in statements for access in s.accesses]
     if any(a is Action.REDUCE and walk[inner.axis] and not walk[loop.axis] for a, walk in walks):
@@ -118,11 +118,11 @@ def _price_of_element(statements: Body, inner: Dimension) -> float:
 
 
 def price(nest: Nest) -> float:
-    """Of the whole nest, with its loops in their best order."""
+    """The price of a whole nest, with its loops in their best order."""
     loops, statements = dimensions_of(nest), nest.statements
     if not loops:
         return len(statements)
-    if statements[0].action is Action.PRODUCT:
+    if nest.is_product:
         # Its vectors run along an axis on which two of its three arrays are contiguous.
         a, b, c = (access.strides for access in statements[0].accesses)
         fits = [x.length for x in loops if (a[x.axis], b[x.axis], c[x.axis]).count(1) > 1]

@@ -38,7 +38,7 @@ static pthread_cond_t bell = PTHREAD_COND_INITIALIZER;
 
 typedef void **(*tile_kernel)(void **, int64_t lo, int64_t hi, int64_t chunk, char *local);
 
-/* Its entries of the table, as engine.py writes them. */
+/* Its entries of the table, as table.py writes them. */
 typedef struct {
     int64_t entries, length, tile, chunks, threads, local_bytes;
     char *local;

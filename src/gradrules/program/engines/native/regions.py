@@ -11,16 +11,17 @@ import numpy as np
 
 from gradrules.program.engines.native import graph as g
 from gradrules.program.engines.native import services
-from gradrules.program.engines.native.arena import plan_arena
+from gradrules.program.engines.native.arena import plan_arena, rounded_up
 from gradrules.program.engines.native.c99 import literal
 from gradrules.program.engines.native.graph import Buffer, GraphNode
 from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.engines.native.pairs import form_of
-from gradrules.program.engines.native.runs import RunLowering, run_text
+from gradrules.program.engines.native.runs import Address, RunLowering, run_text
 from gradrules.program.engines.native.schedule import schedule
 from gradrules.program.engines.native.splitting import split_complex
+from gradrules.program.engines.native.symbols import Symbols
 from gradrules.program.engines.native.templates import C_TYPES
-from gradrules.program.ir import Block, Step, Var, guard
+from gradrules.program.ir import Block, Step, Var, guards_a_truth
 from gradrules.program.region import (
     FLOAT,
     Affine,
@@ -51,7 +52,7 @@ _PATIENCE = 30_000_000  # operations between two looks for Ctrl-C
 
 
 class LoweringWithRegions(Lowering):
-    def __init__(self, program: Block, symbols: Any = None) -> None:
+    def __init__(self, program: Block, symbols: Symbols | None = None) -> None:
         self.in_python: dict[Step, Region] = {}  # the steps that the C of regions asks Python for
         # The regions that share a stack must all be C, or none.
         sharing: dict[object, list[Step]] = defaultdict(list)
@@ -90,8 +91,9 @@ def _most_pushed(steps: Steps, stack: Stack) -> float:
             total += _doubles(step.args[0])
         elif inside := max((_most_pushed(block, stack) for block in blocks_of(step)), default=0):
             pops = any(type(s) is Pop and s.channel.stack is stack for s in walk([step]))
-            repeats = type(step) is Loop and not pops
-            total += inside * (math.inf if step.most is None else step.most) if repeats else inside  # type: ignore[attr-defined]
+            if type(step) is Loop and not pops:
+                inside *= math.inf if step.most is None else step.most
+            total += inside
     return total
 
 
@@ -110,7 +112,7 @@ class _RegionText:
         self._readers = Counter(var for each in walk(region.body) for var in set(each.inputs()))
         self._readers.update(ref for ref in region.outputs if type(ref) is Var)
         self._stacks: dict[Stack, int] = {}  # that it fills, with their first sizes
-        self._calls_often, pointers = False, len(low.calls.pointers)
+        self._calls_python, pointers = False, len(low.calls.pointers)
         for var, ref in zip(region.inputs, step.args, strict=True):
             self._take(
                 var, low.node_of[ref] if var.dtype.hasobject else low.operand(ref, var.dtype)
@@ -119,8 +121,9 @@ class _RegionText:
         ending = [line for i, ref in enumerate(region.outputs) for line in self._give(i, ref)]
         call = self._call([*body, *ending], step.keep)
         call.work = work_of(region.body)
-        call.holds_gil = self._calls_often or any(p.needs_gil for p in low.calls.pointers)
-        call.work += _PATIENCE * (len(low.calls.pointers) > pointers or "patience" in call.template)
+        call.holds_gil = self._calls_python or any(p.needs_gil for p in low.calls.pointers)
+        if len(low.calls.pointers) > pointers or "patience" in self._names:
+            call.work += _PATIENCE  # it may run for any length of time
 
     def _call(self, body: list[str], keep: bool) -> g.CallNode:
         low, region = self._low, self._region
@@ -153,6 +156,7 @@ class _RegionText:
         return f"@{len(self._operands) - 1}"
 
     def _take(self, key: Var | Buffer, node: GraphNode) -> None:
+        """Make a node of the outer graph an operand, under the name of `key`."""
         kind, given = C_TYPES[node.dtype], self._operand(node)
         if node.shape:
             self._heading.append(f"{kind} *{self._name(key)} = {given};")
@@ -160,6 +164,7 @@ class _RegionText:
             self._heading.append(f"{kind} {self._name(key)}[1] = {{{given}}};")
 
     def _give(self, i: int, ref: Ref) -> Iterator[str]:
+        """The lines that fill result i. A stack's first element is the address of its top."""
         if ref.dtype.hasobject:
             for stack in self._stacks:
                 if stack.outside is ref:
@@ -180,7 +185,7 @@ class _RegionText:
         return self._names[buffer]
 
     def _room(self, doubles: int) -> str:
-        start, self._scratch = self._scratch, self._scratch + -(-doubles // 8) * 8
+        start, self._scratch = self._scratch, self._scratch + rounded_up(doubles, 8)
         return f"kept + {start}"
 
     def _declared(self, key: Var | Cell | Buffer) -> str:
@@ -244,9 +249,8 @@ class _RegionText:
         run: Steps = []
         made: set[Var] = set()
         for step in steps:
-            stands_alone = isinstance(step, (Compound, Pop)) or (
-                step.op is guard and step.args[0].dtype.kind == "b" and not step.args[0].shape
-            )
+            stands_alone = isinstance(step, (Compound, Pop)) or guards_a_truth(step)
+            # A run's addresses are computed before it, so none may depend on what it makes.
             if stands_alone or (
                 isinstance(step, Transfer) and made & step.access.start.terms.keys()
             ):
@@ -354,7 +358,7 @@ class _RegionText:
         return before, [f"{self._names[stack]} += {n};" for stack, n in sizes.items()]
 
     def _buffer(self, buffer: Buffer, run: RunLowering, lines: list[str], large: Any = None) -> str:
-        """Its name. If it is new, its declaration is added to `lines`, or it to `large`."""
+        """A buffer's name. A new one is declared in `lines`, or else left to `large`."""
         if (home := run.homes.get(buffer)) is not None:
             return self._cell(home) if type(home) is Cell else self._names[home]
         for key in (buffer, buffer.var):
@@ -376,9 +380,9 @@ class _RegionText:
             self._take(buffer, self._low.operand(constant))
         return self._names[buffer]
 
-    def _in_python(self, step: Step, run: RunLowering, address: Any) -> str:
+    def _in_python(self, step: Step, run: RunLowering, address: Address) -> str:
         self._low.in_python[step] = self._region
-        self._calls_often = True
+        self._calls_python = True
         laid, places = [], []
         for var in (*(inputs := list(dict.fromkeys(step.inputs()))), *step.outputs):
             memory, offset, strides = g.as_window(run.node_of[var])

@@ -16,6 +16,8 @@ from gradrules.program.engines.native.templates import C_TYPES
 from gradrules.program.ir import Block, Step, Var
 from gradrules.program.region import Affine, Cell, Load, Push, Store
 
+Address = Callable[[Buffer, Affine], str]  # gives the C for an element's address
+
 
 class RunLowering(Lowering):
     """A cell is a source, whose windows start at an `Affine` in place of a number."""
@@ -66,7 +68,7 @@ class RunLowering(Lowering):
         self._contents[home] = self.update(node)
 
 
-def run_text(group: Group, address: Callable[[Buffer, Affine], str], is_portable: bool) -> str:
+def run_text(group: Group, address: Address, is_portable: bool) -> str:
     """A kernel whose operands are variables of the region's function, not entries of a table."""
     kernel = Kernel(nests_of(group), is_portable)
     pointers = [

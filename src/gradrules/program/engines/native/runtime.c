@@ -1,7 +1,7 @@
 /* Runs one segment of a table of kernel calls, as a Python builtin.
  *
  * It declares the little that it needs of CPython's stable ABI, and is handed the functions by
- * engine.py, so that building it takes neither Python's headers nor its library.
+ * table.py, so that building it takes neither Python's headers nor its library.
  */
 #include <stddef.h>
 #include <stdint.h>
@@ -17,7 +17,7 @@ typedef struct {
 } buffer;
 enum { C_CONTIGUOUS = 0x38, FASTCALL = 0x80, FEW = 16 };
 
-/* In the order of _API in engine.py. */
+/* In the order of _API in table.py. */
 static struct api {
     int (*get_buffer)(object *, buffer *, int);
     void (*release_buffer)(buffer *);
@@ -38,7 +38,7 @@ static struct api {
 /* A kernel reads its operands from the table, and returns what follows them; 0 on a guard miss. */
 typedef void **(*kernel)(void **);
 
-/* Written by engine.py. After the header come each array's size in bytes, then the patches. */
+/* Written by table.py. After the header come each array's size in bytes, then the patches. */
 typedef struct {
     int64_t start, stop, without_gil, patches, data[];
 } segment;

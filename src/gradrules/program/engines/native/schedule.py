@@ -14,11 +14,11 @@ from gradrules.program.engines.native import templates
 from gradrules.program.engines.native.graph import Buffer, GraphNode, Group
 
 _FITS_CACHE = 4096  # elements; below this, storing a value is cheaper than computing it again
-_MAX_RECOMPUTED = 10
+_MAX_RECOMPUTED = 10  # the cost of a formula that several kernels may each compute
 _PRICE_OF_GATHER = _MAX_RECOMPUTED + 1
-_MAX_FORMULA = 64
-_MAX_REGIONS = 27
-_MAX_LOOP_BODY = 96
+_MAX_FORMULA = 64  # the arithmetic in one lazy node
+_MAX_NESTS = 27  # into which cuts may divide one kernel
+_MAX_LOOP_BODY = 96  # the arithmetic in one kernel
 _LOOK_BACK = 6  # groups; a short memory keeps the groups of a repeated loop body alike
 _BLOCK = (24, 96)  # scalar operations in one kernel
 _MANY = 1 << 20  # the uses of a node that is broadcast
@@ -77,7 +77,7 @@ def _decide(node: GraphNode, fuse: bool) -> bool:
         return False
     _summarise(node)
     late = []
-    if node.cuts and _regions(node.cuts) > _MAX_REGIONS:
+    if node.cuts and _count_nests(node.cuts) > _MAX_NESTS:
         late = [source for source in node.inputs if source.cuts and not source.stored]
         for source in late:
             source.stored = True
@@ -86,12 +86,17 @@ def _decide(node: GraphNode, fuse: bool) -> bool:
     if node.last_use >= node.expires:
         node.stored = True
     elif isinstance(node, (g.MapNode, g.PatchNode, g.GatherNode)):
-        if not fuse or not node.shape or node.cost % templates.EXPENSIVE > _MAX_FORMULA:
+        if not fuse or not node.shape or _arithmetic(node) > _MAX_FORMULA:
             node.stored = True
         elif node.uses > 1:
             is_small = math.prod(node.shape) <= _FITS_CACHE
             node.stored |= is_small or node.uses >= _MANY or node.cost > _MAX_RECOMPUTED
     return bool(late)
+
+
+def _arithmetic(node: GraphNode) -> int:
+    """A formula's cost without its library functions, which do not lengthen its loop."""
+    return node.cost % templates.EXPENSIVE
 
 
 def _summarise(node: GraphNode) -> None:
@@ -142,7 +147,7 @@ def _cuts_through(
     ]
 
 
-def _regions(cuts: frozenset[tuple[int, int]]) -> int:
+def _count_nests(cuts: frozenset[tuple[int, int]]) -> int:
     axes = [axis for axis, _ in cuts]
     return math.prod(axes.count(axis) + 1 for axis in set(axes))
 
@@ -181,7 +186,7 @@ def _group(stored: list[GraphNode], fuse: bool) -> list[Group]:
         if isinstance(node, g.PythonNode):
             barrier = len(groups)
         group.nodes.append(node)
-        group.cost += 1 + node.cost % templates.EXPENSIVE
+        group.cost += 1 + _arithmetic(node)
         if node.cuts:
             group.cuts |= node.cuts
         node.group = group
@@ -189,6 +194,7 @@ def _group(stored: list[GraphNode], fuse: bool) -> list[Group]:
 
 
 def _joinable(node: GraphNode, groups: list[Group], first: int) -> Group | None:
+    """A group from `first` on that can compute the node, after all that it reads is complete."""
     shape = node.loop_shape
     for read, same_index in node.reads.items():
         if read.group is not None:
@@ -197,7 +203,7 @@ def _joinable(node: GraphNode, groups: list[Group], first: int) -> Group | None:
     for group in groups[first:] if shape else reversed(groups[first:]):
         if group.shape == shape and group.open:
             if not shape or (
-                group.cost < _MAX_LOOP_BODY and _regions(group.cuts | node.cuts) <= _MAX_REGIONS
+                group.cost < _MAX_LOOP_BODY and _count_nests(group.cuts | node.cuts) <= _MAX_NESTS
             ):
                 return group
     return None

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from gradrules.core.values import Shape
+from gradrules.program.engines.native.arena import rounded_up
 from gradrules.program.engines.native.graph import contiguous_strides
 from gradrules.program.engines.native.loops import Element, Nest
 
@@ -68,6 +69,6 @@ def layout(slicing: Slicing, count: int, across: bool) -> tuple[Shape, int]:
     outer, _, inner = slicing
     if not across:
         return (count * inner, inner, 1), outer * count * inner
-    row = -(-count // 8) * 8
+    row = rounded_up(count, 8)
     row += 8 * (row % 64 == 0)  # or all rows would compete for a few sets of the cache
     return (inner * row, 1, row), outer * inner * row

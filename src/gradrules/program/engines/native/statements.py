@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Iterator
 
+from gradrules.program.engines.native.arena import rounded_up
 from gradrules.program.engines.native.loops import (
     COMBINE,
     START,
@@ -37,7 +38,7 @@ Level = tuple[str, Dimension, int]  # its variable, its range and its step
 
 def lines_of(nest: Nest, is_portable: bool) -> list[str]:
     """Portable C calls no block function."""
-    if nest.statements[0].action is Action.PRODUCT:
+    if nest.is_product:
         body = _product(nest.statements[0], dimensions_of(nest))
     else:
         body = list(_NestText(nest, is_portable).lines())
@@ -220,7 +221,11 @@ class _NestText:
         yield from (_header(self._loops[depth]), *body, "}")
 
     def _in_stages(self) -> Iterator[str]:
-        """The innermost loop as several, between which block functions run on the arrays `s...`."""
+        """The innermost loop as several, between which block functions run on the arrays `s...`.
+
+        A value's stage is the number of block functions that lead to it, one after another. A later
+        stage loads again what was loaded, and takes from an array what was computed.
+        """
         statements, last = self._statements, len(self._loops)
         index, inner, _ = self._loops[-1]
         stages: list[int] = []
@@ -232,12 +237,14 @@ class _NestText:
         made: dict[int, list[int]] = {}  # the stages in which each value has a variable
 
         def put(array: str, kind: str, i: int, stage: int) -> None:
+            """Have a stage fill an array with value i."""
             if array not in arrays:
                 arrays[array] = kind
                 need(i, stage)
                 bodies[stage].append(f"{array}[{index}] = t{i};")
 
         def need(i: int, stage: int) -> None:
+            """Give value i a variable in a stage."""
             s = statements[i]
             if self._depths[i] < last or stage in made.setdefault(i, []):
                 return
@@ -271,7 +278,7 @@ class _NestText:
                     effects += self._line(i)
             bodies[stage] += effects
         yield "{"
-        room = -(-inner.length // LANES) * LANES
+        room = rounded_up(inner.length, LANES)
         yield from (f"BLOCK {kind} {name}[{room}];" for name, kind in arrays.items())
         for body, after in zip(bodies, calls, strict=True):
             yield from (*self._loop(last - 1, body), *after)
