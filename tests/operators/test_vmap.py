@@ -542,3 +542,15 @@ def test_prepared_members_may_differ_in_their_results_dtype():
     fast = gr.prepare(gr.vmap(f))
     for xs in (XS, -XS):
         assert_same(fast(xs), looped(f, xs))
+
+
+@pytest.mark.parametrize("backend", [None, gr.Forward()])
+def test_a_result_without_an_axis_must_have_one_derivative_too(backend):
+    def slope(f):
+        shared = gr.vmap(f, in_axes=(0, None), out_axes=None)
+        return gr.gradient(lambda w: shared(np.arange(1.0, 7), w), backend=backend)
+
+    assert slope(lambda x, w: 3 * w + 0 * x)(0.0) == 3
+    assert gr.prepare(slope(lambda x, w: 3 * w), engine="numpy")(0.0) == 3
+    with pytest.warns(gr.DerivativeWarning, match="out_axes has None"):
+        slope(lambda x, w: x * w)(0.0)

@@ -73,7 +73,9 @@ class Traits:
     about_form: bool = False  # it reads only shapes and dtypes
     needs_like: bool = False  # a constructor, which NumPy sends here only when given like=
     hides_boxes: bool = False  # in callbacks or iterators, so only its composite can find them
-    inlined: bool = False  # traces that neither differentiate nor map see its body
+    # Traces that neither differentiate nor map see its body. A program is differentiated through
+    # that body, so it must have the rule's slopes.
+    inlined: bool = False
     operator: Function | None = None  # Python's operator for it, which is quicker on scalars
 
     # For the other traces, the passes and the native engine. See `Batch`, `Dependence`, `simplify`

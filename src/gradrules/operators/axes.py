@@ -9,10 +9,13 @@ import numpy as np
 
 from gradrules.core.containers import LEAF, Structure, flatten_data, open_level
 from gradrules.core.forms import is_sparse
+from gradrules.core.levels import concrete, is_tracked
 from gradrules.core.operands import as_array, is_number, shape_of, unbox_objects
 from gradrules.core.snapshots import own_copy
 from gradrules.core.stopping import stop_gradient
-from gradrules.errors import ArgumentError, count
+from gradrules.errors import ArgumentError, count, user_site
+from gradrules.traces.kinks import hand_down
+from gradrules.traces.ties import Topic
 
 Stack = Any  # an array or a box, with the members along its first axis
 
@@ -108,6 +111,9 @@ def _placed_leaf(part: Part, size: int) -> Any:
         raise ArgumentError(
             f"out_axes has None for {part.path}, which differs between members. Give it an axis."
         )
+    if is_tracked(stack):  # they may agree only at this point
+        noise = np.finfo(stack.dtype).eps ** 0.57 * np.max(np.abs(concrete(plain)), initial=1e-3)
+        hand_down(Topic(user_site(), "unshared"), stack - stack[:1], np.True_, noise)
     return own_copy(stack[0])
 
 

@@ -102,6 +102,11 @@ _WORDS = {
         "vector that it happened to find",
         "Choose a k that takes in all the copies, or perturb the matrix.",
     ),
+    "unshared": (
+        "out_axes has None for a result in which the members of vmap agree only at this very "
+        "point, so the derivative is only that of the first",
+        "Give that result an axis.",
+    ),
     "kink": (
         "a second or higher derivative is taken exactly at a kink (a zero of abs, a norm or a "
         "distance, or a tie in maximum, clip or sort), where it has only a conventional slope",
