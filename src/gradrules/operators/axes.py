@@ -113,7 +113,8 @@ def _placed_leaf(part: Part, size: int) -> Any:
         )
     if is_tracked(stack):  # they may agree only at this point
         noise = np.finfo(stack.dtype).eps ** 0.57 * np.max(np.abs(concrete(plain)), initial=1e-3)
-        hand_down(Topic(user_site(), "unshared"), stack - stack[:1], np.True_, noise)
+        everywhere = np.ones(stack.shape, bool)
+        hand_down(Topic(user_site(), "unshared"), stack - stack[:1], everywhere, noise)
     return own_copy(stack[0])
 
 
