@@ -18,6 +18,7 @@ nav:
       - SciPy: scipy.md
       - "Making it fast: prepare": prepare.md
       - Loops and branches: loops.md
+      - Notebooks and the prompt: notebooks.md
       - Backends and sparsity: backends.md
       - Kinks, NaN and factorisations: awkward-points.md
       - Bridges: bridges.md
