@@ -22,9 +22,8 @@ def _arranged(function: Function, *vectors: Any) -> Any:
     numbers = [
         np.arange(e - v.size, e).reshape(v.shape) for v, e in zip(vectors, ends, strict=True)
     ]
-    return np.concatenate([np.ravel(vector) for vector in vectors])[
-        function(*numbers).astype(np.intp)
-    ]
+    elements = np.concatenate([np.ravel(vector) for vector in vectors])
+    return elements[function(*numbers).astype(np.intp)]
 
 
 @builtin.composite(linalg.toeplitz)

@@ -1,5 +1,6 @@
 """The matrix equations of Sylvester, Lyapunov and Riccati."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import resolution
 from gradrules.rules.numpy.products import adjoint
+from gradrules.rules.scipy._known import with_pullback
 from gradrules.rules.scipy.linalg.common import floats, hermitian_part
-from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of
+from gradrules.rules.scipy.linalg.original import derivative_of
 
 
 def sylvester(a: Any, b: Any, q: Any, *, checked: bool = False) -> Any:
@@ -129,7 +131,8 @@ def _riccati(function: Any, discrete: bool) -> None:
                 "stable, so its result has no derivative. Let q weigh, and b reach, every mode "
                 "that is not stable."
             )
-        return SOLUTION.bind(x, a, b, q, r, e, s, pull=_pull_riccati, discrete=discrete)
+        pullback = functools.partial(_pull_riccati, discrete=discrete)
+        return with_pullback(x, pullback, a, b, q, r, e, s)
 
 
 _riccati(linalg.solve_continuous_are, discrete=False)

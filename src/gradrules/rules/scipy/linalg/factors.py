@@ -1,5 +1,6 @@
 """The triangular factorisations: Cholesky, LDL, LU, QR and RQ."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gradrules.core.tangents import conjugate
 from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.matrices import halved_triangle, identity, live_matrices, triangle
 from gradrules.rules.numpy.products import adjoint
+from gradrules.rules.scipy._known import with_pullback
 from gradrules.rules.scipy.linalg.common import (
     by_columns,
     constant,
@@ -22,7 +24,7 @@ from gradrules.rules.scipy.linalg.common import (
     take_rows,
     transposed,
 )
-from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of
+from gradrules.rules.scipy.linalg.original import derivative_of
 from gradrules.rules.scipy.linalg.solves import TRIANGULAR, oriented
 
 # Some versions of SciPy leave the input in the other triangle, and some clear it.
@@ -66,8 +68,9 @@ def _ldl(found: Any, A: Any, lower: bool = True, hermitian: bool = True) -> Any:
             "scipy.linalg.ldl has no derivative at a singular matrix. Add a multiple of the "
             "identity to it."
         )
-    inputs = np.stack([lu, d]), matrix(A, check_finite=False), (d != 0) | identity(d)
-    return *SOLUTION.bind(*inputs, pull=_pull_ldl, lower=lower, hermitian=hermitian), None
+    pullback = functools.partial(_pull_ldl, lower=lower, hermitian=hermitian)
+    a, blocks = matrix(A, check_finite=False), (d != 0) | identity(d)
+    return *with_pullback(np.stack([lu, d]), pullback, a, blocks), None
 
 
 def row_order(pivots: Any, *, rows: int) -> Any:
@@ -88,11 +91,8 @@ def column_order(a: Any) -> Any:
     return linalg.qr(a, mode="r", pivoting=True, check_finite=False)[1]
 
 
-ROW_ORDER, COLUMN_ORDER, PACKED_LU = (
-    constant(row_order),
-    constant(column_order),
-    operation(packed_lu),
-)
+ROW_ORDER, COLUMN_ORDER = constant(row_order), constant(column_order)
+PACKED_LU = operation(packed_lu)
 
 
 @builtin.grad(PACKED_LU, pull_mask=live_matrices)

@@ -14,9 +14,10 @@ from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import live_matrices, resolution
 from gradrules.rules.numpy.products import adjoint
+from gradrules.rules.scipy._known import with_pullback
 from gradrules.rules.scipy.linalg.common import matrix
 from gradrules.rules.scipy.linalg.equations import SYLVESTER
-from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of, has_parts
+from gradrules.rules.scipy.linalg.original import derivative_of, has_parts
 
 
 def matrix_function(a: Any, *, name: str) -> Any:
@@ -66,11 +67,9 @@ def exponential(a: Any) -> Any:
     return linalg.expm(a)
 
 
-EXPONENTIAL, MATRIX_FUNCTION, FRECHET = (
-    operation(exponential),
-    operation(matrix_function),
-    operation(frechet),
-)
+EXPONENTIAL = operation(exponential)
+MATRIX_FUNCTION = operation(matrix_function)
+FRECHET = operation(frechet)
 
 
 @builtin.grad(EXPONENTIAL, pull_mask=live_matrices)
@@ -146,5 +145,5 @@ def _signm(found: Any, A: Any, disp: bool = True) -> Any:
             "scipy.linalg.signm has no derivative at a matrix with an eigenvalue on the imaginary "
             "axis, or where its own result is inaccurate. Add a multiple of the identity."
         )
-    s = SOLUTION.bind(s, a, pull=_pull_sign)
+    s = with_pullback(s, _pull_sign, a)
     return (s, None) if has_parts(found) else s

@@ -9,13 +9,13 @@ import numpy as np
 from gradrules.arrays.methods import as_python
 from gradrules.core import builtin
 from gradrules.core.containers import flatten
-from gradrules.core.levels import Box, concrete, is_tracked
-from gradrules.core.operands import as_array, unbox_objects
-from gradrules.core.operation import operation
+from gradrules.core.levels import concrete, is_tracked
+from gradrules.core.operands import unbox_objects
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.compiled import tied
 from gradrules.rules.numpy.common import on_values
+from gradrules.rules.scipy._formulas import with_formula
 
 
 def derivative_of(function: Function) -> Callable[[Function], Function]:
@@ -45,18 +45,6 @@ def derivative_of(function: Function) -> Callable[[Function], Function]:
     return decorate
 
 
-def second(x: Any, value: Any) -> Any:
-    return value.copy(order="K")
-
-
-SECOND = operation(second)
-
-
-@builtin.grad(SECOND, pull_mask=lambda live, x, value: (live, None))
-def _second(x: Any, value: Any) -> Any:
-    return SECOND.bind(x, value), lambda g: (g, None)
-
-
 def has_parts(result: Any) -> bool:
     """For a stack, some versions of SciPy return a list in place of the tuple."""
     return type(result) in (tuple, list)
@@ -66,21 +54,7 @@ def with_value(x: Any, value: Any) -> Any:
     """`value`, with the derivative of `x`. They may have parts."""
     if has_parts(value) and x is not None:
         return type(value)(with_value(*pair) for pair in zip(x, value, strict=True))
-    if not isinstance(x, Box):
+    if not is_tracked(x):
         return value
-    y = SECOND.bind(as_array(x).reshape(np.shape(value)), as_array(value))
+    y = with_formula(value, x)
     return as_python(y) if type(concrete(value)) is float else y
-
-
-def solution(value: Any, *inputs: Any, pull: Function, **options: Any) -> Any:
-    """A known solution of an equation. `pull(g, value, *inputs, **options)` is its pullback."""
-    return value.copy(order="K")
-
-
-SOLUTION = operation(solution)
-
-
-@builtin.grad(SOLUTION)
-def _solution(value: Any, *inputs: Any, pull: Function, **options: Any) -> Any:
-    y = SOLUTION.bind(value, *inputs, pull=pull, **options)
-    return y, lambda g: (None, *pull(g, y, *inputs, **options))

@@ -12,15 +12,18 @@ from gradrules.overdubbing.compiled import tied
 from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import resolution
 from gradrules.rules.numpy.products import adjoint
+from gradrules.rules.scipy._known import with_pullback
 from gradrules.rules.scipy.linalg.common import floats, hermitian_part
 from gradrules.rules.scipy.linalg.equations import SYLVESTER
-from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of
+from gradrules.rules.scipy.linalg.original import derivative_of
 
 _DEFICIENT = (
     "the nearest orthogonal matrix, as polar and orthogonal_procrustes find it, has no derivative "
     "where the matrix lacks full rank, since it is not unique there. Add a small multiple of the "
     "identity, or use points that span the space."
 )
+# Older versions of SciPy only transpose a complex A.
+_CONJUGATES = bool(linalg.orthogonal_procrustes([[1j]], [[1j]])[0].real > 0)
 
 
 def _lacks_rank(a: Any) -> bool:
@@ -44,7 +47,7 @@ def _polar(found: Any, a: Any, side: str = "right") -> Any:
     (a,) = floats(a, check_finite=False)
     if _lacks_rank(a):
         raise NoRuleError(_DEFICIENT)
-    u = SOLUTION.bind(found[0], a, pull=_pull_orthogonal)
+    u = with_pullback(found[0], _pull_orthogonal, a)
     return u, hermitian_part(adjoint(u) @ a if side == "right" else a @ adjoint(u))
 
 
@@ -54,12 +57,8 @@ def _orthogonal_procrustes(found: Any, A: Any, B: Any) -> Any:
     m = (adjoint(A) if _CONJUGATES else np.swapaxes(A, -1, -2)) @ B
     if _lacks_rank(m):
         return tied(found[0], [m], _DEFICIENT), np.sum(np.linalg.svdvals(m), axis=-1)
-    u = SOLUTION.bind(found[0], m, pull=_pull_orthogonal)
+    u = with_pullback(found[0], _pull_orthogonal, m)
     return u, np.real(np.linalg.trace(adjoint(u) @ m))
-
-
-# Older versions of SciPy only transpose a complex A.
-_CONJUGATES = bool(linalg.orthogonal_procrustes([[1j]], [[1j]])[0].real > 0)
 
 
 def _basis(a: Any) -> Any:

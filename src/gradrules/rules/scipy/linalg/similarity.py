@@ -1,5 +1,6 @@
 """Similarity transforms: balancing, and the forms of Hessenberg and Schur."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import resolution
 from gradrules.rules.numpy.products import adjoint
 from gradrules.rules.numpy.spectra import COALESCING
+from gradrules.rules.scipy._known import with_pullback
 from gradrules.rules.scipy.linalg.common import matrix, take_rows
 from gradrules.rules.scipy.linalg.equations import SYLVESTER
-from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of
+from gradrules.rules.scipy.linalg.original import derivative_of
 
 
 @derivative_of(linalg.matrix_balance)
@@ -29,7 +31,7 @@ def _matrix_balance(found: Any, A: Any, separate: bool = False, **options: Any) 
 
 
 def _is_noise(x: Any, a: Any) -> Any:
-    """Of a vector for each matrix."""
+    """Which elements of `x`, a vector for each matrix of `a`, are only rounding errors."""
     size = np.max(np.abs(stop_gradient(a)), axis=(-2, -1))
     return np.abs(x) <= resolution(a) * np.expand_dims(size, -1)
 
@@ -103,6 +105,6 @@ def _schur(found: Any, a: Any, output: str = "real", sort: Any = None) -> Any:
             "a multiple of a rotation, since its basis is not unique there. Use eigvals, or a "
             "matrix function such as sqrtm, logm, expm or signm."
         )
-    z = SOLUTION.bind(z, a, pull=_pull_schur, pairs=tuple(decide(is_pair).tolist()))
+    z = with_pullback(z, functools.partial(_pull_schur, pairs=tuple(decide(is_pair).tolist())), a)
     is_stored = ~np.tri(len(t), k=-1, dtype=bool) | (t != 0)
     return np.where(is_stored, z.T @ a @ z, 0), z, *count

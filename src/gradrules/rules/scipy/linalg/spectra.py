@@ -14,9 +14,10 @@ from gradrules.errors import NoRuleError
 from gradrules.rules.numpy.common import on_values
 from gradrules.rules.numpy.matrices import UNDEFINED_AT, hermitian, resolution
 from gradrules.rules.numpy.products import adjoint
+from gradrules.rules.scipy._known import with_pullback
 from gradrules.rules.scipy.linalg.banded import BANDED, dense_triangle
 from gradrules.rules.scipy.linalg.common import floats
-from gradrules.rules.scipy.linalg.original import SOLUTION, derivative_of, has_parts, with_value
+from gradrules.rules.scipy.linalg.original import derivative_of, has_parts, with_value
 from gradrules.rules.scipy.linalg.solves import TRIANGULAR
 
 _PHASE = (
@@ -184,7 +185,7 @@ def _eigh_tridiagonal(
     if w.ndim == 1 and 0 < 8 * len(w) < len(d) and on_values(are_simple, w, d, e):
         chosen = {"select": select, "select_range": select_range, "tol": tol}
         v = (found if has_parts(found) else on_values(linalg.eigh_tridiagonal, d, e, **chosen))[1]
-        v = SOLUTION.bind(v, d, e, pull=_pull_few_vectors)
+        v = with_pullback(v, _pull_few_vectors, d, e)
         return (_rayleigh(v, d, e), v) if has_parts(found) else _rayleigh(v, d, e)
     e = np.concatenate([e, np.zeros((*e.shape[:-1], 1), e.dtype)], -1)
     band = np.stack(np.broadcast_arrays(d, e), -2)

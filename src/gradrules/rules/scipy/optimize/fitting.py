@@ -82,9 +82,7 @@ def _jacobian(call: SolverCall, arguments: Arguments, x: Any) -> Any:
     if arguments.get("loss", "linear") == "linear":
         return rows
     slopes = gradient(lambda residuals: _cost_of(arguments, residuals))
-    curvatures = gradient(lambda residuals: np.sum(slopes(residuals)))(
-        _residuals(call, arguments, x)
-    )
+    curvatures = gradient(lambda r: np.sum(slopes(r)))(_residuals(call, arguments, x))
     # Huber's is zero in the tails but for rounding, whose root would have a steep slope.
     is_curved = curvatures > 1e-14
     return rows * np.where(is_curved, np.sqrt(np.where(is_curved, curvatures, 1)), 0)[:, None]

@@ -14,6 +14,7 @@ from gradrules.core.values import Plain
 from gradrules.errors import NoRuleError
 from gradrules.operators.api import jvp
 from gradrules.rules.numpy.kinks import root
+from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, checked, solver
 from gradrules.rules.scipy.optimize.optimum import Optimum
 from gradrules.rules.scipy.optimize.polishing import SETTLED, TIED, disturbance
@@ -133,5 +134,5 @@ def _isotonic(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
     exact = _pooled(y, weights, report.blocks), np.add.reduceat(weights, report.blocks[:-1])
     for name, part in zip(("x", "weights"), exact, strict=True):
         part = checked(part, _check_blocks, y, weights, report.blocks, moves)
-        report[name] = report[name] + (part - stop_gradient(part))
+        report[name] = with_formula(report[name], part)
     return report

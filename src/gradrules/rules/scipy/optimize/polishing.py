@@ -63,6 +63,10 @@ class Minimum:
         self._noise = np.zeros(found.size)  # in the slope
         self.x, self.sides = found, np.zeros((), int)
         self._first_order_only: NoRuleError | None = None  # why the objective has no Hessian
+        # Each step sets these, so they end as those of the minimum.
+        self.multipliers: Plain
+        self._here: Linearised
+        self._system: NewtonSystem
         with gathering(), np.errstate(all="ignore"):  # the points on the way are not the user's
             is_strict = self._descend()
             self._flaw = self._judge(is_strict)

@@ -10,6 +10,7 @@ import numpy as np
 from gradrules.core.stopping import stop_gradient
 from gradrules.rules.numpy.matrices import UNDEFINED_AT
 from gradrules.rules.scipy._known import with_pullback
+from gradrules.rules.special.formulas import series
 
 # Below this square a series takes over, whose further terms are far below rounding.
 _SMALL, _TERMS = 0.01, range(10)
@@ -61,18 +62,11 @@ def to_matrix(q: Any) -> Any:
     return np.swapaxes(rotated(q[..., None, :], np.eye(3)), -1, -2)
 
 
-def _series(coefficients: list[float], x: Any) -> Any:
-    total = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total
-
-
 def from_vector(v: Any) -> Any:
     is_small = stop_gradient(square := dot(v, v)) < _SMALL
     angle, small = np.sqrt(np.where(is_small, 1, square)), np.where(is_small, square, 0)
-    sine = np.where(is_small, _series(_HALF_SINE, small), np.sin(angle / 2) / angle)
-    return joined(sine * v, np.where(is_small, _series(_HALF_COSINE, small), np.cos(angle / 2)))
+    sine = np.where(is_small, series(small, _HALF_SINE), np.sin(angle / 2) / angle)
+    return joined(sine * v, np.where(is_small, series(small, _HALF_COSINE), np.cos(angle / 2)))
 
 
 def to_vector(q: Any) -> Any:
@@ -80,7 +74,7 @@ def to_vector(q: Any) -> Any:
     v, w = q[..., :3], q[..., 3:]
     is_small = stop_gradient(square := dot(v, v)) < _SMALL * stop_gradient(w) ** 2
     sine, cosine = np.sqrt(np.where(is_small, 1, square)), np.where(is_small, w, 1)
-    near = _series(_ARCTANGENT, np.where(is_small, square, 0) / cosine**2) / cosine
+    near = series(np.where(is_small, square, 0) / cosine**2, _ARCTANGENT) / cosine
     return 2 * v * np.where(is_small, near, np.arctan2(sine, w) / sine)
 
 
@@ -114,9 +108,8 @@ def to_angles(known: Any, q: Any, axes: Any, is_extrinsic: bool) -> Any:
         torque = np.linalg.solve(rows, g[..., None])[..., 0]
         return 2 * product(joined(torque, np.zeros_like(torque[..., :1])), q) / dot(q, q), None
 
-    is_locked = (
-        np.expand_dims(np.abs(np.linalg.det(moved_axes(known))), -1) <= 2e-7
-    )  # SciPy's is 1e-7
+    volume = np.abs(np.linalg.det(moved_axes(known)))
+    is_locked = np.expand_dims(volume, -1) <= 2e-7  # SciPy's own threshold is 1e-7
     return UNDEFINED_AT.bind(with_pullback(known, pullback, q, is_locked), is_locked, why=_LOCKED)
 
 
