@@ -357,7 +357,21 @@ def test_an_integral_over_the_solvers_own_steps():
         assert type(sol.t) is np.ndarray
         return trapezoid(sol.y[0], sol.t)
 
-    assert gradient(area, 1.0) == pytest.approx(4 * np.exp(-3) - 1, rel=0.02)
+    with pytest.warns(gr.DerivativeWarning, match="solver's own steps"):
+        assert gradient(area, 1.0) == pytest.approx(4 * np.exp(-3) - 1, rel=0.02)
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+def test_own_steps_are_told_only_if_they_are_used_and_move(backend):
+    def slope(use, **options):
+        f = gr.overdub(lambda k: use(solve_ivp(lambda t, y: -k * y, (0, 3), [1.0], **options).y[0]))
+        return gr.jacobian(f, backend=backend)(1.0)
+
+    with pytest.warns(gr.DerivativeWarning, match="Give t_eval"):
+        slope(np.sum)
+    assert slope(lambda y: y @ np.eye(len(y))[-1]) == pytest.approx(-3 * np.exp(-3))
+    times = np.linspace(0, 3, 13)
+    assert slope(np.sum, first_step=0.25, max_step=0.25) == pytest.approx(-times @ np.exp(-times))
 
 
 def test_a_failed_solve_raises_only_for_its_derivative():

@@ -106,3 +106,18 @@ def test_a_jump_in_the_outer_variable_alone_is_refused():
 def test_a_special_case_in_the_integrand_is_told():
     with pytest.warns(gr.DerivativeWarning, match="test of equality"):
         gradient(lambda k: quad(lambda x: 1.0 if k == 0 else np.exp(k * x), 0, 1)[0], 0.0)
+
+
+@pytest.mark.parametrize("integrator", [quad, quad_vec])
+def test_an_integrand_that_remembers_is_refused_unless_that_is_a_cache(integrator):
+    def area(k, is_cache):
+        seen = {}
+
+        def integrand(x):
+            return k * seen.setdefault(x, x * x if is_cache else 1 + (len(seen) > 0))
+
+        return integrator(integrand, 0, 1)[0]
+
+    assert gradient(lambda k: area(k, True), 1.3) == pytest.approx(1 / 3)
+    with pytest.raises(gr.NoRuleError, match="depends on its earlier calls"):
+        gradient(lambda k: area(k, False), 1.3)

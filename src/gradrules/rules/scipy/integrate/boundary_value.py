@@ -18,6 +18,7 @@ from gradrules.operators.api import jvp
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.ready_made.implicit import implicit_rule
 from gradrules.ready_made.jacobian import Jacobian
+from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, checked, evaluate, solver
 from gradrules.rules.scipy.integrate.problem import (
     Problem,
@@ -25,7 +26,6 @@ from gradrules.rules.scipy.integrate.problem import (
     direction,
     from_reals,
     trying_points,
-    with_derivative_of,
 )
 from gradrules.rules.scipy.integrate.switches import Point
 
@@ -85,10 +85,10 @@ def _solution(found: list[Any], problem: Problem, x: Any, theta: Any, fixed: Any
     return found
 
 
-def _check(
+def _check_solution(
     problem: Problem, x: Plain, slopes: Plain, found: list[Any], theta: Plain, fixed: Any
 ) -> None:
-    """The equations do not show a jump's place, nor so how that moves."""
+    """Refuse a jump that moves, which the equations on a mesh cannot show, and a coarse mesh."""
     curve = interpolate.CubicHermiteSpline(x, found[0], slopes, axis=1)
 
     def along(t: float) -> Point:
@@ -163,10 +163,11 @@ def _give_derivatives(
     x = result.x
     if holds_tracked(arguments["x"]):  # the nodes that were added keep their places between these
         first = as_reals(arguments["x"])
-        x = with_derivative_of(np.interp(x, stop_gradient(first), first), x)
+        x = with_formula(x, np.interp(x, stop_gradient(first), first))
     where = problem, result.x, result.yp, known, theta, fixed
-    y, *p = (checked(u, _check, *where) for u in _solution(known, problem, x, theta, fixed))
+    unknowns = _solution(known, problem, x, theta, fixed)
+    y, *p = (checked(u, _check_solution, *where) for u in unknowns)
     with problem.arguments(theta, fixed) as given:
-        result.yp = with_derivative_of(_slopes(given, x, y, *p), result.yp)
-    result.x, result.y = x, with_derivative_of(y, result.y)
-    result.p = with_derivative_of(p[0], result.p) if p else None
+        result.yp = with_formula(result.yp, _slopes(given, x, y, *p))
+    result.x, result.y = x, with_formula(result.y, y)
+    result.p = with_formula(result.p, p[0]) if p else None

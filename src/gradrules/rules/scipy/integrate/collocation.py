@@ -30,7 +30,7 @@ _SLOPE_BASIS = 2 * polynomial.polyder(_BASIS)
 
 
 def weights(x: Any) -> Any:
-    """Those of the nodes in the polynomial at `x`, which runs from 0 to 1 in a step."""
+    """The weights of the nodes in the polynomial at `x`, which runs from 0 to 1 in a step."""
     return np.power.outer(2 * x - 1, _POWERS) @ _BASIS
 
 
@@ -96,7 +96,7 @@ class Interval(NamedTuple):
 
     @property
     def times(self) -> Any:
-        """Those of the stages."""
+        """The times of the stages."""
         return self.start + self.length * NODES[1:]
 
 

@@ -43,11 +43,13 @@ def lifted(f: Function, level: int, is_watched: bool = False) -> Function:
 
 
 def joint_jacobian(f: Function, z: Any, theta: Any) -> Any:
-    """That of `f(z, theta)` in both, side by side."""
+    """The Jacobians of `f(z, theta)` in both arguments, side by side."""
     return jacobian(lambda x: f(x[: z.size], x[z.size :]))(np.concatenate([z, theta]))
 
 
 class Flow(Problem):
+    """The equation that a call of `solve_ivp` or `odeint` states."""
+
     def __init__(
         self, call: SolverCall, values: list[Any], is_complex: bool, start_moves: bool
     ) -> None:
@@ -99,7 +101,7 @@ class Flow(Problem):
         """The slope at a level and a time, as a function of the state and the parameters."""
         return lifted(lambda y, theta: self.slope(t, y, theta, fixed), level, is_watched)
 
-    # These are prepared.
+    # The solves call these in their inner loops, through `prepared`.
 
     def value(self, level: int, t: Any, z: Any, theta: Any, fixed: list[Any]) -> Any:
         return self.at(level, t, fixed)(z, theta)
@@ -117,9 +119,8 @@ class Flow(Problem):
         return jacobian(lambda z: self.at(level, t, fixed)(unwatched(z), theta))(z)
 
     def sparse_in_state(self, level: int, t: Any, z: Any, theta: Any, fixed: list[Any]) -> Any:
-        return jacobian(lambda z: self.at(level, t, fixed)(unwatched(z), theta), backend=Sparse())(
-            z
-        )
+        slope = self.at(level, t, fixed)
+        return jacobian(lambda z: slope(unwatched(z), theta), backend=Sparse())(z)
 
 
 def _args(given: Arguments) -> Any:

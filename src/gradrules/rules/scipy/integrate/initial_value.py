@@ -2,105 +2,65 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import functools
 from typing import Any
 
 import numpy as np
 from scipy import integrate
 
-from gradrules.core.levels import holds_tracked
+from gradrules.core.levels import holds_tracked, is_tracked
 from gradrules.core.operands import as_array
 from gradrules.core.stopping import stop_gradient
-from gradrules.core.values import Function, Plain
+from gradrules.core.telling import for_check
+from gradrules.core.values import Plain
 from gradrules.decorators import primitive
 from gradrules.errors import GradRulesError, NoRuleError
+from gradrules.rules.scipy._formulas import with_formula
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, checked, solver
+from gradrules.rules.scipy.integrate.call_log import CallLog
 from gradrules.rules.scipy.integrate.flow import Flow
 from gradrules.rules.scipy.integrate.problem import (
     as_number,
     as_reals,
-    direction,
     from_reals,
     on_both_sides,
     trying_points,
-    with_derivative_of,
 )
 from gradrules.rules.scipy.integrate.states import Ivp, Record, instants, nudge, states
 from gradrules.rules.scipy.integrate.trajectory import Course
+from gradrules.traces.kinks import note_jump
 
 _ODEINT_TOLERANCE = 1.49012e-8
-_ANSWERS = 32  # the most that are kept
-
-
-class _Log:
-    """The times that a function was asked about, and evenly spread answers."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-        self.answers: list[tuple[float, Plain, Plain]] = []
-        self._stride = 1
-
-    def watch(self, function: Function, is_time_first: bool) -> Function:
-        @functools.wraps(function)
-        def call(*args: Any) -> Any:
-            t, y = args[:2] if is_time_first else args[1::-1]
-            is_kept = not len(self.times) % self._stride
-            self.times.append(t)
-            if not is_kept:
-                return function(*args)
-            y, slope = np.copy(y), function(*args)
-            if y.size == len(y):  # and not the columns of a Jacobian
-                self.answers.append((t, y, copy.deepcopy(slope)))
-            if len(self.answers) > _ANSWERS:
-                self.answers, self._stride = self.answers[::2], 2 * self._stride
-            return slope
-
-        return call
+_FREE_SHARE = 0.01  # of the span: if `max_step` fixes all the other steps, they hardly move
 
 
 def _record(
-    ends: Any, log: _Log, rtol: Any, atol: Any, y0: Any, rows: Any, is_stiff: bool
+    ends: Any, log: CallLog, rtol: Any, atol: Any, y0: Any, rows: Any, is_stiff: bool
 ) -> Record:
     start, end, last = map(float, ends)
-    visited = np.unique(np.array(log.times, float))
+    visited = np.unique(np.array(log.places, float))
     visited = visited[(visited > min(start, end)) & (visited < max(start, end))]
     y0, rows = as_reals(y0), np.abs(rows)
     largest = float(np.max(rows, initial=np.max(np.abs(y0), initial=0), where=np.isfinite(rows)))
     rtol, atol = max(float(np.max(rtol)), 1e-14), np.resize(np.array(atol, float), y0.size)
     visited = visited[::-1] if end < start else visited
-    record = Record(Course(start, end, visited, rtol, atol, largest, is_stiff), last, y0.size)
-    record.answers = log.answers
-    return record
+    return Record(Course(start, end, visited, rtol, atol, largest, is_stiff), last, y0.size, log)
 
 
-def _check_answers(ivp: Ivp, theta: Plain) -> None:
-    """The derivative calls fresh copies of the function, which remember no earlier call."""
+def _refuse_memory(ivp: Ivp, theta: Plain) -> None:
     course, flow = ivp.record.course, ivp.flow
     value, largest = flow.prepared(flow.value, 0), ivp.solve(0, theta).trajectory.largest
     negligible = (1e-4 * largest + course.atol) / (abs(course.end - course.start) or 1)
-    for t, y, slope in ivp.record.answers:
-        t, y, slope = np.float64(t), as_reals(y, flow.is_complex), as_reals(slope, flow.is_complex)
-        allowed = negligible + 1e-3 * np.abs(slope)
-        with trying_points():
-            if not np.any(np.abs((found := value(t, y, theta, ivp.fixed)) - slope) > allowed):
-                continue
-            # Single precision, or another order of the arithmetic, may show or even flip a switch.
-            near = [value(t + k * t, y + k * direction(y), theta, ivp.fixed) for k in (-1e-6, 1e-6)]
-            is_off = np.abs(found - slope) > allowed + 2 * np.ptp([found, *near], axis=0)
-        if np.any(is_off):
-            raise NoRuleError(
-                f"the function given to {flow.call.name} depends on its earlier calls: at "
-                f"t = {t:.6g}, a fresh copy of it gives another slope than it gave the solver. "
-                "Let it depend only on its arguments. For a switch that stays on, stop at a "
-                "terminal event and solve again from there. Draw random numbers beforehand."
-            )
-    ivp.record.answers = []  # once is enough
+    ivp.record.log.refuse_memory(
+        lambda t, y: value(t, y, theta, ivp.fixed), negligible, flow.is_complex, flow.call.name
+    )
 
 
 def _check_agreement(ivp: Ivp, theta: Plain, times: Plain, rows: Plain) -> None:
-    """A solver's error grows well past its tolerance, mostly as a shift in time."""
+    """Raise unless the user's `rows` are near the accurate ones.
+
+    A solver's error grows well past its tolerance, mostly as a shift in time, which is allowed for.
+    """
     course, flow = ivp.record.course, ivp.flow
     if np.any(course.sign * (times - course.start) < 0) or np.any(
         course.sign * (times - ivp.record.last) > 0
@@ -109,7 +69,7 @@ def _check_agreement(ivp: Ivp, theta: Plain, times: Plain, rows: Plain) -> None:
             "the dense output of solve_ivp has no derivative outside the span that was solved, "
             "where it only extends a polynomial. Solve over a longer span."
         )
-    _check_answers(ivp, theta)
+    _refuse_memory(ivp, theta)
     rows = np.reshape([as_reals(row, flow.is_complex) for row in rows], (len(times), -1))
     solve = ivp.solve(0, theta)
     accurate, share = solve.trajectory.states(times)[..., 0], min(0.1, 10 * course.rtol**0.5)
@@ -164,25 +124,24 @@ class _Deriver:
         """The times and the states there. Those of an event are where it happens."""
         times = as_reals(times)
         ivp = self.ivp._replace(times_move=event is not None or holds_tracked(times))
-        theta, plain = self.theta, stop_gradient((ivp, self.theta, times))
         if not len(times):
             return times, known
-        places = plain[2] if event is None else plain[2][:0]
-        step, has_failed = _nudge_or_failure(*plain[:2], places, self.converged)
+        plain_ivp, plain_theta, plain_times = stop_gradient((ivp, self.theta, times))
+        outputs = plain_times if event is None else plain_times[:0]  # an event moves with a switch
+        attempt = plain_ivp, plain_theta, outputs, self.converged
+        step, has_failed = _nudge_or_failure(*attempt)
         if has_failed:
-            moving = 0 * (np.sum(theta) + np.sum(times))
-            failing = checked(moving, _raise_failure, *plain[:2], places, self.converged)
+            failing = checked(0 * (np.sum(self.theta) + np.sum(times)), _raise_failure, *attempt)
             return times if event is None else times + failing, known + failing
 
         def compute(theta: Any) -> list[Any]:
             at = times if event is None else instants(ivp, event, theta, times)
             return [at, states(ivp, 0, theta, at)]
 
-        at, rows = on_both_sides(compute, theta, step)
-        rows = from_reals(checked(rows, _check_agreement, *plain, known), ivp.flow.is_complex)
-        return times if event is None else with_derivative_of(at, times), with_derivative_of(
-            rows, known
-        )
+        at, rows = on_both_sides(compute, self.theta, step)
+        rows = checked(rows, _check_agreement, plain_ivp, plain_theta, plain_times, known)
+        rows = with_formula(known, from_reals(rows, ivp.flow.is_complex))
+        return times if event is None else with_formula(times, at), rows
 
 
 @dataclasses.dataclass
@@ -208,8 +167,8 @@ def _interpolate(record: Record, times: Any) -> Any:
 
 
 def _solve_ivp(call: SolverCall, arguments: Arguments) -> tuple[Any, Record]:
-    log = _Log()
-    result = call.solver(**{**arguments, "fun": log.watch(arguments["fun"], True)})
+    log = CallLog()
+    result = call.solver(**{**arguments, "fun": log.watch(arguments["fun"], 0, 1)})
     ends = [*arguments["t_span"], arguments["t_span"][1]]
     if result.status == 1:
         ends[2] = max(np.concatenate(result.t_events), key=lambda t: abs(t - ends[0]))
@@ -234,6 +193,7 @@ def _ivp(call: SolverCall, arguments: Arguments, values: list[Any]) -> Any:
         return result
     if arguments["t_eval"] is None:
         result.t, result.y = _at_own_steps(deriver, result, start, end)
+        _note_moving_steps(result.t, result.y, arguments.get("max_step", np.inf))
     else:
         if holds_tracked(arguments["t_eval"]):
             result.t = as_reals(arguments["t_eval"])[: len(result.t)]
@@ -257,19 +217,29 @@ def _at_own_steps(deriver: _Deriver, result: Any, start: Any, end: Any) -> tuple
         rows = deriver.rows(times, rows)[1]
     else:
         rows = np.concatenate([deriver.rows(times[:-1], rows[:-1])[1], last])
-    return times, rows.T
+    return times, rows.T.copy("K")
+
+
+def _note_moving_steps(times: Any, y: Any, max_step: Any) -> None:
+    """The derivative leaves out how the solver adapts its steps, so a use of inner ones is told."""
+    if len(times) > 2:
+        lengths = np.abs(np.diff(for_check(times)))
+        is_free = lengths[:-1] < (1 - 1e-6) * for_check(max_step)  # the last one is cut to fit
+        they_move = np.sum(lengths[:-1] * is_free) > _FREE_SHARE * np.sum(lengths)
+        is_inner = np.pad(np.ones(len(times) - 2, bool), 1)
+        note_jump(y, y, is_inner & (they_move | is_tracked(times)), "steps", always=False)
 
 
 def _solve_odeint(call: SolverCall, arguments: Arguments) -> Any:
-    log = _Log()
-    func = log.watch(arguments["func"], arguments["tfirst"])
+    log = CallLog()
+    func = log.watch(arguments["func"], *((0, 1) if arguments["tfirst"] else (1, 0)))
     y, info = call.solver(**{**arguments, "func": func, "full_output": True})
     converged = "successful" in info["message"] or "Nothing was done" in info["message"]
     ends = np.ravel(arguments["t"])[[0, -1, -1]]
     rtol, atol = (
         _ODEINT_TOLERANCE if x is None else x for x in map(arguments.get, ("rtol", "atol"))
     )
-    is_stiff = bool(log.times) and bool(np.any(info["nje"][-1:] > 0))
+    is_stiff = bool(log.places) and bool(np.any(info["nje"][-1:] > 0))
     record = _record(ends, log, rtol, atol, arguments["y0"], y, is_stiff)
     return y, converged, record, info if arguments["full_output"] else None
 

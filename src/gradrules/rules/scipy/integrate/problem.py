@@ -14,7 +14,6 @@ import numpy as np
 
 from gradrules.core.levels import concrete
 from gradrules.core.operands import as_array, is_inexact
-from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import gathering, tell
 from gradrules.core.values import Function, Plain
 from gradrules.errors import ArgumentError, NoRuleError
@@ -44,39 +43,23 @@ def as_number(value: Any) -> Any:
     return as_reals(value, False)[0]
 
 
-def with_derivative_of(accurate: Any, known: Any) -> Any:
-    """The value that the user's solve gave, which moves as the accurate one does."""
-    return known + (accurate - stop_gradient(accurate))
-
-
 def direction(theta: Plain) -> Any:
-    """One in which every parameter moves by about its own size, and no two alike."""
+    """A direction in which every parameter moves by about its own size, and no two alike."""
     rng = np.random.default_rng(0)
     shares = rng.uniform(0.5, 1, theta.size) * rng.choice([-1, 1], theta.size)
     return shares * np.where(theta == 0, 1, np.abs(theta))
 
 
-def logging(function: Function, log: list[float]) -> Function:
-    """The callback, which now notes each place that it is asked about."""
-
-    @functools.wraps(function)
-    def call(*args: Any) -> Any:
-        log.append(args[0])
-        return function(*args)
-
-    return call
-
-
 @contextlib.contextmanager
 def trying_points() -> Iterator[None]:
-    """An integrator meets ties and poles that last an instant, or are only on a rejected path."""
+    """Silence ties and poles, which last only an instant or lie on a step that is rejected."""
     with warnings.catch_warnings(), gathering(), np.errstate(all="ignore"):
         warnings.filterwarnings("ignore", ".* now run without a replay", RuntimeWarning)
         yield
 
 
 class Problem:
-    """Its tracked values are packed into `theta`. Those that are only traced are `fixed`."""
+    """The values that a call reaches: tracked ones in `theta`, and only traced ones in `fixed`."""
 
     def __init__(self, call: SolverCall, values: list[Any]) -> None:
         self.call = call

@@ -17,6 +17,7 @@ from gradrules.core.values import Handle, Plain
 from gradrules.decorators import grad, primitive
 from gradrules.errors import NoRuleError
 from gradrules.operators.api import jvp, vjp
+from gradrules.rules.scipy.integrate.call_log import CallLog
 from gradrules.rules.scipy.integrate.carriers import AllDirections, OneDirection, is_small
 from gradrules.rules.scipy.integrate.flow import Flow, halves
 from gradrules.rules.scipy.integrate.problem import NUDGE, direction, trying_points
@@ -29,16 +30,17 @@ _KEPT = 4  # solves: two sides of a tie, at two levels
 class Record(Handle):
     """The user's solve, with the accurate ones that have been made of it."""
 
-    def __init__(self, course: Course, last: float, size: int) -> None:
-        self.course, self.size = course, size
+    def __init__(self, course: Course, last: float, size: int, log: CallLog) -> None:
+        self.course, self.size, self.log = course, size, log
         self.dense: Any = None  # its interpolant, if that was asked for
-        self.answers: list[tuple[float, Plain, Plain]] = []  # some `t, y, slope` of its function
         self.direction: Any = 1.0  # in which a tie is parted
         self.last = last  # the time that it reached
         self.solves: dict[tuple[int, bytes], _Solve] = {}
 
 
 class Ivp(NamedTuple):
+    """An initial value problem, as the primitives below are given it."""
+
     flow: Flow
     record: Record
     fixed: list[Any]
@@ -53,7 +55,7 @@ class Ivp(NamedTuple):
 
 
 class _Solve:
-    """It gives products from all the sensitivities if those are cheap, and else one by one."""
+    """An accurate solve at one level. It has all the sensitivities if those are cheap."""
 
     def __init__(self, ivp: Ivp, level: int, theta: Plain) -> None:
         self._ivp, self._level, self._theta = ivp, level, theta
@@ -78,7 +80,7 @@ class _Solve:
         )
 
     def _tell_of_ties(self, t: float, state: Plain) -> None:
-        """One that holds at an arbitrary time is a special case, and no passing instant."""
+        """A tie that holds at an arbitrary time is a special case, and no passing instant."""
         carrier = self.trajectory.carrier
         slope = self._ivp.flow.at(self._level, np.float64(t), self._ivp.fixed, is_watched=True)
         y, change = state[:, 0], carrier.along(state)
@@ -196,7 +198,8 @@ def _of_a_product(ivp: Ivp, level: int, theta: Any, times: Any, v: Any, g: Any) 
 
     # The level above is solved for a direction of the parameters' own size.
     size = stop_gradient(np.max(np.abs(v) / np.where(theta == 0, 1, np.abs(theta)), initial=0))
-    both = np.concatenate([theta, v / (size := np.where(size > 0, size, 1))])
+    size = np.where(size > 0, size, 1)
+    both = np.concatenate([theta, v / size])
 
     def across() -> Any:
         seeds = np.concatenate([np.zeros(g.shape), g], axis=1)

@@ -29,7 +29,7 @@ from gradrules.traces.dual import Dual
 
 Point = tuple[Any, Plain, Plain, list[Any]]  # t, y, theta, fixed
 Sides = list[bytes]
-_MAX_PATHS = 64  # that are kept. Any other is traced again
+_MAX_PATHS = 64  # that are kept: any other is traced again when it is met
 
 
 class _Kind(NamedTuple):
@@ -101,8 +101,8 @@ _KINKS: dict[object, _Kind] = {
 _UNKNOWN = _Kind(None, None)
 
 
-class _Way:
-    """One way through a callback."""
+class _CallbackPath:
+    """One path through a callback's branches, with the decisions that are made on it."""
 
     def __init__(self, program: Program, has_kinks: bool, held: list[Any]) -> None:
         """`held` has the values whose derivatives the user has stopped."""
@@ -172,7 +172,7 @@ def _moves(program: Program, step: Step) -> bool:
     return not _sources(program, step, until=stop_gradient).isdisjoint(program.inputs[1:3])
 
 
-def _reconnected(path: _Way, decision: Step) -> Program:
+def _reconnected(path: _CallbackPath, decision: Step) -> Program:
     """The program without the `stop_gradient`s that built-in rules put before this decision.
 
     They decide on constants, as a density does at the end of its support, but the place does move.
@@ -195,7 +195,7 @@ def _reconnected(path: _Way, decision: Step) -> Program:
 class Flip:
     """The first decision that differs between two points. Those after it may only follow."""
 
-    def __init__(self, path: _Way, before: list[Plain], after: list[Plain]) -> None:
+    def __init__(self, path: _CallbackPath, before: list[Plain], after: list[Plain]) -> None:
         pairs = enumerate(zip(before, after, strict=False))
         k = next((k for k, (a, b) in pairs if a.tobytes() != b.tobytes()), len(before) - 1)
         self._step, self._kind = path.decisions[k]
@@ -221,17 +221,17 @@ class Switches:
 
     def __init__(self, function: Function, has_kinks: bool) -> None:
         self._function, self._has_kinks = function, has_kinks
-        self._paths: list[_Way] = []
+        self._paths: list[_CallbackPath] = []
         self.length = 1  # of its longest trace
         self.is_straight = False  # it is known to make no decision
         self.is_opaque = False  # it calls code whose decisions cannot be seen
 
     def _as_differentiated(self, t: Any, y: Any, theta: Any, fixed: list[Any]) -> Any:
-        """So each call takes the way to its rule, as it does for the derivative."""
+        """The callback on tracked values, so that it meets the same rules as the derivative."""
         with Dual() as dual:
             return dual.open(self._function(t, dual.lift(y), dual.lift(theta), fixed))
 
-    def _look(self, point: Point) -> tuple[_Way, list[Plain]]:
+    def _look(self, point: Point) -> tuple[_CallbackPath, list[Plain]]:
         point = np.float64(point[0]), *point[1:]
         for path in (paths := self._paths):
             try:
@@ -243,7 +243,7 @@ class Switches:
             return path, sides
         with users_stops() as held:
             program = trace(self._as_differentiated, *point)
-        path = _Way(program, self._has_kinks, held)
+        path = _CallbackPath(program, self._has_kinks, held)
         self._paths = paths if path.is_for_one_point else [path, *paths[:_MAX_PATHS]]
         self.length = max(self.length, len(path.program))
         self.is_opaque |= path.is_opaque

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -72,7 +73,7 @@ class Piece:
 
 
 class Trajectory:
-    """It is solved as far as it is asked about."""
+    """A solution and its sensitivities, in pieces. It is solved only as far as it is asked."""
 
     def __init__(self, carrier: OneDirection, course: Course) -> None:
         self.carrier, self.flow, self._course = carrier, carrier.flow, course
@@ -113,6 +114,7 @@ class Trajectory:
         return found
 
     def _by_piece(self, times: Plain) -> Iterator[tuple[int, Plain]]:
+        """The index of each piece that holds some of the times, with their positions."""
         sign = self._course.sign
         last = min(np.max(sign * times, initial=-np.inf), sign * self._course.end)
         if sign * self._t < last:
@@ -121,17 +123,20 @@ class Trajectory:
         starts = [sign * piece.step.start for piece in self._pieces]
         owners = np.maximum(np.searchsorted(starts, sign * times, "right") - 1, 0)
         order = np.argsort(owners, kind="stable")
-        for rows in (
-            np.split(order, np.flatnonzero(np.diff(owners[order])) + 1) if len(times) else ()
-        ):
-            yield owners[rows[0]], rows
+        if len(times):
+            for rows in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+                yield owners[rows[0]], rows
 
     def _point(self, t: float, state: Plain) -> Point:
         theta = self.carrier.theta
         level_zero = theta[: theta.size >> self.carrier.level]
         return np.float64(t), state[: self._n, 0], level_zero, self.carrier.fixed
 
+    def _point_on(self, piece: Piece, t: float) -> Point:
+        return self._point(t, self._state if t == self._t else piece.at(t))
+
     def _restart(self, state: Plain, entry: tuple[Function, Plain] | None) -> None:
+        """Go on from this state. Its tangent line holds until the next step is solved."""
         slope = self.carrier.slope(self._t, state)
         slope = np.where(np.isfinite(slope), slope, 0)  # as the slope in `n` of `t**n` at zero
         step = Interval(self._t, self._course.sign * self._h)
@@ -160,9 +165,8 @@ class Trajectory:
             self._advance(
                 course.end if length == abs(course.end - before) else before + sign * length
             )
-            stalls = (
-                stalls + 1 if abs(self._t - before) <= 1e-12 * abs(before - course.start) else 0
-            )
+            has_stalled = abs(self._t - before) <= 1e-12 * abs(before - course.start)
+            stalls = stalls + 1 if has_stalled else 0
             if stalls > _MAX_STALLS or self._h < 1e-40 * self._span:
                 raise self._stuck()
 
@@ -234,9 +238,7 @@ class Trajectory:
         if self._switches.is_straight:
             return None
 
-        def along(t: float) -> Point:
-            return self._point(t, self._state if t == self._t else piece.at(t))
-
+        along = functools.partial(self._point_on, piece)
         for ends in self._switches.crossings(along, (start, end), self._resolution):
             flip = self._switches.flip(*map(along, ends))
             if flip is not None and (not flip.reads_state or self._jumps(piece, *ends)):
@@ -253,10 +255,9 @@ class Trajectory:
         return bool(np.any(np.abs(a - b) > negligible[:, columns] + 1e-9 * np.abs(a)))
 
     def _cross(self, piece: Piece, before: float, after: float) -> None:
-        def along(t: float) -> Point:
-            return self._point(t, self._state if t == self._t else piece.at(t))
-
-        points, state, entry = (along(before), along(after)), piece.at(after), None
+        """Start again just after a flip, with the sensitivities carried across any jump."""
+        points = self._point_on(piece, before), self._point_on(piece, after)
+        state, entry = piece.at(after), None
         flip = self._switches.flip(*points)
         is_at_start = abs(before - self._course.start) <= self._resolution  # `is_tied` sees to it
         if (
