@@ -42,20 +42,44 @@ def test_the_order_of_the_data_after_a_call_that_only_seems_to_read(name, format
 
 
 def test_a_write_through_data_from_before_a_sort_is_not_lost():
-    def f(x, sorts_first):
-        A = unsorted(2 * x, "csr")
-        if sorts_first:
-            A.sort_indices()
+    def f(x, indices):
+        A = sparse.csr_matrix((2 * x, indices, [0, 2, 4]), shape=(2, 2))
         data, total = A.data, 0
         for _ in range(2):
             total += linalg.spsolve(A, np.ones(2))[0]
             data *= x[0]
         return total
 
-    expected = central_differences(lambda x: f(x, True), X)
-    assert_close(gr.gradient(gr.overdub(lambda x: f(x, True)))(X), expected, 1e-6)
+    expected = central_differences(lambda x: f(x, [1, 0, 1, 0]), X)
+    assert_close(gr.gradient(gr.overdub(lambda x: f(x, [1, 0, 1, 0])))(X), expected, 1e-6)
     with pytest.raises(gr.NoRuleError, match="sort_indices"):
-        gr.gradient(gr.overdub(lambda x: f(x, False)))(X)
+        gr.gradient(gr.overdub(lambda x: f(x, [0, 0, 1, 0])))(X)  # with a duplicate
+
+
+def test_a_sort_shows_in_the_arrays_that_were_given_or_taken():
+    def f(x):
+        values, columns = 2 * x, np.array([1, 0, 1, 0], np.int32)
+        A = sparse.csr_array((values, columns, np.array([0, 2, 4], np.int32)))
+        data, indices, transposed = A.data, A.indices, A.T
+        A.sort_indices()
+        rebuilt = sparse.csr_array((values, columns, [0, 2, 4]))
+        held = data @ X + values**2 @ X + A.data**3 @ indices
+        return held + np.sum(WEIGHTS * (transposed.toarray() + rebuilt.toarray() ** 2))
+
+    assert_close(gr.gradient(gr.overdub(f))(X), central_differences(f, X), 1e-7)
+
+
+def test_a_sort_leaves_the_callers_matrix_whole():
+    def f(A):
+        data = A.data
+        A.sort_indices()
+        return np.sum(A.toarray() * WEIGHTS) + np.sum(data)
+
+    for slope in (gr.gradient(f), gr.prepare(gr.gradient(f), engine="numpy")):
+        A = unsorted(X.copy(), "csr")
+        dense = A.toarray()
+        assert_close(slope(A).toarray(), WEIGHTS + 1)
+        assert_close(A.toarray(), dense)
 
 
 def test_a_dense_matrix_that_leaves_overdub_has_its_array():

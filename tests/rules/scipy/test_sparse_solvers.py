@@ -8,6 +8,7 @@ from scipy.sparse import linalg
 from support import assert_close, foreign
 
 import gradrules as gr
+from gradrules.rules.scipy.sparse import eigen
 
 X = np.array([0.7, 1.3, 0.4, 2.1, 0.9])
 M = np.diag(4 + np.arange(5.0)) - np.eye(5, k=1) - np.eye(5, k=-1)
@@ -271,3 +272,44 @@ def test_action_of_the_exponential(wrap, scale):
 
     expected = gradient(lambda x: np.sum((scipy.linalg.expm(matrix(x)) @ np.outer(B, x[:2])).real))
     assert_close(gradient(f), expected, 1e-10)
+
+
+LARGEST = {
+    "eigsh": lambda A: linalg.eigsh(A, 1, v0=np.ones(8))[0][0],
+    "svds": lambda A: linalg.svds(A, 1, v0=np.ones(8))[1][0],
+    "lobpcg": lambda A: linalg.lobpcg(A, np.ones((8, 1)), maxiter=100)[0][0],
+}
+
+
+@pytest.mark.parametrize("name", LARGEST)
+def test_a_k_that_splits_a_tie_is_told_if_the_copies_part(name):
+    largest, values = LARGEST[name], np.array([1.0, 2, 3, 4, 5, 6, 9, 9])
+    with pytest.warns(gr.DerivativeWarning, match="only some copies"):
+        gradient(lambda d: largest(np.diag(d)), values)
+    assert gradient(lambda scale: largest(scale * np.diag(values)), 1.0) == pytest.approx(9)
+
+
+@pytest.mark.parametrize("solve", [linalg.eigsh, linalg.eigs])
+def test_a_split_tie_does_no_harm_to_the_other_values(solve):
+    def largest(d):
+        w = solve(np.diag(d), 2, v0=np.ones(8), return_eigenvectors=False).real
+        return w[np.argmax(w)]
+
+    assert_close(gradient(largest, np.array([1.0, 2, 3, 4, 5, 7, 7, 9])), np.eye(8)[-1], 1e-9, 1e-9)
+
+
+def test_a_run_for_the_vectors_must_find_the_same_values():
+    f = gr.overdub(lambda w: eigen._in_order(np.array([1.0, 2]), w)[0])
+    for backend in (gr.Reverse(), gr.Forward()):
+        assert_close(gr.jacobian(f, backend=backend)(np.array([2.0, 1])), [0, 1])
+        with pytest.raises(gr.NoRuleError, match="found other values"):
+            gr.jacobian(f, backend=backend)(np.array([3.0, 1]))
+
+
+def test_a_faint_singular_value_is_not_taken_for_zero():
+    def values(scale):
+        return linalg.svds(scale * np.diag([1, 1e-7, 1e-12, 0]), 2, v0=np.ones(4))[1]
+
+    assert gradient(lambda scale: np.max(values(scale)), 1.0) == pytest.approx(1)
+    with pytest.raises(gr.NoRuleError, match="so small"):
+        gradient(lambda scale: np.min(values(scale)), 1.0)

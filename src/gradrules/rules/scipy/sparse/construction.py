@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from gradrules.core import builtin
+from gradrules.core.levels import Box
 from gradrules.core.operands import as_array
 from gradrules.overdubbing.promotion import writable
 from gradrules.rules.scipy.sparse.entries import (
@@ -48,23 +49,27 @@ def in_class(matrix: Any, kind: Any) -> Any:
     return matrix
 
 
-def _from_parts(kind: Any, values: Any, places: Any, options: dict[str, Any]) -> Any:
-    format = kind((1, 1)).format
+def _from_parts(kind: Any, values: Any, given: Any, options: dict[str, Any], copy: bool) -> Any:
+    """From values and the `given` arrays of their places. It shares with them what SciPy would."""
+    format, places = kind((1, 1)).format, plain(given)
     if format == "dia":
         numbers = kind((numbered(values.shape), *places), **options)
         return TrackedSparse._from_diagonals(np.atleast_2d(values), numbers)
     if format in WITH_DATA and (format == "coo" or len(places) == 2):
-        matrix = TrackedSparse._placed(
-            values, kind((numbered(values.shape), *places), **options), Zeros.STORED
-        )
+        numbers = kind((numbered(values.shape), *places), **options)
+        matrix = TrackedSparse._placed(values, numbers, Zeros.STORED)
         if isinstance(matrix, TrackedSparse) and matrix._data.shape == values.shape:
             matrix._data = values
+            if format != "coo" and not copy and not isinstance(given[0], Box):
+                matrix._is_lent = True
+                if np.may_share_memory(numbers.indices, given[0]):
+                    matrix._lent_indices = numbers.indices
         return matrix
     if len(places) == 2 or format not in (*WITH_DATA, "bsr"):
         numbers = kind((numbered(values.shape), *places), **options)
         return TrackedSparse._placed(np.ravel(values), numbers, Zeros.STORED)
     blocksize = options.pop("blocksize", None)
-    matrix = _from_parts(sparse.coo_array, values, places, options)
+    matrix = _from_parts(sparse.coo_array, values, places, options, copy)
     if format != "bsr" and isinstance(matrix, TrackedSparse):
         numbers = kind((numbered(values.shape), *places), **options)
         if numbers.nnz == len(values):  # there were no duplicates to sum
@@ -82,7 +87,7 @@ def _declare_class(kind: Any) -> None:
             if not (values := as_array(operand(arg1[0]))).ndim:  # it is a shape
                 return kind(plain(arg1), dtype=dtype, **options)
             values = values.copy() if copy else values
-            return _finished(_from_parts(kind, values, plain(arg1[1:]), options), dtype)
+            return _finished(_from_parts(kind, values, arg1[1:], options, copy), dtype)
         if not isinstance(given := operand(arg1), TrackedSparse):
             given = as_array(given)
             return _placed(given, kind(numbered(given.shape), **options), Zeros.DROPPED, dtype)

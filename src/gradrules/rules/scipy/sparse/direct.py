@@ -92,7 +92,7 @@ def _factored_rule(b: Any, *, lu: Any, trans: str) -> Any:
     return factored_solve.bind(b, lu=lu, trans=trans), pullback
 
 
-def _known(trans: str) -> str:
+def _checked_trans(trans: str) -> str:
     if trans not in ("N", "T", "H", "n", "t", "h"):
         raise ValueError("trans must be N, T, or H")
     return trans.upper()
@@ -100,7 +100,7 @@ def _known(trans: str) -> str:
 
 @builtin.composite(linalg.SuperLU.solve)
 def _solve_factored(self: Any, rhs: Any, trans: str = "N") -> Any:
-    return factored_solve.bind(as_array(rhs), lu=self, trans=_known(trans))
+    return factored_solve.bind(as_array(rhs), lu=self, trans=_checked_trans(trans))
 
 
 @dataclasses.dataclass
@@ -115,7 +115,7 @@ class TrackedFactors:
         return self._factoriser.at.shape
 
     def solve(self, rhs: Any, trans: str = "N") -> Any:
-        rhs, trans = as_array(operand(rhs)), _known(trans)
+        rhs, trans = as_array(operand(rhs)), _checked_trans(trans)
         return sparse_solve.bind(self._values, rhs, factoriser=self._factoriser, trans=trans)
 
     def __getattr__(self, name: str) -> Any:

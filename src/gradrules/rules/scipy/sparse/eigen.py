@@ -1,12 +1,14 @@
 """Some eigenpairs or singular triplets of a large matrix, through A v = w M v.
 
 The derivative of a Hermitian problem's eigenvalue needs only its vector. Any other takes one solve
-for each pair, with A - w M bordered by that vector, so no dense matrix is formed.
+for each pair, with A - w M bordered by that vector, so no dense matrix is formed. A second run of
+the solver shows whether an eigenvalue has copies beyond the k that were returned.
 """
 
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from scipy.sparse import linalg
 
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.tangents import conjugate
+from gradrules.core.telling import for_check
 from gradrules.ready_made.jacobian import UnsolvedError
 from gradrules.rules.numpy.matrices import UNDEFINED_AT, resolution
 from gradrules.rules.numpy.spectra import PHASE_FREE
@@ -24,9 +27,11 @@ from gradrules.rules.scipy._known import pulled, with_pullback
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, checked, solver
 from gradrules.rules.scipy.sparse.operands import Operands, Times, is_explicit
 from gradrules.rules.scipy.sparse.systems import LinearSystem, Method, krylov
-from gradrules.traces.kinks import irregular
+from gradrules.traces.kinks import irregular, note_jump
+from gradrules.traces.ties import has_ties
 
 _SMALL = 200  # up to this size, factorising is quicker than iterating
+_SEED = 7_340_033  # of a second run's start, which must differ from the user's
 _UNDEFINED = (
     "the vectors of repeated eigenvalues, and of repeated or zero singular values, have no "
     "derivative, nor have the repeated eigenvalues of eigs. Second derivatives use all k vectors. "
@@ -35,6 +40,10 @@ _UNDEFINED = (
 _CONSTRAINED = (
     "with Y=, only the eigenvalues of lobpcg have a derivative rule, and only a first. Ask for "
     "more pairs instead, and index out those that you need."
+)
+_FAINT = (
+    "svds works on the square of its matrix, so the vectors of a singular value that is so small "
+    "beside the largest are too inaccurate for a derivative. Ask for fewer, or use np.linalg.svd."
 )
 _UNSCALED = (
     "the scale of these eigenvectors is ARPACK's own choice, which has no derivative rule. Use "
@@ -48,6 +57,11 @@ def _inner(a: Any, b: Any) -> Any:
 
 def _sizes(columns: Any) -> Any:
     return np.linalg.norm(columns, axis=0)
+
+
+def _random_start(shape: tuple[int, ...], dtype: Any) -> Any:
+    numbers = np.random.default_rng(_SEED).normal(size=shape)
+    return numbers.astype(np.result_type(dtype, np.float32))
 
 
 class Pencil(LinearSystem):
@@ -120,7 +134,11 @@ class Pencil(LinearSystem):
             yield lambda K, b, goal: factors.solve(b, "H" if adjoint else "N")
 
     def _survey(self, arguments: Arguments, times: Times, w: Any, v: Any) -> tuple[Any, ...]:
-        """Whether these are eigenpairs, which are tied, the borders' scales, and odd lengths."""
+        """What the rule must know of the solver's pairs, on plain values.
+
+        That is: whether they are eigenpairs, which are tied, the scales of their borders, which
+        vectors do not have length 1, and bounds on the eigenvalues' errors.
+        """
         probes = irregular((len(v), 2), v.dtype) * np.sign(
             irregular((len(v), 2), np.dtype(float), 7)
         )
@@ -136,15 +154,67 @@ class Pencil(LinearSystem):
         ties = np.abs(w - w[:, None]) <= error + error[:, None]
         scales = np.where(size > 0, size, 1) / _sizes(weighted)
         is_odd = np.abs(_inner(v, self.n(times, v)) - 1) > 1e-3
-        return is_right, ties, scales.astype(np.finfo(v.dtype).dtype), is_odd
+        error = error + np.finfo(v.dtype).eps * size / m_size  # an eigenvalue of zero has some too
+        return is_right, ties, scales.astype(np.finfo(v.dtype).dtype), is_odd, error
 
-    def pairs(self, w: Any, v: Any) -> tuple[Any, Any]:
+    def _quotients(self, times: Times, v: Any) -> Any:
+        """Rayleigh's, which are the eigenvalues of columns that are eigenvectors."""
+        return _inner(v, self.a(times, v)) / _inner(v, self.m(times, v))
+
+    def _unseen_copies(
+        self, arguments: Arguments, times: Times, w: Any, v: Any, ties: Any, error: Any
+    ) -> tuple[Any, Any]:
+        """Which eigenvalues have a vector that was not returned, and the columns with those.
+
+        The copy that a solver finds depends on its start, so a run from elsewhere finds another.
+        """
+        has_copy, copies = np.zeros(len(w), bool), v.copy()
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                other_w, other_v = self.restarted(arguments)
+        except (linalg.ArpackError, np.linalg.LinAlgError):
+            return has_copy, copies
+        for j, value in enumerate(w):
+            other, known = other_v[:, np.argmin(np.abs(other_w - value))], v[:, ties[j]]
+            new = other - known @ np.linalg.lstsq(known, other)[0]
+            if _sizes(new) > 1e-4 * _sizes(other):
+                # If it is only the solver's error, it belongs to other eigenvalues.
+                new = (new / _sizes(new)).astype(v.dtype)
+                has_copy[j] = abs(self._quotients(times, new[:, None])[0] - value) <= 2 * error[j]
+                # A mixture also shows a change that only couples the two vectors.
+                copies[:, j] = new + 0.7 * v[:, j] / _sizes(v[:, j])
+        return has_copy, copies
+
+    def restarted(self, arguments: Arguments) -> tuple[Any, Any]:
+        """The plain eigenvalues and vectors, from a start that is special to no problem."""
+        call = self.operands.call
+        if call.solver is linalg.lobpcg:
+            start = _random_start(np.shape(arguments["X"]), np.asarray(arguments["X"]).dtype)
+            return call.as_written(arguments, X=start, verbosityLevel=0)[:2]  # type: ignore[no-any-return]
+        start = _random_start(np.shape(arguments["A"])[:1], np.dtype(float))
+        return call.as_written(arguments, v0=start, return_eigenvectors=True)  # type: ignore[no-any-return]
+
+    def _noting_copies(self, w: Any, v: Any, has_copy: Any, copies: Any, error: Any) -> Any:
+        """`w`, whose use is told if a copy that was not returned moves away from it."""
+        if not self.is_hermitian:
+            return UNDEFINED_AT.bind(w, has_copy, why=_UNDEFINED)
+        if has_ties(has_copy):
+            times = self.operands.times(self.operands.values)
+            gap = np.real(self._quotients(times, copies) - self._quotients(times, v))
+            needed = 1000 * for_check(error)  # the vectors' errors alone may move the gap a little
+            note_jump(w, gap - stop_gradient(gap), has_copy, "copies", needed, always=False)
+        return w
+
+    def pairs(self, known: Any, vectors: Any) -> tuple[Any, Any]:
         """The solver's eigenvalues and vectors, with their derivatives."""
-        values = self.operands.values
-        is_right, ties, scales, is_odd = self.operands.plainly(self._survey, values, w, v)
-        w, v = self._attached(w, v, ties, scales, *values)
+        values, plainly = self.operands.values, self.operands.plainly
+        is_right, ties, scales, is_odd, error = plainly(self._survey, values, known, vectors)
+        w, v = self._attached(known, vectors, ties, scales, *values)
         w, v = (checked(self.operands.tracking(part), self._check, is_right) for part in (w, v))
         w, v = self._marked(w, v, ties)
+        if self.operands.moving:
+            has_copy, copies = plainly(self._unseen_copies, values, known, vectors, ties, error)
+            w = self._noting_copies(w, vectors, has_copy, copies, error)
         return w, UNDEFINED_AT.bind(v, is_odd, why=_UNSCALED)
 
     def _check(self, is_right: bool) -> None:
@@ -220,6 +290,15 @@ class _SingularPencil(Pencil):
             A = sparse.block_array([[None, A], [A.T.conj(), None]])
         return [A, sparse.eye_array(size)]
 
+    def restarted(self, arguments: Arguments) -> tuple[Any, Any]:
+        shape = np.shape(arguments["A"])
+        size = shape[0] if arguments["solver"] == "propack" else min(shape)
+        names = "A", "k", "ncv", "tol", "which", "maxiter", "solver", "options"
+        options = {name: arguments[name] for name in names}
+        options["rng" if "rng" in arguments else "random_state"] = _SEED  # not the user's stream
+        u, s, vh = linalg.svds(v0=_random_start((size,), np.dtype(float)), **options)
+        return s, np.concatenate([u, np.conj(vh).T])
+
 
 def _with_vectors(flag: str) -> Any:
     def run(call: SolverCall, arguments: Arguments) -> Any:
@@ -244,7 +323,8 @@ def _in_order(known: Any, w: Any) -> Any:
                 "other values. Ask for the vectors too, or choose a k that splits no pair."
             )
 
-    return checked(with_formula(known, matched), check, known, matched)
+    # The check is on a zero that is added, so that the values that are not used stay unused.
+    return with_formula(known, matched + checked(np.sum(matched[:0]), check, known, matched))
 
 
 @solver(linalg.eigsh, linalg.eigs)
@@ -278,11 +358,12 @@ def _svds(call: SolverCall, arguments: Arguments, values: Sequence[Any]) -> Any:
     pencil = _SingularPencil(Operands(call, arguments, values, "A"), "", True)
     pencil.rows = len(u)
     s, both = pencil.pairs(known, np.concatenate([u, conjugate(vh).T]) * 0.5**0.5)
-    is_zero = known <= resolution(known) ** 0.5 * np.max(known)
-    s = np.where(is_zero, known, s)
+    is_zero = known <= resolution(known) * np.max(known)
+    is_faint = known <= resolution(known) ** 0.5 * np.max(known)
+    s = np.where(is_zero, known, UNDEFINED_AT.bind(s, is_faint & ~is_zero, why=_FAINT))
     if not isinstance(result, tuple):
         return _in_order(result, s)
-    both = UNDEFINED_AT.bind(both, is_zero, why=_UNDEFINED) * 2**0.5
+    both = UNDEFINED_AT.bind(both, is_faint, why=_UNDEFINED) * 2**0.5
     return (
         None if result[0] is None else _signed(result[0], both[: len(u)]),
         _in_order(result[1], s),

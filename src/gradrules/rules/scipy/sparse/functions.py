@@ -101,7 +101,7 @@ class _Taylor(LinearSystem):
 
 
 def _steps(arguments: Arguments, times: Times, spans: Any) -> Any:
-    """For each span. They are rounded up to two bits, so that a replay seldom needs others."""
+    """How many steps each span needs, rounded up to two bits so that a replay seldom differs."""
     A = arguments["A"]
     size = abs(A).sum(axis=0).max() if is_explicit(A) else linalg.onenormest(A)
     needed = np.maximum(size * np.abs(spans) / _REACH, 1)

@@ -66,7 +66,7 @@ class IndexedSparse(SparseStorage):
         return np.reshape(np.array(found, np.intp), numbers.shape)
 
     def _number_being_filled(self, key: Any) -> int | None:
-        """That of one element's place during an assembly, whose loops come here very often."""
+        """The number of one element's place, on a short path for the loops of an assembly."""
         if self._slots is not None and type(key) is tuple and len(key) == 2:
             (i, j), (m, n) = key, self.shape
             if type(i) in _INTEGERS and type(j) in _INTEGERS and 0 <= i < m and 0 <= j < n:

@@ -145,7 +145,7 @@ class TrackedSparse(IndexedSparse):
         return self._totals(self._values * (1.0 / count), axis, form)
 
     def _extreme(self, function: Any, axis: Any, explicit: bool) -> Any:
-        """Of each line's entries, padded with zeros to one more than the longest has."""
+        """`max` or `min`. Each line's entries are padded with zeros, for those not stored."""
         if explicit:
             raise refusal("explicit=True")
         form, kept = self._reduced_form(function.__name__, axis), self._kept_axis(axis)

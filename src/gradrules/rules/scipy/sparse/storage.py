@@ -17,7 +17,7 @@ from scipy import sparse
 
 from gradrules.arrays.views import write_count
 from gradrules.core.containers import map_leaves
-from gradrules.core.levels import Box, decide, is_tracked
+from gradrules.core.levels import Box, concrete, decide, is_tracked
 from gradrules.core.operands import as_array, unbox_objects
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function
@@ -78,7 +78,11 @@ class SparseStorage(RefusesTheRest):
     _offsets: Any = None  # with these, `_data` has a row for each diagonal, as in SciPy's dia
     # While entries are being inserted: by each place's number, which one of `_data` it has, from 1.
     _slots: dict[int, int] | None = None
-    # The data before a sort, which SciPy would go on using, and its count of writes by then.
+    # Whether the user may hold its data or its indices, and the array of those indices.
+    _is_lent: bool = False
+    _lent_indices: Any = None
+    # After a sort that could not be done in place: the old data, which SciPy would go on using,
+    # and its count of writes by then.
     _unsorted: tuple[Any, int] | None = None
     _result_class: ClassVar[Any]
     ndim = 2
@@ -143,7 +147,8 @@ class SparseStorage(RefusesTheRest):
 
     def _become(self, other: SparseStorage) -> None:
         storing_on(self)
-        vars(self).update(vars(other))
+        indices = self._lent_indices if other._places is self._places else None
+        vars(self).update(vars(other), _is_lent=self._is_lent, _lent_indices=indices)
 
     def _change_to(self, other: SparseStorage) -> None:
         """`_become`, where the elements differ. A prepared function's copy cannot hand that on."""
@@ -246,8 +251,13 @@ class SparseStorage(RefusesTheRest):
             return super().__getattr__(name)
         if (stored := self._as_stored(f".{name}")) is not self:
             self._become(stored)
+        self._is_lent = True
         if name == "data":
             return self._values
+        if name == "indices":
+            if self._lent_indices is None:
+                self._lent_indices = self._at.indices(self.format)[0].copy()
+            return _frozen(self._lent_indices)
         indices = tuple(map(_frozen, self._at.indices(self.format)))
         return indices if name == "coords" else indices[arrays.index(name)]
 
@@ -301,13 +311,35 @@ class SparseStorage(RefusesTheRest):
             at, by_column = self._at, self.format == "csc"
             if np.any(np.diff((at.transposed if by_column else at).numbers()) <= 0):
                 values, places = merged(self._values, at, by_column)
-                if self.format != "coo" and not at.has_duplicates:  # SciPy sorts these in place
-                    self._reorder_aliases(values, at.find(places.numbers()))
-                zeros = self._zeros.also(Zeros.STORED) if at.has_duplicates else self._zeros
-                self._sort_to(self._with(values, places, zeros))
+                if self.format != "coo" and not at.has_duplicates:
+                    self._reorder(values, at.find(places.numbers()))
+                else:
+                    zeros = self._zeros.also(Zeros.STORED) if at.has_duplicates else self._zeros
+                    self._sort_to(self._with(values, places, zeros))
+
+    def _reorder(self, values: Any, order: Any) -> None:
+        """SciPy sorts in place, so all that shares the data or the indices sees the new order."""
+        sharing = [self, *(a for a in _aliases.values() if a._data is self._data and a is not self)]
+        if any(a._is_lent for a in sharing) and all(a._can_sort_in_place() for a in sharing):
+            self._data[...] = values
+            for matrix in sharing:
+                matrix._places = matrix._at[order]
+                if matrix._lent_indices is not None:
+                    matrix._lent_indices[...] = matrix._places.indices(matrix.format)[0]
+        else:
+            for matrix in sharing:
+                matrix._sort_to(matrix._with(values, matrix._at[order]))
+
+    def _can_sort_in_place(self) -> bool:
+        """Not if a matrix of SciPy's own has the same data, since its indices would stay behind."""
+        outside = tracing.current()
+        if not isinstance(self._data, Box) or (outside is not None and id(self) in outside.known):
+            return False
+        arrays = concrete(self._data), self._lent_indices
+        return all(array is None or array.flags.writeable for array in arrays)
 
     def _sort_to(self, other: SparseStorage) -> None:
-        """Sorting the old data in place would part it from the indices that the user holds."""
+        """Take the sorted entries in new data. A later write into the old data is refused."""
         if self.format != "coo":
             other._unsorted = self._data, write_count(twin_or_self(self._data))
         self._become(other)
@@ -316,11 +348,6 @@ class SparseStorage(RefusesTheRest):
         """Put the entries in order, if this call does so to a matrix in the installed SciPy."""
         if self.format in WITH_DATA and _sorts(class_of(self.format, self._is_array), call):
             self.sum_duplicates()
-
-    def _reorder_aliases(self, values: Any, order: Any) -> None:
-        for alias in list(_aliases.values()):
-            if alias._data is self._data and alias is not self:
-                alias._sort_to(alias._with(values, alias._at[order]))
 
     def _sharing_with(self, source: SparseStorage) -> Self:
         self._data = source._data
