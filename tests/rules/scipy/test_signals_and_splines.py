@@ -282,3 +282,47 @@ def test_an_interpolator_that_is_kept_is_plain_afterwards():
     gr.gradient(gr.overdub(f))(X[:12])
     assert_close(kept[0](K), X[:6])
     assert_close(kept[1](SITES), X[:12])
+
+
+@pytest.mark.parametrize("kind", ["bandpass", "bandstop"])
+def test_a_band_filter_with_a_double_pole_has_only_a_first_derivative(kind):
+    def f(edges):
+        return signal.butter(3, edges, kind)[1] @ np.arange(7)
+
+    followed, edges = gr.overdub(f), np.array([0.25, 0.75])
+    assert_close(gr.gradient(followed)(edges), central_differences(f, edges), 1e-6)
+    with pytest.raises(gr.NoRuleError, match="double pole"):
+        gr.hessian(followed)(edges)
+    edges[1] += 1e-3
+    expected = central_differences(lambda edges: gr.gradient(followed)(edges)[0], edges)
+    assert_close(gr.hessian(followed)(edges)[0], expected, 1e-5)
+
+
+def test_a_thin_plate_has_no_curvature_at_a_node():
+    sites = np.reshape(X[:10], (5, 2))
+    at = gr.overdub(lambda q: ip.RBFInterpolator(sites, V[:5])(q[None])[0])
+    with pytest.warns(gr.DerivativeWarning, match="exactly at a kink"):
+        gr.hessian(at)(sites[2])
+    # Each site is at a distance of zero from itself, which never moves.
+    shifted = gr.overdub(lambda d: ip.RBFInterpolator(sites + d, V[:5])([[0.5, 0.5]])[0])
+    assert_close(gr.hessian(shifted)(np.zeros(2)), gr.hessian(at)(np.full(2, 0.5)), 1e-8)
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()])
+@pytest.mark.parametrize(
+    ("cls", "y"),
+    [
+        (ip.PchipInterpolator, np.ones(6)),
+        (ip.PchipInterpolator, K**2),  # the first slope is just clipped
+        (ip.Akima1DInterpolator, np.ones(6)),
+        (ip.Akima1DInterpolator, 0.1 * K),
+    ],
+)
+def test_a_kink_of_a_local_slope_is_told_if_it_moves_and_is_used(cls, y, backend):
+    def slopes(f, x):
+        return gr.jacobian(gr.overdub(f), backend=backend)(x)
+
+    with pytest.warns(gr.DerivativeWarning, match="Pchip or Akima"):
+        slopes(lambda y: cls(K, y)(0.4), y)
+    assert_close(slopes(lambda y: cls(K, y)(K) @ K, y), K, 1e-12, 1e-12)
+    assert slopes(lambda a: cls(K, a * y + a)(0.4), 1.0) == pytest.approx(cls(K, y)(0.4) + 1)

@@ -19,7 +19,7 @@ def follow(module: object, names: str) -> None:
         if type(found := getattr(module, name, None)) is FunctionType:
             builtin.composite(found)(functools.partial(call_source, found))
         elif isinstance(found, type):
-            builtin.composite(found)(functools.partial(_construct, found))
+            builtin.composite(found)(functools.partial(construct, found))
 
 
 def call_source(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
@@ -29,7 +29,7 @@ def call_source(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     return Overdubbed(rewritten)(*args, **kwargs)
 
 
-def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An instance whose methods are followed, whoever calls them."""
     meet_class(cls, library=True)
     if holds_tracked((args, kwargs)):

@@ -8,6 +8,7 @@ from gradrules.rules.scipy.interpolate import (  # noqa: F401
     fitpack_curves,
     fitpack_surfaces,
     grids,
+    local_slopes,
     polynomials,
     scattered,
 )

@@ -168,10 +168,8 @@ def _smoothing(x: Any, y: Any, w: Any = None, lam: Any = None, **options: int) -
     if as_array(lam).ndim:
         raise builtin.unsupported(interpolate.make_smoothing_spline, "an array as lam")
     x, y = doubles(x), np.moveaxis(doubles(y), axis, 0)
-    t, stiffness = (
-        with_ends(x[1:-1], x[0], x[-1], 3),
-        doubles(lam) / (1 if w is None else doubles(w)),
-    )
+    t = with_ends(x[1:-1], x[0], x[-1], 3)
+    stiffness = doubles(lam) / (1 if w is None else doubles(w))
     # At each site, the residual is the stiffness times the jump in the third derivative.
     at, third, i = design(t, 3, x), design(t, 3, x, 3), np.arange(len(x))
     after, before = stiffness * (i < len(x) - 1), stiffness * (i > 0)

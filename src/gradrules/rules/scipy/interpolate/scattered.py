@@ -9,12 +9,14 @@ from scipy import interpolate, spatial
 from gradrules.core import builtin
 from gradrules.core.levels import concrete, decide, holds_tracked, is_tracked
 from gradrules.core.operands import as_array, first_box
+from gradrules.core.telling import for_check
 from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
 from gradrules.overdubbing.compiled import call_compiled, tied
 from gradrules.overdubbing.contents import boxes_in, opaque
 from gradrules.overdubbing.leftovers import storing_on
 from gradrules.overdubbing.promotion import twin_or_self
+from gradrules.rules.numpy.tied_values import depth
 from gradrules.rules.scipy._formulas import (
     column,
     differentiated_as,
@@ -24,6 +26,7 @@ from gradrules.rules.scipy._formulas import (
     with_formula,
 )
 from gradrules.rules.scipy.interpolate.grids import as_points
+from gradrules.traces.kinks import irregular, note_jump
 
 _LINEAR: Any = interpolate.LinearNDInterpolator
 _NEAREST: Any = interpolate.NearestNDInterpolator
@@ -216,6 +219,9 @@ def _radial_basis(
         bumps = _OF_SQUARES[kernel](np.sum(gaps * gaps, axis=-1))
     else:
         bumps = _OF_DISTANCES[kernel](np.linalg.norm(gaps, axis=-1))
+    if kernel == "thin_plate_spline" and depth(gaps) > 1:  # its curvature is infinite at zero
+        place = gaps @ irregular(gaps.shape[-1:], np.dtype(float))
+        note_jump(bumps, place, np.all(for_check(gaps) == 0, axis=-1), "kink")
     monomials = np.prod(((x - shift) / scale)[:, None] ** decide(powers), axis=-1)
     return np.concatenate([bumps, monomials], axis=1)
 

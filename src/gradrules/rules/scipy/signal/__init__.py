@@ -3,6 +3,6 @@
 from scipy import signal
 
 from gradrules.rules.scipy._followed import follow
-from gradrules.rules.scipy.signal import convolutions, filters, peaks, spectra  # noqa: F401
+from gradrules.rules.scipy.signal import convolutions, design, filters, peaks, spectra  # noqa: F401
 
 follow(signal, "fftconvolve oaconvolve filtfilt")
