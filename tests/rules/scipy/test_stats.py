@@ -237,3 +237,11 @@ def test_a_replayed_solver_sees_the_new_attribute_of_a_subclass():
     prepared = gr.prepare(gr.gradient(gr.overdub(median)), engine="numpy")
     for rate in (0.7, 0.8):
         assert_close(prepared(rate), -math.log(2) / rate**2, 1e-7)
+
+
+@pytest.mark.parametrize("lam", [0.0, 5e-5, 0.3])
+def test_tukeys_quantiles_where_his_tail_is_approximated(lam):
+    def f(lam):
+        return stats.tukeylambda.ppf(0.01, lam) + 3 * stats.tukeylambda.isf(0.2, lam)
+
+    assert slope(f, lam) == pytest.approx(differences(f, lam), rel=1e-8)

@@ -30,7 +30,8 @@ def _replace(name: str, **given: Function) -> None:
         return
     for method, formula in given.items():
         formulas[family, hook := "_" + method] = formula
-        has_rule = method in ("cdf", "sf") and isinstance(FAMILIES[family], stats.rv_continuous)
+        is_continuous = isinstance(FAMILIES[family], stats.rv_continuous)
+        has_rule = is_continuous and method in ("cdf", "sf", "ppf", "isf")  # it reads `formulas`
         if not has_rule:
             declare(getattr(type(FAMILIES[family]), hook), hook, by_formula)
 
@@ -84,6 +85,14 @@ _density(
 )
 
 
+def _tukey_quantile(q: Any, lam: Any) -> Any:
+    return sp.boxcox(q, lam) - sp.boxcox1p(-q, lam)
+
+
+# SciPy's tail is that of the shape 0 for all below 1e-4, and so does not invert these.
+_replace("tukeylambda", ppf=_tukey_quantile, isf=lambda q, lam: -_tukey_quantile(q, lam))
+
+
 def _log_i0(x: Any) -> Any:
     """The scaled function alone has a kink at zero."""
     near = np.abs(x) < 1
@@ -113,11 +122,7 @@ def _by_quadrature(name: str, start: float, value_there: float) -> None:
         ]
         return value_there + np.reshape(as_array(parts), x.shape)
 
-    _replace(
-        name,
-        cdf=lambda *args: value_there + cdf(*args),
-        sf=lambda *args: 1 - value_there - cdf(*args),
-    )
+    _replace(name, cdf=cdf, sf=lambda *args: 1 - cdf(*args))
 
 
 # SciPy's formulas have a kink at zero, where the functions have none.

@@ -25,11 +25,7 @@ from gradrules.program.engines.native.lower import Lowering
 from gradrules.rules.numpy.common import on_values
 from gradrules.rules.scipy._followed import call_source
 from gradrules.rules.scipy._formulas import with_formula
-from gradrules.rules.scipy.stats.following import (
-    FAMILIES,
-    call_hook,
-    family_of,
-)
+from gradrules.rules.scipy.stats.following import FAMILIES, call_hook, family_of
 
 # `rule(source, family, hook, *arrays)`, where `source(*arrays)` follows SciPy's own code.
 HookRule = Callable[..., Any]
@@ -191,6 +187,8 @@ def _quantile_partials(x: Any, _: Any, q: Any, *shapes: Any, family: str, hook: 
 
 
 def _quantile(source: Function, family: str, hook: str, q: Any, *shapes: Any) -> Any:
+    if (family, hook) in formulas:
+        return by_formula(source, family, hook, q, *shapes)
     if _is_discrete(family) or not holds_tracked((q, shapes)):
         return constant(source, family, hook, q, *shapes)
     at, fixed = stop_gradient((q, shapes))

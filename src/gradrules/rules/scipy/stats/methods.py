@@ -18,11 +18,7 @@ from gradrules.core.values import Function
 from gradrules.errors import NoRuleError
 from gradrules.rules.scipy._followed import call_source
 from gradrules.rules.scipy._formulas import with_formula
-from gradrules.rules.scipy.stats.following import (
-    call,
-    call_hook,
-    family_of,
-)
+from gradrules.rules.scipy.stats.following import call, call_hook, family_of
 from gradrules.rules.scipy.stats.hooks import on_vectors
 
 # Each method's value below and above the support.
@@ -160,12 +156,7 @@ def _declare(base: type, method: str, formula: Function) -> None:
             if not family and not np.all(valid):  # a user's hooks expect never to meet these
                 return call_source(original, dist, x, *rest, **kwargs)
             value, is_number = formula(dist, method, x, shapes, loc, scale)
-            value = (
-                value
-                if value.dtype.kind == "f" and value.dtype.itemsize >= 8
-                else value.astype(float)
-            )
-            valid = valid & is_number
+            value, valid = _in_double(value), valid & is_number
             if not np.isnan(dist.badvalue):
                 value = np.where(valid, value, dist.badvalue)
             elif isinstance(valid, Box) or not np.all(valid):

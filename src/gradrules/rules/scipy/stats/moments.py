@@ -16,12 +16,7 @@ from gradrules.core.values import Function
 from gradrules.rules.numpy.common import on_values
 from gradrules.rules.scipy._followed import call_source
 from gradrules.rules.scipy._formulas import with_formula
-from gradrules.rules.scipy.stats.following import (
-    FAMILIES,
-    call,
-    call_hook,
-    family_of,
-)
+from gradrules.rules.scipy.stats.following import FAMILIES, call, call_hook, family_of
 from gradrules.rules.scipy.stats.hooks import on_vectors
 
 
