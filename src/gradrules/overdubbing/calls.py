@@ -84,26 +84,25 @@ _C_METHODS = (BuiltinFunctionType, types.MethodWrapperType)
 _C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _MAX_COPIES = 256
 # By id, for the callables that live as long as the process and whose treatment cannot change.
-_settled: dict[int, tuple[int, object, Function]] = {}
+_unchanging: dict[int, tuple[int, object, Function]] = {}
 
 
 @in_runtime
 def resolve(f: Any, is_reported: bool = False) -> Any:
+    """What to call in place of `f`. The commonest callees come first, as each call comes here."""
     if readers and not is_reported:
         return reported(f, resolve(f, True))
     kind = type(f)
     if kind is FunctionType and (copy := copies.get(id(f))) is not None:
-        if (
-            copy[1] == Operation.declarations
-            and copy[2] is f.__code__
-            and copy[3] is f.__defaults__
-        ):
-            return copy[4]
+        _, declarations, code, defaults, found = copy
+        if declarations == Operation.declarations and code is f.__code__:
+            if defaults is f.__defaults__:
+                return found
     if not live_traces:
         return f if kind is BuiltinFunctionType or kind is np.ufunc else _while_idle(f)
     if kind is np.ufunc or kind is DISPATCHER:
         return functools.partial(call_numpy, f)
-    if (known := _settled.get(id(f))) is not None and known[0] == Operation.declarations:
+    if (known := _unchanging.get(id(f))) is not None and known[0] == Operation.declarations:
         return known[2]
     if (kind is MethodType or kind is BuiltinFunctionType) and _method_has_rules(f):
         return functools.partial(call_primitive, _rules_of(f).public)
@@ -120,7 +119,7 @@ def resolve(f: Any, is_reported: bool = False) -> Any:
     found = _adapted(f)
     is_global = kind is BuiltinFunctionType and type(f.__self__) is types.ModuleType
     if is_global or (kind is type and f.__module__ == "builtins" and not is_users(f)):
-        _settled[id(f)] = Operation.declarations, f, found
+        _unchanging[id(f)] = Operation.declarations, f, found
     return found
 
 
@@ -181,28 +180,23 @@ def _method_has_rules(f: Any) -> bool:
 def _method(f: Any) -> Any:
     owner, function = f.__self__, f.__func__
     if issubclass(type(owner), Box):
-        name = _names(cast(Any, type(owner)))[
-            function
-        ]  # many are made by a factory, and do not know it
+        name = _method_names(cast(Any, type(owner)))[function]
         is_plain = not twins and name not in ("view", "dot", "astype")
         return f if is_plain else functools.partial(call_array_method, owner, name)
-    if (
-        type(function) is not FunctionType
-        and _builtin(function) is None
-        and not has_rules(function)
-    ):
-        if _is_compiled(function):
+    if type(function) is not FunctionType and _is_compiled(function):
+        if _builtin_rule(function) is None and not has_rules(function):
             return functools.partial(_call_compiled, f, owner)
     return MethodType(resolve(function), owner)
 
 
 @functools.cache
-def _names(cls: Any) -> dict[object, str]:
+def _method_names(cls: Any) -> dict[object, str]:
+    """Many of a box's methods are made by a factory, and do not know their own names."""
     members = [item for base in cls.__mro__ for item in vars(base).items()]
     return {member: name for name, member in members if type(member) is FunctionType}
 
 
-def _builtin(f: object) -> Operation | None:
+def _builtin_rule(f: object) -> Operation | None:
     op = find_operation(f)
     return op if op is not None and op.needs_wrapper else None
 
@@ -252,7 +246,7 @@ def _adapted(f: Any) -> Any:
     kind = type(f)
     if (found := python_calls.adapted(f)) is not None:
         return found
-    if (op := _builtin(f)) is not None:
+    if (op := _builtin_rule(f)) is not None:
         return (
             on_numbers(op)
             if package_of(f) in ("math", "cmath", "builtins")
@@ -277,7 +271,7 @@ def _adapted(f: Any) -> Any:
         return MethodType(resolve(method), f)
     if (parts := unbound(f)) is not None and has_rules(parts[0]):  # its class's __call__ in C
         return functools.partial(call_primitive, _rules_of(f).public)
-    if method is not None and (op := _builtin(method)) is not None:
+    if method is not None and (op := _builtin_rule(method)) is not None:
         return functools.partial(call_builtin, op, f)
     # One that compiled code made from tracked values computes with those.
     return functools.partial(_call_compiled, f, f if id(f) in opaque else None)
@@ -300,7 +294,7 @@ def _c_function(f: Any) -> Any:
         return functools.partial(call_array_method, owner, f.__name__)
     if owner is None or issubclass(kind, (types.ModuleType, type)):
         return functools.partial(_call_compiled, f, None)
-    if (op := _builtin(getattr(kind, f.__name__, None))) is not None:
+    if (op := _builtin_rule(getattr(kind, f.__name__, None))) is not None:
         return functools.partial(call_builtin, op, owner)
     return functools.partial(_call_compiled, f, owner)
 
@@ -351,7 +345,7 @@ def _call_class(cls: Any, /, *args: object, **kwargs: object) -> object:
             meet_class(made, library=True)
     if bases or is_users(cls) or package_of(cls) in sys.stdlib_module_names:
         return cls(*args, **kwargs)
-    return cls(*map(twins_inside, exposed(args)), **twins_inside(exposed(kwargs)))
+    return _call_exposed(cls, *args, **kwargs)
 
 
 def _made_by(cls: Any) -> list[type]:
@@ -399,7 +393,9 @@ def _call_library(f: FunctionType, /, *args: object, **kwargs: object) -> object
 
 
 def _cannot_be_diverted(f: object) -> TypeGuard[Function]:
-    is_ruled = callable(f) and not isinstance(f, type) and (has_rules(f) or _builtin(f) is not None)
+    is_ruled = (
+        callable(f) and not isinstance(f, type) and (has_rules(f) or _builtin_rule(f) is not None)
+    )
     return is_ruled or type(f) in (np.ufunc, DISPATCHER)
 
 

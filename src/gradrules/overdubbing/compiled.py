@@ -45,6 +45,7 @@ class OpaqueError(EscapeError, NoRuleError):
 
 
 def _obstacle(function: object, why: str, is_self_contained: bool = False) -> str:
+    """The message of an `OpaqueError`, with the start of a rule for the user to complete."""
     return Starter().message(public_name(function), why, is_self_contained)
 
 

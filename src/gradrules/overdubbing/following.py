@@ -37,16 +37,8 @@ INERT = {
     *(np.float64, np.float32, np.complex128, np.int64, np.bool_, np.ufunc),
     *(np.ndarray, TrackedArray, TrackedScalar),
 }
-CONTAINERS: tuple[type, ...] = (
-    list,
-    tuple,
-    dict,
-    set,
-    frozenset,
-    deque,
-    MappingProxyType,
-    type({}.values()),
-)
+CONTAINERS: tuple[type, ...] = (list, tuple, dict, set, frozenset, deque, MappingProxyType)
+CONTAINERS += (type({}.values()),)
 # Where the wrappers of Python and NumPy keep what they will call.
 _WRAPPED = (
     *("__func__", "__self__", "__wrapped__", "func", "fget", "fset", "fdel", "args", "keywords"),
@@ -56,7 +48,8 @@ _WRAPPER_PACKAGES = {"builtins", "functools", "collections", "types", "numpy"}
 
 _lock = new_lock()
 met: dict[int, object] = {}  # the classes and functions that are diverted, or need not be
-_begun: dict[tuple[int, bool, bool], type] = {}  # by the arguments of `meet_class`
+# By the arguments of `meet_class`: the classes that it has begun, and those that it has finished.
+_begun: dict[tuple[int, bool, bool], type] = {}
 _diverted: dict[tuple[int, bool, bool], type] = {}
 _undoing: list[Callable[[], object]] = []
 
@@ -247,6 +240,7 @@ def _begin() -> None:
 
 
 def _undo_later() -> None:
+    """Wait for the end of some live trace, and again, until none is left. Then undo it all."""
     with _lock:
         for trace in sorted(live_traces.copy(), key=lambda trace: trace.level):
             trace.at_end.append(_undo_later)

@@ -34,6 +34,7 @@ from gradrules.overdubbing.following import divert, meet
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.tracked import TrackedArray
 
+_INDEXERS = ("loc", "iloc", "at", "iat")
 # By id: pandas' own objects that have tracked cells, such as a frame that also has text.
 holding: dict[int, Any] = {}
 
@@ -53,7 +54,9 @@ def _each(change: Callable[[Any], Any], value: Any) -> Any:
 
 def involves(*values: object) -> bool:
     found: list[bool] = []
-    _each(lambda v: found.append(isinstance(v, Box) or is_frame(v) or type(v) is Both), values)
+    _each(
+        lambda v: found.append(isinstance(v, Box) or is_frame(v) or type(v) is PandasPair), values
+    )
     return any(found)
 
 
@@ -70,7 +73,7 @@ def _cells(array: Any) -> Plain:
 def _as_objects(value: Any) -> Any:
     if type(value) is Labelled:
         return value._labels.attach(_cells(value._data))
-    if type(value) is Both:
+    if type(value) is PandasPair:
         return value._objects
     if has_labels(value):
         return _without_boxed_blocks(value)
@@ -79,9 +82,13 @@ def _as_objects(value: Any) -> Any:
     return _cells(value) if isinstance(value, Box) and value.shape else value
 
 
+def _columns(data: Any) -> list[Any]:
+    return [data] if data.ndim == 1 else [data.iloc[:, i] for i in range(data.shape[1])]
+
+
 def _without_boxed_blocks(data: Any) -> Any:
     """pandas takes a tracked array that one of its own operations makes for a block of floats."""
-    columns = [data] if data.ndim == 1 else [data.iloc[:, i] for i in range(data.shape[1])]
+    columns = _columns(data)
     if not any(isinstance(column.values, Box) for column in columns):
         return data
     cells = [_cells(c.values) if isinstance(c.values, Box) else c.array for c in columns]
@@ -108,14 +115,13 @@ def _opened(data: Any, opening: Callable[[Any], Any]) -> Any:
 def _as_plain(value: Any) -> Any:
     if type(value) is Labelled:
         return value._labels.attach(np.array(concrete(value._data)))
-    if type(value) is Both:
+    if type(value) is PandasPair:
         return value._plain
     return _opened(_as_objects(value), concrete) if has_labels(value) else concrete(value)
 
 
 def _boxes(data: Any) -> list[Box]:
-    columns = [data] if data.ndim == 1 else [data.iloc[:, i] for i in range(data.shape[1])]
-    return [x for c in columns if c.dtype == object for x in c.array if isinstance(x, Box)]
+    return [x for c in _columns(data) if c.dtype == object for x in c.array if isinstance(x, Box)]
 
 
 def _hold(data: Any) -> Any:
@@ -132,6 +138,7 @@ def _leave_plain(data: Any, opening: Callable[[Any], Any]) -> None:
 
 
 def _result(found: Any, plain: Any, what: str) -> Any:
+    """What pandas found on objects, in the form that it gave on plain values, if the two agree."""
     plain = _as_plain(plain)  # a callback may have put tracked values into it
     if has_labels(plain):
         found = _as_objects(found)
@@ -157,7 +164,7 @@ def _result(found: Any, plain: Any, what: str) -> Any:
         return plain
     is_pandas = package_of(type(plain)) == "pandas" and not np.isscalar(plain)
     if (is_pandas and not sys.modules["pandas"].api.types.is_scalar(plain)) or callable(plain):
-        return Both(found, plain, what)
+        return PandasPair(found, plain, what)
     return found
 
 
@@ -166,19 +173,10 @@ def _agree(found: Any, plain: Any) -> bool:
         return np.shape(found) == np.shape(plain) and np.allclose(found, plain, 1e-6, 0, True)
     testing = sys.modules["pandas"].testing
     check = testing.assert_series_equal if plain.ndim == 1 else testing.assert_frame_equal
-    scale = np.abs(
-        plain.select_dtypes("number")
-        if plain.ndim == 2
-        else plain.to_frame().select_dtypes("number")
-    )
+    numbers = (plain if plain.ndim == 2 else plain.to_frame()).select_dtypes("number")
+    scale = np.nanmax(np.append(np.abs(numbers).to_numpy(float), 0))
     try:
-        check(
-            found,
-            plain,
-            check_dtype=False,
-            rtol=1e-5,
-            atol=1e-9 * np.nanmax(np.append(scale.to_numpy(float), 0)),
-        )
+        check(found, plain, check_dtype=False, rtol=1e-5, atol=1e-9 * scale)
     except AssertionError:
         return False
     return True
@@ -186,7 +184,7 @@ def _agree(found: Any, plain: Any) -> bool:
 
 def call_pandas(f: Function, what: str, /, *args: Any, **kwargs: Any) -> Any:
     """The first argument may be changed in place."""
-    meet([value for value in (*args, *kwargs.values()) if type(value) is not Both])
+    meet([value for value in (*args, *kwargs.values()) if type(value) is not PandasPair])
     given, options = _each(_as_objects, args), _each(_as_objects, kwargs)
     plain_args = _each(_as_plain, args)
     plain = f(*plain_args, **_each(_as_plain, kwargs))
@@ -197,7 +195,7 @@ def call_pandas(f: Function, what: str, /, *args: Any, **kwargs: Any) -> Any:
         except Exception as error:
             if not _follow_culprit(error):
                 raise UnsupportedError(what) from error
-    if plain is None and args and has_labels(args[0]) | (type(args[0]) is Both):
+    if plain is None and args and has_labels(args[0]) | (type(args[0]) is PandasPair):
         _changed(args[0], given[0], plain_args[0], what)
     return _result(found, plain, what)
 
@@ -220,7 +218,7 @@ def _follow_culprit(error: BaseException | None) -> bool:
 
 
 def _changed(original: Any, found: Any, plain: Any, what: str) -> None:
-    if type(original) is Both:  # a method, or an indexer such as .loc
+    if type(original) is PandasPair:  # a method, or an indexer such as .loc
         raise UnsupportedError(f"{what} in place")
     if type(original) is Labelled:
         if id(new := _result(found, plain, what)) in holding:
@@ -231,7 +229,7 @@ def _changed(original: Any, found: Any, plain: Any, what: str) -> None:
         _hold(original)
 
 
-class Both:
+class PandasPair:
     """An object of pandas', such as a group or a window, over objects and over plain values."""
 
     def __init__(self, objects: Any, plain: Any, what: str) -> None:
@@ -326,6 +324,3 @@ def set_through(data: Any, indexer: str | None, key: object, value: object) -> N
                 objects.isetitem(i, plain.iloc[:, i])
     data._update_inplace(objects if _boxes(objects) else plain)
     _hold(data)
-
-
-_INDEXERS = ("loc", "iloc", "at", "iat")

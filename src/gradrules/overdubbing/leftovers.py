@@ -21,8 +21,7 @@ _stores: dict[Trace, _Stores] = {}
 
 def _still_held(values: dict[int, Any]) -> dict[int, Any]:
     """Those that something besides this dict refers to."""
-    values[0] = alone = object()
-    del alone
+    values[0] = object()  # its count is that of a value which only the dict holds
     counts = {key: sys.getrefcount(value) for key, value in list(values.items())}
     return {key: values[key] for key, count in counts.items() if count > counts[0]}
 

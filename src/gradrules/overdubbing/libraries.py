@@ -10,15 +10,7 @@ from gradrules.errors import PACKAGE, frame_package, is_rewritten, name_of, stac
 # The modules of the standard library that compute with what they are given.
 STANDARD = {"colorsys", "copy", "random", "statistics"}
 CACHE = type(functools.cache(len))
-LOOK_AT_THEIR_CALLER = {
-    "_warnings",
-    "warnings",
-    "inspect",
-    "logging",
-    "pdb",
-    "traceback",
-    "typing",
-}
+LOOK_AT_THEIR_CALLER = set("_warnings warnings inspect logging pdb traceback typing".split())
 # The derivative of their iterations is not that of their solution.
 _SOLVERS = (
     *("scipy.optimize", "scipy.integrate", "scipy.odr", "scipy.differentiate", "scipy.cluster.vq"),

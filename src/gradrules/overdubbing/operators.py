@@ -29,7 +29,7 @@ from gradrules.overdubbing.promotion import (
 )
 from gradrules.overdubbing.reading import adding_to, equating, readers, touching
 from gradrules.overdubbing.ruled_calls import for_rule
-from gradrules.overdubbing.syntax import in_runtime, runtime
+from gradrules.overdubbing.syntax import ARITHMETIC, COMPARISONS, UNARY, in_runtime, runtime
 from gradrules.overdubbing.text import shown
 from gradrules.tracked import TrackedArray, TrackedScalar
 
@@ -77,17 +77,15 @@ def _with_objects(name: str, python: Function, a: Any, b: Any) -> object:
     if is_subclassed(a) or is_subclassed(b):
         if is_involved(a, b):
             return subclasses.operate(name, a, b)
-    elif any(is_followed_library(type(x)) for x in (a, b) if type(x) not in INERT) and is_involved(
-        a, b
-    ):
-        meet_class(type(a), library=True)
-        meet_class(type(b), library=True)
+    elif any(is_followed_library(type(x)) for x in (a, b) if type(x) not in INERT):
+        if is_involved(a, b):
+            meet_class(type(a), library=True)
+            meet_class(type(b), library=True)
     for mine, other in ((a, b), (b, a)):
         # NumPy would call the ufunc, or convert the object, from C.
         if type(mine) in ARRAYS and type(other) not in INERT and hasattr(type(other), "__array__"):
-            if package_of(type(other)) not in ("pandas", "gradrules", "numpy") and is_involved(
-                other
-            ):
+            is_foreign = package_of(type(other)) not in ("pandas", "gradrules", "numpy")
+            if is_foreign and is_involved(other):
                 return subclasses.operate(name, a, b)
     return python(a, b)
 
@@ -160,23 +158,10 @@ class Augmented:
         self.value = value
 
 
-# Under the names of their nodes in the syntax tree.
-for _node, _name in {
-    **{"Add": "add", "Sub": "sub", "Mult": "mul", "MatMult": "matmul", "Div": "truediv"},
-    **{"FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow", "LShift": "lshift", "RShift": "rshift"},
-    **{"BitAnd": "and", "BitOr": "or", "BitXor": "xor"},
-}.items():
-    in_runtime(_binary(_name), _node)
+for _node, _name in ARITHMETIC.items():
     _apply = in_runtime(_in_place(_name), f"In{_node}")
     setattr(Augmented, f"__i{_name}__", lambda self, b, apply=_apply: apply(self.value, b))
-for _node, _name in {
-    "Eq": "eq",
-    "NotEq": "ne",
-    "Lt": "lt",
-    "LtE": "le",
-    "Gt": "gt",
-    "GtE": "ge",
-}.items():
+for _node, _name in (ARITHMETIC | COMPARISONS).items():
     in_runtime(_binary(_name), _node)
-for _node, _name in {"USub": "neg", "UAdd": "pos", "Invert": "invert", "Abs": "abs"}.items():
+for _node, _name in UNARY.items():
     in_runtime(_unary(f"__{_name}__"), _node)

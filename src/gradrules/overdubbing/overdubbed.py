@@ -24,14 +24,12 @@ from gradrules.errors import (
     stack,
 )
 from gradrules.overdubbing.promotion import seal_views, twins, twins_inside
-from gradrules.overdubbing.ruled_calls import (
-    plain_result,
-)
+from gradrules.overdubbing.ruled_calls import plain_result
 from gradrules.overdubbing.subclasses import bare, has_twin, like
 from gradrules.overdubbing.syntax import runtime
 
-# What `resolve` gave for a function, by its id, after what it depends on. It keeps closures alive,
-# so it is emptied after each call.
+# By a function's id: itself, the count of declarations, its code, its defaults, and what `resolve`
+# gave for those. It keeps closures alive, so it is emptied after each call.
 copies: dict[int, tuple[object, int, object, object, Function]] = {}
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.protocols import position_of_out
 from gradrules.core.containers import flatten, holds_live, map_leaves, open_container
 from gradrules.core.levels import Box, concrete, decide, holds_tracked
 from gradrules.core.operation import find_operation
@@ -35,20 +36,18 @@ from gradrules.errors import (
 from gradrules.overdubbing import libraries, python_calls, reading
 from gradrules.overdubbing.following import followed, has_rules, meet
 from gradrules.overdubbing.leftovers import storing_in, storing_on
+from gradrules.overdubbing.numpy_calls import DISPATCHER
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.promotion import twins_inside
 from gradrules.overdubbing.ruled_calls import call_with_twins, class_member
 from gradrules.program.calling import followers
-from gradrules.program.doubts import needs_dtype
+from gradrules.program.doubts import check_result_dtype, doubt_about
 from gradrules.program.outside import contents, tracing, unseen
 from gradrules.program.outside.draws import global_generators
 from gradrules.program.outside.reader import fixed_parts
 from gradrules.program.outside.tracing import Outside
 
 _STARTING_AT_RANDOM = ("scipy.linalg", "scipy.sparse.linalg")
-# These take the dtype of their first argument, unless they are given one at this position.
-_DTYPE_POSITIONS = {id(np.empty_like): 1, id(np.zeros_like): 1, id(np.ones_like): 1}
-_DTYPE_POSITIONS[id(np.full_like)] = 2
 _CHANNELS = (queue.Queue, queue.SimpleQueue, io.IOBase)
 
 
@@ -214,8 +213,6 @@ def _call_library(
     is_pythons = python_calls.adapted(f) is not None and not python_calls.reads_attributes(f)
     # The result of a cache, or of a weak reference, is older than the call.
     is_cache = type(f) is libraries.CACHE or isinstance(f, weakref.ref)
-    if 0 < len(args) <= _DTYPE_POSITIONS.get(id(f), 0) and kwargs.get("dtype") is None:
-        needs_dtype(args[0])
     owner = f.__self__ if type(f) is BuiltinFunctionType and not is_pythons else None
     given = args[1:] if args and contents.is_generator(args[0]) else args  # draws show in its state
     unseen.hand_over(outside, (f, owner, given, kwargs), deep=not (is_pythons or is_cache))
@@ -223,6 +220,9 @@ def _call_library(
         with outside.drawing_for_itself():
             return resolved(*args, **kwargs)
     result = resolved(*args, **kwargs)
+    if type(f) is DISPATCHER and any(map(doubt_about, args)):
+        if "out" not in kwargs and len(args) <= position_of_out(f):
+            check_result_dtype(f, args, kwargs, result)
     is_unseeded = all(value is None for value in (*args, *kwargs.values()))
     if is_unseeded and contents.is_generator(result) and not contents.is_generator(owner):
         outside.streams.note_unseeded(result)

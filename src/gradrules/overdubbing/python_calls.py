@@ -23,91 +23,39 @@ from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.following import INERT, meet, meet_class
 from gradrules.overdubbing.leftovers import storing_in, storing_on
 from gradrules.overdubbing.promotion import twin_or_self, twins_inside
-from gradrules.overdubbing.syntax import runtime
+from gradrules.overdubbing.syntax import ARITHMETIC, COMPARISONS, UNARY, runtime
 from gradrules.overdubbing.text import check_key, shown, texts
 from gradrules.program.doubts import asked_if_instance, needs_type
 from gradrules.tracked import TrackedArray, TrackedScalar
 
+
+def _ids(*functions: object) -> set[int]:
+    return set(map(id, functions))
+
+
 # They must see the caller's frame, or run nothing of an object's.
-_UNTOUCHED = {
-    id(f)
-    for f in (
-        super,
-        locals,
-        globals,
-        vars,
-        eval,
-        exec,
-        breakpoint,
-        id,
-        callable,
-        sys._getframe,
-    )
-}
+_UNTOUCHED = _ids(super, locals, globals, vars, eval, exec, breakpoint, id, callable, sys._getframe)
 # They use an object as a whole, and never compute with what is in it.
-_SHALLOW = {
-    id(f)
-    for f in (
-        len,
-        issubclass,
-        delattr,
-        range,
-        slice,
-        functools.partial,
-        property,
-    )
-}
-# They take the items of an iterable as operands.
-# They pass on the items of their iterables, and use none.
-_PASS_ON = {
-    *map(id, (enumerate, zip, iter, map, filter, list, tuple, dict, deque, functools.reduce)),
-    *(
-        id(f)
-        for f in vars(itertools).values()
-        if f not in (itertools.accumulate, itertools.groupby)
-    ),
-}
+_SHALLOW = _ids(len, issubclass, delattr, range, slice, functools.partial, property)
 # They take the items of their one iterable as operands.
-_COMBINE = set(
-    map(
-        id,
-        (
-            min,
-            max,
-            math.prod,
-            any,
-            all,
-            sorted,
-            set,
-            frozenset,
-            itertools.accumulate,
-            itertools.groupby,
-        ),
-    )
-)
+_COMBINE = _ids(min, max, math.prod, any, all, sorted, set, frozenset)
+_COMBINE |= _ids(itertools.accumulate, itertools.groupby)
+# They pass on the items of their iterables, and use none.
+_PASS_ON = _ids(enumerate, zip, iter, map, filter, list, tuple, dict, deque, functools.reduce)
+_PASS_ON |= _ids(*vars(itertools).values()) - _COMBINE
 _CALLBACK_POSITIONS = {
     **dict.fromkeys(map(id, (map, filter, functools.reduce, itertools.starmap)), 0),
     **dict.fromkeys(map(id, (itertools.takewhile, itertools.dropwhile, itertools.filterfalse)), 0),
     **dict.fromkeys(map(id, (itertools.accumulate, itertools.groupby)), 1),
 }
-_OPERATOR_NODES = {
-    **{"add": "Add", "sub": "Sub", "mul": "Mult", "matmul": "MatMult", "truediv": "Div"},
-    **{"floordiv": "FloorDiv", "mod": "Mod", "pow": "Pow", "lshift": "LShift", "rshift": "RShift"},
-    **{"and_": "BitAnd", "or_": "BitOr", "xor": "BitXor"},
-}
-# What the functions of `operator` are in rewritten code.
+# The helpers that stand for the functions of `operator` in rewritten code.
 _HELPERS = {
-    **{id(getattr(operator, name)): node for name, node in _OPERATOR_NODES.items()},
-    **{
-        id(getattr(operator, f"i{n.strip('_')}")): f"In{node}"
-        for n, node in _OPERATOR_NODES.items()
-    },
-    **{id(operator.lt): "Lt", id(operator.le): "LtE", id(operator.eq): "Eq", id(abs): "Abs"},
-    **{id(operator.gt): "Gt", id(operator.ge): "GtE", id(operator.ne): "NotEq"},
-    **{id(operator.neg): "USub", id(operator.pos): "UAdd", id(operator.invert): "Invert"},
-    **{id(operator.abs): "Abs", id(operator.getitem): "item", id(operator.setitem): "set_item"},
+    id(getattr(operator, f"__{name}__")): node
+    for node, name in (ARITHMETIC | COMPARISONS | UNARY).items()
 }
-_FORMAT = {id(f) for f in (str, repr, ascii, format, print)}
+_HELPERS |= {id(getattr(operator, f"i{name}")): f"In{node}" for node, name in ARITHMETIC.items()}
+_HELPERS |= {id(abs): "Abs", id(operator.getitem): "item", id(operator.setitem): "set_item"}
+_FORMAT = _ids(str, repr, ascii, format, print)
 _CONTAINERS = (list, dict, set, deque, tuple, frozenset)
 _MISSING = object()
 
@@ -258,12 +206,8 @@ def _call_container_method(f: Any, /, *args: Any, **kwargs: Any) -> object:
 def _call_on_sorted(f: Function, /, items: Any, *args: Any, **kwargs: Any) -> object:
     """A search of `bisect` or a step of `heapq`, whose cost must not grow with the list."""
     storing_in(items)
-    meet(
-        (
-            args,
-            items if f.__name__ == "heapify" else items[:1] if type(items) is list else type(items),
-        )
-    )
+    sample = items[:1] if type(items) is list else type(items)
+    meet((args, items if f.__name__ == "heapify" else sample))
     if "key" in kwargs:
         kwargs["key"] = _callback(kwargs["key"])
     is_search = f.__name__.startswith("bisect")
@@ -276,12 +220,8 @@ def _call_on_object(f: Any, /, *args: Any, **kwargs: Any) -> object:
         storing_on(f.__self__ if hasattr(f, "__self__") else args[0])
     elif f.__name__ in ("__new__", "__call__") and args and issubclass(type(args[0]), type):
         meet_class(args[0])
-    if f is np.ndarray.__new__ and len(args) > 1:
-        return (
-            f(*args, **kwargs)
-            if not is_involved(args[1:], kwargs)
-            else _from_buffer(*args, **kwargs)
-        )
+    if f is np.ndarray.__new__ and len(args) > 1 and is_involved(args[1:], kwargs):
+        return _from_buffer(*args, **kwargs)
     return f(*args, **kwargs)
 
 

@@ -16,10 +16,7 @@ from gradrules.core.values import Function
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.unwrapping import underlying
 from gradrules.dispatch.wrappers import Primitive
-from gradrules.errors import (
-    NoRuleError,
-    package_of,
-)
+from gradrules.errors import NoRuleError, package_of
 from gradrules.overdubbing.contents import boxes_in, is_involved
 from gradrules.overdubbing.following import INERT, followed, meet
 from gradrules.overdubbing.libraries import is_followed_library

@@ -14,18 +14,10 @@ from gradrules.arrays import views
 from gradrules.arrays.labelled import has_labels
 from gradrules.core.containers import map_leaves
 from gradrules.core.forms import is_sparse
-from gradrules.core.levels import (
-    concrete,
-    decide,
-    live_traces,
-    top_trace,
-)
+from gradrules.core.levels import concrete, decide, live_traces, top_trace
 from gradrules.core.operands import first_box, unbox_objects
 from gradrules.core.reachable import MISSING
-from gradrules.errors import (
-    ArgumentError,
-    package_of,
-)
+from gradrules.errors import ArgumentError, package_of
 from gradrules.overdubbing import frames, reading, subclasses
 from gradrules.overdubbing.calls import resolve
 from gradrules.overdubbing.compiled import read_opaque
@@ -48,8 +40,8 @@ from gradrules.overdubbing.reading import readers
 from gradrules.overdubbing.ruled_calls import for_rule
 from gradrules.overdubbing.syntax import in_runtime, runtime
 from gradrules.overdubbing.text import check_key, texts
-from gradrules.program.doubts import needs_type
-from gradrules.tracked import TrackedScalar
+from gradrules.program.doubts import DTYPE_READERS, doubt_about, needs_dtype, needs_type
+from gradrules.tracked import TrackedArray, TrackedScalar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -292,29 +284,50 @@ def target(container: Any) -> Any:
     return _ItemTarget(container) if live_traces else container
 
 
-class _Guarded:
-    """A sparse matrix or an opaque object, for reading or setting an attribute."""
+class _Proxy:
+    """Stands for a value while one attribute of it is read or set, whatever its name."""
 
     __slots__ = ("value",)
 
     def __init__(self, value: object) -> None:
         object.__setattr__(self, "value", value)
 
+
+class _OpaqueProxy(_Proxy):
+    """For reading from what compiled code has made of tracked values."""
+
+    __slots__ = ()
+
     def __getattribute__(self, name: str) -> object:
         return read_opaque(object.__getattribute__(self, "value"), name)
+
+
+class _DoubtedProxy(_Proxy):
+    """For reading from numbers whose type depends on the path."""
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> object:
+        value = object.__getattribute__(self, "value")
+        if name in DTYPE_READERS:
+            needs_dtype(value)
+        return getattr(owner(value, True), name)
+
+
+class _SparseProxy(_Proxy):
+    """For setting an attribute of a sparse matrix, which may make it a tracked one."""
+
+    __slots__ = ()
 
     def __setattr__(self, name: str, new: object) -> None:
         value = writable(object.__getattribute__(self, "value"), first_box(for_rule(new)))
         setattr(value, name, new)
 
 
-class _Reporting:
-    """An object from outside a prepared function, for reading or setting an attribute."""
+class _ReportingProxy(_Proxy):
+    """For an object from outside a prepared function."""
 
-    __slots__ = ("value",)
-
-    def __init__(self, value: object) -> None:
-        object.__setattr__(self, "value", value)
+    __slots__ = ()
 
     def __getattribute__(self, name: str) -> object:
         value = object.__getattribute__(self, "value")
@@ -329,9 +342,12 @@ class _Reporting:
 @in_runtime
 def owner(value: Any, is_reported: bool = False) -> Any:
     """What to take an attribute from."""
-    if readers and not is_reported and reading.is_outside(value):
-        return _Reporting(value)
     kind = type(value)
+    if readers and not is_reported:
+        if reading.is_outside(value):
+            return _ReportingProxy(value)
+        if (kind is TrackedArray or kind is TrackedScalar) and doubt_about(value):
+            return _DoubtedProxy(value)
     if readers:
         reading.touching(value)  # the attribute may be a method that writes
     if kind in _PLAIN or not live_traces:
@@ -340,35 +356,32 @@ def owner(value: Any, is_reported: bool = False) -> Any:
         return subclasses.TwinAttributes(used(value))
     if frames.is_frame(value):
         return frames.FrameAttributes(value)
-    return _Guarded(value) if id(value) in opaque else used(value)
+    return _OpaqueProxy(value) if id(value) in opaque else used(value)
 
 
 @in_runtime
 def changed_owner(value: Any, is_reported: bool = False) -> Any:
     """What to set an attribute of."""
     if readers and not is_reported and reading.is_outside(value):
-        return _Reporting(value)
+        return _ReportingProxy(value)
     if not live_traces:
         return value
     if type(value) is np.ndarray:
-        return _PlainArray(value)
+        return _ArrayProxy(value)
     if is_sparse(value := twin_or_self(value)):
-        return _Guarded(value)
+        return _SparseProxy(value)
     meet_class(type(value), library=True)
     storing_on(value)
     return subclasses.TwinAttributes(value) if subclasses.has_twin(value) else used(value)
 
 
-class _PlainArray:
-    """For `a.real = t`, which is a write."""
+class _ArrayProxy(_Proxy):
+    """For `a.real = t`, which is a write to a plain array."""
 
-    __slots__ = ("array",)
-
-    def __init__(self, array: object) -> None:
-        object.__setattr__(self, "array", array)
+    __slots__ = ()
 
     def __setattr__(self, name: str, new: object) -> None:
-        array, new = object.__getattribute__(self, "array"), twins_inside(new)
+        array, new = object.__getattribute__(self, "value"), twins_inside(new)
         if name == "shape" and twin_or_self(array) is not array:
             reshape_in_place(array, new)
         else:

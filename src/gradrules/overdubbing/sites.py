@@ -109,13 +109,15 @@ class Construct:
         if with_rest:
             return False
         if any(isinstance(node, (ast.Try, ast.TryStar, ast.With)) for node in self.path):
-            return name in free_names([self.function.body], skipping=self.node) or self._loops(name)
+            return name in free_names(
+                [self.function.body], skipping=self.node
+            ) or self._is_read_by_loops(name)
         for block, at in self._blocks():
             if (found := _first_use(block[at + 1 :], name)) is not None:
-                return found or self._loops(name)
-        return self._loops(name)
+                return found or self._is_read_by_loops(name)
+        return self._is_read_by_loops(name)
 
-    def _loops(self, name: str) -> bool:
+    def _is_read_by_loops(self, name: str) -> bool:
         """Whether a loop around it may read a variable in its next turn, or once it is left."""
         loops = [node for node in self.path[:-1] if isinstance(node, (ast.For, ast.While))]
         if loops and contains(loops[0], (ast.Break, ast.Continue), into_loops=True):

@@ -83,6 +83,8 @@ def original_of(code: CodeType) -> CodeType:
 
 
 def _paired(new: CodeType, old: CodeType) -> CodeType:
+    """Note the original of each inner function that can be told from its neighbours."""
+
     def inner(code: CodeType) -> list[CodeType]:
         return [constant for constant in code.co_consts if type(constant) is CodeType]
 

@@ -45,7 +45,7 @@ _OTHER_OPERATORS = {
     **{"eq": np.equal, "ne": np.not_equal},
     **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
 }
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 # ndarray has these written in Python, in terms of ufuncs, which a subclass may override.
 _REDUCTIONS = {
     **{name: f"_{name}" for name in ("sum", "prod", "mean", "var", "std", "any", "all")},
@@ -156,7 +156,7 @@ def _wrapped(source: Any, real: Any, context: object, is_scalar: bool) -> Any:
 
 def operate(name: str, a: Any, b: Any) -> Any:
     """Python's binary operator, with ndarray's part of it done here."""
-    turns = [(a, f"__{name}__", b), (b, f"__{_MIRRORED.get(name, f'r{name}')}__", a)]
+    turns = [(a, f"__{name}__", b), (b, f"__{MIRRORED.get(name, f'r{name}')}__", a)]
     if type(a) is not type(b) and is_subclassed(b) and isinstance(b, a.__class__):
         turns.reverse()
     for mine, method, other in turns:

@@ -38,25 +38,22 @@ _IMPLICIT_USES: dict[type, tuple[str, ...]] = {
     ast.Slice: ("lower", "upper", "step"),
     ast.ClassDef: ("bases",),
 }
+# A capture is offered the first kind once its test or its iterable is known, and the second before.
 _BEGUN = (ast.If, ast.IfExp, ast.For)
 _NOT_BEGUN = (ast.While, ast.ListComp, ast.Call, ast.Compare)
 _RUNNING_OVER = ("range", "zip", "enumerate", "reversed")
 _NO_LINE = 10_000_000
-_COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
-# Calls by these names lead to no operator. If one is shadowed and does, what escapes is refused.
-_NO_OPERATORS = {
-    "math",
-    "cmath",
-    "np",
-    "abs",
-    "min",
-    "max",
-    "len",
-    "range",
-    "int",
-    "float",
-    "round",
+# The operators, by the names of their nodes, which their helpers have too. Each has the name of its
+# special method.
+ARITHMETIC = {
+    **{"Add": "add", "Sub": "sub", "Mult": "mul", "MatMult": "matmul", "Div": "truediv"},
+    **{"FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow", "LShift": "lshift", "RShift": "rshift"},
+    **{"BitAnd": "and", "BitOr": "or", "BitXor": "xor"},
 }
+COMPARISONS = {"Eq": "eq", "NotEq": "ne", "Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"}
+UNARY = {"USub": "neg", "UAdd": "pos", "Invert": "invert", "Abs": "abs"}
+# Calls by these names lead to no operator. If one is shadowed and does, what escapes is refused.
+_NO_OPERATORS = set("math cmath np abs min max len range int float round".split())
 # A block with one of these may outlast the check that no trace is live, or cannot be doubled.
 _NEVER_IDLE = (
     *(ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.Global, ast.Nonlocal),
@@ -121,9 +118,9 @@ def _report_stores(statement: ast.stmt, targets: Sequence[ast.expr]) -> list[ast
 def _report_counting(node: ast.Assign | ast.AnnAssign) -> list[ast.stmt]:
     """For `n = n + 1` and `self.n = self.n + 1`."""
     match node:
-        case ast.Assign([target], ast.BinOp(left, ast.Add(), ast.Constant(int()))) if ast.unparse(
-            target
-        ) == ast.unparse(left):
+        case ast.Assign([target], ast.BinOp(left, ast.Add(), ast.Constant(int()))):
+            if ast.unparse(target) != ast.unparse(left):
+                return []
             match target:
                 case ast.Name(name) if is_outer(target):
                     return [_report("updating_variable", node, _naming(name), ast.Constant(True))]
@@ -324,9 +321,8 @@ class Rewriter(_Expressions):
     def generic_visit(self, node: Any) -> Any:
         super().generic_visit(node)
         has_site = hasattr(node, "site_key")
-        for field in (
-            () if has_site and type(node) in _BEGUN else _IMPLICIT_USES.get(type(node), ())
-        ):
+        is_hooked = has_site and type(node) in _BEGUN  # then the hook makes that use
+        for field in () if is_hooked else _IMPLICIT_USES.get(type(node), ()):
             way = {"iter": "iterable", "test": "tested", "ifs": "tested"}.get(field, "used")
             if type(value := getattr(node, field)) is list:
                 setattr(node, field, [_through(way, part) for part in value])
@@ -414,7 +410,7 @@ class Rewriter(_Expressions):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if len(node.ops) == 1 and isinstance(node.ops[0], _COMPARISONS):
+        if len(node.ops) == 1 and type(node.ops[0]).__name__ in COMPARISONS:
             return _call(type(node.ops[0]).__name__, node, node.left, *node.comparators)
         if len(node.ops) == 1 and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
             if getattr(node.comparators[0], "value", node) is None:

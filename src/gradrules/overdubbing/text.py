@@ -39,18 +39,17 @@ def shown(value: Any) -> Any:
 
 
 def _plain(leaf: Any) -> object:
-    if is_tracked(
-        data := subclasses.bare(leaf) if subclasses.has_twin(leaf) else twin_or_self(leaf)
-    ):
-        if isinstance(data, Box) and data._trace.closed is None:
-            if (trace := data._trace) not in texts:
-                trace.at_end.append(functools.partial(texts.pop, trace, None))
-            texts.setdefault(trace, []).append(np.real(concrete(data)).ravel().copy())
-    if subclasses.has_twin(leaf):
-        return subclasses.like(leaf, np.array(subclasses.bare(leaf)._shown()))
-    if not issubclass(type(leaf := twin_or_self(leaf)), Box):
-        return leaf
-    return leaf._shown().item() if leaf._is_python else leaf._shown()
+    has_twin = subclasses.has_twin(leaf)
+    data = subclasses.bare(leaf) if has_twin else twin_or_self(leaf)
+    if not issubclass(type(data), Box):
+        return data
+    if is_tracked(data) and (trace := data._trace).closed is None:
+        if trace not in texts:
+            trace.at_end.append(functools.partial(texts.pop, trace, None))
+        texts.setdefault(trace, []).append(np.real(concrete(data)).ravel().copy())
+    if has_twin:
+        return subclasses.like(leaf, np.array(data._shown()))
+    return data._shown().item() if data._is_python else data._shown()
 
 
 def _came_from_tracked(text: str) -> bool:

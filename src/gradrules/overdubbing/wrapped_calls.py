@@ -11,13 +11,9 @@ from gradrules.core.levels import concrete
 from gradrules.core.operands import first_box
 from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.following import meet
-from gradrules.overdubbing.numpy_calls import (
-    construct,
-)
+from gradrules.overdubbing.numpy_calls import construct
 from gradrules.overdubbing.promotion import twins_inside
-from gradrules.overdubbing.ruled_calls import (
-    for_rule,
-)
+from gradrules.overdubbing.ruled_calls import for_rule
 from gradrules.overdubbing.syntax import runtime
 
 

@@ -7,6 +7,7 @@ Either the difference ends there, or it is handed on, or it would change a value
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from gradrules.core.values import Function
 from gradrules.program.ir import Var
 
 BY_WIDTH = (bool, np.bool_, int, np.int64, float, np.float64)
+DTYPE_READERS = ("dtype", "tolist", "item")  # attributes whose results would carry no doubt
 REASON = "a number's type depends on the path, where that matters: give it one type"
 _DIVISIONS: dict[object, str] = {
     np.divide: "truediv",
@@ -70,6 +72,31 @@ def needs_type(value: object) -> None:
     """What happens next depends on a value's type."""
     if (doubt := doubt_about(value)) is not None:
         _lowest(value)._trace.doubts.objection(doubt.origin, REASON)
+
+
+def needs_dtype(value: object) -> None:
+    """The same for its dtype, which Python's floats and NumPy's share."""
+    if (doubt := doubt_about(value)) is not None and doubt.narrow is not float:
+        needs_type(value)
+
+
+def check_result_dtype(
+    f: Function, args: Sequence[object], kwargs: dict[str, object], result: object
+) -> None:
+    """After a function that writes nothing. It may have asked for a dtype, as `zeros_like` does."""
+    doubts = list(map(doubt_about, args))
+    if not isinstance(result, (np.ndarray, Box)) or doubt_about(result):
+        return
+    if any(callable(x) and not isinstance(x, type) for x in (*args, *kwargs.values())):
+        return  # users' code is never called on invented values
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            other = np.asarray(f(*map(_narrowed, args, doubts), **map_leaves(concrete, kwargs)))
+    except Exception:  # as for a singular matrix. Each of its operations has been tried already.
+        return
+    if other.dtype != np.asarray(concrete(result)).dtype:
+        for arg in args:
+            needs_dtype(arg)
 
 
 def has_fraction(array: Any) -> Any:

@@ -100,6 +100,8 @@ def _folded(interpreter: SourceInterpreter, items: Any, start: object, step: Fun
 
 
 def _extreme(beats: str) -> Function:
+    """`min` or `max`, by the comparison with which a later item takes the lead."""
+
     def call(
         interpreter: SourceInterpreter, *args: Any, default: object = MISSING, key: object = None
     ) -> Any:
@@ -121,6 +123,20 @@ def _extreme(beats: str) -> Function:
         return default if best is MISSING else capture.present(best)
 
     return call
+
+
+def _reduce(
+    interpreter: SourceInterpreter, f: object, items: object, start: object = MISSING
+) -> Any:
+    def step(total: object, item: object) -> object:
+        if type(total) is Either and total.absent is MISSING:
+            later = functools.partial(step, total.value, item)
+            return flow.branch(interpreter.capture, total.flag, later, lambda: item)
+        return item if total is MISSING else interpreter.call(f, [total, item], {})
+
+    if (total := _folded(interpreter, items, start, step)) is MISSING:
+        raise TypeError("the sequence is empty")
+    return interpreter.capture.present(total) if start is MISSING else total
 
 
 def _combining(name: str, neutral: int) -> Function:
@@ -159,6 +175,8 @@ def _fsum(interpreter: SourceInterpreter, items: object, /) -> Any:
 
 
 def _searching(wanted: bool) -> Function:
+    """`any`, which stops at a true item, or `all`, which stops at a false one."""
+
     def call(interpreter: SourceInterpreter, items: object, /) -> Any:
         capture = interpreter.capture
         answer = flow.new_variable(capture, not wanted)
@@ -189,7 +207,7 @@ def _len(interpreter: SourceInterpreter, value: Any, /) -> Any:
     if containers.is_record(value):
         return objects.special(interpreter, value, "len")
     if kind is walks.Walk and value.is_fresh is None:
-        return value.count
+        return walks.walk_of(capture, value).count
     if kind is dict:
         return len(containers.whole_dict(capture, value))
     return len(example_of(capture, value)) if kind is ArrayRef else runtime.resolve(len)(value)
@@ -330,7 +348,7 @@ _INTERPRETED: list[tuple[object, Function]] = [
     *((bisect.bisect_left, _bisecting("left")), (bisect.bisect_right, _bisecting("right"))),
     (pow, _operator("Pow")),
     (divmod, lambda i, a, b: (_operator("FloorDiv")(i, a, b), _operator("Mod")(i, a, b))),
-    (functools.reduce, lambda i, f, items, *start: _reduce(i, f, items, *start)),
+    (functools.reduce, _reduce),
     (functools.partial, lambda i, *args, **kwargs: i.partial(*args, **kwargs)),
     *((f, _on_constants(f)) for f in (sorted, str, repr, format)),
     *(
@@ -340,20 +358,6 @@ _INTERPRETED: list[tuple[object, Function]] = [
     ),
 ]
 FUNCTIONS = {id(function): interpreted for function, interpreted in _INTERPRETED}
-
-
-def _reduce(
-    interpreter: SourceInterpreter, f: object, items: object, start: object = MISSING
-) -> Any:
-    def step(total: object, item: object) -> object:
-        if type(total) is Either and total.absent is MISSING:
-            later = functools.partial(step, total.value, item)
-            return flow.branch(interpreter.capture, total.flag, later, lambda: item)
-        return item if total is MISSING else interpreter.call(f, [total, item], {})
-
-    if (total := _folded(interpreter, items, start, step)) is MISSING:
-        raise TypeError("the sequence is empty")
-    return interpreter.capture.present(total) if start is MISSING else total
 
 
 def append(capture: Capture, items: list[Any], value: object) -> None:
@@ -404,9 +408,8 @@ def _dict_method(
             return flow.branch(capture, found.flag, lambda: found.value, lambda: default)
         return default if found is MISSING else found
     if name == "update":
-        for key, value in containers.whole_dict(
-            capture, _dict(interpreter, *args, **kwargs)
-        ).items():
+        given = containers.whole_dict(capture, _dict(interpreter, *args, **kwargs))
+        for key, value in given.items():
             objects.set_item(interpreter, table, key, value)
         return None
     if name == "copy":
@@ -414,9 +417,8 @@ def _dict_method(
     if name not in ("keys", "values", "items"):
         raise Uncapturable(f"it calls the method {name} of a dict")
 
-    def present() -> tuple[Any, ...]:
-        return tuple(getattr(containers.whole_dict(capture, table), name)())
+    def item(i: Any) -> Any:
+        view = getattr(containers.whole_dict(capture, table), name)()
+        return walks.item_of(capture, tuple(view), i)
 
-    if name == "keys":
-        return present()
-    return capture.made(walks.Walk(len(present()), lambda i: walks.item_of(capture, present(), i)))
+    return capture.made(walks.Walk(len(containers.whole_dict(capture, table)), item, table=table))

@@ -71,19 +71,17 @@ def call(
     if kind is Definition:
         return interpreter.run_function(f, args, kwargs)
     if kind is Bound and type(f.method) is str:
-        return (
-            None
-            if f.owner is None
-            else library.call_method(capture, f.owner, f.method, args, kwargs)
-        )
+        if f.owner is None:  # `object.__init__`
+            return None
+        return library.call_method(capture, f.owner, f.method, args, kwargs)
     if (inner := _unwrapped(f)) is not None:
         return call(interpreter, inner.function, [*inner.args, *args], inner.keywords | kwargs)
     if kind is Checkpointed or (kind is FunctionType and f.__code__ is _CHECKPOINTED):
         function = f.function if kind is Checkpointed else f.__wrapped__
         return _recomputed(interpreter, function, args, kwargs)
-    if issubclass(kind, Wrapper) or f is stop_gradient:
-        if f is stop_gradient:
-            return Call(capture).run(f, args, kwargs)
+    if f is stop_gradient:
+        return Call(capture).run(f, args, kwargs)
+    if issubclass(kind, Wrapper):
         return library.call_primitive(capture, f, args, kwargs)
     if issubclass(kind, Transformed) or package_of(f) == PACKAGE:
         return _call_ours(interpreter, f, args, kwargs)
@@ -96,7 +94,7 @@ def call(
         return stretches.call(capture, f, args, kwargs)
     if f is np.arange and len(args) < 3 and not kwargs and any(map(is_integer, args)):
         return stretches.counting(capture, walks.of_range(capture, *args))
-    if f is np.empty:
+    if f is np.empty:  # an example's garbage would become a constant of the region
         f = np.zeros
     if f is float or f is complex or library.is_pure(f):
         return library.call_library(capture, f, args, kwargs)
@@ -133,6 +131,7 @@ def _with_source(f: FunctionType) -> Definition:
 def _recomputed(
     interpreter: SourceInterpreter, f: object, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
+    """A checkpoint is a loop of one turn, whose reverse runs that turn again."""
     capture = interpreter.capture
     result = flow.new_variable(capture)
 
@@ -223,7 +222,7 @@ class Interpreted:
             capture.scope = RegionScope(tracer, capture.now(), outer)
             try:
                 outputs = Outputs(capture)
-                result = outputs.plan(call(self._interpreter, self._function, args, kwargs))
+                result = outputs.maker_of(call(self._interpreter, self._function, args, kwargs))
                 region, operands = outputs.region()
             finally:
                 capture.scope = outer

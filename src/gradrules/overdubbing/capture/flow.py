@@ -14,20 +14,20 @@ from gradrules.core.levels import Box, concrete
 from gradrules.core.reachable import MISSING
 from gradrules.errors import user_line
 from gradrules.overdubbing.capture import rows
+from gradrules.overdubbing.capture.cells import Cells, Leaf, Path, leaves_of
 from gradrules.overdubbing.capture.containers import UNORDERED, Items, is_outside
-from gradrules.overdubbing.capture.forms import (
-    Cells,
-    Form,
-    Joiner,
-    Leaf,
-    Path,
-    Same,
-    is_same,
-    leaves_of,
-)
+from gradrules.overdubbing.capture.forms import Form, Joiner, Same, is_same
 from gradrules.overdubbing.capture.memory import Memory
 from gradrules.overdubbing.capture.rows import Rows, TooNarrow
-from gradrules.overdubbing.capture.state import Capture, Raised, Snapshot, Spot, Unsettled
+from gradrules.overdubbing.capture.state import (
+    Capture,
+    ListKey,
+    Raised,
+    Snapshot,
+    Spot,
+    Status,
+    Unsettled,
+)
 from gradrules.program.region import BOOL, INT, UNCAPTURED_ARM, Cell, If, Loop, Steps
 from gradrules.program.regions.integers import LARGEST, Bounds
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted
@@ -66,15 +66,17 @@ class _Join:
             capture.restore(before)
             del steps[length:]
             for spot, (form, room) in self._lists.items():
-                room = max(room, capture.plan.rooms.get(self._line, 0))
+                key = ListKey(self._line, rows.row_size(form))
+                room = max(room, capture.plan.rooms.get(key, 0))
                 new = rows.as_rows(capture, capture.earlier(spot, before.values), form, room)
-                new.table.line = self._line
+                new.table.key = key
                 capture.values[spot], self._tables[new.table] = new, spot
             self.start = self.joiner.start = capture.now()
             yield capture.snapshot()
         raise Unsettled("the types of its variables keep changing")
 
     def widen(self, narrow: TooNarrow) -> None:
+        """For the next try. A table that another construct has made is that one's to widen."""
         if (spot := self._tables.get(narrow.table)) is None:
             raise narrow
         self._lists[spot] = narrow.form, narrow.room
@@ -156,9 +158,8 @@ def branch(capture: Capture, condition: Any, *arms: Callable[[], object]) -> Any
     if failed:
         (i,), error = failed, found[failed[0]]
         holds = condition if i else np.logical_not(condition)
-        capture.tracer.require(
-            holds, f"{UNCAPTURED_ARM} {error.reason}", getattr(error, "error", None)
-        )
+        reason = f"an arm runs in which {error.reason}"
+        capture.tracer.require(holds, reason, getattr(error, "error", None), UNCAPTURED_ARM)
         capture.tracer.steps += found[1 - i].steps
         capture.restore(found[1 - i].end)
     else:
@@ -182,12 +183,13 @@ def _arm(join: _Join, entry: Snapshot, condition: Box, i: int, run: Callable[[],
 
 
 def _merge(join: _Join, entry: Snapshot, condition: Any, arms: Sequence[_Arm]) -> None:
+    """Write the `If`. Each arm ends by storing what either has assigned, which is then loaded."""
     capture, tracer, joiner = join.capture, join.capture.tracer, join.joiner
     taken, flags = int(not concrete(condition)), {}
     _check_order_of_keys(capture, entry, arms)
     for spot in dict.fromkeys([_VALUE, *arms[0].changed, *arms[1].changed]):
         a, b = (_carried(capture.earlier(spot, arm.end.values)) for arm in arms)
-        if type(a) is type(b) is bool and a != b:
+        if type(a) is type(b) is bool and a != b:  # it is the condition itself, and needs no cell
             flags[spot] = condition if a else np.logical_not(condition)
             continue
         old = _carried(capture.earlier(spot, entry.values))
@@ -232,10 +234,7 @@ def _join_statuses(capture: Capture, other: Snapshot, start: int) -> bool:
         mine = capture.arrays.get(memory, memory.first_status)
         both = mine.is_known and theirs.is_known, mine.is_stale or theirs.is_stale
         if memory.birth < start and both != mine[1:]:
-            capture.arrays[memory], has_changed = (
-                mine._replace(is_known=both[0], is_stale=both[1]),
-                True,
-            )
+            capture.arrays[memory], has_changed = Status(mine.contents, *both), True
     return has_changed
 
 
@@ -284,6 +283,7 @@ class _LoopCapture:
                 continue
 
     def _attempt(self, entry: Snapshot) -> None:
+        """Store the first values, then write a body that loads them and stores the next."""
         join, capture, tracer = self.join, self.capture, self.capture.tracer
         for spot in [s for s in join.forms if type(capture.earlier(s, entry.values)) is Rows]:
             length = capture.earlier(spot, entry.values).length
@@ -308,7 +308,7 @@ class _LoopCapture:
             tracer.store(until, self.body(tracer.as_python_number(index)))
             self._settle(entry, head)
             last = join.leaves(capture.values)
-            self._link(last)
+            self._note_aliases(last)
             storage.put(last, True)
         step = Loop(
             None if self.count is None else tracer.ref(self.count), index._node, steps, self.most
@@ -321,6 +321,7 @@ class _LoopCapture:
         self._leave(entry, head, storage)
 
     def _settle(self, entry: Snapshot, head: Snapshot) -> None:
+        """Widen the forms to hold what the turn has assigned, and try again if any has changed."""
         join, capture = self.join, self.capture
         join.changed(entry)
         is_settled, end = True, capture.snapshot()
@@ -338,7 +339,7 @@ class _LoopCapture:
         if not is_settled:
             raise Again
 
-    def _link(self, last: dict[Path, Leaf]) -> None:
+    def _note_aliases(self, last: dict[Path, Leaf]) -> None:
         """The next turn may find an older array in a variable, or one array in two."""
         capture, start = self.capture, self.join.start
         found = {
@@ -374,6 +375,7 @@ class _LoopCapture:
             raise Again
 
     def _leave(self, entry: Snapshot, head: Snapshot, storage: Cells) -> None:
+        """Load the results, and work out each list's length from its growth in one turn."""
         capture, bounds = self.capture, {}
         for spot in self.join.forms:
             if type(new := capture.earlier(spot, capture.values)) is Rows:
@@ -392,9 +394,9 @@ class _LoopCapture:
     def _growth(self, table: rows.Table, in_a_turn: int) -> int:
         """The most items that a list gains. A guess is guarded, and is not multiplied in full."""
         size = max(rows.row_size(table.form), 1)
-        trips = self.most or max(_ROOM // size, 1024) * self.capture.plan.generosity
+        trips = self.most or max(_ROOM // size, 1024)
         table.is_guessed |= self.most is None
-        enough = max(_MOST_ROOM // size * self.capture.plan.generosity, 16 * trips, in_a_turn)
+        enough = max(_MOST_ROOM // size, 16 * trips, in_a_turn)
         return min(trips * in_a_turn, enough) if table.is_guessed else trips * in_a_turn
 
 

@@ -1,17 +1,16 @@
-"""The forms that a value may take where paths join, and cells that hold values of a form."""
+"""The forms that a value may take where paths join. A form says what varies, and what does not."""
 
 from __future__ import annotations
 
-import copy
 import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradrules.core.levels import Box, concrete
+from gradrules.core.levels import concrete
 from gradrules.core.linear_maps import holds_pythons
 from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING
@@ -22,21 +21,14 @@ from gradrules.overdubbing.capture.memory import (
     Pool,
     entered,
     example_of,
-    in_order,
     is_array,
-    loaded,
-    may_be,
-    on_cell,
     status_of,
 )
 from gradrules.overdubbing.capture.state import Capture, Either, Lost, OneOf, Stretch
-from gradrules.program.doubts import BY_WIDTH, cast_doubt, doubt_about
-from gradrules.program.region import BOOL, FLOAT, INT, Access, Affine, Cell
-from gradrules.program.regions.integers import LARGEST, Bounds
-from gradrules.program.regions.tracer import fitted
+from gradrules.program.doubts import BY_WIDTH, doubt_about
+from gradrules.program.region import FLOAT, INT
 from gradrules.tracked import TrackedScalar
 
-Path: TypeAlias = tuple[object, ...]
 _ATOMS = (int, float, complex, bool, str, bytes, np.generic, range)
 _DEEPEST = 12
 _MOST_OPTIONS = 256
@@ -44,6 +36,8 @@ _MOST_OPTIONS = 256
 
 @dataclass(frozen=True, eq=False)
 class Same:
+    """Of a value that every path has, and which so needs no cell."""
+
     value: Any
 
 
@@ -78,10 +72,13 @@ class Elements:
     dtype: DType
     order: Shape
     example: Any = field(compare=False)
+    narrow: type | None = field(default=None, compare=False)  # as that of a `Number`
 
 
 @dataclass(frozen=True)
 class Offset:
+    """Of an array that is one of those in a pool. Only its place there varies."""
+
     pool: Pool
     shape: Shape
     strides: Shape
@@ -98,6 +95,8 @@ class Parts:
 
 @dataclass(frozen=True)
 class Maybe:
+    """Of an `Either`."""
+
     absent: object
     form: Form
 
@@ -142,7 +141,10 @@ def _is_option(value: object) -> bool:
 
 
 class Joiner:
-    """Finds one form for values from several paths, which parted at the time `start`."""
+    """Finds one form for values from several paths, which parted at the time `start`.
+
+    With `pools`, arrays that a variable moves among share a pool. `has_swaps` says that some could.
+    """
 
     def __init__(self, capture: Capture, start: int, pools: bool = False) -> None:
         self.capture, self.start, self.pools = capture, start, pools
@@ -165,6 +167,7 @@ class Joiner:
     def general(
         self, value: Any, depth: int = 0, part: Callable[[Any], Form] | None = None
     ) -> Form:
+        """A form that other values of its kind have too. `part` gives that of each part."""
         if type(value) is Lost:
             return value
         if type(value) is Either:
@@ -182,7 +185,8 @@ class Joiner:
             ref = entered(self.capture, value)
             if status_of(self.capture, ref.memory).is_stale:
                 return Lost("it writes to an array that may or may not be another that it uses")
-            return Elements(ref.shape, ref.dtype, ref.order, example_of(self.capture, ref))
+            example = example_of(self.capture, ref)
+            return Elements(ref.shape, ref.dtype, ref.order, example, ref.memory.narrow)
         if depth > _DEEPEST or (parts := containers.parts_of(self.capture, value)) is None:
             reason = f"a variable holds different objects, such as a {type(value).__name__}"
             return self._packed(None, value, Stretch.reason if type(value) is Stretch else reason)
@@ -238,9 +242,8 @@ class Joiner:
             more = [option for option in other.options if option not in form.numbers]
             if len(form.options) + len(more) <= _MOST_OPTIONS:
                 return Options((*form.options, *more)) if more else form
-        if type(form) is Elements and type(other) is Elements:
-            if form == other:
-                return form
+        if type(form) is Elements and type(other) is Elements and form == other:
+            return replace(form, narrow=other.narrow) if other.narrow and not form.narrow else form
         if type(form) is Lost:
             return form
         changes = "a variable changes its type, shape, dtype or layout"
@@ -287,167 +290,11 @@ def wider_number(form: Number, other: Number, *values: Any) -> Form:
     if not is_exact or (dtype.kind == "c" and kinds != "cc"):
         return Lost("a variable changes its dtype")
     wider = Number(dtype, not strong, form.example)
-    wider = replace(wider, narrow=_narrowest(wider, form, other))
+    wider = replace(wider, narrow=narrowest(wider, form, other))
     return form if wider == form else wider
 
 
-def _narrowest(wide: Number, *numbers: Number) -> type | None:
+def narrowest(wide: Number, *numbers: Number) -> type | None:
+    """Of the other types that these numbers may have, when they are held as `wide`."""
     kinds = {kind for each in numbers for kind in (each.narrow, each.kind)} - {wide.kind}
     return next((kind for kind in BY_WIDTH if kind in kinds and wide.kind in BY_WIDTH), None)
-
-
-class Leaf(NamedTuple):
-    """What is to go into one cell."""
-
-    value: Any
-    sources: frozenset[object] = frozenset()
-
-
-def leaves_of(capture: Capture, form: Form, value: Any, path: Path) -> Iterator[tuple[Path, Leaf]]:
-    """The parts of a value that vary, loaded. A container among them is only a source."""
-    if type(form) is Maybe:
-        is_like = type(value) is Either and value.absent is form.absent
-        yield (
-            (*path, Maybe),
-            Leaf(capture.scalar(value.flag) if is_like else value is not form.absent),
-        )
-        if value is not form.absent:
-            yield from leaves_of(capture, form.form, value.value if is_like else value, (*path, 0))
-    elif type(form) is Number:
-        yield path, Leaf(entered(capture, value))
-    elif type(form) is Options:
-        yield path, Leaf(_number_among(capture, form, value))
-    elif type(form) is Elements:
-        ref = entered(capture, value)
-        yield path, Leaf(loaded(capture, ref), ref.memory.sources)
-    elif type(form) is Offset:
-        ref = entered(capture, value)
-        start = ref.access.start + form.pool.offsets.get(ref.memory, 0)
-        terms = [capture.tracer.boxed(var) * scale for var, scale in start.terms.items()]
-        yield path, Leaf(sum(terms, np.int64(start.constant)))
-    elif isinstance(form, Packed):
-        if type(value) is list:
-            yield path, _as_source(capture, value)
-        yield from leaves_of(capture, form.inner, form.pack(capture, value), (*path, 0))
-    elif type(form) is Parts:
-        if not issubclass(form.kind, tuple):
-            yield path, _as_source(capture, value)
-        parts = containers.parts_of(capture, value) or {}
-        for i, (part, each) in enumerate(zip(form.parts, parts.values(), strict=True)):
-            yield from leaves_of(capture, part, each, (*path, i))
-
-
-def _as_source(capture: Capture, container: object) -> Leaf:
-    capture.holders[id(container)] = container
-    return Leaf(None, frozenset(map(id, [container, *capture.copies.get(id(container), [])])))
-
-
-def _number_among(capture: Capture, form: Options, value: object) -> Any:
-    if type(value) is not OneOf:
-        return np.int64(form.numbers[value])
-    index, numbers = capture.scalar(value.index), [form.numbers[x] for x in value.options]
-    if numbers == list(range(len(numbers))):
-        return index
-    access = Access.of((), capture.tracer.integers.affine(index._node))
-    return capture.tracer.load(np.array(numbers), access, np.int64(numbers[0]))
-
-
-class Cells:
-    """A cell for each leaf of some forms. With `room`, each holds that many in rows."""
-
-    def __init__(self, capture: Capture, room: int | None = None) -> None:
-        self.capture, self.room = capture, room
-        self.cells: dict[Path, Cell] = {}
-        self.forms: dict[Path, Number | Elements] = {}
-        self.examples: dict[Path, Any] = {}
-        self.sources: dict[Path, frozenset[object]] = {}
-        self.narrow: dict[Path, type | None] = {}  # where more is known than a form says
-
-    def surely_hold(self, leaves: dict[Path, Leaf]) -> None:
-        """No earlier contents are left in their cells."""
-        for path, leaf in leaves.items():
-            self.sources[path] = leaf.sources
-            if type(form := self.forms.get(path)) is Number:
-                own: Any = Joiner(self.capture, 0).general(leaf.value)
-                self.narrow[path] = _narrowest(form, own) if type(own) is Number else form.narrow
-
-    def provide(self, form: Form, path: Path) -> None:
-        if type(form) is Maybe:
-            self.provide(Number(BOOL, False, np.True_), (*path, Maybe))
-            self.provide(form.form, (*path, 0))
-        elif type(form) is Offset or type(form) is Options:
-            self.provide(Number(INT, False, np.int64(0)), path)
-        elif isinstance(form, Packed):
-            self.provide(form.inner, (*path, 0))
-        elif type(form) is Parts:
-            for i, part in enumerate(form.parts):
-                self.provide(part, (*path, i))
-        elif type(form) is Number or type(form) is Elements:
-            shape = tuple(form.shape[axis] for axis in form.order) if type(form) is Elements else ()
-            self.cells[path] = Cell(shape if self.room is None else (self.room, *shape), form.dtype)
-            self.forms[path], self.examples[path] = form, form.example
-
-    def access(self, path: Path, row: Affine | None) -> Access:
-        shape = self.cells[path].shape[row is not None :]
-        return Access.of(shape, row and row * int(np.prod(shape, dtype=int)))
-
-    def put(self, leaves: dict[Path, Leaf], is_example: bool, row: Affine | None = None) -> None:
-        for path, (value, sources) in leaves.items():
-            self.sources[path] = self.sources.get(path, frozenset()) | sources
-            if value is not None:
-                form = self.forms[path]
-                if is_example:
-                    self.examples[path] = concrete(value)
-                if type(value) is int and abs(value) > LARGEST:
-                    value = float(value)
-                value = in_order(value, form.order) if type(form) is Elements else value
-                self.capture.tracer.store(self.cells[path], value, self.access(path, row))
-
-    def get(self, form: Form, path: Path, row: Affine | None = None) -> Any:
-        capture = self.capture
-        if type(form) is Same:
-            return form.value
-        if type(form) is Maybe:
-            flag = self._number((*path, Maybe), row)
-            return Either(flag, form.absent, self.get(form.form, (*path, 0), row))
-        if type(form) is Number:
-            cast_doubt(number := self._number(path, row), self.narrow.get(path, form.narrow))
-            return capture.tracer.as_python_number(number) if form.is_weak else number
-        if type(form) is Options:
-            index = self._number(path, row)
-            capture.tracer.integers.bound(index._node, Bounds(0, len(form.options) - 1))
-            return OneOf(index, form.options)
-        if type(form) is Offset:
-            start = Affine(0, [(self._number(path, row)._node, 1)])
-            return ArrayRef(form.pool, Access(start, form.shape, form.strides))
-        if type(form) is Elements:
-            return may_be(
-                capture, self._array(form, path, row), self.sources.get(path, frozenset())
-            )
-        if isinstance(form, Packed):
-            built = form.unpack(capture, self.get(form.inner, (*path, 0), row))
-        elif type(form) is Parts:
-            parts = [self.get(part, (*path, i), row) for i, part in enumerate(form.parts)]
-            built = containers.built(capture, form.kind, dict(zip(form.keys, parts, strict=True)))
-        else:
-            return form
-        if not issubclass(type(built), (tuple, Stretch)):
-            capture.note_copy(built, [capture.holders[x] for x in self.sources.get(path, ())])  # type: ignore[index]
-        return built
-
-    def _number(self, path: Path, row: Affine | None) -> Box:
-        cell = self.cells[path]
-        example = fitted(self.examples[path], (), cell.dtype)
-        return self.capture.tracer.load(cell, self.access(path, row), example)  # type: ignore[no-any-return]
-
-    def _array(self, form: Elements, path: Path, row: Affine | None) -> ArrayRef:
-        tracer, cell, example = self.capture.tracer, self.cells[path], self.examples[path]
-        if row is not None:
-            access, rows, cell = self.access(path, row), cell, copy.copy(cell)
-            cell.shape = access.shape
-            tracer.store(cell, tracer.load(rows, access, np.transpose(example, form.order)))
-        ref = on_cell(self.capture, cell, form.order, example, False)
-        ref.memory.is_writable = row is None and all(
-            getattr(source, "is_writable", True) for source in self.sources.get(path, ())
-        )
-        return ref

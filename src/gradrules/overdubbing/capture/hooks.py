@@ -20,7 +20,7 @@ from gradrules.overdubbing.capture import batches, grids, packing  # noqa: F401
 from gradrules.overdubbing.capture.builtins import truth
 from gradrules.overdubbing.capture.frames import Frame, FunctionText
 from gradrules.overdubbing.capture.leaving import Outputs
-from gradrules.overdubbing.capture.rows import OUTGROWN, TooNarrow
+from gradrules.overdubbing.capture.rows import HasRoom, TooNarrow
 from gradrules.overdubbing.capture.state import Capture, Either, Plan, Replan
 from gradrules.overdubbing.capture.statements import Statements
 from gradrules.overdubbing.capture.turns import SHORT, Short
@@ -37,8 +37,8 @@ from gradrules.program.tracer import Tracer
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 Start = Callable[[Statements], Any]  # interprets a site's node
-_LONGEST_LIST = 1 << 20
-_MOST_GENEROUS = 64
+_LONGEST_LIST = 1 << 20  # items. One with more room is not widened for a later construct.
+_LARGEST_GUESS = 1 << 23  # elements. One that outgrows more room is taken never to end.
 _DEFERRED = (range, zip, enumerate, reversed)
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.Call)
 
@@ -242,13 +242,12 @@ def captures(key: str, names: FunctionType) -> bool:
 
 
 def _captured(key: str, names: FunctionType, start: Start) -> bool:
+    """Try a site, and tell the ledger why if it fails. `names` closes over its variables."""
     site, outside = sites.get(key), _outside()
     if site is None or outside is None:
         return False
-    ledger, line = (
-        outside.ledger,
-        Site(names.__code__.co_filename, site.node.lineno, names.__globals__),
-    )
+    ledger = outside.ledger
+    line = Site(names.__code__.co_filename, site.node.lineno, names.__globals__)
     if package_of(names) == PACKAGE:  # the loop of a vmap, which is another one at each call
         line = user_site()
         key = f"{line} {key}"
@@ -281,20 +280,23 @@ def _captured(key: str, names: FunctionType, start: Start) -> bool:
 
 
 def _replanning(capture: Callable[[Plan], None], plan: Plan) -> None:
+    """Capture again for as long as each try adds to the plan."""
     while True:
         try:
             return capture(plan)
         except Replan:
             continue
-        except Unroll as error:
-            if not error.reason.endswith(OUTGROWN) or plan.generosity >= _MOST_GENEROUS:
+        except Unroll as error:  # the region has run, and a guessed room may have been too small
+            if type(guard := error.guard_kind) is not HasRoom or guard.key is None:
                 raise
-            plan.generosity *= 8
+            if guard.room * max(guard.key.row_size, 1) > _LARGEST_GUESS:
+                raise
+            plan.rooms[guard.key] = 8 * guard.room
         except TooNarrow as narrow:  # the construct that made the table has ended
             table = narrow.table
-            if table.line is None or narrow.room <= table.room or table.room > _LONGEST_LIST:
+            if table.key is None or narrow.room <= table.room or table.room > _LONGEST_LIST:
                 raise
-            plan.rooms[table.line] = 2 * narrow.room
+            plan.rooms[table.key] = 2 * narrow.room
 
 
 def _capture(
@@ -306,6 +308,7 @@ def _capture(
     with_rest: bool,
     plan: Plan,
 ) -> None:
+    """One try: interpret the site, run its region, and only then change the real objects."""
     is_differentiated = any(t.differentiates and t.closed is None for t in this_thread.traces)
     with RegionTracer(outside.tracer, is_differentiated) as tracer, np.errstate(all="ignore"):
         grids.lay_out(capture := Capture(tracer, outside, origin, plan))
@@ -324,8 +327,8 @@ def _capture(
             value, returns = capture.values[frame.result], capture.values[frame.returns]
             value = value.value if type(value) is Either and value.absent is MISSING else value
         outputs = Outputs(capture)
-        planned = interpreter.visit(
-            site.node, lambda node: _plan(outputs, site, frame, (returns, value), with_rest)
+        make_result = interpreter.visit(
+            site.node, lambda node: _results(outputs, site, frame, (returns, value), with_rest)
         )
         region, operands = outputs.region()
     if reason := outside.ledger.objection(origin, region, operands):
@@ -333,15 +336,17 @@ def _capture(
     outputs.results = apply_region(region, operands)
     for effect in outputs.effects:
         effect()
-    returns, _outcome.value = planned()
+    returns, _outcome.value = make_result()
     _outcome.has_returned = bool(decide(returns))
-    outputs.watch_aliases()
-    outside.ledger.note(origin, region)
+    outputs.finish()
+    outside.ledger.note_capture(origin)
 
 
-def _plan(outputs: Outputs, site: Construct, frame: Frame, result: object, with_rest: bool) -> Any:
+def _results(
+    outputs: Outputs, site: Construct, frame: Frame, result: object, with_rest: bool
+) -> Any:
     """Of all that has been assigned, only what can still be read is a result."""
-    capture, planned = outputs.capture, outputs.plan(result)
+    capture, make_result = outputs.capture, outputs.maker_of(result)
     dead = {name for name in frame.cells if not site.is_live(name, with_rest)}
     skipped = {id(frame.cells[name]) for name in dead}
     for name in dead & site.private_lists:
@@ -352,4 +357,4 @@ def _plan(outputs: Outputs, site: Construct, frame: Frame, result: object, with_
         if not capture.birth(spot.holder) and spot.holder not in skipped:
             outputs.change(spot)
     outputs.write_back()
-    return planned
+    return make_result

@@ -30,6 +30,8 @@ from gradrules.overdubbing.capture.turns import Visit, repeat_over
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable
 from gradrules.tracked import TrackedScalar
 
+_CONVERSIONS = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
+
 
 @dataclass(eq=False)
 class Generator:
@@ -41,7 +43,7 @@ class Generator:
 
 
 class SourceInterpreter:
-    """Statements are in `statements.py`."""
+    """A method `_Name` evaluates the node `ast.Name`. Statements are in `statements.py`."""
 
     def __init__(self, capture: Capture, frame: Frame) -> None:
         self.capture, self.frame = capture, frame
@@ -177,7 +179,8 @@ class SourceInterpreter:
             return found.flag if may_lack else found is not MISSING
         if type(container) in (str, range) and type(entered(capture, value)) is not TrackedScalar:
             return constant(capture, value) in container
-        if type(container) not in (list, tuple):
+        is_view = type(container) is walks.Walk and container.table is not None
+        if type(container) not in (list, tuple) and not is_view:
             raise Uncapturable(f"it searches a {type(container).__name__}")
         items = walks.items_of(capture, container)
 
@@ -222,7 +225,7 @@ class SourceInterpreter:
 
     def _FormattedValue(self, node: ast.FormattedValue) -> str:
         value = constant(self.capture, self.visit(node.value))
-        value = {114: repr, 115: str, 97: ascii}.get(node.conversion, lambda x: x)(value)
+        value = _CONVERSIONS[node.conversion](value) if node.conversion in _CONVERSIONS else value
         return format(value, self.visit(node.format_spec) if node.format_spec else "")
 
     def _Lambda(self, node: ast.Lambda | ast.FunctionDef) -> Definition:
@@ -326,6 +329,7 @@ class SourceInterpreter:
 
 
 def _without_errors(method: Callable[..., Any], node: ast.AST) -> Any:
+    """An error on examples says nothing of a real run, so it only ends the capture."""
     serial = next_serial()
     try:
         return method(node)

@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.methods import as_python
-from gradrules.core.levels import Box, Recorder, concrete, decide, this_thread
+from gradrules.core.levels import Box, Recorder, concrete, decide
 from gradrules.core.operands import is_inexact
-from gradrules.core.reachable import MISSING, Reachable, attributes_of
-from gradrules.core.snapshots import identical, snapshot
+from gradrules.core.operation import NO_KEYWORDS
+from gradrules.core.reachable import MISSING, Reachable
 from gradrules.core.telling import suspects
-from gradrules.errors import PACKAGE
 from gradrules.overdubbing import reading
 from gradrules.overdubbing.capture import containers, rows
+from gradrules.overdubbing.capture.aliases import watch_aliases
 from gradrules.overdubbing.capture.containers import Items
 from gradrules.overdubbing.capture.forms import Elements, Form, Maybe, Number, Options, Parts, Same
 from gradrules.overdubbing.capture.memory import (
     ArrayRef,
-    Memory,
     Pool,
+    as_integer,
     entered,
     loaded,
     status_of,
@@ -40,12 +40,12 @@ from gradrules.overdubbing.capture.state import (
     Unsettled,
 )
 from gradrules.overdubbing.promotion import twin_or_self, writable
-from gradrules.overdubbing.ruled_calls import class_member
 from gradrules.overdubbing.syntax import runtime
+from gradrules.program.copying import renamed
 from gradrules.program.doubts import cast_doubt, doubt_about
+from gradrules.program.ir import Step, identity
 from gradrules.program.region import (
     INT,
-    Access,
     Cell,
     Compound,
     Load,
@@ -54,19 +54,21 @@ from gradrules.program.region import (
     Steps,
     Store,
     free_vars,
-    renamed,
 )
-from gradrules.program.regions.ledger import Watched
 from gradrules.program.regions.merging import with_only
 from gradrules.program.regions.tidying import tidied
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, fitted, is_weak, varies
 from gradrules.program.regions.widening import widen
-from gradrules.tracked import TrackedArray
 
 Maker = Callable[[], Any]  # of a real value, once the region has run
 
 
 class Outputs:
+    """Before the region runs, this finds its outputs, and a maker for each real value.
+
+    Once `results` is set, the makers can be called, and the `effects` change the real objects.
+    """
+
     def __init__(self, capture: Capture) -> None:
         self.capture = capture
         self.refs: list[Ref] = []
@@ -74,24 +76,23 @@ class Outputs:
         self.effects: list[Maker] = []
         self.aliases: list[tuple[Maker, frozenset[object]]] = []  # arrays, with their sources
         self.copied: list[object] = []  # containers that may be others, and those
-        self._planned: dict[object, Maker] = {}
+        self._makers: dict[object, Maker] = {}
 
     def output(self, value: Any) -> Maker:
-        self.refs.append(
-            self.capture.tracer.ref(fitted(value, value.shape, np.asarray(concrete(value)).dtype))
-        )
+        value = fitted(value, value.shape, np.asarray(concrete(value)).dtype)
+        self.refs.append(self.capture.tracer.ref(value))
         return functools.partial(lambda i: self.results[i], len(self.refs) - 1)
 
-    def plan(self, value: Any) -> Maker:
+    def maker_of(self, value: Any) -> Maker:
         """What the value will be. One object stays one."""
         key = (value.memory, value.access) if type(value) is ArrayRef else id(value)
-        if key not in self._planned:
+        if key not in self._makers:
             self.capture.holders[id(value)] = value
-            self._planned[key] = lambda: value  # for a container that holds itself
-            self._planned[key] = functools.cache(self._maker(value))
-        return self._planned[key]
+            self._makers[key] = lambda: value  # for a container that holds itself
+            self._makers[key] = functools.cache(self._new_maker(value))
+        return self._makers[key]
 
-    def _maker(self, value: Any) -> Maker:
+    def _new_maker(self, value: Any) -> Maker:
         capture, kind = self.capture, type(value)
         if kind is Lost:
             raise Unsettled(value.reason)
@@ -101,10 +102,10 @@ class Outputs:
         if kind is Stretch:
             if value.padded is None:
                 raise NeedsConstant(Stretch.reason)
-            count, padded = self.plan(value.count), self.plan(value.padded)
+            count, padded = self.maker_of(value.count), self.maker_of(value.padded)
             return lambda: padded()[: int(decide(count()))]
         if kind is Either:
-            flag, present = self.output(capture.scalar(value.flag)), self.plan(value.value)
+            flag, present = self.output(capture.scalar(value.flag)), self.maker_of(value.value)
             holds = suspects if value.absent is MISSING else decide  # only None is a decision
             return lambda: present() if holds(flag()) else value.absent
         if isinstance(value, Box) and (capture.tracer.owns(value) or capture.scope.outer):
@@ -116,13 +117,13 @@ class Outputs:
         if kind is ArrayRef:
             return self._array(entered(capture, value))
         if kind is slice:
-            bounds = list(map(self.plan, (value.start, value.stop, value.step)))
+            bounds = list(map(self.maker_of, (value.start, value.stop, value.step)))
             return lambda: slice(*[bound() for bound in bounds])
         if issubclass(kind, tuple) and containers.parts_of(capture, value) is not None:
-            parts = list(map(self.plan, tuple.__iter__(value)))
+            parts = list(map(self.maker_of, tuple.__iter__(value)))
             return functools.partial(_tuple, value, parts)
         if capture.birth(id(value)) > capture.scope.start or kind.__module__.startswith(
-            f"{PACKAGE}.overdubbing.capture"
+            __package__
         ):
             return self._filled(value)
         if kind is list:
@@ -159,25 +160,23 @@ class Outputs:
         else:
             result = self.output(value)
         self.aliases.append((result, memory.sources))
-        if not memory.is_written and any(
-            type(x) is Memory and x.is_of_floats is not None for x in memory.sources
-        ):
-            self.effects.append(lambda: cast_doubt(result(), np.int64, self.capture.origin))
+        if memory.narrow is not None:
+            self.effects.append(lambda: cast_doubt(result(), memory.narrow, self.capture.origin))
         return result
 
     def _swapped(self, ref: ArrayRef, pool: Pool) -> Maker:
-        start = ref.access.start
-        terms = [self.capture.tracer.boxed(var) * scale for var, scale in start.terms.items()]
-        offset = self.output(sum(terms, np.int64(start.constant)))
+        """One of the arrays of a pool: the original itself, by a guard, or else a copy."""
+        offset = self.output(as_integer(self.capture, ref.access.start))
         wholes = {at: member.whole for member, at in pool.offsets.items()}
         arrays = {
-            at: self.plan(x)
+            at: self.maker_of(x)
             for at, x in wholes.items()
             if x and x.access[1:] == ref.access[1:] and x.memory.original is not None
         }
         if len(arrays) < len(wholes):
             result = self.output(loaded(self.capture, ref))
             self.aliases.append((result, pool.sources))
+            self.effects.append(lambda: cast_doubt(result(), pool.narrow, self.capture.origin))
             return result
         return lambda: arrays[int(decide(offset()))]()
 
@@ -195,7 +194,7 @@ class Outputs:
             items = self._items(found)
             self.effects.append(lambda: value.extend(items()))
         elif (parts := containers.parts_of(capture, value)) is not None:
-            makers = {key: self.plan(part) for key, part in parts.items()}
+            makers = {key: self.maker_of(part) for key, part in parts.items()}
             self.effects.append(lambda: containers.filled(value, _present(makers)))
         else:
             raise Uncapturable("a function or an iterator that it makes is used after it")
@@ -203,7 +202,7 @@ class Outputs:
 
     def _items(self, contents: Any) -> Maker:
         if type(contents := self.capture.present(contents)) is Items:
-            parts = list(map(self.plan, contents))
+            parts = list(map(self.maker_of, contents))
             return lambda: [part() for part in parts]
         table, length = contents.table, contents.length
         if status_of(self.capture, table.memory).is_stale:
@@ -212,7 +211,7 @@ class Outputs:
             self.capture, contents, max(1, length if type(length) is int else table.room)
         )
         columns = {path: self.output(column) for path, column in found.items()}
-        count = self.plan(length)
+        count = self.maker_of(length)
         for path, column in columns.items():
             if type(table.storage.forms[path]) is Elements:
                 self.aliases += [(column, table.memory.sources)] * 2  # its rows may be one array
@@ -247,6 +246,7 @@ class Outputs:
             cast_doubt(number, form.narrow, self.capture.origin)
             return number
         assert type(form) is Elements
+        cast_doubt(row, form.narrow, self.capture.origin)
         is_in_order = list(form.order) == sorted(form.order)
         return row if is_in_order else np.transpose(row, np.argsort(form.order).tolist())
 
@@ -256,8 +256,8 @@ class Outputs:
         is_as_it_was = contents is None or (
             type(contents) is Rows and not contents.table.is_written
         )
-        if not is_as_it_was and spot not in self._planned:
-            self._planned[spot] = list
+        if not is_as_it_was and spot not in self._makers:
+            self._makers[spot] = list
             new = self._items(contents)
             self.effects.append(lambda: _replace_items(items, self.capture.originals[spot], new()))
 
@@ -268,17 +268,17 @@ class Outputs:
         if spot.kind == "items":
             self.change_list(holder)
         elif spot.kind == "assigned":
-            self.effects.append(self.plan(value))  # for its guard
+            self.effects.append(self.maker_of(value))  # for its guard
         elif spot.counts:
             if (
                 spot._replace(counts=False) in capture.originals
                 or Spot(spot.holder, "items") in capture.originals
             ):
                 raise Uncapturable(f"it both counts in {spot.key} and reads that")
-            added = self.plan(value)
+            added = self.maker_of(value)
             self.effects.append(lambda: reading.count(spot.kind, holder, spot.key, added()))
         elif value is not capture.originals.get(spot, MISSING) or spot in capture.unread:
-            new = self.plan(value)
+            new = self.maker_of(value)
             self.effects.append(lambda: _assign(holder, spot, new()))
 
     def write_back(self) -> None:
@@ -319,54 +319,18 @@ class Outputs:
         scope = self.capture.scope
         body = _moved([*scope.prologue, *scope.tracer.steps], scope.moves)
         inputs = scope.tracer.inputs
-        if not set(inputs).issuperset(
-            free_vars([*body, Store(Cell((), np.dtype(bool)), Access.of(()), tuple(self.refs))])
-        ):
+        use_of_outputs = Step(identity, self.refs, NO_KEYWORDS, ())
+        if not set(inputs).issuperset(free_vars([*body, use_of_outputs])):
             raise Uncapturable("a value leaves the block that it was computed in")
         region = tidied(Region(inputs, body, self.refs, self.capture.origin))
         region, takes = with_only(region, [True] * len(self.refs))
         operands = zip(itertools.compress(scope.operands, takes), widen(region), strict=True)
         return region, [x.astype(INT) if is_widened else x for x, is_widened in operands]
 
-    def watch_aliases(self) -> None:
-        """A result is a copy, but may stand for another array. A later write would tell."""
-        watched: dict[int, Any] = {id(x): x for x in self.copied}
-        for i, (result, sources) in enumerate(self.aliases):
-            older = [
-                x.original for x in sources if isinstance(x, Memory) and x.original is not None
-            ]
-            is_shared = any(
-                k != i and not sources.isdisjoint(s) for k, (_, s) in enumerate(self.aliases)
-            )
-            if older or is_shared:
-                watched.update({id(x): x for x in (result(), *older)})
-        ledger, origin = self.capture.outside.ledger, self.capture.origin
-        for key, value in watched.items():
-            check = functools.partial(_is_unchanged, value, _state(value))
-            has_identity = class_member(type(value), "__eq__") is vars(object)["__eq__"]
-            ledger.copies.setdefault(key, Watched(origin, check, has_identity))
-        if watched:
-            this_thread.traces[-1].at_end.append(lambda: list(map(ledger.look_at, watched)))
-
-
-def _state(value: Any) -> object:
-    if type(array := twin_or_self(value)) is TrackedArray:
-        return array._root, array._root._version
-    if type(array) is np.ndarray:
-        return snapshot(array)
-    if type(value) is list:
-        return dict(enumerate(value))
-    return dict(value if type(value) is dict else attributes_of(value))
-
-
-def _is_unchanged(value: object, old: Any) -> bool:
-    if type(old) is tuple:
-        root, version = old
-        return bool(root._version == version) and twin_or_self(root) is root
-    new: Any = _state(value)
-    if type(old) is dict:
-        return old.keys() == new.keys() and all(old[key] is new[key] for key in old)
-    return type(new) is np.ndarray and identical(old, new)
+    def finish(self) -> None:
+        """Once the real objects have their values."""
+        arrays = [(result(), sources) for result, sources in self.aliases]
+        watch_aliases(self.capture, arrays, self.copied)
 
 
 def _overlap(a: Any, b: Any) -> bool:

@@ -40,7 +40,6 @@ from gradrules.overdubbing.capture.walks import Walk, items_of
 from gradrules.overdubbing.numpy_calls import DISPATCHER, WRITERS
 from gradrules.overdubbing.ruled_calls import mutates
 from gradrules.overdubbing.syntax import runtime
-from gradrules.program.doubts import doubt_about
 from gradrules.program.outside import contents
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable, varies
 from gradrules.tracked import box
@@ -133,10 +132,7 @@ class Call:
                     if self._writes:
                         raise Uncapturable("a call that writes gives a view")
                     return as_view(capture, ref, concrete(array), result)
-            new = new_array(capture, result if varies(result) else np.array(result, subok=False))
-            if doubt_about(result) is not None:
-                doubt_dtype(capture, new)
-            return new
+            return new_array(capture, result if varies(result) else np.array(result, subok=False))
         if isinstance(result, Box) or contents.is_atom(result) or isinstance(result, _UNCHANGING):
             return result
         if issubclass(kind, tuple) and (kind is tuple or hasattr(kind, "_make")):
@@ -150,21 +146,21 @@ class Call:
 
 
 def call_library(capture: Capture, f: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    args, is_in_doubt = [capture.present(arg) for arg in args], False
+    args = [capture.present(arg) for arg in args]
     if any(f is each for each in _BY_ROWS) and args and type(args[0]) is list:
         if type(found := containers.contents_of(capture, args[0])) is Rows:
             if f is not np.stack or not (args[1:] or kwargs):
-                args[0] = new_array(capture, rows.stacked(capture, found))
+                args[0] = array = new_array(capture, rows.stacked(capture, found))
                 f = np.array if f is np.stack else f
-                is_in_doubt = rows.may_be_integers(found.table.form) and not (args[1:] or kwargs)
+                has_dtype = "dtype" in kwargs or (f in (np.array, np.asarray) and args[1:])
+                if array.dtype.kind == "f" and not has_dtype:
+                    if rows.may_be_integers(found.table.form):
+                        doubt_dtype(capture, array, np.int64)
     writes = "out" in kwargs or (type(f) is np.ufunc and len(args) > f.nin)
     writes |= (type(f) is DISPATCHER and f in WRITERS) or f.__name__ in ("put", "at")
     if type(f) is MethodType:
         capture.unseen.append(f.__self__)
-    result = Call(capture, writes).run(runtime.resolve(f), args, kwargs)
-    if is_in_doubt and type(result) is ArrayRef:
-        doubt_dtype(capture, result)
-    return result
+    return Call(capture, writes).run(runtime.resolve(f), args, kwargs)
 
 
 def call_method(
@@ -193,6 +189,7 @@ def call_primitive(capture: Capture, f: Any, args: Sequence[Any], kwargs: dict[s
 
 
 def _on_real_values(capture: Capture, f: Any, code: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Record a primitive's call, and undo its side effects: the region's own run will have them."""
     if not capture.is_real:
         args, kwargs = _with_real_values(capture, f, (args, kwargs))
     roots = [

@@ -2,6 +2,9 @@
 
 Where paths join, an array is copied, though it may *be* one of several others. Such memories share
 a source, and a write to one makes the others stale: to use those again ends the capture.
+
+An array that has integers on one path and floats on another is held as floats. All that is loaded
+from it carries that doubt (see `program/doubts.py`), and a write to it is guarded.
 """
 
 from __future__ import annotations
@@ -18,22 +21,25 @@ from gradrules.core.levels import Box, concrete
 from gradrules.core.values import DType, Plain, Shape
 from gradrules.overdubbing.capture.state import Capture, RegionScope, Status, Unsettled
 from gradrules.overdubbing.promotion import twin_or_self
-from gradrules.program.doubts import REASON, has_fraction
+from gradrules.program.doubts import REASON, cast_doubt, doubt_about, has_fraction
 from gradrules.program.region import INT, Access, Affine, Cell
 from gradrules.program.regions.tracer import Uncapturable, fitted, is_weak
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 
 class Memory:
+    """The elements of an array and of its views. What changes along a path is in its `Status`."""
+
     def __init__(self, capture: Capture, cell: Cell, status: Status) -> None:
         self.cell, self.first_status, self.scope = cell, status, capture.scope
         self.birth = capture.now()
-        self.sources: frozenset[object] = frozenset([self])
+        self.sources: frozenset[object] = frozenset([self])  # all that it may really be
         self.original: Any = None  # the array from outside that it holds
         self.whole: ArrayRef | None = None  # and the reference to that
         self.is_writable, self.is_written = True, False
         self.pool: Pool | None = None
-        self.is_of_floats: Any = None  # a condition, if on some path it holds integers
+        self.narrow: type | None = None  # of its elements, on the paths where they are integers
+        self.is_of_floats: Any = True  # a condition that rules out those paths
 
     @property
     def members(self) -> list[Memory]:
@@ -59,6 +65,7 @@ class Pool(Memory):
             self.cell.shape = (size + math.prod(memory.cell.shape),)
             self.scope.moves[memory.cell] = self.cell, size
             self.sources |= memory.sources
+            self.narrow = self.narrow or memory.narrow
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +157,10 @@ def new_array(capture: Capture, value: Any) -> ArrayRef:
     order = tuple(memory_order(plain)) if plain.ndim > 1 else tuple(range(plain.ndim))
     cell = Cell(tuple(plain.shape[axis] for axis in order), plain.dtype)
     capture.tracer.store(cell, in_order(value, order))
-    return on_cell(capture, cell, order, plain, not isinstance(value, Box))
+    ref = on_cell(capture, cell, order, plain, not isinstance(value, Box))
+    if (doubt := doubt_about(value)) is not None:
+        doubt_dtype(capture, ref, doubt.narrow)
+    return ref
 
 
 def in_order(value: Any, order: Shape) -> Any:
@@ -175,9 +185,18 @@ def may_be(capture: Capture, ref: ArrayRef, sources: frozenset[object]) -> Array
     return ref
 
 
-def doubt_dtype(capture: Capture, ref: ArrayRef) -> None:
-    """Of a new array. A write would be cut short if it were one of integers."""
-    ref.memory.is_writable, ref.memory.is_of_floats = False, has_fraction(loaded(capture, ref))
+def doubt_dtype(capture: Capture, ref: ArrayRef, narrow: type) -> None:
+    """Note that on some path a new array is one of integers, which would truncate a write.
+
+    The condition is computed here, and not at each write in a loop. With no write it is dead code.
+    """
+    ref.memory.is_of_floats = has_fraction(loaded(capture, ref))
+    ref.memory.narrow = narrow
+
+
+def as_integer(capture: Capture, place: Affine) -> Any:
+    terms = [capture.tracer.boxed(var) * scale for var, scale in place.terms.items()]
+    return sum(terms, np.int64(place.constant))
 
 
 def status_of(capture: Capture, memory: Memory) -> Status:
@@ -218,17 +237,19 @@ def loaded(capture: Capture, ref: ArrayRef, as_scalar: bool = False, traced: boo
     example = example[()] if as_scalar else example
     if not example.size or (status.is_known and not ref.access.start.terms and not traced):
         return example
-    return capture.tracer.load(ref.memory.cell, ref.access, example)
+    value = capture.tracer.load(ref.memory.cell, ref.access, example)
+    cast_doubt(value, ref.memory.narrow)
+    return value
 
 
 def store(capture: Capture, ref: ArrayRef, value: Any) -> None:
     """`ref[...] = value`, for a number, a stand-in or a plain array."""
     memory = ref.memory
     capture.writes += 1
-    if memory.is_of_floats is not None:
-        capture.tracer.require(memory.is_of_floats, REASON)
-    elif not all(member.is_writable for member in memory.members):
-        raise Uncapturable("it writes to an array that is read-only, or is in a list")
+    for member in memory.members:
+        if not member.is_writable:
+            raise Uncapturable("it writes to an array that is read-only, or is in a list")
+        capture.tracer.require(member.is_of_floats, REASON)
     given = np.asarray(concrete(value))
     if given.dtype.kind == "c" != ref.dtype.kind or given.dtype.kind not in "biufc":
         raise Uncapturable(f"it writes values of {given.dtype} into an array of {ref.dtype}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import enum
 import functools
 import inspect
@@ -23,12 +22,15 @@ from gradrules.errors import package_of
 from gradrules.overdubbing import reading
 from gradrules.overdubbing.capture import containers, stretches, subscripts, walks
 from gradrules.overdubbing.capture.containers import Items
+from gradrules.overdubbing.capture.forms import is_same
 from gradrules.overdubbing.capture.library import Call, constant
-from gradrules.overdubbing.capture.memory import ArrayRef, entered, example_of, store
+from gradrules.overdubbing.capture.memory import ArrayRef, entered, example_of, loaded, store
 from gradrules.overdubbing.capture.options import for_each_case, has_options
 from gradrules.overdubbing.capture.state import Capture, OneOf, Stretch
 from gradrules.overdubbing.ruled_calls import class_member
-from gradrules.overdubbing.syntax import runtime
+from gradrules.overdubbing.subclasses import MIRRORED
+from gradrules.overdubbing.syntax import ARITHMETIC, COMPARISONS, UNARY, runtime
+from gradrules.program.doubts import DTYPE_READERS, needs_dtype
 from gradrules.program.regions.tracer import Uncapturable, varies
 
 if TYPE_CHECKING:
@@ -36,15 +38,10 @@ if TYPE_CHECKING:
 
 _OF_FORM = ("shape", "ndim", "size", "dtype", "itemsize", "nbytes")
 _VIEWS = ("T", "mT", "real", "imag")
+_OF_STRETCHES = ("size", "sum", "dot", "mean", "max", "min", "argmax", "argmin")
 _OF_STRINGS = ("index", "find", "count", "upper", "lower", "startswith", "endswith")
 _CONSTANTS = (str, bytes, range, slice, np.dtype, np.finfo, np.iinfo, np.ufunc, enum.Enum)
-SPECIAL = {
-    **{"Add": "add", "Sub": "sub", "Mult": "mul", "MatMult": "matmul", "Div": "truediv"},
-    **{"FloorDiv": "floordiv", "Mod": "mod", "Pow": "pow", "LShift": "lshift", "RShift": "rshift"},
-    **{"BitAnd": "and", "BitOr": "or", "BitXor": "xor", "USub": "neg", "UAdd": "pos"},
-    **{"Invert": "invert", "Abs": "abs", "Eq": "eq", "NotEq": "ne"},
-    **{"Lt": "lt", "LtE": "le", "Gt": "gt", "GtE": "ge"},
-}
+SPECIAL = ARITHMETIC | COMPARISONS | UNARY
 
 
 @dataclass(eq=False)
@@ -65,16 +62,7 @@ def attribute(interpreter: SourceInterpreter, owner: Any, name: str) -> Any:
     capture = interpreter.capture
     if name.startswith("__") and not name.endswith("__"):
         raise Uncapturable(f"it uses the private name {name}")
-    if type(owner) is Stretch and name in (
-        "size",
-        "sum",
-        "dot",
-        "mean",
-        "max",
-        "min",
-        "argmax",
-        "argmin",
-    ):
+    if type(owner) is Stretch and name in _OF_STRETCHES:
         return owner.count if name == "size" else interpreter.partial(getattr(np, name), owner)
     if type(owner) is OneOf and name in ("name", "value"):
         return for_each_case(capture, operator.attrgetter(name), owner)
@@ -82,13 +70,7 @@ def attribute(interpreter: SourceInterpreter, owner: Any, name: str) -> Any:
         return interpreter.partial(getattr(str, name), owner)
     kind: Any = type(owner := entered(capture, owner))
     if kind is ArrayRef or isinstance(owner, (Box, np.generic)) or kind in (int, float, complex):
-        if name in _OF_FORM:
-            return getattr(
-                example_of(capture, owner) if kind is ArrayRef else concrete(owner), name
-            )
-        if name in _VIEWS:
-            return Call(capture).run(operator.attrgetter(name), [owner], {})
-        return capture.made(Bound(owner, name))
+        return _of_numbers(capture, owner, name)
     if kind in (list, dict, tuple):
         return capture.made(Bound(owner, name))
     if kind is Super:
@@ -107,6 +89,21 @@ def attribute(interpreter: SourceInterpreter, owner: Any, name: str) -> Any:
     if kind is FunctionType and name in vars(owner):
         return containers.attribute_of(capture, owner, name)
     raise Uncapturable(f"it reads .{name} of a {kind.__name__}")
+
+
+def _of_numbers(capture: Capture, owner: Any, name: str) -> Any:
+    """An attribute of an array or of a scalar."""
+    is_array = type(owner) is ArrayRef
+    example = example_of(capture, owner) if is_array else concrete(owner)
+    if name in DTYPE_READERS:
+        needs_dtype(loaded(capture, owner) if is_array and owner.memory.narrow else owner)
+    if name in _OF_FORM:
+        return getattr(example, name)
+    if name in _VIEWS:
+        return Call(capture).run(operator.attrgetter(name), [owner], {})
+    if hasattr(example, name) and not callable(getattr(example, name)):
+        raise Uncapturable(f"it reads .{name} of a {type(example).__name__}")
+    return capture.made(Bound(owner, name))
 
 
 def _of_record(interpreter: SourceInterpreter, owner: Any, name: str) -> Any:
@@ -164,6 +161,19 @@ def set_attribute(interpreter: SourceInterpreter, owner: Any, name: str, value: 
         containers.assign_part(
             capture, spot, value, lambda: attributes_of(owner).get(name, MISSING), load
         )
+
+
+def is_plain_place(capture: Capture, kind: str, owner: object, key: Any) -> bool:
+    """Whether a place gives the very object that it holds, and no code runs when it is assigned."""
+    if kind == "item":
+        return type(owner) in (list, dict, Stretch)
+    if kind == "variable" or not containers.is_record(owner):
+        return True
+    member = inspect.getattr_static(type(owner), key, None)
+    if hasattr(type(member), "__set__") and type(member) is not MemberDescriptorType:
+        return False
+    has_setter = type(class_member(type(owner), "__setattr__")) is FunctionType
+    return not has_setter and containers.attribute_of(capture, owner, key) is not MISSING
 
 
 def special(interpreter: SourceInterpreter, owner: Any, name: str, *args: object) -> Any:
@@ -227,9 +237,8 @@ def set_item(interpreter: SourceInterpreter, owner: Any, key: Any, value: Any) -
     elif kind is dict:
         containers.set_dict_item(capture, owner, constant(capture, key), value)
     elif kind is list and type(key := entered(capture, key)) is slice:
-        (changed := walks.items_of(capture, owner))[constant(capture, key)] = walks.items_of(
-            capture, value
-        )
+        changed = walks.items_of(capture, owner)
+        changed[constant(capture, key)] = walks.items_of(capture, value)
         set_items(capture, owner, changed)
     elif kind is list:
         walks.set_item(capture, owner, _index(key), value)
@@ -251,10 +260,7 @@ def _set_elements(capture: Capture, ref: ArrayRef, parts: list[Any], value: Any)
         except subscripts.Ragged:
             return stretches.assign(capture, stretches.of_array(capture, ref, parts), value)
         value = entered(capture, value)
-        if type(value) is not ArrayRef or (value.memory, value.access) != (
-            ref.memory,
-            target.access,
-        ):
+        if not is_same(value, target):  # as it is after `a[i:j] += b`
             store(capture, target, _as_array(capture, value))
         return
     given = _as_array(capture, value)
@@ -294,14 +300,10 @@ def operate(interpreter: SourceInterpreter, name: str, *operands: Any) -> Any:
     if all(type(x) in (int, float) for x in operands):
         return getattr(runtime, name)(*operands)
     if any(containers.is_record(x) or hasattr(type(x), "_fields") for x in operands):
-        found = special(interpreter, first, SPECIAL[name], *others)
-        if found is NotImplemented and others and not issubclass(getattr(ast, name), ast.cmpop):
-            if type(first) is not ArrayRef:
-                found = special(interpreter, others[0], f"r{SPECIAL[name]}", first)
-        if found is NotImplemented:
-            raise Uncapturable(f"it applies an operator to a {type(first).__name__}")
-        return found
+        return _operate_on_objects(interpreter, name, first, *others)
     kinds = set(map(type, operands))
+    if walks.Walk in kinds:
+        raise Uncapturable("it applies an operator to an iterator, or to a view of a dict")
     if name == "Add" and kinds in ({list}, {tuple}):
         joined = [part for x in operands for part in walks.items_of(capture, x)]
         return containers.new_list(capture, joined) if list in kinds else tuple(joined)
@@ -314,6 +316,28 @@ def operate(interpreter: SourceInterpreter, name: str, *operands: Any) -> Any:
     if any(has_labels(x) for x in operands) or all(map(is_sparse, operands)):
         raise Uncapturable("it computes with labelled or sparse data")
     return Call(capture).run(getattr(runtime, name), operands, {})
+
+
+def _operate_on_objects(
+    interpreter: SourceInterpreter, name: str, first: object, *others: object
+) -> Any:
+    """By special methods, in Python's order. A subclass on the right may have the first turn."""
+    turns: list[tuple[Any, ...]] = [(first, SPECIAL[name], *others)]
+    if others and type(first) is not ArrayRef:
+        mine, theirs = type(first), type(others[0])
+        mirrored = MIRRORED.get(SPECIAL[name], f"r{SPECIAL[name]}")
+        reflected = (others[0], mirrored, first)
+        is_own = class_member(theirs, f"__{mirrored}__") is not class_member(
+            mine, f"__{mirrored}__"
+        )
+        if mine in theirs.__mro__[1:] and (is_own or name in COMPARISONS):
+            turns.insert(0, reflected)
+        elif name not in COMPARISONS:
+            turns.append(reflected)
+    for turn in turns:
+        if (found := special(interpreter, *turn)) is not NotImplemented:
+            return found
+    raise Uncapturable(f"it applies an operator to a {type(first).__name__}")
 
 
 def operate_in_place(interpreter: SourceInterpreter, name: str, old: Any, other: Any) -> Any:

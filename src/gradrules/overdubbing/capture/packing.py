@@ -123,10 +123,14 @@ def _as_shrinking_vector(joiner: Joiner, form: Form | None, value: Any) -> Form 
             return None
     elif is_array(value) and len((value := entered(capture, value)).shape) == 1:
         (room,) = value.shape
+        if value.memory.narrow is not None:
+            return None
     else:
         return None
     if type(form) is ShrinkingVector and form.dtype == value.dtype:
         return form if room <= form.room else None
+    if type(form) is Elements and form.narrow is not None:  # this form would lose the doubt
+        return None
     if type(form) is Elements and len(form.shape) == 1 and form.dtype == value.dtype:
         room = max(room, *form.shape)
     elif form is not None:

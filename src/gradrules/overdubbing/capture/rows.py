@@ -10,9 +10,9 @@ import numpy as np
 
 from gradrules.core.levels import Box
 from gradrules.overdubbing.capture import containers
+from gradrules.overdubbing.capture.cells import Cells, leaves_of
 from gradrules.overdubbing.capture.containers import Items
 from gradrules.overdubbing.capture.forms import (
-    Cells,
     Elements,
     Form,
     Joiner,
@@ -21,7 +21,6 @@ from gradrules.overdubbing.capture.forms import (
     Options,
     Parts,
     Same,
-    leaves_of,
 )
 from gradrules.overdubbing.capture.memory import (
     Memory,
@@ -30,13 +29,20 @@ from gradrules.overdubbing.capture.memory import (
     loaded,
     status_of,
 )
-from gradrules.overdubbing.capture.state import Capture, Lost, OneOf, Replan, Status, Unsettled
+from gradrules.overdubbing.capture.state import (
+    Capture,
+    ListKey,
+    Lost,
+    OneOf,
+    Replan,
+    Status,
+    Unsettled,
+)
 from gradrules.overdubbing.capture.subscripts import position
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.program.region import Access, Affine, Cell
 from gradrules.program.regions.tracer import NeedsConstant, varies
 
-OUTGROWN = "a list outgrows the room that it was given"
 _FEW = 32  # items, which are stored one by one
 _PLAIN = (float, int, np.float64, np.int64)
 
@@ -53,17 +59,27 @@ class Table:
         self.memory = Memory(capture, Cell((), np.dtype(bool)), Status(np.empty(0), False))
         capture.merged.append(self.memory)
         self.grid: tuple[int, ...] | None = None  # its key in the plan, if it holds several lists
-        self.line: str | None = None  # and if it grows
-        self.is_written, self.is_guessed = True, False  # the latter of its room
+        self.key: ListKey | None = None  # its key there, if it grows
+        self.is_written = True
+        self.is_guessed = False  # a loop with no count fills it, so its room may not do
 
 
 class Rows(NamedTuple):
+    """The contents of a list that is in a table, with bounds on its length."""
+
     table: Table
     length: Any
     # Within a loop, these count from the bounds that it began with.
     least: int
     most: int
     start: Affine | None = None  # in the table, for a row of a grid
+
+
+class HasRoom(NamedTuple):
+    """The kind of the guard at an append."""
+
+    key: ListKey | None
+    room: int
 
 
 class TooNarrow(NeedsConstant):
@@ -150,13 +166,13 @@ def _column(capture: Capture, table: Table, items: Sequence[Any]) -> Any:
     return loaded(capture, entered(capture, np.stack(items) if has_boxes else np.array(items)))
 
 
-def _check(capture: Capture, table: Table) -> None:
+def _check_not_stale(capture: Capture, table: Table) -> None:
     if status_of(capture, table.memory).is_stale:
         raise Unsettled("it writes to an array that it has put into a list")
 
 
 def _put(capture: Capture, table: Table, row: Affine, value: object) -> None:
-    _check(capture, table)
+    _check_not_stale(capture, table)
     if (wider := common_form(capture, [value], table.form)) is not table.form:
         if table.grid is not None and type(wider) is Number:
             capture.plan.grids[table.grid] = capture.plan.grids[table.grid][0], wider
@@ -179,7 +195,7 @@ def _place(capture: Capture, rows: Rows, index: Any) -> Affine:
 
 
 def item_at(capture: Capture, rows: Rows, index: Any) -> Any:
-    _check(capture, table := rows.table)
+    _check_not_stale(capture, table := rows.table)
     row = _place(capture, rows, index)
     for path, form in table.storage.forms.items():
         if type(form) is Elements:
@@ -198,14 +214,15 @@ def appended(capture: Capture, rows: Rows, value: object) -> Rows:
     if rows.most >= table.room:
         raise TooNarrow(table, table.form, rows.most + 1)
     if varies(length):
-        capture.tracer.require(length < table.room, OUTGROWN)
+        reason = "a list outgrows the room that it was given"
+        capture.tracer.require(length < table.room, reason, kind=HasRoom(table.key, table.room))
     _put(capture, table, position(capture, length, table.room, table.room), value)
     return Rows(table, length + 1, rows.least + 1, rows.most + 1)
 
 
 def stacked(capture: Capture, rows: Rows) -> Any:
     """`np.array` of the list."""
-    _check(capture, rows.table)
+    _check_not_stale(capture, rows.table)
     if type(rows.length) is not int or not rows.length:
         raise NeedsConstant("it makes an array of a list whose length varies")
 
@@ -225,10 +242,12 @@ def stacked(capture: Capture, rows: Rows) -> Any:
 
 
 def may_be_integers(form: Form) -> bool:
-    """Whether an array of such items has a narrower dtype on some path."""
+    """Whether an array of such items is one of integers on some path."""
     if type(form) is Parts:
         return all(map(may_be_integers, form.parts))
-    return type(form) is Number and form.narrow not in (None, float)
+    if type(form) is Number or type(form) is Elements:
+        return form.dtype.kind in "biu" or form.narrow not in (None, float)
+    return type(form) is Same and isinstance(form.value, (int, np.integer))
 
 
 def columns(capture: Capture, rows: Rows, length: int) -> dict[tuple[object, ...], Any]:

@@ -41,13 +41,21 @@ class Replan(BaseException):
     """The capture must begin again, now that its plan says more."""
 
 
+class ListKey(NamedTuple):
+    """Names a list that grows, in a way that holds from one try of a capture to the next."""
+
+    line: str  # of the construct that fills it
+    row_size: int
+
+
 @dataclass
 class Plan:
-    # Outside, and read after a path has assigned them.
+    """What earlier tries of a capture have learnt too late, for the next to do from the start."""
+
+    # Places outside the call that are read after a path has assigned them.
     reads: set[Spot] = field(default_factory=set)
-    rooms: dict[str, int] = field(default_factory=dict)  # for lists, by the line that fills them
+    rooms: dict[ListKey, int] = field(default_factory=dict)  # the least, in items
     grids: dict[tuple[int, ...], tuple[Any, Any]] = field(default_factory=dict)  # rows and form
-    generosity: int = 1  # multiplies the room that is guessed for a list
     has_reached_rest: bool = False  # the statements after the construct
 
 
@@ -136,23 +144,28 @@ def _unsettle(origin: object, reason: str) -> None:
 
 
 class Capture:
+    """The state of one try. `snapshot` has the parts that differ between paths.
+
+    A clock dates each new object and each join, so a path knows which objects are older than it.
+    """
+
     def __init__(self, tracer: RegionTracer, outside: Outside, origin: Origin, plan: Plan) -> None:
         self.plan = plan
         self.scope, self.outside, self.origin = RegionScope(tracer, 0), outside, origin
         self.values: dict[Spot, Any] = {}
         self.arrays: dict[Memory, Status] = {}  # those whose status has changed
         self.is_real = True  # the examples are values that the call really has at this point
-        self.holders: dict[int, Any] = {}
+        self.holders: dict[int, Any] = {}  # by id, which keeps each alive and its id its own
         self.originals: dict[Spot, Any] = {}  # what each spot of an older holder held
         self.merged: list[Memory] = []  # those that may be another
         self.copies: dict[int, list[object]] = {}  # of containers, with those that each may be
-        self.unseen: list[object] = []  # code that reads the real objects
         self.frozen: set[int] = set()  # the ids of all those containers
+        self.unseen: list[object] = []  # code that reads the real objects
         self.unread: set[Spot] = set()  # outside, and assigned with no look at what they held
         self.writes = 0  # to arrays
         self.depth = 0  # of the loops that are being interpreted
         self.has_met_lengths = False  # a variable has held vectors of different lengths
-        self.carries_lengths = False  # and may now
+        self.carries_lengths = False  # a loop may now carry those as a length and an array
         self.is_at_start = True  # no loop has begun
         self.stacked: list[object] = []  # arrays that were read as the rows of one
         self._births: dict[int, int] = {}
@@ -232,6 +245,8 @@ class Capture:
         stand_in = self.tracer.stand_in(example)
         self.scope.operands.append(value)
         self.tracer.inputs.append(stand_in._node)
+        if (doubt := doubt_about(value)) is not None:
+            cast_doubt(stand_in, doubt.narrow)
         return stand_in
 
     def scalar(self, value: Box) -> Any:
@@ -248,8 +263,6 @@ class Capture:
             stand_in = self.operand(given, concrete(value))
             if value._is_python or holds_pythons(value):
                 stand_in = self.tracer.as_python_number(stand_in)
-            if (doubt := doubt_about(value)) is not None:
-                cast_doubt(stand_in, doubt.narrow)
             self.scope.scalars[id(value)] = value, stand_in
         return self.scope.scalars[id(value)][1]
 

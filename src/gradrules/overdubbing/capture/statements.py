@@ -239,8 +239,10 @@ class Statements(SourceInterpreter):
         else:
             old = (objects.item if kind == "item" else objects.attribute)(self, owner, key)
         new = objects.operate_in_place(self, type(node.op).__name__, old, self.visit(node.value))
+        # To put an object back where it is would count as an assignment, which may be refused.
         is_in_place = (is_array(old) and kind != "item" and not isinstance(old, Box)) or new is old
-        if not is_in_place or (kind == "item" and is_array(owner) and type(old) is not Stretch):
+        is_view = type(old) is Stretch and is_array(owner)
+        if not (is_view or (is_in_place and objects.is_plain_place(self.capture, *place))):
             self._put(place, new)
 
     def _counts(self, place: tuple[str, Any, Any], step: int | None) -> bool:
@@ -254,11 +256,9 @@ class Statements(SourceInterpreter):
             return False
         key = constant(capture, key)
         spot = capture.spot(owner, kind, key, counts=True)  # type: ignore[arg-type]
-        is_assigned = spot._replace(counts=False) in capture.values
-        if (
-            is_assigned
-            or (value := reading.counter_at(kind, owner, key, step is not None)) is MISSING
-        ):
+        if spot._replace(counts=False) in capture.values:  # this capture has assigned it
+            return False
+        if (value := reading.counter_at(kind, owner, key, step is not None)) is MISSING:
             return False
         if step is None or type(value) is not int:
             raise Uncapturable(f"it adds to {key}, which outlasts the call")

@@ -27,12 +27,9 @@ from gradrules.program.regions.integers import Bounds
 from gradrules.program.regions.tracer import NeedsConstant, fitted, varies
 
 OPERATORS: dict[str, object] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mult": np.multiply,
-    "Div": np.divide,
+    **{"Add": np.add, "Sub": np.subtract, "Mult": np.multiply, "Div": np.divide},
+    **{"Pow": np.power, "USub": np.negative, "Abs": np.absolute, "MatMult": np.matmul},
 }
-OPERATORS |= {"Pow": np.power, "USub": np.negative, "Abs": np.absolute, "MatMult": np.matmul}
 _ROOM = 1 << 20  # elements, the most that one is copied into
 
 
@@ -86,7 +83,7 @@ def of_array(capture: Capture, ref: ArrayRef, parts: list[Any]) -> Stretch:
 
 
 def item_of(capture: Capture, whole: Stretch, key: Any) -> Any:
-    _check(capture, whole)
+    _check_not_stale(capture, whole)
     if type(key := entered(capture, key)) is not slice:
         key = key if subscripts.is_integer(key) else operator.index(key)
         key = key + whole.count * (key < 0)
@@ -107,7 +104,7 @@ def _moment(capture: Capture) -> tuple[object, int]:
     return capture.tracer.steps, capture.writes
 
 
-def _check(capture: Capture, stretch: Stretch) -> None:
+def _check_not_stale(capture: Capture, stretch: Stretch) -> None:
     """What has been put off must still give the same."""
     if stretch.moment is not None:
         (block, writes), (then, earlier) = _moment(capture), stretch.moment
@@ -121,7 +118,7 @@ def _operands(capture: Capture, args: Sequence[Any]) -> tuple[list[Any], Any]:
     args = [_whole(capture, x) if type(x) is ArrayRef else x for x in args]
     first, *others = stretches = [x for x in args if type(x) is Stretch]
     for each in stretches:
-        _check(capture, each)
+        _check_not_stale(capture, each)
     for each in others:
         capture.tracer.require(each.count == first.count, "the lengths of two arrays differ")
     if any(type(x) is not Stretch and np.ndim(Call(capture).given(x)) for x in args):
@@ -178,7 +175,7 @@ def _room(capture: Capture, stretch: Stretch) -> int:
 
 def _padded(capture: Capture, stretch: Stretch, padding: float, room: int = 0) -> ArrayRef:
     """A copy, in an array that has room for the longest."""
-    _check(capture, stretch)
+    _check_not_stale(capture, stretch)
     ref = new_array(capture, np.full(room or _room(capture, stretch), padding, stretch.dtype))
     copy, writes = _whole(capture, ref), capture.writes
     _each(capture, stretch, lambda k: store(capture, copy.place(k), stretch.item(k)))  # type: ignore[misc]
@@ -187,7 +184,7 @@ def _padded(capture: Capture, stretch: Stretch, padding: float, room: int = 0) -
 
 
 def room_to_carry(capture: Capture, stretch: Stretch) -> int:
-    _check(capture, stretch)
+    _check_not_stale(capture, stretch)
     if stretch.moment is None and stretch.padded is None:
         raise NeedsConstant("it keeps a view whose length varies")
     return _room(capture, stretch)

@@ -51,7 +51,11 @@ def repeat_over(capture: Capture, walk: Walk, visit: Visit, stops: bool) -> None
 
 
 def repeat(capture: Capture, count: Any, turn: Visit, stops: bool) -> None:
-    """`count` turns, or with None until one says that it is the last."""
+    """`count` turns, or with None until one says that it is the last.
+
+    It tries, in order: unrolling a short loop; a real loop, with ever more first turns taken apart;
+    one that carries vectors of varying length; and, inside another loop, unrolling a long one.
+    """
     is_known = not isinstance(count, Box)
     if count is None or (is_known and count <= SHORT):
         with contextlib.suppress(_TooManySteps, TooNarrow), capture.tentatively():

@@ -30,11 +30,15 @@ class Walk:
     item: Callable[[Any], Any]
     is_fresh: Spot | None = None  # for an iterator, which gives its items once
     watched: Sequence[list[Any]] = ()  # lists that must not change their length meanwhile
+    table: dict[Any, Any] | None = None  # for a view of a dict, which must not gain keys
 
 
 def walk_of(capture: Capture, value: Any) -> Walk:
     kind = type(value := entered(capture, value))
     if kind is Walk:
+        if value.table is not None:
+            if len(containers.whole_dict(capture, value.table)) != value.count:
+                raise Uncapturable("it keeps a view of a dict that gains keys")
         if value.is_fresh is not None:
             if capture.values[value.is_fresh] is not True:
                 raise Uncapturable("it takes from an iterator twice")

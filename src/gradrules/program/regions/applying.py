@@ -47,6 +47,7 @@ def apply_region(region: Region, operands: Sequence[Any]) -> list[Any]:
             _suspect(region, topic, total)
 
     def lowered(ref: object, value: Any) -> Any:
+        """Without the boxes that it has only because another result needs them."""
         if type(ref) is not Var or ref not in traced:
             return own_copy(concrete(value))
         return value if ref in moving else stop_gradient(value)

@@ -25,11 +25,13 @@ from gradrules.program.regions.tidying import tidied
 from gradrules.program.regions.tracer import RegionTracer, fitted, ones
 from gradrules.traces.dual import Dual, Undefined
 
+MOVING_OUTPUTS = "moving outputs"
+
 
 def with_tangents(region: Region, moving: Sequence[bool], tracer: RegionTracer) -> Region:
     """It also takes a tangent for each input that is moving, and gives those of the outputs.
 
-    Its `derived[None]` says which outputs have one.
+    Its `derived[MOVING_OUTPUTS]` says which outputs have one.
     """
     sources = [var for var, moves in zip(region.inputs, moving, strict=True) if moves]
     active = varied(region.body, sources) & useful(region.body, region.outputs)
@@ -43,7 +45,7 @@ def with_tangents(region: Region, moving: Sequence[bool], tracer: RegionTracer) 
         outputs = [*map(pusher.copier.ref, region.outputs), *tangents]
     inputs = [*pusher.inputs, *[seed._node for seed in seeds]]
     result = tidied(Region(inputs, tracer.steps, outputs, region.origin))
-    result.extends, result.derived[None] = region, moves
+    result.extends, result.derived[MOVING_OUTPUTS] = region, moves
     return result
 
 
@@ -72,8 +74,8 @@ class _Pusher(Retracer):
         new, tracer = self.copy(step), self.tracer
         if type(step) is Store and step.cell in self.active:
             if self.moves(step.args[0]) or not step.add:
-                tracer.add(Store(self._cell(step.cell), new.access, self.tangent(step.args[0])))
-                tracer.steps[-1].add = step.add  # type: ignore[attr-defined]
+                tangent = self.tangent(step.args[0])
+                tracer.add(Store(self._cell(step.cell), new.access, tangent, step.add))
         elif type(step) is Push and step.channel in self.active:
             tracer.add(Push(self._channel(step.channel), self.tangent(step.args[0])))
         elif type(step) is Pop and step.channel in self.active:

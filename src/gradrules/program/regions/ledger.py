@@ -52,7 +52,7 @@ class Watched(NamedTuple):
 
 @dataclass
 class Ledger:
-    """It outlasts a restart of the trace."""
+    """Its fields outlast a restart of the trace. What `begin` sets is for one try."""
 
     refusal: str = ""  # why nothing is captured, if so
     compiles: bool = True
@@ -116,7 +116,7 @@ class Ledger:
         self._small[origin.key] += is_short
         return ""
 
-    def note(self, origin: Origin, region: Region) -> None:
+    def note_capture(self, origin: Origin) -> None:
         self._captured[origin.key] += 1
 
     def pass_over(self, origin: Origin) -> None:
@@ -185,7 +185,7 @@ class Retry(Unroll):
 
 
 def _arm_left_out(steps: Steps) -> str:
-    guards = (s for s in steps if type(s) is Require and s.reason.startswith(UNCAPTURED_ARM))
+    guards = (s for s in steps if type(s) is Require and s.kind == UNCAPTURED_ARM)
     return next((f"at {step.line} {step.reason}" for step in guards), "")
 
 

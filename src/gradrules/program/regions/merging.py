@@ -108,11 +108,8 @@ def _pruned(program: B) -> B:
             if (region, gives) not in pruned:
                 pruned[region, gives] = with_only(region, gives)
             region, takes = pruned[region, gives]
-            args, outputs = (
-                itertools.compress(step.args, takes),
-                itertools.compress(step.outputs, gives),
-            )
-            step = _call(region, list(args), list(outputs), step.keep)
+            args = list(itertools.compress(step.args, takes))
+            step = _call(region, args, list(itertools.compress(step.outputs, gives)), step.keep)
         needed.update(step.inputs())
         steps.append(step)
     return replace(program, steps=steps[::-1])
@@ -124,6 +121,5 @@ def with_only(region: Region, gives: Sequence[bool]) -> tuple[Region, list[bool]
     body = without_dead_steps(region.body, outputs)
     used = {*free_vars(body), *[ref for ref in outputs if type(ref) is Var]}
     takes = [var in used or var.dtype.hasobject for var in region.inputs]
-    return Region(
-        list(itertools.compress(region.inputs, takes)), body, outputs, region.origin
-    ), takes
+    inputs = list(itertools.compress(region.inputs, takes))
+    return Region(inputs, body, outputs, region.origin), takes

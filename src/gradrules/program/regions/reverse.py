@@ -44,7 +44,7 @@ from gradrules.traces.tape import Tape
 
 @dataclass(eq=False)
 class BackwardPass:
-    """One sweep over a forward pass. It reads that's inputs, and then its own."""
+    """One sweep over a forward pass. It takes the inputs of that pass, and then its own."""
 
     forward: ForwardPass
     inputs: list[Var]

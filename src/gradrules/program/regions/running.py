@@ -32,7 +32,7 @@ from gradrules.program.region import (
     walk,
     work_of,
 )
-from gradrules.program.regions.forward import with_tangents
+from gradrules.program.regions.forward import MOVING_OUTPUTS, with_tangents
 from gradrules.program.regions.reverse import ForwardPass
 from gradrules.program.regions.saving import as_one_region
 from gradrules.program.regions.tracer import RegionTracer, Uncapturable, fitted
@@ -59,6 +59,7 @@ def run_region(*operands: Any, region: Region) -> tuple[Any, ...]:
         error = Unroll(region.origin, f"at {step.line} {step.reason}", step.error)
         is_endless = any(getattr(each, "until", None) for each in walk(region.body))
         error.is_dear = is_endless or unrolled_length(region.body) > _DEAR
+        error.guard_kind = step.kind
         raise error from None
     except GuardMiss:
         raise Unroll(
@@ -75,6 +76,7 @@ def _pairs(region: Region, operands: Sequence[Any]) -> Iterator[tuple[Any, Any]]
 
 
 def _run(region: Region, values: list[Any]) -> tuple[Any, ...]:
+    """As Python while that is quicker than compiling, and else as C."""
     if (run := region.derived.get(run_region)) is None:
         may_compile = region.origin.compiles and not any(
             s.sealed and not s.pointer for s in walk(region.body)
@@ -154,7 +156,7 @@ class _RegionDerivative(Derivative):
                 region.derived[key] = with_tangents(region, moving, new_tracer(key[-1]))
         derived = region.derived[key]
         found = iter(RUN.bind(*self.operands, *seeds, region=derived)[len(region.outputs) :])
-        return [next(found) if moves else None for moves in derived.derived[None]]
+        return [next(found) if moves else None for moves in derived.derived[MOVING_OUTPUTS]]
 
     def pull(self, g: Any, wanted: Wanted) -> Sequence[Any]:
         found = iter(self._swept(g, None, wanted))
@@ -175,16 +177,18 @@ class _RegionDerivative(Derivative):
         for i, part in enumerate(g):
             if part is not None:
                 seeds += [part] if live is None else [part, fitted(live[i], part.shape, BOOL)]
-        first = (ForwardPass, tuple(like is not None for like in wanted), self._is_nested(seeds))
-        second = (tuple(part is not None for part in g), live is not None)
-        if (first, second) not in region.derived:
+        sources, is_nested = tuple(like is not None for like in wanted), self._is_nested(seeds)
+        seeded, is_masked = tuple(part is not None for part in g), live is not None
+        pass_key = (ForwardPass, sources, is_nested)  # sweeps with other seeds share that pass
+        key = (pass_key, seeded, is_masked)
+        if key not in region.derived:
             with transforming(region) as new_tracer:
-                if first not in region.derived:
-                    region.derived[first] = ForwardPass(region, first[1], new_tracer(first[2]))
-                sweep = region.derived[first].backward(*second)
-                whole = region.derived[first, second] = as_one_region(sweep)
-                whole.derived[ForwardPass] = sweep
-        return RUN.bind(*self.operands, *seeds, region=region.derived[first, second])
+                if pass_key not in region.derived:
+                    region.derived[pass_key] = ForwardPass(region, sources, new_tracer(is_nested))
+                sweep = region.derived[pass_key].backward(seeded, is_masked)
+                whole = region.derived[key] = as_one_region(sweep)
+                whole.derived[ForwardPass] = sweep  # for `merging`
+        return RUN.bind(*self.operands, *seeds, region=region.derived[key])
 
 
 def _members(value: Any) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradrules.core.operation import NO_KEYWORDS
+from gradrules.program.copying import StepCopier
 from gradrules.program.ir import Step, Var, identity
 from gradrules.program.region import (
     Access,
@@ -20,7 +21,6 @@ from gradrules.program.region import (
     Push,
     Region,
     Stack,
-    StepCopier,
     Steps,
     Store,
     copy_of,
@@ -144,20 +144,21 @@ def _unkept(steps: Steps) -> Steps:
 def _cheapest(block: Steps, needed: Sequence[Var]) -> tuple[list[Var], Steps]:
     """The Vars to save and the steps to repeat, for those of the block's Vars that are needed.
 
-    It is the least cut between what cannot be computed again and what is needed.
+    It is the least cut between what cannot be computed again and what is needed. Each Var is an
+    edge from "in" to "out", whose capacity is the cost of saving it. No other edge can be cut.
     """
     makers = {var: step for step in block for var in step.outputs}
-    room: dict[object, dict[object, float]] = defaultdict(lambda: defaultdict(float))
+    capacity: dict[object, dict[object, float]] = defaultdict(lambda: defaultdict(float))
     for var, step in makers.items():
-        room[var, "in"][var, "out"] = size_of(var) + 0.25
+        capacity[var, "in"][var, "out"] = size_of(var) + 0.25
         sources = [(x, "out") for x in step.inputs() if x in makers]
         for source in sources if is_cheap(step) else ["source"]:
-            room[source][var, "in"] = math.inf
+            capacity[source][var, "in"] = math.inf
     for var in needed:
         if var in makers:
-            room["sink"][var, "out"] = 0
-            room[var, "out"]["sink"] = math.inf
-    beyond = _side_of_the_sink(room)
+            capacity["sink"][var, "out"] = 0
+            capacity[var, "out"]["sink"] = math.inf
+    beyond = _side_of_the_sink(capacity)
     saved, repeated, waiting = set(), set(), [var for var in needed if var in makers]
     while waiting:
         if ((var := waiting.pop()), "in") not in beyond:
@@ -168,17 +169,17 @@ def _cheapest(block: Steps, needed: Sequence[Var]) -> tuple[list[Var], Steps]:
     return [var for var in makers if var in saved], [step for step in block if step in repeated]
 
 
-def _side_of_the_sink(room: dict[object, dict[object, float]]) -> set[object]:
+def _side_of_the_sink(capacity: dict[object, dict[object, float]]) -> set[object]:
     """After the greatest flow. Of all least cuts, this one leaves the least to compute again."""
-    for a in list(room):
-        for b in list(room[a]):
-            room[b][a] += 0
+    for a in list(capacity):
+        for b in list(capacity[a]):
+            capacity[b][a] += 0
     while True:
         onwards: dict[object, object] = {"sink": None}
         waiting: deque[object] = deque(onwards)
         while waiting and "source" not in onwards:
-            for a in room[b := waiting.popleft()]:
-                if a not in onwards and room[a][b] > 0:
+            for a in capacity[b := waiting.popleft()]:
+                if a not in onwards and capacity[a][b] > 0:
                     onwards[a] = b
                     waiting.append(a)
         if "source" not in onwards:
@@ -188,7 +189,7 @@ def _side_of_the_sink(room: dict[object, dict[object, float]]) -> set[object]:
         while (b := onwards[a]) is not None:
             path.append((a, b))
             a = b
-        flow = min(room[a][b] for a, b in path)
+        flow = min(capacity[a][b] for a, b in path)
         for a, b in path:
-            room[a][b] -= flow
-            room[b][a] += flow
+            capacity[a][b] -= flow
+            capacity[b][a] += flow

@@ -20,6 +20,7 @@ from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation, operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import DType, Function, Mask, Shape
 from gradrules.errors import Notice, name_of, user_line
+from gradrules.program.copying import StepCopier
 from gradrules.program.doubts import REASON, Doubts
 from gradrules.program.ir import Step, Var, guard, identity
 from gradrules.program.region import (
@@ -33,7 +34,6 @@ from gradrules.program.region import (
     Ref,
     Region,
     Require,
-    StepCopier,
     Steps,
     Store,
     copy_of,
@@ -149,11 +149,14 @@ class RegionTracer(Tracer):
         access = access or Access.of(cell.shape)
         self.add(Store(cell, access, self.ref(fitted(value, access.shape, cell.dtype)), add))
 
-    def require(self, condition: Mask, reason: str, error: Exception | None = None) -> None:
+    def require(
+        self, condition: Mask, reason: str, error: Exception | None = None, kind: object = None
+    ) -> None:
+        """Add a guard, unless the condition is sure to hold. See `Require`."""
         if isinstance(condition, Box) or not condition:
             error = None if error is None or self._may_be_caught() else error
             ref = self.ref(condition) if isinstance(condition, Box) else np.False_
-            self.add(Require(ref, reason, self.line or user_line(), error))
+            self.add(Require(ref, reason, self.line or user_line(), error, kind))
 
     def _insisting(self, condition: Mask) -> bool:
         self.require(condition, REASON)
