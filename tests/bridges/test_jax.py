@@ -286,6 +286,21 @@ def test_a_loops_variable_that_changes_before_the_run_is_told():
         jax.jit(jax.grad(total))(1.0).block_until_ready()
 
 
+def test_a_loops_variable_that_only_a_helper_reads_is_told():
+    def total(x):
+        def weight():
+            return k
+
+        result = 0.0
+        for k in (1.0, 2.0):  # noqa: B007
+            result += export(lambda x: weight() * x * x)(x)
+        return result
+
+    assert jax.grad(total)(1.0) == 6
+    with pytest.warns(gr.DerivativeWarning, match="k was assigned again"):
+        jax.jit(jax.grad(total))(1.0).block_until_ready()
+
+
 @pytest.mark.parametrize("zero", [np.int64(0), False])
 def test_no_kind_of_integer_at_the_made_up_arguments_hides_a_derivative(zero):
     hinge = export(lambda x: max(zero, x - 1000))

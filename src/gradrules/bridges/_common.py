@@ -185,7 +185,7 @@ class ExportedCall(ArrayFunction):
     def result(self, outputs: Sequence[Any]) -> Any:
         """What `f` last returned, with `outputs` for its numbers."""
         others, positions, structure = self._result
-        self._repeats.note_variables(self.f)
+        self._repeats.note_variables(self.roots)
         return structure.build(replaced(others, positions, outputs))
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from gradrules.core.levels import concrete
 from gradrules.core.mentions import mentions
 from gradrules.core.operands import is_number
-from gradrules.core.reachable import load
+from gradrules.core.ownership import has_users_code
+from gradrules.core.reachable import Reachable, load
 from gradrules.core.snapshots import identical
 from gradrules.core.telling import tell
 from gradrules.custom.foreign import close
@@ -25,17 +26,20 @@ class Repeats:
         self._first: tuple[list[Any], list[Any]] | None = None
         self._variables: list[tuple[Any, str, object]] = []
 
-    def note_variables(self, f: object) -> None:
-        """When the call returns. A loop around it may then give its variables other numbers."""
-        if type(f) is FunctionType:
-            names, cells = mentions(f.__code__), f.__closure__ or ()
-            places = dict.fromkeys(names.globals, f.__globals__)
-            places |= dict(zip(f.__code__.co_freevars, cells, strict=True))  # type: ignore[arg-type]
-            self._variables = [
-                (place, name, value)
-                for name, place in places.items()
-                if name not in names.assigned and is_number(value := load(place, name))
-            ]
+    def note_variables(self, roots: Sequence[object]) -> None:
+        """When the call returns. A loop around it may then give its variables other numbers.
+
+        Those of its helpers count too, but not any that these functions assign themselves.
+        """
+        reached = Reachable(*roots)
+        users = [f for f in reached.functions if f is roots[0] or has_users_code(f)]
+        assigned = {name for f in users for name in mentions(f.__code__).assigned}
+        self._variables = [
+            (place, name, value)
+            for holder, place, name, value in reached.references
+            if type(holder) is FunctionType and holder in users
+            if place is not None and name not in assigned and is_number(value)
+        ]
 
     def check_variables(self) -> None:
         """Before a run. Only the next one is checked: it belongs to the same pass as the call."""
