@@ -254,10 +254,12 @@ def note_tie(y: Array, find: Callable[[], tuple[Array, Mask]]) -> None:
             y._trace.corner(y, np.broadcast_to(concrete(at), y.shape), other)
 
 
-def note_jump(y: Array, place: Any, at: Mask, kind: str, needed: Any = 0.0) -> None:
+def note_jump(
+    y: Array, place: Any, at: Mask, kind: str, needed: Any = 0.0, always: bool = True
+) -> None:
     """For a composite whose `y` jumps `at` these elements, if their `place` moves.
 
-    `needed` is the least speed of that which counts, as in a `Tie`.
+    `needed` is the least speed that counts, as in a `Tie`, and `always` is as in a `Corner`.
     """
     if is_batched(y) or _is_in_a_rule() or not has_ties(at):
         return
@@ -266,7 +268,7 @@ def note_jump(y: Array, place: Any, at: Mask, kind: str, needed: Any = 0.0) -> N
         trace = y._trace
         if isinstance(trace, Kinked) and trace.inputs and top_trace([place]) is trace:
             trace._begin()
-            trace._suspect_at(y, trace.tie(Topic(user_site(), kind), place, 0, at, needed))
+            trace._suspect_at(y, trace.tie(Topic(user_site(), kind), place, 0, at, needed), always)
         y, place = y._value, trace.open(place)
 
 
