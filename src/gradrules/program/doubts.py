@@ -139,6 +139,7 @@ class Doubts:
         if f is np.multiply and real.kind == "b":  # the product of truths is their `and`
             other, theirs = True, real
         is_lossy = not np.can_cast(theirs, real) or (theirs != real and theirs.kind in "fc")
+        is_lossy |= f in (np.add, np.matmul) and theirs.kind == "b" != real.kind  # that is an `or`
         if is_lossy or (is_pythons and not self._is_as_in_python(f, args, result, other)):
             self.objection(doubt.origin, REASON)
         elif is_pythons or theirs != real:

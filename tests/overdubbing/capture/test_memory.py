@@ -79,3 +79,16 @@ def test_a_write_to_what_is_made_from_one_is_as_in_numpy(make, name):
         step = np.array([0, 1e-6])
         assert value == pytest.approx(f(x), rel=1e-12)
         assert slope[1] == pytest.approx((f(x + step) - f(x - step)) / 2e-6, rel=1e-7)
+
+
+def test_a_sum_of_truths_on_one_path_is_their_or():
+    def f(x):
+        total = 0.0
+        for z in SERIES:
+            a = x[1] if z > x[0] else np.True_
+            total = total + (a + a) * x[1]
+        return total
+
+    x, count = np.array([0.1, 3.0]), np.sum(SERIES > 0.1)
+    slope = gr.prepare(gr.gradient(f), engine="numpy")(x)[1]
+    assert slope == pytest.approx(4 * 3 * count + (len(SERIES) - count))

@@ -30,10 +30,12 @@ from gradrules.overdubbing.sites import contains
 from gradrules.program.regions.tracer import NeedsConstant, Uncapturable
 
 _DEEPEST = 24  # calls, as a recursion that a stand-in decides never ends
+_MOST_REENTRIES = 100  # on paths not taken, whose number doubles with each level
 
 
 class Statements(SourceInterpreter):
-    _calls = 0
+    _running: tuple[ast.AST, ...] = ()
+    _reentries = 0
 
     def _flag(self, spot: Spot) -> Any:
         return self.capture.present(self.capture.values[spot])
@@ -42,20 +44,21 @@ class Statements(SourceInterpreter):
         self.capture.values.update(dict.fromkeys(spots, value))
 
     def run_function(self, f: Definition, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._calls > _DEEPEST:
+        self._reentries += f.node in self._running and not self.capture.is_real
+        if len(self._running) > _DEEPEST or self._reentries > _MOST_REENTRIES:
             raise NeedsConstant("it is recursive")
         frame = Frame(self.capture, f.source, sorted(local_names(f.node)), f.parent)
         for name, value in f.arguments(self.capture, args, kwargs).items():
             frame.store(name, value)
         frame.first_argument = args[0] if args else None
-        self._calls += 1
+        self._running += (f.node,)
         try:
             if isinstance(f.node, ast.Lambda):
                 result = self.inside(frame, self.visit, f.node.body)
             else:
                 result = self.inside(frame, self.to_the_end, f.node.body)
         finally:
-            self._calls -= 1
+            self._running = self._running[:-1]
         frame.forget()
         return result
 
