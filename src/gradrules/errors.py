@@ -59,16 +59,22 @@ def is_standard(module: object, path: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _users_file(module: object, path: str) -> str | None:
-    """The name of a file, unless it is of the standard library or of an installed package."""
+def _is_users_file(module: object, path: str) -> bool:
+    """Whether a file is neither of the standard library nor of an installed package."""
     package = str(module).partition(".")[0]
-    if package in _NOT_THE_USERS or is_standard(module, path) or _INSTALLED.search(path):
-        return None
-    return os.path.basename(path)
+    return not (package in _NOT_THE_USERS or is_standard(module, path) or _INSTALLED.search(path))
+
+
+def file_name(path: str) -> str:
+    """What the user calls a file. A notebook's cell is `In[3]`: its path is only a hash."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name_cell = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    cell = name_cell(path) if name_cell else None
+    return str(cell[1]) if cell else os.path.basename(path)
 
 
 def is_users_frame(frame: FrameType) -> bool:
-    return _users_file(frame.f_globals.get("__name__"), frame.f_code.co_filename) is not None
+    return _is_users_file(frame.f_globals.get("__name__"), frame.f_code.co_filename)
 
 
 class Site(NamedTuple):
@@ -79,7 +85,7 @@ class Site(NamedTuple):
     scope: dict[str, Any]  # the globals, where `warnings` notes what it has shown
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.path)}:{self.line}" if self.path else "an unknown line"
+        return f"{file_name(self.path)}:{self.line}" if self.path else "an unknown line"
 
     def __hash__(self) -> int:
         return hash(self[:2])
@@ -97,7 +103,7 @@ def user_site() -> Site:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         scope, path = frame.f_globals, frame.f_code.co_filename
-        if _users_file(scope.get("__name__"), path):
+        if _is_users_file(scope.get("__name__"), path):
             return tuple.__new__(Site, (path, frame.f_lineno, scope))  # twice as quick as Site()
         frame = frame.f_back
     for frame in stack():  # the whole program is installed
@@ -141,8 +147,8 @@ def user_place(frames: Iterable[tuple[FrameType, int]] = ()) -> str:
     packages: dict[str, str] = {}
     for frame, line in itertools.chain(frames, ((frame, frame.f_lineno) for frame in stack())):
         path, package = frame.f_code.co_filename, frame_package(frame)
-        if file := _users_file(frame.f_globals.get("__name__"), path):
-            return f"\n  {''.join(packages.values())}at {file}:{line}"
+        if _is_users_file(frame.f_globals.get("__name__"), path):
+            return f"\n  {''.join(packages.values())}at {file_name(path)}:{line}"
         if package not in (PACKAGE, "wrapt", "contextlib"):
             packages.setdefault(package, f"in {package} ({os.path.basename(path)}:{line}), ")
     return f"\n  at {user_line()}"
@@ -217,7 +223,7 @@ def describe(function: Any) -> str:
     code = getattr(function, "__code__", None)
     if code is None:
         return name_of(function)
-    return f"{name_of(function)} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+    return f"{name_of(function)} ({file_name(code.co_filename)}:{code.co_firstlineno})"
 
 
 def count(number: int, noun: str) -> str:
