@@ -14,6 +14,7 @@ import linecache
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
+from gradrules.core.source_text import source_lines
 from gradrules.errors import package_of
 
 UNKNOWN = object()  # the value of an expression that would have to be run
@@ -85,7 +86,7 @@ def _read(code: CodeType, offset: int) -> tuple[list[ast.AST], ast.Call | None, 
     index += instructions[index].opname == "PRECALL"  # Python 3.11 makes some calls from there
     at, rest = instructions[index], instructions[index + 1 : index + 2]
     is_discarded = any(instruction.opname == "POP_TOP" for instruction in rest)
-    around = _nodes_around(code.co_filename, at.positions)
+    around = _nodes_around(code, at.positions)
     if not at.opname.startswith("CALL"):
         return around, None, False
     if around and isinstance(call := around[0], ast.Call):
@@ -93,13 +94,13 @@ def _read(code: CodeType, offset: int) -> tuple[list[ast.AST], ast.Call | None, 
     return around, None if around else _from_bytecode(instructions[:index], at), is_discarded
 
 
-def _nodes_around(path: str, where: dis.Positions | None) -> list[ast.AST]:
+def _nodes_around(code: CodeType, where: dis.Positions | None) -> list[ast.AST]:
     if where is None or None in where:
         return []
     start = (where.lineno or 0, where.col_offset or 0)
     end = (where.end_lineno or 0, where.end_col_offset or 0)
     found: list[ast.AST] = []
-    for node in ast.walk(_parsed("".join(linecache.getlines(path)))):  # the outer ones come first
+    for node in ast.walk(_parsed("".join(source_lines(code)))):  # the outer ones come first
         if isinstance(node, ast.expr | ast.FunctionDef):
             last = (node.end_lineno or 0, node.end_col_offset or 0)
             if (node.lineno, node.col_offset) <= start and end <= last:

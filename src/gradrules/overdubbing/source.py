@@ -10,7 +10,6 @@ import __future__
 import ast
 import copy
 import functools
-import linecache
 import pickle
 import warnings
 import weakref
@@ -20,6 +19,7 @@ from typing import Any
 
 from gradrules.core.locks import new_lock
 from gradrules.core.mentions import nested_code
+from gradrules.core.source_text import source_lines
 from gradrules.overdubbing.scopes import mark_scopes
 from gradrules.overdubbing.sites import Construct, Definition, mark_sites, sites
 from gradrules.overdubbing.syntax import MARKER, Rewriter, runtime
@@ -52,7 +52,7 @@ def _remember(code: CodeType, result: CodeType | str | None, idle: bool) -> None
 
 
 def _rewrite(code: CodeType, module_globals: dict[str, Any], idle: bool) -> CodeType | str:
-    source = "".join(linecache.getlines(code.co_filename, module_globals))
+    source = "".join(source_lines(code, module_globals))
     if not source:
         return "its source is not available"
     try:

@@ -6,7 +6,6 @@ import array
 import enum
 import functools
 import io
-import linecache
 import os
 import random
 from collections import ChainMap, OrderedDict, UserDict, UserList, deque
@@ -28,6 +27,7 @@ from gradrules.arrays.labelled import has_labels
 from gradrules.core.forms import is_sparse
 from gradrules.core.ownership import is_users, is_users_module
 from gradrules.core.reachable import ATOMS
+from gradrules.core.source_text import source_lines
 from gradrules.errors import package_of
 
 FLOATS = frozenset((float, complex, np.float16, np.float32, np.float64, np.complex128))
@@ -101,7 +101,7 @@ def unread_methods(kind: type) -> list[FunctionType]:
         method = getattr(member, "fget", member) if type(member) is property else member
         is_implicit = method is not member or (name[:2] == "__" and name not in _GENERATED)
         if is_implicit and type(method) is FunctionType:
-            if not linecache.getlines(method.__code__.co_filename, method.__globals__):
+            if not source_lines(method.__code__, method.__globals__):
                 found.append(method)
     return found
 

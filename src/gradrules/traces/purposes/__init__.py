@@ -2,11 +2,11 @@
 
 import ast
 import functools
-import linecache
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
+from gradrules.core.source_text import source_lines
 from gradrules.traces.purposes.brackets import steers_a_search
 from gradrules.traces.purposes.syntax import Statements, called, is_check, is_report
 from gradrules.traces.purposes.tolerances import Tolerance
@@ -32,7 +32,7 @@ class Purpose(NamedTuple):
 
 def purpose(frame: FrameType) -> Purpose:
     path = frame.f_code.co_filename
-    lines = linecache.getlines(path, frame.f_globals)
+    lines = source_lines(frame.f_code, frame.f_globals)
     known = _parsed.get(path)
     if known is None or (known[0] is not lines and known[0] != lines):
         try:
