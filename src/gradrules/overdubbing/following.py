@@ -29,6 +29,8 @@ from gradrules.errors import package_of
 from gradrules.overdubbing.libraries import is_followed_library
 from gradrules.overdubbing.source import rewritten
 from gradrules.overdubbing.syntax import runtime
+from gradrules.program.outside.reads import written_code
+from gradrules.program.outside.tracing import note_run
 from gradrules.tracked import TrackedArray, TrackedScalar
 
 # Their instances lead to no Python code.
@@ -64,6 +66,7 @@ def has_rules(f: object) -> bool:
 
 def followed(f: FunctionType) -> FunctionType | str:
     """A function that does the same from rewritten code, or the reason why there is none."""
+    note_run(f)
     code = rewritten(f.__code__, f.__globals__, idle=not live_traces)
     if code is f.__code__:
         return f
@@ -212,7 +215,9 @@ def divert(f: FunctionType) -> bool:
         met[id(f)], old = f, f.__code__
         if isinstance(new := rewritten(old, f.__globals__), CodeType) and new is not old:
             _undoing.append(functools.partial(_restore_code, f, old, new))
+            written_code[id(new)] = old
             f.__code__ = new
+            note_run(f)
     return isinstance(new, CodeType)
 
 

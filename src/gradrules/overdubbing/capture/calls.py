@@ -31,6 +31,7 @@ from gradrules.overdubbing.following import has_rules
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.overdubbing.ruled_calls import class_member
 from gradrules.overdubbing.source import definition_of
+from gradrules.program.outside.tracing import note_run
 from gradrules.program.prepare import Prepared
 from gradrules.program.regions.applying import apply_region
 from gradrules.program.regions.tracer import RegionTracer, Uncapturable
@@ -122,6 +123,7 @@ def _unwrapped(f: Any) -> Curried | None:
 def _with_source(f: FunctionType) -> Definition:
     if isinstance(node := definition_of(f.__code__, f.__globals__), str):
         raise Uncapturable(f"it calls {name_of(f)}, and {node}")
+    note_run(f)
     code = f.__code__
     closure = dict(zip(code.co_freevars, f.__closure__ or (), strict=True))
     source = FunctionText(code.co_filename, code.co_name, f.__globals__, closure)

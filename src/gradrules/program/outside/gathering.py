@@ -15,7 +15,7 @@ import numpy as np
 
 from gradrules.core.reachable import MISSING, load
 from gradrules.program.outside import comparing, contents
-from gradrules.program.outside.reads import Care, Read, argument, attribute, item, itself
+from gradrules.program.outside.reads import Care, Read, argument, attribute, code_of, item, itself
 
 # The values that were asked for, and a variable that has changed though it is not followed.
 Gathered = tuple[Sequence[Any], Read | None]
@@ -93,6 +93,11 @@ class _GatherWriter:
         if loader is itself:
             return self._constant(holder)
         source = self._constant(holder) if read.parent is None else self._names[read.parent]
+        if loader is code_of:
+            old, load_code = self._constant(read.value), self._constant(loader)
+            return f"{old} if {source}.__code__ is {old} else {load_code}({source}, None)"
+        if loader is load and isinstance(holder, type):
+            return f"{self._constant(vars(holder))}.get({self._constant(key)}, MISSING)"
         if type(holder) is dict and loader in (item, load):
             return f"{source}.get({self._constant(key)}, MISSING)"
         if loader is attribute and read.value is not MISSING and _has_plain_lookup(holder):

@@ -64,6 +64,7 @@ class Reader:
         self.followed_cells: set[int] = set()
         self.earlier = {r.place.identity: r for r in earlier if r.care is not Care.FOLLOWED}
         self.functions_handed: list[object] = []  # to code that may call them unseen
+        self.functions_run: dict[FunctionType, None] = {}  # in order
         self._plain: dict[Read, object] = {}  # a copy, of a container that holds only plain data
         self.fixed: dict[Read, int] = {}  # and whether deeply
         self.obstacle = ""  # why no replay could do what this call did
@@ -82,6 +83,11 @@ class Reader:
         return self.known.get(id(value)) or self.add(
             name, Place(itself, value, None), value, None, follows
         )
+
+    def note_run(self, function: FunctionType) -> None:
+        """What a function does has gone into the trace, or may have."""
+        if has_users_code(function) and not is_installed(function.__globals__):
+            self.functions_run[function] = None
 
     def holder(self, value: object) -> Read | None:
         """The read that gave a value, if it is outside."""
@@ -267,8 +273,7 @@ class Reader:
         if holder.follows and instance_dict(owner) is not None:
             self.read(f"{holder.name}.{name}", Place(override, owner, name), holder, seen=False)
         if (place := Place(load, base, name)).identity not in self.reads:
-            read = self.add(method.__qualname__, place, method, None, None)
-            read.care = Care.SPREAD if read.care is Care.WATCHED and not read.same_as else read.care
+            self.add(method.__qualname__, place, method, None, None)
 
     def variable(self, name: str, place: Place, seen: bool = True) -> object:
         """A global, or a variable of a closure."""

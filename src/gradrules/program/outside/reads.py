@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import enum
 import inspect
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import CellType, MemberDescriptorType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
 from gradrules.core.containers import open_level
@@ -71,6 +72,15 @@ def part(holder: object, position: int) -> object:
 def outline(holder: object, _: None) -> object:
     """The form of an object or a registered container: everything about it but its parts."""
     return (opened := open_level(holder)) and (opened[0], len(opened[1]))
+
+
+# The code that a function was written with, by the id of the rewritten code that it may carry.
+written_code: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+
+
+def code_of(function: FunctionType, _: str) -> object:
+    code = function.__code__
+    return written_code.get(id(code), code)
 
 
 def itself(holder: object, _: None) -> object:

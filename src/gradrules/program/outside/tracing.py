@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from gradrules.core.values import Function, Plain
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.program.ir import Var
 from gradrules.program.outside import contents, opening, unseen
+from gradrules.program.outside.definitions import watch_definitions
 from gradrules.program.outside.draws import (
     global_generators,
 )
@@ -137,6 +139,7 @@ class Outside(Reader):
             if read.is_input and has_labels(read.value) and _is_inside(read.shown, result):
                 raise CopiesDiverged  # a column is returned as it is
         unseen.hand_over(self, [], deep=True)
+        watch_definitions(self)
         self._fill_arrays(outputs)
         self.streams.finish()
         self.obstruct(self.tracer.given_objects.conflict())
@@ -288,6 +291,12 @@ def _by_key(items: Any) -> dict[object, object]:
 def current() -> Outside | None:
     """That of the `prepare` which this thread is in, unless it is inside a sealed call."""
     return getattr(recording_trace(), "outside", None)
+
+
+def note_run(function: FunctionType) -> None:
+    """Tell the `prepare` that this thread is in, if any, of a function that is to run."""
+    if (outside := current()) is not None:
+        outside.note_run(function)
 
 
 def drawn(method: Function, generator: object, /, *args: object, **kwargs: object) -> Any:

@@ -109,6 +109,7 @@ def _fix_named(
             if (id(holder), key) not in workspace and package_of(type(owner)) != "contextlib":
                 _fix_variable(reader, owner, holder, key)
     for function in found.functions:
+        reader.note_run(function)
         for name, default in fixed_parts(function) if has_users_code(function) else ():
             if not contents.is_atom(default) and id(default) not in handed.made:
                 reader.fix(reader.root(default, name), deep=False)
