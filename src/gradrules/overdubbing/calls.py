@@ -83,6 +83,7 @@ _FRAMEWORKS = {"jax", "torch", "autograd", "sympy", "numba", "dask", "matplotlib
 _C_METHODS = (BuiltinFunctionType, types.MethodWrapperType)
 _C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _MAX_COPIES = 256
+_GIVE_SOURCE = "Define that function in a file, or in a notebook's cell that has no %%time."
 # By id, for the callables that live as long as the process and whose treatment cannot change.
 _unchanging: dict[int, tuple[int, object, Function]] = {}
 
@@ -219,7 +220,8 @@ def _call_as_it_is(f: FunctionType, reason: str, /, *args: object, **kwargs: obj
     try:
         return f(*map(twins_inside, exposed(args)), **twins_inside(exposed(kwargs)))
     except EscapeError as error:
-        error.args = (f"{error.args[0]}\noverdub could not rewrite {describe(f)}: {reason}.",)
+        why = f"overdub could not rewrite {describe(f)}: {reason}. {_GIVE_SOURCE}"
+        error.args = (f"{error.args[0]}\n{why}",)
         raise
     except (TypeError, AttributeError, ValueError) as error:
         if isinstance(error, GradRulesError) or not _is_about_boxes(error, (args, kwargs)):
@@ -228,7 +230,7 @@ def _call_as_it_is(f: FunctionType, reason: str, /, *args: object, **kwargs: obj
         raise EscapeError(
             f"SciPy could not compute with {kind} array of tracked values ({error}). overdub "
             f"would have followed it, but could not rewrite its caller {describe(f)}: {reason}. "
-            "Define that function in a file."
+            f"{_GIVE_SOURCE}"
         ) from error
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import io
 import queue
 import random
 import sys
 import weakref
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from gradrules.arrays.protocols import position_of_out
 from gradrules.core.containers import flatten, holds_live, map_leaves, open_container
 from gradrules.core.levels import Box, concrete, decide, holds_tracked
+from gradrules.core.mentions import nested_code
 from gradrules.core.operation import find_operation
 from gradrules.core.ownership import has_users_code, is_users
 from gradrules.core.snapshots import snapshot
@@ -28,10 +30,13 @@ from gradrules.errors import (
     PACKAGE,
     EscapeError,
     NoRuleError,
+    Notice,
+    describe,
     name_of,
     outside_frame,
     package_of,
     user_line,
+    user_site,
 )
 from gradrules.overdubbing import libraries, python_calls, reading
 from gradrules.overdubbing.following import followed, has_rules, meet
@@ -49,6 +54,7 @@ from gradrules.program.outside.tracing import Outside
 
 _STARTING_AT_RANDOM = ("scipy.linalg", "scipy.sparse.linalg")
 _CHANNELS = (queue.Queue, queue.SimpleQueue, io.IOBase)
+_SLOW_TO_PREPARE = 20_000  # steps, which with their derivatives take seconds
 
 
 class _SourceFollower:
@@ -97,10 +103,10 @@ def reported(f: Any, resolved: Function) -> Function:
     if issubclass(kind, Wrapper) or (not issubclass(kind, type) and has_rules(f)):
         return functools.partial(_call_ruled, outside, f, resolved)
     if kind is FunctionType and has_users_code(f):
+        if isinstance(found := followed(f), str) and _has_loop(f.__code__):
+            resolved = functools.partial(_call_unrolled, outside, describe(f), found, resolved)
         return (
-            resolved
-            if callable(followed(f))
-            else functools.partial(_call_unread, outside, f, resolved)
+            resolved if callable(found) else functools.partial(_call_unread, outside, f, resolved)
         )
     if issubclass(kind, Transformed) or libraries.module_of(f).partition(".")[0] == PACKAGE:
         outside.wants_rules |= getattr(f, "__name__", "") == "overdub" or _is_overdubbed(f)
@@ -184,6 +190,28 @@ def _call_ruled(outside: Outside, f: Any, resolved: Function, /, *args: Any, **k
 def _call_unread(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any) -> Any:
     unseen.run_as_it_is(outside, f, (*args, *kwargs.values()))
     return resolved(*args, **kwargs)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_loop(code: CodeType) -> bool:
+    steps = [step for each in nested_code(code) for step in dis.get_instructions(each)]
+    return any("JUMP_BACKWARD" in step.opname for step in steps)
+
+
+def _call_unrolled(
+    outside: Outside, name: str, reason: str, resolved: Function, /, *args: Any, **kwargs: Any
+) -> Any:
+    """A function that has loops and no source. Nothing in its code shows why it is slow."""
+    before = len(outside.tracer.steps)
+    result = resolved(*args, **kwargs)
+    outside.ledger.without_source[name] = reason
+    if len(outside.tracer.steps) - before > _SLOW_TO_PREPARE and not outside.ledger.refusal:
+        message = (
+            f"the loops of {name} are traced step by step, which is slow, since {reason}. To have "
+            "them compiled, define it in a file or in a notebook's cell that has no %%time."
+        )
+        Notice(message, user_site(), RuntimeWarning).issue()
+    return result
 
 
 def _call_ours(outside: Outside, f: Any, resolved: Function, /, *args: Any, **kwargs: Any) -> Any:

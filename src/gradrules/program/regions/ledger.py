@@ -71,6 +71,7 @@ class Ledger:
         self.copies: dict[int, Watched] = {}  # results that may be other objects, and those
         self.integer_twins: list[Origin] = []  # regions that have left arrays of integers traced
         self.spoiled: Unroll | None = None
+        self.without_source: dict[str, str] = {}  # functions with loops, and why they have none
         self._origins: dict[str, Origin] = {}
         self._captured: Counter[str] = Counter()
         self._small: Counter[str] = Counter()
@@ -172,6 +173,8 @@ class Ledger:
         for origin, reason in self.banned.values():
             way = {"loop": "unrolled", "branch": "guarded", "batch": "looped"}[origin.kind]
             lines.append(f"{way}: the {origin.kind} at {origin.site}, since {reason}")
+        for name, reason in self.without_source.items():
+            lines.append(f"unrolled: the loops of {name}, since {reason}")
         return [
             *dict.fromkeys(lines),
             *[f"unrolled: all, since {self.refusal}"] * bool(self.refusal),
