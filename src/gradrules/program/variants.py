@@ -67,8 +67,9 @@ class Variant:
         return compile_python(dataclasses.replace(self.program, steps=steps))
 
     def decisions(self) -> Counter[str]:
-        """The user's lines where replay may miss."""
-        return Counter(step.line for step in self.program.steps if step.op is guard and step.line)
+        """The user's lines where replay may miss: its guards, and the sizes of its masks."""
+        steps = [step for step in self.program.steps if step.op is guard or step.op is np.nonzero]
+        return Counter(step.line for step in steps if step.line)
 
 
 def optimised(program: Program, passes: Passes) -> Program:
