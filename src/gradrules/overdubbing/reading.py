@@ -90,9 +90,7 @@ def counter_at(kind: str, holder: object, key: object, counts: bool) -> object:
     assignment, value = outside.assignments.get(place.identity), place.load()
     if assignment is not None and assignment.is_done and not assignment.is_counter:
         return MISSING
-    follows = outside.follows or (
-        parent.follows if parent else id(holder) in outside.followed_cells
-    )
+    follows = outside.follows_at(place, parent)
     is_number = contents.is_atom(value) or (isinstance(value, Box) and not value.shape)
     return value if (counts and type(value) is int) or (is_number and not follows) else MISSING
 

@@ -165,7 +165,7 @@ def moving_topics(tape: Tape, outputs: Parents) -> list[Topic]:
     used: list[Plain | None] = []
     slopes: list[tuple[Topic, Array, Plain, float]] = []
     with unrecorded(), gathering():
-        if any(topic.kind in ("kink", "edge", "steps", "slopes", "copies") for topic in topics):
+        if tape.has_corners:
             _find_uses(tape, outputs, used, slopes)
         moves, reasons = _moves(tape, topics, used)
         if not moves:

@@ -64,6 +64,7 @@ def _has_zero(scalars: Sequence[Any]) -> bool:
 
 
 class Tape(Kinked):
+    has_corners = False
     _searched: Entry | None = None  # the last entry that `divisions` has seen
 
     def __init__(self, sweeps_once: bool = False) -> None:
@@ -194,6 +195,7 @@ class Tape(Kinked):
         self.entries.append(Mark(self, tie))
 
     def suspect_corner(self, corner: Corner) -> None:
+        self.has_corners = True
         self.entries.append(Mark(self, corner.tie, corner))
 
     def shared(self, tie: Tie, weights: Plain) -> None:

@@ -72,7 +72,7 @@ def check_change(f, change):
         assert np.isclose(warning(1.0), 2) and np.isclose(following(1.0), 2)
     change()
     assert np.isclose(following(1.0), 3)
-    with pytest.warns(gr.StaleWarning, match="double|Base"):
+    with pytest.warns(gr.StaleWarning, match="double|Base|Model"):
         assert np.isclose(warning(1.0), 2)
 
 
@@ -104,6 +104,13 @@ def test_a_method_gets_new_code(monkeypatch, name, f):
 )
 def test_a_class_gets_a_new_member(monkeypatch, name, new, f):
     check_change(f, lambda: monkeypatch.setattr(Base, name, new))
+
+
+@pytest.mark.parametrize(
+    ("name", "f"), [("method", lambda x: Model().method(x)), ("__mul__", lambda x: MODEL * x)]
+)
+def test_a_subclass_gets_a_member_in_place_of_an_inherited_one(monkeypatch, name, f):
+    check_change(f, lambda: monkeypatch.setattr(Model, name, triple_method, raising=False))
 
 
 def test_rewritten_code_that_another_thread_lends_is_no_change():

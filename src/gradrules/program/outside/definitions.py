@@ -8,6 +8,7 @@ given a new member, which Python finds with no load that rewritten code could re
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from types import FunctionType
 
 from gradrules.core.reachable import load
@@ -30,20 +31,27 @@ def watch_definitions(reader: Reader) -> None:
     for function in reader.functions_run:
         if "<" not in function.__code__.co_qualname:  # a reloader finds functions by their names
             _watch(reader, f"the code of {name_of(function)}", Place(code_of, function, "code"))
-    for cls in _classes(reader):
-        for name, member in list(vars(cls).items()):
-            inside = _INSIDE.get(type(member))
-            function = getattr(member, inside) if inside else member
-            if type(function) is FunctionType and function in reader.functions_run:
-                _watch(reader, f"{name_of(cls)}.{name}", Place(load, cls, name))
+    for kind in _classes(reader):
+        bases = list(filter(contents.is_namespace, kind.__mro__))
+        for i, base in enumerate(bases):
+            for name in _members_run(reader, base):
+                for cls in bases[: i + 1]:  # any of these may be given one in its place
+                    _watch(reader, f"{name_of(cls)}.{name}", Place(load, cls, name))
 
 
 def _classes(reader: Reader) -> list[type]:
-    """The user's classes that were read or whose instances were, with their bases."""
+    """The classes that were read, or whose instances were."""
     values = [read.value for read in reader.known.values()]
     kinds = [x if issubclass(type(x), type) else type(x) for x in values]
-    bases = {id(base): base for kind in kinds for base in kind.__mro__}
-    return list(filter(contents.is_namespace, bases.values()))
+    return list({id(kind): kind for kind in kinds}.values())
+
+
+def _members_run(reader: Reader, cls: type) -> Iterator[str]:
+    for name, member in list(vars(cls).items()):
+        inside = _INSIDE.get(type(member))
+        function = getattr(member, inside) if inside else member
+        if type(function) is FunctionType and function in reader.functions_run:
+            yield name
 
 
 def _watch(reader: Reader, name: str, place: Place) -> None:
