@@ -242,6 +242,16 @@ def a_list_as_an_operand():
 
 
 @case
+def a_dict_with_its_own_equality():
+    class ByName(dict):
+        def __eq__(self, other):
+            return self.name == other.name
+
+    rates = ByName(a=1.0)
+    return lambda x: x[0] * dict(rates)["a"], lambda value: rates.update(a=value)
+
+
+@case
 def a_long_list():
     rates = [1.0] * 500
     return lambda x: x[0] * sum(rates), filler(rates)

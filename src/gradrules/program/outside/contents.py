@@ -212,6 +212,8 @@ def _is_hashed_by_value(kind: Any) -> bool:
 
 def same_items(container: Any, kept: Any) -> bool:
     """`same`, for a container that held only atoms."""
+    if type(container) is not type(kept) and is_container(container):
+        container = items_of(container)  # a subclass's `==` may mean anything
     try:
         return (container == kept) is True
     except ValueError:  # it holds an array now
