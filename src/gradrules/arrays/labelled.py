@@ -397,10 +397,12 @@ CALL_METHODS = set("all any clip cumprod cumsum max mean min prod round std sum 
 _CONVERTING = set(
     """
     allclose append array_equal atleast_1d atleast_2d average bincount column_stack concatenate
-    convolve copy corrcoef correlate count_nonzero cov diag diff dot einsum empty_like full_like
-    hstack inner interp iscomplexobj lstsq median nanmean nanmedian nanstd nansum nanvar ndim norm
-    ones_like outer percentile polyfit polyval quantile ravel select shape size solve sort stack
-    tensordot trapezoid vdot vstack where zeros_like
+    convolve copy corrcoef correlate count_nonzero cov diag diff digitize dot dstack ediff1d einsum
+    empty_like expand_dims flatnonzero full_like gradient histogram hstack inner interp isclose
+    iscomplexobj isin kron lstsq median meshgrid nanargmax nanargmin nancumprod nancumsum nanmax
+    nanmean nanmedian nanmin nanpercentile nanprod nanquantile nanstd nansum nanvar ndim norm
+    ones_like outer pad percentile polyfit polyval ptp quantile ravel roll select shape sinc size
+    solve sort stack tensordot tile trapezoid unique unwrap vander vdot vstack where zeros_like
     """.split()
 )
 
