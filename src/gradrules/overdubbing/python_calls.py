@@ -24,7 +24,7 @@ from gradrules.overdubbing.following import INERT, meet, meet_class
 from gradrules.overdubbing.leftovers import storing_in, storing_on
 from gradrules.overdubbing.promotion import twin_or_self, twins_inside
 from gradrules.overdubbing.syntax import runtime
-from gradrules.overdubbing.text import check_key, shown, texts
+from gradrules.overdubbing.text import check_key, note_digest, shown, texts
 from gradrules.program.doubts import asked_if_instance, needs_type
 from gradrules.tracked import TrackedArray, TrackedScalar
 
@@ -131,6 +131,10 @@ def adapted(f: Any) -> Function | None:
     ):
         return functools.partial(_call_for_text, f)
     if kind is types.BuiltinFunctionType or kind is types.MethodWrapperType:
+        if f.__name__ in ("__repr__", "__str__") and issubclass(type(f.__self__), _CONTAINERS):
+            return functools.partial(
+                _call_for_text, getattr(f.__objclass__, f.__name__), f.__self__
+            )
         if issubclass(type(f.__self__), _CONTAINERS) and _is_of_container(f):
             return functools.partial(_call_container_method, f)
         if f.__name__ in ("__setattr__", "__getattribute__", "__new__", "__init_subclass__"):
@@ -192,6 +196,8 @@ def _callback(value: Any) -> object:
 
 
 def _call(f: Any, /, *args: Any, **kwargs: Any) -> object:
+    if texts and (f is hash or f is bytes or f.__name__ == "encode"):
+        note_digest(f.__self__ if f.__name__ == "encode" else args[0] if args else None)
     if (f is min or f is max) and args and not kwargs and runtime.readers:
         args = args if args[1:] else (list(runtime.iterable(args[0])),)
         if _SCALARS.issuperset(map(type, items := args if args[1:] else args[0])):
@@ -241,7 +247,7 @@ def _call_container_method(f: Any, /, *args: Any, **kwargs: Any) -> object:
         storing_in(container)
     if name in ("extend", "extendleft") and args:
         args = (runtime.iterable(args[0]),)
-    elif name == "get" and texts and args and type(container) is dict and type(args[0]) is str:
+    elif name == "get" and texts and args and isinstance(container, dict):
         check_key(container, args[0])
     elif name == "sort":
         key = _callback(kwargs.get("key") or twins_inside)

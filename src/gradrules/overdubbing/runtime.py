@@ -47,9 +47,9 @@ from gradrules.overdubbing.promotion import (
 from gradrules.overdubbing.reading import readers
 from gradrules.overdubbing.ruled_calls import for_rule
 from gradrules.overdubbing.syntax import in_runtime, runtime
-from gradrules.overdubbing.text import check_key, texts
+from gradrules.overdubbing.text import check_key, note_stored, texts
 from gradrules.program.doubts import needs_type
-from gradrules.tracked import TrackedScalar
+from gradrules.tracked import TrackedArray, TrackedScalar
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -202,13 +202,13 @@ def _keys(key: tuple[object, ...]) -> tuple[object, ...]:
 
 @in_runtime
 def item(container: Any, key: Any) -> Any:
+    if texts and issubclass(type(container), dict):
+        check_key(container, key)
     if readers and (found := reading.item_of(container, key)) is not MISSING:
         return found
     kind = type(container)
     if type(key) is not int and live_traces:
         key = _key(key)
-    if kind is dict and type(key) is str and texts:
-        check_key(container, key)
     if kind is list or kind is dict or kind is tuple or not live_traces:
         return container[key]
     if kind in ARRAYS:
@@ -246,6 +246,8 @@ def set_item(container: Any, key: Any, value: Any) -> None:
         reading.storing(container, reading.handed(key), is_attribute=False)
         reading.handed(value if isinstance(container, np.ndarray) else None)
     kind, key = type(container), key if type(key) is int else _key(key)
+    if texts and issubclass(kind, dict):
+        note_stored(container, key)
     if (kind is list or kind is dict) and type(value) in _UNTRACKED:
         container[key] = value
         return

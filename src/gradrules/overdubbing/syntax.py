@@ -41,6 +41,7 @@ _IMPLICIT_USES: dict[type, tuple[str, ...]] = {
 _BEGUN = (ast.If, ast.IfExp, ast.For)
 _NOT_BEGUN = (ast.While, ast.ListComp, ast.Call, ast.Compare)
 _RUNNING_OVER = ("range", "zip", "enumerate", "reversed")
+_RUNNING_TEXT = ("eval", "exec", "compile")  # they need the caller's frame, so have no wrapper
 _NO_LINE = 10_000_000
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 # Calls by these names lead to no operator. If one is shadowed and does, what escapes is refused.
@@ -252,7 +253,10 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         # The callee is swapped, but called from here, so it sees the frame that it would have.
+        runs_text = isinstance(node.func, ast.Name) and node.func.id in _RUNNING_TEXT
         self.generic_visit(node)
+        if runs_text and node.args:
+            node.args[0] = _through("check_parsed", node.args[0])
         node.func = _call("resolve", node, node.func)
         return node
 

@@ -3,7 +3,8 @@
 import functools
 import re
 import warnings
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,8 +19,21 @@ from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.overdubbing.reading import handed
 from gradrules.overdubbing.syntax import in_runtime
 
-_NUMBER = re.compile(r"-?\d+\.(\d+)(?:[eE]([-+]?\d+))?")
-texts: dict[Trace, list[Plain]] = {}  # the tracked values that were made text
+T = TypeVar("T")
+_NUMBER = re.compile(r"\d+(?:\.(\d+)|(?=[eE][-+]\d))(?:[eE]([-+]?\d+))?")
+_DIGEST = re.compile(r"[0-9a-f]{8}")
+
+
+@dataclass
+class TextRecord:
+    """What one trace knows of the text that was made from its values."""
+
+    values: list[Plain] = field(default_factory=list)
+    is_digested: bool = False  # some of it was hashed, so a key may stand for it unrecognisably
+    stored: set[tuple[int, object]] = field(default_factory=set)  # dicts' ids, and keys set since
+
+
+texts: dict[Trace, TextRecord] = {}
 
 
 @in_runtime
@@ -45,7 +59,8 @@ def _plain(leaf: Any) -> object:
         if isinstance(data, Box) and data._trace.closed is None:
             if (trace := data._trace) not in texts:
                 trace.at_end.append(functools.partial(texts.pop, trace, None))
-            texts.setdefault(trace, []).append(np.real(concrete(data)).ravel().copy())
+            sizes = np.abs(np.real(concrete(data))).ravel()  # a minus may be a subtraction
+            texts.setdefault(trace, TextRecord()).values.append(sizes)
     if subclasses.has_twin(leaf):
         return subclasses.like(leaf, np.array(subclasses.bare(leaf)._shown()))
     if not issubclass(type(leaf := twin_or_self(leaf)), Box):
@@ -54,31 +69,65 @@ def _plain(leaf: Any) -> object:
 
 
 def _came_from_tracked(text: str) -> bool:
-    values = np.concatenate([part for parts in list(texts.values()) for part in parts])
+    values = np.concatenate([part for record in list(texts.values()) for part in record.values])
     for number in _NUMBER.finditer(text):
-        last_digit = 10.0 ** min(int(number[2] or 0) - len(number[1]), 300)
+        last_digit = 10.0 ** min(int(number[2] or 0) - len(number[1] or ""), 300)
         if np.any(np.abs(values - float(number[0])) <= 0.51 * last_digit):
             return True
     return False
 
 
-def check_parsed(text: object) -> None:
-    if texts and type(text) is str and _came_from_tracked(text):
+@in_runtime
+def check_parsed(text: T) -> T:
+    if texts and isinstance(text, str) and _came_from_tracked(text):
         warnings.warn(
             "a number is read from text that was made from a tracked value. It has lost its "
             f"derivative. Pass the value itself, or round it with round().{user_place()}",
             DerivativeWarning,
             stacklevel=3,
         )
+    return text
 
 
-def check_key(table: dict[object, object], key: str) -> None:
-    found = table.get(key)
+def _parts(key: object) -> tuple[object, ...]:
+    return key if type(key) is tuple else (key,)
+
+
+def note_digest(value: object) -> None:
+    """Hear that a value is hashed, or encoded as it must be for `hashlib`."""
+    if any(type(part) is str and _came_from_tracked(part) for part in _parts(value)):
+        for record in list(texts.values()):
+            record.is_digested = True
+
+
+def _may_stand_for_text(part: object) -> bool:
+    if type(part) is str and _NUMBER.search(part) and _came_from_tracked(part):
+        return True
+    if type(part) in (str, int, bytes) and any(r.is_digested for r in list(texts.values())):
+        return _DIGEST.search(part.hex() if type(part) is bytes else str(part)) is not None
+    return False
+
+
+def note_stored(table: object, key: object) -> None:
+    """Hear that an item is set. It cannot be a result that an earlier call left in a cache."""
+    if any(map(_may_stand_for_text, _parts(key))):
+        for record in list(texts.values()):
+            record.stored.add((id(table), key))
+
+
+def _is_plain_result(value: object) -> bool:
+    try:
+        leaves = list(map(twin_or_self, flatten(value)[0]))
+    except ValueError:  # it contains itself
+        return False
+    return any(map(is_inexact, leaves)) and not any(map(is_tracked, leaves))
+
+
+def check_key(table: dict[object, object], key: object) -> None:
     if (
-        "." in key
-        and is_inexact(found)
-        and not is_tracked(twin_or_self(found))
-        and _came_from_tracked(key)
+        any(map(_may_stand_for_text, _parts(key)))
+        and not any((id(table), key) in record.stored for record in list(texts.values()))
+        and _is_plain_result(dict.get(table, key))
     ):
         warnings.warn(
             "a plain result is looked up by the text of a tracked value. If this is a cache, the "
