@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.arrays.labelled import has_labels
 from gradrules.core.forms import is_sparse
-from gradrules.core.levels import live_traces
+from gradrules.core.levels import Box, live_traces
 from gradrules.core.operands import as_array, first_box, unbox_objects
 from gradrules.core.operation import find_operation
 from gradrules.core.values import Function
@@ -102,6 +103,11 @@ def _by_rule(name: str, mine: object, other: Any, is_left: bool) -> object:
     return NotImplemented
 
 
+def takes_over_from_list(value: object) -> bool:
+    """Whether `items += value` is arithmetic. Python asks NumPy's types before it extends."""
+    return issubclass(type(value), (np.ndarray, np.generic, Box)) or has_labels(value)
+
+
 def _in_place(name: str) -> Binary:
     special = f"__i{name}__"
     python, binary = getattr(operator, special), _binary(name)
@@ -119,7 +125,7 @@ def _in_place(name: str) -> Binary:
             b = b if type(b) in _NUMBERS else unbox_objects(converted(twins_inside(b)))
             result = python(target := writable(a, b), twin_or_self(b))
             return a if result is target else result  # pandas gives an object of its own
-        if not hasattr(kind, special):
+        if not hasattr(kind, special) or (kind is list and takes_over_from_list(b)):
             return binary(a, b)
         if kind in (list, dict):
             (adding_to if kind is list and name == "add" else runtime.handed)(a)

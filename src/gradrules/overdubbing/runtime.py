@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Number
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from gradrules.core.forms import is_sparse
 from gradrules.core.levels import (
     concrete,
     decide,
+    is_tracked,
     live_traces,
     top_trace,
 )
@@ -126,6 +128,38 @@ def matched(subject: object) -> object:
 @in_runtime
 def searched(container: Any) -> Any:
     """The right side of `in`. A search of a sequence compares with each item."""
+    if live_traces and (keys := _hashed_keys(container)) is not None:
+        return _HashTable(container, keys)
+    return _searched(container)
+
+
+def _hashed_keys(container: Any) -> Iterable[object] | None:
+    """What `in` looks among, if it does so by a hash and then by equality."""
+    kind = type(container)
+    if kind is dict or kind is set or kind is frozenset:
+        return cast(Iterable[object], container)
+    if kind in _PLAIN or package_of(kind) != "pandas":
+        return None
+    labels = container.keys() if has_labels(container) else container
+    return labels if type(labels).__name__ in ("Index", "RangeIndex") else None
+
+
+class _HashTable:
+    """The right side of `in`. A tracked number has no hash, so it is compared with each key."""
+
+    __slots__ = ("container", "keys")
+
+    def __init__(self, container: object, keys: Iterable[object]) -> None:
+        self.container, self.keys = container, keys
+
+    def __contains__(self, value: object) -> bool:
+        if type(value) is not TrackedScalar or not is_tracked(value):
+            return value in _searched(self.container)
+        reading.handed(self.container)
+        return any(value == key for key in self.keys if isinstance(key, Number))
+
+
+def _searched(container: Any) -> Any:
     if readers:
         container = reading.searched(container)
     if live_traces and type(container) in (list, tuple, deque):

@@ -27,6 +27,7 @@ from gradrules.overdubbing.capture.library import Call, constant
 from gradrules.overdubbing.capture.memory import ArrayRef, entered, example_of, store
 from gradrules.overdubbing.capture.options import for_each_case, has_options
 from gradrules.overdubbing.capture.state import Capture, OneOf, Stretch
+from gradrules.overdubbing.operators import takes_over_from_list
 from gradrules.overdubbing.ruled_calls import class_member
 from gradrules.overdubbing.syntax import runtime
 from gradrules.program.regions.tracer import Uncapturable, varies
@@ -325,6 +326,8 @@ def operate_in_place(interpreter: SourceInterpreter, name: str, old: Any, other:
         stretches.assign(capture, old, new)
         return old
     kind = type(old := entered(capture, old))
+    if kind is list and (type(other) in (ArrayRef, Stretch) or takes_over_from_list(other)):
+        return operate(interpreter, name, old, other)
     if kind is list and name == "Add":
         interpreter.call(Bound(old, "extend"), [other], {})
         return old
