@@ -148,3 +148,26 @@ def test_a_filled_array_keeps_its_last_values_after_an_inner_sweep():
 
     assert gr.value_and_gradient(gr.overdub(outer))(3.0) == (15, 8)
     assert work[0] == 9
+
+
+def test_the_shape_of_an_array_that_one_variable_holds_is_assigned():
+    def f(x):
+        base = np.outer(x, x[:2])
+        flat = base[:]
+        flat.shape = -1
+        flat[4] = x[0] ** 3
+        return base[2, 0] * flat[1]
+
+    check_like_plain(f)
+
+
+@pytest.mark.parametrize("keep", [lambda a: a, lambda a: [a], lambda a: a[1:]])
+def test_the_shape_of_a_shared_array_is_not(keep):
+    def f(x):
+        y = 2 * x
+        other = keep(y)
+        y.shape = 3, 1
+        return np.sum(other * y)
+
+    with pytest.raises(gr.NoRuleError, match="cannot be assigned"):
+        gr.gradient(gr.overdub(f))(X)

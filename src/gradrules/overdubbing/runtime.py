@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Number
+from types import CellType, FunctionType
 from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
@@ -393,6 +395,34 @@ def changed_owner(value: Any, is_reported: bool = False) -> Any:
     meet_class(type(value), library=True)
     storing_on(value)
     return subclasses.TwinAttributes(value) if subclasses.has_twin(value) else used(value)
+
+
+@in_runtime
+def to_reshape(variable: FunctionType) -> object:
+    """What to set `.shape` of, given a closure over the local variable that holds it.
+
+    A tracked array cannot change its shape. But if nothing else refers to it, not even a view,
+    giving the variable a reshaped view of it does the same.
+    """
+    (cell,) = variable.__closure__ or ()
+    if type(variable()[0]) is TrackedArray and sys.getrefcount(cell.cell_contents) == 2:
+        return _OnlyReference(cell)  # the other reference is getrefcount's own
+    return changed_owner(variable()[0])
+
+
+class _OnlyReference:
+    __slots__ = ("cell",)
+    cell: CellType
+
+    def __init__(self, cell: CellType) -> None:
+        object.__setattr__(self, "cell", cell)
+
+    def __setattr__(self, name: str, shape: Any) -> None:
+        array = self.cell.cell_contents
+        reshaped = np.reshape(array, shape)
+        if array.size and not views.is_view_of(reshaped, array):
+            raise AttributeError("Incompatible shape for in-place modification.")
+        self.cell.cell_contents = reshaped
 
 
 class _PlainArray:

@@ -16,6 +16,11 @@ def is_outer(node: ast.AST) -> bool:
     return hasattr(node, "is_outer")
 
 
+def is_local(node: ast.AST) -> bool:
+    """Whether it is a variable of the function that names it."""
+    return hasattr(node, "is_local")
+
+
 def shared(node: ast.AST) -> list[str]:
     """The variables of a function, or of a comprehension's clause, that inner functions use."""
     return sorted(getattr(node, "shared", ()))
@@ -29,8 +34,8 @@ def mark_scopes(node: ast.AST) -> None:
 def _mark(node: Any, own: set[str] | None) -> set[str]:
     """Returns the names that inner functions take from outside. `own` is None in no function."""
     if isinstance(node, ast.Name):
-        if own is not None and node.id not in own and node.id != "super":
-            vars(node)["is_outer"] = True
+        if own is not None and node.id != "super":
+            vars(node)["is_local" if node.id in own else "is_outer"] = True
         return set()
     if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
         body = _body(node)

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradrules.core.levels import live_traces
 from gradrules.errors import RUNTIME
-from gradrules.overdubbing.scopes import is_outer, shared
+from gradrules.overdubbing.scopes import is_local, is_outer, shared
 from gradrules.tracked import TrackedScalar
 
 H = TypeVar("H")
@@ -434,6 +434,10 @@ class Rewriter(_Expressions):
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        match node:
+            case ast.Attribute(ast.Name(name) as owner, "shape", ast.Store()) if is_local(owner):
+                node.value = _call("to_reshape", node, _naming(name))
+                return node
         self.generic_visit(node)
         way = "changed_owner" if isinstance(node.ctx, ast.Store) else "owner"
         node.value = _through("used" if isinstance(node.ctx, ast.Del) else way, node.value)
