@@ -13,7 +13,7 @@ import numpy as np
 
 from gradrules.core.levels import live_traces
 from gradrules.errors import RUNTIME
-from gradrules.overdubbing.scopes import is_outer, shared
+from gradrules.overdubbing.scopes import is_local, is_outer, shared
 from gradrules.tracked import TrackedScalar
 
 H = TypeVar("H")
@@ -42,6 +42,7 @@ _IMPLICIT_USES: dict[type, tuple[str, ...]] = {
 _BEGUN = (ast.If, ast.IfExp, ast.For)
 _NOT_BEGUN = (ast.While, ast.ListComp, ast.Call, ast.Compare)
 _RUNNING_OVER = ("range", "zip", "enumerate", "reversed")
+_RUNNING_TEXT = ("eval", "exec", "compile")  # they need the caller's frame, so have no wrapper
 _NO_LINE = 10_000_000
 # The operators, by the names of their nodes, which their helpers have too. Each has the name of its
 # special method.
@@ -249,7 +250,10 @@ class _Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         # The callee is swapped, but called from here, so it sees the frame that it would have.
+        runs_text = isinstance(node.func, ast.Name) and node.func.id in _RUNNING_TEXT
         self.generic_visit(node)
+        if runs_text and node.args:
+            node.args[0] = _through("check_parsed", node.args[0])
         node.func = _call("resolve", node, node.func)
         return node
 
@@ -426,6 +430,10 @@ class Rewriter(_Expressions):
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        match node:
+            case ast.Attribute(ast.Name(name) as owner, "shape", ast.Store()) if is_local(owner):
+                node.value = _call("to_reshape", node, _naming(name))
+                return node
         self.generic_visit(node)
         way = "changed_owner" if isinstance(node.ctx, ast.Store) else "owner"
         node.value = _through("used" if isinstance(node.ctx, ast.Del) else way, node.value)

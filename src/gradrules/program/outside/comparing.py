@@ -83,16 +83,15 @@ def same_items(container: Any, kept: Any) -> bool:
 
     To be equal is not enough: `==` overlooks a dict's order, an item's type and the sign of zero.
     """
+    if type(container) not in _PLAIN and is_container(container):
+        container = items_of(container)  # a subclass's `==` may mean anything
     try:
         if (container == kept) is not True:
             return False
     except ValueError:  # it holds an array now
         return False
-    if type(container) not in _PLAIN:
-        if is_container(container):
-            container = items_of(container)
-        elif not isinstance(container, deque):
-            return True
+    if type(container) not in _PLAIN and not isinstance(container, deque):
+        return True
     if type(kept) is dict and not _same_in_turn(container.values(), kept.values()):
         return False
     return _same_in_turn(container, kept)
