@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Number
+from types import FunctionType
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -14,7 +17,7 @@ from gradrules.arrays import views
 from gradrules.arrays.labelled import has_labels
 from gradrules.core.containers import map_leaves
 from gradrules.core.forms import is_sparse
-from gradrules.core.levels import concrete, decide, live_traces, top_trace
+from gradrules.core.levels import concrete, decide, is_tracked, live_traces, top_trace
 from gradrules.core.operands import first_box, unbox_objects
 from gradrules.core.reachable import MISSING
 from gradrules.errors import ArgumentError, package_of
@@ -39,7 +42,7 @@ from gradrules.overdubbing.promotion import (
 from gradrules.overdubbing.reading import readers
 from gradrules.overdubbing.ruled_calls import for_rule
 from gradrules.overdubbing.syntax import in_runtime, runtime
-from gradrules.overdubbing.text import check_key, texts
+from gradrules.overdubbing.text import check_key, note_stored, texts
 from gradrules.program.doubts import DTYPE_READERS, doubt_about, needs_dtype, needs_type
 from gradrules.tracked import TrackedArray, TrackedScalar
 
@@ -118,6 +121,38 @@ def matched(subject: object) -> object:
 @in_runtime
 def searched(container: Any) -> Any:
     """The right side of `in`. A search of a sequence compares with each item."""
+    if live_traces and (keys := _hashed_keys(container)) is not None:
+        return _HashTable(container, keys)
+    return _searched(container)
+
+
+def _hashed_keys(container: Any) -> Iterable[object] | None:
+    """What `in` looks among, if it does so by a hash and then by equality."""
+    kind = type(container)
+    if kind is dict or kind is set or kind is frozenset:
+        return cast(Iterable[object], container)
+    if kind in _PLAIN or package_of(kind) != "pandas":
+        return None
+    labels = container.keys() if has_labels(container) else container
+    return labels if type(labels).__name__ in ("Index", "RangeIndex") else None
+
+
+class _HashTable:
+    """The right side of `in`. A tracked number has no hash, so it is compared with each key."""
+
+    __slots__ = ("container", "keys")
+
+    def __init__(self, container: object, keys: Iterable[object]) -> None:
+        self.container, self.keys = container, keys
+
+    def __contains__(self, value: object) -> bool:
+        if type(value) is not TrackedScalar or not is_tracked(value):
+            return value in _searched(self.container)
+        reading.handed(self.container)
+        return any(value == key for key in self.keys if isinstance(key, Number))
+
+
+def _searched(container: Any) -> Any:
     if readers:
         container = reading.searched(container)
     if live_traces and type(container) in (list, tuple, deque):
@@ -194,13 +229,13 @@ def _keys(key: tuple[object, ...]) -> tuple[object, ...]:
 
 @in_runtime
 def item(container: Any, key: Any) -> Any:
+    if texts and issubclass(type(container), dict):
+        check_key(container, key)
     if readers and (found := reading.item_of(container, key)) is not MISSING:
         return found
     kind = type(container)
     if type(key) is not int and live_traces:
         key = _key(key)
-    if kind is dict and type(key) is str and texts:
-        check_key(container, key)
     if kind is list or kind is dict or kind is tuple or not live_traces:
         return container[key]
     if kind in ARRAYS:
@@ -238,6 +273,8 @@ def set_item(container: Any, key: Any, value: Any) -> None:
         reading.storing(container, reading.handed(key), is_attribute=False)
         reading.handed(value if isinstance(container, np.ndarray) else None)
     kind, key = type(container), key if type(key) is int else _key(key)
+    if texts and issubclass(kind, dict):
+        note_stored(container, key)
     if (kind is list or kind is dict) and type(value) in _UNTRACKED:
         container[key] = value
         return
@@ -373,6 +410,30 @@ def changed_owner(value: Any, is_reported: bool = False) -> Any:
     meet_class(type(value), library=True)
     storing_on(value)
     return subclasses.TwinAttributes(value) if subclasses.has_twin(value) else used(value)
+
+
+@in_runtime
+def to_reshape(variable: FunctionType) -> object:
+    """What to set `.shape` of, given a closure over the local variable that holds it.
+
+    A tracked array cannot change its shape. But if nothing else refers to it, not even a view,
+    giving the variable a reshaped view of it does the same.
+    """
+    (cell,) = variable.__closure__ or ()
+    if type(variable()[0]) is TrackedArray and sys.getrefcount(cell.cell_contents) == 2:
+        return _OnlyReference(cell)  # the other reference is getrefcount's own
+    return changed_owner(variable()[0])
+
+
+class _OnlyReference(_Proxy):
+    __slots__ = ()
+
+    def __setattr__(self, name: str, shape: Any) -> None:
+        array = (cell := object.__getattribute__(self, "value")).cell_contents
+        reshaped = np.reshape(array, shape)
+        if array.size and not views.is_view_of(reshaped, array):
+            raise AttributeError("Incompatible shape for in-place modification.")
+        cell.cell_contents = reshaped
 
 
 class _ArrayProxy(_Proxy):
