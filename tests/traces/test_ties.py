@@ -568,3 +568,17 @@ def test_is_integer_is_a_special_case():
 def test_check_gradient_fails_within_two_bounds():
     with pytest.raises(AssertionError, match="against a tolerance"):
         check_gradient(total(box_cox(lambda t: -1e-8 < t < 1e-8)), ZERO)
+
+
+@pytest.mark.parametrize("mode", ["reverse", "columns"])
+def test_a_band_as_narrow_as_rounding_is_not_left_by_rounding(mode):
+    def turn(t):
+        return np.stack([np.stack([np.cos(t), -np.sin(t)]), np.stack([np.sin(t), np.cos(t)])])
+
+    def f(x):
+        rotation = turn(0.3) @ turn(x[0])
+        error = rotation @ rotation.T - np.eye(2)
+        return rotation[0, 1] if np.sum(error * error) < 1e-29 else 0 * x[0]
+
+    for t in np.linspace(0, 1, 20):
+        assert not told(MODES[mode](f), np.array([t]))

@@ -7,9 +7,7 @@ own size, or by 1 where it is 0. `x == x.max()` is a tie that does not move.
 
 from __future__ import annotations
 
-import itertools
 import os
-from collections import deque
 from dataclasses import dataclass
 from types import FrameType
 from typing import NamedTuple
@@ -148,31 +146,6 @@ class Tie:
     b: Operand
     needed: Array | float  # to flip the decision; infinite in the elements that are not tied
     noise: Array | float  # what rounding may leave of a derivative that is zero
-
-
-class Narrowing:
-    """Recognises orderings that close in on a tie from both sides, as bisection's do.
-
-    Chance brings one gap as close, but in a look-up or a sort the next ones are wide again.
-    """
-
-    def __init__(self) -> None:
-        self._gaps: deque[float] = deque(maxlen=12)  # of orderings in a row, with their signs
-        self._time = 0  # of the last of them
-
-    def width(self, time: int, gap: float) -> float | None:
-        """The widest of the last six gaps, if they end a search."""
-        if time - self._time > 4:
-            self._gaps.clear()
-        self._time = time
-        self._gaps.append(gap)
-        if len(self._gaps) < 12 or 30 * abs(gap) > abs(self._gaps[0]):
-            return None
-        gaps = list(self._gaps)
-        widths = [max(map(abs, gaps[i : i + 3])) for i in range(0, 12, 3)]
-        shrinks = all(2 * later < earlier for earlier, later in itertools.pairwise(widths))
-        crossings = sum((a > 0) != (b > 0) for a, b in itertools.pairwise(gaps))
-        return widths[2] if shrinks and 30 * widths[3] < widths[0] and crossings > 1 else None
 
 
 @operation

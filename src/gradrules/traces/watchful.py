@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, TypeAlias
@@ -22,9 +21,10 @@ from gradrules.core.operands import as_operand, dtype_of
 from gradrules.core.operation import Operation
 from gradrules.core.telling import for_check, suspects
 from gradrules.core.values import Array, Mask, Operand, Plain
-from gradrules.errors import Site, frame_package, outside_frame
-from gradrules.traces.deciders import decider, picks_no_result, steers
+from gradrules.errors import Site, frame_package
+from gradrules.traces.deciders import decider, picks_no_result
 from gradrules.traces.purposes import purpose
+from gradrules.traces.searches import Searches
 from gradrules.traces.ties import (
     COARSE,
     DOUBLES,
@@ -33,7 +33,6 @@ from gradrules.traces.ties import (
     NARROW,
     SEARCH,
     TOLERANCE,
-    Narrowing,
     Tie,
     Topic,
     has_count,
@@ -65,8 +64,6 @@ class Watchful(Trace):
     # Defaults, so that a call with no comparison pays for none of this.
     inputs: Sequence[Array] | None = None
     topics: dict[Topic, None] | None = None  # a set, in order
-    _searches: dict[Hashable, Narrowing] | None = None
-    _steering: dict[Hashable, bool] | None = None  # by the place of an ordering
     _compared = 0  # orderings of scalars so far
     _masks = 0  # and of arrays
     _bounded: tuple[object, float] = (None, 0.0)  # the last value near a bound, and the bound
@@ -217,14 +214,11 @@ class Watchful(Trace):
         self, key: Hashable, time: int, gap: float, op: Operation, a: Operand, b: Operand
     ) -> bool:
         """Look for a search in an ordering that is close. Whether its values show one."""
-        self._searches = self._searches or defaultdict(Narrowing)
-        width = self._searches[key].width(time, gap)
-        if width is None and not self._steers():
-            return False
-        if (frame := self._decider(op, a, b)) is None:
+        width, is_steering = self._searches.hear(key, time, gap)
+        if (width is None and not is_steering) or (frame := self._decider(op, a, b)) is None:
             return False
         topic = Topic.of(frame, "search")
-        if width is None or self._steers():
+        if width is None or is_steering:
             gaps = np.abs(for_check(a) - for_check(b))
             self._suspect(self.tie(topic, a, b, np.True_, gaps / COARSE))
         else:
@@ -232,12 +226,9 @@ class Watchful(Trace):
             self._suspect(self.tie(topic, a, b, tied, width / SEARCH))
         return width is not None
 
-    def _steers(self) -> bool:
-        frame, self._steering = outside_frame(), self._steering or {}
-        place = id(frame.f_code), frame.f_lasti
-        if place not in self._steering:
-            self._steering[place] = steers(frame)
-        return self._steering[place]
+    @functools.cached_property
+    def _searches(self) -> Searches:
+        return Searches()
 
     def _mask(self, op: Operation, result: Any, a: Operand, b: Operand, x: Plain, y: Plain) -> None:
         """An ordering of arrays follows the convention at kinks, but for a search or a band."""
@@ -320,7 +311,8 @@ class Watchful(Trace):
         if purpose(frame).degree < order_of(u):
             widths = concrete(bound)
             band = float(widths.max() if type(widths) is np.ndarray else widths)
-            needed = min(band / EDGE, self._leaving(band, 0))
+            noise = self._noise_at_zero(precision_of(u, 0))  # the band may be that of rounding
+            needed = max(min(band / EDGE, self._leaving(band, 0)), noise)
             needed = needed if self._has(bound) else self._or_an_input(u, needed)
             self._suspect(self.tie(Topic.of(frame, "tolerance"), u, 0, within, needed))
 

@@ -87,6 +87,16 @@ def of_arrays(a):
     return a * np.sum(middle)
 
 
+def in_place(a):
+    low, high = np.zeros(2) * a, np.ones(2) * a
+    for _ in range(12):
+        middle = (low + high) / 2
+        above = middle**2 > a * np.array([1, 0.5])
+        np.copyto(high, middle, where=above)
+        np.copyto(low, middle, where=~above)
+    return np.sum(middle)
+
+
 def recursive(a, low=0.0, high=3.0):
     middle = (low + high) / 2
     if high - low < 1e-2:
@@ -109,7 +119,7 @@ def golden(a):
 
 SEARCHES = [
     *(moving_ends, constant_ends, by_a_product, through_a_helper),
-    *(by_steps, of_arrays, recursive, golden),
+    *(by_steps, of_arrays, in_place, recursive, golden),
 ]
 
 

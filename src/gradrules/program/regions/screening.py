@@ -159,14 +159,16 @@ class _Screen(Retracer):
         tracer.store(total, weight * np.sum(np.real(values)), add=True)
         tracer.store(count, 1, add=True)
 
+    def _noise_at_zero(self, precision: float) -> float:
+        return float(min(precision**0.77 * self._scale, 1e-3))
+
     def _tie(self, topic: Topic, a: Any, b: Any, tied: Mask, needed: Any = 0.0) -> None:
         if topic not in self.sums:
             self.sums[topic] = self._cell(INT), self._cell(FLOAT)
         tracer, precision = self.tracer, precision_of(a, b)
         with tracer.when(np.any(tied) if tied.shape else tied):
             size = np.maximum(np.abs(a), np.abs(b)) * np.float64(1)
-            at_zero = min(precision**0.77 * self._scale, 1e-3)
-            noise = np.where(size > 0, precision**0.57 * size, at_zero)
+            noise = np.where(size > 0, precision**0.57 * size, self._noise_at_zero(precision))
             weights = 1 / np.maximum(np.maximum(needed, noise), 1e-150)
             tied, gaps = tied & (size < np.inf), a - b
             if self._slopes and all(varies(x) or not np.all(x) for x in (a, b)):
@@ -268,6 +270,7 @@ class _Screen(Retracer):
         if type(within) is np.bool_ or not _is_float(u) or step.purpose.degree >= self._order:
             return
         needed = np.minimum(band / EDGE, np.maximum(band / NARROW, NARROW * min(self._scale, 1)))
+        needed = np.maximum(needed, self._noise_at_zero(precision_of(u, 0)))
         if self._small_inputs.size:  # such an input stands for zero, however it moves
             size = stop_gradient(np.abs(u))
             is_input = np.any(np.reshape(size, (*size.shape, 1)) == self._small_inputs, axis=-1)

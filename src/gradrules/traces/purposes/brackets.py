@@ -63,6 +63,10 @@ def _updates(block: Statements, arm: Arm, turn: ast.stmt) -> Iterator[Update]:
                 yield from _assigned(target, node.value, arm)
         elif isinstance(node, ast.AugAssign):
             yield from _assigned(node.target, ast.BinOp(node.target, node.op, node.value), arm)
+        elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
+            masks = [keyword.value for keyword in call.keywords if keyword.arg == "where"]
+            if called(call) == "copyto" and len(call.args) == 2 and masks:
+                yield from _assigned(call.args[0], call.args[1], _with(arm, masks[0], True))
         elif isinstance(node, ast.Return) and node.value and isinstance(turn, ast.FunctionDef):
             for value, inner in _alternatives(node.value, arm):
                 if isinstance(value, ast.Call) and called(value) == turn.name:
