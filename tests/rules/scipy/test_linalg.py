@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from scipy import linalg as sl
@@ -241,3 +243,19 @@ def test_spectral_sums_have_hessians_at_the_identity():
 @since((1, 15), SCIPY)
 def test_empty_matrices(f):
     assert gr.gradient(gr.overdub(lambda a: np.sum(f(a))))(np.zeros((0, 0))).shape == (0, 0)
+
+
+@pytest.mark.parametrize("backend", [gr.Reverse(), gr.Forward()], ids=["reverse", "forward"])
+@pytest.mark.parametrize("rates", [(1.0, 1.0), (0.3, 0.7), (0.1, 1 / 3)])
+def test_a_null_vector_from_lu_whose_last_pivot_vanishes(rates, backend):
+    def stationary_odds(x):
+        a, b = x
+        generator = np.array([[-a, a, 0], [b, -a - b, a], [0, b, -b]])
+        lu, _ = sl.lu_factor(generator.T)
+        return sl.solve_triangular(lu[:-1, :-1], -lu[:-1, -1])[0]  # (b / a) ** 2
+
+    a, b = rates
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", sl.LinAlgWarning)
+        found = gr.gradient(gr.overdub(stationary_odds), backend=backend)(np.array(rates))
+    assert_close(found, np.array([-2 * b**2 / a**3, 2 * b / a**2]))

@@ -107,9 +107,12 @@ def _packed_lu(a: Any) -> Any:
         eye = np.eye(n, m, dtype=lu.dtype)
         left = adjoint(np.tril(lu, -1) @ eye + np.eye(m, dtype=lu.dtype))
         right = eye @ np.triu(lu) + np.diag(np.arange(n) >= m)
-        inner = np.tril(left @ np.tril(g[0], -1), -1) + np.triu(np.triu(g[0]) @ adjoint(right))
+        in_upper = np.triu(g[0])
+        below = np.tril(left @ np.tril(g[0], -1) - in_upper @ adjoint(right), -1)
+        # A pivot in the last row divides only zeros, so it may be 0 or a residue of rounding.
+        divisor = np.where(np.diag(np.arange(n) == m - 1), 1, right)
+        inner = in_upper + adjoint(TRIANGULAR.bind(divisor, adjoint(below), lower=False))
         inner = TRIANGULAR.bind(left, inner, lower=False)
-        inner = adjoint(TRIANGULAR.bind(right, adjoint(inner), lower=False))
         return (take_rows(inner, np.argsort(ROW_ORDER.bind(pivots, rows=m))),)
 
     return result, pullback
