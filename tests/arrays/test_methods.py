@@ -101,6 +101,11 @@ ON_BYTES = [
 ]
 
 
+def test_the_refusal_of_bytes_warns_against_a_cache():
+    with pytest.raises(gr.EscapeError, match="key of a cache"):
+        gr.gradient(lambda x: hash(x.tobytes()) * x.sum())(X)
+
+
 @pytest.mark.parametrize("f", ON_BYTES)
 def test_bytes_are_refused_if_tracked_and_guarded_if_traced(f):
     with pytest.raises(gr.EscapeError):

@@ -17,6 +17,10 @@ from gradrules.errors import EscapeError, NoRuleError
 
 Order = Literal["K", "A", "C", "F"] | None
 _STOP = "Apply it to gr.stop_gradient(x) if no derivative should pass, or give the caller a rule."
+_AS_A_KEY = (
+    "If the bytes are the key of a cache, a cached result would have no derivative: use code that "
+    "does not cache, or a rule such as gr.finite_difference_rule()."
+)
 
 
 class HiddenAttributeError(EscapeError, AttributeError):
@@ -32,11 +36,11 @@ def _calling(function: Function) -> Function:
     return lambda self, /, *args, **kwargs: function(self, *args, **kwargs)
 
 
-def _on_value(name: str) -> Function:
+def _on_value(name: str, fix: str = _STOP) -> Function:
     """A method whose result cannot carry a derivative."""
 
     def method(self: Any, /, *args: object, **kwargs: object) -> object:
-        return getattr(self._plain(f"x.{name}() of a tracked value", _STOP), name)(*args, **kwargs)
+        return getattr(self._plain(f"x.{name}() of a tracked value", fix), name)(*args, **kwargs)
 
     return method
 
@@ -313,7 +317,7 @@ for _name in _FORWARDED.split():
     setattr(NumPyMethods, _name, _calling(getattr(np, _name)))
 for _name in ("dump", "dumps", "tobytes", "tofile", "tostring"):
     if hasattr(np.ndarray, _name):
-        setattr(NumPyMethods, _name, _on_value(_name))
+        setattr(NumPyMethods, _name, _on_value(_name, f"{_STOP} {_AS_A_KEY}"))
 for _name in ("fill", "put", "sort"):
     setattr(ScalarMethods, _name, _refused(_name, "This is a scalar: make it an array first."))
 
