@@ -105,8 +105,8 @@ def _with_derivative(
         op.derivative = kind(rule)
         if op.composite is None and isinstance(op.function, np.ufunc):
             op.composite = _ufunc_form(op)
-            is_special = op.traits.selects or op.traits.in_double or op.function.nin > 2
-            op.is_smooth_ufunc = kind is ElementwiseRule and not is_special
+            is_special = op.traits.selects or op.traits.in_double or op.traits.compares
+            op.is_smooth_ufunc = kind is ElementwiseRule and op.function.nin < 3 and not is_special
         elif op.composite is None and op.is_numpy:
             op.composite = _core_form(op, rule)
     return rule

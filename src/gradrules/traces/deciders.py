@@ -74,7 +74,7 @@ def decider(op: Operation, is_scalar: bool) -> FrameType | None:
                 return frame if is_scalar or is_special else None
             return None if package == "pandas" else frame
         if not (_module(frame).startswith(_HANDING_ON) or code is own_form or code in _spellings):
-            if _module(frame) != _MATH or op.function.__name__ != "isclose":
+            if _module(frame) != _MATH or op.function.__name__ not in ("isclose", "copysign"):
                 return None
     return None
 

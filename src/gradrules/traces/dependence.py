@@ -138,6 +138,8 @@ class Dependence(Watchful):
                 op.traits.compares(self, op, answer, *args, **kwargs)
             return answer
         value, derivative = op.derivative.linearize(op, values, kwargs)
+        if op.traits.compares is not None:
+            op.traits.compares(self, op, value, *args, **kwargs)
         is_ufunc = isinstance(op.function, np.ufunc) and op.function.signature is None
         if not is_inexact(value):
             return self._dense(value, tracked)

@@ -99,6 +99,8 @@ class Dual(Kinked):
         result: Any = self._carry(value, derivative, tangents, copy)
         if self._has_forks:
             self._carry_lanes(value, derivative, args, result, copy)
+        if traits.compares is not None and self.inputs is not None:
+            traits.compares(self, op, result, *args, **kwargs)
         if op.function is np.divide and self.owns(args[1]) and not concrete(args[1]).all():
             self._divisions += ((snapshot(args[0]), snapshot(args[1])),)
         if traits.vanishes and self.inputs is not None and self._may_vanish(op, args, result):

@@ -177,6 +177,8 @@ class Tape(Kinked):
                 derivative = lean(op, value, values, parents)
                 del parents[len(derivative.args) :]
         result = self.record(value, derivative, parents)
+        if traits.compares is not None and self.inputs is not None:
+            traits.compares(self, op, result, *args, **kwargs)
         if not (traits.linear or traits.multilinear or traits.selects):
             self.entries[-1].place = place_of_operation()
         if traits.rearranges or traits.selects:

@@ -31,6 +31,8 @@ TOLERANCE = 1e-4  # the widest that makes `abs(u) < tolerance` a test of closene
 FINE = 1e-6  # the widest where more values come within it by chance
 
 DOUBLES = {np.float64, float, int}
+# The functions that take the sign of an argument, and its position.
+SIGNS: dict[object, int] = {np.sign: 0, np.signbit: 0, np.heaviside: 0, np.copysign: 1}
 
 _FLIPS = "would flip if the inputs moved by the least amount, so the derivative is only that of"
 _AS_MEANT = "If that is what you mean, compare gr.stop_gradient(x)."

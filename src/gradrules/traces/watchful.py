@@ -32,6 +32,7 @@ from gradrules.traces.ties import (
     FINE,
     NARROW,
     SEARCH,
+    SIGNS,
     TOLERANCE,
     Tie,
     Topic,
@@ -167,6 +168,11 @@ class Watchful(Trace):
         if frame := self._with_ties(op, a, 0, for_check(result), False, equated=True):
             self._equal(frame, a, 0, for_check(a) == 0)
 
+    def direction(self, op: Operation, result: Any, *args: Operand) -> None:
+        """`np.copysign(step, u)` and the like, by which the sign of `u` may steer a search."""
+        if self._has(u := args[SIGNS[op.function]]):
+            self.ordering(op, u, u)
+
     def rounding(
         self, op: Operation, result: Any, a: Operand, decimals: int = 0, out: None = None
     ) -> None:
@@ -184,7 +190,7 @@ class Watchful(Trace):
         """`a < b` and the like, or `np.sign(a)`."""
         x, y = concrete(a), concrete(b)
         if type(x) in DOUBLES and type(y) in DOUBLES:
-            nearness, is_branch = _NEAR, op.function is not np.sign
+            nearness, is_branch = _NEAR, op.function not in SIGNS
         elif result.size != 1:
             return self._mask(op, result, a, b, np.asarray(x), np.asarray(y))
         elif "c" in (dtype_of(x).kind, dtype_of(y).kind):
@@ -193,7 +199,7 @@ class Watchful(Trace):
             if result.shape:
                 self._mask(op, result, a, b, np.asarray(x), np.asarray(y))
             nearness = max(_NEAR, 100 * precision_of(a, b))
-            is_branch = op.function is not np.sign and not result.shape
+            is_branch = op.function not in SIGNS and not result.shape
             x, y = np.asarray(x).item(), np.asarray(y).item()
         x, y = float(x), float(y)
         gap, size = abs(x - y), abs(x) if abs(x) > abs(y) else abs(y)

@@ -117,7 +117,35 @@ def golden(a):
     return a * low
 
 
+def by_a_copied_sign(a):
+    x, step = 1.5, 0.75
+    for _ in range(9):
+        square = x * x
+        way = math.copysign(1.0, a - square)
+        x += step * way
+        step /= 2
+    return a * x
+
+
+def by_signs_of_arrays(a):
+    x, step = np.full(2, 1.5), 1.5
+    for _ in range(9):
+        step *= 0.5
+        x = x - np.copysign(step, x * x - a * np.array([1, 0.5]))
+    return a * np.sum(x)
+
+
+def by_a_chosen_sign(a):
+    x, step = 1.5, 1.5
+    for _ in range(9):
+        step *= 0.5
+        way = 1.0 if x * x < a else -1.0
+        x += way * step
+    return a * x
+
+
 SEARCHES = [
+    *(gr.overdub(by_a_copied_sign), by_signs_of_arrays, by_a_chosen_sign),
     *(moving_ends, constant_ends, by_a_product, through_a_helper),
     *(by_steps, of_arrays, in_place, recursive, golden),
 ]
@@ -188,7 +216,26 @@ def backtracking(a):
     return x
 
 
+def discounted_signs(a):
+    total, weight = 0.0, 1.0
+    for level in (1.0, 1.299, 1.302):
+        weight *= 0.5
+        total += weight * np.copysign(1.0, a - level)
+    return a * total
+
+
+def damped(a):
+    x, step = 1.29, 1.0
+    for _ in range(2):
+        step *= 0.5
+        gap = a - x
+        x += step * np.copysign(gap, gap)
+    return x
+
+
 HEALTHY = [
+    (discounted_signs, 0.625),
+    (damped, 0.625),
     (scaled_and_squared, np.e**1.3),
     (in_proportion, 0.3**0.5),
     (looked_up, 2.6),

@@ -39,7 +39,17 @@ from gradrules.program.regions.retracing import Retracer
 from gradrules.program.regions.tidying import tidied
 from gradrules.program.regions.tracer import RegionTracer, Uncapturable, varies
 from gradrules.traces.kinks import irregular
-from gradrules.traces.ties import COARSE, EDGE, FINE, NARROW, SEARCH, TOLERANCE, Topic, precision_of
+from gradrules.traces.ties import (
+    COARSE,
+    EDGE,
+    FINE,
+    NARROW,
+    SEARCH,
+    SIGNS,
+    TOLERANCE,
+    Topic,
+    precision_of,
+)
 from gradrules.traces.watchful import Watchful
 
 _LESSER = (np.less, np.less_equal)
@@ -85,6 +95,7 @@ class _Screen(Retracer):
         self.sums: dict[Topic, tuple[Cell, Cell]] = {}
         self._decisions, self._moving = set(decisions), moving
         self._scale, self._order = max(t.scale_of_inputs() for t in watchers), len(watchers)
+        self._reach = max(self._scale, *[t._reach for t in watchers])
         self._small_inputs = np.unique([x for t in watchers for x in t._small_inputs if x])
         self._has_loop = has_loop(region.body)
         self._makers: dict[object, Steps] = defaultdict(list)
@@ -159,8 +170,10 @@ class _Screen(Retracer):
         tracer.store(total, weight * np.sum(np.real(values)), add=True)
         tracer.store(count, 1, add=True)
 
-    def _noise_at_zero(self, precision: float) -> float:
-        return float(min(precision**0.77 * self._scale, 1e-3))
+    def _noise_at_zero(self, precision: float) -> Any:
+        """The terms that cancelled in a zero may be as large as any input or ordered value."""
+        largest = np.maximum(self.tracer.read(self._largest), self._reach)
+        return np.minimum(precision**0.77 * largest, 1e-3)
 
     def _tie(self, topic: Topic, a: Any, b: Any, tied: Mask, needed: Any = 0.0) -> None:
         if topic not in self.sums:
@@ -187,10 +200,10 @@ class _Screen(Retracer):
                 self._tie(step.topic._replace(kind="search"), x, y, gap >= 0, gap / COARSE)
             else:
                 self._search(step, x, y, run, scale)
-            if step.op is not np.sign and not result.shape:
+            if step.op not in SIGNS and not result.shape:
                 self._branch(step, a, b, gap, size, scale)
         otherwise.append(Store(run, Access.of(()), np.int64(0)))
-        if result.shape and step.op is not np.sign:
+        if result.shape and step.op not in SIGNS:
             self._mask(step, result, a, b)
 
     def _widened_scale(self, step: Decision, a: Any, b: Any) -> Any:
@@ -198,7 +211,8 @@ class _Screen(Retracer):
 
         Of two moving sides the smaller counts, since the other may be a start such as 1e30.
         """
-        sides = [x for x, ref in zip((a, b), step.args, strict=False) if self._moves(ref)]
+        refs = [step.args[SIGNS[step.op]]] if step.op in SIGNS else step.args
+        sides = [x for x, ref in zip((a, b), refs, strict=False) if self._moves(ref)]
         size = stop_gradient(functools.reduce(np.minimum, map(np.abs, sides))) * np.float64(1)
         largest = self.tracer.read(self._largest)
         largest = np.where((size > largest) & (size < np.inf), size, largest)
@@ -296,6 +310,10 @@ class _Screen(Retracer):
             self._tie(step.topic._replace(kind="special"), a, 0.0, a == 0)
         self._ordering(step, result, a)
 
+    def _direction(self, step: Decision, result: Any, *args: Any) -> None:
+        if self._moves(step.args[i := SIGNS[step.op]]):
+            self._ordering(step, result, args[i])
+
     def _equality(self, step: Decision, result: Any, a: Any, b: Any) -> None:
         if step.args[0] is step.args[1]:
             self._nan(step, result, a)
@@ -353,6 +371,7 @@ class _Screen(Retracer):
 _METHODS: dict[object, Any] = {
     Watchful.ordering: _Screen._ordering,
     Watchful.sign: _Screen._sign,
+    Watchful.direction: _Screen._direction,
     Watchful.equality: _Screen._equality,
     Watchful.closeness: _Screen._closeness,
     Watchful.truth: _Screen._truth,

@@ -18,6 +18,7 @@ from gradrules.program.ir import Step, Var
 from gradrules.program.passes.simplifying import alike, first_argument, uniform
 from gradrules.rules.numpy import slopes
 from gradrules.traces.kinks import Kinked
+from gradrules.traces.watchful import Watchful
 
 
 def pointwise(live: Any, *args: Any, **options: Any) -> tuple[Any, ...]:
@@ -174,7 +175,7 @@ def _fabs(y: Any, x: Any) -> Any:
     return np.sign(x)
 
 
-@builtin.scalar_rule(np.copysign, c="copysign#({0}, {1})")
+@builtin.scalar_rule(np.copysign, c="copysign#({0}, {1})", compares=Watchful.direction)
 def _copysign(y: Any, a: Any, b: Any) -> Any:
     return Thunk(lambda: np.sign(a) * np.sign(y)), None
 

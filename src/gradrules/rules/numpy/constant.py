@@ -48,6 +48,7 @@ builtin.constant(np.allclose, np.isclose, np.array_equal, np.array_equiv)
 
 builtin.describe(np.less, np.less_equal, np.greater, np.greater_equal, compares=Watchful.ordering)
 builtin.describe(np.sign, compares=Watchful.sign)
+builtin.describe(np.signbit, compares=Watchful.direction)
 builtin.describe(np.round, np.around, compares=Watchful.rounding)
 builtin.describe(np.isnan, np.isfinite, compares=Watchful.nan)
 builtin.describe(np.equal, np.not_equal, compares=Watchful.equality)

@@ -15,6 +15,7 @@ from gradrules.program.engines.native.lower import Lowering
 from gradrules.program.ir import Step
 from gradrules.rules.numpy.common import UNSET, unwrapped
 from gradrules.traces.deciders import compares_for_its_caller
+from gradrules.traces.watchful import Watchful
 
 _CLIP = builtin.optional("numpy._core.umath", "clip")
 
@@ -61,7 +62,7 @@ def _extreme(y: Any, a: Any, b: Any) -> Any:
     return Thunk(lambda: _share(a, b, y)), Thunk(lambda: _share(b, a, y))
 
 
-@builtin.scalar_rule(np.heaviside, selects=True)
+@builtin.scalar_rule(np.heaviside, selects=True, compares=Watchful.direction)
 def _heaviside(y: Any, x: Any, at_zero: Any) -> Any:
     return None, Thunk(lambda: x == 0)
 

@@ -15,6 +15,7 @@ from gradrules.traces.purposes.syntax import Statements, called
 
 _LOOPS = (ast.For, ast.While)
 _MEANS = {"sqrt", "mean", "float"}
+_SIGNS = {"sign", "signbit", "heaviside", "copysign"}
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow)
 _SOLVERS = re.compile(r"newton|fsolve|root(_scalar)?|brent[qh]?|minimize(_scalar)?")
 
@@ -42,6 +43,8 @@ def steers_a_search(around: Sequence[tuple[ast.stmt, Statements, Statements]]) -
     answers = {update.name for update in _updates([node], (), turn) if not update.arm}
     choices = [node, *[later for later in following if answers & _reads(later)]]
     if not any(update.arm and update.name in steered for update in _updates(choices, (), turn)):
+        steered = _followers(node, updates, turn)
+    if not steered:
         return False
     after = [x for _, _, rest in around[: loops[-1] + 1] for x in rest] if loops else []
     functions = (ast.FunctionDef, ast.ClassDef)
@@ -162,6 +165,36 @@ def _walkers(updates: Sequence[Update]) -> set[str]:
     steps = {update.name for update in updates if _halves(update)}
     moved = {update.name for update in updates if update.arm} - steps
     return {name for name in moved if steps & _sources(name, updates)}
+
+
+def _followers(node: ast.stmt, updates: Sequence[Update], turn: ast.stmt) -> set[str]:
+    """The variables that move by a halved step, times a sign that a statement takes from them."""
+    steps = {update.name for update in updates if _halves(update)}
+    changing = {update.name for update in updates}
+    own = list(_updates([node], (), turn))
+    directions = {x.name for x in own if changing.isdisjoint(_sizes(x.value))}
+    tested = {name for part in ast.walk(node) if _is_sign(part) for name in _reads(part)}
+    found = set()
+    for name, value, _ in updates:
+        if isinstance(value, ast.BinOp) and isinstance(value.op, (ast.Add, ast.Sub)):
+            sizes = _sizes(value.right) & changing
+            is_directed = sizes & directions or any(x.name == name for x in own)
+            if _variable(value.left) == name and sizes & steps and sizes <= steps | directions:
+                if is_directed and tested & _derived({name}, updates):
+                    found.add(name)
+    return found
+
+
+def _is_sign(node: ast.AST) -> bool:
+    return isinstance(node, ast.Compare) or called(node) in _SIGNS
+
+
+def _sizes(node: ast.AST) -> set[str]:
+    """The variables that an expression reads for more than a sign."""
+    if isinstance(node, ast.Call) and called(node) == "copysign" and node.args:
+        return _sizes(node.args[0])
+    parts = () if _is_sign(node) else ast.iter_child_nodes(node)
+    return set(filter(None, [_variable(node)])).union(*map(_sizes, parts))
 
 
 def _halves(update: Update) -> bool:
