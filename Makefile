@@ -1,6 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Of the slow tests, `test-versions` runs one in this many.
+SAMPLE ?= 1
+WORKERS ?= auto
+# Each worker has a core, so BLAS's own threads would only wait for one.
+PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS)
+# Many tests start Python, which would otherwise compile every module each time.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: example test test-core test-quick test-versions test-oldest lint docs bench packages
 
@@ -8,11 +15,11 @@ example: $(VENV)/.examples
 	$(BIN)/python examples/fit_real_data.py
 
 test: $(VENV)/.test $(VENV)/.frameworks $(VENV)/.zig
-	$(BIN)/python -m pytest -q -n auto
+	$(PYTEST)
 
 # Without the bridges and Zig, which are large downloads.
 test-core: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --ignore tests/bridges
+	$(PYTEST) --ignore tests/bridges
 
 # For use between commits: all but the slowest files.
 ENGINE = bridges stress testing/test_backends.py test_package.py test_real_jobs.py \
@@ -22,13 +29,14 @@ ENGINE = bridges stress testing/test_backends.py test_package.py test_real_jobs.
 	program/regions/test_budget.py program/engines/native/test_toolchain.py \
 	program/engines/native/test_compilers.py
 SLOW = $(ENGINE) rules/test_table.py rules/scipy rules/special test_cases.py traces/test_ties.py \
-	overdubbing/capture operators/test_vmap.py program/engines
+	overdubbing/capture operators/test_vmap.py custom/test_mutation.py program/engines
 test-quick: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto $(addprefix --ignore tests/,$(SLOW))
+	$(PYTEST) $(addprefix --ignore tests/,$(SLOW))
 
 # For other versions of Python, NumPy and SciPy: without the slow tests of the engine's own logic.
 test-versions: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto $(addprefix --ignore tests/,$(ENGINE))
+	$(PYTEST) $(addprefix --ignore tests/,$(ENGINE)) \
+		--one-in $(SAMPLE) $(addprefix --sample tests/,$(SLOW))
 
 # The lower bounds in pyproject.toml, in an environment of their own. PYTHON must be 3.11 or 3.12.
 test-oldest:
@@ -71,5 +79,5 @@ $(BIN)/python:
 
 # One stamp for each extra in pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

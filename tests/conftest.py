@@ -1,5 +1,7 @@
 import gc
+import zlib
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -9,6 +11,27 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="append", default=[], help="a path to run only a part of")
+    parser.addoption("--one-in", type=int, default=1, help="of how many sampled tests one is run")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each version of NumPy gets another sample, and always the same one."""
+    paths, step = tuple(config.getoption("sample")), config.getoption("one_in")
+    kept, dropped, counts = [], [], {}
+    for item in items:
+        if item.nodeid.startswith(paths):
+            name = item.nodeid.partition("[")[0]
+            counts[name] = counts.get(name, 0) + 1
+            if zlib.crc32(f"{np.__version__} {counts[name]} {name}".encode()) % 1009 % step:
+                dropped.append(item)
+                continue
+        kept.append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True, scope="session")

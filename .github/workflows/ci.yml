@@ -22,6 +22,23 @@ jobs:
             3.11
       - run: .ci/run
 
+  # All of what .ci/run only samples.
+  versions:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", target: test-oldest }
+          - { python: "3.14", target: test-versions }
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make ${{ matrix.target }}
+
   # The native engine on the other systems, with their own compiler and with Zig's.
   native:
     strategy:

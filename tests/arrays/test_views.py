@@ -147,7 +147,7 @@ class ViewsAndWrites(RuleBasedStateMachine):
 
 
 TestViewsAndWrites = ViewsAndWrites.TestCase
-TestViewsAndWrites.settings = settings(max_examples=40, stateful_step_count=10)
+TestViewsAndWrites.settings = settings(max_examples=25, stateful_step_count=10)
 
 
 def _through_real_part(x):

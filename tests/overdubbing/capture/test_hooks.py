@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from overdubbing.capture.flows import FLOWS
@@ -15,19 +17,28 @@ MODES = {
 }
 
 
-def check(name, mode, engine, points):
-    f = FLOWS[name]
-    fast = gr.prepare(MODES[mode](f), engine=engine)
-    for x in points:
-        expected = MODES[mode](f if mode == "value" else gr.overdub(f))(x)
+@functools.cache
+def eager(name, mode, point):
+    """It takes longer than a replay, so the modes and engines that agree share it."""
+    if mode == "forward":
+        return eager(name, "reverse", point) @ V
+    if mode == "forward over reverse":
+        return eager(name, "reverse over reverse", point)
+    return MODES[mode](FLOWS[name] if mode == "value" else gr.overdub(FLOWS[name]))(POINTS[point])
+
+
+def check(name, mode, engine, count):
+    fast = gr.prepare(MODES[mode](FLOWS[name]), engine=engine)
+    for point, x in enumerate(POINTS[:count]):
+        expected = eager(name, mode, point)
         np.testing.assert_allclose(fast(x), expected, 1e-9, 1e-10 * np.max(np.abs(expected)))
-    return fast.explain(points[0])
+    return fast.explain(POINTS[0])
 
 
 @pytest.mark.parametrize("mode", ["value", "reverse"])
 @pytest.mark.parametrize("name", FLOWS)
 def test_a_flow_is_compiled_for_all_points(name, mode, engine):
-    text = check(name, mode, engine, POINTS[: 6 if mode == "value" else 3])
+    text = check(name, mode, engine, 6 if mode == "value" else 3)
     assert "compiled: the " in text and "guards: none" in text, text
     assert all("it is short" in line for line in text.splitlines() if " since " in line), text
 
@@ -35,4 +46,4 @@ def test_a_flow_is_compiled_for_all_points(name, mode, engine):
 @pytest.mark.parametrize("mode", list(MODES)[2:])
 @pytest.mark.parametrize("name", FLOWS)
 def test_other_derivatives_of_a_flow(name, mode):
-    assert "compiled: the " in check(name, mode, "numpy", POINTS[:2])
+    assert "compiled: the " in check(name, mode, "numpy", 2)
