@@ -168,6 +168,8 @@ class Tracked(Box, NumPyMethods):
         )
 
     def __complex__(self) -> complex:
+        if math.prod(self.shape) != 1:
+            complex(concrete(self))  # NumPy's own error, as above
         return complex(
             self._plain("complex(x) of a tracked value", f"{overdub_advice()} Or x + 0j, {_KEEP}.")
         )

@@ -92,3 +92,39 @@ def test_fsum_is_exact_in_a_compiled_loop(engine):
     beyond = [1e100, 1e50, 1, -1e100, -1e50]
     assert prepared(np.array(beyond))[0] == f(beyond)
     assert gr.prepare(lambda x: math.fsum(v for v in x), engine=engine)(np.array(beyond)) == 1
+
+
+@pytest.mark.parametrize("convert", [float, complex, math.sqrt, math.isnan, cmath.exp])
+@pytest.mark.parametrize("pick", [lambda x: x, lambda x: [x[0]], lambda x: [x[0], x]])
+def test_a_sequence_is_told_from_a_number_by_pythons_error(convert, pick):
+    def f(x):
+        try:
+            convert(pick(x))
+        except TypeError:
+            return x @ x
+        return x[0]
+
+    x, gradient = np.array([[1.0, 2], [3, 4]]), gr.gradient(gr.overdub(f))
+    assert_close(gradient(x[0]), 2 * x[0])
+    assert_close(gr.prepare(gradient, engine="numpy")(x[0]), 2 * x[0])
+    assert_close(gr.vmap(gradient)(x), 2 * x)
+
+
+def test_a_complex_number_is_told_from_a_real_one():
+    def f(k):
+        try:
+            return float(complex(k, 1))
+        except TypeError:
+            return 3 * k
+
+    assert gr.gradient(gr.overdub(f))(1.0) == 3
+
+
+def test_complex_of_an_array_is_numpys_error_without_overdub():
+    def f(x):
+        try:
+            return complex(x).real
+        except TypeError:
+            return x @ x
+
+    assert_close(gr.gradient(f)(np.array([1.0, 2])), [2, 4])

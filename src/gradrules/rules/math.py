@@ -1,6 +1,7 @@
 """`math`, `cmath` and Python's and NumPy's number types, for tracked values."""
 
 import cmath
+import contextlib
 import functools
 import math
 import operator
@@ -36,6 +37,20 @@ def _scalar(value: Any, dtype: Any) -> Any:
     return value if value.dtype == dtype else value.astype(dtype)
 
 
+def _check_types(original: Any, args: tuple[Any, ...]) -> None:
+    """Raise Python's own TypeError, which code may catch to tell a number from a sequence."""
+    for arg in args:
+        if not isinstance(concrete(arg), (float, int)):
+            with contextlib.suppress(ValueError, ArithmeticError):  # the values may be examples
+                original(*map_leaves(_plain_operand, args))
+            return
+
+
+def _plain_operand(value: Any) -> Any:
+    """A box holds NumPy's complex number in place of Python's, and only NumPy's casts to float."""
+    return complex(concrete(value)) if value.__class__ is complex else concrete(value)
+
+
 def _to_python(result: Any) -> Any:
     return as_python(result) if isinstance(result, Box) else result
 
@@ -50,6 +65,7 @@ def _declare(original: Any, formula: Callable[..., Any], dtype: Any) -> None:
         Under `vmap` that waits for such a result, and under `prepare` each replay must do it.
         """
         recorder, name = recording_trace(), original.__name__
+        _check_types(original, args)
         operands = [_scalar(arg, dtype) for arg in args]
         if name in _MAY_RAISE and is_mapping():
             with np.errstate(all="ignore"):
