@@ -1,4 +1,5 @@
 import copy
+import enum
 import math
 import numbers
 import pickle
@@ -204,3 +205,37 @@ def test_comparisons_give_the_bools_of_the_plain_call(backend, kind, engine):
         count = (-x < 0) + (2 * x > 1)
         assert gradient(x) == prepared(x) == (f(x), 2 * x * count + 1)
         assert gr.hessian(f, backend=backend)(x) == 2 * count
+
+
+@pytest.mark.parametrize(
+    "three",
+    [
+        type("Metres", (float,), {})(3),
+        type("Phasor", (complex,), {})(3),
+        enum.IntEnum("Order", {"CUBIC": 3}).CUBIC,
+        enum.Enum("Factor", {"SAFE": 3.0}, type=float).SAFE,
+    ],
+    ids=lambda three: type(three).__name__,
+)
+def test_a_constant_may_be_of_a_subclass_of_a_number(three):
+    def f(x):
+        return abs(three * x + three / x + x**three + three**x)
+
+    reverse, forward = gr.gradient(f), gr.gradient(f, backend=gr.Forward())
+    for gradient in (reverse, forward, gr.prepare(reverse, engine="numpy")):
+        assert_close(gradient(2.0), 3 - 3 / 4 + 12 + 9 * math.log(3))
+
+
+class Percent(float):
+    def __rmul__(self, other):
+        return other * float(self) / 100
+
+
+@pytest.mark.parametrize(("number", "slope"), [(float, 0.05), (np.float64, 5)])
+def test_a_subclass_of_float_on_the_right_goes_first_as_in_python(number, slope):
+    def f(x):
+        return number(x) * Percent(5)
+
+    both = gr.value_and_gradient(gr.overdub(f))
+    for run in (both, gr.prepare(both, engine="numpy")):
+        assert_close(run(2.0), (f(2.0), slope))

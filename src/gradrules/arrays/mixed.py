@@ -3,6 +3,7 @@
 import numbers
 import operator
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,8 @@ def operate_as_python(
     if type(other) not in (float, int, bool, complex) and not (
         isinstance(other, Box) and (other._is_python or holds_pythons(other))
     ):
+        if not reflected and (result := _by_subclass(python, box, other)) is not NotImplemented:
+            return result
         if isinstance(other, (np.ndarray, np.generic)) and is_inexact(other):
             weak = np.result_type(concrete(box).item(), other.dtype)  # it does not widen float32
             mine = mine.astype(weak) if weak.itemsize < dtype_of(mine).itemsize else mine
@@ -76,6 +79,14 @@ def operate_as_python(
             return python_result(_python_power(a, b, lambda: method(mine, other)))
         _check_for_zero(b, python, a, b)
     return python_result(method(mine, other))
+
+
+def _by_subclass(python: Function, box: Box, other: object) -> object:
+    """Python lets a right operand go first, if it is of a subclass that overrides the operator."""
+    if issubclass(type(other), box.__class__):
+        if type(override := getattr(type(other), _reflection(python), None)) is FunctionType:
+            return override(other, box)
+    return NotImplemented
 
 
 def _python_power(base: Any, exponent: Any, numpys: Callable[[], object]) -> object:

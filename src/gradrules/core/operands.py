@@ -30,8 +30,10 @@ def as_operand(value: Any) -> Any:
         return value if value.dtype.kind != "O" else _from_objects(value)
     if isinstance(value, Box):
         return value._as(python=False) if value._is_python else value
-    if isinstance(value, NUMBERS):
+    if kind in _PYTHON_NUMBERS or isinstance(value, (np.number, np.bool_)):
         return value
+    if isinstance(value, NUMBERS):  # of a subclass, such as an enum, which NumPy converts
+        return np.asarray(value)[()]
     if isinstance(value, (list, tuple)):
         if not _holds_box(value):
             return unbox_objects(np.asarray(value))
