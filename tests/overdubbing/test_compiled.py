@@ -55,7 +55,29 @@ def in_a_tree(x):
     return spatial.KDTree(x[:, None])
 
 
+class Metres(float):
+    pass
+
+
+class Phasor(complex):
+    pass
+
+
+class Reading(float):
+    def __new__(cls, value, error=0.0):
+        self = super().__new__(cls, value)
+        self.error = error
+        return self
+
+
+def test_a_subclass_of_float_may_have_tracked_attributes():
+    check_like_plain(lambda x: Reading(Reading(2.0, x[1])) * Reading(1.0, x[0]).error * Metres(3))
+
+
 REFUSED = {
+    "Metres is a subclass of float": lambda x: Metres(x[0]),
+    "Reading is a subclass of float": lambda x: Reading(x[0]),
+    "Phasor is a subclass of complex": lambda x: Phasor(1, x[0]).imag,
     "bracket": lambda x: optimize.bracket(lambda z: (z - x[0]) ** 2)[1],
     "milp": lambda x: optimize.milp(x).fun,
     "RK45": lambda x: integrate.RK45(lambda t, y: -x[0] * y, 0, [1.0], 1).y[0],

@@ -161,3 +161,19 @@ def test_scipy_without_a_rule_is_refused_by_name():
 
     with pytest.raises(gr.NoRuleError, match=r"scipy\.signal\.remez"):
         gr.gradient(gr.overdub(lambda x: scipy.signal.remez(5, [0, 0.1, 0.3, 0.5], x[:2])[0]))(X)
+
+
+@pytest.mark.parametrize(("number", "slope"), [(float, 2), (np.float64, 3)])
+def test_indexing_a_number_raises_what_its_type_would(number, slope):
+    def f(x):
+        try:
+            return number(x[0])[0]
+        except TypeError:
+            return 2 * x[0]
+        except IndexError:
+            return 3 * x[0]
+
+    gradient = gr.gradient(gr.overdub(f))
+    assert f(np.ones(1)) == slope
+    for run in (gradient, gr.prepare(gradient, engine="numpy")):
+        assert run(np.ones(1)).tolist() == [slope]

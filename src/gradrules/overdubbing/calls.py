@@ -35,7 +35,7 @@ from gradrules.operators import api
 from gradrules.operators.checkpoint import checkpoint
 from gradrules.operators.vmap import vmap
 from gradrules.overdubbing import frames, libraries, python_calls
-from gradrules.overdubbing.compiled import call_compiled, call_solver
+from gradrules.overdubbing.compiled import call_compiled, call_solver, new_number
 from gradrules.overdubbing.contents import is_involved, opaque
 from gradrules.overdubbing.exposure import exposed
 from gradrules.overdubbing.following import CONTAINERS, INERT, followed, has_rules, meet, meet_class
@@ -259,7 +259,8 @@ def _adapted(f: Any) -> Any:
     if kind in _C_METHODS or kind in _C_DESCRIPTORS:
         return _c_function(f)
     if issubclass(kind, type):
-        return _class(f)
+        is_number = f.__new__ is float.__new__ or f.__new__ is complex.__new__
+        return functools.partial(new_number, f, _class(f)) if is_number else _class(f)
     if kind is FunctionType:
         return _library_function(f)
     if issubclass(kind, Wrapper):

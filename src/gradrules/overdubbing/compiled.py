@@ -49,6 +49,18 @@ def _obstacle(function: object, why: str, is_self_contained: bool = False) -> st
     return Starter().message(public_name(function), why, is_self_contained)
 
 
+def new_number(cls: type, make: Function, /, *args: object, **kwargs: object) -> object:
+    """Make an instance of a subclass of float or complex, whose value C reads unseen."""
+    if any(is_tracked(bare(arg)) for arg in args):
+        base = "float" if issubclass(cls, float) else "complex"
+        raise OpaqueError(
+            f"{cls.__name__} is a subclass of {base}, and so cannot hold a tracked value. Use a "
+            f"plain {base}, or else the code that makes one needs a rule. "
+            f"{Starter().advice(is_whole=False)}"
+        )
+    return make(*args, **kwargs)
+
+
 def underivable(value: Array, *inputs: Array, message: str, place: str) -> Array:
     """A value that depends on the inputs in an unknown way."""
     return np.copy(value) if isinstance(value, np.ndarray) else value

@@ -19,6 +19,7 @@ from gradrules.core.linear_maps import holds_pythons
 from gradrules.core.values import Function
 from gradrules.errors import EscapeError, outside_frame, package_of
 from gradrules.overdubbing import subclasses
+from gradrules.overdubbing.compiled import new_number
 from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.following import INERT, meet, meet_class
 from gradrules.overdubbing.leftovers import storing_in, storing_on
@@ -56,6 +57,7 @@ _HELPERS = {
 _HELPERS |= {id(getattr(operator, f"i{name}")): f"In{node}" for node, name in ARITHMETIC.items()}
 _HELPERS |= {id(abs): "Abs", id(operator.getitem): "item", id(operator.setitem): "set_item"}
 _FORMAT = _ids(str, repr, ascii, format, print)
+_NEW_NUMBER = _ids(float.__new__, complex.__new__)
 _CONTAINERS = (list, dict, set, deque, tuple, frozenset)
 _MISSING = object()
 
@@ -226,6 +228,8 @@ def _call_on_object(f: Any, /, *args: Any, **kwargs: Any) -> object:
         storing_on(f.__self__ if hasattr(f, "__self__") else args[0])
     elif f.__name__ in ("__new__", "__call__") and args and issubclass(type(args[0]), type):
         meet_class(args[0])
+    if id(f) in _NEW_NUMBER and args and args[0] not in (float, complex):
+        return new_number(args[0], functools.partial(f, args[0]), *args[1:], **kwargs)
     if f is np.ndarray.__new__ and len(args) > 1 and is_involved(args[1:], kwargs):
         return _from_buffer(*args, **kwargs)
     return f(*args, **kwargs)
@@ -253,9 +257,23 @@ def _dir(*value: object) -> list[str]:
     return dir(*map(runtime.used, value)) if value else sorted(outside_frame().f_locals)
 
 
+def _is_pythons(value: object) -> bool:
+    """Whether it is a box that stands for one of Python's numbers, and not one of NumPy's."""
+    return type(value) is TrackedScalar and (value._is_python or holds_pythons(value))
+
+
+def check_scalar_index(scalar: Any, key: object) -> None:
+    """Raise NumPy's error, or Python's for a float: code may catch it to tell a number."""
+    try:
+        concrete(scalar)[key]
+    except IndexError:
+        if not _is_pythons(scalar):
+            raise
+        raise TypeError(f"'{scalar.__class__.__name__}' object is not subscriptable") from None
+
+
 def _getattr(value: object, name: str, /, *default: object) -> object:
-    is_pythons = type(value) is TrackedScalar and (value._is_python or holds_pythons(value))
-    if is_pythons and not hasattr(value.__class__, name):
+    if _is_pythons(value) and not hasattr(value.__class__, name):
         return getattr(np.asarray(concrete(value)).item(), name, *default)  # a float has no shape
     return getattr(runtime.owner(value), name, *default)
 

@@ -39,6 +39,7 @@ from gradrules.overdubbing.promotion import (
     twins_inside,
     writable,
 )
+from gradrules.overdubbing.python_calls import check_scalar_index
 from gradrules.overdubbing.reading import readers
 from gradrules.overdubbing.ruled_calls import for_rule
 from gradrules.overdubbing.syntax import in_runtime, runtime
@@ -246,7 +247,7 @@ def item(container: Any, key: Any) -> Any:
                 return views.getitem(container, key)
         return container[key]
     if kind is TrackedScalar:
-        concrete(container)[map_leaves(concrete, key)]  # for NumPy's errors
+        check_scalar_index(container, map_leaves(concrete, key))
         return container if type(key) is tuple and not key else np.copy(container)[key]
     if kind is np.flatiter:
         return (
