@@ -201,3 +201,15 @@ def test_the_package_that_reads_a_number_from_text_is_named(tmp_path, monkeypatc
     tidy = __import__("tidy_digits").tidy
     with pytest.warns(gr.DerivativeWarning, match=r"\(tidy_digits.py:2\), at test_compiled.py"):
         gr.gradient(gr.overdub(lambda x: tidy(x[0]) * x[1]))(X)
+
+
+def test_a_float_is_told_from_numpys_by_a_missing_attribute():
+    def scaled(value):
+        try:
+            return value * (2 + len(value.shape))
+        except AttributeError:
+            return value * 5
+
+    gradient = gr.gradient(gr.overdub(lambda x: scaled(float(x[0])) + scaled(x[1])))
+    for run in (gradient, gr.prepare(gradient, engine="numpy")):
+        assert run(np.ones(2)).tolist() == [5, 2]

@@ -24,7 +24,7 @@ from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.following import INERT, meet, meet_class
 from gradrules.overdubbing.leftovers import storing_in, storing_on
 from gradrules.overdubbing.promotion import twin_or_self, twins_inside
-from gradrules.overdubbing.syntax import ARITHMETIC, COMPARISONS, UNARY, runtime
+from gradrules.overdubbing.syntax import ARITHMETIC, COMPARISONS, UNARY, in_runtime, runtime
 from gradrules.overdubbing.text import check_key, note_digest, shown, texts
 from gradrules.program.doubts import asked_if_instance, needs_type
 from gradrules.tracked import TrackedArray, TrackedScalar
@@ -260,6 +260,14 @@ def _dir(*value: object) -> list[str]:
 def _is_pythons(value: object) -> bool:
     """Whether it is a box that stands for one of Python's numbers, and not one of NumPy's."""
     return type(value) is TrackedScalar and (value._is_python or holds_pythons(value))
+
+
+@in_runtime
+def probed(value: object, name: str) -> object:
+    """A value whose attribute is read in a `try`. One of Python's numbers has no shape there."""
+    if _is_pythons(value) and not hasattr(value.__class__, name):
+        raise AttributeError(f"'{value.__class__.__name__}' object has no attribute '{name}'")
+    return value
 
 
 def check_scalar_index(scalar: Any, key: object) -> None:

@@ -429,12 +429,23 @@ class Rewriter(_Expressions):
         ]
         return node
 
+    def visit_Try(self, node: ast.Try) -> Any:
+        """Code may tell a float from an array by the attributes that it lacks."""
+        caught = [ast.unparse(each.type) if each.type else "Exception" for each in node.handlers]
+        if any("AttributeError" in name or name.endswith("Exception") for name in caught):
+            for part in ast.walk(ast.Module(node.body, [])):
+                if isinstance(part, ast.Attribute):
+                    vars(part)["is_probe"] = True
+        return self.generic_visit(node)
+
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         match node:
             case ast.Attribute(ast.Name(name) as owner, "shape", ast.Store()) if is_local(owner):
                 node.value = _call("to_reshape", node, _naming(name))
                 return node
         self.generic_visit(node)
+        if hasattr(node, "is_probe") and isinstance(node.ctx, ast.Load):
+            node.value = _call("probed", node, node.value, ast.Constant(node.attr))
         way = "changed_owner" if isinstance(node.ctx, ast.Store) else "owner"
         node.value = _through("used" if isinstance(node.ctx, ast.Del) else way, node.value)
         return node
