@@ -144,7 +144,69 @@ def by_a_chosen_sign(a):
     return a * x
 
 
+def in_logarithms(a):
+    low, high = 0.1, 30.0
+    while high / low > 1.001:
+        with np.errstate(all="ignore"):
+            middle: float = np.exp((np.log(low) + np.log(high)) / 2)
+            low, high = (low, middle) if middle * middle > a else (middle, high)
+    return a * middle
+
+
+def with_no_middle(a):
+    low, high = 0.0, 3.0
+    for _ in range(10):
+        if ((low + high) / 2) ** 2 > a:
+            high = (low + high) / 2
+        else:
+            low = (low + high) / 2
+    return a * (low + low / (1 + low))  # which is no Newton step
+
+
+def past_the_middle(a):
+    low, high = 0.0, 3.0
+    while low <= high:
+        if (middle := (low + high) / 2) ** 3 > a * middle + 1e-6:
+            high = middle - 1e-3
+        elif a * middle > middle**3 + 1e-6:
+            low = middle + 1e-3
+        else:
+            break
+    return a * middle
+
+
+def by_digits(a):
+    x, step = 0.01, 1.0
+    for _ in range(4):
+        while (x + step) ** 2 < a:
+            x += step
+        step /= 10
+    return a * x
+
+
+def by_turning_back(a):
+    x, step = 0.01, 0.5
+    while abs(step) > 1e-3:
+        x += step
+        if (x * x - a) * step > 0:
+            step = -step / 2
+    return a * x
+
+
+def through_a_closure(a):
+    def residual():
+        return x * x - a
+
+    x, step = 0.0, 3.0
+    for _ in range(10):
+        step /= 2
+        x += step if residual() < 0 else -step
+    return a * x
+
+
 SEARCHES = [
+    *(in_logarithms, with_no_middle, past_the_middle, by_digits, by_turning_back),
+    through_a_closure,
     *(gr.overdub(by_a_copied_sign), by_signs_of_arrays, by_a_chosen_sign),
     *(moving_ends, constant_ends, by_a_product, through_a_helper),
     *(by_steps, of_arrays, in_place, recursive, golden),
@@ -233,7 +295,77 @@ def damped(a):
     return x
 
 
+def by_wolfes_conditions(a):
+    x = 0.0
+    for _ in range(14):
+        slope, low, high, t = 2 * (x - a), 0.0, 3.0, 1.402
+        for _ in range(20):
+            trial = x - t * slope
+            if (trial - a) ** 2 > (x - a) ** 2 - 0.3 * t * slope * slope:
+                high = t
+            elif 2 * (trial - a) * slope > 0.5 * slope * slope:
+                low = t
+            else:
+                break
+            t = (low + high) / 2
+        x = trial
+    return x
+
+
+def safeguarded_by_chords(a):
+    low, high, x = 0.0, 5.0, 1.0
+    for _ in range(8):
+        residual = x + 0.1 * x * x - a
+        low, high = (low, x) if residual > 0 else (x, high)
+        x = x - residual / 1.5
+        if not low <= x <= high:
+            x = (low + high) / 2
+    return x
+
+
+def interpolated_in_a_cell(a):
+    low, high = 0.0, 5.0
+    for _ in range(10):
+        middle = (low + high) / 2
+        low, high = (low, middle) if a < middle else (middle, high)
+    share = (a - low) / (high - low)
+    return (1 - share) * np.sin(low) + share * np.sin(high)
+
+
+def by_a_last_secant(a):
+    low, high = 0.0, 3.0
+    for _ in range(12):
+        middle = (low + high) / 2
+        low, high = (low, middle) if middle * middle > a else (middle, high)
+    below, above = low * low - a, high * high - a
+    return (low * above - high * below) / (above - below)
+
+
+def discounted_payoffs(a):
+    total, weight = 0.0, 1.0
+    for strike in (1.0, 1.299, 1.302):
+        weight *= 0.5
+        if a > strike:
+            total += weight * a
+    return total
+
+
+def reduced(a):
+    period = 2.598
+    for _ in range(3):
+        if a > period:
+            a -= period
+        period /= 2
+    return a
+
+
 HEALTHY = [
+    (by_wolfes_conditions, 1),
+    (safeguarded_by_chords, 1 / 1.52**0.5),
+    (interpolated_in_a_cell, (np.sin(267 * 5 / 1024) - np.sin(266 * 5 / 1024)) * 1024 / 5),
+    (by_a_last_secant, 0.5 / 1.3**0.5),
+    (discounted_payoffs, 0.75),
+    (reduced, 1),
     (discounted_signs, 0.625),
     (damped, 0.625),
     (scaled_and_squared, np.e**1.3),

@@ -6,15 +6,16 @@ bracket of floats, by arithmetic on that bracket alone.
 """
 
 import ast
+import builtins
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from gradrules.traces.purposes.syntax import Statements, called
 
 _LOOPS = (ast.For, ast.While)
-_MEANS = {"sqrt", "mean", "float"}
+_MEANS = {"sqrt", "mean", "average", "float", "exp", "log", "log2", "log10"}
 _SIGNS = {"sign", "signbit", "heaviside", "copysign"}
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow)
 _SOLVERS = re.compile(r"newton|fsolve|root(_scalar)?|brent[qh]?|minimize(_scalar)?")
@@ -38,7 +39,10 @@ def steers_a_search(around: Sequence[tuple[ast.stmt, Statements, Statements]]) -
     if not isinstance(turn, (*_LOOPS, ast.FunctionDef)):
         return False
     updates = list(_updates(turn.body, (), turn))
-    steered = _ends(updates) or _walkers(updates)
+    ends = _ends(updates)
+    if _is_line_search(turn, _derived(ends, updates)):
+        return False
+    steered = ends or _walkers(node, updates, turn)
     # The answer may be kept in a variable, or the other arm may follow a `return`.
     answers = {update.name for update in _updates([node], (), turn) if not update.arm}
     choices = [node, *[later for later in following if answers & _reads(later)]]
@@ -48,12 +52,20 @@ def steers_a_search(around: Sequence[tuple[ast.stmt, Statements, Statements]]) -
         return False
     after = [x for _, _, rest in around[: loops[-1] + 1] for x in rest] if loops else []
     functions = (ast.FunctionDef, ast.ClassDef)
-    return not _is_polished(steered, updates, [x for x in after if not isinstance(x, functions)])
+    after = [x for x in after if not isinstance(x, functions)]
+    return not _is_polished(node, steered, updates, after)
 
 
 def _updates(block: Statements, arm: Arm, turn: ast.stmt) -> Iterator[Update]:
     for i, node in enumerate(block):
-        if isinstance(node, ast.If):
+        if isinstance(node, (ast.With, ast.Try)):
+            yield from _updates(node.body, arm, turn)
+        elif isinstance(node, ast.While):
+            yield from _updates(node.body, _with(arm, node.test, True), turn)
+        elif isinstance(node, ast.If):
+            for part in ast.walk(node.test):
+                if isinstance(part, ast.NamedExpr):
+                    yield from _assigned(part.target, part.value, arm)
             leaves = isinstance(node.body[-1], (ast.Return, ast.Continue))
             other = [*node.orelse, *block[i + 1 :]] if leaves else node.orelse
             if not isinstance(node.body[-1], ast.Break):
@@ -64,8 +76,11 @@ def _updates(block: Statements, arm: Arm, turn: ast.stmt) -> Iterator[Update]:
         elif isinstance(node, ast.Assign):
             for target in node.targets:
                 yield from _assigned(target, node.value, arm)
+        elif isinstance(node, ast.AnnAssign) and node.value:
+            yield from _assigned(node.target, node.value, arm)
         elif isinstance(node, ast.AugAssign):
-            yield from _assigned(node.target, ast.BinOp(node.target, node.op, node.value), arm)
+            for value, inner in _alternatives(node.value, arm):
+                yield from _assigned(node.target, ast.BinOp(node.target, node.op, value), inner)
         elif isinstance(node, ast.Expr) and isinstance(call := node.value, ast.Call):
             masks = [keyword.value for keyword in call.keywords if keyword.arg == "where"]
             if called(call) == "copyto" and len(call.args) == 2 and masks:
@@ -105,7 +120,15 @@ def _assigned(target: ast.expr, source: ast.expr, arm: Arm) -> Iterator[Update]:
             whole = value.value if isinstance(value, ast.Subscript) else value
             yield from _assigned(target.value, whole, _with(inner, target.slice, True))
         elif (name := _variable(target)) and name != _variable(value):
+            if _is_sum(value) and _is_margin(value.right) and _variable(value.left) != name:
+                value = value.left  # low = middle + 1e-6
             yield Update(name, value, inner)
+
+
+def _is_margin(node: ast.expr) -> bool:
+    if isinstance(node, ast.Constant):
+        return isinstance(node.value, float) and node.value <= 1e-3
+    return bool(re.fullmatch(r"tol\w*|eps(ilon)?|precision", ast.unparse(node).lower()))
 
 
 def _variable(node: ast.AST) -> str | None:
@@ -119,7 +142,8 @@ def _reads(node: ast.AST) -> set[str]:
 
 def _sources(name: str, updates: Sequence[Update]) -> set[str]:
     """The variables that one is computed from, or none unless that is by plain arithmetic."""
-    changing = {update.name for update in updates}
+    assigned = {update.name for update in updates}
+    changing = {update.name for update in updates if _reads(update.value) & assigned}
     found, waiting = {name}, [name]
     while waiting:
         name = waiting.pop()
@@ -132,11 +156,15 @@ def _sources(name: str, updates: Sequence[Update]) -> set[str]:
 
 
 def _is_plain(node: ast.expr, changing: set[str]) -> bool:
-    """An index is not, since it is rounded. Nor is a Newton step, which divides by a slope."""
+    """An index is not, since it is rounded. Nor is a Newton step, which divides by a slope.
+
+    Nor is a residual, which adds something fixed to what changes, and so passes a derivative on.
+    """
     if isinstance(node, ast.BinOp):
-        if isinstance(node.op, ast.Div) and _reads(node.right) & changing:
-            return False
         parts = [node.left, node.right]
+        left, right = (bool(_reads(x) & changing) for x in parts)
+        if (isinstance(node.op, ast.Div) and right) or (_is_sum(node) and left != right):
+            return False
         return isinstance(node.op, _ARITHMETIC) and all(_is_plain(x, changing) for x in parts)
     if isinstance(node, ast.Call):
         return called(node) in _MEANS and all(_is_plain(x, changing) for x in node.args)
@@ -147,9 +175,15 @@ def _is_plain(node: ast.expr, changing: set[str]) -> bool:
     return isinstance(node, ast.Constant) or _variable(node) is not None
 
 
+def _is_sum(node: ast.AST) -> TypeGuard[ast.BinOp]:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Sub))
+
+
 def _ends(updates: Sequence[Update]) -> set[str]:
     """Two variables that different arms move to a point which is computed from both."""
-    copies = [update for update in updates if update.arm and _variable(update.value)]
+    moves = [update for update in updates if update.arm]
+    texts = [ast.unparse(x.value) for x in moves if x.name in _reads(x.value)]
+    copies = [x for x in moves if _variable(x.value) or texts.count(ast.unparse(x.value)) > 1]
     arms = {x.name: {y.arm for y in copies if y.name == x.name} for x in copies}
     sources = {name: _sources(name, updates) for name in arms}
     for a, b in itertools.combinations(arms, 2):
@@ -160,25 +194,67 @@ def _ends(updates: Sequence[Update]) -> set[str]:
     return set()
 
 
-def _walkers(updates: Sequence[Update]) -> set[str]:
-    """The variables that an arm moves by a step which is halved in each turn."""
-    steps = {update.name for update in updates if _halves(update)}
-    moved = {update.name for update in updates if update.arm} - steps
-    return {name for name in moved if steps & _sources(name, updates)}
+def _is_line_search(turn: ast.stmt, points: set[str]) -> bool:
+    """Whether it accepts a point that passes `f < f0 + c * t * slope` and then an unlike test.
+
+    A wide range of points meets these conditions of Wolfe's, so it closes in on no solution.
+    """
+    for choice in [x for x in ast.walk(turn) if isinstance(x, ast.If)]:
+        sides, others = _compared([choice.test]), _compared(choice.orelse)
+        rest = [part for statement in choice.orelse for part in ast.walk(statement)]
+        moving = [side for side in sides if _reads(side) & points]
+        if others and any(isinstance(x, (ast.Break, ast.Return)) for x in rest):
+            are_unlike = set(map(ast.unparse, sides)).isdisjoint(map(ast.unparse, others))
+            terms = [x.right for x in moving if _is_sum(x) and _reads(x.right) & points]
+            if are_unlike and moving[1:] and any(ast.unparse(x).count(" * ") > 1 for x in terms):
+                return True
+    return False
+
+
+def _compared(nodes: Sequence[ast.AST]) -> list[ast.expr]:
+    tests = [x for node in nodes for x in ast.walk(node) if isinstance(x, ast.Compare)]
+    return [side for test in tests for side in (test.left, *test.comparators)]
+
+
+def _walkers(node: ast.stmt, updates: Sequence[Update], turn: ast.stmt) -> set[str]:
+    """The variables that move by a shrinking step, as the tests on them direct.
+
+    The step shrinks in each turn, or else in some arm of a loop that runs until it is small.
+    """
+    until = _reads(turn.test) if isinstance(turn, ast.While) else set()
+    last = until & {x.name for x in updates if x.arm} - {x.name for x in updates if not _shrinks(x)}
+    steps = last or {x.name for x in updates if not x.arm and _shrinks(x)}
+    moves = [x for x in updates if (x.name not in until if last else x.arm)]
+    carried = {x.name for x in moves if _reads(x.value) & _derived({x.name}, updates)} - steps
+    found = {name for name in carried if steps & _sources(name, updates)}
+    # `if x > step: x -= step` only reduces a range, and what is left keeps its derivative.
+    if len(found) == 1 and set(map(_variable, _compared([node]))) == found | steps:
+        return set()
+    return set() if all(_is_total(name, updates, turn) for name in found) else found | last
+
+
+def _is_total(name: str, updates: Sequence[Update], turn: ast.stmt) -> bool:
+    """Whether a local variable is read only to be added to, so that it steers nothing."""
+    own = {part for x in updates if x.name == name for part in ast.walk(x.value)}
+    uses = [x for x in ast.walk(turn) if isinstance(x, ast.Name) and x.id == name]
+    calls = [x.func for x in ast.walk(turn) if isinstance(x, ast.Call)]
+    if any(isinstance(x, ast.Name) and not hasattr(builtins, x.id) for x in calls):
+        return False  # a closure may read it
+    return bool(uses) and own.issuperset(x for x in uses if isinstance(x.ctx, ast.Load))
 
 
 def _followers(node: ast.stmt, updates: Sequence[Update], turn: ast.stmt) -> set[str]:
     """The variables that move by a halved step, times a sign that a statement takes from them."""
-    steps = {update.name for update in updates if _halves(update)}
+    steps = {update.name for update in updates if not update.arm and _shrinks(update)}
     changing = {update.name for update in updates}
     own = list(_updates([node], (), turn))
     directions = {x.name for x in own if changing.isdisjoint(_sizes(x.value))}
     tested = {name for part in ast.walk(node) if _is_sign(part) for name in _reads(part)}
     found = set()
     for name, value, _ in updates:
-        if isinstance(value, ast.BinOp) and isinstance(value.op, (ast.Add, ast.Sub)):
+        if _is_sum(value):
             sizes = _sizes(value.right) & changing
-            is_directed = sizes & directions or any(x.name == name for x in own)
+            is_directed = sizes & directions or any(x.name == name and not x.arm for x in own)
             if _variable(value.left) == name and sizes & steps and sizes <= steps | directions:
                 if is_directed and tested & _derived({name}, updates):
                     found.add(name)
@@ -197,27 +273,70 @@ def _sizes(node: ast.AST) -> set[str]:
     return set(filter(None, [_variable(node)])).union(*map(_sizes, parts))
 
 
-def _halves(update: Update) -> bool:
-    name, text = update.name, ast.unparse(update.value)
-    forms = (f"{name} / 2", f"{name} / 2.0", f"{name} * 0.5", f"0.5 * {name}")
-    return text in forms and not update.arm
+def _shrinks(update: Update) -> bool:
+    """Whether a variable becomes half of itself or less, by a number in the source."""
+    name, text = re.escape(update.name), ast.unparse(update.value).replace("-", "")
+    if match := re.fullmatch(rf"{name} / ([\d.]+)", text):
+        return float(match[1]) >= 2
+    match = re.fullmatch(rf"{name} \* ([\d.]+)|([\d.]+) \* {name}", text)
+    return match is not None and float(match[1] or match[2]) <= 0.5
 
 
-def _is_polished(steered: set[str], updates: Sequence[Update], after: Statements) -> bool:
-    """Whether a solver or a Newton step goes on from the result, and so gives it its derivative."""
+def _is_polished(
+    test: ast.stmt, steered: set[str], updates: Sequence[Update], after: Statements
+) -> bool:
+    """Whether the result gets its derivative from a solver, a Newton step or an interpolation."""
     nodes = [part for statement in after for part in ast.walk(statement)]
     later = [x for node in nodes if isinstance(node, ast.stmt) for x in _updates([node], (), node)]
-    results = _derived(steered, [*updates, *later])
-    for node in nodes:
-        if _SOLVERS.fullmatch(called(node)) and _reads(node) & results:
+    both = [*updates, *later]
+    results = _derived(steered, both)
+    for call in [x for x in nodes if isinstance(x, ast.Call) and _SOLVERS.fullmatch(called(x))]:
+        starts = [*call.args[1:], *[x.value for x in call.keywords if x.arg != "args"]]
+        if any(_reads(start) & results for start in starts):
             return True
-    quotients = {x.name for x in later if _has_quotient(x.value, results)}
-    for node in [*nodes, *[update.value for update in later]]:
-        if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Sub)):
-            is_step = _has_quotient(node.right, results) or _reads(node.right) & quotients
-            if is_step and _variable(node.left) in results:
+    givens = _givens(test, updates) - results
+    residuals = {x.name for x in both if _has_residual(x.value, givens, results)}
+    residuals |= {x.name for x in both if not _is_sum(x.value) and _reads(x.value) & residuals}
+    # Each is a residual over something that the result gives too.
+    quotients = [
+        x
+        for x in nodes
+        if isinstance(x, ast.BinOp) and isinstance(x.op, ast.Div) and _reads(x.right) & results
+        if _reads(x.left) & residuals or _has_residual(x.left, givens, results)
+    ]
+    for x in quotients:  # an interpolation: `... / (above - below)`, or `(a - low) / (high - low)`
+        if _is_difference(x.right) and (ends := _terms(x.right)) <= results:
+            is_share = _is_difference(x.left) and _terms(x.left) & ends and _terms(x.left) & givens
+            if is_share or ends <= residuals:
                 return True
-    return False
+    steps = {x.name for x in later if any(part in quotients for part in ast.walk(x.value))}
+    return any(
+        _reads(x.right) & steps or any(part in quotients for part in ast.walk(x.right))
+        for x in [*nodes, *[update.value for update in later]]
+        if _is_sum(x) and _variable(x.left) in results
+    )
+
+
+def _givens(test: ast.stmt, updates: Sequence[Update]) -> set[str]:
+    """The names that a test is computed from, among which are those that state the problem."""
+    names = _reads(getattr(test, "test", test))
+    while new := {n for x in updates if x.name in names for n in _reads(x.value)} - names:
+        names |= new
+    return names - {"np", "numpy", "math"}
+
+
+def _has_residual(node: ast.expr, givens: set[str], results: set[str]) -> bool:
+    """Whether a difference or a call in it puts the result back into the problem."""
+    parts = [x for x in ast.walk(node) if called(x) in givens or _is_difference(x)]
+    return any(_reads(x) & givens and _reads(x) & results for x in parts)
+
+
+def _terms(difference: ast.BinOp) -> set[str]:
+    return {ast.unparse(difference.left), ast.unparse(difference.right)}
+
+
+def _is_difference(node: ast.AST) -> TypeGuard[ast.BinOp]:
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub)
 
 
 def _derived(names: set[str], updates: Iterable[Update]) -> set[str]:
@@ -225,12 +344,3 @@ def _derived(names: set[str], updates: Iterable[Update]) -> set[str]:
     while new := {name for name, read in reads if read & names} - names:
         names = names | new
     return names
-
-
-def _has_quotient(node: ast.expr, names: set[str]) -> bool:
-    """Whether it has a quotient in which both sides read some of these."""
-    return any(
-        isinstance(x.op, ast.Div) and _reads(x.left) & names and _reads(x.right) & names
-        for x in ast.walk(node)
-        if isinstance(x, ast.BinOp)
-    )
