@@ -24,3 +24,13 @@ X, DIRECTION = np.random.default_rng(0).normal(size=(2, 3, 4))
 def test_a_transform_is_its_own_derivative(f):
     jacobian = gr.jacobian(gr.overdub(lambda x: np.real(f(x) * (1 + 2j))), backend=gr.Reverse())(X)
     assert_close(np.tensordot(jacobian, DIRECTION), np.real(f(DIRECTION) * (1 + 2j)), 1e-12)
+
+
+@pytest.mark.parametrize("norm", [None, "backward", "forward", "ortho"])
+@pytest.mark.parametrize("name", ["idct", "idstn"])
+def test_the_older_inverses_are_scaled_as_forward_transforms(name, norm):
+    def f(x):
+        return getattr(fftpack, name)(x, norm=norm)
+
+    expected = np.transpose([f(row) for row in np.eye(4)])
+    np.testing.assert_allclose(gr.jacobian(gr.overdub(f))(np.ones(4)), expected, atol=1e-14)

@@ -115,7 +115,7 @@ def _transform(name: str, x: Any, s: Any, axes: Any, **options: Any) -> Any:
 def formula_for(function: Function, *, scales_inverse: bool = True) -> Function:
     """A transform of `scipy.fft` or `scipy.fftpack`, with its own signature, as its N-D form.
 
-    `scales_inverse` is whether an inverse cosine or sine transform is normalised by default.
+    `scales_inverse` is false if an inverse cosine or sine transform is scaled as a forward one.
     """
     signature, name = inspect.signature(function), function.__name__.rstrip("n2") + "n"
 
@@ -134,8 +134,8 @@ def formula_for(function: Function, *, scales_inverse: bool = True) -> Function:
         norm = given.get("norm")
         if "type" not in given:
             return _transform(name, given["x"], s, axes, norm=norm)
-        if norm is None and name[0] == "i" and not scales_inverse:
-            norm = "forward"
+        if name[0] == "i" and not scales_inverse:
+            norm = opposite_norm(norm)
         if (orthogonalize := given.get("orthogonalize")) is None:
             orthogonalize = norm == "ortho"
         options = {"type": operator.index(given["type"]), "orthogonalize": bool(orthogonalize)}
