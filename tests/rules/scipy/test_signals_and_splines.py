@@ -326,3 +326,12 @@ def test_a_kink_of_a_local_slope_is_told_if_it_moves_and_is_used(cls, y, backend
         slopes(lambda y: cls(K, y)(0.4), y)
     assert_close(slopes(lambda y: cls(K, y)(K) @ K, y), K, 1e-12, 1e-12)
     assert slopes(lambda a: cls(K, a * y + a)(0.4), 1.0) == pytest.approx(cls(K, y)(0.4) + 1)
+
+
+def test_the_tail_of_a_decay_is_no_kink_of_akima():
+    def f(rate):
+        x = np.arange(31.0)
+        return np.sum(ip.Akima1DInterpolator(x, np.exp(-rate * x))(np.linspace(0, 30, 50)))
+
+    expected = (f(2 + 1e-6) - f(2 - 1e-6)) / 2e-6
+    assert gr.gradient(gr.overdub(f))(2.0) == pytest.approx(expected, rel=1e-6)

@@ -20,10 +20,11 @@ from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.rules.scipy._followed import construct
 from gradrules.rules.scipy._formulas import column, doubles, largest
 from gradrules.traces.kinks import note_jump
-from gradrules.traces.ties import has_ties
+from gradrules.traces.ties import NARROW, has_ties
 
-# A gap for each node, which is zero at a kink of its slope, and the mask of the nodes on that kink.
-Kinks = Iterator[tuple[Any, Any]]
+# A gap for each node, which is zero at a kink of its slope, the mask of the nodes on that kink, and
+# the width of the band around it.
+Kinks = Iterator[tuple[Any, Any, Any]]
 _ROUNDING = 16 * np.finfo(float).eps
 _AKIMA_CUTOFF = 1e-9  # SciPy's: of the largest weight, below which it takes a mean instead
 
@@ -32,12 +33,12 @@ def _pchip_kinks(m: Any, h: Any, noise: Any, given: dict[str, Any]) -> Kinks:
     """A slope is zero beside a flat secant. At an end it is clipped to between 0 and 3 secants."""
     node = column(np.arange(len(m) + 1), m)
     for beside in (np.concatenate([m[:1], m]), np.concatenate([m, m[-1:]])):
-        yield beside, np.abs(for_check(beside)) <= noise
+        yield beside, np.abs(for_check(beside)) <= noise, 0.0
     for end, own, other in ((0, 0, 1), (len(m), -1, -2)):
         slope = m[own] + h[own] * (m[own] - m[other]) / (h[own] + h[other])
         for gap in (slope, slope - 3 * m[own]):
             gaps = np.broadcast_to(gap, (len(node), *m.shape[1:]))
-            yield gaps, (node == end) & (np.abs(for_check(gap)) <= noise)
+            yield gaps, (node == end) & (np.abs(for_check(gap)) <= noise), 0.0
 
 
 def _akima_kinks(m: Any, h: Any, noise: Any, given: dict[str, Any]) -> Kinks:
@@ -49,8 +50,9 @@ def _akima_kinks(m: Any, h: Any, noise: Any, given: dict[str, Any]) -> Kinks:
         terms.append((m[1:] + m[:-1]) / 2)
     gaps = [side for term in terms for side in (term[2:], term[:-2])]
     weights = sum(np.abs(for_check(gap)) for gap in gaps)
-    is_undecided = weights <= np.maximum(_AKIMA_CUTOFF * largest(weights), noise)
-    return ((gap, is_undecided) for gap in gaps)
+    cutoff = _AKIMA_CUTOFF * largest(weights)
+    is_undecided = weights <= np.maximum(cutoff, noise)
+    return ((gap, is_undecided, cutoff) for gap in gaps)
 
 
 def _with_slopes(slopes: Any, h: Any) -> Any:
@@ -72,11 +74,13 @@ def _declare(cls: Any, kinks: Function) -> None:
         y = np.moveaxis(doubles(given["y"]), self.axis, 0)
         h = column(np.diff(doubles(given["x"])), y)
         size = largest(y) / np.min(for_check(h))  # which the secants' rounding is relative to
-        for gap, at in kinks(np.diff(y, axis=0) / h, h, _ROUNDING * size, given):
+        for gap, at, band in kinks(np.diff(y, axis=0) / h, h, _ROUNDING * size, given):
             if has_ties(at):
                 move = gap - stop_gradient(gap)
                 change = move - move  # of the slopes: a tracked zero, whose uses can be seen
-                note_jump(change, move, at, "slopes", 1e-9 * size, always=False)
+                # The tail of a decay is within the band too, but moves too slowly to leave it.
+                needed = np.maximum(1e-9 * size, band / NARROW)
+                note_jump(change, move, at, "slopes", needed, always=False)
                 self.c = c = c + _with_slopes(change, h)
         return self
 
