@@ -64,3 +64,13 @@ def test_a_constant_that_this_call_stored_is_no_stale_result():
         return table[str(x[0])] * x[1]
 
     assert gr.gradient(gr.overdub(f))(X).tolist() == [0, 3, 0]
+
+
+def test_text_in_the_source_came_from_no_tracked_value():
+    factors = {"PM2.5": 3.0, "20240101": 5.0}
+
+    def f(x):
+        assert f"{x}".encode()
+        return eval("2.5 * x") * factors["PM2.5"] * factors["20240101"]
+
+    assert gr.gradient(gr.overdub(f))(2.5) == 37.5

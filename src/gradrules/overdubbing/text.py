@@ -12,7 +12,7 @@ from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, Trace, concrete, is_tracked, live_traces
 from gradrules.core.operands import is_inexact
 from gradrules.core.values import Plain
-from gradrules.errors import DerivativeWarning, user_place
+from gradrules.errors import DerivativeWarning, outside_frame, user_place
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.following import meet
 from gradrules.overdubbing.promotion import twin_or_self
@@ -76,9 +76,15 @@ def _came_from_tracked(text: str) -> bool:
     return False
 
 
+def _is_literal(value: object) -> bool:
+    """Whether the running function has this very object in its source, so no call has made it."""
+    constants = outside_frame().f_code.co_consts
+    return any(value is x for each in constants for x in (each, *_parts(each)))
+
+
 @in_runtime
 def check_parsed(text: T) -> T:
-    if texts and isinstance(text, str) and _came_from_tracked(text):
+    if texts and isinstance(text, str) and _came_from_tracked(text) and not _is_literal(text):
         warnings.warn(
             "a number is read from text that was made from a tracked value. It has lost its "
             f"derivative. Pass the value itself, or round it with round().{user_place()}",
@@ -124,7 +130,7 @@ def _is_plain_result(value: object) -> bool:
 
 def check_key(table: dict[object, object], key: object) -> None:
     if (
-        any(map(_may_stand_for_text, _parts(key)))
+        any(_may_stand_for_text(part) and not _is_literal(part) for part in _parts(key))
         and not any((id(table), key) in record.stored for record in list(texts.values()))
         and _is_plain_result(dict.get(table, key))
     ):
