@@ -40,3 +40,20 @@ def test_a_tracked_number_is_looked_for_among_keys(table):
     check_like_plain(f)
     with pytest.warns(gr.DerivativeWarning, match="would flip"):
         assert gr.value_and_gradient(gr.overdub(f))(X - X[0] + 0.5)[0] == 0.25
+
+
+def test_a_numpy_count_repeats_a_list_in_place():
+    def f(x):
+        items = same = [x[0] * x[1]]
+        items *= np.int64(2)
+        return sum(same)
+
+    check_like_plain(f)
+
+
+def test_a_chain_goes_on_with_the_table_itself():
+    def f(x):
+        table = {"a": 1}
+        return x[0] * x[1] if "a" in table in [table] else x[0]
+
+    check_like_plain(f)

@@ -101,9 +101,11 @@ def _by_rule(name: str, mine: object, other: Any, is_left: bool) -> object:
     return NotImplemented
 
 
-def takes_over_from_list(value: object) -> bool:
-    """Whether `items += value` is arithmetic. Python asks NumPy's types before it extends."""
-    return issubclass(type(value), (np.ndarray, np.generic, Box)) or has_labels(value)
+def takes_over_from_list(name: str, value: object) -> bool:
+    """Whether `items += value` or `*=` is arithmetic. Python asks NumPy's types first."""
+    if issubclass(type(value), np.generic):  # a count leaves the list to repeat itself
+        return name.lower() == "add" and not isinstance(value, (str, bytes))
+    return issubclass(type(value), (np.ndarray, Box)) or has_labels(value)
 
 
 def _in_place(name: str) -> Binary:
@@ -123,7 +125,7 @@ def _in_place(name: str) -> Binary:
             b = b if type(b) in _NUMBERS else unbox_objects(converted(twins_inside(b)))
             result = python(target := writable(a, b), twin_or_self(b))
             return a if result is target else result  # pandas gives an object of its own
-        if not hasattr(kind, special) or (kind is list and takes_over_from_list(b)):
+        if not hasattr(kind, special) or (kind is list and takes_over_from_list(name, b)):
             return binary(a, b)
         if kind in (list, dict):
             (adding_to if kind is list and name == "add" else runtime.handed)(a)

@@ -123,7 +123,7 @@ def searched(container: Any) -> Any:
     """The right side of `in`. A search of a sequence compares with each item."""
     if live_traces and (keys := _hashed_keys(container)) is not None:
         return _HashTable(container, keys)
-    return _searched(container)
+    return searched_itself(container)
 
 
 def _hashed_keys(container: Any) -> Iterable[object] | None:
@@ -147,12 +147,14 @@ class _HashTable:
 
     def __contains__(self, value: object) -> bool:
         if type(value) is not TrackedScalar or not is_tracked(value):
-            return value in _searched(self.container)
+            return value in searched_itself(self.container)
         reading.handed(self.container)
         return any(value == key for key in self.keys if isinstance(key, Number))
 
 
-def _searched(container: Any) -> Any:
+@in_runtime
+def searched_itself(container: Any) -> Any:
+    """The same with no wrapper, as it must be if a chain goes on to compare it."""
     if readers:
         container = reading.searched(container)
     if live_traces and type(container) in (list, tuple, deque):

@@ -423,8 +423,9 @@ class Rewriter(_Expressions):
             is_not = isinstance(node.ops[0], ast.IsNot)
             return ast.copy_location(ast.UnaryOp(ast.Not(), same), node) if is_not else same
         node.left = _through("used", _through("handed", node.left))
+        search = "searched_itself" if node.ops[1:] else "searched"
         node.comparators = [
-            _through("searched" if isinstance(op, (ast.In, ast.NotIn)) else "used", operand)
+            _through(search if isinstance(op, (ast.In, ast.NotIn)) else "used", operand)
             for op, operand in zip(node.ops, node.comparators, strict=True)
         ]
         return node

@@ -350,7 +350,7 @@ def operate_in_place(interpreter: SourceInterpreter, name: str, old: Any, other:
         stretches.assign(capture, old, new)
         return old
     kind = type(old := entered(capture, old))
-    if kind is list and (type(other) in (ArrayRef, Stretch) or takes_over_from_list(other)):
+    if kind is list and (type(other) in (ArrayRef, Stretch) or takes_over_from_list(name, other)):
         return operate(interpreter, name, old, other)
     if kind is list and name == "Add":
         interpreter.call(Bound(old, "extend"), [other], {})
