@@ -54,4 +54,4 @@ def test_only_declarations_change_a_built_in_rule():
 
 def test_frames_are_reached_in_two_places():
     looking = {name for name, text in TEXTS.items() if "sys._getframe(" in text}
-    assert looking == {"errors.py", "arrays/callers.py"}
+    assert looking == {"callstack.py", "arrays/callers.py"}

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar, overload
 
+from gradrules.callstack import stack
 from gradrules.core.levels import Mode
 from gradrules.core.operation import operation
 from gradrules.core.pointers.finding import check_native
@@ -20,7 +21,7 @@ from gradrules.dispatch.library import RuleLibrary, as_library
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.unwrapping import underlying
 from gradrules.dispatch.wrappers import Nondifferentiable, Primitive
-from gradrules.errors import SignatureError, describe, name_of, stack
+from gradrules.errors import SignatureError, describe, name_of
 from gradrules.signature import Signature
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrules.callstack import stack
 from gradrules.core.numpy_signatures import signature_of
 from gradrules.core.patterns import ANYTHING, Parser, Pattern
 from gradrules.core.values import Function
-from gradrules.errors import SignatureError, describe, name_of, stack
+from gradrules.errors import SignatureError, describe, name_of
 
 _NO_DEFAULT = Parameter.empty
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import frame_package
 from gradrules.core.levels import is_object_array
-from gradrules.errors import EscapeError, GradRulesError, frame_package, overdub_advice
+from gradrules.errors import EscapeError, GradRulesError, overdub_advice
 
 _PERCENT = next(
     bytes((i.opcode, i.arg or 0))

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from gradrules.callstack import Site, frame_package, outside_frame, user_site
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, Trace, concrete, is_tracked
 from gradrules.core.mentions import mentions, nested_code
@@ -18,7 +19,6 @@ from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import Reachable
 from gradrules.core.telling import for_check, suspects, tell
 from gradrules.core.values import Function
-from gradrules.errors import Site, frame_package, outside_frame, user_site
 
 _ORDERING = "maximum minimum fmax fmin sort argsort partition argpartition argmax argmin".split()
 _ORDERING_WRAPPERS = """

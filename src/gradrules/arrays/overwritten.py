@@ -17,9 +17,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from gradrules.callstack import outside_frame, user_line
 from gradrules.core.levels import Box, Trace, concrete, this_thread
 from gradrules.core.values import Plain
-from gradrules.errors import ArgumentError, EscapeError, outside_frame, user_line
+from gradrules.errors import ArgumentError, EscapeError
 
 Writes = Sequence[tuple[Any, Any]]  # the caller's arrays, each with the copy that was written to
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from gradrules.bridges._common import replaced
 from gradrules.bridges._repeats import agree
+from gradrules.callstack import user_site
 from gradrules.core.containers import flatten
 from gradrules.core.operands import as_array, is_inexact
 from gradrules.core.telling import tell
 from gradrules.core.values import Array, Plain
-from gradrules.errors import user_site
 
 Arrays = Sequence[Array]
 

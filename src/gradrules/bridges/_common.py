@@ -14,6 +14,7 @@ import numpy as np
 from gradrules.arrays.loans import private_copy, was_overwritten
 from gradrules.arrays.overwritten import intercepted
 from gradrules.bridges._repeats import Repeats
+from gradrules.callstack import outside_frame
 from gradrules.core.containers import LEAF, Structure, flatten, holds
 from gradrules.core.frameworks import Bridge
 from gradrules.core.levels import is_tracked
@@ -22,7 +23,7 @@ from gradrules.core.snapshots import own_copy
 from gradrules.core.tangents import NotImplementedTangent
 from gradrules.core.values import Function
 from gradrules.dispatch.wrappers import Primitive, Wrapper, check_no_writes, innermost
-from gradrules.errors import ArgumentError, name_of, outside_frame
+from gradrules.errors import ArgumentError, name_of
 from gradrules.operators.arguments import as_output
 
 

@@ -4,8 +4,8 @@ import functools
 import sys
 from typing import Any
 
+from gradrules.callstack import package_of
 from gradrules.core.frameworks import Bridge, finders
-from gradrules.errors import package_of
 
 
 @functools.lru_cache(maxsize=256)

@@ -20,11 +20,12 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from gradrules.bridges._batches import on_batch
 from gradrules.bridges._common import ArrayFunction, ExportedCall, replaced
 from gradrules.bridges._derivatives import NO_TICKET, LinearisedCall, RecordedCall, float_positions
+from gradrules.callstack import frame_package, stack
 from gradrules.core.operands import dtype_of, is_inexact
 from gradrules.core.tangents import Spec
 from gradrules.core.telling import tell
 from gradrules.core.values import Plain, Shape
-from gradrules.errors import ArgumentError, NoRuleError, frame_package, stack
+from gradrules.errors import ArgumentError, NoRuleError
 
 ENABLE_X64 = 'Call jax.config.update("jax_enable_x64", True) first'
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import user_site
 from gradrules.core.levels import concrete
 from gradrules.core.mentions import mentions
 from gradrules.core.operands import is_number
@@ -15,7 +16,6 @@ from gradrules.core.reachable import Reachable, load
 from gradrules.core.snapshots import identical
 from gradrules.core.telling import tell
 from gradrules.custom.foreign import close
-from gradrules.errors import user_site
 
 
 class Repeats:

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.mentions import mentions, nested_code
 from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import Reachable, instance_dict, load, store
@@ -23,7 +24,6 @@ from gradrules.core.snapshots import identical, snapshot
 from gradrules.core.transformed import Transformed
 from gradrules.custom.items import Contents
 from gradrules.dispatch.wrappers import Primitive, all_rules
-from gradrules.errors import PACKAGE, package_of
 from gradrules.operators.effects import may_make_generator
 from gradrules.program.outside.draws import global_generators, same_state, state_of
 

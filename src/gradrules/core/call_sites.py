@@ -14,8 +14,8 @@ import linecache
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
+from gradrules.callstack import package_of
 from gradrules.core.source_text import source_lines
-from gradrules.errors import package_of
 
 UNKNOWN = object()  # the value of an expression that would have to be run
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")

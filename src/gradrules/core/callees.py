@@ -6,7 +6,7 @@ from collections.abc import Collection
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import FrameType, FunctionType, MethodType
 
-from gradrules.errors import PACKAGE, frame_package, package_of
+from gradrules.callstack import PACKAGE, frame_package, package_of
 
 BUILT_IN = {*sys.stdlib_module_names, "numpy", "pandas"}  # `overdub` knows what to do with these
 _BINDINGS = {"ctypes", "_ctypes", "cffi", "_cffi_backend"}

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from gradrules.callstack import PACKAGE
 from gradrules.core.containers import COMMON_LEAVES
 from gradrules.core.forms import form_of
 from gradrules.core.values import Function
-from gradrules.errors import PACKAGE
 
 
 class Bridge(NamedTuple):

@@ -14,8 +14,9 @@ import threading
 from types import CodeType, FrameType
 from typing import Any
 
+from gradrules.callstack import PACKAGE, frame_package, is_standard, stack
 from gradrules.core.refusals import note
-from gradrules.errors import PACKAGE, GradRulesError, frame_package, is_standard, stack
+from gradrules.errors import GradRulesError
 
 _OPERATORS = f"{PACKAGE}.operators."
 _LIBRARIES = {PACKAGE, "numpy", "scipy", "pandas"}

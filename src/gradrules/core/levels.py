@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, Type
 
 import numpy as np
 
+from gradrules.callstack import outside_frame, raised_at
 from gradrules.core.containers import Boxed, flatten, map_leaves
 from gradrules.core.values import Function, Shape
 from gradrules.errors import (
@@ -26,9 +27,7 @@ from gradrules.errors import (
     NoRuleError,
     Notice,
     describe,
-    outside_frame,
     overdub_advice,
-    raised_at,
 )
 
 if TYPE_CHECKING:

@@ -6,13 +6,14 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from gradrules.callstack import Place, Site
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operands import as_array
 from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.tangents import NotImplementedTangent, Scatter, Thunk, conjugate, spread
 from gradrules.core.values import Array, DType, Function, Operand, Plain
-from gradrules.errors import NoRuleError, Place, Site, name_of
+from gradrules.errors import NoRuleError, name_of
 
 # One entry for each argument, which is None unless its tangent is needed.
 Wanted = Sequence[Any]

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operation import operation
 from gradrules.core.values import Array, Plain
-from gradrules.errors import PACKAGE, NoRuleError, package_of
+from gradrules.errors import NoRuleError
 
 _PYTHON_NUMBERS = {float, complex, int, bool}
 NUMBERS = (float, int, complex, np.number, np.bool_)

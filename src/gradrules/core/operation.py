@@ -17,13 +17,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.layout import as_it_would_lie
 from gradrules.core.levels import Box, call_watchers, decide, holds_tracked, this_thread, top_trace
 from gradrules.core.locks import declaring
 from gradrules.core.starter import Starter
 from gradrules.core.values import Function
-from gradrules.errors import PACKAGE, NoRuleError, name_of, package_of
+from gradrules.errors import NoRuleError, name_of
 
 if TYPE_CHECKING:
     from gradrules.core.linear_maps import BuiltinRule

@@ -4,7 +4,7 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from gradrules.errors import PACKAGE, package_of
+from gradrules.callstack import PACKAGE, package_of
 
 # Looking into these would cost much and gain nothing.
 _LEFT_ALONE = {

@@ -29,13 +29,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import wrapt
 
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.forms import form_of
 from gradrules.core.levels import Box
 from gradrules.core.mentions import mentions
 from gradrules.core.ownership import has_users_code, is_users, is_users_module
 from gradrules.core.transformed import HoldsUsersValues
 from gradrules.core.values import Plain
-from gradrules.errors import PACKAGE, package_of
 
 MISSING = object()
 ATOMS = {float, int, complex, str, bytes, bool, type(None), np.float64, np.ufunc, type(np.sum)}

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, is_ours, package_of, stack
 from gradrules.core.containers import Boxed, holds
 from gradrules.core.forms import is_sparse
 from gradrules.core.reachable import MISSING, attributes_of, store
 from gradrules.core.telling import tell
-from gradrules.errors import PACKAGE, ArgumentError, is_ours, package_of, stack
+from gradrules.errors import ArgumentError
 
 Parts = dict[Any, Any]  # by index, key or name
 _LOADS = {"LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"}

@@ -10,13 +10,8 @@ import itertools
 import traceback
 from typing import NamedTuple
 
-from gradrules.core.levels import Box, Recorder, Trace, live_traces, this_thread
-from gradrules.core.telling import give
-from gradrules.errors import (
+from gradrules.callstack import (
     PACKAGE,
-    GradRulesError,
-    Notice,
-    Refusal,
     Site,
     frame_package,
     is_ours,
@@ -25,6 +20,9 @@ from gradrules.errors import (
     stack,
     user_site,
 )
+from gradrules.core.levels import Box, Recorder, Trace, live_traces, this_thread
+from gradrules.core.telling import give
+from gradrules.errors import GradRulesError, Notice, Refusal
 
 _MOST_UNJUDGED = 16  # each keeps its frames alive, and may still be on its way up
 # These catch an error on their way to another route, as most of the standard library does.

@@ -10,6 +10,7 @@ from _ctypes import CFuncPtr
 from collections.abc import Sequence
 from types import FrameType, FunctionType
 
+from gradrules.callstack import PACKAGE, is_ours, is_users_frame, stack
 from gradrules.core.call_sites import UNKNOWN, CallSite
 from gradrules.core.callees import (
     BUILT_IN,
@@ -21,7 +22,7 @@ from gradrules.core.callees import (
     is_wrapper,
 )
 from gradrules.core.transformed import Transformed
-from gradrules.errors import PACKAGE, is_ours, is_users_frame, name_of, stack
+from gradrules.errors import name_of
 
 Frames = Sequence[tuple[FrameType, int]]  # each with its instruction's offset, the innermost first
 _OPERATOR = "Partial.__call__"  # where every operator calls the function that it was given

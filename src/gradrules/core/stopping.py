@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+from gradrules.callstack import is_ours, stack
 from gradrules.core.containers import COMMON_LEAVES, Structure, flatten, holds_live
 from gradrules.core.frameworks import bridge_among, bridge_of
 from gradrules.core.levels import Box, is_tracked
@@ -13,7 +14,6 @@ from gradrules.core.operands import unbox_objects
 from gradrules.core.reachable import stores
 from gradrules.core.snapshots import own_copy
 from gradrules.core.telling import tell
-from gradrules.errors import is_ours, stack
 
 T = TypeVar("T")
 

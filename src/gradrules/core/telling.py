@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gradrules.callstack import Site, user_site
 from gradrules.core.levels import Box, Recorder, is_tracked, recording_trace
-from gradrules.errors import Notice, Site, user_site
+from gradrules.errors import Notice
 
 
 class _Gathering(threading.local):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.loans import MemoryOrder, able_to_hold, is_array, order_of, private_copy
+from gradrules.callstack import PACKAGE, Place, Site, package_of, site_of
 from gradrules.core.containers import LEAF, Structure
 from gradrules.core.levels import Trace, recording_trace, this_thread, top_trace
 from gradrules.core.linear_maps import Wanted
@@ -26,7 +27,7 @@ from gradrules.custom.on_copies import OnCopies
 from gradrules.custom.rule import Rule
 from gradrules.custom.shallow import ShallowWatch, watch_over
 from gradrules.custom.watch import Watch
-from gradrules.errors import PACKAGE, Place, Site, describe, name_of, package_of, site_of
+from gradrules.errors import describe, name_of
 from gradrules.traces.sweep import FLOAT
 
 _ARRAY, _DOUBLE = np.ndarray, np.float64

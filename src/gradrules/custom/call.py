@@ -16,6 +16,7 @@ import numpy as np
 
 from gradrules.arrays.loans import data_in, frozen, is_array, lend, was_overwritten
 from gradrules.arrays.overwritten import Writes, note_write, standing_for
+from gradrules.callstack import Place, Site
 from gradrules.core.containers import COMMON_LEAVES, flatten, map_leaves
 from gradrules.core.levels import (
     Box,
@@ -47,7 +48,7 @@ from gradrules.custom.side_effects import (
     tell_if_hidden,
     unseen_writes,
 )
-from gradrules.errors import Place, Site, name_of
+from gradrules.errors import name_of
 from gradrules.signature import Binding
 
 _ARRAY, _DOUBLE = np.ndarray, np.float64

@@ -10,6 +10,7 @@ import numpy as np
 from gradrules.arrays.loans import Loan, private_copy
 from gradrules.arrays.overwritten import Writes, check_since, intercepted, pending, standing_for
 from gradrules.arrays.plain_calls import call_with_tidy_arrays
+from gradrules.callstack import is_deliberate, is_ours, place_of_error, raised_at, user_line
 from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.levels import (
     Box,
@@ -26,14 +27,7 @@ from gradrules.core.levels import (
 from gradrules.core.operands import dtype_of, is_number, unbox_objects
 from gradrules.core.refusals import forget_since, next_serial
 from gradrules.core.stopping import stopped
-from gradrules.errors import (
-    GradRulesError,
-    is_deliberate,
-    is_ours,
-    place_of_error,
-    raised_at,
-    user_line,
-)
+from gradrules.errors import GradRulesError
 
 T = TypeVar("T")
 FAILED: Any = object()

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import user_site
 from gradrules.core import builtin
 from gradrules.core.levels import Fence, concrete, unrecorded
 from gradrules.core.operation import operation
@@ -16,7 +17,7 @@ from gradrules.core.tangents import Spec, project
 from gradrules.core.values import Handle, Plain
 from gradrules.custom.foreign import FAILED, attempt
 from gradrules.custom.rule import Rule
-from gradrules.errors import NoRuleError, Notice, user_site
+from gradrules.errors import NoRuleError, Notice
 from gradrules.traces.transpose import transpose
 
 MAX_BASIS = 4096

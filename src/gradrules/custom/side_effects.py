@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradrules.arrays.loans import is_array, private_copy, was_overwritten
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.levels import Fence, concrete
 from gradrules.core.operands import as_array, is_inexact, is_number
@@ -25,7 +26,6 @@ from gradrules.custom.in_place import writes_in_place
 from gradrules.custom.maps import from_vector, real_size
 from gradrules.custom.partials import ScalarBody
 from gradrules.custom.watch import Watch
-from gradrules.errors import PACKAGE, package_of
 from gradrules.traces.tape import Tape
 
 T = TypeVar("T")

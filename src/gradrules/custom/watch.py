@@ -21,6 +21,7 @@ import numpy as np
 
 from gradrules.arrays.loans import private_copy
 from gradrules.arrays.views import ArrayBox, write
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.reachable import ATOMS, MISSING, Mutable, Reachable, instance_dict, load, store
 from gradrules.core.rebinding import Rebinding, Setting, Usage, present_values
 from gradrules.core.snapshots import SMALL_BYTES, identical, snapshot
@@ -29,7 +30,7 @@ from gradrules.core.values import Function, Plain, is_placeholder
 from gradrules.custom.both_modes import ReadyMade
 from gradrules.custom.items import Contents, Showing
 from gradrules.custom.switches import flags_at_end, is_switch, switched_items
-from gradrules.errors import PACKAGE, describe, package_of
+from gradrules.errors import describe
 
 R = TypeVar("R")
 # The arrays that hold earlier contents just now, with the thread that put those there.

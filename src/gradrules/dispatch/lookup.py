@@ -12,6 +12,7 @@ import numpy as np
 
 from gradrules.arrays.loans import Loan
 from gradrules.arrays.overwritten import Writes, note_write, standing_for
+from gradrules.callstack import Place, Site, place_of_operation, user_site
 from gradrules.core.containers import COMMON_LEAVES, LEAF, PLAIN_LEAVES, flatten
 from gradrules.core.levels import (
     Mode,
@@ -53,13 +54,9 @@ from gradrules.errors import (
     AmbiguousRuleError,
     EscapeError,
     NoRuleError,
-    Place,
     SignatureError,
-    Site,
     describe,
     name_of,
-    place_of_operation,
-    user_site,
 )
 from gradrules.tracked import TrackedArray, TrackedScalar
 

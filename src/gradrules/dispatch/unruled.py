@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterator
 from types import FrameType, TracebackType
 
+from gradrules.callstack import PACKAGE, frame_package, is_ours, package_of, user_place
 from gradrules.core.call_sites import UNKNOWN, CallSite
 from gradrules.core.callees import BUILT_IN, converts, is_extension, is_glue, is_routine
 from gradrules.core.levels import Trace, UnacceptedError, holds_tracked
@@ -19,17 +20,7 @@ from gradrules.core.operation import find_operation
 from gradrules.core.starter import Frames, Starter, given_function, makes_argument
 from gradrules.dispatch import installed
 from gradrules.dispatch.methods import unbound
-from gradrules.errors import (
-    PACKAGE,
-    EscapeError,
-    GradRulesError,
-    NoRuleError,
-    frame_package,
-    is_ours,
-    name_of,
-    package_of,
-    user_place,
-)
+from gradrules.errors import EscapeError, GradRulesError, NoRuleError, name_of
 
 _OF_A_BOX = re.compile(r"\bTracked(Array|Scalar|\()|\btracked value\b|x\.ctypes|\bunbox\b")
 _OF_C = re.compile(r"x\.ctypes|\bunbox\b|bad argument type for built-in")

@@ -16,6 +16,7 @@ import wrapt
 from gradrules.arrays.loans import is_array, was_overwritten
 from gradrules.arrays.overwritten import intercepted, note_write, standing_for
 from gradrules.arrays.plain_calls import call_with_tidy_arrays
+from gradrules.callstack import frame_package, outside_frame
 from gradrules.core.containers import COMMON_LEAVES, PLAIN_LEAVES, flatten, open_container
 from gradrules.core.frameworks import bridge_among
 from gradrules.core.levels import concrete, holds_tracked, live_traces, recording_trace, top_trace
@@ -30,7 +31,7 @@ from gradrules.dispatch.library import add_rule, default_library, rules_for
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.methods import way_to_rules
 from gradrules.dispatch.unwrapping import HasRules
-from gradrules.errors import ArgumentError, frame_package, name_of, outside_frame
+from gradrules.errors import ArgumentError, name_of
 
 
 class Wrapper(wrapt.CallableObjectProxy):  # type: ignore[type-arg]

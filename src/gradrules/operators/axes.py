@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrules.callstack import user_site
 from gradrules.core.containers import LEAF, Structure, flatten_data, open_level
 from gradrules.core.forms import is_sparse
 from gradrules.core.levels import concrete, is_tracked
 from gradrules.core.operands import as_array, is_number, shape_of, unbox_objects
 from gradrules.core.snapshots import own_copy
 from gradrules.core.stopping import stop_gradient
-from gradrules.errors import ArgumentError, count, user_site
+from gradrules.errors import ArgumentError, count
 from gradrules.traces.kinks import hand_down
 from gradrules.traces.ties import Topic
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 from gradrules.arrays.views import ArrayBox, mark_stale
+from gradrules.callstack import user_site
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.layout import copy_in_layout
 from gradrules.core.levels import Box, concrete, recording_trace, this_thread
@@ -16,7 +17,7 @@ from gradrules.core.telling import gathering
 from gradrules.core.values import Function
 from gradrules.custom.foreign import close
 from gradrules.custom.watch import Watch
-from gradrules.errors import ArgumentError, EscapeError, describe, user_site
+from gradrules.errors import ArgumentError, EscapeError, describe
 from gradrules.operators.reruns import tell_of_rerun
 from gradrules.traces.fingerprints import Fingerprint
 from gradrules.traces.marks import Mark, TieSweep

@@ -10,13 +10,13 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from gradrules.arrays.views import ArrayBox, write
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.mentions import mentions
 from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import Reachable, attributes_of, instance_dict
 from gradrules.core.values import Function, is_placeholder
 from gradrules.custom.items import Contents
 from gradrules.custom.watch import Watch
-from gradrules.errors import PACKAGE, package_of
 from gradrules.program.outside.draws import global_generators, same_state, set_state, state_of
 
 # Code that mentions one of these may make a generator, or draw from the operating system.

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import site_of
 from gradrules.core import builtin
 from gradrules.core.levels import Box, concrete, is_mapping, recording_trace, unrecorded
 from gradrules.core.operation import operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import for_check, suspects, tell
 from gradrules.core.values import Mask, Parts
-from gradrules.errors import site_of
 from gradrules.operators.limits import MaskedSweep, each, excused, per_member
 from gradrules.program.engines.native.graph import GraphNode
 from gradrules.program.engines.native.lower import Lowering

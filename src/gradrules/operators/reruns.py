@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, Site, package_of
 from gradrules.core.containers import flatten_data
 from gradrules.core.layout import laid_out_as
 from gradrules.core.levels import Box, Trace, top_trace, unrecorded
@@ -18,7 +19,7 @@ from gradrules.core.snapshots import own_copy
 from gradrules.core.telling import gathering, give, tell
 from gradrules.core.transformed import HoldsUsersValues
 from gradrules.core.values import Plain
-from gradrules.errors import PACKAGE, GradRulesError, Notice, Site, describe, name_of, package_of
+from gradrules.errors import GradRulesError, Notice, describe, name_of
 from gradrules.operators.arguments import Leaves, own_copies
 from gradrules.operators.partial import Partial
 from gradrules.traces.fingerprints import Fingerprint, known

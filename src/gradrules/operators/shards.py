@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import Site, user_site
 from gradrules.core.containers import map_leaves
 from gradrules.core.locks import new_lock
 from gradrules.core.telling import gathering, give
 from gradrules.dispatch.pickling import NumpyRules
-from gradrules.errors import ArgumentError, MissingExtraError, Notice, Site, name_of, user_site
+from gradrules.errors import ArgumentError, MissingExtraError, Notice, name_of
 from gradrules.operators.api import Derived, value_and_gradient
 from gradrules.operators.arguments import Leaves, as_input, own_copies, real_scalar
 from gradrules.operators.partial import Partial

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrules.arrays.views import was_written
+from gradrules.callstack import user_site
 from gradrules.core.containers import Structure, flatten_data
 from gradrules.core.levels import Fence, concrete, decide, recording_trace, this_thread, unrecorded
 from gradrules.core.operands import is_number, shape_of, unbox_objects
@@ -26,7 +27,7 @@ from gradrules.core.transformed import HoldsUsersValues, Transformed
 from gradrules.core.values import Function, Plain
 from gradrules.custom.foreign import close
 from gradrules.dispatch.wrappers import is_elementwise
-from gradrules.errors import ArgumentError, count, name_of, user_site
+from gradrules.errors import ArgumentError, count, name_of
 from gradrules.operators.axes import Part, Stack, check_axes, placed, stack_of, with_axes
 from gradrules.operators.effects import Effects
 from gradrules.program.region import Unroll

@@ -12,6 +12,7 @@ from typing import Any, TypeGuard, cast
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, frame_package, package_of
 from gradrules.core.containers import holds_live
 from gradrules.core.levels import Box, live_traces, this_thread
 from gradrules.core.operation import Operation, existing_operation, find_operation, operation
@@ -23,14 +24,7 @@ from gradrules.dispatch.installed import undeclared
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.methods import unbound
 from gradrules.dispatch.wrappers import Primitive, Wrapper
-from gradrules.errors import (
-    PACKAGE,
-    EscapeError,
-    GradRulesError,
-    describe,
-    frame_package,
-    package_of,
-)
+from gradrules.errors import EscapeError, GradRulesError, describe
 from gradrules.operators import api
 from gradrules.operators.checkpoint import checkpoint
 from gradrules.operators.vmap import vmap

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import is_rewritten, package_of, user_place
 from gradrules.core import builtin
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import Box, decide, is_tracked, this_thread, top_trace
@@ -18,14 +19,7 @@ from gradrules.core.operation import operation
 from gradrules.core.snapshots import identical
 from gradrules.core.starter import Starter
 from gradrules.core.values import Array, Function
-from gradrules.errors import (
-    EscapeError,
-    GradRulesError,
-    NoRuleError,
-    is_rewritten,
-    package_of,
-    user_place,
-)
+from gradrules.errors import EscapeError, GradRulesError, NoRuleError
 from gradrules.overdubbing.contents import boxes_in, check_keeper, opaque
 from gradrules.overdubbing.following import INERT
 from gradrules.overdubbing.libraries import public_name

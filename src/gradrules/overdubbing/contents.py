@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import package_of
 from gradrules.core.levels import Box
 from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import instance_dict, load, slots_of
-from gradrules.errors import EscapeError, package_of
+from gradrules.errors import EscapeError
 from gradrules.overdubbing.following import CONTAINERS, INERT, items_of
 from gradrules.overdubbing.promotion import twin_of, twins
 from gradrules.tracked import TrackedArray, TrackedScalar

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import package_of
 from gradrules.core.containers import flatten
 from gradrules.core.forms import is_sparse_class
 from gradrules.core.levels import Box, top_trace
 from gradrules.core.ownership import is_users
-from gradrules.errors import package_of
 from gradrules.overdubbing.promotion import twin_or_self, twins, twins_inside
 from gradrules.tracked import TrackedArray
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import package_of
 from gradrules.core.levels import live_traces
 from gradrules.core.locks import new_lock
 from gradrules.core.mentions import mentions
@@ -25,7 +26,6 @@ from gradrules.core.reachable import load
 from gradrules.core.values import Function
 from gradrules.dispatch.installed import undeclared
 from gradrules.dispatch.lookup import RuleSet
-from gradrules.errors import package_of
 from gradrules.overdubbing.libraries import is_followed_library
 from gradrules.overdubbing.source import rewritten
 from gradrules.overdubbing.syntax import runtime

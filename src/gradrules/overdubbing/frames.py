@@ -19,17 +19,11 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.labelled import Labelled, Labels, UnsupportedError, has_labels, labelled
+from gradrules.callstack import is_ours, is_rewritten, outside_frame, package_of
 from gradrules.core.levels import Box, concrete, decide, top_trace
 from gradrules.core.operands import as_array, is_inexact, is_number
 from gradrules.core.values import Function, Plain
-from gradrules.errors import (
-    GradRulesError,
-    is_ours,
-    is_rewritten,
-    name_of,
-    outside_frame,
-    package_of,
-)
+from gradrules.errors import GradRulesError, name_of
 from gradrules.overdubbing.following import divert, meet
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.tracked import TrackedArray

@@ -5,7 +5,8 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from gradrules.errors import PACKAGE, frame_package, is_rewritten, name_of, stack
+from gradrules.callstack import PACKAGE, frame_package, is_rewritten, stack
+from gradrules.errors import name_of
 
 # The modules of the standard library that compute with what they are given.
 STANDARD = {"colorsys", "copy", "random", "statistics"}

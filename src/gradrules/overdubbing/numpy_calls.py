@@ -12,6 +12,7 @@ import numpy as np
 
 from gradrules.arrays.labelled import has_labels
 from gradrules.arrays.protocols import call_function, position_of_out
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.containers import map_leaves
 from gradrules.core.forms import is_sparse, is_sparse_class
 from gradrules.core.levels import Box, holds_tracked, is_object_array
@@ -25,7 +26,7 @@ from gradrules.core.operands import (
 )
 from gradrules.core.operation import NO_MATCH, operation, traits_of
 from gradrules.core.values import Function
-from gradrules.errors import PACKAGE, name_of, package_of
+from gradrules.errors import name_of
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.contents import check_keeper, is_involved
 from gradrules.overdubbing.following import INERT, followed, meet, meet_class

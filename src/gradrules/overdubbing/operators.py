@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.labelled import has_labels
+from gradrules.callstack import package_of
 from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Box, live_traces
 from gradrules.core.operands import as_array, first_box, unbox_objects
 from gradrules.core.operation import find_operation
 from gradrules.core.values import Function
-from gradrules.errors import package_of
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.contents import is_involved
 from gradrules.overdubbing.following import INERT, meet, meet_class

@@ -12,17 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import is_ours, is_rewritten, stack
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import decide, is_tracked
 from gradrules.core.transformed import HoldsUsersValues, Transformed
 from gradrules.core.values import Function
-from gradrules.errors import (
-    NoRuleError,
-    is_ours,
-    is_rewritten,
-    name_of,
-    stack,
-)
+from gradrules.errors import NoRuleError, name_of
 from gradrules.overdubbing.promotion import seal_views, twins, twins_inside
 from gradrules.overdubbing.ruled_calls import plain_result
 from gradrules.overdubbing.subclasses import bare, has_twin, like

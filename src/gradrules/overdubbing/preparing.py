@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.protocols import position_of_out
+from gradrules.callstack import PACKAGE, outside_frame, package_of, user_line, user_site
 from gradrules.core.containers import flatten, holds_live, map_leaves, open_container
 from gradrules.core.levels import Box, concrete, decide, holds_tracked
 from gradrules.core.mentions import nested_code
@@ -26,18 +27,7 @@ from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
 from gradrules.dispatch.unwrapping import underlying
 from gradrules.dispatch.wrappers import Wrapper
-from gradrules.errors import (
-    PACKAGE,
-    EscapeError,
-    NoRuleError,
-    Notice,
-    describe,
-    name_of,
-    outside_frame,
-    package_of,
-    user_line,
-    user_site,
-)
+from gradrules.errors import EscapeError, NoRuleError, Notice, describe, name_of
 from gradrules.overdubbing import libraries, python_calls, reading
 from gradrules.overdubbing.following import followed, has_rules, meet
 from gradrules.overdubbing.leftovers import storing_in, storing_on

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.labelled import Labelled
+from gradrules.callstack import outside_frame, package_of
 from gradrules.core.levels import Box, concrete
 from gradrules.core.linear_maps import holds_pythons
 from gradrules.core.values import Function
-from gradrules.errors import EscapeError, outside_frame, package_of
+from gradrules.errors import EscapeError
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.compiled import new_number
 from gradrules.overdubbing.contents import is_involved

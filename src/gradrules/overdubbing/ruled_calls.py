@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import package_of
 from gradrules.core.containers import flatten, flatten_data
 from gradrules.core.levels import is_tracked, recording_trace
 from gradrules.core.operands import first_box, unbox_objects
@@ -16,7 +17,7 @@ from gradrules.core.values import Function
 from gradrules.dispatch.lookup import RuleSet
 from gradrules.dispatch.unwrapping import underlying
 from gradrules.dispatch.wrappers import Primitive
-from gradrules.errors import NoRuleError, package_of
+from gradrules.errors import NoRuleError
 from gradrules.overdubbing.contents import boxes_in, is_involved
 from gradrules.overdubbing.following import INERT, followed, meet
 from gradrules.overdubbing.libraries import is_followed_library

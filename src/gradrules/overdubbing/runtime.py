@@ -15,12 +15,13 @@ import numpy as np
 
 from gradrules.arrays import views
 from gradrules.arrays.labelled import has_labels
+from gradrules.callstack import package_of
 from gradrules.core.containers import map_leaves
 from gradrules.core.forms import is_sparse
 from gradrules.core.levels import concrete, decide, is_tracked, live_traces, top_trace
 from gradrules.core.operands import first_box, unbox_objects
 from gradrules.core.reachable import MISSING
-from gradrules.errors import ArgumentError, package_of
+from gradrules.errors import ArgumentError
 from gradrules.overdubbing import frames, reading, subclasses
 from gradrules.overdubbing.calls import resolve
 from gradrules.overdubbing.compiled import read_opaque

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gradrules.callstack import RUNTIME
 from gradrules.core.levels import live_traces
-from gradrules.errors import RUNTIME
 from gradrules.overdubbing.scopes import is_local, is_outer, shared
 from gradrules.tracked import TrackedScalar
 

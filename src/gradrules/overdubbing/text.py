@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gradrules.callstack import outside_frame, user_place
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Box, Trace, concrete, is_tracked, live_traces
 from gradrules.core.operands import is_inexact
 from gradrules.core.values import Plain
-from gradrules.errors import DerivativeWarning, outside_frame, user_place
+from gradrules.errors import DerivativeWarning
 from gradrules.overdubbing import subclasses
 from gradrules.overdubbing.following import meet
 from gradrules.overdubbing.promotion import twin_or_self

@@ -8,11 +8,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from gradrules.callstack import is_deliberate
 from gradrules.core.containers import flatten, map_data
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operands import unbox_objects
 from gradrules.core.values import Function
-from gradrules.errors import ArgumentError, GradRulesError, is_deliberate, name_of
+from gradrules.errors import ArgumentError, GradRulesError, name_of
 from gradrules.program.outside.own_changes import OwnChanges
 from gradrules.program.outside.reads import Place, Read, argument
 from gradrules.program.outside.tracing import CopiesDiverged, Outside

@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gradrules.arrays.loans import MemoryOrder
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.containers import COMMON_LEAVES, LEAF, Blank, Structure, flatten
 from gradrules.core.operands import dtype_of
 from gradrules.core.pointers.pointer import PointerCall
 from gradrules.core.snapshots import identical
 from gradrules.core.values import Handle, Plain
-from gradrules.errors import PACKAGE, ArgumentError, name_of, package_of
+from gradrules.errors import ArgumentError, name_of
 
 
 class Var(Blank):

@@ -12,6 +12,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args
 
 from gradrules.arrays.scratch import Scratch, is_scratch, scratch_copy
 from gradrules.arrays.views import read_only
+from gradrules.callstack import user_site
 from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.float_errors import raising
 from gradrules.core.levels import Trace, live_traces, this_thread, top_trace
@@ -22,7 +23,7 @@ from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
 from gradrules.dispatch.pickling import NumpyRules
 from gradrules.dispatch.wrappers import imported_by_name, look_up
-from gradrules.errors import ArgumentError, Notice, name_of, user_site
+from gradrules.errors import ArgumentError, Notice, name_of
 from gradrules.program.allowance import MAX_KEPT, MAX_TRACES, Allowance
 from gradrules.program.calling import ForReplay, TracedCall, followers, plain_copy
 from gradrules.program.collector import collector_paused

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from gradrules.callstack import Site
 from gradrules.core.containers import COMMON_LEAVES, flatten
 from gradrules.core.operation import NO_KEYWORDS
 from gradrules.core.values import DType, Function, Shape
-from gradrules.errors import GradRulesError, Site
+from gradrules.errors import GradRulesError
 from gradrules.program.ir import GuardMiss, Result, Step, Var, guard
 
 INT, BOOL, FLOAT = np.dtype(np.int64), np.dtype(bool), np.dtype(float)

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.loans import Loan, is_array, lend, was_overwritten
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.containers import COMMON_LEAVES, LEAF, Structure, flatten, flatten_data
 from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Box
 from gradrules.core.snapshots import identical
 from gradrules.core.values import Function, Plain
 from gradrules.custom.watch import Watch
-from gradrules.errors import PACKAGE, name_of, package_of
+from gradrules.errors import name_of
 from gradrules.program.ir import GuardMiss, Step, Var
 
 

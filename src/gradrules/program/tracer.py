@@ -17,6 +17,7 @@ from gradrules.arrays.loans import Loan, order_of
 from gradrules.arrays.overwritten import note_write
 from gradrules.arrays.views import read_only, write_plain
 from gradrules.arrays.writes import with_added, with_set
+from gradrules.callstack import is_ours, outside_frame, protected, stack, user_line
 from gradrules.core.containers import Structure, flatten, flatten_data, map_leaves
 from gradrules.core.float_errors import Raising, raising
 from gradrules.core.forms import is_sparse
@@ -27,17 +28,7 @@ from gradrules.core.snapshots import identical, snapshot
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function, Plain
 from gradrules.custom.foreign import call_plain
-from gradrules.errors import (
-    ArgumentError,
-    EscapeError,
-    Notice,
-    is_ours,
-    name_of,
-    outside_frame,
-    protected,
-    stack,
-    user_line,
-)
+from gradrules.errors import ArgumentError, EscapeError, Notice, name_of
 from gradrules.program import handlers
 from gradrules.program.doubts import Doubts, has_fraction, needs_type
 from gradrules.program.ir import (

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.containers import Structure, flatten, holds_live, is_live
 from gradrules.core.copying import CACHED, Copier, is_linear_operator
 from gradrules.core.forms import form_of, is_sparse
@@ -27,15 +28,7 @@ from gradrules.core.rebinding import Setting, Usage, set_in_place
 from gradrules.core.snapshots import own_copy
 from gradrules.core.transformed import Transformed
 from gradrules.core.values import Function
-from gradrules.errors import (
-    PACKAGE,
-    ArgumentError,
-    EscapeError,
-    count,
-    describe,
-    name_of,
-    package_of,
-)
+from gradrules.errors import ArgumentError, EscapeError, count, describe, name_of
 from gradrules.overdubbing.following import has_rules
 from gradrules.overdubbing.promotion import twin_or_self
 from gradrules.overdubbing.source import original_of

@@ -7,8 +7,8 @@ from types import FunctionType, MethodType, ModuleType
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.operands import is_inexact
-from gradrules.errors import PACKAGE, package_of
 
 _NO_DATA = (type, ModuleType, FunctionType, MethodType, str, bytes, range)
 _FLOAT_CODES = set("efdg")  # in the format of a buffer

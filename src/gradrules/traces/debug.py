@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, frame_package, stack, user_line
 from gradrules.core.containers import flatten
 from gradrules.core.levels import Box
 from gradrules.core.linear_maps import Derivative
 from gradrules.core.operands import is_inexact
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import Scatter
-from gradrules.errors import PACKAGE, GradRulesError, frame_package, name_of, stack, user_line
+from gradrules.errors import GradRulesError, name_of
 from gradrules.traces.batch import Batch
 from gradrules.traces.sweep import Entry, Node, Parents
 

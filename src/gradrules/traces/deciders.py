@@ -8,9 +8,9 @@ from types import CodeType, FrameType
 from typing import TypeVar
 
 from gradrules.arrays.objects import is_ordered_by_numpy, is_tested_by_numpy
+from gradrules.callstack import PACKAGE, RUNTIME, frame_package, is_ours, protected, stack
 from gradrules.core.operation import Operation
 from gradrules.core.values import Function
-from gradrules.errors import PACKAGE, RUNTIME, frame_package, is_ours, protected, stack
 from gradrules.traces.purposes import purpose
 
 F = TypeVar("F", bound=Function)

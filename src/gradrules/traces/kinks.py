@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrules.arrays.views import was_written
+from gradrules.callstack import stack, user_site
 from gradrules.core.containers import map_leaves
 from gradrules.core.levels import Box, concrete, is_tracked, recording_trace, top_trace
 from gradrules.core.linear_maps import Derivative, ElementwiseRule
@@ -28,7 +29,6 @@ from gradrules.core.snapshots import snapshot
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import for_check
 from gradrules.core.values import Array, DType, Mask, Operand, Plain, Shape
-from gradrules.errors import stack, user_site
 from gradrules.traces.deciders import is_deriving, is_on_behalf
 from gradrules.traces.sizes import Size, carried, smoothed, where
 from gradrules.traces.ties import TOLERANCE, Tie, Topic, has_ties, is_batched, order_of

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gradrules.arrays.views import read_only, write_plain
+from gradrules.callstack import user_line
 from gradrules.core.containers import flatten_data, map_leaves
 from gradrules.core.levels import Box, concrete, holds_tracked
 from gradrules.core.linear_maps import ElementwiseRule
@@ -20,7 +21,7 @@ from gradrules.core.operation import Operation
 from gradrules.core.snapshots import own_copy
 from gradrules.core.telling import for_check, suspects
 from gradrules.core.values import Array, Function, Mask, Parts
-from gradrules.errors import EscapeError, name_of, user_line
+from gradrules.errors import EscapeError, name_of
 from gradrules.traces.batch import Batch
 from gradrules.traces.deciders import decider
 from gradrules.traces.ties import TOLERANCE

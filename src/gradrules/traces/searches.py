@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Hashable
 
-from gradrules.errors import outside_frame
+from gradrules.callstack import outside_frame
 from gradrules.traces.deciders import steers
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from gradrules.arrays.views import GETITEM, ArrayBox, assign, is_basic
 from gradrules.arrays.writes import overwritten_by_later
+from gradrules.callstack import Place, Site
 from gradrules.core.levels import Box
 from gradrules.core.linear_maps import Derivative, Elementwise, Pulled, force
 from gradrules.core.operation import Operation
 from gradrules.core.tangents import Scatter, project, spread, sum_to
 from gradrules.core.values import Array, Index, Operand, Shape
-from gradrules.errors import Place, Site
 from gradrules.tracked import TrackedScalar
 
 FLOAT = np.dtype(float)

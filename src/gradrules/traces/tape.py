@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import assign, was_written
+from gradrules.callstack import place_of_operation
 from gradrules.core.containers import flatten_data
 from gradrules.core.float_errors import silenced
 from gradrules.core.levels import Box, concrete, is_mapping, is_tracked, recording_trace
@@ -21,7 +22,7 @@ from gradrules.core.operands import is_inexact
 from gradrules.core.operation import Operation
 from gradrules.core.snapshots import snapshot
 from gradrules.core.values import Array, Plain
-from gradrules.errors import EscapeError, place_of_operation
+from gradrules.errors import EscapeError
 from gradrules.traces.kinks import Corner, Kinked
 from gradrules.traces.large import POWER, SQUARE, LargeNode, lean
 from gradrules.traces.marks import (

@@ -15,12 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gradrules.arrays import objects
+from gradrules.callstack import Site, frame_package, user_site
 from gradrules.core.levels import Box, Recorder, concrete
 from gradrules.core.operands import dtype_of
 from gradrules.core.operation import operation
 from gradrules.core.telling import for_check, suspects, tell
 from gradrules.core.values import Array, Mask, Operand, Plain
-from gradrules.errors import Site, frame_package, user_site
 from gradrules.traces.batch import Batch
 
 EDGE = 1e-11  # an ordering is on the edge if such a move of the inputs flips it

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gradrules.arrays import callers, objects
+from gradrules.callstack import Site, frame_package
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import Box, Trace, concrete, this_thread
 from gradrules.core.operands import as_operand, dtype_of
 from gradrules.core.operation import Operation
 from gradrules.core.telling import for_check, suspects
 from gradrules.core.values import Array, Mask, Operand, Plain
-from gradrules.errors import Site, frame_package
 from gradrules.traces.deciders import decider, picks_no_result
 from gradrules.traces.purposes import purpose
 from gradrules.traces.searches import Searches

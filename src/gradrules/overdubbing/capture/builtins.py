@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradrules.callstack import user_line
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import Function
-from gradrules.errors import user_line
 from gradrules.overdubbing.capture import containers, flow, objects, rows, stretches, walks
 from gradrules.overdubbing.capture.containers import Items
 from gradrules.overdubbing.capture.forms import Joiner, Number, is_number

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, package_of
 from gradrules.core.ownership import has_users_code, is_users
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.transformed import Transformed
 from gradrules.dispatch.wrappers import Wrapper
-from gradrules.errors import PACKAGE, name_of, package_of
+from gradrules.errors import name_of
 from gradrules.operators import api
 from gradrules.operators.checkpoint import checkpoint
 from gradrules.operators.modes import Automatic, Forward, Reverse

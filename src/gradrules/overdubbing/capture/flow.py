@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrules.callstack import user_line
 from gradrules.core.levels import Box, concrete
 from gradrules.core.reachable import MISSING
-from gradrules.errors import user_line
 from gradrules.overdubbing.capture import rows
 from gradrules.overdubbing.capture.cells import Cells, Leaf, Path, leaves_of
 from gradrules.overdubbing.capture.containers import UNORDERED, Items, is_outside

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrules.arrays.methods import as_python
+from gradrules.callstack import PACKAGE, Site, package_of, user_site
 from gradrules.core.levels import Box, concrete, decide, recording_trace, this_thread
 from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING
-from gradrules.errors import PACKAGE, Site, package_of, user_site
 from gradrules.overdubbing.capture import batches, grids, packing  # noqa: F401
 from gradrules.overdubbing.capture.builtins import truth
 from gradrules.overdubbing.capture.frames import Frame, FunctionText

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradrules.arrays.views import was_written
+from gradrules.callstack import package_of, user_line
 from gradrules.core.containers import flatten, flatten_data, map_leaves
 from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Box, concrete
@@ -21,7 +22,7 @@ from gradrules.core.values import Function
 from gradrules.custom.foreign import close
 from gradrules.custom.watch import Watch
 from gradrules.dispatch.unwrapping import underlying
-from gradrules.errors import name_of, package_of, user_line
+from gradrules.errors import name_of
 from gradrules.overdubbing.capture import containers, rows
 from gradrules.overdubbing.capture.frames import Definition
 from gradrules.overdubbing.capture.memory import (

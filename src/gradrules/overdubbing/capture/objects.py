@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gradrules.arrays.labelled import has_labels
+from gradrules.callstack import package_of
 from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Box, concrete
 from gradrules.core.operands import dtype_of
 from gradrules.core.reachable import MISSING, attributes_of
-from gradrules.errors import package_of
 from gradrules.overdubbing import reading
 from gradrules.overdubbing.capture import containers, stretches, subscripts, walks
 from gradrules.overdubbing.capture.containers import Items

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import user_line
 from gradrules.core.levels import Box
 from gradrules.core.reachable import MISSING
-from gradrules.errors import user_line
 from gradrules.overdubbing import reading
 from gradrules.overdubbing.capture import containers, flow, objects
 from gradrules.overdubbing.capture.builtins import negated

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import user_line
 from gradrules.core.levels import Box
 from gradrules.core.operands import dtype_of
-from gradrules.errors import user_line
 from gradrules.overdubbing.capture.memory import ArrayRef, entered, loaded
 from gradrules.overdubbing.capture.state import Capture, Stretch
 from gradrules.program.region import INT, Access, Affine

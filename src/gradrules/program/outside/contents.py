@@ -24,11 +24,11 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from gradrules.arrays.labelled import has_labels
+from gradrules.callstack import package_of
 from gradrules.core.forms import is_sparse
 from gradrules.core.ownership import is_users, is_users_module
 from gradrules.core.reachable import ATOMS
 from gradrules.core.source_text import source_lines
-from gradrules.errors import package_of
 
 FLOATS = frozenset((float, complex, np.float16, np.float32, np.float64, np.complex128))
 MANY = 64  # items, from which a container counts as large

@@ -11,8 +11,9 @@ import functools
 from collections.abc import Iterator
 from types import FunctionType
 
+from gradrules.callstack import user_site
 from gradrules.core.reachable import load
-from gradrules.errors import name_of, user_site
+from gradrules.errors import name_of
 from gradrules.program.outside import contents
 from gradrules.program.outside.reader import Reader
 from gradrules.program.outside.reads import Care, Place, Read, code_of

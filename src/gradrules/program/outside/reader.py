@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import PACKAGE, package_of, user_site
 from gradrules.core.forms import is_sparse
 from gradrules.core.levels import Box
 from gradrules.core.ownership import has_users_code, is_users
 from gradrules.core.reachable import MISSING, attributes_of, instance_dict, load, slots_of
 from gradrules.core.values import is_placeholder
-from gradrules.errors import PACKAGE, package_of, user_site
 from gradrules.program.ir import Var
 from gradrules.program.outside import comparing, contents
 from gradrules.program.outside.reads import (

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
+from gradrules.callstack import Site
 from gradrules.core.containers import open_level
 from gradrules.core.reachable import MISSING, instance_dict
-from gradrules.errors import Site
 from gradrules.program.outside import comparing, contents
 
 Loader = Callable[[Any, Any], object]

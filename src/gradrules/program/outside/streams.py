@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import Site, user_site
 from gradrules.core.containers import flatten
 from gradrules.core.values import Function
-from gradrules.errors import Site, user_site
 from gradrules.program.ir import Var, is_traceable
 from gradrules.program.outside import contents
 from gradrules.program.outside.draws import Draw, global_generators, same_state, set_state, state_of

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from gradrules.callstack import package_of
 from gradrules.core.levels import Box
 from gradrules.core.ownership import has_users_code
 from gradrules.core.reachable import MISSING, Reachable, instance_dict, load
 from gradrules.core.rebinding import Usage
-from gradrules.errors import package_of
 from gradrules.program.outside import contents
 from gradrules.program.outside.reader import Reader, fixed_parts
 from gradrules.program.outside.reads import Place, Read, attribute

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gradrules.callstack import Site
 from gradrules.core.levels import Box, Trace, this_thread
-from gradrules.errors import GradRulesError, Site
+from gradrules.errors import GradRulesError
 from gradrules.program.doubts import REASON, Doubts
 from gradrules.program.engines.native.templates import is_native
 from gradrules.program.region import (

@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import user_line
 from gradrules.core.containers import flatten, map_leaves
 from gradrules.core.levels import Box, Fence, concrete
 from gradrules.core.operands import dtype_of, shape_of
 from gradrules.core.operation import NO_KEYWORDS, NO_MATCH, Operation, operation
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.values import DType, Function, Mask, Shape
-from gradrules.errors import Notice, name_of, user_line
+from gradrules.errors import Notice, name_of
 from gradrules.program.copying import StepCopier
 from gradrules.program.doubts import REASON, Doubts
 from gradrules.program.ir import Step, Var, guard, identity

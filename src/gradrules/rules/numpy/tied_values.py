@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import user_place
 from gradrules.core.levels import Box
 from gradrules.core.stopping import stop_gradient
 from gradrules.core.telling import for_check
-from gradrules.errors import user_place
 from gradrules.rules.numpy.matrices import hermitian, identity, resolution
 from gradrules.rules.numpy.products import adjoint
 from gradrules.traces.kinks import irregular

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrules.callstack import user_place
 from gradrules.core import builtin
 from gradrules.core.containers import map_data
 from gradrules.core.levels import is_tracked
@@ -17,7 +18,7 @@ from gradrules.core.snapshots import own_copy
 from gradrules.core.stopping import stop_gradient, stopped
 from gradrules.custom.foreign import call_plain
 from gradrules.decorators import grad, primitive
-from gradrules.errors import EscapeError, user_place
+from gradrules.errors import EscapeError
 from gradrules.overdubbing.compiled import underivable
 from gradrules.overdubbing.overdubbed import Overdubbed
 from gradrules.ready_made.closures import Closure, close

@@ -15,7 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from gradrules.errors import CompileError, Notice, user_site
+from gradrules.callstack import user_site
+from gradrules.errors import CompileError, Notice
 from gradrules.program.engines.native import compilers
 
 _MAX_CACHE_BYTES = 256 << 20

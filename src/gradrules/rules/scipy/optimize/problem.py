@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize
 
+from gradrules.callstack import user_place
 from gradrules.core.operands import as_array
-from gradrules.errors import user_place
 from gradrules.rules.scipy._solvers import Arguments, SolverCall, evaluate
 
 # A bound at zero is approached from inside, where `abs` has its slope and `sqrt` a finite one.

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import sparse
 
+from gradrules.callstack import is_rewritten, outside_frame
 from gradrules.core.levels import Box
-from gradrules.errors import NoRuleError, is_rewritten, outside_frame
+from gradrules.errors import NoRuleError
 from gradrules.overdubbing.numpy_calls import for_asarray
 from gradrules.overdubbing.overdubbed import stand_ins
 from gradrules.overdubbing.subclasses import bare, viewed
