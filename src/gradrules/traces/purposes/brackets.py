@@ -7,6 +7,7 @@ bracket of floats, by arithmetic on that bracket alone.
 
 import ast
 import builtins
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -26,10 +27,9 @@ def steers_a_search(around: Sequence[tuple[ast.stmt, Statements, Statements]]) -
     node, _, following = around[-1]
     loops = [i for i, (outer, _, _) in enumerate(around[:-1]) if isinstance(outer, _LOOPS)]
     turn = around[loops[-1] if loops else 0][0]  # with no loop, a function may call itself
-    if not isinstance(turn, (*_LOOPS, ast.FunctionDef)):
+    if (found := _candidate(turn)) is None:
         return False
-    updates = list(updates_in(turn.body, (), turn))
-    ends = _ends(updates)
+    updates, ends = found
     if _is_line_search(turn, derived(ends, updates)):
         return False
     steered = ends or _walkers(node, updates, turn)
@@ -44,6 +44,19 @@ def steers_a_search(around: Sequence[tuple[ast.stmt, Statements, Statements]]) -
     functions = (ast.FunctionDef, ast.ClassDef)
     after = [x for x in after if not isinstance(x, functions)]
     return not is_polished(node, steered, updates, after)
+
+
+@functools.lru_cache(maxsize=256)
+def _candidate(turn: ast.stmt) -> tuple[list[Update], set[str]] | None:
+    """The updates and the `_ends` of a turn that may be a search's. Most are quickly ruled out."""
+    if isinstance(turn, ast.FunctionDef):
+        if turn.name not in map(called, ast.walk(turn)):
+            return None
+    elif not isinstance(turn, _LOOPS):
+        return None
+    updates = list(updates_in(turn.body, (), turn))
+    ends = _ends(updates)
+    return (updates, ends) if ends or any(map(_shrinks, updates)) else None
 
 
 def _sources(name: str, updates: Sequence[Update]) -> set[str]:
@@ -127,8 +140,9 @@ def _walkers(node: ast.stmt, updates: Sequence[Update], turn: ast.stmt) -> set[s
     last = until & {x.name for x in updates if x.arm} - {x.name for x in updates if not _shrinks(x)}
     steps = last or {x.name for x in updates if not x.arm and _shrinks(x)}
     moves = [x for x in updates if (x.name not in until if last else x.arm)]
-    carried = {x.name for x in moves if reads(x.value) & derived({x.name}, updates)} - steps
-    found = {name for name in carried if steps & _sources(name, updates)}
+    stepped = {name for name in {x.name for x in moves} - steps if steps & _sources(name, updates)}
+    moves = [x for x in moves if x.name in stepped]
+    found = {x.name for x in moves if reads(x.value) & derived({x.name}, updates)}
     # `if x > step: x -= step` only reduces a range, and what is left keeps its derivative.
     if len(found) == 1 and set(map(variable, _compared([node]))) == found | steps:
         return set()

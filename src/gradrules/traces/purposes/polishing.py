@@ -50,7 +50,7 @@ def is_polished(
 
 def _givens(test: ast.stmt, updates: Sequence[Update]) -> set[str]:
     """The names that a test is computed from, among which are those that state the problem."""
-    names = reads(getattr(test, "test", test))
+    names = set(reads(getattr(test, "test", test)))
     while new := {n for x in updates if x.name in names for n in reads(x.value)} - names:
         names |= new
     return names - {"np", "numpy", "math"}

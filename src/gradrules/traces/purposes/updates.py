@@ -1,6 +1,7 @@
 """What one turn of a loop assigns, and under which tests, however that is spelt."""
 
 import ast
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeGuard
@@ -98,8 +99,9 @@ def variable(node: ast.AST) -> str | None:
     return ast.unparse(node) if is_item or isinstance(node, (ast.Name, ast.Attribute)) else None
 
 
-def reads(node: ast.AST) -> set[str]:
-    return set(filter(None, map(variable, ast.walk(node))))
+@functools.lru_cache(maxsize=4096)
+def reads(node: ast.AST) -> frozenset[str]:
+    return frozenset(filter(None, map(variable, ast.walk(node))))
 
 
 def is_sum(node: ast.AST) -> TypeGuard[ast.BinOp]:
