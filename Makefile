@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-# Of the slow tests, `test-versions` runs one in this many.
+# `test-versions` runs one test in this many.
 SAMPLE ?= 1
 WORKERS ?= auto
 # Each worker has a core, so BLAS's own threads would only wait for one.
@@ -35,8 +35,7 @@ test-quick: $(VENV)/.test
 
 # For other versions of Python, NumPy and SciPy: without the slow tests of the engine's own logic.
 test-versions: $(VENV)/.test
-	$(PYTEST) $(addprefix --ignore tests/,$(ENGINE)) \
-		--one-in $(SAMPLE) $(addprefix --sample tests/,$(SLOW))
+	$(PYTEST) $(addprefix --ignore tests/,$(ENGINE)) --one-in $(SAMPLE)
 
 # The lower bounds in pyproject.toml, in an environment of their own. PYTHON must be 3.11 or 3.12.
 test-oldest:
@@ -63,10 +62,10 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/compilers.py
 	$(BIN)/python benchmarks/element_loops.py
 	$(BIN)/python benchmarks/modes.py
-	$(BIN)/python benchmarks/importing.py
 	$(BIN)/python benchmarks/overdub_cost.py
 	$(BIN)/python benchmarks/bridges_jax.py
 	$(BIN)/python benchmarks/bridges_torch.py
+	$(BIN)/python benchmarks/importing.py
 
 # Calls into published packages, in an environment of their own. PYTHON must be 3.12 or later.
 packages:

@@ -14,24 +14,17 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="append", default=[], help="a path to run only a part of")
-    parser.addoption("--one-in", type=int, default=1, help="of how many sampled tests one is run")
+    parser.addoption("--one-in", type=int, default=1, help="run only one test in this many")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each version of NumPy gets another sample, and always the same one."""
-    paths, step = tuple(config.getoption("sample")), config.getoption("one_in")
-    kept, dropped, counts = [], [], {}
-    for item in items:
-        if item.nodeid.startswith(paths):
-            name = item.nodeid.partition("[")[0]
-            counts[name] = counts.get(name, 0) + 1
-            if zlib.crc32(f"{np.__version__} {counts[name]} {name}".encode()) % 1009 % step:
-                dropped.append(item)
-                continue
-        kept.append(item)
-    config.hook.pytest_deselected(items=dropped)
-    items[:] = kept
+    """Each version of NumPy gets another part, which changes only when the tests do."""
+    step = config.getoption("one_in")
+    seed = zlib.crc32(np.__version__.encode())
+    # Shuffled, or a test with five cases for each function would always get the same case.
+    order = np.random.default_rng(seed).permutation(len(items))
+    config.hook.pytest_deselected(items=[x for x, i in zip(items, order, strict=True) if i % step])
+    items[:] = [x for x, i in zip(items, order, strict=True) if not i % step]
 
 
 @pytest.fixture(autouse=True, scope="session")
